@@ -1,0 +1,55 @@
+PYTHON ?= python3
+RECIPE ?= digits
+EXTRAS ?= dev,text
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: help install train resume final audit study diagnose compare test lint bench
+
+help: ## list the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "%-12s %s\n", $$1, $$2}'
+
+install: $(READY) ## build .venv (the other targets do so when needed)
+
+$(READY): pyproject.toml $(wildcard constraints.txt)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(addprefix --constraint ,$(wildcard constraints.txt)) --editable ".[$(EXTRAS)]"
+	@touch $@
+
+# The shell reads these from the environment, so quotes and $ in them stay text.
+export HELDOUT_RUN := $(value RUN)
+export HELDOUT_REASON := $(value REASON)
+unexport RUN REASON
+
+train: $(READY) ## train: RECIPE="table ddp" ARGS="--seed=1"
+	@$(BIN)/heldout train $(RECIPE) $(ARGS)
+
+resume: $(READY) ## continue a stopped run: RUN=runs/...
+	@$(BIN)/heldout resume "$$HELDOUT_RUN"
+
+final: $(READY) ## the one look at the test set: RUN=runs/... [REASON="..."]
+	@$(BIN)/heldout final "$$HELDOUT_RUN" $${HELDOUT_REASON:+--reason="$$HELDOUT_REASON"}
+
+audit: $(READY) ## check the data and the split, without training
+	@$(BIN)/heldout audit $(RECIPE) $(ARGS)
+
+study: $(READY) ## one factor at a time: ARGS="--vary model.dropout=0,0.3"
+	@$(BIN)/heldout study $(RECIPE) $(ARGS)
+
+diagnose: $(READY) ## why is it poor on new data?
+	@$(BIN)/heldout diagnose $(RECIPE) $(ARGS)
+
+compare: $(READY) ## compare runs: RUN="runs/a runs/b"
+	@$(BIN)/heldout compare $$HELDOUT_RUN $(ARGS)
+
+test: $(READY) ## run the tests
+	$(BIN)/pytest --quiet --numprocesses=2 $(ARGS)
+
+lint: $(READY) ## ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY) ## measure speed against the usual programs
+	$(BIN)/python -m benchmarks.speed $(ARGS)

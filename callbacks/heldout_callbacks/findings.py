@@ -1,0 +1,76 @@
+"""What a check has to say, and how it reaches the user."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["modes", "selection", "test_set", "decay", "leakage", "data"]
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    kind: Kind
+    severity: Severity
+    where: str
+    message: str
+    fix: str
+
+    @property
+    def waiver(self) -> str:
+        return f"{self.check}:{self.where}" if self.where else self.check
+
+    def waived_by(self, allow: Iterable[str]) -> bool:
+        """A waiver names a check, or `check:place`, which also covers what lies inside."""
+        return any(
+            entry in (self.check, self.waiver) or self.waiver.startswith(f"{entry}.")
+            for entry in allow
+        )
+
+    def __str__(self) -> str:
+        place = f" {self.where}" if self.where else ""
+        text = f"{self.severity} [{self.check}]{place}: {self.message}"
+        if self.severity == "note":
+            return f"{text}\n  fix: {self.fix}" if self.fix else text
+        return f'{text}\n  fix: {self.fix}, or waive it with allow=["{self.waiver}"]'
+
+
+class GuardError(RuntimeError):
+    """The result would certainly be wrong."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
+class GuardWarning(UserWarning):
+    """The result is wrong unless this was meant."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
+class Reporter:
+    """Passes each finding on once, unless it is waived, and keeps the list."""
+
+    def __init__(self, allow: Iterable[str] = ()) -> None:
+        self.allow = (allow,) if isinstance(allow, str) else tuple(allow)
+        self.findings: list[Finding] = []
+        self.not_checked: dict[str, str] = {}
+
+    def report(self, finding: Finding) -> None:
+        if finding.waived_by(self.allow):
+            return
+        new = all(finding.waiver != earlier.waiver for earlier in self.findings)
+        if new:
+            self.findings.append(finding)
+        if finding.severity == "error":
+            raise GuardError(finding)
+        if finding.severity == "warning" and new:
+            warnings.warn(GuardWarning(finding), stacklevel=2)
+
+    def skip(self, check: str, reason: str) -> None:
+        self.not_checked.setdefault(check, reason)

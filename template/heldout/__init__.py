@@ -1,0 +1,1 @@
+"""A PyTorch Lightning template whose validation scores you can believe."""

@@ -1,0 +1,1 @@
+"""Questions answered with many runs or none: audit, study, diagnose, compare."""

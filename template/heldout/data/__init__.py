@@ -1,0 +1,1 @@
+"""From a source to batches: read, split, fit the preprocessing, encode."""

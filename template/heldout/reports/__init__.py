@@ -1,0 +1,1 @@
+"""Pages and terminal text, made from run folders and results."""

@@ -1,0 +1,1 @@
+"""One run: train, resume, final and predict, and the folder they share."""

@@ -1,0 +1,20 @@
+import os
+
+# Set before torch is imported, and inherited by every process that a test starts.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES="")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """Each test works in an empty project of its own, with its own ledger."""
+    (tmp_path / "pyproject.toml").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HELDOUT_LEDGER", str(tmp_path / "test-ledger.jsonl"))
+    monkeypatch.delenv("WANDB_DIR", raising=False)
+    return tmp_path
