@@ -1,5 +1,17 @@
 """Drop-in guards for any Lightning project."""
 
+from heldout_callbacks.early_stopping import ValidationEarlyStopping
 from heldout_callbacks.findings import Finding, GuardError, GuardWarning
+from heldout_callbacks.guards import Guards
+from heldout_callbacks.parameters import decay_groups
+from heldout_callbacks.weight_decay import WeightDecayGroups
 
-__all__ = ["Finding", "GuardError", "GuardWarning"]
+__all__ = [
+    "Finding",
+    "GuardError",
+    "GuardWarning",
+    "Guards",
+    "ValidationEarlyStopping",
+    "WeightDecayGroups",
+    "decay_groups",
+]

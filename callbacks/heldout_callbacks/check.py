@@ -1,15 +1,28 @@
 """The base of every check: a callback that works alone or inside `Guards`."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 from lightning.pytorch import Callback
 
 from heldout_callbacks.findings import Finding, Reporter
 
+HOOKS = ("setup", "teardown", *(name for name in vars(Callback) if name.startswith("on_")))
+
 
 class Check(Callback):
+    # A failure in an observer's hook is listed under `not_checked`, and the run goes on.
+    # A callback that acts on the run sets this to False: its failures must be heard.
+    observer: ClassVar[bool] = True
+
     def __init__(self, allow: Iterable[str] = ()) -> None:
         self.reporter = Reporter(allow)
+
+    def __init_subclass__(cls) -> None:
+        if cls.observer:
+            for name in vars(cls).keys() & HOOKS:
+                setattr(cls, name, _shielded(vars(cls)[name]))
 
     @property
     def findings(self) -> list[Finding]:
@@ -19,3 +32,16 @@ class Check(Callback):
     def not_checked(self) -> dict[str, str]:
         """The checks that could not run, each with the reason."""
         return self.reporter.not_checked
+
+
+def _shielded(hook: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(hook)
+    def shielded(self: Check, *args: Any, **kwargs: Any) -> None:
+        try:
+            hook(self, *args, **kwargs)
+        except Exception:
+            # Entered only on failure: a context manager costs too much at every step.
+            with self.reporter.attempt(type(self).__name__):
+                raise
+
+    return shielded

@@ -1,7 +1,8 @@
 """What a check has to say, and how it reaches the user."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -60,17 +61,33 @@ class Reporter:
         self.allow = (allow,) if isinstance(allow, str) else tuple(allow)
         self.findings: list[Finding] = []
         self.not_checked: dict[str, str] = {}
+        # The reporter of a `Guards` on the same Trainer, which then speaks for both.
+        self.bundle: Reporter | None = None
 
     def report(self, finding: Finding) -> None:
-        if finding.waived_by(self.allow):
+        if finding.waived_by(self.allow + (self.bundle.allow if self.bundle else ())):
             return
         new = all(finding.waiver != earlier.waiver for earlier in self.findings)
         if new:
             self.findings.append(finding)
-        if finding.severity == "error":
+        if self.bundle:
+            self.bundle.report(finding)
+        elif finding.severity == "error":
             raise GuardError(finding)
-        if finding.severity == "warning" and new:
+        elif finding.severity == "warning" and new:
             warnings.warn(GuardWarning(finding), stacklevel=2)
 
     def skip(self, check: str, reason: str) -> None:
         self.not_checked.setdefault(check, reason)
+        if self.bundle:
+            self.bundle.skip(check, reason)
+
+    @contextmanager
+    def attempt(self, check: str) -> Iterator[None]:
+        """List the check as not made if the block fails for any reason but a finding."""
+        try:
+            yield
+        except (GuardError, GuardWarning):
+            raise
+        except Exception as error:
+            self.skip(check, f"the check failed with {type(error).__name__}: {error}")

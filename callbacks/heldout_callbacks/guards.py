@@ -1,0 +1,82 @@
+"""All the checks in one callback."""
+
+from collections.abc import Callable, Iterable
+from os import PathLike
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from heldout_callbacks.check import HOOKS, Check
+from heldout_callbacks.weight_decay import WeightDecayGroups
+
+
+class Guards(Check):
+    """Observes a run and refuses wrong ones. It never stops early, restores or regroups.
+
+    A check that is also on the Trainer by itself takes the place of the bundled one.
+    """
+
+    observer = False  # each member shields its own hooks
+
+    def __init__(
+        self,
+        unlock_test: bool = False,
+        allow: Iterable[str] = (),
+        reason: str | None = None,
+        ledger: str | PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(allow)
+        self._members: list[Check] = [
+            WeightDecayGroups(),
+        ]
+        for member in self._members:
+            member.reporter = self.reporter
+        self._enlist([])
+
+    @property
+    def decay_groups(self) -> list[dict[str, Any]]:
+        """The optimizers' parameters by decay and kind, as plain rows."""
+        return self._acting(WeightDecayGroups).groups
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        checks = [callback for callback in trainer.callbacks if isinstance(callback, Check)]  # type: ignore[attr-defined]
+        beside = [check for check in checks if not isinstance(check, Guards)]
+        for check in beside:
+            check.reporter.bundle = self.reporter
+        self._enlist(beside)
+        for member in self._listeners["setup"]:
+            member.setup(trainer, pl_module, stage)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {member.state_key: member.state_dict() for member in self._active}
+        return {key: state for key, state in states.items() if state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for member in self._active:
+            if member.state_key in state_dict:
+                member.load_state_dict(state_dict[member.state_key])
+
+    def _enlist(self, beside: list[Check]) -> None:
+        self._beside = beside
+        self._active = [m for m in self._members if self._acting(type(m)) is m]
+        self._listeners = {
+            hook: [m for m in self._active if getattr(type(m), hook) is not getattr(Callback, hook)]
+            for hook in HOOKS
+        }
+
+    def _acting(self, kind: type[Check]) -> Any:
+        return next(check for check in self._beside + self._members if isinstance(check, kind))
+
+
+def _relay(hook: str) -> Callable[..., None]:
+    def relay(self: Guards, *args: Any, **kwargs: Any) -> None:
+        for member in self._listeners[hook]:
+            getattr(member, hook)(*args, **kwargs)
+
+    return relay
+
+
+# One callback that relays, because Lightning spends 8 µs a step on each callback it holds.
+for _hook in HOOKS:
+    if _hook not in vars(Guards):
+        setattr(Guards, _hook, _relay(_hook))

@@ -1,0 +1,52 @@
+"""What a metric's name says about it, for when there is no better evidence."""
+
+import re
+from typing import Literal
+
+Direction = Literal["min", "max"]
+
+_LOWER = {
+    *("loss", "error", "err", "nll", "ce", "bce", "xent", "logloss", "kl", "kld", "cost"),
+    *("mse", "rmse", "rmsle", "msle", "mae", "mape", "smape", "wmape", "mase", "l1", "l2"),
+    *("perplexity", "ppl", "bpc", "bpd", "wer", "cer", "eer", "fid", "lpips", "ece", "brier"),
+    *("crps", "fpr", "fnr", "distance", "divergence", "regret", "misclassification"),
+}
+_HIGHER = {
+    *("accuracy", "acc", "f1", "fbeta", "fscore", "auc", "auroc", "aucroc", "auprc", "aupr"),
+    *("precision", "recall", "sensitivity", "specificity", "ap", "map", "iou", "miou", "dice"),
+    *("jaccard", "r2", "mcc", "kappa", "pearson", "spearman", "corr", "correlation", "bleu"),
+    *("rouge", "meteor", "psnr", "ssim", "ndcg", "mrr", "reward", "likelihood"),
+}
+# Each of these turns a score round, or makes something else of it.
+_TWISTS = {"neg", "negative", "negated", "minus", "inv", "inverse", "inverted", "gap", "drop"}
+_TWISTS |= {"diff", "delta", "std", "reduction", "improvement", "gain", "complement"}
+_NOT_MEANS = {
+    *("f1", "fbeta", "fscore", "auc", "auroc", "aucroc", "auprc", "aupr", "precision", "recall"),
+    *("sensitivity", "specificity", "r2", "mcc", "matthews", "kappa", "pearson", "spearman"),
+    *("pearsonr", "spearmanr", "kendall", "corrcoef", "rmse", "rmsle", "root", "perplexity"),
+    *("ppl", "balanced", "macro", "jaccard", "calibration", "ece", "explained"),
+}
+
+
+def words(name: str) -> list[str]:
+    """`val/macroF1_epoch` gives val, macro, f1, epoch; `acc1` gives acc1 and acc."""
+    found = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name).lower())
+    return found + [word.rstrip("0123456789") for word in found if word[-1].isdigit()]
+
+
+def direction(name: str) -> Direction | None:
+    """Which way is better, if the name leaves no doubt."""
+    parts = set(words(name))
+    if parts & _TWISTS or re.search(r"(^|[/_ ])(1 ?)?-", name):
+        return None
+    if parts & {"loss", "error", "err"} or (parts & _LOWER and not parts & _HIGHER):
+        return "min"  # a "dice_loss" is a loss
+    return "max" if parts & _HIGHER and not parts & _LOWER else None
+
+
+def averages(name: str) -> bool:
+    """False for a score of a whole set that is not the mean of its parts' scores."""
+    parts = set(words(name))
+    # Retrieval's recall@k is a mean over queries.
+    per_query = re.search(r"@|retrieval|(^|_)at_?(\d|k)", name.lower())
+    return bool(per_query) or not parts & _NOT_MEANS
