@@ -1,0 +1,101 @@
+"""What identifies a test set and a set of weights, in a form that a ledger can keep."""
+
+import base64
+import hashlib
+import sys
+from typing import Self, TypedDict
+
+import numpy as np
+import torch
+from torch import nn
+
+KEPT = 1024
+
+
+class Fingerprint(TypedDict):
+    rows: int
+    smallest: str  # the KEPT smallest row hashes, little-endian uint64, in base64
+    repeats: list[list[int]]  # [position, count] for those of them that occur more than once
+
+
+class Sketch:
+    """The smallest hashes of a set of rows.
+
+    They are a random sample, and every set samples alike, so two sketches show what two sets share.
+    """
+
+    def __init__(self, size: int = KEPT) -> None:
+        self.size = size
+        self.rows = 0
+        self.hashes = np.zeros(0, np.uint64)
+        self.counts = np.zeros(0, np.int64)
+
+    def add(self, hashes: np.ndarray) -> Self:
+        self.rows += len(hashes)
+        return self._keep(*np.unique(hashes[hashes <= self.limit], return_counts=True))
+
+    def merge(self, other: "Sketch") -> Self:
+        self.rows += other.rows
+        return self._keep(other.hashes, other.counts)
+
+    def _keep(self, hashes: np.ndarray, counts: np.ndarray) -> Self:
+        distinct, place = np.unique(np.concatenate([self.hashes, hashes]), return_inverse=True)
+        totals = np.bincount(place, np.concatenate([self.counts, counts])).astype(np.int64)
+        self.hashes, self.counts = distinct[: self.size], totals[: self.size]
+        return self
+
+    @property
+    def limit(self) -> np.uint64:
+        """Every hash up to this one is known."""
+        return self.hashes[-1] if len(self.hashes) == self.size else np.uint64(2**64 - 1)
+
+    def is_same_set(self, other: "Sketch") -> bool:
+        """Whether over half of the smaller set is in the larger."""
+        limit = min(self.limit, other.limit)
+        seen = [sketch.counts[sketch.hashes <= limit] for sketch in (self, other)]
+        smaller = min(counts.sum() for counts in seen)
+        if not smaller:
+            return False
+        _, mine, theirs = np.intersect1d(self.hashes, other.hashes, True, return_indices=True)
+        shared = np.minimum(self.counts[mine], other.counts[theirs]).sum() / smaller
+        # Where rows repeat within each set, unrelated sets share about as many by chance.
+        chance = min(1 - len(counts) / counts.sum() for counts in seen)
+        return bool(shared > chance + (1 - chance) / 2)
+
+    def fingerprint(self) -> Fingerprint:
+        return {
+            "rows": self.rows,
+            "repeats": [[int(i), int(self.counts[i])] for i in np.flatnonzero(self.counts > 1)],
+            "smallest": base64.b64encode(self.hashes.astype("<u8").tobytes()).decode(),
+        }
+
+    @classmethod
+    def from_fingerprint(cls, fingerprint: Fingerprint) -> Self:
+        sketch = cls()
+        sketch.rows = fingerprint["rows"]
+        sketch.hashes = np.frombuffer(base64.b64decode(fingerprint["smallest"]), dtype="<u8")
+        sketch.counts = np.ones(len(sketch.hashes), np.int64)
+        for position, count in fingerprint["repeats"]:
+            sketch.counts[position] = count
+        return sketch
+
+
+def weights_fingerprint(module: nn.Module) -> str:
+    """The same for the same values, however they are named, wrapped, sharded or placed.
+
+    Sharded weights are gathered one tensor at a time, so every rank must call this.
+    """
+    sharding = sys.modules.get("torch.distributed.tensor")  # slow to import, and seldom needed
+    digests = []
+    for value in module.state_dict().values():
+        if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
+            continue
+        if sharding and isinstance(value, sharding.DTensor):
+            value = value.full_tensor()
+        if value.is_quantized:
+            value = value.dequantize()
+        value = value.detach().to_dense().cpu()
+        value = value.float() if value.is_floating_point() else value
+        content = value.contiguous().view(-1).view(torch.uint8).numpy()
+        digests.append(hashlib.sha256(content.data).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]

@@ -1,0 +1,134 @@
+"""The record of every look at a test set: one JSON object a line, only ever appended to."""
+
+import json
+import math
+import os
+import subprocess
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from heldout_callbacks.fingerprints import Fingerprint, Sketch
+
+FORMAT = 1
+Entry = dict[str, Any]
+
+
+class LedgerError(RuntimeError):
+    """The ledger cannot be read or written."""
+
+
+def project_root() -> Path:
+    """The nearest folder upward with a pyproject.toml or .git, else the working directory."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / "pyproject.toml").exists() or (folder / ".git").exists():
+            return folder
+    return here
+
+
+def ledger_path(root: str | Path | None = None) -> Path:
+    if named := os.environ.get("HELDOUT_LEDGER"):
+        return Path(named).absolute()
+    return Path(root or project_root()) / "test-ledger.jsonl"
+
+
+def read(path: Path) -> list[Entry]:
+    try:
+        lines = path.read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    entries = []
+    for line in lines:
+        try:
+            entry = json.loads(line)
+        except ValueError:
+            continue  # cut short by a kill, before anything was scored; or a merge's marker
+        if not isinstance(entry, dict) or "format" not in entry:
+            continue
+        if entry["format"] > FORMAT:
+            raise LedgerError(
+                f"{path} has format {entry['format']}, and this release reads up to {FORMAT}; "
+                "upgrade heldout"
+            )
+        entries.append(entry)
+    return entries
+
+
+def looks_at(test_set: Fingerprint, path: Path) -> list[Entry]:
+    """An entry for each set of weights that was scored on this test set, the earliest first."""
+    sketch = Sketch.from_fingerprint(test_set)
+    looks: dict[str, Entry] = {}
+    for entry in read(path):
+        if entry["event"] != "look":
+            continue
+        same = sketch.is_same_set(Sketch.from_fingerprint(entry["test_set"]))
+        if same and looks.setdefault(entry["weights"], entry)["partial"]:
+            looks[entry["weights"]] = entry
+    return list(looks.values())
+
+
+def count_looks(fingerprint: Fingerprint, path: str | Path | None = None) -> int:
+    return len(looks_at(fingerprint, Path(path or ledger_path())))
+
+
+def enter_look(
+    path: Path, test_set: Fingerprint, weights: str, reason: str | None, partial: bool = False
+) -> tuple[bool, list[Entry]]:
+    """Whether the look was let in, and the test set's looks by now.
+
+    A `partial` look knows only the first rows of a stream. One lock covers both the decision and the
+    entry, so only one of two rivals can be first.
+    """
+    commit = _commit(path.parent) or _commit(Path.cwd())
+    with _lock(path):
+        looks = looks_at(test_set, path)
+        others = [look for look in looks if look["weights"] != weights]
+        again = any(look["weights"] == weights and not look["partial"] for look in looks)
+        if others and not again and not reason:
+            return False, others
+        entry = _append(
+            path, "look", weights, commit=commit, reason=reason, partial=partial, test_set=test_set
+        )
+    return True, [*others, entry]
+
+
+def enter_scores(path: Path, weights: str, scores: Mapping[str, float]) -> None:
+    finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
+    with _lock(path):
+        _append(path, "scores", weights, scores=finite)
+
+
+def _lock(path: Path) -> FileLock:
+    # The system frees this lock when its holder dies.
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+def _append(path: Path, event: str, weights: str, **details: Any) -> Entry:
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    entry = {"format": FORMAT, "event": event, "time": time, "weights": weights, **details}
+    line = json.dumps(entry).encode() + b"\n"
+    with path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a torn line must not take this one with it
+                line = b"\n" + line
+        file.write(line)
+        file.flush()
+        os.fsync(file.fileno())
+    return entry
+
+
+def _commit(folder: Path) -> str | None:
+    try:
+        git = subprocess.run(
+            ["git", "rev-parse", "--verify", "HEAD"], cwd=folder, capture_output=True, text=True
+        )
+    except OSError:
+        return None
+    return git.stdout.strip() if git.returncode == 0 else None
