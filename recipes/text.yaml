@@ -1,0 +1,11 @@
+# heldout train text --data.source=tickets.csv --data.target=category
+# Fine-tunes a pretrained encoder. Needs the `text` extra.
+data:
+  modality: text
+  pretrained: sentence-transformers/all-MiniLM-L6-v2
+  batch_size: 32
+model:
+  class_path: heldout.models.text.PretrainedText
+optimizer: {lr: 0.0001, weight_decay: 0.01, warmup: 0.1, schedule: linear}
+stopping: {patience: 3}
+trainer: {max_epochs: 5, precision: auto}

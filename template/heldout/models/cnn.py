@@ -1,0 +1,59 @@
+"""A small convolutional network for images of any size."""
+
+import torch
+from torch import nn
+
+from heldout.errors import UserError
+
+LARGEST_MAP = 48  # strided convolutions first bring the longer side down to this
+GRID = 3  # the head sees up to 3 × 3 cells, so that it can still tell left from right
+
+
+class CNN(nn.Module):
+    """`depth` stages of two convolutions, each twice as wide as the last and half its size."""
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        outputs: int,
+        width: int = 32,
+        depth: int = 3,
+        dropout: float = 0.2,
+    ) -> None:
+        super().__init__()
+        if len(input_shape) != 3:
+            raise UserError("the CNN needs images.\n  Use the recipe `images`.")
+        channels, *size = input_shape
+        layers = []
+        while max(size) > LARGEST_MAP:
+            layers.append(_unit(channels, width, stride=2))
+            channels, size = width, [(side + 1) // 2 for side in size]
+        for stage in range(depth):
+            wide = width * 2**stage
+            pool = [2 if side >= 4 else 1 for side in size]
+            layers += [_unit(channels, wide), _unit(wide, wide, pool=(pool[0], pool[1]))]
+            channels, size = wide, [side // step for side, step in zip(size, pool, strict=True)]
+        rows, columns = (min(side, GRID) for side in size)
+        # Windows that overlap where the grid doesn't divide the map. Unlike adaptive pooling,
+        # this has a deterministic gradient on a GPU.
+        stride = (size[0] // rows, size[1] // columns)
+        window = (size[0] - (rows - 1) * stride[0], size[1] - (columns - 1) * stride[1])
+        self.body = nn.Sequential(*layers, nn.AvgPool2d(window, stride))
+        self.head = nn.Sequential(
+            nn.Flatten(), nn.Dropout(dropout), nn.Linear(channels * rows * columns, outputs)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Convolutions keep their input's layout. The weights stay contiguous, as FSDP requires.
+        return self.head(self.body(x.to(memory_format=torch.channels_last)))
+
+
+def _unit(inputs: int, outputs: int, stride: int = 1, pool: tuple[int, int] = (1, 1)) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
+        # Pooling first leaves a quarter of the values to normalize.
+        nn.Identity() if pool == (1, 1) else nn.MaxPool2d(pool),
+        # With the default momentum, the statistics lag for many epochs of a small data set.
+        nn.BatchNorm2d(outputs, momentum=0.25),
+        nn.ReLU(inplace=True),
+    )
