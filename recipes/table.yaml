@@ -1,0 +1,10 @@
+# heldout train table --data.source=FILE --data.target=COLUMN
+data:
+  modality: table
+  batch_size: 0  # chosen from the number of rows
+model:
+  class_path: heldout.models.mlp.MLP
+  init_args: {width: 256, depth: 2, dropout: 0.1}
+optimizer: {name: adamw, lr: 0.003, weight_decay: 0.01}
+stopping: {patience: 10}
+trainer: {max_epochs: 20}

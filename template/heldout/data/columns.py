@@ -1,0 +1,219 @@
+"""What each column holds (numbers, dates or text), and its cells converted to that."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.data.dates import DATE, day_order, parse_dates
+from heldout.data.numbers import NOTHING, is_error, is_placeholder, matches, parse_numbers
+from heldout.data.settings import DataSettings
+from heldout.data.storage import collect, slices, spread
+from heldout.errors import UserError
+from heldout_callbacks import Finding
+
+# "text" is trimmed and normalized; "verbatim" (an image, a passage, a list) is left as it is.
+Kind = Literal["number", "boolean", "date", "text", "verbatim"]
+
+SAMPLE = 10_000  # cells of a column that decide its kind
+FEW = 10  # up to this many distinct numbers may be categories, as in 0, 1, 2, "3+"
+STAMP = pa.timestamp("us")
+
+
+def is_text(kind: pa.DataType) -> bool:
+    types = pa.types
+    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    types = pa.types
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def clean(cells: pa.Array) -> pa.Array:
+    """Strings without padding, in one Unicode form, and null if empty or a spreadsheet's error."""
+    if pa.types.is_boolean(cells.type):
+        return pc.if_else(cells, "True", "False")
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    coded = cells.cast(pa.string()).dictionary_encode()
+    text = coded.dictionary
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\xa0", " ")
+    text = pc.utf8_trim_whitespace(text)
+    return pc.if_else(pc.or_(pc.equal(text, ""), is_error(text)), NOTHING, text).take(coded.indices)
+
+
+def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:
+    """With `codes`, digits with a leading zero are text, so that 007 is not 7."""
+    types, stored = pa.types, column.type
+    if types.is_nested(stored) or types.is_binary(stored) or types.is_large_binary(stored):
+        return "verbatim"
+    if types.is_boolean(stored):
+        return "boolean"
+    if types.is_timestamp(stored) or types.is_date(stored):
+        return "date"
+    if types.is_dictionary(stored) or isinstance(stored, pa.BaseExtensionType):
+        return "text"
+    if not is_text(stored):
+        return "number"
+    cells = _sample(column)
+    distinct = pc.unique(cells)
+    distinct = distinct.filter(pc.invert(is_placeholder(distinct)))
+    if not len(distinct):
+        return "number"
+    if pc.all(matches(distinct, "(?i:true|false)")).as_py():
+        return "boolean"
+    padded = codes and pc.any(matches(distinct, r"0\d+")).as_py()
+    if padded and pc.all(matches(distinct, r"\d+|\D+")).as_py():
+        return "text"
+    numeric = ~np.isnan(parse_numbers(distinct, "point"))
+    if not numeric.all():
+        numeric |= ~np.isnan(parse_numbers(distinct, "comma"))
+    if _mostly(numeric, distinct, cells):
+        return "number"
+    dated = matches(distinct, DATE).to_numpy(zero_copy_only=False)
+    return "date" if _mostly(dated, distinct, cells) else "text"
+
+
+def _sample(column: pa.ChunkedArray) -> pa.Array:
+    present = max(1, len(column) - column.null_count)
+    return clean(spread(column, SAMPLE * max(1, len(column)) // present)).drop_null()
+
+
+def _mostly(fits: np.ndarray, distinct: pa.Array, cells: pa.Array) -> bool:
+    """Whether the distinct values that do not fit are slips, and not categories of their own."""
+    if fits.all() or not fits.any():
+        return bool(fits.all())
+    if fits.sum() > FEW:
+        return bool(fits.mean() >= 2 / 3)
+    strays = pc.sum(pc.is_in(cells, distinct.filter(~fits))).as_py()
+    return bool(fits.sum() > 1 and strays <= max(1, len(cells) // 100))
+
+
+def convert(
+    table: pa.Table, kinds: dict[str, Kind], settings: DataSettings, hints: dict[str, dict]
+) -> tuple[pa.Table, list[Finding]]:
+    """The columns in `kinds` as float64, timestamps or strings, and what was lost on the way.
+
+    `hints` has the "decimal" and "dayfirst" of each column, for cells that leave them in doubt,
+    and is updated with what was used.
+    """
+    written = {name: kind for name, kind in kinds.items() if is_text(table[name].type)}
+    hints["decimal"] = _decimals(table, written, settings, hints.get("decimal", {}))
+    hints["dayfirst"] = _day_orders(table, written, settings, hints.get("dayfirst", {}))
+    unread: dict[str, list[tuple[int, int, str]]] = {}
+
+    def pieces() -> Iterator[pa.Table]:
+        for start, piece in slices(table.select(changed)):
+            converted = {}
+            for name, column in zip(changed, piece.columns, strict=True):
+                cells = column.combine_chunks()
+                converted[name] = _convert(name, cells, kinds[name], hints)
+                if kinds[name] != "text" and converted[name].null_count > cells.null_count:
+                    lost = np.flatnonzero(converted[name].is_null().to_numpy(zero_copy_only=False))
+                    text = clean(cells.take(lost))
+                    odd = pc.indices_nonzero(
+                        pc.and_(text.is_valid(), pc.invert(is_placeholder(text)))
+                    )
+                    if len(odd):
+                        first = odd[0].as_py()
+                        example = (len(odd), start + int(lost[first]), text[first].as_py())
+                        unread.setdefault(name, []).append(example)
+            yield pa.table(converted)
+
+    changed = [name for name, kind in kinds.items() if kind != "verbatim"]
+    typed = collect(pieces(), settings.memory_mb)
+    columns = {name: (table if kinds[name] == "verbatim" else typed)[name] for name in kinds}
+    return pa.table(columns), [_unread(name, kinds[name], found) for name, found in unread.items()]
+
+
+def _convert(name: str, cells: pa.Array, kind: Kind, hints: dict[str, dict]) -> pa.Array:
+    if kind == "text":
+        return clean(cells)
+    if kind == "date":
+        if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+            return cells.cast(STAMP, safe=False)
+        return parse_dates(clean(cells), hints["dayfirst"].get(name, False))
+    if kind == "boolean":
+        spellings = pa.array(["false", "true", "0", "1", "0.0", "1.0"])
+        found = pc.index_in(pc.utf8_lower(clean(cells)), spellings)
+        return pc.bit_wise_and(found, 1).cast(pa.float64())
+    if is_text(cells.type) or pa.types.is_dictionary(cells.type):
+        values = parse_numbers(cells.cast(pa.string()), hints["decimal"].get(name, "point"))
+    else:
+        if pa.types.is_temporal(cells.type):  # a duration, or a time of day
+            cells = cells.view(pa.int64() if cells.type.bit_width == 64 else pa.int32())
+        values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    finite = np.isfinite(values)
+    return pa.array(values, mask=None if finite.all() else ~finite)
+
+
+def _unread(name: str, kind: Kind, found: list[tuple[int, int, str]]) -> Finding:
+    count, (_, row, value) = sum(count for count, _, _ in found), found[0]
+    message = (
+        f"{count:,} {'cell is' if count == 1 else 'cells are'} not a {kind} and taken as missing, "
+        f"the first being {value[:40]!r} in data row {row + 1:,}."
+    )
+    return Finding("unreadable-cells", "data", "warning", name, message, "correct or clear them")
+
+
+def _decimals(
+    table: pa.Table, kinds: dict[str, Kind], settings: DataSettings, earlier: dict[str, str]
+) -> dict[str, str]:
+    """A column's own cells decide its decimal mark; failing that, the rest of the file does."""
+    proven, doubtful = {}, {}
+    for name in (name for name, kind in kinds.items() if kind == "number"):
+        cells = pc.unique(spread(table[name], SAMPLE)).drop_null().cast(pa.string())
+        cells = cells.filter(pc.match_substring_regex(cells, r"\d[.,]\d|^[.,]\d"))
+        if not len(cells):
+            continue
+        point, comma = (~np.isnan(parse_numbers(cells, mark)) for mark in ("point", "comma"))
+        if point.sum() != comma.sum():
+            proven[name] = "point" if point.sum() > comma.sum() else "comma"
+        elif point.any():
+            doubtful[name] = cells.filter(point)[0].as_py()
+    marks = set(proven.values())
+    separator = (table.schema.metadata or {}).get(b"separator")
+    for name, cell in doubtful.items():
+        if settings.decimal or len(marks) == 1:
+            proven[name] = settings.decimal or next(iter(marks))
+        elif separator == b"," or ("," not in cell and separator != b";"):
+            proven[name] = "point"
+        elif name in earlier:
+            proven[name] = earlier[name]
+        else:
+            raise UserError(
+                f"{cell!r} in column {name!r} may hold a decimal mark or a thousands separator.\n"
+                "  Say which mark is decimal with --data.decimal=point or --data.decimal=comma."
+            )
+    return proven
+
+
+def _day_orders(
+    table: pa.Table, kinds: dict[str, Kind], settings: DataSettings, earlier: dict[str, bool]
+) -> dict[str, bool]:
+    proven, doubtful = {}, {}
+    for name in (name for name, kind in kinds.items() if kind == "date"):
+        orders, example = day_order(pc.unique(table[name]).drop_null())
+        if len(orders) == 1:
+            proven[name] = orders.pop()
+        elif orders and settings.dayfirst is None and name not in earlier:
+            raise UserError(
+                f"column {name!r} has the day first in some dates and the month first in others.\n"
+                "  Write them all as YYYY-MM-DD."
+            )
+        elif example or orders:
+            doubtful[name] = example
+    orders = set(proven.values())
+    for name, example in doubtful.items():
+        order = next(iter(orders)) if len(orders) == 1 else earlier.get(name)
+        if (order := order if settings.dayfirst is None else settings.dayfirst) is None:
+            raise UserError(
+                f"{example!r} in column {name!r} may have the day or the month first.\n"
+                "  Say which with --data.dayfirst=true or --data.dayfirst=false, or write YYYY-MM-DD."
+            )
+        proven[name] = order
+    return proven

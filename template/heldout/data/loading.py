@@ -1,0 +1,223 @@
+"""From a source to typed rows: which column is what, and what each row's target is."""
+
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.data.columns import Kind, convert, infer_kind, is_list
+from heldout.data.image_files import image_column, image_hashes, image_names
+from heldout.data.names import check_header, match, resolve, target_columns
+from heldout.data.rows import Rows
+from heldout.data.settings import DataSettings
+from heldout.data.sources import DIGITS, SIDES, read_source
+from heldout.data.targets import read_targets, target_kind
+from heldout.errors import UserError
+from heldout.task import Task
+from heldout_callbacks import Finding, GuardWarning
+
+
+@dataclass(frozen=True)
+class Loaded:
+    rows: Rows
+    settings: DataSettings  # with the columns named as the data spells them
+    task: Task  # not yet scaled
+    targets: np.ndarray
+    usable: np.ndarray  # the rows that have a target, and a time if the split needs one
+    contents: pa.Table  # `rows.table`, with a hash in place of each image
+    reading: dict[str, Any]  # plain: how to read more rows in the same way
+    findings: list[Finding]
+
+
+def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loaded:
+    """With an earlier `reading`, the features are that one's, and are typed as they were then."""
+    assert settings.source is not None
+    raw = read_source(settings.source, settings)
+    settings = replace(settings, target=settings.target or _usual_target(raw.table, settings))
+    table = _respell(_widen(raw.table, settings), reading["features"] if reading else [], settings)
+    settings = resolve(settings, table.column_names)
+    table, features = _features(table, settings, reading["features"] if reading else None)
+    if settings.modality != "table":
+        settings = replace(settings, input=features[0])
+
+    known = dict(reading["features"]) if reading else {}
+    kinds = {name: known.get(name) or _kind(table, name, settings) for name in table.column_names}
+    _check_kinds(table, kinds, features, settings)
+    needed = {*features, *target_columns(settings), settings.time}
+    hints = _hints(reading, [name for name in kinds if name not in needed])
+    table, findings = convert(table, kinds, settings, hints)
+    findings = [finding for finding in findings if finding.where in needed]
+
+    task, targets, usable = read_targets(table, settings)
+    findings += _left_out("missing-target", ", ".join(target_columns(settings)), usable, "target")
+    if settings.time:
+        timed = table[settings.time].is_valid().to_numpy()
+        findings += _left_out("missing-time", settings.time, timed, "time")
+        usable = usable & timed
+    given = _given(table[settings.split], settings.split) if settings.split else raw.given
+    contents = table
+    if settings.modality == "images":
+        contents = _put(table, features[0], pa.array(image_hashes(table[features[0]])))
+    reading = {
+        "features": {name: kinds[name] for name in features},
+        "hints": hints,
+        **{key: getattr(settings, key) for key in ("id", "encoding", "decimal", "memory_mb")},
+    }
+    rows = Rows(table, features, raw.origin, given)
+    return Loaded(rows, settings, task, targets, usable, contents, reading, findings)
+
+
+def load_new(source: str, modality: Any, reading: dict[str, Any]) -> tuple[Rows, pa.Table]:
+    """Rows to predict, typed as the training rows were, and the column that identifies them."""
+    features = reading["features"]
+    options = {key: reading[key] for key in ("encoding", "decimal", "memory_mb")}
+    settings = DataSettings(source, modality, **options)
+    raw = read_source(source, settings, keep_empty_rows=True)
+    table = _widen(raw.table, settings)
+    if modality == "images" and not match(list(features), table.column_names):
+        table, (found,) = _features(table, settings, None)
+        table = table.select([found]).rename_columns(list(features))
+    table, names = _features(_respell(table, features, settings), settings, features)
+    ids = match([reading["id"]] if reading["id"] else [], table.column_names)
+    identifying = {name: table[column] for name, column in ids.items()}
+    if modality == "images" and not identifying:
+        paths = image_names(table[names[0]])
+        identifying = {names[0]: paths} if paths.null_count < len(paths) else {}
+    typed, findings = convert(table, features, settings, _hints(reading, []))
+    for finding in findings:
+        warnings.warn(GuardWarning(finding), stacklevel=2)
+    return Rows(typed, names, raw.origin), pa.table(identifying)
+
+
+def _usual_target(table: pa.Table, settings: DataSettings) -> str | None:
+    if settings.source == DIGITS:
+        return "digit"
+    if settings.modality == "table":
+        return None
+    classes = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+    named = list(match(["label", "labels"], table.column_names).values())
+    return (named or (classes if len(classes) == 1 else [None]))[0]
+
+
+def _put(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    return table.set_column(table.column_names.index(name), name, column)
+
+
+def _widen(table: pa.Table, settings: DataSettings) -> pa.Table:
+    """A column for each field of a record, and for each place in a vector such as an embedding."""
+    if settings.modality != "table" or not any(map(pa.types.is_nested, table.schema.types)):
+        return table
+    kept = match([*target_columns(settings), *settings.drop], table.column_names).values()
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        parts = {}
+        if name not in kept and pa.types.is_struct(column.type):
+            parts = {f"{name}.{f.name}": pc.struct_field(column, f.name) for f in column.type}
+        elif name not in kept and is_list(column.type):
+            widths = pc.unique(pc.list_value_length(column)).drop_null().to_pylist()
+            places = range(widths[0] if len(widths) == 1 else 0)
+            check_header([str(place) for place in places], f"the column {name!r}")
+            parts = {f"{name}[{place}]": pc.list_element(column, place) for place in places}
+        columns.update(parts or {name: column})
+    if list(columns) == table.column_names:
+        return table
+    check_header(list(columns), str(settings.source))
+    return _widen(pa.table(columns), settings)
+
+
+def _respell(table: pa.Table, wanted: Any, settings: DataSettings) -> pa.Table:
+    """The table, with the columns that a model was trained on named as they were then."""
+    found = match(list(wanted), table.column_names)
+    if missing := [name for name in wanted if name not in found]:
+        listed = ", ".join(map(repr, missing[:10])) + (", ..." if len(missing) > 10 else "")
+        raise UserError(
+            f"{settings.source} lacks {len(missing)} of the columns that the model was trained on: "
+            f"{listed}.\n  Add each under that name. Cells may be left empty."
+        )
+    renamed = table.rename_columns({own: name for name, own in found.items() if own != name})
+    return renamed.replace_schema_metadata(table.schema.metadata)
+
+
+def _features(table: pa.Table, settings: DataSettings, known: Any) -> tuple[pa.Table, list[str]]:
+    aside = {*target_columns(settings), *settings.drop, settings.id, settings.group, settings.split}
+    if known and (clash := [name for name in known if name in aside]):
+        raise UserError(
+            f"the earlier run used {clash[0]!r} as a feature, and these settings set it aside.\n"
+            "  Use that run's data settings, or train from the start."
+        )
+    names = list(known or (name for name in table.column_names if name not in aside))
+    if settings.modality == "images":
+        source = settings.source
+        path = Path(next(iter(source.values())) if isinstance(source, dict) else source or "")
+        base = path if path.is_dir() else path.parent
+        table, name = image_column(table, names, settings.input, base)
+        return table, [name]
+    if settings.modality == "text" and not known:
+        from heldout.data.text import text_column
+
+        return table, [text_column(table, names, settings.input)]
+    if not names:
+        raise UserError("no column is left to learn from.\n  Check data.target and data.drop.")
+    return table, names
+
+
+def _kind(table: pa.Table, name: str, settings: DataSettings) -> Kind:
+    if name == settings.input and settings.modality != "table":
+        return "verbatim"
+    if name in target_columns(settings):
+        return target_kind(table[name], settings)
+    if name == settings.time:
+        return infer_kind(table[name], codes=False)
+    kind = infer_kind(table[name])
+    # As numbers, 007 would be 7, and long ids would be rounded into each other.
+    is_name = name in (settings.id, settings.group, settings.split)
+    return "text" if is_name and kind not in ("date", "verbatim") else kind
+
+
+def _check_kinds(
+    table: pa.Table, kinds: dict[str, Kind], features: list[str], settings: DataSettings
+) -> None:
+    if settings.time and kinds[settings.time] not in ("number", "date"):
+        example = table[settings.time].drop_null()[0].as_py()
+        raise UserError(
+            f"data.time needs numbers or dates, but {settings.time!r} holds {example!r}.\n"
+            "  Write its values as YYYY-MM-DD, or name another column."
+        )
+    odd = [name for name in features if kinds[name] == "verbatim"]
+    if odd and settings.modality == "table":
+        raise UserError(
+            f"the column {odd[0]!r} holds {table[odd[0]].type}, which is no feature of a table.\n"
+            f"  Leave it out with --data.drop={odd[0]}, or use the `images` recipe for images."
+        )
+
+
+def _hints(reading: dict[str, Any] | None, unused: list[str]) -> dict[str, dict]:
+    """How the cells are spelt, as far as is known. In an unused column any reading will do."""
+    earlier = reading["hints"] if reading else {}
+    return {
+        "decimal": dict.fromkeys(unused, "point") | earlier.get("decimal", {}),
+        "dayfirst": dict.fromkeys(unused, False) | earlier.get("dayfirst", {}),
+    }
+
+
+def _left_out(check: str, where: str, present: np.ndarray, what: str) -> list[Finding]:
+    if not (count := int((~present).sum())):
+        return []
+    message = f"{count:,} of {len(present):,} rows have no {what}, and are left unused."
+    return [Finding(check, "data", "note", where, message, "")]
+
+
+def _given(column: pa.ChunkedArray, name: str) -> np.ndarray:
+    values = pc.unique(column).to_pylist()
+    sides = [SIDES.get(str(value or "").casefold(), "") for value in values]
+    for value, side in zip(values, sides, strict=True):
+        if value and not side and str(value).casefold() != "unused":
+            raise UserError(
+                f"the split column {name!r} holds {value!r}.\n"
+                "  Use train, val or test, or leave the cell empty to leave the row out."
+            )
+    return np.array(sides, "U5")[pc.index_in(column, pa.array(values, column.type)).to_numpy()]

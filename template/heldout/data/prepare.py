@@ -1,0 +1,261 @@
+"""A recipe's `data` section, made ready to train on: read, split, then fitted on training rows."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from heldout.data.first_split import SIDES, FirstSplit, first_split
+from heldout.data.hashing import hash_rows, look_up, numbered
+from heldout.data.loading import Loaded, load, load_new
+from heldout.data.names import target_columns
+from heldout.data.pool import Pool
+from heldout.data.rows import Encoder, Inputs, Rows
+from heldout.data.settings import DataSettings
+from heldout.data.sources import locate, stamp
+from heldout.data.splitters import at_random, nested
+from heldout.data.tabular import TableEncoder
+from heldout.data.targets import relabel, scaled
+from heldout.errors import UserError, unknown
+from heldout.task import Task
+from heldout_callbacks import Finding
+
+SPLITS = (*SIDES, "reserved")
+# Each draw has a salt of its own, so that none follows from another.
+_FOLDS, _STOPPING, _RESERVE, _FRACTION = 1, 2, 3, 4
+# Keys that change neither the rows nor their first split.
+_LATER = ("fraction", "folds", "fold", "reserve", "augment", "batch_size", "flip", "translate")
+_latest: dict[str, tuple[Loaded, FirstSplit]] = {}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    rows: Rows
+    settings: DataSettings  # resolved: an absolute source, real column names, a batch size
+    task: Task
+    encoder: Encoder
+    findings: list[Finding]
+    targets: np.ndarray  # of all rows: class indices, rows of 0 and 1, or unscaled values
+    full_train_rows: int  # before data.fraction
+    fitted: dict[str, Any]  # plain: all that `encode` and `restore` need
+    _index: dict[str, np.ndarray] = field(repr=False)
+    _ids: np.ndarray = field(repr=False)
+    _pool: Pool = field(repr=False)
+
+    def index(self, split: str) -> np.ndarray:
+        """The rows of `rows.table` in train, val, test, reserved (a fold, say) or unused."""
+        if split == "unused":
+            used = np.zeros(len(self.targets), bool)
+            used[np.concatenate(list(self._index.values()))] = True
+            return np.flatnonzero(~used)
+        if split not in self._index:
+            raise unknown("split", split, [*SPLITS, "unused"])
+        return self._index[split]
+
+    def tensors(self, split: str) -> tuple[Inputs, torch.Tensor]:
+        index = self.index(split)
+        targets = self.targets[index]
+        if self.task.kind == "regression":
+            targets = (targets - self.task.mean) / self.task.scale
+        classes = self.task.kind in ("binary", "multiclass")
+        targets = targets.astype(np.int64 if classes else np.float32)
+        return self.encoder.inputs(self.rows, index), torch.from_numpy(targets)
+
+    def units(self, split: str) -> np.ndarray:
+        """For each row, the number of its group, its block of time, or its set of copies."""
+        return self._pool.resampled_together(self.index(split))
+
+    def row_ids(self, split: str) -> np.ndarray:
+        """Hashes of the raw rows without their targets."""
+        return self._ids[self.index(split)]
+
+    @cached_property
+    def splits(self) -> pa.Table:
+        """Where each row went, and what `prepare` needs to find it again."""
+        places = np.full(len(self.targets), len(SPLITS))
+        for place, split in enumerate(SPLITS):
+            places[self.index(split)] = place
+        return pa.table(
+            {
+                "source": self.rows.origin["source"],
+                "row": self.rows.origin["row"],
+                "split": pa.array([*SIDES, "unused", "unused"]).take(places),
+                "reserved": places == SPLITS.index("reserved"),
+                "checksum": _checksums(self._pool.loaded),
+                "row_id": self._ids,
+                "unit": np.unique(self._pool.units, return_inverse=True)[1].astype(np.int32),
+            }
+        )
+
+
+def prepare(
+    settings: DataSettings,
+    root: Path,
+    *,
+    fitted: dict[str, Any] | None = None,
+    splits: pa.Table | None = None,
+) -> Prepared:
+    """`root` is the user's project, where the split is recorded.
+
+    Given `fitted`, its preprocessing is kept. Given a run's `splits` as well, nothing is fitted or
+    recorded: that run's rows are found again, and it is an error if any has gone or changed.
+    """
+    root = Path(root).absolute()
+    settings = _checked(settings, root)
+    if fitted and fitted["modality"] != settings.modality:
+        raise UserError(
+            f"the earlier run was trained on {fitted['modality']}, not {settings.modality}.\n"
+            "  Use the same kind of recipe."
+        )
+    reading = fitted["columns"] if fitted else None
+    if fitted and splits is not None:
+        loaded = load(replace(settings, task=fitted["task"]["kind"]), reading)
+        index, ids, pool = _find_again(loaded, splits)
+        findings, full = loaded.findings, fitted["full_train_rows"]
+    else:
+        loaded, first = _load_and_split(settings, root, reading)
+        ids, pool, findings = first.ids, first.pool, loaded.findings + first.findings
+        index, full = _hold_back(first, settings)
+    settings = replace(loaded.settings, **{key: getattr(settings, key) for key in _LATER})
+    settings = replace(settings, batch_size=settings.batch_size or _batch_size(full))
+
+    targets = loaded.targets
+    task = scaled(loaded.task, targets[index["train"]])
+    if fitted:
+        earlier, encoder = restore(fitted)
+        suits = earlier.kind == task.kind and set(task.labels) <= set(earlier.labels)
+        if suits or splits is not None:
+            targets, task = relabel(targets, task, earlier), earlier
+    else:
+        encoder = _encoder_class(settings.modality).fit(loaded.rows, index["train"], settings)
+    fitted = {
+        "modality": settings.modality,
+        "task": asdict(task),
+        "encoder": encoder.state(),
+        "columns": loaded.reading,
+        "full_train_rows": full,
+    }
+    return Prepared(
+        loaded.rows, settings, task, encoder, [*findings], targets, full, fitted, index, ids, pool
+    )
+
+
+def restore(fitted: dict[str, Any]) -> tuple[Task, Encoder]:
+    task = Task(**{**fitted["task"], "labels": tuple(fitted["task"]["labels"])})
+    return task, _encoder_class(fitted["modality"]).from_state(fitted["encoder"])
+
+
+def encode(fitted: dict[str, Any], source: str) -> tuple[Inputs, pa.Table]:
+    """New rows, one for each in `source`, and the column that identifies them if there is one."""
+    rows, names = load_new(locate(str(source), Path.cwd()), fitted["modality"], fitted["columns"])
+    return restore(fitted)[1].inputs(rows, np.arange(len(rows.table))), names
+
+
+def _encoder_class(modality: str) -> type[Encoder]:
+    if modality == "images":
+        from heldout.data.images import ImageEncoder
+
+        return ImageEncoder
+    if modality == "text":
+        from heldout.data.text import TextEncoder
+
+        return TextEncoder
+    return TableEncoder
+
+
+def _checked(settings: DataSettings, root: Path) -> DataSettings:
+    if not settings.source:
+        raise UserError("there is no data to train on.\n  Name it with --data.source=PATH.")
+    folds = settings.folds
+    for key, valid, rule in [
+        ("fraction", 0 < settings.fraction <= 1, "above 0 and at most 1"),
+        ("reserve", 0 <= settings.reserve < (1e-9 if folds else 1), "below 1, and 0 with folds"),
+        ("folds", folds is None or folds >= 2, "at least 2"),
+        ("fold", 0 <= settings.fold < (folds or 1), "from 0 to data.folds - 1"),
+        ("val_share", 0 < settings.val_share < 1, "between 0 and 1"),
+        ("test_share", 0 <= settings.test_share < 1 - settings.val_share, "below 1 - val_share"),
+        ("batch_size", settings.batch_size >= 0, "positive, or 0 to have it chosen"),
+    ]:
+        if not valid:
+            raise UserError(f"data.{key} is {getattr(settings, key)}.\n  It must be {rule}.")
+    if isinstance(settings.source, dict):
+        parts = {name: locate(str(part), root) for name, part in settings.source.items()}
+        return replace(settings, source=parts)
+    return replace(settings, source=locate(str(settings.source), root))
+
+
+def _load_and_split(
+    settings: DataSettings, root: Path, reading: dict[str, Any] | None
+) -> tuple[Loaded, FirstSplit]:
+    """The latest result is kept, so that a study's runs read their data once."""
+    source = settings.source
+    stamps = [
+        stamp(part or "") for part in (source.values() if isinstance(source, dict) else [source])
+    ]
+    key = repr([root, stamps, reading, {**asdict(settings), **dict.fromkeys(_LATER)}])
+    if key in _latest and ((path := _latest[key][1].path) is None or path.exists()):
+        return _latest[key]
+    _latest.clear()
+    loaded = load(settings, reading)
+    _latest[key] = loaded, first_split(loaded, root)
+    return _latest[key]
+
+
+def _hold_back(first: FirstSplit, settings: DataSettings) -> tuple[dict[str, np.ndarray], int]:
+    """The rows of each split after folds, reserve and fraction, and how many train before that."""
+    pool = first.pool
+    train, val, test = (np.flatnonzero(first.sides == place) for place in range(len(SIDES)))
+    reserved = train[:0]
+    if settings.folds:
+        rest, reserved = pool.fold(np.union1d(train, val), settings.folds, settings.fold, _FOLDS)
+        # Early stopping gets rows of its own, so that it never sees the fold.
+        _, parts = pool.divide(rest, [1 - settings.val_share, settings.val_share], _STOPPING)
+        pool.require(rest, parts, ["training rows in a fold", "validation rows in a fold"])
+        train, val = rest[parts == 0], rest[parts == 1]
+    elif settings.reserve:
+        # At random even where the split is by time: these rows are to be like the training rows.
+        shares = [1 - settings.reserve, settings.reserve]
+        parts = at_random(pool.units[train], pool.strata(train), shares, _RESERVE)
+        pool.require(train, parts, ["training rows", "rows to reserve"])
+        train, reserved = train[parts == 0], train[parts == 1]
+    full = len(train)
+    if settings.fraction < 1:
+        train = train[nested(pool.units[train], pool.strata(train), settings.fraction, _FRACTION)]
+    return dict(zip(SPLITS, (train, val, test, reserved), strict=True)), full
+
+
+def _batch_size(rows: int) -> int:
+    """About 32 updates an epoch, so that a small table gets enough and a large one runs fast."""
+    return 2 ** int(np.clip(round(math.log2(rows / 32)), 4, 9))
+
+
+def _checksums(loaded: Loaded) -> np.ndarray:
+    settings = loaded.settings
+    roles = [name for name in (settings.id, settings.group, settings.time) if name]
+    columns = [*loaded.rows.features, *target_columns(settings), *roles]
+    return hash_rows(loaded.contents, list(dict.fromkeys(columns)))
+
+
+def _find_again(loaded: Loaded, splits: pa.Table) -> tuple[dict[str, np.ndarray], np.ndarray, Pool]:
+    """A run's rows in that run's order, wherever they now lie in the source."""
+    found = look_up(numbered(_checksums(loaded)), numbered(splits["checksum"].to_numpy()))
+    masks = {side: pc.equal(splits["split"], side).to_numpy() for side in SIDES}
+    masks["reserved"] = splits["reserved"].to_numpy()
+    used = np.any(list(masks.values()), axis=0)
+    if len(lost := np.flatnonzero(used & (found < 0))):
+        first = splits.slice(lost[0], 1).to_pylist()[0]
+        raise UserError(
+            f"the data has changed since this run: {len(lost):,} of its {used.sum():,} rows are "
+            f"gone or edited, the first being row {first['row']} (from 0) of {first['source']}.\n"
+            "  Restore the data, or train a new run."
+        )
+    ids, units = np.zeros((2, len(loaded.targets)), np.uint64)
+    ids[found[used]] = splits["row_id"].to_numpy()[used]
+    units[found[used]] = splits["unit"].to_numpy()[used]
+    return {split: found[mask] for split, mask in masks.items()}, ids, Pool.of(loaded, units)

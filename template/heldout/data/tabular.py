@@ -1,0 +1,215 @@
+"""A table's rows as one float tensor, by rules fitted on training rows alone.
+
+In order, a row becomes:
+- each number, standardized, with the training median for a missing one;
+- ramps, which each rise from 0 to 1 over one stretch of one number. They let a dense layer bend
+  at a threshold, as a tree does (Gorishniy et al. 2022, piecewise-linear encoding);
+- a flag for each number that was ever missing in training;
+- one-hot categories. Rare and unseen ones share a place.
+A date counts as several numbers: the time itself, the month, day, weekday and hour.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from heldout.data.rows import Rows
+from heldout.data.settings import DataSettings
+from heldout.data.storage import MB, allocate, slices
+
+MAX_RAMPS, ALL_RAMPS = 32, 2048  # for one number, and for all together
+MAX_CATEGORIES, ALL_CATEGORIES = 1024, 4096
+CLIP = 6.0  # standard deviations
+_DATE_PARTS = {
+    "time": lambda dates: dates.cast(pa.int64()),
+    "month": pc.month,
+    "day": pc.day,
+    "weekday": pc.day_of_week,
+    "hour": pc.hour,
+}
+
+
+@dataclass(frozen=True)
+class TableEncoder:
+    numbers: list[tuple[str, str]]  # a column, and which part of it if it holds dates
+    median: Tensor  # these three in float64, and in the column's units
+    mean: Tensor
+    scale: Tensor
+    ramp_of: Tensor  # the number that each ramp reads
+    ramp_start: Tensor  # in standard deviations from the median
+    ramp_slope: Tensor
+    ramp_mean: Tensor
+    flagged: Tensor
+    categories: dict[str, list[str | None]]
+    memory_mb: float
+
+    @classmethod
+    def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self:
+        table = rows.table
+        texts = [name for name in rows.features if pa.types.is_string(table[name].type)]
+        numbers = [
+            (name, part)
+            for name in rows.features
+            if not pa.types.is_string(table[name].type)
+            for part in (_DATE_PARTS if pa.types.is_timestamp(table[name].type) else [""])
+        ]
+        ramps = int(min(MAX_RAMPS, len(train) ** 0.5 / 4, ALL_RAMPS / max(1, len(numbers))))
+        statistics = np.zeros((len(numbers), 3))
+        found: list[tuple[int, float, float, float]] = []
+        flagged = []
+        for place, (name, part) in enumerate(numbers):
+            values = _values(table[name], part)[train]
+            present = np.sort(values[~np.isnan(values)])
+            if 0 < len(present) < len(values):
+                flagged.append(place)
+            if not len(present) or present[0] == present[-1]:
+                # Nothing was learnt about it, so no later value may move a prediction.
+                constant = present[0] if len(present) else 0
+                statistics[place] = constant, constant, np.inf
+                continue
+            statistics[place] = median, _, scale = np.median(present), present.mean(), present.std()
+            found += [(place, *ramp) for ramp in _ramps((present - median) / scale, ramps)]
+        ramp_table = torch.tensor(found, dtype=torch.float32).reshape(-1, 4).T
+        chosen = np.zeros(len(table), bool)
+        chosen[train] = True
+        limit = min(MAX_CATEGORIES, max(16, ALL_CATEGORIES // max(1, len(texts))))
+        return cls(
+            numbers,
+            *(torch.tensor(column) for column in statistics.T),
+            ramp_table[0].long(),
+            *(row.clone() for row in ramp_table[1:]),
+            torch.tensor(flagged, dtype=torch.int64),
+            {name: _common(table[name].filter(chosen), limit) for name in texts},
+            settings.memory_mb,
+        )
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**{k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()})
+
+    def state(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @property
+    def width(self) -> int:
+        places = sum(len(values) + 1 for values in self.categories.values())
+        return len(self.numbers) + len(self.ramp_of) + len(self.flagged) + places
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"input_shape": (self.width,)}
+
+    @property
+    def scoring_batch(self) -> int:
+        return int(np.clip(2**22 // self.width, 256, 4096))
+
+    def augment(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        return x
+
+    def inputs(self, rows: Rows, index: np.ndarray) -> "TableInputs":
+        """Whole if that fits. Else a value for each column, to be expanded a batch at a time."""
+        whole = len(index) * self.width * 4 <= self.memory_mb * MB
+        width = self.width if whole else len(self.numbers) + len(self.categories)
+        values = torch.from_numpy(allocate((len(index), width), np.float32, self.memory_mb))
+        for positions, compact in self._compact(rows, index):
+            for place, piece in zip(positions.split(4096), compact.split(4096), strict=True):
+                values[place] = self.expand(piece) if whole else piece
+        return TableInputs(values, None if whole else self, values.nbytes <= self.memory_mb * MB)
+
+    def _compact(self, rows: Rows, index: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        order = np.argsort(index, kind="stable")
+        ordered = index[order]
+        known = {name: pa.array(values, pa.string()) for name, values in self.categories.items()}
+        centres = list(zip(self.median.tolist(), self.scale.tolist(), strict=True))
+        for start, piece in slices(rows.table.select(rows.features)):
+            first, last = np.searchsorted(ordered, [start, start + len(piece)])
+            if first == last:
+                continue
+            wanted = ordered[first:last] - start
+            compact = np.empty((len(self.numbers) + len(known), len(wanted)), np.float32)
+            # Measured from the median, values keep their digits in float32 even beside an outlier.
+            for place, (name, part) in enumerate(self.numbers):
+                median, scale = centres[place]
+                compact[place] = ((_values(piece[name], part)[wanted] - median) / scale).clip(
+                    -1e9, 1e9
+                )
+            offset = self.width - sum(len(values) + 1 for values in known.values())
+            for place, (name, values) in enumerate(known.items(), len(self.numbers)):
+                codes = pc.index_in(piece[name], values).fill_null(len(values)).to_numpy()
+                compact[place] = offset + codes[wanted]
+                offset += len(values) + 1
+            yield torch.from_numpy(order[first:last]), torch.from_numpy(compact).T
+
+    def expand(self, compact: Tensor) -> Tensor:
+        count, ramps = len(self.numbers), len(self.ramp_of)
+        numbers = compact[:, :count].nan_to_num(0.0)
+        x = compact.new_zeros(len(compact), self.width)
+        shift = ((self.median - self.mean) / self.scale).float()
+        x[:, :count] = (numbers + shift).clamp_(-CLIP, CLIP)
+        rising = numbers[:, self.ramp_of].sub_(self.ramp_start).mul_(self.ramp_slope)
+        x[:, count : count + ramps] = rising.clamp_(0, 1).sub_(self.ramp_mean)
+        x[:, count + ramps :][:, : len(self.flagged)] = compact[:, self.flagged].isnan()
+        return x.scatter_(1, compact[:, count:].long(), 1.0)
+
+
+@dataclass(frozen=True)
+class TableInputs:
+    values: Tensor
+    encoder: TableEncoder | None  # set if the values are still to be expanded
+    resident: bool
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, positions: Tensor) -> Tensor:
+        taken = self.values.index_select(0, positions.to(self.values.device, non_blocking=True))
+        return self.encoder.expand(taken) if self.encoder else taken
+
+    def to(self, device: torch.device) -> Self:
+        if not self.resident or device.type == "cpu":
+            return self
+        if device.type == "cuda" and self.values.nbytes > torch.cuda.mem_get_info(device)[0] / 4:
+            return self
+        encoder = self.encoder
+        if encoder and device.type == "mps":  # which has no float64
+            return self
+        if encoder:
+            tensors = {k: v.to(device) for k, v in encoder.state().items() if isinstance(v, Tensor)}
+            encoder = replace(encoder, **tensors)
+        return replace(self, values=self.values.to(device), encoder=encoder)
+
+
+def _values(column: pa.ChunkedArray, part: str) -> np.ndarray:
+    """With NaN where a value is missing."""
+    return (_DATE_PARTS[part](column).cast(pa.float64(), safe=False) if part else column).to_numpy()
+
+
+def _ramps(ordered: np.ndarray, count: int) -> list[tuple[float, float, float]]:
+    """The start, slope and mean of each ramp over these sorted values."""
+    if count < 2:
+        return []
+    firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf))
+    # Under plain quantiles, one very common value (as 0 often is) would use up most of the knots.
+    mass = np.cumsum(np.sqrt(np.diff(firsts, append=len(ordered))))
+    places = np.searchsorted(mass, np.linspace(0, mass[-1], count + 1)).clip(0, len(firsts) - 1)
+    knots = np.unique(ordered[firsts[places]].astype(np.float32))
+    if len(knots) < 3:
+        return []
+    starts, slopes = knots[:-1], 1 / np.maximum(np.diff(knots), 1e-30)
+    sample = ordered[:: max(1, len(ordered) // 1000), None]
+    means = ((sample - starts) * slopes).clip(0, 1).mean(0)
+    return list(zip(starts.tolist(), slopes.tolist(), means.tolist(), strict=True))
+
+
+def _common(column: pa.ChunkedArray, limit: int) -> list[str | None]:
+    """The commonest values. Those seen once teach the network what to do with unseen ones."""
+    counts = pa.Table.from_struct_array(pc.value_counts(column))
+    counts = counts.filter(pc.greater(counts["counts"], 1))
+    ranked = counts.sort_by([("counts", "descending"), ("values", "ascending")])
+    return ranked["values"][:limit].to_pylist()
