@@ -17,4 +17,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HELDOUT_LEDGER", str(tmp_path / "test-ledger.jsonl"))
     monkeypatch.delenv("WANDB_DIR", raising=False)
+    monkeypatch.delenv("MAKELEVEL", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     return tmp_path

@@ -1,1 +1,33 @@
-"""A PyTorch Lightning template whose validation scores you can believe."""
+"""A PyTorch Lightning template whose validation scores you can believe.
+
+Each verb of the command line is a function here. Torch is imported when one is first called.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from heldout.errors import UserError
+from heldout.task import Task
+from heldout.verbs import audit, final, load, predict, resume, train
+
+if TYPE_CHECKING:
+    from heldout.module import Module
+
+__all__ = [
+    "Module",
+    "Task",
+    "UserError",
+    "audit",
+    "final",
+    "load",
+    "predict",
+    "resume",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Module":
+        from heldout.module import Module
+
+        return Module
+    raise AttributeError(f"module 'heldout' has no attribute {name!r}")

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=heldout
+#SBATCH --requeue
+#SBATCH --signal=USR1@120
+#SBATCH --open-mode=append
+#
+# sbatch --nodes=N --ntasks-per-node=GPUS --gpus-per-node=GPUS train.sbatch RECIPE... [--KEY=VALUE...]
+#
+# Two minutes before the time limit SLURM sends SIGUSR1. The run saves at its next step, and the
+# job goes back in the queue. Requeued, by this script or by preemption, it resumes.
+set -u
+[ -d .venv/bin ] && PATH="$PWD/.venv/bin:$PATH"
+run="runs/slurm-$SLURM_JOB_ID"
+
+if [ -f "$run/summary.json" ]; then
+    srun --kill-on-bad-exit heldout resume "$run"
+else
+    rm -f "$run/recipe.yaml" "$run/splits.parquet" "$run/metrics.csv"  # if killed while starting
+    srun --kill-on-bad-exit heldout train slurm "$@" --out "$run"
+fi
+status=$?
+
+if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,140 @@
+"""The `heldout` command. It imports nothing heavy until a verb needs it."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from heldout import verbs
+from heldout.errors import UserError, unknown
+from heldout.runs.signals import Interrupted
+
+KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
+  seed, allow, init_from
+  data.source, data.target, data.id, data.group, data.time, data.split, data.drop
+  model, model.width, model.depth, model.dropout, module, datamodule
+  optimizer.lr, optimizer.weight_decay, optimizer.l1, optimizer.l2, stopping.patience
+  trainer.max_epochs, and any other argument of Lightning's Trainer"""
+RECIPES = "a YAML file, or digits, table, images, fashion, text; then ddp, fsdp, multinode, slurm"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}.\n  See: {self.prog} --help")
+
+
+def parsers() -> tuple[Parser, dict[str, Parser]]:
+    top = Parser(prog="heldout", description="Validation scores you can believe.")
+    group = top.add_subparsers(dest="verb", metavar="VERB")
+
+    def verb(name: str, summary: str | None = None, recipes: bool = False) -> Parser:
+        summary = summary or getattr(verbs, name).__doc__.splitlines()[0]
+        parser = group.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=KEYS if recipes else None,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        if recipes:
+            parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=RECIPES)
+            parser.add_argument("--config", action="append", default=[], help="one more recipe")
+            parser.add_argument(
+                "--print_config", action="store_true", help="show the merged recipe"
+            )
+        return parser
+
+    def as_json(parser: Parser) -> None:
+        parser.add_argument("--json", action="store_true", help="print JSON, and nothing else")
+
+    verb("train", recipes=True).add_argument("--out", metavar="RUN", help="absent or empty")
+    verb("resume").add_argument("run", metavar="RUN")
+    final = verb("final")
+    final.add_argument("run", metavar="RUN")
+    final.add_argument("--reason", help="why this test set gets another look; goes in the ledger")
+    predict = verb("predict")
+    predict.add_argument("run", metavar="RUN")
+    predict.add_argument("source", metavar="INPUT")
+    predict.add_argument("--out", metavar="FILE.csv", required=True)
+    as_json(verb("audit", recipes=True))
+    verb("sbatch", "Print a SLURM script that trains, and requeues before the time limit.")
+    return top, group.choices
+
+
+def parse(words: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
+    """The verb, its own arguments, and the recipe keys."""
+    top, by_verb = parsers()
+    if not words or words[0] in ("-h", "--help"):
+        top.parse_args(["--help"])
+    if (parser := by_verb.get(words[0])) is None:
+        raise unknown("verb", words[0], by_verb)
+    own, keys, rest = [], {}, iter(words[1:])
+    options = parser._option_string_actions
+    for word in rest:
+        name, equals, value = word.partition("=")
+        if not word.startswith("--") or name in options:
+            own.append(word)
+        elif words[0] in ("predict", "compare", "sbatch") or get_close_matches(
+            name, options, 1, 0.8
+        ):
+            raise unknown("option", name, options)
+        elif not equals and (value := next(rest, "--")).startswith("--"):
+            raise UserError(f"{name} has no value.\n  Write it as {name}=VALUE.")
+        elif name.endswith("+") and name[2:] in keys:
+            keys[name[2:]] = f"[{keys[name[2:]].strip('[]')}, {value}]"
+        else:
+            keys[name[2:]] = value
+    return words[0], vars(parser.parse_intermixed_args(own)), keys
+
+
+def run(words: Sequence[str]) -> None:
+    verb, arguments, keys = parse(words)
+    recipes = [*arguments.pop("recipes", ()), *arguments.pop("config", ())]
+    as_json = arguments.pop("json", False)
+    if verb == "sbatch" or arguments.pop("print_config", False):
+        from heldout import recipe
+
+        script = recipe.shipped_folder() / "slurm.sbatch"
+        text = (
+            script.read_text() if verb == "sbatch" else recipe.to_yaml(recipe.load(recipes, keys))
+        )
+        print(text, end="")
+        return
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        result = getattr(verbs, verb)(*recipes, **arguments, **keys)
+    if verb == "predict":
+        print(f"Wrote {len(result):,} predictions to {arguments['out']}")
+    elif verb == "audit" and as_json:
+        print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in result]}))
+    elif verb == "audit":
+        print("\n".join(map(str, result)) or "No findings.")
+    elif as_json:
+        print(json.dumps(result))
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        run(sys.argv[1:] if words is None else words)
+    except UserError as error:
+        _leave(f"error: {error}", 2)
+    except Interrupted as stop:
+        _leave(str(stop), 128 + stop.number)
+    except KeyboardInterrupt:
+        _leave("Stopped.", 130)
+    except RuntimeError as error:
+        # A GuardError, told by its attribute: importing the class would import torch.
+        if (finding := getattr(error, "finding", None)) is None:
+            raise
+        _leave(str(finding), 1)
+
+
+def _leave(message: str, code: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(code)

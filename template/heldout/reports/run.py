@@ -1,0 +1,50 @@
+"""report.html: one run's curves, scores, findings and decay groups."""
+
+from functools import partial
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from heldout.reports import page
+from heldout.reports.plots import COLOURS, GREY, plot
+from heldout.reports.terminal import looks_line, score_rows
+
+
+def render(summary: dict[str, Any], history: list[dict[str, float]], recipe: str) -> str:
+    names = dict.fromkeys(name for name in ("loss", summary["metric"]) if name in summary["val"])
+    plots = [plot(partial(_curves, name, summary, history)) for name in names]
+    return page.render(
+        "run.html",
+        summary=summary,
+        scores=score_rows(summary),
+        looks=looks_line(summary),
+        plots=plots,
+        recipe=recipe,
+    )
+
+
+def _curves(
+    name: str, summary: dict[str, Any], history: list[dict[str, float]], axes: Axes
+) -> None:
+    lines = (
+        {
+            "train (matched)": (
+                [f"train/{name}"] * (f"gap/{name}" in history[-1]),
+                COLOURS[0],
+                "-",
+            ),
+            "validation": ([f"val/{name}", f"val_{name}", name], COLOURS[1], "-"),
+            "objective (train mode)": (["objective"] * (name == "loss"), GREY, "--"),
+        }
+        if history
+        else {}
+    )
+    for label, (keys, colour, style) in lines.items():
+        key = next((key for key in keys if key in history[-1]), None)
+        if rows := [row for row in history if key in row]:
+            steps, values = [row["step"] for row in rows], [row[str(key)] for row in rows]
+            axes.plot(steps, values, style, color=colour, label=label, marker="." * (len(rows) < 9))
+    best = f"best: epoch {summary['best_epoch']}"
+    axes.axvline(summary["best_step"], color="black", linewidth=0.8, linestyle=":", label=best)
+    axes.set(title=name, xlabel="updates")
+    axes.legend(loc="upper right" if name in ("loss", "rmse", "mae") else "lower right")

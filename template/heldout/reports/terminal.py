@@ -1,0 +1,118 @@
+"""What a run prints: one line, a progress bar, and a few lines of results."""
+
+import os
+import shlex
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from heldout.reports.numbers import number
+
+LOG_SECONDS = 30  # between progress lines, when the output is a file
+
+
+def say(text: object) -> None:
+    print(text, flush=True)
+
+
+def table(rows: list[list[str]]) -> str:
+    """The first column to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def command(verb: str, run: Path) -> str:
+    """As the user would type it: through make, if that is how they came."""
+    folder = shlex.quote(str(run))
+    return f"make {verb} RUN={folder}" if "MAKELEVEL" in os.environ else f"heldout {verb} {folder}"
+
+
+def score_rows(summary: dict[str, Any]) -> list[list[str]]:
+    """A header, then a row for each split that has scores."""
+    splits = [s for s in ("train", "val", "gap", "trivial", "test") if summary.get(s)]
+    names = list(dict.fromkeys(name for split in splits for name in summary[split]))
+    rows = [[s, *(number(summary[s].get(name), s == "gap") for name in names)] for s in splits]
+    return [["", *names], *rows] if rows else []
+
+
+def looks_line(summary: dict[str, Any]) -> str:
+    if "test" not in summary:
+        return ""
+    if (looks := summary["looks"]) <= 1:
+        return "This test set has had 1 look."
+    return f"This test set has had {looks} looks: it has helped to choose, so it flatters."
+
+
+def show_start(summary: dict[str, Any], hardware: str) -> None:
+    names = {"test": "test (locked)"}
+    rows = ", ".join(f"{n:,} {names.get(split, split)}" for split, n in summary["rows"].items())
+    say(f"{summary['name']}: " + "; ".join(filter(None, (summary["task"], rows, hardware))))
+
+
+def show_run(summary: dict[str, Any], run: Path) -> None:
+    from heldout_callbacks import Finding
+
+    best = f"epoch {summary['best_epoch']} ({summary['epochs']} trained)"
+    say(f"Best {summary['monitor']} at {best}:\n{table(score_rows(summary))}")
+    findings = [str(Finding(**finding)) for finding in summary["findings"]]
+    say("\n".join(filter(None, [looks_line(summary), *(findings or ["No findings."])])))
+    if skipped := summary.get("not_checked"):
+        say(f"Not checked: {', '.join(skipped)} (the report says why)")
+    say(f"Run:  {run}  (see report.html)")
+    if url := summary["wandb"].get("url"):
+        say(f"W&B:  {url}")
+    if "test" in summary:
+        say(f"Next: heldout predict {shlex.quote(str(run))} INPUT --out predictions.csv")
+    else:
+        say(f"Next: {command('final', run)}  (once, when you have chosen)")
+
+
+@contextmanager
+def progress(trainer: Any, stopper: Any) -> Iterator[None]:
+    """Drawn by a thread that looks at the trainer, so that the steps pay nothing for it."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    console, over = Console(file=sys.stderr), threading.Event()
+    columns = (
+        BarColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.description}", markup=False),
+    )
+    bar = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("", total=None)
+
+    def watch() -> None:
+        while not over.wait(0.2 if console.is_terminal else LOG_SECONDS):
+            text = f"epoch {trainer.current_epoch}, step {trainer.global_step:,}"
+            if stopper.best_score is not None:
+                text += f", best {stopper.monitor} {number(stopper.best_score)}"
+            if not console.is_terminal:
+                print(text, file=sys.stderr, flush=True)
+            elif trainer.global_step:
+                total = trainer.estimated_stepping_batches
+                total = total if 0 < total < float("inf") else None
+                bar.update(
+                    task, completed=trainer.global_step, total=total, description=text, refresh=True
+                )
+
+    thread = threading.Thread(target=watch, daemon=True)
+    with bar:
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()

@@ -1,0 +1,95 @@
+"""The one look at the test set."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+
+from heldout.data.datamodule import Data
+from heldout.errors import UserError
+from heldout.reports import terminal
+from heldout.runs import hardware, parts, randomness, scores, summaries, tracking
+from heldout.runs.folder import Run
+from heldout.runs.quiet import no_chatter
+from heldout_callbacks import Guards, ledger
+
+
+def final(
+    path: str | os.PathLike[str],
+    reason: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    quiet: bool = False,
+) -> Run:
+    run = Run.open(path)
+    with run.locked(), no_chatter():
+        summary, recipe = run.summary, run.relocated(overrides or {})
+        if summary["status"] != "finished" and not reason:
+            raise UserError(
+                f"{run} has not finished ({summary['status']}), and the test set is scored once.\n"
+                f"  Finish it with `heldout resume {shlex.quote(str(run))}`, or give a --reason."
+            )
+        module, data = parts.load(run), parts.data_of(run, recipe, unlock_test=True)
+        _require_test(module, data)
+        data.unlock_hint = f"run `heldout final {shlex.quote(str(run))}`"  # type: ignore[attr-defined]
+        book = ledger.ledger_path(run.root)
+        guards = Guards(unlock_test=True, allow=recipe.allow, reason=reason, ledger=book)
+        trainer = Trainer(**hardware.one_device(recipe), callbacks=[guards])
+        randomness.seed(recipe.seed)  # as before the fit, for a split that setup() draws
+        results = trainer.test(module, datamodule=data, verbose=False)
+        logged = {key: value for result in results for key, value in result.items()}
+        known = {(finding["check"], finding["where"]) for finding in summary["findings"]}
+        summary["findings"] += [
+            dataclasses.asdict(finding)
+            for finding in guards.findings
+            if (finding.check, finding.where) not in known and finding.check != "test-looks"
+        ]
+        summary |= {
+            "test": scores.of_split(logged, "test") or logged,
+            "looks": guards.looks,
+            "test_set": guards.test_set,
+        }
+        run.write_summary(summary)
+        summaries.write_report(run)
+        if summary["wandb"]:
+            settings = dataclasses.replace(
+                tracking.named(recipe, run.path), project=summary["wandb"]["project"]
+            )
+            config = tracking.config_of(recipe)
+            with tracking.tracked(settings, run.root, config, summary["wandb"]["id"]) as tracker:
+                tracker.summary.update(tracking.flat_scores(summary))
+    if guards.looks > 1:
+        _recount(run.path.resolve().parent, book)
+    if not quiet:
+        terminal.show_run(summary, run.path)
+    return run
+
+
+def _require_test(module: LightningModule, data: LightningDataModule) -> None:
+    if isinstance(data, Data) and not len(data.prepared.index("test")):
+        raise UserError("this run's split has no test rows.\n  Train again with some held out.")
+    if type(module).test_step is LightningModule.test_step:
+        raise UserError(
+            f"{type(module).__name__} has no test_step.\n  Add one that logs test/loss."
+        )
+    if type(data).test_dataloader is LightningDataModule.test_dataloader:
+        raise UserError(f"{type(data).__name__} has no test_dataloader.\n  Add one.")
+
+
+def _recount(folder: Path, book: Path) -> None:
+    """A new look also bears on the test scores that the runs beside this one report."""
+    for path in folder.glob("*/summary.json"):
+        run = Run(path.parent)
+        with suppress(UserError):  # damaged, newer or in use: `final` on it counts again
+            summary = run.summary
+            if not summary.get("test_set"):
+                continue
+            if (looks := ledger.count_looks(summary["test_set"], book)) > summary["looks"]:
+                with run.locked():
+                    run.write_summary(summary | {"looks": looks})
+                    summaries.write_report(run)

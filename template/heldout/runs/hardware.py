@@ -1,0 +1,101 @@
+"""Turn the `trainer.*` keys into a Trainer's arguments for this machine."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+
+from heldout import classes
+from heldout.errors import UserError
+from heldout.runs.strategies import DDP, FSDP
+from heldout.settings import Recipe
+
+REHEARSAL_PROCESSES = 2
+
+
+def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
+    given = dict(recipe.trainer)
+    strategy = given.get("strategy", "auto")
+    gpus = torch.cuda.device_count() if given.get("accelerator", "auto") != "cpu" else 0
+    nodes, local = _launched()
+    if given.get("num_nodes", "auto") == "auto":
+        given["num_nodes"] = nodes if strategy != "auto" else 1
+    if given.get("devices", "auto") == "auto":
+        given["devices"] = 1 if strategy == "auto" else local or gpus or REHEARSAL_PROCESSES
+    if given.get("precision") == "auto":
+        given["precision"] = _precision(gpus, recipe)
+    arguments = classes.checked("trainer", Trainer, given)
+
+    processes = _count(arguments["devices"], gpus) * arguments["num_nodes"]
+    if processes > 1 and not gpus:
+        arguments.setdefault("accelerator", "cpu")  # Apple's GPU serves one process only
+    if strategy in ("auto", "ddp", "ddp_find_unused_parameters_true", "fsdp"):
+        if processes == 1:
+            arguments["strategy"] = "auto"
+        else:
+            unused = strategy == "ddp_find_unused_parameters_true"
+            ours = FSDP(processes) if strategy == "fsdp" else DDP(find_unused_parameters=unused)
+            ours.seed = recipe.seed
+            arguments["strategy"] = ours
+    elif isinstance(strategy, str) and strategy.endswith(("spawn", "fork", "notebook")):
+        raise UserError(f"trainer.strategy={strategy} loses the run's state.\n  Use ddp or fsdp.")
+    if processes > 1 and gpus:
+        arguments.setdefault("sync_batchnorm", True)
+    elif not gpus:
+        arguments["sync_batchnorm"] = False  # it exists for GPUs only
+    return arguments
+
+
+def one_device(recipe: Recipe) -> dict[str, Any]:
+    """A Trainer's arguments for scoring: one process, no logs, no files."""
+    precision = recipe.trainer.get("precision")
+    return {
+        "accelerator": "cpu" if recipe.trainer.get("accelerator") == "cpu" else "auto",
+        "devices": 1,
+        "precision": "64-true" if precision in (64, "64", "64-true") else "32-true",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+
+
+def describe(trainer: Trainer) -> str:
+    device, world = trainer.strategy.root_device, trainer.world_size
+    if device.type == "cpu":
+        where = "CPU" if world == 1 else f"no GPU: rehearsing on {world} CPU processes"
+    else:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        where = name if world == 1 else f"{world} × {name}"
+    return f"{where}, precision {trainer.precision}"
+
+
+def _launched() -> tuple[int, int]:
+    """The nodes, and the processes on each, that torchrun or srun started. Else (1, 0)."""
+    if TorchElasticEnvironment.detect():
+        local = int(os.environ["LOCAL_WORLD_SIZE"])
+        return int(os.environ["WORLD_SIZE"]) // local, local
+    if SLURMEnvironment.detect():
+        nodes = int(os.environ["SLURM_NNODES"])
+        return nodes, int(os.environ["SLURM_NTASKS"]) // nodes
+    return 1, 0
+
+
+def _count(devices: Any, gpus: int) -> int:
+    if isinstance(devices, str):
+        devices = [part for part in devices.split(",") if part] if "," in devices else int(devices)
+    if isinstance(devices, list):
+        return len(devices)
+    return max(gpus, 1) if devices == -1 else devices
+
+
+def _precision(gpus: int, recipe: Recipe) -> str:
+    if gpus:
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bf16-mixed" if native else "16-mixed"
+    # On a CPU the casts cost a small dense network more than they save.
+    capabilities = torch.cpu.get_capabilities()
+    native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    return "bf16-mixed" if native and recipe.data.modality != "table" else "32-true"

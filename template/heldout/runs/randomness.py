@@ -1,0 +1,47 @@
+"""The global random generators: seeded for a run, and saved so that a resume draws the same."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed(value: int, rank: int = 0) -> None:
+    # Unlike seed_everything, this leaves nothing in the environment to reseed a later Trainer.
+    value = (value + rank * 0x9E3779B9) % 2**32
+    random.seed(value)
+    np.random.seed(value)
+    torch.manual_seed(value)
+
+
+def state(device: torch.device) -> dict[str, Any]:
+    numpy: Any = np.random.get_state()
+    return {
+        "python": torch.tensor(random.getstate()[1]),
+        "numpy": (numpy[0], torch.from_numpy(numpy[1].astype(np.int64)), *numpy[2:]),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def restore(saved: dict[str, Any], device: torch.device) -> None:
+    random.setstate((random.getstate()[0], tuple(saved["python"].tolist()), None))
+    name, keys, *rest = saved["numpy"]
+    np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
+    torch.set_rng_state(saved["torch"])
+    if device.type == "cuda" and saved["cuda"] is not None:
+        torch.cuda.set_rng_state(saved["cuda"], device)
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Leave the caller's random numbers as they were."""
+    cpu = torch.device("cpu")
+    before = state(cpu)
+    try:
+        yield
+    finally:
+        restore(before, cpu)

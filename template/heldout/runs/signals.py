@@ -1,0 +1,47 @@
+"""Turn SIGTERM, SIGUSR1 and Ctrl-C into a flag that training reads between steps."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+STOPPING = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
+]
+
+
+class Interrupted(BaseException):
+    """The run was told to stop, and is saved. Like KeyboardInterrupt, it is no Exception."""
+
+    def __init__(self, number: int, run: str) -> None:
+        super().__init__(number, run)
+        self.number, self.run = number, run
+
+    def __str__(self) -> str:
+        name = signal.Signals(self.number).name
+        return f"Stopped by {name}, and saved. Continue with: heldout resume {self.run}"
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received = 0
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        self.listen()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def listen(self) -> None:
+        """Called again once training starts: Lightning's handler exits 0, and can hang DDP."""
+        if threading.current_thread() is threading.main_thread():
+            for number in STOPPING:
+                self._before.setdefault(number, signal.signal(number, self._note))
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == self.received == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        self.received = number

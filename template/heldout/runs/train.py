@@ -1,0 +1,112 @@
+"""Start a run, or continue one."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from lightning.pytorch import Callback
+
+from heldout.data.checks import cheap_checks
+from heldout.data.datamodule import Data
+from heldout.data.prepare import Prepared
+from heldout.errors import UserError
+from heldout.reports import terminal
+from heldout.runs import checkpoints, parts
+from heldout.runs.folder import Run, require_empty
+from heldout.runs.keeper import resume_point
+from heldout.runs.quiet import no_chatter
+from heldout.runs.training import Training
+from heldout.settings import Recipe
+from heldout_callbacks import Finding
+from heldout_callbacks.findings import Reporter
+from heldout_callbacks.ledger import project_root
+
+
+def train(
+    recipe: Recipe,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+) -> Run:
+    """Train into the folder `out`, or into a new one under the project's runs/."""
+    root = project_root()
+    if out is not None:
+        require_empty(Path(out))
+    with no_chatter():
+        weights, fitted = _starting_point(recipe)
+        data = parts.new_data(recipe, root, fitted)
+        reporter = Reporter(recipe.allow)
+        if isinstance(data, Data):
+            prepared = data.prepared
+            recipe = dataclasses.replace(recipe, data=prepared.settings)
+            inherited = (
+                _seen_before(Run.open(recipe.init_from), prepared) if recipe.init_from else []
+            )
+            for finding in (*prepared.findings, *cheap_checks(prepared), *inherited):
+                reporter.report(finding)
+        training = Training(recipe, root, data, reporter.findings, callbacks, quiet)
+        if weights:
+            parts.load_weights(training.module, weights, f"init_from={recipe.init_from}")
+        return training.start(None if out is None else Path(out))
+
+
+def resume(
+    path: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+) -> Run:
+    run = Run.open(path)
+    summary = run.summary
+    if summary["status"] == "finished":
+        if not quiet:
+            terminal.say(f"{run} has finished: there is nothing to resume.")
+        return run
+    recipe = run.relocated(overrides or {})
+    with no_chatter():
+        if resume_point(run):
+            weights, data = None, parts.data_of(run, recipe)
+        else:  # it stopped before it had saved anything to continue from
+            weights, fitted = _starting_point(recipe)
+            data = parts.new_data(recipe, run.root, fitted)
+            if isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
+                raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
+        findings = [Finding(**finding) for finding in summary["findings"]]
+        findings = [finding for finding in findings if finding.severity != "error"]
+        training = Training(recipe, run.root, data, findings, callbacks, quiet)
+        if weights:
+            parts.load_weights(training.module, weights, f"init_from={recipe.init_from}")
+        return training.resume(run)
+
+
+def _starting_point(recipe: Recipe) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The weights of `init_from`, and the preprocessing that they need."""
+    if not recipe.init_from:
+        return None, None
+    checkpoint = checkpoints.read(Run.open(recipe.init_from).best)
+    return checkpoint["state_dict"], checkpoint["heldout"]["fitted"]
+
+
+def _same_rows(now: pa.Table, then: pa.Table) -> bool:
+    return all(now[column].equals(then[column]) for column in ("checksum", "split"))
+
+
+def _seen_before(earlier: Run, prepared: Prepared) -> list[Finding]:
+    """Weights that were fitted to rows which are now held out would inflate the score."""
+    if not (earlier.path / "splits.parquet").exists():
+        return []
+    splits = earlier.splits
+    ids, trained = splits["row_id"].to_numpy(), splits["split"].to_numpy() == "train"
+    held = np.concatenate([prepared.row_ids(split) for split in ("val", "test", "reserved")])
+    # A row that was on both sides then is a natural repeat.
+    if not (count := np.isin(held, np.setdiff1d(ids[trained], ids[~trained])).sum()):
+        return []
+    message = f"{earlier} was trained on {count:,} rows that are now held out."
+    fix = "start from a run with the same split"
+    return [Finding("init-from-leak", "leakage", "error", "", message, fix)]

@@ -1,0 +1,231 @@
+"""One stretch of training in a run folder. One process and many run this same code."""
+
+import dataclasses
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from heldout import recipe as recipes
+from heldout.data.datamodule import Data
+from heldout.errors import UserError
+from heldout.module import Module
+from heldout.objective import Objective
+from heldout.reports import terminal
+from heldout.runs import checkpoints, hardware, parts, randomness, summaries, tracking
+from heldout.runs.folder import Run, require_empty, write_text, writing
+from heldout.runs.keeper import Keeper, resume_point
+from heldout.runs.signals import Interrupted
+from heldout.settings import Recipe
+from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
+
+DEFAULTS = {
+    "max_epochs": 30,
+    "num_sanity_val_steps": 0,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+    "enable_autolog_hparams": False,
+}
+
+
+class Training:
+    def __init__(
+        self,
+        recipe: Recipe,
+        root: Path,
+        data: LightningDataModule,
+        findings: list[Finding],
+        callbacks: Sequence[Callback],
+        quiet: bool,
+    ) -> None:
+        self.recipe, self.root, self.data, self.quiet = recipe, root, data, quiet
+        self.findings = findings
+        shape = parts.shape_of(recipe, data)
+        self.module = module = parts.new_module(recipe, shape)
+        if fitted_arguments := getattr(getattr(module, "net", None), "fitted_arguments", None):
+            shape["arguments"] |= fitted_arguments()
+        if isinstance(data, Data):
+            data.shard_scoring = isinstance(module, Module)
+        self.summary = summaries.opening(recipe, root, data, module)
+        about = {
+            "recipe": recipes.to_tree(recipe),
+            "root": str(root),
+            "shape": shape,
+            "fitted": data.prepared.fitted if isinstance(data, Data) else None,
+        }
+        self.guards = Guards(allow=recipe.allow)
+        stopping = dataclasses.asdict(recipe.stopping)
+        stopper = ValidationEarlyStopping(**stopping, restore_best=False, allow=recipe.allow)
+        self.keeper = Keeper(stopper, recipe.seed, about, self._open, self._record)
+        self.trainer = self._trainer(callbacks)
+        self._held = ExitStack()  # rank 0's lock, W&B run and progress bar
+        self._out: Path | None = None
+        self._resuming = self._opened = False
+
+    def start(self, out: Path | None) -> Run:
+        self._out = out
+        return self._fit(None)
+
+    def resume(self, run: Run) -> Run:
+        self.keeper.run, self._resuming = run, True
+        if self.trainer.is_global_zero:
+            self._held.enter_context(run.locked())
+        self.summary["wandb"] = run.summary["wandb"]
+        if run.best.exists():
+            self.keeper.best = checkpoints.read(run.best)["heldout"]["scores"]
+        point = resume_point(run)
+        if run.last.exists() and point != run.last and self._speaks:
+            terminal.say("The training loader is not stateful, so this epoch starts again.")
+        return self._fit(point)
+
+    @property
+    def _speaks(self) -> bool:
+        return self.trainer.is_global_zero and not self.quiet
+
+    def _trainer(self, callbacks: Sequence[Callback]) -> Trainer:
+        given = hardware.trainer_arguments(self.recipe)
+        theirs = {key: _listed(given.pop(key, None)) for key in ("callbacks", "logger", "plugins")}
+        if any(isinstance(callback, Guards) for callback in theirs["callbacks"]):
+            raise UserError(
+                "Guards is always on.\n  Take it out of trainer.callbacks; use `allow`."
+            )
+        names = [base.__name__ for each in theirs["callbacks"] for base in type(each).__mro__]
+        defaults = DEFAULTS | {
+            "enable_checkpointing": "Checkpoint" in names,
+            "enable_progress_bar": "ProgressBar" in names,
+            "enable_model_summary": "ModelSummary" in names,
+        }
+        if given.get("max_steps", -1) != -1:
+            defaults["max_epochs"] = -1
+        # The keeper comes last, so that it saves the others' latest state.
+        ours = [Objective(), self.guards, self.keeper.stopper, *callbacks, self.keeper]
+        try:
+            return Trainer(
+                **(defaults | given),
+                callbacks=[*theirs["callbacks"], *ours],
+                logger=theirs["logger"] or False,
+                plugins=[*theirs["plugins"], checkpoints.CheckpointIO(self.keeper.entry)],
+            )
+        except (MisconfigurationException, ValueError) as error:
+            raise UserError(f"trainer: {str(error).splitlines()[0][:300]}") from None
+
+    def _fit(self, checkpoint: Path | None) -> Run:
+        if mode := self.recipe.compile:
+            for part in self.module.children():
+                if any(True for _ in part.parameters()):
+                    part.compile(mode=None if mode is True else mode)
+        randomness.seed(self.recipe.seed)  # a data module may draw its split in setup()
+        try:
+            with self.keeper.signals, self._held:
+                try:
+                    self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint)
+                    self._require_validation()
+                except BaseException as error:
+                    self._close(error)
+                    raise
+                self._close(None)
+        except Interrupted:
+            self._wait_for_all()
+            raise
+        except BaseException:
+            self._stop_the_others()
+            raise
+        self._wait_for_all()
+        if self._speaks:
+            terminal.show_run(self.keeper.run.summary, self.keeper.run.path)
+        return self.keeper.run
+
+    def _open(self) -> None:
+        """Once the processes have met: rank 0 makes the folder, and tells the others where."""
+        trainer, path = self.trainer, None
+        if trainer.is_global_zero:
+            run = self.keeper.run if self._resuming else self._create()
+            self._opened = True
+            self._track(run)
+            self._record()
+            if self._speaks:
+                terminal.show_start(self.summary, hardware.describe(trainer))
+                self._held.enter_context(terminal.progress(trainer, self.keeper.stopper))
+            path = run.path
+        self.keeper.run = Run(trainer.strategy.broadcast(path))  # type: ignore[arg-type]
+
+    def _create(self) -> Run:
+        parent = Path(os.path.relpath(self.root / "runs"))
+        self.keeper.run = run = Run.create(self._out, parent, self.recipe.name)
+        self._held.enter_context(run.locked())
+        require_empty(run.path)
+        write_text(run.path / "recipe.yaml", recipes.to_yaml(self.recipe))
+        if isinstance(self.data, Data):
+            import pyarrow.parquet as pq
+
+            with writing(run.path / "splits.parquet") as file:
+                pq.write_table(self.data.prepared.splits, file)
+        self._record()  # from here on it can be resumed
+        return run
+
+    def _track(self, run: Run) -> None:
+        settings, config = tracking.named(self.recipe, run.path), tracking.config_of(self.recipe)
+        tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"].get("id"))
+        self._tracker = tracker = self._held.enter_context(tracked)
+        self.summary["wandb"] = tracking.reference(tracker)
+        others = [logger for logger in self.trainer.loggers if not isinstance(logger, WandbLogger)]
+        self.trainer.loggers = [*others, WandbLogger(experiment=tracker)]
+
+    def _record(self) -> None:
+        keeper, guards = self.keeper, self.guards
+        findings = {finding.waiver: finding for finding in (*self.findings, *guards.findings)}
+        self.summary |= summaries.of_best(keeper.best, keeper.stopper.monitor)
+        self.summary |= {
+            "epochs": keeper.epochs,
+            "findings": [dataclasses.asdict(finding) for finding in findings.values()],
+            "not_checked": guards.not_checked,
+            "decay_groups": guards.decay_groups or self.summary["decay_groups"],
+        }
+        self.summary["cost"] |= {**keeper.cost(), "steps": self.trainer.global_step}
+        if keeper.history or not self._resuming:
+            keeper.run.write_history(keeper.history)
+        keeper.run.write_summary(self.summary)
+
+    def _require_validation(self) -> None:
+        if not self.keeper.best:
+            raise UserError(
+                "the run ended without a validation, so there is no score and no best.ckpt.\n"
+                "  It needs a validation_step, validation rows, and enough steps to reach them."
+            )
+
+    def _close(self, error: BaseException | None) -> None:
+        if not self._opened:
+            return
+        run = self.keeper.run
+        if error is None:
+            self._record()
+            self.summary |= summaries.closing(
+                self.recipe, run, self.data, self.module, self.summary
+            )
+            self.summary["status"] = "finished"
+        elif isinstance(error, Exception):
+            self.summary |= {"status": "failed", "error": str(error)}
+        # On a full disk, the first error is the one to show.
+        with suppress(*([UserError] if error else [])):
+            self._record()
+            summaries.write_report(run)
+        self._tracker.summary.update(tracking.flat_scores(self.summary))
+
+    def _wait_for_all(self) -> None:
+        # A launcher kills every process as soon as one exits, and rank 0 may still be writing.
+        self.trainer.strategy.barrier()
+
+    def _stop_the_others(self) -> None:
+        if self.trainer.is_global_zero and (launcher := self.trainer.strategy.launcher):
+            launcher.kill(signal.SIGKILL)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value in (None, True, False) else [value]

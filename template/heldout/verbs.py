@@ -1,0 +1,85 @@
+"""The verbs as plain functions. Keys are given as `seed=1`, `data={"target": "y"}` or dotted.
+
+Each imports its machinery last, so that a mistake in a recipe is reported before torch loads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from lightning.pytorch import LightningModule
+
+    from heldout.runs.folder import Run
+    from heldout.settings import Recipe
+    from heldout_callbacks import Finding
+
+Place = str | PathLike[str]
+
+
+def train(*recipes: Place, out: Place | None = None, **keys: Any) -> Run:
+    """Train a model into a new run folder."""
+    recipe = _recipe(recipes, keys)
+    from heldout.runs.train import train
+
+    return train(recipe, out)
+
+
+def resume(run: Place, **keys: Any) -> Run:
+    """Continue a stopped run in its own folder."""
+    found = _run(run)
+    from heldout.runs.train import resume
+
+    return resume(found, _dotted(keys))
+
+
+def final(run: Place, reason: str | None = None, **keys: Any) -> Run:
+    """Score the test set, once."""
+    found = _run(run)
+    from heldout.runs.final import final
+
+    return final(found, reason, _dotted(keys))
+
+
+def predict(run: Place, source: Place, out: Place | None = None) -> pa.Table:
+    """Label new rows."""
+    found = _run(run)
+    from heldout.runs.predict import predict
+
+    return predict(found, source, out)
+
+
+def load(run: Place) -> LightningModule:
+    """A run's best weights, or those of a checkpoint file, on the CPU and in eval mode."""
+    from heldout.runs.parts import load
+
+    return load(run)
+
+
+def audit(*recipes: Place, **keys: Any) -> list[Finding]:
+    """Check the data and the split, without training."""
+    recipe = _recipe(recipes, keys)
+    from heldout.analysis.audit import audit
+
+    return audit(recipe)
+
+
+def _recipe(recipes: tuple[Place, ...], keys: Mapping[str, Any]) -> Recipe:
+    from heldout.recipe import load
+
+    return load(recipes, keys)
+
+
+def _run(path: Place) -> Run:
+    from heldout.runs.folder import Run
+
+    return Run.open(path)
+
+
+def _dotted(keys: Mapping[str, Any]) -> dict[str, Any]:
+    from heldout.recipe import flatten
+
+    return flatten(keys)
