@@ -1,6 +1,7 @@
 PYTHON ?= python3
 RECIPE ?= digits
 EXTRAS ?= dev,text
+BENCH ?= $(BIN)/python -m benchmarks.speed
 BIN := .venv/bin
 READY := .venv/installed
 
@@ -14,6 +15,8 @@ install: $(READY) ## build .venv (the other targets do so when needed)
 $(READY): pyproject.toml $(wildcard constraints.txt)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@# pip would take another commit of the same version for installed already.
+	@$(BIN)/pip uninstall -qq --yes heldout
 	$(BIN)/pip install --quiet $(addprefix --constraint ,$(wildcard constraints.txt)) --editable ".[$(EXTRAS)]"
 	@touch $@
 
@@ -51,5 +54,5 @@ lint: $(READY) ## ruff and mypy
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY) ## measure speed against the usual programs
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+bench: $(READY) ## measure speed
+	$(BENCH) $(ARGS)

@@ -8,12 +8,12 @@ For machines that cannot reach the Hub. Fashion-MNIST is by Zalando Research (MI
 
 import argparse
 import gzip
-import io
 from pathlib import Path
 
 import datasets
 import numpy as np
-from PIL import Image
+
+from heldout.data.image_files import stored_images
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")  # apt install dataset-fashion-mnist
 CLASSES = "T - shirt / top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
@@ -29,12 +29,6 @@ def read_idx(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-def png(pixels: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG")
-    return file.getvalue()
-
-
 def save(out: Path, idx: Path = DEBIAN) -> None:
     features = datasets.Features(
         image=datasets.Image(), label=datasets.ClassLabel(names=CLASSES.split(","))
@@ -42,7 +36,7 @@ def save(out: Path, idx: Path = DEBIAN) -> None:
     splits = datasets.DatasetDict()
     for split, part in (("train", "train"), ("test", "t10k")):
         images, labels = read_idx(idx, part)
-        columns = {"image": [{"bytes": png(x), "path": None} for x in images], "label": labels}
+        columns = {"image": stored_images(images).to_pylist(), "label": labels}
         splits[split] = datasets.Dataset.from_dict(columns, features)
     splits.save_to_disk(out)
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
 from heldout.data.rows import Rows
 from heldout.errors import UserError, unknown
@@ -118,6 +120,14 @@ def _holds_images(column: pa.ChunkedArray) -> bool:
     if pa.types.is_struct(column.type):
         return {field.name for field in column.type} == {"bytes", "path"}
     return any(isinstance(x, str) and SUFFIXES.search(x) for x in column[:100].to_pylist())
+
+
+def stored_images(arrays: np.ndarray) -> pa.Array:
+    """uint8 arrays, each (height, width) or (height, width, 3), as a column of `IMAGE`."""
+    files = [io.BytesIO() for _ in arrays]
+    for array, file in zip(arrays, files, strict=True):
+        Image.fromarray(array).save(file, "PNG")
+    return pa.array([{"bytes": file.getvalue()} for file in files], IMAGE)
 
 
 def image_names(column: pa.ChunkedArray) -> pa.Array:

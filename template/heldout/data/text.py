@@ -1,6 +1,7 @@
 """Text as token ids, stored end to end and padded a batch at a time."""
 
-import itertools
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -68,35 +69,33 @@ class TextInputs:
 
 @dataclass(frozen=True)
 class TextEncoder:
-    """A pretrained tokenizer. Nothing is learned from the rows."""
+    """A pretrained model's tokenizer, or else a vocabulary of the training rows' words."""
 
     tokenizer: str  # all of it, as JSON, so that a run needs no download to predict
-    pretrained: str
+    pretrained: str | None
     pad_id: int
     vocabulary: int
     max_tokens: int
 
     @classmethod
     def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self:
-        name = settings.pretrained
+        name, max_tokens = settings.pretrained, settings.max_tokens
+        if max_tokens < 4:
+            raise UserError(f"data.max_tokens is {max_tokens}. Give 4 or more.")
         if name is None:
-            raise UserError("text needs a pretrained encoder.\n  Name one: --data.pretrained=ID")
-        tokenizer = load("AutoTokenizer", name)
-        if tokenizer.pad_token_id is None or not tokenizer.is_fast:
-            raise UserError(
-                f"{name} is not an encoder with a fast tokenizer and a padding token.\n"
-                "  Choose a model of BERT's kind with --data.pretrained=ID"
-            )
-        least, most = tokenizer.num_special_tokens_to_add() + 1, tokenizer.model_max_length
-        if settings.max_tokens < least:
-            raise UserError(
-                f"data.max_tokens is {settings.max_tokens}. It must be {least} or more."
-            )
-        max_tokens = min(settings.max_tokens, most)
-        backend = tokenizer.backend_tokenizer
-        backend.no_padding()
-        backend.enable_truncation(max_tokens)
-        return cls(backend.to_str(), name, tokenizer.pad_token_id, len(tokenizer), max_tokens)
+            tokenizer, pad_id = _learn_words(_texts(rows, train, max_tokens)), 0
+        else:
+            loaded = load("AutoTokenizer", name)
+            if loaded.pad_token_id is None or not loaded.is_fast:
+                raise UserError(
+                    f"{name} has no fast tokenizer with a padding token.\n"
+                    "  Set data.pretrained to a model of BERT's kind."
+                )
+            tokenizer, pad_id = loaded.backend_tokenizer, loaded.pad_token_id
+            max_tokens = min(max_tokens, loaded.model_max_length)
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(max_tokens)
+        return cls(tokenizer.to_str(), name, pad_id, tokenizer.get_vocab_size(), max_tokens)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -121,21 +120,40 @@ class TextEncoder:
     def inputs(self, rows: Rows, index: np.ndarray) -> TextInputs:
         tokenizer = text_extra("tokenizers").Tokenizer.from_str(self.tokenizer)
         tokenizer.encode_special_tokens = True  # a user's "[PAD]" is text, not padding
-        column = rows.table[rows.features[0]]
-        lengths = np.zeros(len(column), np.int64)
-        wanted = np.isin(np.arange(len(column)), index)
-        pieces = [np.zeros(0, np.int32)]
-        for start in range(0, len(column), CHUNK):
-            within = np.flatnonzero(wanted[start : start + CHUNK])
-            texts = column[start : start + CHUNK].cast(pa.large_string()).take(within).fill_null("")
-            texts = pc.utf8_slice_codeunits(texts, 0, self.max_tokens * TOKEN_CHARACTERS)
-            ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts.to_pylist())]
-            lengths[start + within] = [len(row) for row in ids]
-            pieces.append(np.fromiter(itertools.chain.from_iterable(ids), np.int32))
-        starts = lengths.cumsum() - lengths
-        arrays = np.concatenate(pieces), starts[index], lengths[index]
-        tokens, begins, counts = map(torch.from_numpy, arrays)
-        return TextInputs(tokens, begins, counts, self.pad_id)
+        tokens, lengths = array("i"), array("i")
+        for texts in _texts(rows, index, self.max_tokens):
+            for encoding in tokenizer.encode_batch_fast(texts):
+                tokens.extend(encoding.ids)
+                lengths.append(len(encoding))
+        counts = torch.from_numpy(np.asarray(lengths)).long()
+        starts = counts.cumsum(0) - counts
+        place = np.unique(index, return_inverse=True)[1]
+        ids = torch.from_numpy(np.asarray(tokens))
+        return TextInputs(ids, starts[place], counts[place], self.pad_id)
 
     def augment(self, x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         return x
+
+
+def _texts(rows: Rows, index: np.ndarray, max_tokens: int) -> Iterator[list[str]]:
+    """The texts at `index`, in the table's order, a few thousand at a time."""
+    column = rows.table[rows.features[0]]
+    wanted = np.zeros(len(column), bool)
+    wanted[index] = True
+    for start in range(0, len(column), CHUNK):
+        texts = column[start : start + CHUNK].cast(pa.large_string()).fill_null("")
+        texts = texts.filter(wanted[start : start + CHUNK])
+        yield pc.utf8_slice_codeunits(texts, 0, max_tokens * TOKEN_CHARACTERS).to_pylist()
+
+
+def _learn_words(texts: Iterator[list[str]]) -> Any:
+    """Words seen once count as unknown, so that the network learns what an unknown word means."""
+    tokenizers = text_extra("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="[UNK]"))
+    tokenizer.normalizer = tokenizers.normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    trainer = tokenizers.trainers.WordLevelTrainer(
+        vocab_size=30_000, min_frequency=2, special_tokens=["[PAD]", "[UNK]"], show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer

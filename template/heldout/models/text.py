@@ -21,13 +21,15 @@ class PretrainedText(nn.Module):
     def __init__(
         self,
         outputs: int,
-        pretrained: str,
+        pretrained: str | None,
         pad_id: int,
         dropout: float = 0.1,
         train_embeddings: bool = False,
         config: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        if pretrained is None:
+            raise UserError("this network needs an encoder.\n  Name one: --data.pretrained=ID")
         if config is None:
             self.encoder = load("AutoModel", pretrained, dtype=torch.float32)
         else:
