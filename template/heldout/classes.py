@@ -1,5 +1,6 @@
 """Build the classes that a recipe names, with their arguments checked."""
 
+import copy
 import inspect
 import pkgutil
 from collections.abc import Mapping
@@ -63,7 +64,9 @@ def checked(key: str, cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         if not parser.add_class_arguments(cls, skip=set(known) - {name}, fail_untyped=False):
             continue
         try:
-            arguments[name] = parser.instantiate(parser.parse_object({name: value}))[name]
+            arguments[name] = parser.instantiate(parser.parse_object({name: copy.deepcopy(value)}))[
+                name
+            ]
         except jsonargparse.ArgumentError as error:
             raise UserError(f"{key}.{name} cannot be {value!r}.\n  {brief(error)}") from None
     return arguments

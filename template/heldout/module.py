@@ -86,7 +86,8 @@ class Module(LightningModule):
         return self.optimization.optimizer
 
     def configure_callbacks(self) -> list[Callback]:
-        return [Objective()]
+        present = any(isinstance(each, Objective) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if present else [Objective()]
 
     def on_train_start(self) -> None:
         self._steps = self.trainer.estimated_stepping_batches

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from heldout.errors import UserError
 from heldout.settings import OptimizerSettings
 from heldout_callbacks import decay_groups
 
@@ -34,7 +35,10 @@ class Optimization:
 
     def __init__(self, module: nn.Module, settings: OptimizerSettings, fused: bool = True) -> None:
         self.settings = settings
-        groups = decay_groups(module, 1.0, exempt=settings.exempt)
+        try:
+            groups = decay_groups(module, 1.0, exempt=settings.exempt)
+        except ValueError as error:
+            raise UserError(f"optimizer.exempt: {error}") from None
         self.penalized = [p for group in groups if group["weight_decay"] for p in group["params"]]
         for group in groups:
             group["weight_decay"] *= settings.weight_decay

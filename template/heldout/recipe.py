@@ -96,7 +96,7 @@ def _settings(kind: type, tree: Any, prefix: str) -> Any:
     values = {}
     for key, value in tree.items():
         if key not in hints:
-            raise unknown("key", prefix + key, _nearby_keys(prefix, hints))
+            raise _unknown_key(next(iter(flatten({key: value}, prefix)), prefix + key))
         if dataclasses.is_dataclass(hint := hints[key]):
             values[key] = _settings(typing.cast(type, hint), value, f"{prefix}{key}.")
         else:
@@ -104,8 +104,14 @@ def _settings(kind: type, tree: Any, prefix: str) -> Any:
     return kind(**values)
 
 
-def _nearby_keys(prefix: str, names: Mapping[str, Any]) -> list[str]:
-    return [*(prefix + name for name in names), *flatten(to_tree(Recipe()))]
+def _unknown_key(typed: str) -> UserError:
+    usual = ["model.width", "model.depth", "model.dropout", "trainer.max_epochs"]
+    known = [*flatten(to_tree(Recipe())), *usual]
+    last = typed.rpartition(".")[2]
+    # The right name in the wrong group, such as `lr`, is nearer than any spelling.
+    if elsewhere := [key for key in known if key.endswith((f".{last}", f"_{last}"))]:
+        return UserError(f"there is no key {typed!r}.\n  Did you mean {elsewhere[0]!r}?")
+    return unknown("key", typed, known)
 
 
 def _typed(key: str, hint: Any, value: Any) -> Any:

@@ -31,7 +31,7 @@ class OptimizerSettings:
 
 @dataclass
 class StoppingSettings:
-    monitor: str = "val/loss"  # chooses best.ckpt
+    monitor: str | None = None  # chooses best.ckpt; unless given, the validation loss
     patience: int | None = 10  # validations without a new best; null never stops
     min_delta: float = 0.0
     mode: Literal["min", "max"] | None = None  # taken from the metric unless given

@@ -18,42 +18,37 @@ REHEARSAL_PROCESSES = 2
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
     given = dict(recipe.trainer)
     strategy = given.get("strategy", "auto")
-    gpus = torch.cuda.device_count() if given.get("accelerator", "auto") != "cpu" else 0
-    nodes, local = _launched()
-    if given.get("num_nodes", "auto") == "auto":
-        given["num_nodes"] = nodes if strategy != "auto" else 1
-    if given.get("devices", "auto") == "auto":
-        given["devices"] = 1 if strategy == "auto" else local or gpus or REHEARSAL_PROCESSES
+    gpus, world = _gpus(recipe), processes(recipe)
+    given["num_nodes"], given["devices"] = _layout(recipe)
     if given.get("precision") == "auto":
         given["precision"] = _precision(gpus, recipe)
     arguments = classes.checked("trainer", Trainer, given)
 
-    processes = _count(arguments["devices"], gpus) * arguments["num_nodes"]
-    if processes > 1 and not gpus:
+    if world > 1 and not gpus:
         arguments.setdefault("accelerator", "cpu")  # Apple's GPU serves one process only
     if strategy in ("auto", "ddp", "ddp_find_unused_parameters_true", "fsdp"):
-        if processes == 1:
+        if world == 1:
             arguments["strategy"] = "auto"
         else:
             unused = strategy == "ddp_find_unused_parameters_true"
-            ours = FSDP(processes) if strategy == "fsdp" else DDP(find_unused_parameters=unused)
+            ours = FSDP(world) if strategy == "fsdp" else DDP(find_unused_parameters=unused)
             ours.seed = recipe.seed
             arguments["strategy"] = ours
     elif isinstance(strategy, str) and strategy.endswith(("spawn", "fork", "notebook")):
         raise UserError(f"trainer.strategy={strategy} loses the run's state.\n  Use ddp or fsdp.")
-    if processes > 1 and gpus:
+    if world > 1 and gpus:
         arguments.setdefault("sync_batchnorm", True)
     elif not gpus:
         arguments["sync_batchnorm"] = False  # it exists for GPUs only
     return arguments
 
 
-def one_device(recipe: Recipe) -> dict[str, Any]:
+def one_device(recipe: Recipe, device: torch.device | None = None) -> dict[str, Any]:
     """A Trainer's arguments for scoring: one process, no logs, no files."""
     precision = recipe.trainer.get("precision")
     return {
         "accelerator": "cpu" if recipe.trainer.get("accelerator") == "cpu" else "auto",
-        "devices": 1,
+        "devices": [device.index] if device and device.type == "cuda" else 1,
         "precision": "64-true" if precision in (64, "64", "64-true") else "32-true",
         "logger": False,
         "enable_checkpointing": False,
@@ -72,7 +67,7 @@ def describe(trainer: Trainer) -> str:
     return f"{where}, precision {trainer.precision}"
 
 
-def _launched() -> tuple[int, int]:
+def launched() -> tuple[int, int]:
     """The nodes, and the processes on each, that torchrun or srun started. Else (1, 0)."""
     if TorchElasticEnvironment.detect():
         local = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -83,12 +78,32 @@ def _launched() -> tuple[int, int]:
     return 1, 0
 
 
-def _count(devices: Any, gpus: int) -> int:
-    if isinstance(devices, str):
-        devices = [part for part in devices.split(",") if part] if "," in devices else int(devices)
-    if isinstance(devices, list):
-        return len(devices)
-    return max(gpus, 1) if devices == -1 else devices
+def processes(recipe: Recipe) -> int:
+    nodes, devices = _layout(recipe)
+    try:
+        if isinstance(devices, str) and "," in devices:
+            devices = devices.strip(",").split(",")
+        count = len(devices) if isinstance(devices, list) else int(devices)
+        return int(nodes) * (max(_gpus(recipe), 1) if count == -1 else count)
+    except (TypeError, ValueError):
+        raise UserError(
+            f"trainer.devices is {devices!r} and trainer.num_nodes is {nodes!r}.\n"
+            "  Give numbers, or auto."
+        ) from None
+
+
+def _layout(recipe: Recipe) -> tuple[Any, Any]:
+    """Nodes and devices. Unless a strategy asks for all there are, one of each."""
+    nodes, local = launched()
+    if recipe.trainer.get("strategy", "auto") == "auto":
+        nodes, local = 1, 1
+    automatic = {"num_nodes": nodes, "devices": local or _gpus(recipe) or REHEARSAL_PROCESSES}
+    chosen = automatic | {key: value for key, value in recipe.trainer.items() if value != "auto"}
+    return chosen["num_nodes"], chosen["devices"]
+
+
+def _gpus(recipe: Recipe) -> int:
+    return 0 if recipe.trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
 
 
 def _precision(gpus: int, recipe: Recipe) -> str:

@@ -95,7 +95,7 @@ class Keeper(Callback):
             if not self._resumable and trainer.is_global_zero:
                 self._set_aside()
             self._save_last(trainer)
-            raise Interrupted(number, str(self.run))
+            raise Interrupted(number, str(self.run), trainer.global_rank)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.sanity_checking:
@@ -113,7 +113,7 @@ class Keeper(Callback):
         self.epochs, self.batches = trainer.current_epoch + 1, 0
         self._save_last(trainer)
         if (number := self._agreed_signal(trainer)) and not self._is_over(trainer):
-            raise Interrupted(number, str(self.run))
+            raise Interrupted(number, str(self.run), trainer.global_rank)
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]

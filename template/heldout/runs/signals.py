@@ -13,11 +13,13 @@ STOPPING = [
 class Interrupted(BaseException):
     """The run was told to stop, and is saved. Like KeyboardInterrupt, it is no Exception."""
 
-    def __init__(self, number: int, run: str) -> None:
-        super().__init__(number, run)
-        self.number, self.run = number, run
+    def __init__(self, number: int, run: str, rank: int = 0) -> None:
+        super().__init__(number, run, rank)
+        self.number, self.run, self.rank = number, run, rank
 
     def __str__(self) -> str:
+        if self.rank:
+            return ""  # one process says it for all
         name = signal.Signals(self.number).name
         return f"Stopped by {name}, and saved. Continue with: heldout resume {self.run}"
 

@@ -104,9 +104,9 @@ def _matched(
 ) -> dict[str, Any]:
     """A user's own module: its validation_step on training rows, at the best weights."""
     batches = matched_batches(data, module.trainer.train_dataloader)
-    if not batches or module.trainer.world_size > 1:
+    if not batches:
         return {}
-    trainer = Trainer(**hardware.one_device(recipe))
+    trainer = Trainer(**hardware.one_device(recipe, module.trainer.strategy.root_device))
     logged = trainer.validate(parts.load(run), batches, verbose=False)[0]
     train = scores.of_split(logged, "val") or dict(logged)
     val = summary["val"]

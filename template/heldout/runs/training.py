@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import re
 import signal
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -25,6 +27,8 @@ from heldout.runs.signals import Interrupted
 from heldout.settings import Recipe
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
+GRACE_SECONDS = 3
+LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 DEFAULTS = {
     "max_epochs": 30,
     "num_sanity_val_steps": 0,
@@ -126,7 +130,7 @@ class Training:
             with self.keeper.signals, self._held:
                 try:
                     self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint)
-                    self._require_validation()
+                    self._conclude()
                 except BaseException as error:
                     self._close(error)
                     raise
@@ -134,8 +138,12 @@ class Training:
         except Interrupted:
             self._wait_for_all()
             raise
-        except BaseException:
+        except BaseException as error:
             self._stop_the_others()
+            if self.trainer.world_size > 1 and LOST_PEER.search(str(error)):
+                raise UserError(
+                    "another process of this job has stopped; see its message."
+                ) from error
             raise
         self._wait_for_all()
         if self._speaks:
@@ -193,29 +201,29 @@ class Training:
             keeper.run.write_history(keeper.history)
         keeper.run.write_summary(self.summary)
 
-    def _require_validation(self) -> None:
-        if not self.keeper.best:
+    def _conclude(self) -> None:
+        """On every rank, as a user's metrics may wait for the others."""
+        keeper = self.keeper
+        if not keeper.best:
             raise UserError(
                 "the run ended without a validation, so there is no score and no best.ckpt.\n"
                 "  It needs a validation_step, validation rows, and enough steps to reach them."
             )
+        self.summary |= summaries.of_best(keeper.best, keeper.stopper.monitor)
+        self.summary |= summaries.closing(
+            self.recipe, keeper.run, self.data, self.module, self.summary
+        )
+        self.summary["status"] = "finished"
 
     def _close(self, error: BaseException | None) -> None:
         if not self._opened:
             return
-        run = self.keeper.run
-        if error is None:
-            self._record()
-            self.summary |= summaries.closing(
-                self.recipe, run, self.data, self.module, self.summary
-            )
-            self.summary["status"] = "finished"
-        elif isinstance(error, Exception):
+        if isinstance(error, Exception):
             self.summary |= {"status": "failed", "error": str(error)}
         # On a full disk, the first error is the one to show.
         with suppress(*([UserError] if error else [])):
             self._record()
-            summaries.write_report(run)
+            summaries.write_report(self.keeper.run)
         self._tracker.summary.update(tracking.flat_scores(self.summary))
 
     def _wait_for_all(self) -> None:
@@ -223,7 +231,10 @@ class Training:
         self.trainer.strategy.barrier()
 
     def _stop_the_others(self) -> None:
-        if self.trainer.is_global_zero and (launcher := self.trainer.strategy.launcher):
+        if not self.trainer.is_global_zero:
+            # If rank 0 has the same error, it gets time to record it and to be the one who speaks.
+            time.sleep(GRACE_SECONDS)
+        elif launcher := self.trainer.strategy.launcher:
             launcher.kill(signal.SIGKILL)
 
 
