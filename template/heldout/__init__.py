@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from heldout.errors import UserError
 from heldout.task import Task
-from heldout.verbs import audit, final, load, predict, resume, train
+from heldout.verbs import audit, final, load, predict, resume, study, train
 
 if TYPE_CHECKING:
     from heldout.module import Module
@@ -21,6 +21,7 @@ __all__ = [
     "load",
     "predict",
     "resume",
+    "study",
     "train",
 ]
 

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from difflib import get_close_matches
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from heldout import verbs
 from heldout.errors import UserError, unknown
 from heldout.runs.signals import Interrupted
+from heldout.settings import Recipe
 
 KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   seed, allow, init_from
@@ -63,6 +64,16 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     predict.add_argument("source", metavar="INPUT")
     predict.add_argument("--out", metavar="FILE.csv", required=True)
     as_json(verb("audit", recipes=True))
+    study = verb("study", recipes=True)
+    study.add_argument(
+        "--vary", action="append", default=[], metavar="KEY=V1,V2", help="an arm for each value"
+    )
+    study.add_argument("--seeds", type=int, default=5, metavar="N", help="for each arm (5)")
+    study.add_argument("--folds", type=int, metavar="K", help="cross-validate")
+    study.add_argument("--metric", help="the score to judge by, if not the task's own")
+    study.add_argument("--workers", type=int, metavar="N", help="runs at once (one a core or GPU)")
+    study.add_argument("--out", metavar="DIR", help="new, or a study to continue or extend")
+    as_json(study)
     verb("sbatch", "Print a SLURM script that trains, and requeues before the time limit.")
     return top, group.choices
 
@@ -80,9 +91,7 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
         name, equals, value = word.partition("=")
         if not word.startswith("--") or name in options:
             own.append(word)
-        elif words[0] in ("predict", "compare", "sbatch") or get_close_matches(
-            name, options, 1, 0.8
-        ):
+        elif words[0] in ("predict", "compare", "sbatch") or _is_misspelt(name, options):
             raise unknown("option", name, options)
         elif not equals and (value := next(rest, "--")).startswith("--"):
             raise UserError(f"{name} has no value.\n  Write it as {name}=VALUE.")
@@ -91,6 +100,11 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
         else:
             keys[name[2:]] = value
     return words[0], vars(parser.parse_intermixed_args(own)), keys
+
+
+def _is_misspelt(name: str, options: Iterable[str]) -> bool:
+    is_key = name[2:].split(".")[0] in Recipe.__dataclass_fields__  # --seed is not --seeds
+    return not is_key and bool(get_close_matches(name, options, 1, 0.8))
 
 
 def run(words: Sequence[str]) -> None:
@@ -115,7 +129,7 @@ def run(words: Sequence[str]) -> None:
     elif verb == "audit":
         print("\n".join(map(str, result)) or "No findings.")
     elif as_json:
-        print(json.dumps(result))
+        print(json.dumps(result.to_json()))
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -7,12 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from heldout.errors import UserError
 
 if TYPE_CHECKING:
     import pyarrow as pa
     from lightning.pytorch import LightningModule
 
+    from heldout.analysis.arms import Vary
+    from heldout.analysis.results import Study
     from heldout.runs.folder import Run
     from heldout.settings import Recipe
     from heldout_callbacks import Finding
@@ -28,8 +33,14 @@ def train(*recipes: Place, out: Place | None = None, **keys: Any) -> Run:
     return train(recipe, out)
 
 
-def resume(run: Place, **keys: Any) -> Run:
-    """Continue a stopped run in its own folder."""
+def resume(run: Place, **keys: Any) -> Run | Study:
+    """Continue a stopped run or study in its own folder."""
+    if (Path(run) / "study.json").is_file():
+        if keys:
+            raise UserError("a study resumes as it was.\n  Leave the other flags out.")
+        from heldout.analysis import publish, study
+
+        return publish.publish(study.resume(run))
     found = _run(run)
     from heldout.runs.train import resume
 
@@ -65,6 +76,32 @@ def audit(*recipes: Place, **keys: Any) -> list[Finding]:
     from heldout.analysis.audit import audit
 
     return audit(recipe)
+
+
+def study(
+    *recipes: Place,
+    vary: Vary = (),
+    seeds: int = 5,
+    folds: int | None = None,
+    out: Place | None = None,
+    metric: str | None = None,
+    workers: int | None = None,
+    **keys: Any,
+) -> Study:
+    """Change one factor at a time, and say which changes help.
+
+    `vary` is `{"model.dropout": [0, 0.3]}`, or `"model.dropout=0,0.3"`, or a list of those strings.
+    """
+    from heldout.analysis import arms
+
+    recipe, changes = _recipe(recipes, keys), arms.changes_of(vary)
+    arms.plan(recipe, changes)
+    from heldout.analysis.publish import publish
+    from heldout.analysis.study import study
+
+    return publish(
+        study(recipe, changes, seeds=seeds, folds=folds, out=out, metric=metric, workers=workers)
+    )
 
 
 def _recipe(recipes: tuple[Place, ...], keys: Mapping[str, Any]) -> Recipe:
