@@ -1,6 +1,7 @@
 """The base of every check: a callback that works alone or inside `Guards`."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -18,6 +19,11 @@ class Check(Callback):
 
     def __init__(self, allow: Iterable[str] = ()) -> None:
         self.reporter = Reporter(allow)
+        # `pytorch_lightning` is the same code under its older name, and its Trainer accepts
+        # only subclasses of its own Callback. It is not imported for those who don't use it.
+        older = getattr(sys.modules.get("pytorch_lightning"), "Callback", Callback)
+        if not isinstance(self, older):
+            Check.__bases__ += (older,)
 
     def __init_subclass__(cls) -> None:
         if cls.observer:

@@ -1,16 +1,21 @@
-"""Early stopping that can only be steered by the validation loop."""
+"""Early stopping that only the validation loop can steer."""
 
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from heldout_callbacks import metric_names
+from heldout_callbacks import monitors as say
 from heldout_callbacks.check import Check
-from heldout_callbacks.findings import Finding, GuardError
-from heldout_callbacks.lightning_state import logged
+from heldout_callbacks.findings import GuardError
+from heldout_callbacks.lightning_state import Logged, logged
 from heldout_callbacks.metric_names import Direction
+
+_FORMAT = 1
+_STATE = ("best_score", "best_epoch", "wait_count", "_reference", "_weights")
 
 
 class ValidationEarlyStopping(Check):
@@ -18,6 +23,7 @@ class ValidationEarlyStopping(Check):
 
     The fit ends at the best weights, whether or not it stopped early. With `restore_best=False`
     no copy of them is held, and `improved` tells the caller when to save its own.
+    Without `monitor` it takes "val/loss" or "val_loss"; without `mode`, the metric's direction.
     """
 
     observer = False
@@ -31,36 +37,132 @@ class ValidationEarlyStopping(Check):
         restore_best: bool = True,
         allow: Iterable[str] = (),
     ) -> None:
+        if mode not in (None, "min", "max"):
+            raise ValueError(f'mode is "min", "max" or None, not {mode!r}.')
+        if min_delta < 0 or (patience or 0) < 0:
+            raise ValueError(
+                f"patience ({patience}) and min_delta ({min_delta}) cannot be negative."
+            )
         super().__init__(allow)
-        self.monitor, self.patience, self.min_delta = monitor or "val/loss", patience, min_delta
-        self.mode, self.restore_best = mode, restore_best
-        self.best_score: float | None = None
-        self.best_epoch: int | None = None
-        self.improved = False
-        self.wait_count = 0
+        self.monitor, self.mode = self._given = monitor, mode
+        self.patience, self.min_delta, self.restore_best = patience, min_delta, restore_best
+        self._forget()
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(monitor=self._given[0])
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Each fit starts afresh, also a second one on the same Trainer. A resume loads after this.
+        if stage == "fit":
+            self._forget()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.fast_dev_run or trainer.limit_val_batches == 0:
+            self.reporter.skip("ValidationEarlyStopping", "validation is switched off for this run")
+        elif not trainer.enable_validation:
+            self._refuse([])
+        elif self._is_exhausted():  # resumed from the checkpoint at which it had stopped
+            trainer.should_stop = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        if not any(e.in_validation and self.monitor in e.keys for e in logged(trainer)):
-            message = "the validation loop did not log this key."
-            fix = "monitor a key that validation logs"
-            raise GuardError(
-                Finding("monitor-not-validation", "selection", "error", self.monitor, message, fix)
-            )
-        self.mode = self.mode or metric_names.direction(self.monitor)
-        score = float(trainer.callback_metrics[self.monitor])
-        sign = 1 if self.mode == "min" else -1
-        gain = math.inf if self.best_score is None else sign * (self.best_score - score)
-        self.improved = gain > 0
-        self.wait_count = 0 if gain > self.min_delta else self.wait_count + 1
+        if not self._settled:
+            self._settle(trainer)
+        key = self.monitor or ""
+        (ranks,) = say.on_each_rank(trainer, [float(trainer.callback_metrics.get(key, math.nan))])
+        score = ranks[0]
+        if differs := say.differs_between_ranks(key, ranks):
+            self.reporter.report(differs)
+            score = sum(ranks) / len(ranks)  # so that all ranks decide alike
+        if not math.isfinite(score):
+            self.reporter.report(say.not_finite(key, score, trainer.current_epoch))
+        self.improved = self._beats(score, self.best_score, 0.0)
         if self.improved:
             self.best_score, self.best_epoch = score, trainer.current_epoch
-        if self.patience is not None and self.wait_count >= self.patience:
-            trainer.should_stop = True
+            if self.restore_best:
+                self._weights = {k: _whole_copy(v) for k, v in pl_module.state_dict().items()}
+        # Small gains add up: each is measured from the last one that counted.
+        if self._beats(score, self._reference, self.min_delta):
+            self._reference, self.wait_count = score, 0
+        else:
+            self.wait_count += 1
+        trainer.should_stop |= self._is_exhausted()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.best_score is None and self.wait_count:
+            never = say.not_finite(self.monitor or "", math.nan, trainer.current_epoch - 1, "error")
+            self.reporter.report(never)
+        if self._weights and self.restore_best:
+            live = pl_module.state_dict()
+            best = {k: _sharded_like(live.get(k), v) for k, v in self._weights.items()}
+            pl_module.load_state_dict(best, strict=False)  # a module may leave parts out
 
     def state_dict(self) -> dict[str, Any]:
-        return {k: getattr(self, k) for k in ("best_score", "best_epoch", "wait_count")}
+        return {"format": _FORMAT} | {name.lstrip("_"): getattr(self, name) for name in _STATE}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(state_dict)
+        if state_dict.get("format", _FORMAT) > _FORMAT:
+            raise ValueError("This checkpoint's early stopping state needs a newer heldout.")
+        for name in _STATE:
+            setattr(self, name, state_dict.get(name.lstrip("_")))
+
+    def _forget(self) -> None:
+        self.monitor, self.mode = self._given
+        self.best_score: float | None = None
+        self.best_epoch: int | None = None
+        self.wait_count = 0
+        self.improved = self._settled = False
+        self._reference: float | None = None
+        self._weights: dict[str, Any] | None = None
+
+    def _is_exhausted(self) -> bool:
+        return self.patience is not None and self.wait_count >= max(self.patience, 1)
+
+    def _beats(self, score: float, other: float | None, margin: float) -> bool:
+        gain = math.inf if other is None else other - score if self.mode == "min" else score - other
+        return math.isfinite(score) and gain > margin
+
+    def _settle(self, trainer: Trainer) -> None:
+        """Find the key and its direction, or refuse."""
+        entries = logged(trainer)
+        if self.monitor is None:
+            self.monitor = "val_loss" if any("val_loss" in e.keys for e in entries) else "val/loss"
+        key, who = self.monitor, type(self).__name__
+        own = [entry for entry in entries if key in entry.keys]
+        if {entry.loop for entry in own} != {"validation"}:
+            self._refuse(entries)
+        metric = next((entry.metric for entry in own if entry.metric is not None), None)
+        declared = None if metric is None else metric_names.declared_direction(metric)
+        self.mode = self.mode or declared or metric_names.direction(key)
+        if self.mode is None:
+            message = f"{who} cannot tell whether higher or lower is better."
+            fix = 'pass mode="min" or mode="max"'
+            raise GuardError(say.finding("monitor-direction-unknown", "error", key, message, fix))
+        if declared and declared != self.mode:
+            evidence = f"it is a {type(metric).__name__}"
+            self.reporter.report(say.wrong_direction(who, key, declared, evidence, "error"))
+        if short := say.short_patience(trainer, say.Monitor("stop", self, key)):
+            self.reporter.report(short)
+        self._settled = True
+
+    def _refuse(self, entries: list[Logged]) -> None:
+        who, key = type(self).__name__, self.monitor or "val/loss"
+        self.reporter.report(say.not_from_validation(who, key, entries, "error"))
+
+
+def _whole_copy(value: Any) -> Any:
+    """On the CPU and unsharded, so that it can go into any checkpoint."""
+    if not isinstance(value, Tensor):
+        return value
+    whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+    return whole.detach().to("cpu", copy=True)
+
+
+def _sharded_like(live: Any, value: Any) -> Any:
+    if not hasattr(live, "device_mesh"):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, live.device_mesh, live.placements)

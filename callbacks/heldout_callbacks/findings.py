@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal
 
 Kind = Literal["modes", "selection", "test_set", "decay", "leakage", "data"]
@@ -63,9 +64,10 @@ class Reporter:
         self.not_checked: dict[str, str] = {}
         # The reporter of a `Guards` on the same Trainer, which then speaks for both.
         self.bundle: Reporter | None = None
+        self._merged: set[str] = set()
 
     def report(self, finding: Finding) -> None:
-        if finding.waived_by(self.allow + (self.bundle.allow if self.bundle else ())):
+        if self._waives(finding):
             return
         new = all(finding.waiver != earlier.waiver for earlier in self.findings)
         if new:
@@ -76,6 +78,19 @@ class Reporter:
             raise GuardError(finding)
         elif finding.severity == "warning" and new:
             warnings.warn(GuardWarning(finding), stacklevel=2)
+
+    def report_all(self, findings: Iterable[Finding]) -> None:
+        """Report the places that share a fault as one finding, at the module that holds them."""
+        alike: dict[tuple[bool, str], dict[str, Finding]] = {}
+        for finding in findings:
+            if not self._waives(finding):
+                key = finding.severity == "error", finding.check  # errors last: they raise
+                alike.setdefault(key, {}).setdefault(finding.where, finding)
+        for (error, _), places in sorted(alike.items()):
+            fresh = [f for f in places.values() if error or f.waiver not in self._merged]
+            self._merged.update(finding.waiver for finding in fresh)
+            if fresh:
+                self.report(_merge(fresh))
 
     def skip(self, check: str, reason: str) -> None:
         self.not_checked.setdefault(check, reason)
@@ -91,3 +106,17 @@ class Reporter:
             raise
         except Exception as error:
             self.skip(check, f"the check failed with {type(error).__name__}: {error}")
+
+    def _waives(self, finding: Finding) -> bool:
+        return finding.waived_by(self.allow + (self.bundle.allow if self.bundle else ()))
+
+
+def _merge(findings: list[Finding]) -> Finding:
+    first, *others = findings
+    if not others:
+        return first
+    levels = zip(*(finding.where.split(".") for finding in findings), strict=False)
+    shared = ".".join(level[0] for level in takewhile(lambda x: len(set(x)) == 1, levels))
+    names = ", ".join(finding.where for finding in findings[:4])
+    more = f" and {len(findings) - 4} more" if len(findings) > 4 else ""
+    return replace(first, where=shared, message=f"{first.message} Seen in {names}{more}.")

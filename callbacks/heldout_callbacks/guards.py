@@ -7,6 +7,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from heldout_callbacks.check import HOOKS, Check
+from heldout_callbacks.checkpoints import CheckpointCheck
+from heldout_callbacks.fingerprints import Fingerprint
+from heldout_callbacks.leakage import LeakageCheck
+from heldout_callbacks.lockout import TestLockout
+from heldout_callbacks.modes import ModeCheck
+from heldout_callbacks.selection import SelectionCheck
 from heldout_callbacks.weight_decay import WeightDecayGroups
 
 
@@ -27,7 +33,12 @@ class Guards(Check):
     ) -> None:
         super().__init__(allow)
         self._members: list[Check] = [
+            ModeCheck(),
+            SelectionCheck(),
+            CheckpointCheck(),
             WeightDecayGroups(),
+            LeakageCheck(),  # before the lock, so that a test which it refuses spends no look
+            TestLockout(unlock_test, reason, ledger=ledger),
         ]
         for member in self._members:
             member.reporter = self.reporter
@@ -37,6 +48,16 @@ class Guards(Check):
     def decay_groups(self) -> list[dict[str, Any]]:
         """The optimizers' parameters by decay and kind, as plain rows."""
         return self._acting(WeightDecayGroups).groups
+
+    @property
+    def looks(self) -> int:
+        """After a test, how many looks that test set has had."""
+        return self._acting(TestLockout).looks
+
+    @property
+    def test_set(self) -> Fingerprint | None:
+        """After a test, the fingerprint that `ledger.count_looks` takes."""
+        return self._acting(TestLockout).test_set
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         checks = [callback for callback in trainer.callbacks if isinstance(callback, Check)]  # type: ignore[attr-defined]

@@ -7,44 +7,46 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric
 
+_ONCE = ("on_train_start", "on_validation_start", "on_test_start")
+
 
 @dataclass(frozen=True)
 class Logged:
     """What stands behind one `self.log` key."""
 
     keys: frozenset[str]  # its names in `trainer.callback_metrics`
+    name: str  # as it was given to `self.log`
     hook: str
-    in_validation: bool
+    loop: str  # "training", "validation" or "test"
+    per_batch: bool
     metric: Metric | None  # the torchmetrics object, if one was logged
     batch_mean: bool  # the epoch's value is the mean of values logged batch by batch
-    _entry: Any
-
-    def totals(self) -> tuple[float, float]:
-        """A batch mean's weighted sum so far, and its weight."""
-        return float(self._entry.value), float(self._entry.cumulated_batch_size)
 
 
 def logged(trainer: Trainer) -> list[Logged]:
-    """Everything that the training and validation loops of a fit have logged so far."""
-    loops = {False: trainer.fit_loop, True: trainer.fit_loop.epoch_loop.val_loop}
+    """Everything that the running call to `fit`, `validate` or `test` has logged so far."""
+    epoch = trainer.fit_loop.epoch_loop
+    loops: dict[str, dict[str, Any]] = {
+        "fit": {"training": epoch, "validation": epoch.val_loop},
+        "validate": {"validation": trainer.validate_loop},
+        "test": {"test": trainer.test_loop},
+    }
     found = []
-    for in_validation, loop in loops.items():
-        results = loop._results  # type: ignore[attr-defined]
-        for entry in results.values():
+    for name, loop in loops.get(getattr(trainer.state.fn, "value", ""), {}).items():
+        for entry in loop._results.values():
             meta, hook = entry.meta, entry.meta.fx.partition(".")[0]
-            names = [results._forked_name(entry, on_step) for on_step in (False, True)]
-            per_batch = hook.endswith(("_step", "_batch_start", "_batch_end"))
+            keys = [loop._results._forked_name(entry, on_step) for on_step in (False, True)]
+            per_batch = "epoch" not in hook and hook not in _ONCE
+            averaged = entry.is_tensor and meta.on_epoch and meta.reduce_fx is torch.mean
             found.append(
                 Logged(
-                    keys=frozenset(name for pair in names for name in pair),
+                    keys=frozenset(key for pair in keys for key in pair),
+                    name=meta.name,
                     hook=hook,
-                    in_validation=in_validation,
-                    metric=None if entry.is_tensor else entry.value,
-                    batch_mean=per_batch
-                    and entry.is_tensor
-                    and meta.on_epoch
-                    and meta.reduce_fx is torch.mean,
-                    _entry=entry,
+                    loop=name,
+                    per_batch=per_batch,
+                    metric=entry.value if meta.on_epoch and not entry.is_tensor else None,
+                    batch_mean=per_batch and averaged,
                 )
             )
     return found

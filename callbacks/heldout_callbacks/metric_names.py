@@ -3,6 +3,8 @@
 import re
 from typing import Literal
 
+from torchmetrics import Metric
+
 Direction = Literal["min", "max"]
 
 _LOWER = {
@@ -15,7 +17,7 @@ _HIGHER = {
     *("accuracy", "acc", "f1", "fbeta", "fscore", "auc", "auroc", "aucroc", "auprc", "aupr"),
     *("precision", "recall", "sensitivity", "specificity", "ap", "map", "iou", "miou", "dice"),
     *("jaccard", "r2", "mcc", "kappa", "pearson", "spearman", "corr", "correlation", "bleu"),
-    *("rouge", "meteor", "psnr", "ssim", "ndcg", "mrr", "reward", "likelihood"),
+    *("rouge", "meteor", "psnr", "ssim", "ndcg", "mrr", "reward", "likelihood", "top1", "top5"),
 }
 # Each of these turns a score round, or makes something else of it.
 _TWISTS = {"neg", "negative", "negated", "minus", "inv", "inverse", "inverted", "gap", "drop"}
@@ -50,3 +52,19 @@ def averages(name: str) -> bool:
     # Retrieval's recall@k is a mean over queries.
     per_query = re.search(r"@|retrieval|(^|_)at_?(\d|k)", name.lower())
     return bool(per_query) or not parts & _NOT_MEANS
+
+
+def claims_validation(name: str) -> bool:
+    return bool(set(words(name)) & {"val", "valid", "validation", "dev", "eval"})
+
+
+def declared_direction(metric: Metric) -> Direction | None:
+    """A torchmetrics object's own word, unless a subclass has since changed what it computes."""
+    for kind in type(metric).__mro__:
+        if "higher_is_better" in vars(kind):
+            break
+        if "compute" in vars(kind) and not kind.__module__.startswith("torchmetrics."):
+            return None
+    if metric.higher_is_better is None:
+        return None
+    return "max" if metric.higher_is_better else "min"

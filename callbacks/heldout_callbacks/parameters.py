@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
 
@@ -16,6 +18,7 @@ Role = Literal["weight", "bias", "gain", "vector", "embedding", "declared"]
 
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\b")
 _LINEAR_MAPS = (nn.Linear, nn.Bilinear, _ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+_NORMS = (_NormBase, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 
 
 @dataclass
@@ -74,6 +77,16 @@ def decay_groups(
     return [{"params": params, "weight_decay": decay} for params, decay in groups if params]
 
 
+def glimpse(tensor: Tensor) -> Tensor:
+    """A copy of a tensor's first few values: enough to tell later whether it has moved."""
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # a shard, under FSDP
+    return local.detach().flatten()[:256].cpu().nan_to_num()
+
+
+def moved(tensor: Tensor, earlier: Tensor) -> bool:
+    return not torch.equal(glimpse(tensor), earlier)
+
+
 def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
@@ -94,7 +107,7 @@ def _role(owners: dict[str, nn.Module], path: str, parameter: nn.Parameter) -> R
     # Torch's layers are told by type, because FSDP flattens shapes and a lazy layer has none.
     if isinstance(owner, _LINEAR_MAPS) and ("weight" in attribute or "bias" in attribute):
         return "bias" if "bias" in attribute else "weight"
-    if hasattr(owner, "normalized_shape") or hasattr(owner, "affine"):
+    if isinstance(owner, _NORMS):
         return "bias" if attribute == "bias" else "gain"
     if nn.parameter.is_lazy(parameter):
         return "weight"

@@ -1,0 +1,247 @@
+"""Checks that dropout and BatchNorm behave as each phase requires, all through a run."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from heldout_callbacks import mode_findings as say
+from heldout_callbacks.check import Check
+from heldout_callbacks.findings import Finding
+from heldout_callbacks.mode_uses import ModeUses, Use, declared_uses
+from heldout_callbacks.parameters import glimpse, moved
+from heldout_callbacks.parts import Parts, Statistics, statistics
+from heldout_callbacks.watch import batch_rows
+
+_TRAINING, _RATE = attrgetter("training"), attrgetter("p")
+
+
+class _Schedule:
+    """Picks the few steps of a phase that are watched. Watching one costs about a millisecond."""
+
+    EARLY_PASSES, STEPS_BETWEEN, MOST_STATES = 4, 200, 32
+
+    def __init__(self) -> None:
+        self.passes = self._last_step = 0
+        self._states: set[tuple[Any, ...]] = set()
+
+    def begin_pass(self, module: nn.Module, step: int) -> None:
+        self.passes += 1
+        self.due = self.passes <= self.EARLY_PASSES or step - self._last_step >= self.STEPS_BETWEEN
+        if self.due:
+            self._last_step = step
+        self.modules = list(module.modules())
+        self._dropouts = [m for m in self.modules if isinstance(m, _DropoutNd)]
+
+    def picks(self, opening: bool) -> bool:
+        """The opening steps of a pass that is due, and any step after a flag or rate changes."""
+        state = (*map(_TRAINING, self.modules), *map(_RATE, self._dropouts))
+        if state in self._states or len(self._states) >= self.MOST_STATES:
+            return opening and self.due
+        self._states.add(state)
+        return True
+
+
+class ModeCheck(Check):
+    """Watches the operations of a few real steps, and names the module that misbehaves."""
+
+    def __init__(self, allow: Iterable[str] = ()) -> None:
+        super().__init__(allow)
+        self._step: ModeUses | None = None
+        self._forget()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._forget()
+        self._held_in_eval = set(_frozen_in_eval(pl_module))
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training.begin_pass(pl_module, trainer.global_step)
+        self._epoch_steps = 0
+        if self._training.due:
+            parts = self._judge_frozen(trainer, pl_module)
+            self._frozen = list(statistics(parts, frozen_only=True))
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._epoch_steps += 1
+        opening = self._epoch_steps <= (3 if self._training.passes == 1 else 1)
+        if self._training.picks(opening):
+            self._flags = {id(module): module.training for module in self._training.modules}
+            self._start(trainer, ModeUses(pl_module, rows=None))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._step:
+            uses = self._finish(self._step)
+            parts = Parts(pl_module, trainer.optimizers)
+            self.reporter.report_all(self._judge_training(uses, parts, trainer.current_epoch))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+        self._judge_frozen(trainer, pl_module)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+        self._evaluation.begin_pass(pl_module, trainer.global_step)
+        self._running: list[Statistics] | None = None
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
+    ) -> None:
+        if self._evaluation.picks(opening=index == 0):
+            # Other ranks' statistics are overwritten by the first one's as the pass begins.
+            if self._running is None and trainer.is_global_zero:
+                self._running = list(statistics(Parts(pl_module)))
+            vectors = [p for p in pl_module.parameters() if not nn.parameter.is_lazy(p)]
+            self._weights = [(p, glimpse(p)) for p in vectors[-2:] + vectors[:2]]
+            self._start(trainer, ModeUses(pl_module, batch_rows(batch)))
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        index: int,
+        loader: int = 0,
+    ) -> None:
+        step = self._step
+        if step:
+            uses = self._finish(step)
+            self.reporter.report_all(self._judge_evaluation(step, uses, _stage(trainer)))
+        # Batches 1, 2, 4, 8...: later hooks may swap in averaged weights, statistics and all.
+        if self._running and not index & (index + 1):
+            drifted = [layer.module for layer in self._running if layer.buffers_moved()]
+            names = [Parts(pl_module).name(module) for module in drifted]
+            self.reporter.report_all(
+                say.statistics_learn_in_eval(name, _stage(trainer)) for name in names
+            )
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._forget()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
+        self._stop()
+        self._training, self._evaluation = _Schedule(), _Schedule()
+        self._frozen: list[Statistics] = []
+        self._running = None
+        self._weights: list[tuple[Tensor, Tensor]] = []
+        self._held_in_eval: set[int] = set()
+        self._earlier: dict[object, Use] = {}
+        self._ever_active: set[object] = set()
+        self._trainable: list[bool] = []
+        self._judged = 0
+
+    def _start(self, trainer: Trainer, step: ModeUses) -> None:
+        self._stop()
+        self._step, self._seen = step, step.start(trainer)
+        scripted = any(isinstance(m, torch.jit.ScriptModule) for m in step.module.modules())
+        if scripted or not self._seen:
+            reason = "compiled code hides its operations, so only layers' flags are read"
+            self.reporter.skip("modes-in-compiled-code", reason)
+
+    def _stop(self) -> None:
+        if self._step:
+            self._step.stop()
+        self._step = None
+
+    def _finish(self, step: ModeUses) -> list[Use]:
+        self._stop()
+        if step.failure:
+            with self.reporter.attempt("ModeCheck"):
+                raise step.failure
+        uses = step.uses()
+        if self._seen and not step.module.trainer.training:
+            return uses
+        # An idle layer may make no call at all, and SyncBatchNorm makes others.
+        heard = {id(use.module) for use in uses}
+        unheard = (use for use in declared_uses(step.module) if id(use.module) not in heard)
+        return uses + [use for use in unheard if not (self._seen and _always_calls(use.module))]
+
+    def _judge_evaluation(self, step: ModeUses, uses: list[Use], stage: str) -> Iterator[Finding]:
+        parts = Parts(step.module)
+        idle = {use.site for use in uses if not use.active}
+        # Repeated passes differ from the first dropout on, so one repeat speaks for them all.
+        sampling = any(use.repeated for use in uses if use.kind == "dropout")
+        for use in (use for use in uses if use.active):
+            where = parts.name(use.module)
+            if use.kind == "dropout":
+                yield say.dropout_in_eval(use, where, stage, sampling or use.site in idle)
+            elif use.updates_statistics:
+                yield say.statistics_learn_in_eval(where, stage, use)
+            else:
+                yield say.batch_statistics_in_eval(use, where, stage)
+        if step.graph_at and not step.differentiates:
+            yield say.autograd_in_eval(parts.name(step.module), stage, step.graph_at[1])
+        if step.differentiates and any(moved(*pair) for pair in self._weights):
+            yield say.weights_learn_in_eval(parts.name(step.module), stage)
+
+    def _judge_training(self, uses: list[Use], parts: Parts, epoch: int) -> list[Finding]:
+        trainable = [p.requires_grad for p in parts.root.parameters()]
+        if trainable != self._trainable:  # freezing and unfreezing rightly change modes
+            self._trainable, self._earlier = trainable, {}
+        self._judged += 1
+        self._ever_active |= {use.site for use in uses if use.active}
+        both_ways = Counter(use.site for use in uses)
+        idle, changed = [], []
+        for use in uses:
+            # A step that switches modes itself, as a GAN's does, is judged over several steps.
+            switched = {self._flags.get(id(use.module)), use.module.training} != {use.in_train_mode}
+            excused = switched and (use.site in self._ever_active or self._judged < 3)
+            if both_ways[use.site] > 1 or excused:
+                continue
+            where = parts.name(use.module)
+            earlier = self._earlier.setdefault(use.site, use)
+            woken = use.active and id(use.module) in self._held_in_eval
+            if not use.active and use.rate != 0 and parts.is_trained(use):
+                idle.append(say.idle_in_training(use, where, epoch))
+            elif use.in_train_mode != earlier.in_train_mode and (use.active or earlier.active):
+                changed.append(say.mode_changed(use, where, epoch))
+            elif woken and not any(p.requires_grad for p in parts.around(use.module).parameters()):
+                changed += [say.mode_changed(use, where, epoch)] * (use.kind == "dropout")
+            elif use.rate is not None and earlier.rate not in (None, use.rate):
+                changed.append(say.rate_changed(use, where, earlier.rate or 0.0, epoch))
+        return idle or changed  # an eval() that was not undone is one fault, not two
+
+    def _judge_frozen(self, trainer: Trainer, module: LightningModule) -> Parts:
+        """A layer whose weights follow another's by averaging, as in MoCo, is not frozen."""
+        parts = Parts(module, trainer.optimizers)
+        self.reporter.report_all(
+            say.frozen_statistics_move(parts.name(layer.module))
+            for layer in self._frozen
+            if trainer.global_step > 1
+            and not any(map(parts.learns, parts.around(layer.module).parameters()))
+            and layer.buffers_moved()
+            and not layer.weights_moved()
+        )
+        return parts
+
+
+def _stage(trainer: Trainer) -> str:
+    return "testing" if trainer.testing else "validation"
+
+
+def _always_calls(module: nn.Module) -> bool:
+    """Torch's own layers, which were not used if nothing was heard of them."""
+    hidden = isinstance(module, nn.SyncBatchNorm | nn.MultiheadAttention)
+    return not hidden and type(module).forward.__module__.startswith("torch.")
+
+
+def _frozen_in_eval(module: nn.Module) -> Iterator[int]:
+    """The modules of each whole part that arrives both frozen and in eval mode."""
+    for part in module.children():
+        weights = list(part.parameters())
+        if part.training:
+            yield from _frozen_in_eval(part)
+        elif weights and not any(weight.requires_grad for weight in weights):
+            yield from map(id, part.modules())
