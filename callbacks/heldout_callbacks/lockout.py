@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,14 @@ class TestLockout(Check):
     """Refuses `trainer.test` until unlocked, and a second model on a test set without a reason."""
 
     __test__ = False  # for pytest, which collects whatever is called Test*
+    observer = False
 
     def __init__(
         self,
         unlock: bool = False,
         reason: str | None = None,
         allow: Iterable[str] = (),
-        ledger: str | Path | None = None,
+        ledger: str | PathLike[str] | None = None,
     ) -> None:
         super().__init__(allow)
         self.unlock = unlock
@@ -84,7 +86,8 @@ class TestLockout(Check):
     ) -> None:
         if self._stream is None:
             return
-        self._stream.add(hash_fields(fields_of(batch)))
+        with self.reporter.attempt(REUSED):
+            self._stream.add(hash_fields(fields_of(batch)))
         # A stream is entered by its first batch, before any score, and again when it is whole.
         if batch_idx == 0 and dataloader_idx == 0:
             self._enter(trainer, _whole(from_all_ranks(self._stream)), partial=True)
@@ -116,7 +119,8 @@ class TestLockout(Check):
         if not sketch.rows:
             self.reporter.skip(REUSED, "the test batches hold no tensors, arrays or strings")
         self.test_set = sketch.fingerprint()
-        reason = self.reason or ("waived" if REUSED in self.reporter.allow else None)
+        waived = any(r and REUSED in r.allow for r in (self.reporter, self.reporter.bundle))
+        reason = self.reason or ("waived" if waived else None)
         outcome: Any = None
         if trainer.is_global_zero:
             try:

@@ -2,20 +2,30 @@
 
 import dataclasses
 import functools
-import hashlib
+import itertools
+import math
+import re
+import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 Fields = dict[str, np.ndarray]  # by place in the batch, such as "batch[0]"; rows come first
+TEXT = np.dtype(np.uint32)  # marks the fields that were strings
+WORD = re.compile(rb"\S{1,16}")
+MOST_WORDS = 128
 
 
-def fields_of(batch: Any) -> Fields:
-    """The parts of a batch that have an entry for each row. They may share its memory."""
-    found = {name: array for name, array in _leaves(batch, "batch") if array.ndim and array.size}
+def fields_of(batch: Any, widest: int | None = None) -> Fields:
+    """The parts of a batch that have an entry for each row. They may share its memory.
+
+    Rows of more than `widest` values are thinned, before they leave their device.
+    """
+    leaves = _leaves(batch, "batch")
+    found = {name: _thinned(part, widest) for name, part in leaves if part.ndim and all(part.shape)}
     if not found:
         return {}
     lengths = Counter(len(array) for array in found.values())
@@ -28,10 +38,20 @@ def fields_of(batch: Any) -> Fields:
     return {name: array for name, array in found.items() if len(array) == rows}
 
 
-def _leaves(part: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
+def _thinned(part: torch.Tensor | np.ndarray, widest: int | None) -> np.ndarray:
+    if isinstance(part, torch.Tensor):
+        part = part.detach().to_dense()
+    width = math.prod(part.shape[1:])
+    if widest and width > widest:
+        step = next(n for n in itertools.count(width // widest + 1) if math.gcd(n, width) == 1)
+        part = part.reshape(len(part), -1)[:, ::step]
+    return as_array(part) if isinstance(part, torch.Tensor) else part
+
+
+def _leaves(part: Any, name: str) -> Iterator[tuple[str, torch.Tensor | np.ndarray]]:
     if isinstance(part, torch.Tensor):
         if not part.is_nested and not part.is_meta:
-            yield name, as_array(part)
+            yield name, part
     elif isinstance(part, np.ndarray):
         if part.dtype.kind in "biuf":
             yield name, part
@@ -42,11 +62,11 @@ def _leaves(part: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
             yield from _leaves(value, f"{name}[{key!r}]")
     elif isinstance(part, list | tuple):
         if part and all(isinstance(item, str | bytes) for item in part):
-            yield name, hash_texts(part)
+            yield name, words_of(part)
         elif part and all(isinstance(item, int | float) for item in part):
             yield name, np.asarray(part, dtype=np.float64)
         elif _is_ragged(part):
-            yield name, np.concatenate([hash_rows(as_array(row).reshape(1, -1)) for row in part])
+            yield name, _padded([as_array(row).ravel() for row in part])
         else:
             for position, item in enumerate(part):
                 yield from _leaves(item, f"{name}[{position}]")
@@ -56,7 +76,7 @@ def _leaves(part: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
     elif hasattr(part, "to") and hasattr(part, "__dict__"):  # how Lightning knows a custom batch
         for key, value in vars(part).items():
             if isinstance(value, torch.Tensor):
-                yield f"{name}.{key}", as_array(value)
+                yield f"{name}.{key}", value
 
 
 def _is_ragged(part: list | tuple) -> bool:
@@ -68,8 +88,6 @@ def _is_ragged(part: list | tuple) -> bool:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if tensor.is_floating_point():
@@ -89,10 +107,23 @@ def _multipliers(width: int) -> np.ndarray:
     return mix(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
 
 
-def hash_texts(texts: list | tuple) -> np.ndarray:
+def words_of(texts: Iterable[str | bytes]) -> np.ndarray:
+    """Texts as padded rows of word codes. Long words are cut up, so DNA has words too."""
     encoded = (t.encode(errors="replace") if isinstance(t, str) else t for t in texts)
-    digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in encoded)
-    return np.frombuffer(digests, dtype="<u8")
+    rows = []
+    for text in encoded:
+        words = WORD.findall(text, 0, 1024)[:MOST_WORDS]
+        rest = [text] if len(text) > 1024 or len(words) == MOST_WORDS else []
+        rows.append(np.array([zlib.crc32(word) for word in words + rest], TEXT))
+    return _padded(rows)
+
+
+def _padded(rows: list[np.ndarray]) -> np.ndarray:
+    """Every row ends in padding, so its hash does not depend on the rest of its batch."""
+    padded = np.zeros((len(rows), 1 + max(map(len, rows))), rows[0].dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
 
 
 def hash_rows(array: np.ndarray) -> np.ndarray:
