@@ -49,13 +49,15 @@ def clean(cells: pa.Array) -> pa.Array:
 def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:
     """With `codes`, digits with a leading zero are text, so that 007 is not 7."""
     types, stored = pa.types, column.type
-    if types.is_nested(stored) or types.is_binary(stored) or types.is_large_binary(stored):
+    binary = types.is_binary(stored) or types.is_large_binary(stored)
+    opaque = types.is_fixed_size_binary(stored) or isinstance(stored, pa.BaseExtensionType)
+    if types.is_nested(stored) or binary or opaque:
         return "verbatim"
     if types.is_boolean(stored):
         return "boolean"
     if types.is_timestamp(stored) or types.is_date(stored):
         return "date"
-    if types.is_dictionary(stored) or isinstance(stored, pa.BaseExtensionType):
+    if types.is_dictionary(stored):
         return "text"
     if not is_text(stored):
         return "number"
@@ -182,6 +184,8 @@ def _decimals(
             proven[name] = settings.decimal or next(iter(marks))
         elif separator == b"," or ("," not in cell and separator != b";"):
             proven[name] = "point"
+        elif separator == b";" and "," in cell:  # which is why the separator is not a comma
+            proven[name] = "comma"
         elif name in earlier:
             proven[name] = earlier[name]
         else:
@@ -213,7 +217,7 @@ def _day_orders(
         if (order := order if settings.dayfirst is None else settings.dayfirst) is None:
             raise UserError(
                 f"{example!r} in column {name!r} may have the day or the month first.\n"
-                "  Say which with --data.dayfirst=true or --data.dayfirst=false, or write YYYY-MM-DD."
+                "  Write it as YYYY-MM-DD, or train with --data.dayfirst=true or false."
             )
         proven[name] = order
     return proven

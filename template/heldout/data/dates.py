@@ -6,13 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from heldout.data.numbers import NOTHING, matches, parse_numbers
+
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
+_DAY_AND_MONTH = rf"\d{{1,2}}[a-z.]*[ /-]?{_MONTH}|{_MONTH}[ /-]\d{{1,2}}[a-z]*"
 _YEAR_LAST = r"^\s*(?P<first>\d{1,2})(?P<mark>[./-])(?P<second>\d{1,2})[./-](?:\d{4}|\d\d)\b"
 _DAY = "|".join(
     [
         r"\d{4}[./-]\d{1,2}[./-]\d{1,2}",
         r"\d{1,2}[./-]\d{1,2}[./-](\d{4}|\d\d)",
-        rf"([A-Za-z]+,? )?(\d{{1,2}}[a-z.]*[ /-]?{_MONTH}|{_MONTH}[ /-]\d{{1,2}}[a-z]*),?[ /-]?\d{{2,4}}",
+        rf"([A-Za-z]+,? )?({_DAY_AND_MONTH}),?[ /-]?\d{{2,4}}",
     ]
 )
 DATE = rf"({_DAY})(,?[ T]\d{{1,2}}:?\d\d.*)?|(19|20)\d\d[-/](0[1-9]|1[0-2])|{_MONTH}[ -]\d{{4}}"
@@ -47,9 +50,11 @@ def parse_dates(cells: pa.Array, dayfirst: bool) -> pa.Array:
     text = pc.replace_substring_regex(text, pattern + r"([0-6]\d)\b", r"\1/\2/20\3")
     text = pc.replace_substring_regex(text, pattern + r"([7-9]\d)\b", r"\1/\2/19\3")
     text = pc.replace_substring_regex(text, pattern + r"(\d{4})", rf"\3-{iso}")
-    waiting = pc.match_substring_regex(text, f"^(?:{DATE})$").to_numpy(zero_copy_only=False)
+    waiting = matches(text, DATE).to_numpy(zero_copy_only=False)
     written = text.to_numpy(zero_copy_only=False)
-    stamps = np.full(len(text), "NaT", "datetime64[us]")
+    # A spreadsheet that has lost a column's format shows the days since 30 December 1899.
+    days = parse_numbers(pc.if_else(matches(text, r"[1-6]\d{4}(\.\d+)?"), text, NOTHING), "point")
+    stamps = np.datetime64("1899-12-30", "us") + np.rint(days * 86400).astype("timedelta64[s]")
     with warnings.catch_warnings(action="ignore"):
         # A known format is parsed a hundred times faster than "mixed" is.
         for spelling in ("ISO8601", None, "mixed"):

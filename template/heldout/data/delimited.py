@@ -4,20 +4,24 @@ import csv
 import io
 import itertools
 import re
+import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from heldout.data.names import check_header
+from heldout.data.names import check_header, plain, target_columns
 from heldout.data.settings import DataSettings
 from heldout.data.storage import MB, collect
 from heldout.errors import UserError
 
 HEAD_LINES = 60  # the header is looked for among these
+_DIGITS = re.compile(r"^[-+.,\d]*\d[-+.,\deE]*")
+_NO_VALUE = re.compile(r"(?i)n/?a|nan|null|none|missing|\?|#.*")
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
 
 
 def read_delimited(path: Path, settings: DataSettings, keep_empty_rows: bool) -> pa.Table:
@@ -25,7 +29,7 @@ def read_delimited(path: Path, settings: DataSettings, keep_empty_rows: bool) ->
     try:
         head = _head(path, settings.encoding)
         separator = _separator(head)
-        skip, names = _header(head, separator)
+        skip, names = _header(head, separator, target_columns(settings))
         check_header([name for name in names if name], str(path))
         pieces = _pieces(path, separator, skip, len(names), settings)
         table = collect(pieces if keep_empty_rows else map(_filled, pieces), settings.memory_mb)
@@ -39,6 +43,7 @@ def read_delimited(path: Path, settings: DataSettings, keep_empty_rows: bool) ->
             f"{path} is not a well-formed table: {str(error)[:300]}\n"
             "  Give each row as many fields as the header, and quote those that hold a separator."
         ) from None
+    table = _without_total(table)
     # A separator at the end of each line leaves a column with no name and no values.
     kept = [i for i, name in enumerate(names) if name or table[i].null_count < len(table)]
     table = table.select(kept).rename_columns([names[i] or f"Unnamed: {i}" for i in kept])
@@ -68,18 +73,41 @@ def _separator(head: list[str]) -> str:
             return ","  # the reader then says which line is at fault
 
 
-def _header(head: list[str], separator: str) -> tuple[int, list[str]]:
-    """The column names, and how many lines they and any title above them take."""
+def _header(head: list[str], separator: str, targets: list[str]) -> tuple[int, list[str]]:
+    """The column names, and how many lines come before the data."""
+    csv.field_size_limit(2**31 - 1)
     reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
-    records = [([cell.strip() for cell in record], reader.line_num) for record in reader]
-    filled = [sum(map(bool, cells)) for cells, _ in records]
-    usual = sorted(count for count in filled if count)[sum(map(bool, filled)) // 2]
+    read = [([cell.strip() for cell in cells], reader.line_num) for cells in reader]
+    records, ends = zip(*(r for r in read if any(r[0]) and r[0][0][:4] != "sep="), strict=True)
+    filled = [sum(map(bool, cells)) for cells in records]
+    usual = statistics.median_high(filled)
     # A title fills fewer cells than a row does. So may a header, by the name of an index.
-    for (cells, line), count in zip(records, filled, strict=True):
-        indexed = len(cells) > 1 and not cells[0]
-        if count and count + indexed >= usual and not cells[0].startswith("sep="):
-            return line, cells
-    raise AssertionError("the usual row is among the rows")
+    full = [i for i, cells in enumerate(records) if filled[i] + (not cells[0]) >= usual]
+    naming = [
+        i
+        for i, cells in enumerate(records[: full[0] + 10])
+        if targets and filled[i] > usual / 2 and plain(targets[0]) in map(plain, cells)
+    ]
+    place = (naming or full)[0]
+    units = _holds_units(records[place + 1 :])
+    return ends[place + units], records[place]
+
+
+def _holds_units(records: Sequence[list[str]]) -> bool:
+    """Whether the first row has words above all the columns of numbers, and no known label."""
+    columns = [(top, set(rest) - {""}) for top, *rest in zip(*records, strict=False)]
+    above = [top for top, rest in columns if rest and all(map(_DIGITS.fullmatch, rest))]
+    words = [top for top in above if top and not _NO_VALUE.fullmatch(top)]
+    known = any(top in rest for top, rest in columns)
+    return len(words) > 1 and not known and not any(map(_DIGITS.search, above))
+
+
+def _without_total(table: pa.Table) -> pa.Table:
+    last = {name: cell for name, (cell,) in table[-1:].to_pydict().items() if cell} if table else {}
+    for name, cell in list(last.items())[:1]:
+        if _TOTAL.fullmatch(cell.strip()) and pc.sum(pc.equal(table[name], cell)).as_py() == 1:
+            return table[:-1]
+    return table
 
 
 def _pieces(
@@ -102,7 +130,17 @@ def _pieces(
     converting = pyarrow.csv.ConvertOptions(
         column_types=schema, null_values=[""], strings_can_be_null=True
     )
-    yield from map(pa.table, pyarrow.csv.open_csv(path, reading, parsing, converting))
+    # A quote that is never closed swallows rows. Only in prose might a cell look like two of them.
+    field = f"[^\\n{re.escape(separator)}]*"
+    row = f"{field}({re.escape(separator)}{field}){{{min(width, 100) - 1}}}{'.*' * (width > 100)}"
+    prose = separator != "\t" and (settings.modality == "text" or width < 4)
+    for batch in pyarrow.csv.open_csv(path, reading, parsing, converting):
+        for column in [] if prose else batch.columns:
+            if b"\n" in column.buffers()[2].to_pybytes():
+                swallowed = column.filter(pc.match_substring_regex(column, f"\\n{row}\\n{row}"))
+                if len(swallowed):
+                    raise csv.Error(f"the quote before {swallowed[0].as_py()[:40]!r} is not closed")
+        yield pa.table(batch)
 
 
 def _filled(piece: pa.Table) -> pa.Table:

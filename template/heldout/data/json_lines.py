@@ -10,8 +10,10 @@ from heldout.data.storage import collect
 from heldout.errors import UserError
 
 # Every row counts towards the types, and dates other than ISO's stay text: 01-02-24 is ambiguous.
-_READ = """FROM read_json(?, records=true, sample_size=-1, dateformat='%Y-%m-%d',
-    timestampformat='%Y-%m-%dT%H:%M:%S', map_inference_threshold=-1, field_appearance_threshold=0)"""
+_READ = """FROM read_json(
+    ?, records=true, sample_size=-1, map_inference_threshold=-1, field_appearance_threshold=0,
+    dateformat='%Y-%m-%d', timestampformat='%Y-%m-%dT%H:%M:%S'
+)"""
 
 
 def read_json_lines(path: Path, settings: DataSettings) -> pa.Table:

@@ -1,6 +1,7 @@
 """From a source to typed rows: which column is what, and what each row's target is."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from heldout.data.columns import Kind, convert, infer_kind, is_list
 from heldout.data.image_files import image_column, image_hashes, image_names
 from heldout.data.names import check_header, match, resolve, target_columns
 from heldout.data.rows import Rows
-from heldout.data.settings import DataSettings
+from heldout.data.settings import DataSettings, Modality
 from heldout.data.sources import DIGITS, SIDES, read_source
-from heldout.data.targets import read_targets, target_kind
+from heldout.data.targets import lookalikes, read_targets, target_kind
 from heldout.errors import UserError
 from heldout.task import Task
 from heldout_callbacks import Finding, GuardWarning
+
+_CARRIED = ("encoding", "decimal", "dayfirst", "memory_mb")  # from training to prediction
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loade
 
     task, targets, usable = read_targets(table, settings)
     findings += _left_out("missing-target", ", ".join(target_columns(settings)), usable, "target")
+    findings += lookalikes(task, settings)
     if settings.time:
         timed = table[settings.time].is_valid().to_numpy()
         findings += _left_out("missing-time", settings.time, timed, "time")
@@ -65,16 +69,16 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loade
     reading = {
         "features": {name: kinds[name] for name in features},
         "hints": hints,
-        **{key: getattr(settings, key) for key in ("id", "encoding", "decimal", "memory_mb")},
+        **{key: getattr(settings, key) for key in ("id", *_CARRIED)},
     }
     rows = Rows(table, features, raw.origin, given)
     return Loaded(rows, settings, task, targets, usable, contents, reading, findings)
 
 
-def load_new(source: str, modality: Any, reading: dict[str, Any]) -> tuple[Rows, pa.Table]:
+def load_new(source: str, modality: Modality, reading: dict[str, Any]) -> tuple[Rows, pa.Table]:
     """Rows to predict, typed as the training rows were, and the column that identifies them."""
     features = reading["features"]
-    options = {key: reading[key] for key in ("encoding", "decimal", "memory_mb")}
+    options = {key: reading[key] for key in _CARRIED}
     settings = DataSettings(source, modality, **options)
     raw = read_source(source, settings, keep_empty_rows=True)
     table = _widen(raw.table, settings)
@@ -129,7 +133,7 @@ def _widen(table: pa.Table, settings: DataSettings) -> pa.Table:
     return _widen(pa.table(columns), settings)
 
 
-def _respell(table: pa.Table, wanted: Any, settings: DataSettings) -> pa.Table:
+def _respell(table: pa.Table, wanted: Collection[str], settings: DataSettings) -> pa.Table:
     """The table, with the columns that a model was trained on named as they were then."""
     found = match(list(wanted), table.column_names)
     if missing := [name for name in wanted if name not in found]:
@@ -142,7 +146,9 @@ def _respell(table: pa.Table, wanted: Any, settings: DataSettings) -> pa.Table:
     return renamed.replace_schema_metadata(table.schema.metadata)
 
 
-def _features(table: pa.Table, settings: DataSettings, known: Any) -> tuple[pa.Table, list[str]]:
+def _features(
+    table: pa.Table, settings: DataSettings, known: Collection[str] | None
+) -> tuple[pa.Table, list[str]]:
     aside = {*target_columns(settings), *settings.drop, settings.id, settings.group, settings.split}
     if known and (clash := [name for name in known if name in aside]):
         raise UserError(
@@ -151,10 +157,7 @@ def _features(table: pa.Table, settings: DataSettings, known: Any) -> tuple[pa.T
         )
     names = list(known or (name for name in table.column_names if name not in aside))
     if settings.modality == "images":
-        source = settings.source
-        path = Path(next(iter(source.values())) if isinstance(source, dict) else source or "")
-        base = path if path.is_dir() else path.parent
-        table, name = image_column(table, names, settings.input, base)
+        table, name = image_column(table, names, settings.input, Path())
         return table, [name]
     if settings.modality == "text" and not known:
         from heldout.data.text import text_column

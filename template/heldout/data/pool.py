@@ -1,4 +1,4 @@
-"""Dividing any set of rows in the way that the settings claim: at random, by group, time or both."""
+"""Dividing any set of rows as the settings say: at random, by group, by time or by both."""
 
 import re
 from collections.abc import Sequence
@@ -14,8 +14,23 @@ from heldout.data.splitters import LEFT_OUT
 from heldout.errors import UserError
 
 BLOCKS = 20  # of time in a split, for resampling
+DRIFT = 2  # time is cut anew once a side is this many times too large or too small
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = r"(\d+\.?\d*) ?(s(?:ec(?:ond)?s?)?|min(?:ute)?s?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?)?"
+
+
+def time_gap(loaded: Loaded) -> float:
+    """`data.gap` in the time column's units. For dates, a bare number is days."""
+    gap, time = loaded.settings.gap, loaded.settings.time
+    dated = time and pa.types.is_timestamp(loaded.rows.table[time].type)
+    parts = re.fullmatch(_DURATION, gap.strip().lower() if isinstance(gap, str) else f"{gap:f}")
+    if not parts or (parts[2] and not dated) or (float(parts[1]) and not time):
+        raise UserError(
+            f"data.gap={gap} does not suit data.time={time}.\n"
+            "  Give a number in that column's units or, for dates, a span such as 7d or 12h."
+        )
+    unit = next(name for name in _SECONDS if (parts[2] or "d").startswith(name))
+    return float(parts[1]) * (_SECONDS[unit] * 1e6 if dated else 1)
 
 
 @dataclass(frozen=True)
@@ -34,27 +49,23 @@ class Pool:
             column = loaded.rows.table[loaded.settings.time]
             column = column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
             times = column.cast(pa.float64(), safe=False).to_numpy()
-        return cls(loaded, units, times, cls.gap_of(loaded))
-
-    @staticmethod
-    def gap_of(loaded: Loaded) -> float:
-        """In the time column's units. For dates, a bare number is days."""
-        gap, time = loaded.settings.gap, loaded.settings.time
-        dated = time and pa.types.is_timestamp(loaded.rows.table[time].type)
-        parts = re.fullmatch(_DURATION, gap.strip().lower() if isinstance(gap, str) else f"{gap:f}")
-        if not parts or (parts[2] and not dated) or (float(parts[1]) and not time):
-            raise UserError(
-                f"data.gap={gap} does not suit data.time={time}.\n"
-                "  Give a number in that column's units or, for dates, a span such as 7d or 12h."
-            )
-        unit = next(name for name in _SECONDS if (parts[2] or "d").startswith(name))
-        return float(parts[1]) * (_SECONDS[unit] * 1e6 if dated else 1)
+        return cls(loaded, units, times, time_gap(loaded))
 
     def strata(self, index: np.ndarray) -> np.ndarray:
         return splitters.stratify(self.loaded.targets[index], self.loaded.task.kind)
 
     def cuts(self, index: np.ndarray, shares: Sequence[float]) -> np.ndarray:
         return np.empty(0) if self.times is None else splitters.time_cuts(self.times[index], shares)
+
+    def has_drifted(self, index: np.ndarray, recorded: np.ndarray, fresh: np.ndarray) -> bool:
+        """Whether the recorded cuts now give some part far too many rows, or far too few."""
+        if self.times is None:
+            return False
+        old, new = (
+            np.bincount(splitters.by_time(self.times[index], cuts, 0), minlength=len(cuts) + 1)
+            for cuts in (recorded, fresh)
+        )
+        return bool(((old > DRIFT * new) | (new > DRIFT * old)).any())
 
     def divide(
         self,
@@ -112,7 +123,7 @@ class Pool:
 
 
 def _follow(units: np.ndarray, fixed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """New rows take their unit's side. Those whose unit lies on two sides are torn, and get none."""
+    """New rows take their unit's side. If that lies on two sides they are torn, and get none."""
     ranks, unit = np.unique(units, return_inverse=True)
     known = fixed != LEFT_OUT
     low, high = np.full(len(ranks), np.iinfo(np.int8).max), np.full(len(ranks), LEFT_OUT)

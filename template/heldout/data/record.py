@@ -10,7 +10,7 @@ import re
 import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +20,26 @@ from heldout.errors import UserError
 
 FORMAT = 1
 FOLDER = "splits"
-SCHEMA = pa.schema(
-    {
-        "contents": pa.uint64(),
-        "key": pa.uint64(),  # of the row's id or group, or 0
-        "side": pa.int8(),  # a place in the scheme's `shares`
-        "gone": pa.bool_(),  # no longer in the data, and remembered in case it comes back
-    }
-)
+
+
+class Entries(NamedTuple):
+    """A record's columns."""
+
+    contents: np.ndarray  # the row's hash
+    key: np.ndarray  # the hash of its id or group, or 0
+    side: np.ndarray  # 0 for training, then the sides that the scheme has a share for
+    gone: np.ndarray  # no longer in the data, and remembered in case it comes back
+
+    @classmethod
+    def of(cls, contents: np.ndarray, keys: np.ndarray | None) -> Self:
+        keys = np.zeros_like(contents) if keys is None else keys
+        return cls(contents, keys, np.zeros(len(keys), np.int8), np.zeros(len(keys), bool))
+
+    def where(self, chosen: np.ndarray) -> Self:
+        return self._make(column[chosen] for column in self)
+
+    def joined(self, other: "Entries") -> Self:
+        return self._make(map(np.append, self, other))
 
 
 @dataclass(frozen=True)
@@ -40,10 +52,10 @@ class Header:
     cuts: list[float]  # in time
 
 
-def record_path(root: Path, source: str, scheme: dict[str, Any]) -> Path:
-    digest = hashlib.sha256(json.dumps([source, scheme], sort_keys=True).encode()).hexdigest()
-    name = re.sub(r"[^A-Za-z0-9_]+", "-", Path(source).stem)[:40].strip("-") or "data"
-    return root / FOLDER / f"{name}-{digest[:8]}.split"
+def record_path(root: Path, header: Header) -> Path:
+    digest = hashlib.sha256(json.dumps([header.source, header.scheme], sort_keys=True).encode())
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", Path(header.source).stem)[:40].strip("-") or "data"
+    return root / FOLDER / f"{name}-{digest.hexdigest()[:8]}.split"
 
 
 def headers(root: Path) -> dict[Path, Header]:
@@ -63,12 +75,12 @@ def _header(path: Path) -> Header:
         raise _damaged(path) from None
 
 
-def read_rows(path: Path) -> dict[str, np.ndarray]:
+def read_entries(path: Path) -> Entries:
     try:
         table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
     except (pa.ArrowException, OSError):
         raise _damaged(path) from None
-    return {name: table[name].to_numpy() for name in SCHEMA.names}
+    return Entries._make(table[name].to_numpy() for name in Entries._fields)
 
 
 def _damaged(path: Path) -> UserError:
@@ -78,13 +90,16 @@ def _damaged(path: Path) -> UserError:
     )
 
 
-def write(path: Path, header: Header, rows: dict[str, np.ndarray]) -> None:
-    """Atomic. Processes that race hold the same data, and so write the same bytes."""
-    order = np.lexsort((rows["key"], rows["contents"]))
-    table = pa.table({name: rows[name][order] for name in SCHEMA.names}, SCHEMA)
-    table = table.replace_schema_metadata(
-        {"heldout": json.dumps({"format": FORMAT, **asdict(header)})}
-    )
+def write(path: Path, header: Header, entries: Entries) -> None:
+    """Atomic, and only if there is a change. Processes that race write the same bytes."""
+    entries = entries.where(np.lexsort((entries.key, entries.contents)))
+    first = np.append(True, (np.diff(entries.contents) != 0) | (np.diff(entries.key) != 0))
+    entries = entries._replace(side=entries.side.astype(np.int8)).where(first)
+    known = path.exists() and _header(path) == header
+    if known and all(map(np.array_equal, entries, read_entries(path))):
+        return
+    metadata = {"heldout": json.dumps({"format": FORMAT, **asdict(header)})}
+    table = pa.table(entries._asdict(), metadata=metadata)
     sink = pa.BufferOutputStream()
     encodings = {"contents": "DELTA_BINARY_PACKED"}
     pq.write_table(

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from heldout.data.delimited import read_delimited
-from heldout.data.image_files import read_folder
+from heldout.data.image_files import image_column, read_folder, stored_images
 from heldout.data.json_lines import read_json_lines
-from heldout.data.names import check_header, match
+from heldout.data.names import check_header, match, target_columns
 from heldout.data.rows import Rows
 from heldout.data.settings import DataSettings
 from heldout.data.storage import collect
@@ -61,35 +61,51 @@ def read_source(
     if isinstance(source, dict):
         if others := [name for name in source if name.casefold() not in SIDES]:
             raise unknown("split", others[0], ["train", "val", "test"])
-        return _join({name: read_source(part, settings) for name, part in source.items()})
+        return _join({name: read_source(part, settings) for name, part in source.items()}, settings)
     path = Path(source)
     if source == DIGITS:
-        return _rows(_digits(), source)
+        return _rows(_digits(settings), source)
     if not path.is_absolute():
-        return _from_datasets(source)
+        return _from_datasets(source, settings)
     if any((path / name).is_file() for name in ("dataset_dict.json", "state.json")):
-        return _from_datasets(source)
-    files = sorted(f for f in path.glob("*") if _format(f) in TABLES and f.name[0] not in "._")
-    if listing := [file for file in files if file.stem == "metadata"]:
-        return _rows(_read_file(listing[0], settings), str(listing[0]))
+        return _from_datasets(source, settings)
     if settings.modality == "images" and _format(path) not in TABLES:
-        return read_folder(path)
+        # The Hub's convention: metadata.csv lists a folder's images, with their labels.
+        listings = _tables(path, "metadata.*") or _tables(path, "*/metadata.*")
+        parts = {str(file.relative_to(path)): _from_file(file, settings) for file in listings}
+        return _join(parts, settings) if parts else read_folder(path)
     if not path.is_dir():
-        return _rows(_read_file(path, settings, keep_empty_rows), source)
-    files = [file for file in files if _format(file) not in (".txt", ".json")]
-    if not files:
+        return _from_file(path, settings, keep_empty_rows)
+    if not (
+        files := [file for file in _tables(path, "*") if _format(file) not in (".txt", ".json")]
+    ):
         raise UserError(
             f"{source} holds no CSV, Parquet or JSON Lines file.\n"
             "  Name a file, or use the `images` recipe for a folder of images."
         )
-    return _join({file.name: _rows(_read_file(file, settings), str(file)) for file in files})
+    return _join({file.name: _from_file(file, settings) for file in files}, settings)
+
+
+def _tables(folder: Path, pattern: str) -> list[Path]:
+    return sorted(f for f in folder.glob(pattern) if _format(f) in TABLES and f.name[0] not in "._")
+
+
+def _from_file(path: Path, settings: DataSettings, keep_empty_rows: bool = False) -> Rows:
+    rows = _rows(_read_file(path, settings, keep_empty_rows), str(path))
+    if settings.modality != "images":
+        return rows
+    # The names of images are relative to the file that lists them.
+    dropped = match(settings.drop, rows.features).values()
+    names = [name for name in rows.features if name not in dropped]
+    wanted = settings.input and match([settings.input], names).get(settings.input, settings.input)
+    return replace(rows, table=image_column(rows.table, names, wanted, path.parent)[0])
 
 
 def _format(path: Path) -> str:
     return Path(re.sub(r"\.(gz|bz2|zst)$", "", path.name)).suffix.casefold()
 
 
-def _read_file(path: Path, settings: DataSettings, keep_empty_rows: bool = False) -> pa.Table:
+def _read_file(path: Path, settings: DataSettings, keep_empty_rows: bool) -> pa.Table:
     kind = _format(path)
     if kind in DELIMITED:
         return read_delimited(path, settings, keep_empty_rows)
@@ -114,16 +130,19 @@ def _read_file(path: Path, settings: DataSettings, keep_empty_rows: bool = False
     return _name_classes(table)
 
 
-def _digits() -> pa.Table:
+def _digits(settings: DataSettings) -> pa.Table:
     # Read where it lies, since importing scikit-learn takes longer than an epoch does.
     package = importlib.util.find_spec("sklearn")
     assert package and package.origin
     values = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
+    if settings.modality == "images":
+        pixels = (values[:, :64] * 15).astype(np.uint8).reshape(-1, 8, 8)
+        return pa.table({"image": stored_images(pixels), "digit": values[:, 64]})
     names = [f"pixel_{row}_{column}" for row in range(8) for column in range(8)]
     return pa.table(list(values.T), [*names, "digit"])
 
 
-def _from_datasets(source: str) -> Rows:
+def _from_datasets(source: str, settings: DataSettings) -> Rows:
     import datasets
 
     name, _, configuration = source.partition(":")
@@ -144,7 +163,9 @@ def _from_datasets(source: str) -> Rows:
 
     if not isinstance(loaded, dict):
         return _rows(table(loaded), source)
-    return _join({key: _rows(table(part), f"{source}/{key}") for key, part in loaded.items()})
+    return _join(
+        {key: _rows(table(part), f"{source}/{key}") for key, part in loaded.items()}, settings
+    )
 
 
 def _name_classes(table: pa.Table, features: Any = None) -> pa.Table:
@@ -182,7 +203,7 @@ def _side(name: str) -> str:
     return sides.pop() if len(sides) == 1 else ""
 
 
-def _join(parts: dict[str, Rows]) -> Rows:
+def _join(parts: dict[str, Rows], settings: DataSettings) -> Rows:
     """Parts named for a split keep it. Beside them, a part with another name is left out."""
     if any(map(_side, parts)):
         named = [name for name in parts if _side(name)]
@@ -190,16 +211,22 @@ def _join(parts: dict[str, Rows]) -> Rows:
         parts = {name: parts[name] for name in sorted(named, key=lambda n: order.index(_side(n)))}
     first = next(iter(parts.values())).table
     tables = []
-    for part in parts.values():
-        spelt = {own: name for name, own in match(first.column_names, part.features).items()}
-        tables.append(part.table.rename_columns(spelt))
+    optional = match([*target_columns(settings), *settings.drop], first.column_names).values()
+    for name, part in parts.items():
+        found = match(first.column_names, part.table.column_names)
+        if missing := [c for c in first.column_names if c not in found and c not in optional]:
+            raise UserError(
+                f"the part {name!r} of the source lacks the column {missing[0]!r}.\n"
+                f"  Add it, or leave it out everywhere with --data.drop={missing[0]}."
+            )
+        tables.append(part.table.rename_columns({own: name for name, own in found.items()}))
     try:
         table = pa.concat_tables(tables, promote_options="permissive")
     except (pa.ArrowInvalid, pa.ArrowTypeError):
         # Files of two formats: as text, both are typed alike later.
         table = pa.concat_tables(map(_as_text, tables), promote_options="permissive")
     origin = pa.concat_tables(part.origin for part in parts.values())
-    rows = Rows(table, table.column_names, origin)
+    rows = Rows(table.replace_schema_metadata(first.schema.metadata), table.column_names, origin)
     if not any(map(_side, parts)):
         return rows
     sides = np.array([_side(name) for name in parts], dtype="U5")

@@ -34,7 +34,7 @@ def at_random(
     salt: int = 0,
     fixed: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Each stratum divided in the given shares. Rows that are `fixed` in a part count towards it."""
+    """Each stratum divided in these shares. Rows that are `fixed` in a part count towards it."""
     parts = np.full(len(units), LEFT_OUT) if fixed is None else fixed.astype(np.int64)
     ranks, unit, weights, stratum = _gather(units, strata)
     free = np.ones(len(ranks), bool)
@@ -119,7 +119,7 @@ def _tally(kinds: np.ndarray, parts: np.ndarray, shape: tuple[int, ...]) -> np.n
 def _line_up(
     chance: np.ndarray, weights: np.ndarray, stratum: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Units in a line, stratum by stratum: their order, where each stands, and the first of each."""
+    """Units lined up by stratum: their order, where each stands, and each stratum's first."""
     order = np.lexsort((chance, stratum))
     # Strata round up or down in turn, so that many small ones still add up to the right shares.
     offset = (0.5 + stratum[order] * 0.6180339887) % 1

@@ -14,6 +14,7 @@ from heldout.data.numbers import is_placeholder
 from heldout.data.settings import DataSettings
 from heldout.errors import UserError
 from heldout.task import Task
+from heldout_callbacks import Finding
 
 MAX_CLASSES = 25_000
 FEW_CLASSES = 20  # up to this many distinct whole numbers are classes
@@ -80,6 +81,17 @@ def read_targets(table: pa.Table, settings: DataSettings) -> tuple[Task, np.ndar
         tuple(f"{label:.15g}" if numeric else label for label in ordered),
     )
     return task, codes.astype(np.int64), present
+
+
+def lookalikes(task: Task, settings: DataSettings) -> list[Finding]:
+    """`Yes` beside `yes` is a slip. `A` beside `a` may well be meant."""
+    spellings: dict[str, str] = {}
+    for label in task.labels:
+        if len(label) > 2 and (other := spellings.setdefault(label.casefold(), label)) != label:
+            message = f"{other!r} and {label!r} are taken as two labels."
+            where, fix = target_columns(settings)[0], "if they are one, spell them alike"
+            return [Finding("lookalike-labels", "data", "warning", where, message, fix)]
+    return []
 
 
 def scaled(task: Task, training_targets: np.ndarray) -> Task:
