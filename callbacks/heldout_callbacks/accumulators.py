@@ -1,16 +1,18 @@
-"""Finds what collects scores over a pass, and was not empty when the pass began."""
+"""Checks that whatever collects scores over a pass is empty when the pass begins."""
 
 from collections.abc import Iterator
 from itertools import permutations
+from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torchmetrics import MaxMetric, Metric, MinMetric, SumMetric
 from torchmetrics.wrappers import Running
 
+from heldout_callbacks.check import EARLY_PASSES, Check
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.lightning_state import Logged
-from heldout_callbacks.monitors import finding
+from heldout_callbacks.lightning_state import Logged, logged
+from heldout_callbacks.monitors import finding, is_selecting, monitors, scores
 from heldout_callbacks.parameters import plain_name
 from heldout_callbacks.watch import batch_tensors
 
@@ -18,82 +20,136 @@ Levels = dict[str, float]
 _SPAN_THE_RUN = (MaxMetric, MinMetric, SumMetric, Running)
 
 
-def metrics_of(module: LightningModule) -> dict[str, Metric]:
-    found: dict[str, Metric] = {}
-    inside: set[int] = set()  # a wrapper answers for the metrics that it holds
-    for name, metric in module.named_modules():
-        if isinstance(metric, Metric) and id(metric) not in inside:
-            if isinstance(metric, _SPAN_THE_RUN):
-                inside.update(map(id, metric.modules()))
+class AccumulatorCheck(Check):
+    """What was carried over is a fault only if it is then read."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._passes = self._epochs = 0
+        self._left = levels(pl_module)
+        self._at_epoch_start: dict[str, int] = {}
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._passes += 1
+        self._carried: Levels = {}
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
+    ) -> None:
+        self._before = None
+        if index == loader == 0 and self._passes <= EARLY_PASSES:
+            self._before = levels(pl_module)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any
+    ) -> None:
+        if self._before:
+            now = levels(pl_module)
+            self._carried = {k: n for k, n in self._before.items() if 0 < n < now.get(k, 0)}
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._passes <= EARLY_PASSES:
+            entries = [entry for entry in logged(trainer) if entry.loop != "training"]
+            if not trainer.sanity_checking:
+                self.reporter.report_merged(self._judge(trainer, pl_module, entries))
+            self._left = levels_left(pl_module, entries)
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._epochs += 1
+        for name, metric in _metrics(pl_module).items() if self._epochs <= EARLY_PASSES else ():
+            earlier, count = self._at_epoch_start.get(name, 0), metric.update_count
+            self._at_epoch_start[name] = count
+            grew = 0 < earlier < count - 1 and count >= trainer.global_step  # with every step
+            if grew and _was_computed(metric) and all(f.where != name for f in self.findings):
+                self.reporter.report(_never_reset(name, "training"))
+
+    def _judge(
+        self, trainer: Trainer, module: LightningModule, entries: list[Logged]
+    ) -> Iterator[Finding]:
+        stage = "test" if trainer.testing else "validation"
+        metrics = _metrics(module)
+        for name, level in self._carried.items():
+            if not self._is_read(name, metrics.get(name), trainer, entries):
+                continue
+            if level > self._left.get(name, 0):
+                yield _shared(
+                    name, f"training also feeds it, so the {stage} score includes its rows"
+                )
             else:
-                found[plain_name(name)] = metric
-    return found
+                yield _never_reset(name, stage)
+        for name, metric in metrics.items():
+            own = [entry for entry in entries if entry.metric is metric]
+            if len({entry.keys for entry in own}) > len({entry.name for entry in own}):
+                yield _shared(name, "several loaders feed it, so their scores are mixed")
+
+    def _is_read(
+        self, name: str, metric: Metric | None, trainer: Trainer, entries: list[Logged]
+    ) -> bool:
+        at_end = {key for entry in entries if not entry.per_batch for key in entry.keys}
+        if metric is not None:  # one that only scores single batches may hold what it likes
+            emptied = bool(at_end) and metric.update_count == 0
+            return emptied or _was_computed(metric) or any(e.metric is metric for e in entries)
+        steering = at_end & {m.key for m in monitors(trainer) if is_selecting(trainer)}
+        if isinstance(getattr(trainer.lightning_module, name), list):
+            return bool(steering)
+        now, values = levels(trainer.lightning_module), scores(trainer)
+        pairs = (pair for pair in permutations(self._carried, 2) if pair[0] == name)
+        ratios = [now[part] / now[whole] for part, whole in pairs if now[whole]]
+        return any(
+            abs(ratio - values[key]) < 1e-6 for ratio in ratios for key in at_end & values.keys()
+        )
 
 
 def levels(module: LightningModule) -> Levels:
     """How much each metric object, list of outputs and counter on the module holds."""
-    found: Levels = {name: metric.update_count for name, metric in metrics_of(module).items()}
+    found: Levels = {name: metric.update_count for name, metric in _metrics(module).items()}
     for name, value in (*vars(module).items(), *module.named_buffers(recurse=False)):
         if isinstance(value, list) and (not value or _is_output(value[-1])):
             found[name] = len(value)
-        elif type(value) in (int, float) or (isinstance(value, Tensor) and value.shape == ()):
-            found[name] = float(value)
+        elif type(value) in (int, float):
+            found[name] = value
+        elif (
+            type(value) is Tensor and value.ndim == 0 and not (value.is_complex() or value.is_meta)
+        ):
+            found[name] = value.item()
     return found
 
 
 def levels_left(module: LightningModule, entries: list[Logged]) -> Levels:
     """The levels once a pass has ended, when Lightning resets the metric objects it logged."""
-    reset = [name for name, m in metrics_of(module).items() if any(e.metric is m for e in entries)]
+    reset = [name for name, m in _metrics(module).items() if any(e.metric is m for e in entries)]
     return levels(module) | dict.fromkeys(reset, 0)
 
 
-def carried_over(
-    module: LightningModule,
-    before: Levels,
-    after_one_batch: Levels,
-    left_by_last_pass: Levels,
-    entries: list[Logged],
-    monitored: dict[str, float],
-    stage: str,
-) -> Iterator[Finding]:
-    """Call at the end of an evaluation. What was carried over counts only if it was read."""
-    now, metrics = levels(module), metrics_of(module)
-    carried = [name for name, level in before.items() if 0 < level < after_one_batch.get(name, 0)]
-    at_end = [entry for entry in entries if not entry.per_batch]
-    for name in carried:
-        if name in metrics:
-            # A metric that only scores single batches may hold what it likes.
-            metric = metrics[name]
-            read = any(entry.metric is metric for entry in entries) or metric._computed is not None
-            read = read or (bool(at_end) and metric.update_count == 0)
-        elif isinstance(getattr(module, name, None), list):
-            read = any(entry.keys & monitored.keys() for entry in at_end)
-        else:
-            ratios = (now[a] / now[b] for a, b in permutations(carried, 2) if a == name and now[b])
-            read = any(abs(r - score) < 1e-6 for r in ratios for score in monitored.values())
-        if read and before[name] > left_by_last_pass.get(name, 0):
-            yield shared(
-                name, f"training also feeds it, so the {stage} score includes training rows"
-            )
-        elif read:
-            yield never_reset(name, stage)
-    for name, metric in metrics.items():
-        if len({entry.keys for entry in entries if entry.metric is metric}) > 1:
-            names = {entry.name for entry in entries if entry.metric is metric}
-            if len(names) == 1:  # one name, under the keys of several loaders
-                yield shared(name, "several loaders feed it, so their scores are mixed")
+def _metrics(module: LightningModule) -> dict[str, Metric]:
+    found: dict[str, Metric] = {}
+    exempt: set[int] = set()
+    for name, metric in module.named_modules():
+        if isinstance(metric, _SPAN_THE_RUN):
+            exempt.update(map(id, metric.modules()))
+        elif isinstance(metric, Metric) and id(metric) not in exempt:
+            found[plain_name(name)] = metric
+    return found
 
 
-def shared(name: str, reason: str) -> Finding:
-    fix = "give each stage and loader an object of its own, as with metric.clone()"
-    return finding("metric-shared", "warning", name, f"{reason}.", fix)
-
-
-def never_reset(name: str, stage: str) -> Finding:
-    message = f"it is not emptied between passes, so the {stage} score includes earlier ones."
-    fix = "reset or clear it at each epoch's end; Lightning resets a metric object that is logged"
-    return finding("metric-not-reset", "warning", name, message, fix)
+def _was_computed(metric: Metric) -> bool:
+    return metric._computed is not None  # scoring one batch leaves this cache empty
 
 
 def _is_output(item: object) -> bool:
     return isinstance(item, Tensor | float | dict) or bool(batch_tensors(item))
+
+
+def _shared(name: str, reason: str) -> Finding:
+    fix = "give each stage and loader an object of its own, as with metric.clone()"
+    return finding("metric-shared", "warning", name, f"{reason}.", fix)
+
+
+def _never_reset(name: str, stage: str) -> Finding:
+    message = f"it is not emptied between passes, so the {stage} score includes earlier ones."
+    fix = "reset or clear it at each epoch's end; Lightning resets a metric object that is logged"
+    return finding("metric-not-reset", "warning", name, message, fix)

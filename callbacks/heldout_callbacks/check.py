@@ -10,6 +10,8 @@ from lightning.pytorch import Callback
 from heldout_callbacks.findings import Finding, Reporter
 
 HOOKS = ("setup", "teardown", *(name for name in vars(Callback) if name.startswith("on_")))
+# How a program is wired shows in its first passes over the data. Later ones get cheap checks.
+EARLY_PASSES = 4
 
 
 class Check(Callback):

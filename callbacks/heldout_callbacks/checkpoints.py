@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from heldout_callbacks.check import Check
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.lightning_state import logged
-from heldout_callbacks.monitors import Monitor, finding, monitors, scores
+from heldout_callbacks.monitors import Monitor, finding, is_selecting, monitors, scores
 from heldout_callbacks.parameters import glimpse
 
 
@@ -17,6 +17,7 @@ class CheckpointCheck(Check):
     def __init__(self, allow: Iterable[str] = ()) -> None:
         super().__init__(allow)
         self._saved_bests: dict[str, float] = {}
+        self._keepers: list[Monitor] = []
         # Outlives the fit, since another Trainer may test: the last weights, and the case against.
         self._last: tuple[list[Tensor], Finding] | None = None
 
@@ -47,13 +48,13 @@ class CheckpointCheck(Check):
                 )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if is_selecting(trainer):
             self._validated_at = trainer.global_step
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        for index, keeper in enumerate(getattr(self, "_keepers", ())):
+        for index, keeper in enumerate(self._keepers):
             earlier, self._paths[index] = self._paths[index], keeper.owner.best_model_path
             unscored = self._validated_at not in (None, trainer.global_step)
             if earlier != self._paths[index] and unscored and _validation_logs(trainer, keeper.key):
@@ -76,7 +77,8 @@ class CheckpointCheck(Check):
         keepers, self._keepers = self._keepers, []
         scored = [k for k in keepers if k.key in values and k.owner.best_model_score is not None]
         beaten = [k for k in scored if _is_worse(values[k.key], k)]
-        averaged = any(hasattr(c, "_average_model") for c in trainer.callbacks)  # type: ignore[attr-defined]
+        # Stochastic weight averaging ends on an epoch of its own, at the weights it means to test.
+        averaged = any("Averaging" in type(c).__name__ for c in trainer.callbacks)  # type: ignore[attr-defined]
         if beaten and beaten == scored and not averaged:
             key, best = beaten[0].key, beaten[0].owner
             message = (

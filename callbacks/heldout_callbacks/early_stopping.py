@@ -66,7 +66,7 @@ class ValidationEarlyStopping(Check):
             trainer.should_stop = True
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking:
+        if not say.is_selecting(trainer):
             return
         if not self._settled:
             self._settle(trainer)

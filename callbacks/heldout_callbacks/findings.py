@@ -79,7 +79,11 @@ class Reporter:
         elif finding.severity == "warning" and new:
             warnings.warn(GuardWarning(finding), stacklevel=2)
 
-    def report_all(self, findings: Iterable[Finding]) -> None:
+    def report_each(self, findings: Iterable[Finding | None]) -> None:
+        for finding in filter(None, findings):
+            self.report(finding)
+
+    def report_merged(self, findings: Iterable[Finding]) -> None:
         """Report the places that share a fault as one finding, at the module that holds them."""
         alike: dict[tuple[bool, str], dict[str, Finding]] = {}
         for finding in findings:

@@ -6,12 +6,14 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from heldout_callbacks.accumulators import AccumulatorCheck
 from heldout_callbacks.check import HOOKS, Check
 from heldout_callbacks.checkpoints import CheckpointCheck
 from heldout_callbacks.fingerprints import Fingerprint
 from heldout_callbacks.leakage import LeakageCheck
 from heldout_callbacks.lockout import TestLockout
 from heldout_callbacks.modes import ModeCheck
+from heldout_callbacks.scores import ScoreCheck
 from heldout_callbacks.selection import SelectionCheck
 from heldout_callbacks.weight_decay import WeightDecayGroups
 
@@ -35,6 +37,8 @@ class Guards(Check):
         self._members: list[Check] = [
             ModeCheck(),
             SelectionCheck(),
+            ScoreCheck(),
+            AccumulatorCheck(),
             CheckpointCheck(),
             WeightDecayGroups(),
             LeakageCheck(),  # before the lock, so that a test which it refuses spends no look

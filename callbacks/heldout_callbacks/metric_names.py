@@ -54,6 +54,12 @@ def averages(name: str) -> bool:
     return bool(per_query) or not parts & _NOT_MEANS
 
 
+def is_counter(name: str) -> bool:
+    """Monitoring the step is Lightning's idiom for keeping the latest checkpoints."""
+    parts = set(words(name)) - {"train", "trainer", "current", "num", "global"}
+    return bool(parts) and parts <= {"step", "steps", "epoch", "iteration", "iter"}
+
+
 def claims_validation(name: str) -> bool:
     return bool(set(words(name)) & {"val", "valid", "validation", "dev", "eval"})
 

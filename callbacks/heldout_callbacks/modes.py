@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from heldout_callbacks import mode_findings as say
-from heldout_callbacks.check import Check
+from heldout_callbacks.check import EARLY_PASSES, Check
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.mode_uses import ModeUses, Use, declared_uses
 from heldout_callbacks.parameters import glimpse, moved
@@ -24,7 +24,7 @@ _TRAINING, _RATE = attrgetter("training"), attrgetter("p")
 class _Schedule:
     """Picks the few steps of a phase that are watched. Watching one costs about a millisecond."""
 
-    EARLY_PASSES, STEPS_BETWEEN, MOST_STATES = 4, 200, 32
+    STEPS_BETWEEN, MOST_STATES = 200, 32
 
     def __init__(self) -> None:
         self.passes = self._last_step = 0
@@ -32,7 +32,7 @@ class _Schedule:
 
     def begin_pass(self, module: nn.Module, step: int) -> None:
         self.passes += 1
-        self.due = self.passes <= self.EARLY_PASSES or step - self._last_step >= self.STEPS_BETWEEN
+        self.due = self.passes <= EARLY_PASSES or step - self._last_step >= self.STEPS_BETWEEN
         if self.due:
             self._last_step = step
         self.modules = list(module.modules())
@@ -58,6 +58,7 @@ class ModeCheck(Check):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._forget()
         self._held_in_eval = set(_frozen_in_eval(pl_module))
+        self._first_rates = {id(m): m.p for m in pl_module.modules() if isinstance(m, _DropoutNd)}
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training.begin_pass(pl_module, trainer.global_step)
@@ -77,7 +78,7 @@ class ModeCheck(Check):
         if self._step:
             uses = self._finish(self._step)
             parts = Parts(pl_module, trainer.optimizers)
-            self.reporter.report_all(self._judge_training(uses, parts, trainer.current_epoch))
+            self.reporter.report_merged(self._judge_training(uses, parts, trainer.current_epoch))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
@@ -111,12 +112,12 @@ class ModeCheck(Check):
         step = self._step
         if step:
             uses = self._finish(step)
-            self.reporter.report_all(self._judge_evaluation(step, uses, _stage(trainer)))
+            self.reporter.report_merged(self._judge_evaluation(step, uses, _stage(trainer)))
         # Batches 1, 2, 4, 8...: later hooks may swap in averaged weights, statistics and all.
         if self._running and not index & (index + 1):
             drifted = [layer.module for layer in self._running if layer.buffers_moved()]
             names = [Parts(pl_module).name(module) for module in drifted]
-            self.reporter.report_all(
+            self.reporter.report_merged(
                 say.statistics_learn_in_eval(name, _stage(trainer)) for name in names
             )
 
@@ -139,6 +140,8 @@ class ModeCheck(Check):
         self._held_in_eval: set[int] = set()
         self._earlier: dict[object, Use] = {}
         self._ever_active: set[object] = set()
+        self._taking_turns: set[object] = set()
+        self._first_rates: dict[int, float] = {}
         self._trainable: list[bool] = []
         self._judged = 0
 
@@ -197,8 +200,10 @@ class ModeCheck(Check):
         for use in uses:
             # A step that switches modes itself, as a GAN's does, is judged over several steps.
             switched = {self._flags.get(id(use.module)), use.module.training} != {use.in_train_mode}
+            if switched and len(parts.optimizers) > 1:
+                self._taking_turns.add(use.site)
             excused = switched and (use.site in self._ever_active or self._judged < 3)
-            if both_ways[use.site] > 1 or excused:
+            if both_ways[use.site] > 1 or excused or use.site in self._taking_turns:
                 continue
             where = parts.name(use.module)
             earlier = self._earlier.setdefault(use.site, use)
@@ -211,12 +216,14 @@ class ModeCheck(Check):
                 changed += [say.mode_changed(use, where, epoch)] * (use.kind == "dropout")
             elif use.rate is not None and earlier.rate not in (None, use.rate):
                 changed.append(say.rate_changed(use, where, earlier.rate or 0.0, epoch))
+            elif use.rate == 0 and (first := self._first_rates.get(id(use.module))):
+                changed.append(say.rate_changed(use, where, first, epoch))
         return idle or changed  # an eval() that was not undone is one fault, not two
 
     def _judge_frozen(self, trainer: Trainer, module: LightningModule) -> Parts:
         """A layer whose weights follow another's by averaging, as in MoCo, is not frozen."""
         parts = Parts(module, trainer.optimizers)
-        self.reporter.report_all(
+        self.reporter.report_merged(
             say.frozen_statistics_move(parts.name(layer.module))
             for layer in self._frozen
             if trainer.global_step > 1

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from heldout_callbacks import metric_names
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.lightning_state import Logged
 
@@ -32,11 +33,24 @@ def monitors(trainer: Trainer) -> list[Monitor]:
         if hasattr(callback, "best_model_score") or hasattr(callback, "patience")
         if hasattr(callback, "mode") and getattr(callback, "save_top_k", 1) != 0
     ]
-    return found + [
-        Monitor("schedule", config.scheduler, config.monitor)
-        for config in trainer.lr_scheduler_configs
-        if isinstance(config.scheduler, ReduceLROnPlateau) and config.monitor
-    ]
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(plateau := config.scheduler, ReduceLROnPlateau):
+            keys = [config.monitor] if config.monitor else _stepped_with(trainer, plateau)
+            found += [Monitor("schedule", plateau, key) for key in keys]
+    return [monitor for monitor in found if not metric_names.is_counter(monitor.key)]
+
+
+def _stepped_with(trainer: Trainer, plateau: ReduceLROnPlateau) -> list[str]:
+    """Where the module steps a scheduler itself, its best value tells which key it is given."""
+    if trainer.world_size > 1 or not trainer.training:  # all ranks must list the same monitors
+        return []
+    keys = [key for key, value in scores(trainer).items() if value == plateau.best]
+    return keys if len(keys) == 1 else []
+
+
+def is_selecting(trainer: Trainer) -> bool:
+    """Whether the running evaluation is one that monitors act on."""
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
 
 
 def scores(trainer: Trainer) -> dict[str, float]:

@@ -54,21 +54,27 @@ def _finding(check: str, severity: Severity, where: str, message: str, fix: str)
 def _decayed_exempt(members: list[Described], decay: float) -> Iterator[Finding]:
     fix = f"give the optimizer decay_groups(self, {decay:g}) in place of the parameters"
     for entry in members:
-        if entry.role == "embedding":
+        scale = entry.role in ("vector", "embedding") and _is_scale(entry)
+        if entry.role == "embedding" and not scale:
             message = f"an embedding is decayed ({decay:g}), which some recipes intend."
             yield _finding("embedding-decayed", "note", entry.name, message, fix)
         elif entry.role == "declared":
             message = f"declared exempt from weight decay, but decayed by {decay:g}."
             yield _finding("exemption-ignored", "warning", entry.name, message, fix)
-        elif entry.role in ("bias", "gain") or (entry.role == "vector" and _is_scale(entry)):
+        elif entry.role in ("bias", "gain") or scale:
             message = f"a weight decay of {decay:g} pulls a bias or a gain towards zero."
             yield _finding("exempt-decayed", "warning", entry.name, message, fix)
 
 
 def _is_scale(entry: Described) -> bool:
-    """A bare vector of both signs may be a linear model's weights, which are rightly decayed."""
-    values = glimpse(entry.parameter) if entry.parameter.numel() else None
-    return values is not None and (values.is_complex() or not values.min() < 0 < values.max())
+    """Outside torch's own layers, only its values tell a gain from a small weight or a token."""
+    values = glimpse(entry.parameter)
+    if not len(values) or values.is_complex():
+        return False
+    low, high = values.min(), values.max()
+    if entry.role == "embedding":
+        return bool(0 < low == high)
+    return bool(low > 0) if entry.parameter.ndim > 1 else not low < 0 < high
 
 
 def _coupled(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Finding]:

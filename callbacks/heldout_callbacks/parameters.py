@@ -116,6 +116,6 @@ def _role(owners: dict[str, nn.Module], path: str, parameter: nn.Parameter) -> R
         return "bias" if attribute == "bias" else "vector"
     if len(shape) >= 3 and shape[0] == 1 and shape[-1] > 1:
         return "embedding"  # a class token (1, 1, d) or learned positions (1, n, d)
-    if len(shape) >= 3 and shape.numel() == max(shape):
+    if shape.numel() == max(shape):
         return "vector"  # one value a channel, shaped to broadcast
     return "weight"

@@ -17,7 +17,7 @@ _STATISTIC = re.compile(r"running|moving|mean|avg|(^|_)(var|std|ema|mu|center)(_
 
 class Parts:
     def __init__(self, root: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
-        self.root, self._optimizers = root, optimizers
+        self.root, self.optimizers = root, optimizers
         self.names = {id(module): plain_name(name) for name, module in root.named_modules()}
         self._parents = {id(child): m for m in root.modules() for child in m.children()}
         self._held = {id(p) for o in optimizers for g in o.param_groups for p in g["params"]}
@@ -33,7 +33,7 @@ class Parts:
 
     def learns(self, parameter: nn.Parameter) -> bool:
         """Being trainable is not enough: a teacher may be, and never get a gradient."""
-        stepped = any(parameter in optimizer.state for optimizer in self._optimizers)
+        stepped = any(parameter in optimizer.state for optimizer in self.optimizers)
         reached = parameter.grad is not None or stepped
         return parameter.requires_grad and id(parameter) in self._held and reached
 
@@ -48,9 +48,15 @@ class Parts:
             return mostly and not part.training
         if part.training:
             return mostly and (use.after_trainable or all(learns for learns, _ in sizes))
+        if use.feeds is not None and not use.after_trainable and self._owner(use.feeds).training:
+            return False  # the tail of a frozen part, with a new head on it
         # An adapter is small beside the frozen layer that it adapts, but has its own dropout.
         adapter = use.feeds is not None and any(p is use.feeds for p in part.parameters())
         return mostly or (adapter and use.feeds is not None and self.learns(use.feeds))
+
+    def _owner(self, parameter: nn.Parameter) -> nn.Module:
+        owners = (m for m in self.root.modules() for p in m.parameters(False) if p is parameter)
+        return next(owners, self.root)
 
 
 @dataclass

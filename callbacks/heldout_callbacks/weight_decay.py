@@ -72,7 +72,7 @@ class WeightDecayGroups(Check):
                 if (key in self._reached or entry.parameter.grad is not None)
                 and not moved(entry.parameter, values)  # else something else updates it
             ]
-            self.reporter.report_all(_not_optimized(*pair) for pair in stuck)
+            self.reporter.report_merged(_not_optimized(*pair) for pair in stuck)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._forget()
@@ -110,13 +110,13 @@ class WeightDecayGroups(Check):
             if anywhere and not anywhere & self._known.keys():
                 self.reporter.skip("exempt-decayed", "the optimizers hold copies of the weights")
             self.groups = _rows(groups, self._known)
-            self.reporter.report_all(faults(optimizers, self._known))
+            self.reporter.report_merged(faults(optimizers, self._known))
 
     def _note_step(self, optimizer: Optimizer) -> None:
         first, self._stepped = self._stepped, optimizer
         if first is not None and first is not optimizer:
             both = held(first) & held(optimizer)
-            self.reporter.report_all(
+            self.reporter.report_merged(
                 in_two_optimizers(entry, "another then applies the same gradient again")
                 for key, entry in self._known.items()
                 if key in both and entry.parameter.grad is not None

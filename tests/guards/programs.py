@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.optim import AdamW
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
+from torchmetrics.classification import BinaryAccuracy
 
 from heldout_callbacks import GuardError, Guards, GuardWarning
 
@@ -84,6 +85,13 @@ class Data(pl.LightningDataModule):
         return DataLoader(self.test_set, self.batch_size)
 
 
+class TwoLoaders(Data):
+    def val_dataloader(self):
+        return [
+            DataLoader(rows, self.batch_size) for rows in (self.val_set, TensorDataset(*table(64)))
+        ]
+
+
 def splits():
     return in_order(TensorDataset(*table()))
 
@@ -150,6 +158,23 @@ def with_backbone():
         nn.Linear(FEATURES, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU(), nn.Dropout(0.2)
     )
     return nn.Sequential(backbone, nn.Linear(WIDTH, 2))
+
+
+class Layer(nn.Module):
+    """A layer whose forward is `function(layer, x)`, holding the given attributes."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def frozen(module):
+    return module.requires_grad_(False).eval()
 
 
 class Classifier(pl.LightningModule):
@@ -239,6 +264,41 @@ class Worsening(Classifier):
         if self.current_epoch == 2:
             for group in self.trainer.optimizers[0].param_groups:
                 group["lr"] = 5.0
+
+
+class Scored(Classifier):
+    """Logs `function(predicted, y)` batch by batch, under a name that tells nothing."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def score(self, predicted, y, stage):
+        self.record(f"{stage}_figure", self.function(predicted, y), y)
+
+
+class Accumulating(Classifier):
+    """Feeds `metric` in validation, and leaves it to subclasses to read and reset it."""
+
+    def __init__(self):
+        super().__init__()
+        self.metric = BinaryAccuracy()
+
+    def score(self, predicted, y, stage):
+        if stage == "val":
+            self.metric.update(predicted, y)
+
+
+class SteppedTogether(Classifier):
+    """One backward pass, then a step of each optimizer."""
+
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.step(batch, "train"))
+        for optimizer in self.optimizers():
+            optimizer.step()
 
 
 class Preview(pl.Callback):

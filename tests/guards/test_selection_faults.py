@@ -1,0 +1,323 @@
+"""Programs with a silent fault in stopping, scheduling and keeping checkpoints."""
+
+import lightning.pytorch as pl
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import EarlyStopping
+from sklearn.metrics import accuracy_score, roc_auc_score
+from tests.guards.programs import (
+    Accumulating,
+    Classifier,
+    Data,
+    Scored,
+    TwoLoaders,
+    Worsening,
+    draws,
+    fit,
+    grouped_adamw,
+    in_order,
+    keep_best,
+    mlp,
+    splits,
+    table,
+)
+from torch.optim import SGD
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import TensorDataset
+from torchmetrics import MetricCollection
+from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
+from torchmetrics.functional.classification import binary_f1_score
+
+
+@draws("monitor-not-validation")
+def test_early_stop_on_train_loss(guards):
+    """EarlyStopping watches a key with a neutral name that training_step writes."""
+
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            loss = self.step(batch, "train")
+            self.log("loss", loss)
+            return loss
+
+    fit(guards, Model(), callbacks=[EarlyStopping("loss")])
+
+
+@draws("monitor-wrong-direction")
+def test_checkpoint_minimises_accuracy(guards):
+    """ModelCheckpoint keeps the default mode for an accuracy and saves the worst epoch."""
+    fit(guards, callbacks=[keep_best("val_acc")])
+
+
+@draws("monitor-wrong-direction")
+def test_plateau_minimises_accuracy(guards):
+    """ReduceLROnPlateau keeps the default mode for an accuracy and cuts the rate on progress."""
+
+    def optimizer(module):
+        adamw = grouped_adamw(module)
+        schedule = {"scheduler": ReduceLROnPlateau(adamw, patience=0), "monitor": "val_acc"}
+        return {"optimizer": adamw, "lr_scheduler": schedule}
+
+    fit(guards, Classifier(optimizer=optimizer))
+
+
+@draws("monitor-not-finite", "batch-mean")
+def test_nan_monitor(guards):
+    """The monitored value is the mean of an empty selection, so the first epoch stays best."""
+
+    class Model(Classifier):
+        def score(self, predicted, y, stage):
+            self.record(f"{stage}_recall", (predicted[y == 2] == 2).float().mean(), y)
+
+    fit(guards, Model(), callbacks=[keep_best("val_recall", "max")])
+
+
+@draws("patience-within-epoch")
+def test_patience_within_one_epoch(guards):
+    """Patience counts validation checks, so a value meant as epochs ends the first epoch."""
+    stop = EarlyStopping("val_loss", patience=2, min_delta=0.2)
+    fit(guards, callbacks=[stop], val_check_interval=0.25)
+
+
+@draws("best-lost-on-resume")
+def test_resume_forgets_best(guards):
+    """Resuming into another folder drops the best score, so a worse epoch replaces it."""
+    data, first = Data(*splits()), keep_best(folder="first", save_last=True)
+    fit(guards, Worsening(), data, [first], max_epochs=2)
+    second = keep_best(folder="second", save_last=True)
+    fit(guards, Worsening(), data, [second], ckpt_path=first.last_model_path)
+
+
+@draws("last-weights-tested")
+def test_last_weights_tested(guards):
+    """An earlier epoch was best, but test() is given the model and scores the last weights."""
+    model, data = Worsening(), Data(*splits())
+    trainer = fit(guards, model, data)
+    trainer.test(model, datamodule=data, verbose=False)
+
+
+@draws("metric-shared")
+def test_shared_metric_object(guards):
+    """One torchmetrics object serves both stages, so val_acc includes the training rows."""
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.accuracy = BinaryAccuracy()
+
+        def score(self, predicted, y, stage):
+            self.accuracy(predicted, y)
+            self.log(f"{stage}_acc", self.accuracy, on_step=stage == "train")
+
+    fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
+
+
+@draws("batch-mean")
+def test_f1_averaged_per_batch(guards):
+    """The monitored F1 is a mean of per-batch scores, not the F1 of the validation set."""
+
+    class Model(Classifier):
+        def score(self, predicted, y, stage):
+            self.record(f"{stage}_f1", binary_f1_score(predicted, y), y)
+
+    x, y = table()
+    train, val, test = in_order(TensorDataset(x, y))
+    val.indices.sort(key=lambda row: int(y[row]))
+    fit(guards, Model(), Data(train, val, test), [keep_best("val_f1", "max")])
+
+
+def with_plateau(monitor, interval="epoch", **options):
+    def optimizer(module):
+        adamw = grouped_adamw(module)
+        schedule = {"scheduler": ReduceLROnPlateau(adamw, **options), "monitor": monitor}
+        return {"optimizer": adamw, "lr_scheduler": {**schedule, "interval": interval}}
+
+    return Classifier(optimizer=optimizer)
+
+
+@draws("monitor-not-validation")
+def test_shared_step_logs_a_validation_name_in_training(guards):
+    class Model(Classifier):
+        def step(self, batch, stage):
+            return super().step(batch, "val")
+
+    fit(guards, Model())
+
+
+@draws("monitor-not-validation")
+def test_training_mean_passed_on_under_a_validation_name(guards):
+    class Model(Classifier):
+        def on_train_epoch_end(self):
+            self.log("val_cost", self.trainer.callback_metrics["train_loss"])
+
+    fit(guards, Model(), callbacks=[EarlyStopping("val_cost")])
+
+
+@draws("monitor-not-validation")
+def test_plateau_on_training_loss(guards):
+    fit(guards, with_plateau("train_loss"))
+
+
+@draws("monitor-missing")
+def test_lenient_stopping_on_a_misspelt_key(guards):
+    fit(guards, callbacks=[EarlyStopping("val/loss", strict=False)])
+
+
+@draws("monitor-wrong-direction")
+def test_accuracy_under_a_neutral_name_minimised(guards):
+    model = Scored(lambda predicted, y: 100 * predicted.eq(y).sum() / len(y))
+    fit(guards, model, callbacks=[keep_best("val_figure")])
+
+
+@draws("monitor-wrong-direction")
+def test_error_rate_under_a_neutral_name_maximised(guards):
+    model = Scored(lambda predicted, y: 1 - accuracy_score(y.numpy(), predicted.numpy()))
+    fit(guards, model, callbacks=[keep_best("val_figure", "max")])
+
+
+@draws("monitor-wrong-direction")
+def test_negated_loss_minimised(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.record("val_loss", -F.cross_entropy(self(batch[0]), batch[1]), batch[1])
+
+    fit(guards, Model())
+
+
+@draws("monitor-wrong-direction")
+def test_metric_computed_at_the_end_minimised(guards):
+    class Model(Accumulating):
+        def on_validation_epoch_end(self):
+            self.log("val_figure", self.metric.compute())
+            self.metric.reset()
+
+    fit(guards, Model(), callbacks=[keep_best("val_figure")])
+
+
+@draws("monitor-wrong-direction")
+def test_opaque_score_minimised_as_the_loss_falls(guards):
+    class Model(Classifier):
+        def on_validation_epoch_end(self):
+            self.log("val_figure", 1 / float(self.trainer.callback_metrics["val_loss"]))
+
+    model = Model(mlp(), lambda module: SGD(module.parameters(), lr=0.05))
+    fit(guards, model, callbacks=[keep_best("val_figure")], max_epochs=6)
+
+
+@draws("monitor-wrong-direction")
+def test_plateau_stepped_by_hand_on_accuracy(guards):
+    class Model(Classifier):
+        automatic_optimization = False
+
+        def on_train_epoch_end(self):
+            self.lr_schedulers().step(self.trainer.callback_metrics["val_acc"])
+
+        def configure_optimizers(self):
+            adamw = grouped_adamw(self)
+            return [adamw], [ReduceLROnPlateau(adamw)]
+
+    fit(guards, Model())
+
+
+@draws("patience-within-epoch", "monitor-not-validation")
+def test_plateau_patience_counts_steps(guards):
+    model = with_plateau("loss", "step", patience=1)
+    model.on_before_backward = lambda loss: model.log("loss", loss)
+    fit(guards, model)
+
+
+@draws("monitor-stale")
+def test_checkpoint_between_validations(guards):
+    fit(guards, callbacks=[keep_best(every_n_train_steps=3)], max_epochs=4)
+
+
+@draws("last-weights-tested")
+def test_last_weights_tested_by_another_trainer(guards):
+    model, data = Worsening(), Data(*splits())
+    fit(guards, model, data)
+    pl.Trainer(callbacks=guards, logger=False, enable_progress_bar=False).test(model, data)
+
+
+@draws("metric-not-reset")
+def test_metric_never_reset(guards):
+    class Model(Accumulating):
+        def on_validation_epoch_end(self):
+            self.log("val_acc", self.metric.compute())
+
+    fit(guards, Model(), num_sanity_val_steps=0)
+
+
+@draws("metric-shared")
+def test_collection_shared_between_stages(guards):
+    class Model(Classifier):
+        def score(self, predicted, y, stage):
+            self.metrics.update(predicted, y)
+
+        def on_validation_epoch_end(self):
+            self.log_dict(self.metrics.compute())
+            self.metrics.reset()
+
+    model = Model()
+    model.metrics = MetricCollection([BinaryAccuracy(), BinaryF1Score()])
+    fit(guards, model)
+
+
+@draws("metric-shared")
+def test_metric_shared_between_loaders(guards):
+    class Model(Accumulating):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            self.metric.update(self(batch[0]).argmax(1), batch[1])
+            self.log("val_acc", self.metric)
+
+    fit(guards, Model(), TwoLoaders(*splits()), [keep_best("val_acc/dataloader_idx_1", "max")])
+
+
+@draws("metric-not-reset")
+def test_list_of_outputs_never_cleared(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(F.cross_entropy(self(batch[0]), batch[1]))
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", torch.stack(self.outputs).mean())
+
+    model = Model()
+    model.outputs = []
+    fit(guards, model)
+
+
+@draws("metric-not-reset")
+def test_counters_never_zeroed(guards):
+    class Model(Classifier):
+        right = total = 0
+
+        def validation_step(self, batch, batch_idx):
+            self.right += (self(batch[0]).argmax(1) == batch[1]).sum().item()
+            self.total += len(batch[1])
+
+        def on_validation_epoch_end(self):
+            self.log("val_acc", self.right / self.total)
+
+    fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
+
+
+@draws("batch-mean")
+def test_scikit_learn_auc_per_batch_under_a_neutral_name(guards):
+    model = Scored(lambda predicted, y: roc_auc_score(y.numpy(), predicted.numpy()))
+    fit(guards, model, callbacks=[keep_best("val_figure", "max")])
+
+
+@draws("batch-mean")
+def test_metric_objects_batch_value_logged(guards):
+    fit(guards, Scored(BinaryF1Score()), callbacks=[keep_best("val_figure", "max")])
+
+
+@draws("batch-mean")
+def test_root_of_a_batch_mean(guards):
+    model = Scored(lambda predicted, y: F.mse_loss(predicted.float(), y.float()).sqrt())
+    fit(guards, model, callbacks=[keep_best("val_figure")])
+
+
+@draws("batch-mean")
+def test_hand_written_f1_per_batch(guards):
+    model = Scored(lambda p, y: 2 * (p * y).sum() / (p.sum() + y.sum() + 1e-8))
+    fit(guards, model, callbacks=[keep_best("val_figure", "max")])

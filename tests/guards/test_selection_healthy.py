@@ -1,0 +1,203 @@
+"""Healthy programs that resemble a fault in stopping, scheduling and keeping checkpoints."""
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
+from tests.guards.programs import (
+    LR,
+    Accumulating,
+    Classifier,
+    Data,
+    Scored,
+    TwoLoaders,
+    Worsening,
+    draws,
+    evaluate_best,
+    fit,
+    keep_best,
+    splits,
+)
+from torch import nn
+from torchmetrics import MaxMetric
+from torchmetrics.classification import BinaryAccuracy
+from torchmetrics.functional.classification import binary_f1_score
+
+
+@draws()
+def test_textbook_run(guards):
+    """Separate metric objects, accuracy maximised on validation, best weights tested once."""
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            stages = ("train", "val", "test")
+            self.scores = nn.ModuleDict({f"{stage}_acc": BinaryAccuracy() for stage in stages})
+
+        def score(self, predicted, y, stage):
+            metric = self.scores[f"{stage}_acc"]
+            metric(predicted, y)
+            self.log(f"{stage}_acc", metric, on_step=False, on_epoch=True)
+
+    callbacks = [EarlyStopping("val_acc", mode="max"), keep_best("val_acc", "max")]
+    evaluate_best(fit(guards, Model(), callbacks=callbacks))
+
+
+@draws()
+def test_misleading_monitor_name(guards):
+    """The key mentions 'test' and 'loss' but is a negated validation loss, rightly maximised."""
+
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.record("latest_neg_loss", -self.step(batch, "val"), batch[1])
+
+    stop = EarlyStopping("latest_neg_loss", mode="max")
+    fit(guards, Model(), callbacks=[stop, keep_best("latest_neg_loss", "max")])
+
+
+@draws()
+def test_metric_computed_and_reset_by_hand_with_a_best_so_far(guards):
+    class Model(Accumulating):
+        def on_validation_epoch_end(self):
+            self.best(accuracy := self.metric.compute())
+            self.metric.reset()
+            self.log_dict({"val_acc": accuracy, "val_acc_best": self.best.compute()})
+
+    model = Model()
+    model.best = MaxMetric()
+    evaluate_best(fit(guards, model, callbacks=[keep_best("val_acc", "max")]))
+
+
+@draws()
+def test_metric_reset_as_each_pass_begins(guards):
+    class Model(Accumulating):
+        def on_validation_epoch_start(self):
+            self.metric.reset()
+
+        def on_train_epoch_end(self):
+            self.log("val_acc", self.metric.compute())
+
+    fit(guards, Model(), callbacks=[EarlyStopping("val_acc", mode="max")])
+
+
+@draws()
+def test_validation_metric_passed_on_under_a_neutral_name(guards):
+    class Model(Accumulating):
+        def on_train_epoch_end(self):
+            self.log("figure", self.metric.compute())
+            self.metric.reset()
+
+    fit(guards, Model(), callbacks=[EarlyStopping("figure", mode="max")], num_sanity_val_steps=0)
+
+
+@draws()
+def test_one_object_scores_single_batches_in_every_stage(guards):
+    fit(guards, Scored(BinaryAccuracy()), callbacks=[keep_best("val_figure", "max")])
+
+
+@draws()
+def test_f1_of_each_row_does_average(guards):
+    class Model(Classifier):
+        def score(self, predicted, y, stage):
+            self.record(f"{stage}_f1", (2 * predicted * y / (predicted + y + 1e-8)).mean(), y)
+
+    fit(guards, Model(), callbacks=[keep_best("val_f1", "max")])
+
+
+@draws()
+def test_f1_of_a_validation_set_that_is_one_batch(guards):
+    data = Data(*splits(), batch_size=64)
+    fit(guards, Scored(binary_f1_score), data, [keep_best("val_figure", "max")])
+
+
+@draws()
+def test_error_rate_named_after_accuracy(guards):
+    class Model(Classifier):
+        def score(self, predicted, y, stage):
+            self.record(f"{stage}_one_less_acc", 1 - (predicted == y).float().mean().item(), y)
+
+    fit(guards, Model(), callbacks=[keep_best("val_one_less_acc")])
+
+
+@draws()
+def test_list_of_outputs_cleared(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(F.cross_entropy(self(batch[0]), batch[1]))
+
+        def on_validation_epoch_end(self):
+            self.history.append(torch.stack(self.outputs).mean())
+            self.log("val_loss", self.history[-1])
+            self.outputs.clear()
+
+    model = Model()
+    model.outputs, model.history = [], []
+    fit(guards, model)
+
+
+@draws()
+def test_latest_checkpoints_kept_by_step(guards):
+    fit(guards, callbacks=[keep_best("step", "max", save_top_k=2, every_n_train_steps=2)])
+
+
+@draws()
+def test_training_loss_watched_only_for_divergence(guards):
+    fit(guards, callbacks=[EarlyStopping("train_loss", divergence_threshold=50)])
+
+
+@draws()
+def test_training_loss_where_there_is_no_validation(guards):
+    fit(guards, callbacks=[keep_best("train_loss")], limit_val_batches=0)
+
+
+@draws()
+def test_patience_scaled_to_frequent_validation(guards):
+    fit(guards, callbacks=[EarlyStopping("val_loss", patience=8)], val_check_interval=0.25)
+
+
+@draws()
+def test_validation_every_other_epoch(guards):
+    stop = EarlyStopping("val_loss")
+    evaluate_best(fit(guards, callbacks=[stop], check_val_every_n_epoch=2, max_epochs=4))
+
+
+@draws()
+def test_two_validation_loaders(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            self.step(batch, "val")
+
+    fit(guards, Model(), TwoLoaders(*splits()), [keep_best("val_loss/dataloader_idx_0")])
+
+
+@draws()
+def test_resume_in_the_same_folder(guards):
+    data, first = Data(*splits()), keep_best(save_last=True)
+    fit(guards, Worsening(), data, [first], max_epochs=2)
+    fit(guards, Worsening(), data, [keep_best(save_last=True)], ckpt_path=first.last_model_path)
+
+
+@draws()
+def test_best_weights_loaded_by_hand(guards):
+    model, data = Worsening(), Data(*splits())
+    trainer = fit(guards, model, data)
+    model.load_state_dict(torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"])
+    trainer.test(model, datamodule=data, verbose=False)
+
+
+@draws()
+def test_learning_rate_finder(guards):
+    model = Classifier()
+    model.lr = LR
+    fit(guards, model, callbacks=[LearningRateFinder(num_training_steps=20)])
+
+
+@draws()
+def test_short_runs(guards):
+    data = Data(*splits())
+    for options in (
+        {"fast_dev_run": True},
+        {"overfit_batches": 2},
+        {"limit_train_batches": 1, "limit_val_batches": 1},
+        {"max_steps": 6},
+    ):
+        fit(guards, data=data, callbacks=[EarlyStopping("val_loss")], **options)
