@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from heldout.errors import UserError
 from heldout.task import Task
-from heldout.verbs import audit, final, load, predict, resume, study, train
+from heldout.verbs import audit, compare, diagnose, final, load, predict, resume, study, train
 
 if TYPE_CHECKING:
     from heldout.module import Module
@@ -17,6 +17,8 @@ __all__ = [
     "Task",
     "UserError",
     "audit",
+    "compare",
+    "diagnose",
     "final",
     "load",
     "predict",

@@ -74,6 +74,18 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     study.add_argument("--workers", type=int, metavar="N", help="runs at once (one a core or GPU)")
     study.add_argument("--out", metavar="DIR", help="new, or a study to continue or extend")
     as_json(study)
+    diagnose = verb("diagnose", recipes=True)
+    diagnose.add_argument("--out", metavar="DIR", help="for its runs and its page")
+    as_json(diagnose)
+    compare = verb("compare")
+    # Named as the recipes are, since both become the verb's positional arguments.
+    compare.add_argument("recipes", nargs="*", metavar="RUN", help="a run's or a study's folder")
+    compare.add_argument(
+        "--wandb", metavar="ENTITY/PROJECT", help="read from W&B; a RUN is then a name, id or group"
+    )
+    compare.add_argument("--metric", help="the score to show, if not the first run's own")
+    compare.add_argument("--out", metavar="FILE.html", help="the page (runs/compare.html)")
+    as_json(compare)
     verb("sbatch", "Print a SLURM script that trains, and requeues before the time limit.")
     return top, group.choices
 

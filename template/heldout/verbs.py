@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
 
     from heldout.analysis.arms import Vary
+    from heldout.analysis.compare import Comparison
     from heldout.analysis.results import Study
     from heldout.runs.folder import Run
     from heldout.settings import Recipe
@@ -102,6 +103,23 @@ def study(
     return publish(
         study(recipe, changes, seeds=seeds, folds=folds, out=out, metric=metric, workers=workers)
     )
+
+
+def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Any:
+    """Say why a model is poor on new data."""
+    recipe = _recipe(recipes, keys)
+    from heldout.analysis.diagnose import diagnose
+
+    return diagnose(recipe, out)
+
+
+def compare(
+    *runs: Place, wandb: str | None = None, out: Place | None = None, metric: str | None = None
+) -> Comparison:
+    """Set runs side by side: what differs, their scores, gap, cost and curves."""
+    from heldout.analysis.compare import compare
+
+    return compare(runs, wandb, out, metric)
 
 
 def _recipe(recipes: tuple[Place, ...], keys: Mapping[str, Any]) -> Recipe:

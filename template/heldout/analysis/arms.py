@@ -1,7 +1,6 @@
 """From `--vary` to the recipes of a study's arms, refusing those that could not be compared."""
 
 import dataclasses
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from heldout import recipe as recipes
 from heldout.errors import UserError
+from heldout.reports.labels import as_typed
 from heldout.settings import Recipe
 
 Change = Mapping[str, Any]
@@ -74,13 +74,6 @@ def other_rows(arm: Plan) -> UserError:
 
 def flat(recipe: Recipe) -> dict[str, Any]:
     return recipes.flatten(dataclasses.asdict(recipe))
-
-
-def as_typed(value: Any) -> str:
-    """As in a flag."""
-    if isinstance(value, list):
-        return f"[{','.join(map(as_typed, value))}]"
-    return value if isinstance(value, str) else json.dumps(value, default=str).removesuffix(".0")
 
 
 def _split(values: str) -> list[str]:

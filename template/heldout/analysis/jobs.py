@@ -40,8 +40,7 @@ class Trained:
         """The best weights' outputs and the targets, row for row."""
         module: Any = self.module
         data: Any = self.data
-        on_gpu = torch.cuda.is_available() and self.recipe.trainer.get("accelerator") != "cpu"
-        device, dtype = "cuda" if on_gpu else "cpu", next(module.parameters()).dtype
+        device, dtype = "cuda" if gpus_for(self.recipe) else "cpu", next(module.parameters()).dtype
         module.to(device)
         outputs, targets = [], []
         for inputs, target in data.batches(split):
@@ -70,6 +69,10 @@ class Outcome:
     run: Run | None
     measured: Any = None
     error: str | None = None
+
+
+def gpus_for(recipe: Recipe) -> int:
+    return 0 if recipe.trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
 
 
 def perform(job: Job, measuring: bool = True) -> Outcome:

@@ -8,8 +8,9 @@ import numpy as np
 from heldout.analysis import verdict
 from heldout.analysis.arms import Plan
 from heldout.analysis.crossfit import Scored
-from heldout.analysis.jobs import Outcome
+from heldout.analysis.jobs import Outcome, gpus_for
 from heldout.analysis.results import Arm, Study, finite
+from heldout.runs import hardware
 
 FEW_BLOCKS = 10
 
@@ -55,6 +56,8 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     costs = [summary["cost"] for summary in summaries]
     arm.cost = {key: sum(cost[key] for cost in costs) / len(costs) for key in costs[0]}
     arm.cost |= {key: round(arm.cost[key]) for key in ("steps", "parameters")}
+    if gpus_for(plan.recipe):
+        arm.cost["gpu_seconds"] = arm.cost["seconds"] * hardware.processes(plan.recipe)
     return arm
 
 
@@ -77,6 +80,7 @@ def _scorable(study: Study, grids: dict[int, np.ndarray]) -> dict[int, np.ndarra
 
 def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, np.ndarray]) -> None:
     distinct = {repr(plan.recipe) for plan in plans}
+    in_time = bool(plans[0].recipe.data.time and not plans[0].recipe.data.group)
     notes = []
     for number, grid in grids.items():
         if not number:
@@ -88,6 +92,8 @@ def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, np.ndarray]) 
         arm.difference = float(np.mean(arm.scores) - np.mean(study.arms[0].scores))
         if plans[number].recipe == plans[0].recipe:
             notes.append(f"{arm.label} is the baseline's own setting, so it shares those runs.")
+        elif np.array_equal(*tables):
+            notes.append(f"{arm.label} scored exactly as the baseline did. Is that key in use?")
         elif not all(rows.flat):
             notes.append(
                 "These runs gave no outputs row by row, so the intervals cover the seeds alone, "
@@ -102,7 +108,7 @@ def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, np.ndarray]) 
             continue
         elif count < FEW_BLOCKS:
             notes.append(f"The scored rows hold only {count} groups, so the intervals are rough.")
-        arm.interval = verdict.interval(*tables, comparisons=max(1, len(distinct) - 1))
+        arm.interval = verdict.interval(*tables, max(1, len(distinct) - 1), in_time)
         arm.verdict = verdict.verdict(arm.interval, study.higher_is_better)
     if study.seeds == 1 and len(plans) > 1:
         notes.append("One seed cannot tell an effect from luck. Use --seeds 5.")

@@ -15,7 +15,7 @@ from heldout.runs.folder import write_text
 from heldout_callbacks.ledger import project_root
 
 SCORES = ("train", "mean", "spread", "difference")
-COSTS = ("seconds", "cpu_seconds", "steps", "parameters")
+COSTS = ("seconds", "cpu_seconds", "gpu_seconds", "steps", "parameters")
 
 
 def publish(study: Study) -> Study:

@@ -67,7 +67,7 @@ class StudyFolder:
         tree = json.dumps(recipes.to_tree(plan.recipe), sort_keys=True, default=str)
         key, known = hashlib.sha256(tree.encode()).hexdigest()[:16], self.record["arms"]
         if key not in known:
-            name = re.sub(r"[^\w.=-]+", "-", plan.label)[:80].strip("-.")
+            name = re.sub(r"[^\w.=+-]+", "-", plan.label)[:80].strip("-.")
             taken = {other.casefold() for other in known.values()}
             known[key] = f"{name}-{key[:6]}" if name.casefold() in taken else name
         return self.path / known[key]

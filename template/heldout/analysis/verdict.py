@@ -49,15 +49,22 @@ def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return mean + np.concatenate([(part - mean) / len(part) for part in parts]) * count / len(parts)
 
 
-def interval(arm: np.ndarray, baseline: np.ndarray, comparisons: int = 1) -> Interval | None:
-    """For the mean of `arm - baseline`, both seeds by blocks. One block leaves the rows out."""
+def interval(
+    arm: np.ndarray, baseline: np.ndarray, comparisons: int = 1, in_time: bool = False
+) -> Interval | None:
+    """For the mean of `arm - baseline`, both seeds by blocks. One block leaves the rows out.
+
+    Blocks `in_time` follow one another, and neighbours may be alike.
+    """
     difference = arm - baseline
     seeds, count = difference.shape
     if seeds < 2 or not np.isfinite(difference).all():
         return None
     terms = _seed_terms(arm, baseline)
     if count > 1:
-        terms.append((difference.mean(0).var(ddof=1) / count, count - 1))
+        by_block = difference.mean(0)
+        worth = _worth(by_block) if in_time else count
+        terms.append((by_block.var() / (worth - 1), worth - 1))
     middle, variance = float(difference.mean()), sum(term for term, _ in terms)
     if variance <= 0:
         return middle, middle
@@ -73,6 +80,16 @@ def verdict(bounds: Interval | None, higher_is_better: bool) -> Verdict:
     return "better" if (bounds[0] > 0) == higher_is_better else "worse"
 
 
+def _worth(series: np.ndarray) -> float:
+    """How many independent blocks tell as much, if each is like the last by a steady factor."""
+    count, centred = len(series), series - series.mean()
+    if not centred.any():
+        return count
+    likeness = centred[1:] @ centred[:-1] / (centred @ centred)
+    likeness = max(0, likeness + 1 / count)  # centring alone pulls it down by as much
+    return max(2, count * (1 - likeness) / (1 + likeness))
+
+
 def _seed_terms(arm: np.ndarray, baseline: np.ndarray) -> list[tuple[float, float]]:
     """What the seeds add to the variance, with degrees of freedom."""
     seeds = len(arm)
@@ -81,11 +98,12 @@ def _seed_terms(arm: np.ndarray, baseline: np.ndarray) -> list[tuple[float, floa
     # Without it the interval is only wider than it need be.
     paired = seeds > 2 and _correlated(first, second)
     tables = [arm - baseline] if paired else [arm, baseline]
-    variance = sum(_seed_variance(table) for table in tables) / seeds
-    spreads = np.array([table.mean(1).var(ddof=1) for table in tables])
+    variance = sum(_seed_variance(table) for table in tables)
     if variance <= 0:
         return []
-    return [(variance, (seeds - 1) * spreads.sum() ** 2 / (spreads**2).sum())]
+    spreads = np.array([table.mean(1).var(ddof=1) for table in tables])
+    # Welch's count, lowered as far as the variance is a small remainder of the spreads.
+    return [(variance / seeds, (seeds - 1) * variance * spreads.sum() / (spreads**2).sum())]
 
 
 def _seed_variance(table: np.ndarray) -> float:
@@ -99,5 +117,5 @@ def _seed_variance(table: np.ndarray) -> float:
 def _correlated(first: np.ndarray, second: np.ndarray) -> bool:
     if not (first.var() and second.var()):
         return False
-    t = stdtrit(len(first) - 2, 1 - ALPHA / 2)
+    t = stdtrit(len(first) - 2, 1 - ALPHA)
     return np.corrcoef(first, second)[0, 1] > t / np.sqrt(t**2 + len(first) - 2)

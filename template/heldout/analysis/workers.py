@@ -17,11 +17,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
+from unittest.mock import patch
 
 import joblib
 import torch
+import wandb
 
-from heldout.analysis.jobs import Job, Outcome, perform
+from heldout.analysis.jobs import Job, Outcome, gpus_for, perform
 from heldout.errors import UserError
 from heldout.reports.terminal import LOG_SECONDS
 from heldout.runs import hardware
@@ -60,9 +62,7 @@ def _share_out(
     places = _places(jobs[waiting[0]].recipe, size, workers)
     teams = [_Team(jobs, size, place) for place in places]
     try:
-        while waiting or any(team.busy for team in teams):
-            if signals.received:
-                raise Interrupted(signals.received, str(jobs[0].folder.parent))
+        while not signals.received and (waiting or any(team.busy for team in teams)):
             for team in teams:
                 if waiting and not team.busy:
                     team.give(waiting.popleft())
@@ -83,8 +83,9 @@ def _share_out(
 
 def _places(recipe: Recipe, size: int, workers: int | None) -> list[str | None]:
     """The GPUs of each team, as CUDA_VISIBLE_DEVICES names them. None leaves that as it is."""
-    if recipe.trainer.get("accelerator") == "cpu" or not (gpus := torch.cuda.device_count()):
-        return [None] * (workers or max(1, joblib.cpu_count() // size))
+    if not (gpus := gpus_for(recipe)):
+        apple = recipe.trainer.get("accelerator") != "cpu" and torch.backends.mps.is_available()
+        return [None] * (workers or (1 if apple else max(1, joblib.cpu_count() // size)))
     if isinstance(devices := recipe.trainer.get("devices"), list) or "," in str(devices):
         return [None] * (workers or 1)  # the recipe names its GPUs
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -94,8 +95,8 @@ def _places(recipe: Recipe, size: int, workers: int | None) -> list[str | None]:
 
 
 def _start_method() -> str:
-    """Neither CUDA, once started, nor macOS's system libraries survive a fork."""
-    return "fork" if sys.platform == "linux" and not torch.cuda.is_initialized() else "spawn"
+    """Neither CUDA, which any import may have started, nor macOS's libraries survive a fork."""
+    return "fork" if sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
 
 
 class _Team:
@@ -153,8 +154,9 @@ class _Team:
         for rank in range(self.size):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if self.size > 1 else {}
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(self.jobs, theirs, rank, shared | own))
-            process.start()
+            process = context.Process(target=_serve, args=(self.jobs, theirs, rank))
+            with patch.dict(os.environ, shared | own):  # so that its imports see them too
+                process.start()
             theirs.close()
             self.members[ours] = process
 
@@ -174,9 +176,8 @@ def _rendezvous(size: int) -> dict[str, str]:
     }
 
 
-def _serve(jobs: Sequence[Job], pipe: Connection, rank: int, environment: dict[str, str]) -> None:
+def _serve(jobs: Sequence[Job], pipe: Connection, rank: int) -> None:
     gc.freeze()  # else each collection walks, and so copies, all that was inherited
-    os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.dup2(2, 1)  # standard output is the study's
@@ -185,6 +186,7 @@ def _serve(jobs: Sequence[Job], pipe: Connection, rank: int, environment: dict[s
     with suppress(Interrupted, KeyboardInterrupt, EOFError):
         while (number := pipe.recv()) is not None:
             pipe.send(perform(jobs[number], measuring=rank == 0))
+    wandb.teardown()  # a worker runs no exit handlers, and W&B's service would outlive it
 
 
 def _follow_parent() -> None:

@@ -8,17 +8,12 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from heldout.reports.labels import shortened
 from heldout.reports.plots import COLOURS, GREY, plot
 
 History = Sequence[dict[str, float]]
-LABEL_LENGTH = 32
 LEGEND_ENTRIES = 14
 MARKERS = ("", "o", "^", "x")  # once the colours have run out
-
-
-def shortened(label: str) -> str:
-    keep = LABEL_LENGTH // 2
-    return label if len(label) <= LABEL_LENGTH else f"{label[: keep - 1]}…{label[-keep:]}"
 
 
 def overlay(name: str, curves: Sequence[tuple[str, Sequence[History]]]) -> Markup | None:

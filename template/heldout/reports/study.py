@@ -9,8 +9,9 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from heldout.reports import page, terminal
+from heldout.reports.labels import count, shortened
 from heldout.reports.numbers import number
-from heldout.reports.overlay import History, overlay, shortened
+from heldout.reports.overlay import History, overlay
 from heldout.reports.plots import COLOURS, GREY, plot
 from heldout_callbacks import Finding
 
@@ -43,28 +44,24 @@ def method(study: Study) -> str:
     seeds = f"{study['seeds']} seed" + "s" * (study["seeds"] > 1)
     way = "higher" if study["higher_is_better"] else "lower"
     folds = f" × {study['folds']} folds" if study["folds"] else ""
-    trivial = f"; the trivial answer scores {number(study['trivial'])}"
-    return f"{study['metric']} ({way} is better) over {seeds}{folds}" + trivial * (
-        study["trivial"] is not None
-    )
+    trivial = study["trivial"]
+    floor = "" if trivial is None else f"; the trivial answer scores {number(trivial)}"
+    return f"{study['metric']} ({way} is better) over {seeds}{folds}{floor}"
 
 
 def rows(study: Study) -> list[list[str]]:
     """A header, then a row for each arm. The costs are those of one run."""
     scored = "folds" if study["folds"] else "val"
     header = ["arm", "train", scored, "spread", "difference", "95% interval", "verdict"]
-    table = [[*header, "seconds", "steps", "parameters"]]
+    device = "GPU" if any("gpu_seconds" in arm["cost"] for arm in study["arms"]) else "CPU"
+    table, clock = [[*header, f"{device} s", "steps", "parameters"]], f"{device.lower()}_seconds"
     for arm in study["arms"]:
         scores = [number(arm[key]) for key in ("train", "mean", "spread")]
         against = [number(arm["difference"], signed=True), _interval(arm), arm["verdict"] or ""]
         if not arm["change"]:
             against[:2] = ["", ""]
         cost = arm["cost"]
-        spent = (
-            [f"{cost['seconds']:,.1f}", f"{cost['steps']:,}", f"{cost['parameters']:,}"]
-            if cost
-            else ["–"] * 3
-        )
+        spent = [count(cost.get(clock), 1), count(cost.get("steps")), count(cost.get("parameters"))]
         table.append([arm["label"], *scores, *against, *spent])
     return table
 
@@ -94,8 +91,11 @@ def render(study: Study, drawn: Sequence[Markup]) -> str:
 
 def plots(study: Study, histories: Sequence[Sequence[History]]) -> dict[str, Markup]:
     """By name. `histories` has the histories of each arm's runs."""
-    scored = [arm for arm in study["arms"] if arm["mean"] is not None]
-    if not scored:
+    distinct: dict[str, Any] = {}  # an arm that shares another's runs is drawn once
+    for arm, runs in zip(study["arms"], histories, strict=True):
+        if arm["mean"] is not None:
+            distinct.setdefault(arm["runs"][0], (arm, runs))
+    if not (scored := [arm for arm, _ in distinct.values()]):
         return {}
     size = (4.6, max(3.1, 1 + 0.3 * len(scored)))
     drawn = {}
@@ -105,8 +105,7 @@ def plots(study: Study, histories: Sequence[Sequence[History]]) -> dict[str, Mar
     for key in study["baseline"]:
         if len(points := _points(study, scored, key)) > 1 + (key != "data.fraction"):
             drawn[key] = plot(partial(_sweep, study, key, points))
-    pairs = zip(study["arms"], histories, strict=True)
-    curves = [(arm["label"], runs) for arm, runs in pairs if arm["mean"] is not None]
+    curves = [(arm["label"], runs) for arm, runs in distinct.values()]
     for name in dict.fromkeys([study["metric"], "loss"]):
         if svg := overlay(name, curves):
             drawn[f"curves of {name}"] = svg
@@ -136,8 +135,8 @@ def _differences(study: Study, arms: list[dict[str, Any]], axes: Axes) -> None:
         if arm["interval"]:
             axes.plot(arm["interval"], [place] * 2, color=ink, linewidth=2.5)
         axes.plot(arm["difference"], place, "o", color=ink)
-        at = (arm["difference"], place)
-        axes.annotate(arm["verdict"], at, (0, 6), textcoords="offset points", ha="center", c=ink)
+        edge = axes.get_yaxis_transform()
+        axes.text(1.02, place, arm["verdict"], color=ink, va="center", transform=edge)
     _name_rows(axes, arms)
     way = "right" if study["higher_is_better"] else "left"
     axes.set(title="Difference from the baseline", xlabel=f"{study['metric']} ({way} is better)")

@@ -1,0 +1,59 @@
+"""A run as `compare` sees it, whether it comes from a folder or from W&B."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from heldout import recipe as recipes
+from heldout.errors import UserError
+from heldout.runs.folder import Run
+from heldout_callbacks import ledger
+
+
+@dataclass
+class Record:
+    name: str
+    place: str  # its folder, or its address in W&B
+    config: dict[str, Any]  # flat
+    summary: dict[str, Any]  # as in summary.json, though any key may be missing
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def scores(self, split: str) -> dict[str, Any]:
+        return self.summary.get(split) or {}
+
+
+def from_folders(paths: Iterable[str | os.PathLike[str]]) -> list[Record]:
+    """A study's folder stands for all its runs."""
+    runs: dict[Path, Run] = {}
+    for path in paths:
+        inside = sorted(Path(path).glob("*/*/summary.json"), key=_baseline_first)
+        is_study = (Path(path) / "study.json").is_file()
+        for run in [Run(file.parent) for file in inside] if is_study else [Run.open(path)]:
+            runs.setdefault(run.path.resolve(), run)
+    if not runs:
+        raise UserError("there are no runs to compare.\n  Name their folders, or use --wandb.")
+    # Each is named by as few of its last folders as tell all the runs apart.
+    depth = next(n for n in count(1) if len({path.parts[-n:] for path in runs}) == len(runs))
+    return [_record(run, str(Path(*path.parts[-depth:]))) for path, run in runs.items()]
+
+
+def _baseline_first(file: Path) -> tuple[bool, Path]:
+    return file.parent.parent.name != "baseline", file
+
+
+def _record(run: Run, name: str) -> Record:
+    summary = run.summary
+    if summary.get("test_set"):
+        try:  # other runs may have looked since this one's summary was written
+            looks = ledger.count_looks(summary["test_set"], ledger.ledger_path(run.root))
+        except ledger.LedgerError as error:
+            raise UserError(str(error)) from None
+        summary["looks"] = max(looks, summary["looks"])
+    try:
+        config, history = recipes.flatten(recipes.parse(run.path / "recipe.yaml")), run.history
+    except (OSError, ValueError) as error:
+        raise UserError(f"{run} is damaged: {error}.\n  Restore it, or leave it out.") from None
+    return Record(name, str(run), config, summary, history)

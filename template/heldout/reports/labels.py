@@ -1,0 +1,22 @@
+"""How a setting or a count is written in a table or on a plot."""
+
+import json
+from typing import Any
+
+LABEL_LENGTH = 32
+
+
+def as_typed(value: Any) -> str:
+    """As in a flag."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    return value if isinstance(value, str) else json.dumps(value, default=str).removesuffix(".0")
+
+
+def shortened(label: str) -> str:
+    keep = LABEL_LENGTH // 2
+    return label if len(label) <= LABEL_LENGTH else f"{label[: keep - 1]}…{label[-keep:]}"
+
+
+def count(value: float | None, decimals: int = 0) -> str:
+    return "–" if value is None else f"{value:,.{decimals}f}"
