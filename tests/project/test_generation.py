@@ -97,5 +97,5 @@ def test_a_source_without_git_is_named_by_its_folder(repository):
 
 def test_the_make_targets_and_library_versions_are_ours(repository):
     project = generate(repository, "--no-input")
-    assert run("make", "help", cwd=project).stdout == run("make", "help", cwd=ROOT).stdout
+    assert run("make", "help", cwd=project).stdout == run("make", "help", cwd=repository).stdout
     assert (project / "constraints.txt").read_text() == (ROOT / "constraints.txt").read_text()
