@@ -4,7 +4,6 @@ data:
   batch_size: 0  # chosen from the number of rows
 model:
   class_path: heldout.models.mlp.MLP
-  init_args: {width: 256, depth: 2, dropout: 0.1}
-optimizer: {name: adamw, lr: 0.003, weight_decay: 0.01}
-stopping: {patience: 10}
-trainer: {max_epochs: 20}
+  init_args: {width: 128, depth: 2, dropout: 0.1}
+optimizer: {lr: 0.003, weight_decay: 0.1}
+trainer: {max_epochs: 25}

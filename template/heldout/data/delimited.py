@@ -28,8 +28,9 @@ def read_delimited(path: Path, settings: DataSettings, keep_empty_rows: bool) ->
     """Every cell as a string, or null if empty. The schema's metadata has the separator."""
     try:
         head = _head(path, settings.encoding)
-        separator = _separator(head)
-        skip, names = _header(head, separator, target_columns(settings))
+        expected = plain([*target_columns(settings), settings.input or ""][0])
+        separator = _separator(head, expected)
+        skip, names = _header(head, separator, expected)
         check_header([name for name in names if name], str(path))
         pieces = _pieces(path, separator, skip, len(names), settings)
         table = collect(pieces if keep_empty_rows else map(_filled, pieces), settings.memory_mb)
@@ -58,11 +59,16 @@ def _head(path: Path, encoding: str) -> list[str]:
     return lines
 
 
-def _separator(head: list[str]) -> str:
+def _separator(head: list[str], expected: str) -> str:
     import duckdb
 
     if declared := re.fullmatch(r"sep=(.)\n", head[0]):  # Excel's convention
         return declared[1]
+    # A title misleads the sniffer, so it starts from the line that names a column we expect.
+    naming = (
+        i for i, line in enumerate(head) if expected in map(plain, re.split('[,;|\t"]', line))
+    )
+    head = head[next(naming, 0) if expected else 0 :]
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
         sample = Path(folder, "head.csv")
         sample.write_text("".join(line for line in head if line.strip()), encoding="utf-8")
@@ -73,7 +79,7 @@ def _separator(head: list[str]) -> str:
             return ","  # the reader then says which line is at fault
 
 
-def _header(head: list[str], separator: str, targets: list[str]) -> tuple[int, list[str]]:
+def _header(head: list[str], separator: str, expected: str) -> tuple[int, list[str]]:
     """The column names, and how many lines come before the data."""
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
@@ -86,7 +92,7 @@ def _header(head: list[str], separator: str, targets: list[str]) -> tuple[int, l
     naming = [
         i
         for i, cells in enumerate(records[: full[0] + 10])
-        if targets and filled[i] > usual / 2 and plain(targets[0]) in map(plain, cells)
+        if expected and filled[i] > usual / 2 and expected in map(plain, cells)
     ]
     place = (naming or full)[0]
     units = _holds_units(records[place + 1 :])

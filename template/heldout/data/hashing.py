@@ -31,7 +31,8 @@ def _digests(values: Iterable[bytes]) -> np.ndarray:
 def _hash_numbers(values: np.ndarray) -> np.ndarray:
     # Saving a file again disturbs the last digits of a fraction, so those don't count.
     with np.errstate(over="ignore"):
-        rounded = np.where(values == np.rint(values), values, values.astype(np.float32)) + 0.0
+        coarse, fine = values.astype(np.float32), np.rint(values * 1024) / 1024
+    rounded = np.where(np.abs(values) < 2**20, coarse, fine) + 0.0  # the sum turns -0 into 0
     return np.where(np.isnan(values), np.uint64(0), rounded.view(np.uint64) + np.uint64(1))
 
 

@@ -17,14 +17,14 @@ def own_columns(loaded: Loaded) -> list[str]:
 
 def is_counter(column: pa.ChunkedArray) -> bool:
     """Row numbers, which many programs write anew each time that they save."""
-    if not _is_serial(column):
+    if not is_serial(column):
         return False
     hashes = hash_rows(pa.table({"": column}), [""])
     counters = (pa.table({"": np.arange(len(column)) + start}) for start in (0, 1))
     return any(hashes.sum() == hash_rows(counter, [""]).sum() for counter in counters)
 
 
-def _is_serial(column: pa.ChunkedArray) -> bool:
+def is_serial(column: pa.ChunkedArray) -> bool:
     """Names or whole numbers that never repeat."""
     head = column[:1000]
     if pa.types.is_floating(column.type):
@@ -47,7 +47,7 @@ def find_copies(loaded: Loaded) -> np.ndarray | None:
         return copies if count_distinct(copies) >= min(100, len(table) / 10) else None
     # A copy is often given a new id, or filed under another group.
     names = [name for name in own_columns(loaded) if name not in (settings.id, settings.group)]
-    names = [name for name in names if not _is_serial(table[name])]
+    names = [name for name in names if not is_serial(table[name])]
     if not names:
         return None
     copies = hash_rows(table, names)

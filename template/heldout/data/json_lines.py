@@ -27,7 +27,7 @@ def read_json_lines(path: Path, settings: DataSettings) -> pa.Table:
                 f"#{place}->>'$'" if kind == "JSON" else f"#{place}"
                 for place, (_, kind, *_) in enumerate(described, 1)
             ]
-            result = connection.execute(f"SELECT {', '.join(columns)} {_READ}", file)
+            result = connection.sql(f"SELECT {', '.join(columns)} {_READ}", params=file)
             reader = result.to_arrow_reader(2**14)
             table = collect(map(pa.table, reader), settings.memory_mb)
     except (duckdb.Error, pa.ArrowException, OSError) as error:

@@ -80,6 +80,8 @@ def load_new(source: str, modality: Modality, reading: dict[str, Any]) -> tuple[
     features = reading["features"]
     options = {key: reading[key] for key in _CARRIED}
     settings = DataSettings(source, modality, **options)
+    if modality != "images":
+        settings.input = next(iter(features))  # tells the header from a title above it
     raw = read_source(source, settings, keep_empty_rows=True)
     table = _widen(raw.table, settings)
     if modality == "images" and not match(list(features), table.column_names):

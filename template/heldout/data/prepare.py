@@ -21,7 +21,7 @@ from heldout.data.settings import DataSettings
 from heldout.data.sources import locate, stamp
 from heldout.data.splitters import at_random, nested
 from heldout.data.tabular import TableEncoder
-from heldout.data.targets import relabel, scaled
+from heldout.data.targets import is_covered, relabel, scaled
 from heldout.errors import UserError, unknown
 from heldout.task import Task
 from heldout_callbacks import Finding
@@ -47,6 +47,10 @@ class Prepared:
     _index: dict[str, np.ndarray] = field(repr=False)
     _ids: np.ndarray = field(repr=False)
     _pool: Pool = field(repr=False)
+
+    @property
+    def loaded(self) -> Loaded:
+        return self._pool.loaded
 
     def index(self, split: str) -> np.ndarray:
         """The rows of `rows.table` in train, val, test, reserved (a fold, say) or unused."""
@@ -87,7 +91,7 @@ class Prepared:
                 "row": self.rows.origin["row"],
                 "split": pa.array([*SIDES, "unused", "unused"]).take(places),
                 "reserved": places == SPLITS.index("reserved"),
-                "checksum": _checksums(self._pool.loaded),
+                "checksum": _checksums(self.loaded),
                 "row_id": self._ids,
                 "unit": np.unique(self._pool.units, return_inverse=True)[1].astype(np.int32),
             }
@@ -115,7 +119,9 @@ def prepare(
         )
     reading = fitted["columns"] if fitted else None
     if fitted and splits is not None:
-        loaded = load(replace(settings, task=fitted["task"]["kind"]), reading)
+        kind = fitted["task"]["kind"]  # rows added since may have labels that the run lacks
+        loaded = load(replace(settings, task="multiclass" if kind == "binary" else kind), reading)
+        loaded = replace(loaded, settings=replace(loaded.settings, task=settings.task))
         index, ids, pool = _find_again(loaded, splits)
         findings, full = loaded.findings, fitted["full_train_rows"]
     else:
@@ -129,11 +135,12 @@ def prepare(
     task = scaled(loaded.task, targets[index["train"]])
     if fitted:
         earlier, encoder = restore(fitted)
-        suits = earlier.kind == task.kind and set(task.labels) <= set(earlier.labels)
-        if suits or splits is not None:
+        if splits is not None or is_covered(task, earlier):
             targets, task = relabel(targets, task, earlier), earlier
     else:
         encoder = _encoder_class(settings.modality).fit(loaded.rows, index["train"], settings)
+    if isinstance(encoder, TableEncoder):
+        findings = findings + encoder.findings()
     fitted = {
         "modality": settings.modality,
         "task": asdict(task),
@@ -232,7 +239,7 @@ def _hold_back(first: FirstSplit, settings: DataSettings) -> tuple[dict[str, np.
 
 def _batch_size(rows: int) -> int:
     """About 32 updates an epoch, so that a small table gets enough and a large one runs fast."""
-    return 2 ** int(np.clip(round(math.log2(rows / 32)), 4, 9))
+    return 2 ** int(np.clip(round(math.log2(rows / 32)), 4, 10))
 
 
 def _checksums(loaded: Loaded) -> np.ndarray:

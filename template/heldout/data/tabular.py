@@ -22,6 +22,7 @@ from torch import Tensor
 from heldout.data.rows import Rows
 from heldout.data.settings import DataSettings
 from heldout.data.storage import MB, allocate, slices
+from heldout_callbacks import Finding
 
 MAX_RAMPS, ALL_RAMPS = 32, 2048  # for one number, and for all together
 MAX_CATEGORIES, ALL_CATEGORIES = 1024, 4096
@@ -47,6 +48,7 @@ class TableEncoder:
     ramp_mean: Tensor
     flagged: Tensor
     categories: dict[str, list[str | None]]
+    crowded: list[str]  # columns with more recurring categories than there are places
     memory_mb: float
 
     @classmethod
@@ -79,13 +81,15 @@ class TableEncoder:
         chosen = np.zeros(len(table), bool)
         chosen[train] = True
         limit = min(MAX_CATEGORIES, max(16, ALL_CATEGORIES // max(1, len(texts))))
+        common = {name: _common(table[name].filter(chosen), limit + 1) for name in texts}
         return cls(
             numbers,
             *(torch.tensor(column) for column in statistics.T),
             ramp_table[0].long(),
             *(row.clone() for row in ramp_table[1:]),
             torch.tensor(flagged, dtype=torch.int64),
-            {name: _common(table[name].filter(chosen), limit) for name in texts},
+            {name: values[:limit] for name, values in common.items()},
+            [name for name, values in common.items() if len(values) > limit],
             settings.memory_mb,
         )
 
@@ -95,6 +99,15 @@ class TableEncoder:
 
     def state(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def findings(self) -> list[Finding]:
+        message = "only its {:,} commonest categories are told apart. The others count as one."
+        fix = "add a coarser column, or name it as data.group if new rows will have new values"
+        return [
+            Finding("many-categories", "data", "note", name, message.format(len(values)), fix)
+            for name, values in self.categories.items()
+            if name in self.crowded
+        ]
 
     @property
     def width(self) -> int:

@@ -101,6 +101,12 @@ def scaled(task: Task, training_targets: np.ndarray) -> Task:
     return replace(task, mean=mean, scale=scale or 1.0)
 
 
+def is_covered(task: Task, earlier: Task) -> bool:
+    """Whether a network that was built for the earlier task has an output for all of this one."""
+    alike = task.kind == earlier.kind or {task.kind, earlier.kind} == {"binary", "multiclass"}
+    return alike and set(task.labels) <= set(earlier.labels)
+
+
 def relabel(targets: np.ndarray, found: Task, fitted: Task) -> np.ndarray:
     """Targets numbered as an earlier run numbered them. A label that it lacks becomes -1."""
     if found.kind == "regression" or found.labels == fitted.labels:

@@ -1,0 +1,51 @@
+"""Small tables, and `prepare` called on them in the current project."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from heldout.data.prepare import prepare
+from heldout.data.settings import DataSettings
+
+SIDES = ("train", "val", "test")
+
+
+def visits(rows=300, seed=0, start=0):
+    """`serial` names a row, whatever its position."""
+    random = np.random.default_rng([seed, start])
+    serial = np.arange(start, start + rows)
+    return pd.DataFrame(
+        {
+            "serial": [f"r{number}" for number in serial],
+            "patient": [f"{number // 5:03}" for number in serial],
+            "day": (pd.Timestamp("2024-01-01") + pd.to_timedelta(serial // 3, "D")).date,
+            "weight": random.normal(1500, 900, rows).round(2),
+            "dose": random.random(rows).round(4),
+            "site": random.choice(["NA", "Zürich", "Lyon, FR"], rows),
+            "y": random.choice(["no", "yes"], rows, p=[0.8, 0.2]),
+        }
+    )
+
+
+def prepared(data, name="data.csv", **settings):
+    """`data` is a frame or a file's text, to be saved as `name`; or None, to read `name`."""
+    if isinstance(data, pd.DataFrame):
+        data = data.to_csv(index=False)
+    if data is not None:
+        Path(name).write_bytes(data.encode())
+    return prepare(DataSettings(name, **{"target": "y", **settings}), Path.cwd())
+
+
+def sides(result, column="serial", splits=SIDES):
+    values = result.rows.table[column]
+    return {split: set(values.take(result.index(split)).to_pylist()) for split in splits}
+
+
+def whole(inputs):
+    return inputs.take(torch.arange(len(inputs)))
+
+
+def checks(result):
+    return [finding.check for finding in result.findings]

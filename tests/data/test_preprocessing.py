@@ -1,0 +1,141 @@
+import io
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from tests.data.tables import SIDES, checks, prepared, visits, whole
+
+from heldout.data.prepare import encode, prepare
+from heldout.data.tabular import MAX_CATEGORIES
+from heldout.errors import UserError
+from heldout.models.mlp import MLP
+from heldout_callbacks import GuardWarning
+
+
+def saved(fitted):
+    file = io.BytesIO()
+    torch.save(fitted, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def encoded(result, frame, **options):
+    frame.to_csv("new.csv", index=False, **options)
+    inputs, names = encode(saved(result.fitted), "new.csv")
+    return whole(inputs), names
+
+
+def same(a, b):
+    return a.keys() == b.keys() and all(
+        torch.equal(a[key], b[key]) if torch.is_tensor(a[key]) else a[key] == b[key] for key in a
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("part", [{}, {"fraction": 0.4}, {"folds": 3, "fold": 1, "time": "day"}])
+def test_only_training_rows_change_what_is_fitted(part, seed):
+    frame = visits(seed=seed).assign(y=np.arange(300) ** 0.5, side=[*SIDES, "train", "train"] * 60)
+    settings = {"split": "side", "id": "serial", **part}
+    before = prepared(frame, **settings)
+    others = ~frame.index.isin(before.index("train"))
+    # A fraction is balanced by the targets of all the rows that it is drawn from, so those stay.
+    frame.loc[others & (frame.side != "train"), "y"] += 1000
+    frame.loc[others, ["weight", "dose", "site"]] = [1e9, np.nan, "elsewhere"]
+    frame["weight"] += others * np.arange(300) / 7
+    after = prepared(frame, **settings)
+    assert same(after.encoder.state(), before.encoder.state())
+    assert after.task == before.task
+    frame.loc[before.index("train")[0], "weight"] += 1
+    assert not same(prepared(frame, **settings).encoder.state(), before.encoder.state())
+
+
+def test_training_values_0_and_2_have_mean_1_and_a_leaked_100_makes_it_34():
+    text = "x,y,side\n0,0.5,train\n2,1.5,train\n100,2.5,{}\n7,3.5,val\n8,4.5,test\n"
+    assert prepared(text.format("val"), split="side").encoder.mean.tolist() == [1]
+    assert prepared(text.format("train"), split="side").encoder.mean.tolist() == [34]
+
+
+def test_numbers_and_the_target_are_standardized_on_training_rows():
+    frame = visits()[["weight"]].assign(y=np.arange(300) * 1e3 + 0.5)
+    inputs, targets = prepared(frame).tensors("train")
+    for values in (whole(inputs)[:, 0], targets):
+        assert (values.mean(), values.std(correction=0)) == pytest.approx((0, 1), abs=1e-5)
+
+
+def test_an_absurd_outlier_does_not_flatten_the_other_values():
+    frame = visits()[["dose", "y"]].assign(side=[*SIDES, "train", "train"] * 60)
+    frame.loc[0, "dose"] = 1e20
+    x, _ = encoded(prepared(frame, split="side"), pd.DataFrame({"dose": [0.2, 0.8, -1e300]}))
+    assert x.isfinite().all()
+    assert (x[0] - x[1]).abs().max() > 0.5
+
+
+def test_new_rows_are_matched_by_name_and_encoded_as_in_training():
+    frame = visits()
+    result = prepared(frame, id="patient", drop=["serial"])
+    new = (
+        frame.drop(columns=["y", "serial"]).assign(extra=1).iloc[:, ::-1].rename(columns=str.upper)
+    )
+    x, names = encoded(result, new, sep=";", decimal=",")
+    assert torch.equal(x[result.index("val")], whole(result.tensors("val")[0]))
+    assert names.to_pydict() == {"patient": frame.patient.tolist()}
+    with pytest.raises(UserError, match=r"lacks 2 .*'weight', 'site'"):
+        encoded(result, frame.drop(columns=["weight", "site"]))
+
+
+def test_one_new_row_is_read_in_the_training_files_conventions():
+    frame = visits().assign(day=lambda f: f.day.map("{:%d/%m/%Y}".format))
+    result = prepared(frame)
+    x, _ = encoded(result, frame)
+    assert frame.day[3] == "02/01/2024"
+    assert torch.equal(encoded(result, frame[3:4])[0], x[3:4])
+    assert torch.equal(encoded(result, frame[3:4].assign(day=45293))[0], x[3:4])
+
+
+def test_every_new_row_is_kept_however_empty_or_unfamiliar():
+    result = prepared(visits()[["dose", "site", "y"]])
+    new = pd.DataFrame({"dose": [0.5, None, "lots", 0.5], "site": ["Oslo", None, "NA", "Bern"]})
+    with pytest.warns(GuardWarning, match="'lots' in data row 3"):
+        x, names = encoded(result, new)
+    assert (len(x), names.num_columns) == (4, 0)
+    assert x.isfinite().all()
+    assert torch.equal(x[0], x[3])
+
+
+@pytest.mark.parametrize("cell", ["a;b", "a|b|c", "a, b", "a\tb"])
+def test_a_single_column_is_not_cut_up(cell):
+    result = prepared(pd.DataFrame({"x": [cell, cell + "!"] * 50, "y": ["p", "q"] * 50}))
+    x, _ = encoded(result, pd.DataFrame({"x": [cell, cell + "!"] * 50}))
+    assert torch.equal(x[result.index("val")], whole(result.tensors("val")[0]))
+
+
+def test_many_categories_are_capped_and_reported():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.random(20_000), "y": random.random(20_000)})
+    result = prepared(frame.assign(shop=[f"s{n % 2000}" for n in range(20_000)]))
+    assert MAX_CATEGORIES < result.encoder.width < MAX_CATEGORIES + 100
+    assert checks(result) == ["many-categories"]
+
+
+@pytest.mark.parametrize("memory_mb", [0.5, 0.001])
+def test_data_that_does_not_fit_gives_the_same_batches(memory_mb):
+    frame = visits(3000).assign(dose=lambda f: f.dose.where(f.dose > 0.1))
+    resident = prepared(frame).tensors("train")[0]
+    streamed = prepared(None, memory_mb=memory_mb).tensors("train")[0]
+    assert streamed.values.nbytes < resident.values.nbytes / 5
+    assert streamed.resident == (memory_mb == 0.5)
+    assert torch.equal(whole(streamed), whole(resident))
+
+
+def test_a_run_started_from_another_keeps_its_preprocessing_and_labels(project):
+    earlier = prepared(visits().assign(y=["a", "b", "c"] * 100))
+    later = prepared(visits(seed=1).assign(y=["b", "c"] * 150), "later.csv")
+    result = prepare(later.settings, Path.cwd(), fitted=saved(earlier.fitted))
+    assert same(result.encoder.state(), earlier.encoder.state())
+    assert set(result.tensors("train")[1].tolist()) == {1, 2}
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_the_mlp_takes_any_shape(depth):
+    assert MLP((3, 4, 4), 5, depth=depth)(torch.zeros(2, 3, 4, 4)).shape == (2, 5)

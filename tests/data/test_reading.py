@@ -1,0 +1,279 @@
+import gzip
+import re
+import socket
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tests.data.tables import SIDES, checks, prepared, sides, visits
+
+from heldout.data.prepare import prepare
+from heldout.data.settings import DataSettings
+from heldout.errors import UserError
+
+FRAME = visits(90)
+CLEAN = FRAME.to_csv(index=False)
+HEADER, BODY = CLEAN.split("\n", 1)
+
+
+def spelt(column, spell, **options):
+    return FRAME.assign(**{column: FRAME[column].map(spell)}).to_csv(index=False, **options)
+
+
+SAVED = {
+    "semicolons": FRAME.to_csv(index=False, sep=";"),
+    "tabs": FRAME.to_csv(index=False, sep="\t"),
+    "bars": FRAME.to_csv(index=False, sep="|"),
+    "decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "sep line": "sep=;\n" + FRAME.to_csv(index=False, sep=";"),
+    "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "blank rows": f"{HEADER}\n\n   \n,,,,,,\n{BODY},,,,,,\n\n",
+    "title": "Visits in 2024\n\n" + CLEAN,
+    "padded title": "Visits;;;;;;\n;;;;;;\n" + FRAME.to_csv(index=False, sep=";", decimal=","),
+    "units": f"{HEADER}\n,,,g,mg,,\n{BODY}",
+    "total": CLEAN + "Total,,,123456.7,45.1,,\n",
+    "names": ", ".join(HEADER.upper().split(",")) + " \n" + BODY,
+    "last separator": CLEAN.replace("\n", ",\n"),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "thousands": spelt("weight", "{:,}".format),
+    "money": spelt("weight", lambda x: f"${x:,}" if x > 0 else f"(${-x:,})"),
+    "day first": spelt("day", "{:%d/%m/%Y}".format),
+    "month first": spelt("day", "{:%m/%d/%y}".format),
+    "dots": spelt("day", "{:%d.%m.%Y}".format),
+    "month names": spelt("day", "{:%B %d, %Y}".format),
+    "short month names": spelt("day", "{:%d-%b-%y}".format),
+    "time zones": spelt("day", "{:%Y-%m-%d}T02:00:00+02:00".format),
+}
+
+
+def assert_same(result, expected):
+    assert result.rows.table.columns == expected.rows.table.columns
+    assert all(np.array_equal(result.index(s), expected.index(s)) for s in SIDES)
+    assert np.array_equal(result.row_ids("test"), expected.row_ids("test"))
+    assert result.findings == []
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_file_saved_another_way_gives_the_same_rows_and_split(way, project):
+    expected = prepared(CLEAN)
+    Path("data.csv").write_bytes(SAVED[way].encode())
+    assert_same(prepare(DataSettings("data.csv", target="y"), project / "other"), expected)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.json", "a.csv.gz", "a [1].CSV"])
+def test_each_format_gives_the_same_rows_and_split(name, project):
+    text = FRAME.assign(day=FRAME.day.map(str))
+    Path(name).write_bytes(
+        {
+            "a.parquet": FRAME.to_parquet(),
+            "a.jsonl": text.to_json(orient="records", lines=True).encode(),
+            "a.json": text.to_json(orient="records").encode(),
+            "a.csv.gz": gzip.compress(CLEAN.encode()),
+        }.get(name, CLEAN.encode())
+    )
+    assert_same(prepare(DataSettings(name, target="y"), project / "other"), prepared(CLEAN))
+
+
+@pytest.mark.parametrize("title", ["", "Results\n"])
+def test_decimal_commas_in_every_column_are_not_taken_for_separators(title):
+    frame = FRAME[["weight", "dose"]].assign(y=FRAME.dose + 1.5)
+    result = prepared(title + frame.to_csv(index=False, sep=";", decimal=","))
+    assert result.rows.table["weight"].to_pylist() == frame.weight.tolist()
+
+
+def test_export_details_above_a_narrow_table_are_passed_over():
+    result = prepared("Exported:,2024-05-01\n" + FRAME[["dose", "y"]].to_csv(index=False))
+    assert result.rows.table["dose"].to_pylist() == FRAME.dose.tolist()
+
+
+@pytest.mark.parametrize(
+    ("cell", "reported"),
+    [("n/a", False), ("#DIV/0!", False), ("?", False), ("inf", False), ("about 7", True)],
+)
+@pytest.mark.parametrize("values", [FRAME.weight, FRAME.index % 2], ids=["many", "two"])
+def test_one_bad_cell_leaves_a_column_numeric(cell, reported, values):
+    result = prepared(FRAME.assign(weight=[cell, *values[1:]]))
+    assert result.rows.table["weight"].to_pylist() == [None, *values[1:]]
+    assert checks(result) == ["unreadable-cells"] * reported
+
+
+def test_a_json_key_may_mix_numbers_and_text():
+    frame = FRAME[["dose", "y"]].assign(weight=[*FRAME.weight[:-1], "n/a"])
+    result = prepared(frame.to_json(orient="records", lines=True), "a.jsonl")
+    assert result.rows.table["weight"].to_pylist() == [*FRAME.weight[:-1], None]
+
+
+def test_codes_and_labels_keep_their_meaning():
+    frame = FRAME.assign(y=["NA", "None", "null"] * 30, kids=["0", "1", "3+"] * 30)
+    result = prepared(frame.assign(serial=["007", "7", *FRAME.serial[2:]]), id="serial")
+    table = result.rows.table
+    assert set(result.task.labels) == {"NA", "None", "null"}
+    assert table["serial"][:2].to_pylist() == ["007", "7"]
+    assert table["patient"][35].as_py() == "007"
+    assert set(table["site"].to_pylist()) == set(FRAME.site)
+    assert table["kids"][:3].to_pylist() == ["0", "1", "3+"]
+
+
+def test_an_ambiguous_date_is_refused_until_its_order_is_given():
+    frame = FRAME.assign(day=["01/02/2024", "03/04/2024", "05/06/2024"] * 30)
+    with pytest.raises(UserError, match=r"(?s)'01/02/2024' in column 'day'.*data\.dayfirst"):
+        prepared(frame)
+    assert prepared(frame, dayfirst=True).rows.table["day"][0].as_py().month == 2
+    assert "day" not in prepared(frame, "b.csv", drop=["day"]).rows.features
+
+
+def test_an_ambiguous_number_is_refused_until_its_mark_is_given():
+    text = FRAME[["y"]].assign(x=[f"1,{n + 100}" for n in range(90)]).to_csv(index=False, sep="\t")
+    with pytest.raises(UserError, match=r"(?s)'1,100' in column 'x'.*data\.decimal"):
+        prepared(text)
+    assert prepared(text, decimal="comma").rows.table["x"][0].as_py() == 1.1
+    assert prepared(text, "b.csv", decimal="point").rows.table["x"][0].as_py() == 1100
+
+
+def test_another_encoding_is_refused_until_it_is_named():
+    Path("old.csv").write_bytes(CLEAN.encode("cp1252"))
+    with pytest.raises(UserError, match=r"data\.encoding"):
+        prepared(None, "old.csv")
+    assert_same(prepared(None, "old.csv", encoding="cp1252"), prepared(CLEAN))
+
+
+BROKEN = {
+    "is empty": "\n",
+    "has no rows": HEADER + "\n",
+    "Expected 7 columns, got 8": CLEAN + "a,b,c,d,e,f,g,h\n",
+    "two columns named 'dose'": CLEAN.replace("weight", "dose"),
+    "is not closed": "a,b,c,y\n" + "1,2,3,no\n" * 70 + '1,2,3,"yes\n' + "1,2,3,yes\n" * 9,
+    "the limit is 20,000": ",".join(f"c{n}" for n in range(20_001)) + "\n" + "1," * 20_000 + "1\n",
+    "in every row": FRAME.assign(y="no").to_csv(index=False),
+    "Classes must repeat": FRAME.assign(y=FRAME.serial).to_csv(index=False),
+    "only 2 distinct rows": "x,y\n1,a\n2,b\n",
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_file_is_refused_with_its_cause(message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        prepared(BROKEN[message])
+    assert not Path("splits").exists()
+
+
+def test_a_misspelt_name_gets_the_nearest():
+    with pytest.raises(UserError, match="Did you mean 'weight'"):
+        prepared(CLEAN, drop=["wieght"])
+    with pytest.raises(UserError, match=r"Did you mean 'data\.csv'"):
+        prepared(None, "dta.csv")
+
+
+def test_rows_without_a_target_are_counted_and_unused():
+    result = prepared(FRAME.assign(y=["", "#N/A", *FRAME.y[2:]]))
+    assert result.index("unused").tolist() == [0, 1]
+    assert result.findings[0].message.startswith("2 of 90 rows have no target")
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "labels"),
+    [
+        (["yes", "no"], "binary", ("no", "yes")),
+        ([True, False], "binary", ("False", "True")),
+        (["1.0", "0.0", "0", "NA"], "binary", ("0", "1")),
+        ([10, 9, -1], "multiclass", ("-1", "9", "10")),
+        (["1", "2", "None"], "multiclass", ("1", "2", "None")),
+        (range(30), "multiclass", tuple(map(str, range(30)))),
+        (range(20, 50), "regression", ()),
+        ([0.5, 1.5, 2.5], "regression", ()),
+        (["a|b", "b", "a", "a|c", "c|b"], "multilabel", ("a", "b", "c")),
+    ],
+)
+def test_the_task_is_inferred_from_the_target(values, kind, labels):
+    task = prepared(FRAME.assign(y=(list(values) * 90)[:90])).task
+    assert (task.kind, task.labels) == (kind, labels)
+
+
+def test_the_task_can_be_overridden():
+    assert prepared(FRAME.assign(y=[1, 2, 3] * 30), task="regression").task.kind == "regression"
+
+
+def test_labels_that_differ_only_in_case_are_reported():
+    assert checks(prepared(FRAME.assign(y=["Yes", *FRAME.y[1:]]))) == ["lookalike-labels"]
+
+
+def test_three_spellings_of_a_multilabel_target_agree():
+    a, b = FRAME.dose > 0.5, FRAME.weight > 1500
+    expected = np.stack([a, b], axis=1)
+    lists = [list(np.array(["a", "b"])[row]) for row in expected]
+    FRAME.assign(y=lists).to_parquet("names.parquet")
+    FRAME.assign(y=expected.astype(int).tolist()).to_parquet("flags.parquet")
+    columns = prepared(FRAME.assign(a=a, b=b.astype(int)), target="a,b")
+    for result in (columns, prepared(None, "names.parquet"), prepared(None, "flags.parquet")):
+        assert result.task.kind == "multilabel"
+        assert np.array_equal(result.tensors("val")[1], expected[result.index("val")])
+
+
+def test_vectors_and_records_become_columns():
+    table = pa.table(
+        {
+            "v": np.stack([FRAME.dose, FRAME.weight], axis=1).tolist(),
+            "r": [{"site": site} for site in FRAME.site],
+            "grade": pd.Categorical(FRAME.index % 3),
+            "y": FRAME.y,
+        }
+    )
+    pq.write_table(table, "a.parquet")
+    rows = prepared(None, "a.parquet").rows
+    assert rows.features == ["v[0]", "v[1]", "r.site", "grade"]
+    assert rows.table["v[1]"].to_pylist() == FRAME.weight.tolist()
+
+
+@pytest.mark.parametrize(
+    "source", ["parts", {"test": "parts/test.csv", "train": "parts/train.csv"}]
+)
+def test_a_file_for_each_split_keeps_its_test_rows(source, project):
+    Path("parts").mkdir()
+    FRAME[:70].to_csv("parts/train.csv", index=False)
+    FRAME[70:].rename(columns=str.upper).iloc[:, ::-1].to_csv("parts/test.csv", index=False)
+    result = prepare(DataSettings(source, target="y"), project)
+    assert sides(result)["test"] == set(FRAME.serial[70:])
+    assert len(result.index("val")) in (10, 11)
+    assert result.splits["row"].to_pylist() == [*range(70), *range(20)]
+    FRAME[70:].drop(columns="dose").to_csv("parts/test.csv", index=False)
+    with pytest.raises(UserError, match="lacks the column 'dose'"):
+        prepare(DataSettings(source, target="y"), project)
+
+
+@pytest.fixture
+def saved():
+    import datasets
+
+    frame = FRAME[["serial", "dose"]].assign(y=(FRAME.y == "yes") * 1)
+    whole = datasets.Dataset.from_pandas(frame).cast_column(
+        "y", datasets.ClassLabel(names=["4", "9"])
+    )
+    return datasets.DatasetDict(train=whole.select(range(70)), test=whole.select(range(89, 69, -1)))
+
+
+def test_a_saved_data_set_is_read_with_its_label_names_and_no_network(saved, monkeypatch):
+    saved.save_to_disk("saved")
+    calls = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *call: calls.append(call))
+    monkeypatch.setattr(socket.socket, "connect", lambda *call: calls.append(call))
+    result = prepared(None, "saved")
+    assert result.task.labels == ("4", "9")
+    assert sides(result)["test"] == set(FRAME.serial[70:])
+    assert calls == []
+
+
+def test_a_hub_id_is_passed_to_datasets_with_its_configuration(saved, monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", lambda *name: {("o/visits", "v2"): saved}[name])
+    assert sides(prepared(None, "o/visits:v2"))["test"] == set(FRAME.serial[70:])
+    with pytest.raises(UserError, match="Hub id"):
+        prepared(None, "o/other")
+
+
+def test_the_embedded_digits_need_no_target(project):
+    result = prepare(DataSettings("digits"), project)
+    assert (len(result.rows.table), len(result.rows.features)) == (1797, 64)
+    assert result.task.labels == tuple("0123456789")

@@ -1,0 +1,287 @@
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tests.data.tables import SIDES, checks, prepared, sides, visits
+
+from heldout.data import splitters
+from heldout.data.hashing import hash_rows, mix
+from heldout.data.prepare import prepare
+from heldout.errors import UserError
+
+SHARES = [0.7, 0.15, 0.15]
+SCHEMES = {
+    "random": {},
+    "id": {"id": "serial"},
+    "group": {"group": "patient"},
+    "time": {"time": "day"},
+    "both": {"group": "patient", "time": "day"},
+}
+each_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+
+
+def disjoint(sets):
+    return all(not a & b for a, b in itertools.combinations(sets.values(), 2))
+
+
+def labelled_units(most_units):
+    pairs = st.lists(st.tuples(st.integers(0, most_units), st.integers(0, 4)), max_size=200)
+    return pairs.map(lambda rows: np.array([(0, 0), (1, 0), (2, 1), *rows]).T)
+
+
+@given(labelled_units(40), st.randoms())
+def test_units_stay_whole_no_part_is_empty_and_order_does_not_matter(columns, random):
+    units, strata = mix(columns[0]), columns[1]
+    parts = splitters.at_random(units, strata, SHARES)
+    assert set(parts) == {0, 1, 2}
+    assert len(set(zip(units, parts, strict=True))) == len(set(units))
+    order = random.sample(range(len(units)), len(units))
+    assert np.array_equal(splitters.at_random(units[order], strata[order], SHARES), parts[order])
+
+
+@given(st.lists(st.integers(7, 200), min_size=1, max_size=8))
+def test_each_class_is_divided_in_the_shares_to_within_a_row(sizes):
+    strata = np.repeat(np.arange(len(sizes)), sizes)
+    parts = splitters.at_random(mix(np.arange(len(strata))), strata, SHARES)
+    assert np.abs(pd.crosstab(strata, parts).to_numpy() - np.outer(sizes, SHARES)).max() <= 1
+
+
+@given(labelled_units(100), st.floats(0.01, 1), st.floats(0.01, 1))
+def test_fractions_are_nested_and_keep_units_whole(columns, a, b):
+    units, strata = mix(columns[0]), columns[1]
+    small, large = (splitters.nested(units, strata, share, 0) for share in sorted([a, b]))
+    assert small.any()
+    assert large[small].all()
+    assert not set(units[small]) & set(units[~small])
+
+
+@given(st.lists(st.integers(0, 30), max_size=100), st.integers(0, 3))
+def test_later_parts_lie_more_than_the_gap_later(times, gap):
+    times = np.array([0, 10, 20, *times], float)
+    cuts = splitters.time_cuts(times, SHARES)
+    assert set(splitters.by_time(times, cuts, 0)) == {0, 1, 2}
+    parts = splitters.by_time(times, cuts, gap)
+    for earlier, later in [(0, 1), (1, 2), (0, 2)]:
+        assert (times[parts == later, None] - times[parts == earlier] > gap).all()
+
+
+def test_hashes_are_those_that_existing_records_hold():
+    table = pa.table({"a": [0.1, None], "B": ["x", "7"], "c": pa.array([1, 2], "timestamp[us]")})
+    assert hash_rows(table, ["a", "B", "c"]).tolist() == [11144268925541720329, 8193075442160293571]
+
+
+@each_scheme
+def test_the_first_split_ignores_row_order_column_order_and_dropped_columns(scheme):
+    frame = visits()
+    expected = sides(prepared(frame, **scheme))
+    shutil.rmtree("splits")
+    shuffled = frame.sample(frac=1, random_state=0).iloc[:, ::-1]
+    assert sides(prepared(shuffled, drop=["dose"], subgroups=["site"], **scheme)) == expected
+    assert disjoint(expected)
+
+
+def test_rewritten_row_numbers_do_not_hide_a_row():
+    expected = sides(prepared(visits().to_csv()))
+    result = prepared(visits().sample(frac=1, random_state=0, ignore_index=True).to_csv())
+    assert (sides(result), result.findings) == (expected, [])
+
+
+@each_scheme
+def test_recorded_rows_keep_their_side_as_the_data_grows(scheme):
+    before = sides(prepared(visits(), **scheme))
+    grown = prepared(pd.concat([visits(40, start=300), visits()]), **scheme)
+    after = sides(grown)
+    assert all(before[side] <= after[side] for side in SIDES)
+    assert len(after["test"]) > len(before["test"])
+    assert "new-test-set" not in checks(grown)
+
+
+@each_scheme
+def test_a_renamed_and_shortened_copy_keeps_the_sides(scheme):
+    before = sides(prepared(visits(), **scheme))
+    after = sides(prepared(visits()[::2], "copy.csv", **scheme))
+    assert all(after[side] <= before[side] for side in SIDES)
+
+
+def test_rows_that_leave_and_come_back_keep_their_side():
+    before = sides(prepared(visits()))
+    prepared(visits()[:100])
+    prepared(pd.concat([visits()[:100], visits(200, start=300)]))
+    after = sides(prepared(pd.concat([visits(), visits(200, start=300)])))
+    assert all(before[side] <= after[side] for side in SIDES)
+
+
+def test_a_new_column_or_new_labels_change_neither_the_split_nor_the_row_ids():
+    before = prepared(visits())
+    after = prepared(visits().assign(extra=np.arange(300) / 7, y=visits(seed=1).y))
+    assert (sides(after), after.findings) == (sides(before), [])
+    assert np.array_equal(after.row_ids("test"), before.row_ids("test"))
+
+
+def test_edited_rows_stop_the_split_and_leave_the_record_alone():
+    frame = visits()
+    before = sides(prepared(frame))
+    with pytest.raises(UserError, match=r"(\d+) of the \1 test rows .* cannot be recognized"):
+        prepared(frame.assign(dose=frame.dose * 2))
+    with pytest.raises(UserError, match="Put back the column 'dose'"):
+        prepared(frame.drop(columns="dose"))
+    assert sides(prepared(frame)) == before
+    few = frame.assign(dose=frame.dose + (frame.index < 40))
+    assert checks(prepared(few)) == ["test-rows-changed"]
+
+
+def test_an_id_can_be_named_later_and_then_survives_edits():
+    frame = visits()
+    before = prepared(frame)
+    prepared(frame, id="serial")
+    after = prepared(frame.assign(dose=frame.dose * 2), id="serial")
+    assert (sides(after), after.findings) == (sides(before), [])
+    assert np.array_equal(after.row_ids("test"), before.row_ids("test"))
+
+
+def test_a_new_group_or_a_moved_time_cut_starts_a_new_test_set_and_says_so():
+    first = prepared(visits())
+    assert "data.group changed" in prepared(None, group="patient").findings[0].message
+    assert "data.time changed" in prepared(None, time="day").findings[0].message
+    assert sides(prepared(None)) == sides(first)
+    moved = prepared(visits(600), time="day")
+    assert "time cut has moved" in moved.findings[0].message
+    assert len(moved.index("test")) == 90
+
+
+def test_groups_are_apart_balanced_by_label_and_never_features():
+    frame = visits(1000)
+    frame["y"] = np.where(frame.patient.astype(int) % 10 == 0, "yes", "no")
+    result = prepared(frame, group="patient", id="serial")
+    assert disjoint(sides(result, "patient"))
+    assert [result.targets[result.index(side)].mean() for side in SIDES] == pytest.approx([0.1] * 3)
+    assert result.rows.features == ["day", "weight", "dose", "site"]
+    assert len(set(result.units("val"))) == 30
+
+
+def test_a_gap_in_days_is_left_before_each_cut():
+    days = sides(prepared(visits(), time="day", gap="1w"), "day")
+    assert (min(days["val"]) - max(days["train"])).days == 8
+    assert (min(days["test"]) - max(days["val"])).days == 8
+    with pytest.raises(UserError, match=r"Shorten data\.gap"):
+        prepared(None, time="day", gap=90)
+
+
+def test_by_both_parts_groups_and_times_even_if_every_group_spans_all_time():
+    frame = visits(800).assign(patient=np.arange(800) % 20, day=np.arange(800) // 20)
+    result = prepared(frame, group="patient", time="day")
+    days = sides(result, "day")
+    assert disjoint(sides(result, "patient"))
+    assert max(days["train"]) < min(days["val"]) <= max(days["val"]) < min(days["test"])
+    assert checks(result) == ["rows-left-out"]
+
+
+@pytest.mark.parametrize("scheme", [{}, {"id": "serial"}, {"group": "patient"}])
+def test_copies_stay_on_one_side_even_under_new_ids(scheme):
+    frame = visits()
+    copies = frame.assign(serial="copy of " + frame.serial)
+    if "group" in scheme:
+        copies["patient"] += "b"
+    both = pd.concat([frame, copies])
+    assert disjoint(sides(prepared(both, **scheme), "weight"))
+    prepared(frame, "grown.csv", **scheme)
+    assert disjoint(sides(prepared(both, "grown.csv", **scheme), "weight"))
+
+
+def test_natural_repeats_are_split_like_any_rows():
+    values = np.random.default_rng(0).integers(0, 2, (700, 4))
+    frame = pd.DataFrame(values, columns=[*"abcy"])
+    before = prepared(frame[:600])
+    assert [len(before.index(side)) for side in SIDES] == pytest.approx([420, 90, 90], abs=2)
+    after = prepared(frame)
+    assert all(set(before.index(side)) <= set(after.index(side)) for side in SIDES)
+
+
+def test_a_split_column_is_obeyed_and_is_no_feature():
+    frame = visits().assign(part=["Train", "train", "valid", "test", ""] * 60)
+    result = prepared(frame, split="part")
+    assert result.splits["split"].to_pylist() == ["train", "train", "val", "test", "unused"] * 60
+    assert "part" not in result.rows.features
+    with pytest.raises(UserError, match="holds 'tset'"):
+        prepared(frame.replace("test", "tset"), split="part")
+
+
+@each_scheme
+def test_folds_leave_the_test_rows_alone_and_respect_the_scheme(scheme):
+    first = sides(prepared(visits(600), **scheme))
+    scored = []
+    for fold in range(3):
+        result = prepared(None, folds=3, fold=fold, **scheme)
+        parts = (*SIDES, "reserved")
+        rows = sides(result, "serial", parts)
+        assert rows["test"] == first["test"]
+        assert disjoint(sides(result, scheme.get("group", "serial"), parts))
+        if "time" in scheme:
+            days = sides(result, "day", parts)
+            assert max(days["train"]) < min(days["val"]) <= max(days["val"]) < min(days["reserved"])
+        scored += rows["reserved"]
+    assert len(scored) == len(set(scored))
+    assert "time" in scheme or set(scored) == first["train"] | first["val"]
+
+
+@each_scheme
+def test_fraction_and_reserve_take_from_training_alone(scheme):
+    full = sides(prepared(visits(600), **scheme))
+    half, fifth = (prepared(None, fraction=share, batch_size=0, **scheme) for share in (0.5, 0.2))
+    assert sides(fifth)["train"] < sides(half)["train"] < full["train"]
+    assert len(half.index("train")) == pytest.approx(len(full["train"]) / 2, abs=10)
+    assert half.full_train_rows == len(full["train"])
+    assert half.settings.batch_size == fifth.settings.batch_size > 0
+    held = sides(prepared(None, reserve=0.2, **scheme), "serial", (*SIDES, "reserved"))
+    assert held["train"] | held["reserved"] == full["train"]
+    assert all(sides(half)[side] == held[side] == full[side] for side in ("val", "test"))
+    column = scheme.get("group", "serial")
+    assert not sides(half, column)["train"] & set(
+        visits(600).set_index("serial", drop=False)[column][
+            list(full["train"] - sides(half)["train"])
+        ]
+    )
+
+
+@each_scheme
+def test_a_run_finds_its_rows_again_or_refuses(scheme, project):
+    frame = visits()
+    run = prepared(frame, reserve=0.1, fraction=0.5, **scheme)
+    shutil.rmtree("splits")
+    grown = pd.concat([frame, visits(50, start=300).assign(y="maybe")]).sample(
+        frac=1, random_state=0
+    )
+    grown.to_csv("data.csv", index=False)
+    again = prepare(run.settings, project, fitted=run.fitted, splits=run.splits)
+    for split in (*SIDES, "reserved"):
+        assert again.rows.table.take(again.index(split)) == run.rows.table.take(run.index(split))
+        assert again.tensors(split)[1].equal(run.tensors(split)[1])
+        assert np.array_equal(again.row_ids(split), run.row_ids(split))
+        assert np.array_equal(again.units(split), run.units(split))
+    assert not Path("splits").exists()
+    row = run.index("test")[0]
+    frame.loc[row, "y"] = "yes" if frame.y[row] == "no" else "no"
+    frame.to_csv("data.csv", index=False)
+    with pytest.raises(UserError, match=f"the first being row {row} "):
+        prepare(run.settings, project, fitted=run.fitted, splits=run.splits)
+
+
+def test_a_newer_or_damaged_record_is_refused():
+    prepared(visits())
+    (path,) = Path("splits").iterdir()
+    table = pq.read_table(path)
+    header = json.loads(table.schema.metadata[b"heldout"]) | {"format": 2}
+    pq.write_table(table.replace_schema_metadata({"heldout": json.dumps(header)}), path)
+    with pytest.raises(UserError, match="Upgrade heldout"):
+        prepared(visits(301))
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(UserError, match="is damaged"):
+        prepared(visits(301))
