@@ -116,6 +116,12 @@ def test_limits(monkeypatch):
         fit(rows)
 
 
+def test_an_unwritable_cache_is_explained(project, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project / "pyproject.toml"))
+    with pytest.raises(UserError, match="XDG_CACHE_HOME"):
+        fit(stored(noise(1, 4, 4)))
+
+
 def test_sizes_and_modes_are_brought_to_one_form():
     for width, mode in zip([20, 30, 40, 50, 60], ["CMYK", "L", "P", "RGB", "RGBA"], strict=True):
         save(f"data/{mode}.tif", Image.new("RGB", (width, 20), (51, 51, 51)).convert(mode))

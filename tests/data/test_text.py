@@ -83,6 +83,11 @@ def test_an_output_does_not_depend_on_the_batch(tiny):
     torch.testing.assert_close(net(inputs.take(torch.arange(9))), alone)
 
 
+def test_the_network_cuts_what_its_encoder_has_no_positions_for(tiny):
+    net, ids = PretrainedText(3, tiny, pad_id=0).eval(), torch.randint(5, 16, (2, 40))
+    torch.testing.assert_close(net(ids), net(ids[:, :16]))
+
+
 def test_the_network_starts_in_train_mode_with_no_idle_parameter(tiny):
     net = PretrainedText(3, tiny, pad_id=0)
     assert all(module.training for module in net.modules())

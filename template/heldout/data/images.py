@@ -28,7 +28,8 @@ class ImageInputs:
         if self.resident is None:
             batch = torch.from_numpy(self.pixels.read(self.index[positions.cpu().numpy()]))
         else:
-            batch = self.resident.index_select(0, positions.to(self.resident.device))
+            positions = positions.to(self.resident.device, non_blocking=True)
+            batch = self.resident.index_select(0, positions)
         x = batch.to(self.mean.device).float().sub_(self.mean).div_(self.scale)
         return x.permute(0, 3, 1, 2)  # which makes it channels_last
 

@@ -27,7 +27,6 @@ DEFAULT_SIDE = 96
 LARGEST_SIDE = 2048
 # Pillow has more formats, some of which start other programs.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
-BROKEN = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Form:
                     turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
                     sizes.append(image.size if turned else image.size[::-1])
                     modes.add(_mode(image))
-            except BROKEN:
+            except Exception:
                 continue  # decoding names all such images together
         size = np.median(sizes or [(1, 1)], axis=0)
         size *= (side or min(size.max(), DEFAULT_SIDE)) / size.max()
@@ -98,14 +97,21 @@ class Pixels:
         self.form = form
         key = hashlib.sha256(f"{DECODING} {form}".encode() + image_hashes(column).tobytes())
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "heldout"
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = cache / f"pixels-{key.hexdigest()[:32]}.arrow"
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                _write(column, form, path)
-            path.touch()
-            with path.open("rb") as file:
-                self.mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        try:
+            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    _forget_old(cache)
+                    _write(column, form, path)
+                path.touch()
+        except OSError as error:
+            raise UserError(
+                f"cannot keep decoded images in {cache}: {error.strerror}.\n"
+                "  Free some space, or set XDG_CACHE_HOME to another folder."
+            ) from None
+        with path.open("rb") as file:
+            self.mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         reader = pa.ipc.open_file(pa.py_buffer(self.mapped))
         self.chunks = []
         for number in range(reader.num_record_batches):
@@ -128,11 +134,14 @@ class Pixels:
             self.mapped.madvise(mmap.MADV_DONTNEED)
 
 
-def _write(column: pa.ChunkedArray, form: Form, path: Path) -> None:
-    for old in path.parent.glob("pixels-*"):
+def _forget_old(cache: Path) -> None:
+    for old in cache.glob("pixels-*"):
         with suppress(OSError):  # another process may be clearing up as well
             if old.stat().st_mtime < time.time() - KEEP_SECONDS:
                 old.unlink()
+
+
+def _write(column: pa.ChunkedArray, form: Form, path: Path) -> None:
     broken: list[str] = []
 
     def decode(start: int) -> pa.RecordBatch:
@@ -141,7 +150,7 @@ def _write(column: pa.ChunkedArray, form: Form, path: Path) -> None:
             stored = scalar.as_py()
             try:
                 pixels[position] = form.decode(stored)
-            except BROKEN as error:
+            except Exception as error:  # Pillow raises many kinds on a damaged file
                 reason = "not an image" if isinstance(error, UnidentifiedImageError) else error
                 broken.append(f"{stored['path'] or f'row {start + position}'}: {reason}")
         rows = pa.FixedSizeListArray.from_arrays(pixels.reshape(-1), pixels[0].size)

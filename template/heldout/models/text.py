@@ -38,11 +38,13 @@ class PretrainedText(nn.Module):
             self.encoder = transformers.AutoModel.from_config(settings, trust_remote_code=False)
         if getattr(self.encoder.config, "is_encoder_decoder", False):
             raise UserError(f"{pretrained} also has a decoder.\n  Choose a model of BERT's kind.")
-        # Often half of the weights, of which a batch uses a few rows: a fifth of a step on a CPU.
+        # Often half of the weights, all updated at each step though a batch uses few of them.
         self.encoder.get_input_embeddings().requires_grad_(train_embeddings)
         if hasattr(self.encoder, "pooler"):
             self.encoder.pooler = None  # unused here, and DDP refuses parameters with no gradient
         self.pad_id = pad_id
+        # Not every tokenizer knows its model's limit.
+        self.longest = getattr(self.encoder.config, "max_position_embeddings", None)
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(self.encoder.config.hidden_size, outputs)
         with torch.no_grad():
@@ -54,13 +56,15 @@ class PretrainedText(nn.Module):
         return {"config": json.loads(self.encoder.config.to_json_string(use_diff=False))}
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        pooled = self._by_length(ids) if ids.is_cpu else self._mean_token(ids)
+        ids = ids[:, : self.longest]
+        # Under FSDP, every process must pass through the encoder the same number of times.
+        in_parts = ids.is_cpu and not torch.distributed.is_initialized()
+        pooled = self._by_length(ids) if in_parts else self._mean_token(ids)
         return self.head(self.dropout(pooled)) * HEAD_GAIN
 
     def _by_length(self, ids: torch.Tensor) -> torch.Tensor:
         """A CPU pays for every padding token, and a few long texts cause most of them."""
         lengths, order = (ids != self.pad_id).sum(dim=1).sort(stable=True)
-        # The cuts depend on the batch's size alone: FSDP needs as many passes on every rank.
         cuts = sorted({0, len(ids) // 2, len(ids) * 7 // 8, len(ids)})
         parts = [
             self._mean_token(ids[order[start:end], : max(1, int(lengths[end - 1]))])
