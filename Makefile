@@ -47,7 +47,7 @@ compare: $(READY) ## compare runs: RUN="runs/a runs/b"
 	@$(BIN)/heldout compare $$HELDOUT_RUN $(ARGS)
 
 test: $(READY) ## run the tests
-	$(BIN)/pytest --quiet --numprocesses=2 $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses=2 --dist=loadgroup $(ARGS)
 
 lint: $(READY) ## ruff and mypy
 	$(BIN)/ruff check .
@@ -56,3 +56,5 @@ lint: $(READY) ## ruff and mypy
 
 bench: $(READY) ## measure speed
 	$(BENCH) $(ARGS)
+
+-include $(wildcard tests/*.mk)

@@ -34,7 +34,7 @@ def saved_step(run):
 @pytest.mark.parametrize(
     ("step", "send", "keys"),
     [
-        (3, "SIGINT", {}),
+        (3, "SIGINT", {"trainer.precision": "64-true"}),
         (18, "SIGUSR1", {}),
         (22, "SIGTERM", {"optimizer.name": "sgd", "optimizer.l1": 0.001}),
         (7, "SIGTERM", {"trainer.accumulate_grad_batches": 2}),

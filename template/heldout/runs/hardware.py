@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from torch import nn
 
 from heldout import classes
 from heldout.errors import UserError
@@ -15,13 +17,13 @@ from heldout.settings import Recipe
 REHEARSAL_PROCESSES = 2
 
 
-def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
+def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     given = dict(recipe.trainer)
     strategy = given.get("strategy", "auto")
     gpus, world = _gpus(recipe), processes(recipe)
     given["num_nodes"], given["devices"] = _layout(recipe)
     if given.get("precision") == "auto":
-        given["precision"] = _precision(gpus, recipe)
+        given["precision"] = _precision(gpus, module)
     arguments = classes.checked("trainer", Trainer, given)
 
     if world > 1 and not gpus:
@@ -34,6 +36,9 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
             ours = FSDP(world) if strategy == "fsdp" else DDP(find_unused_parameters=unused)
             ours.seed = recipe.seed
             arguments["strategy"] = ours
+            if strategy == "fsdp" and _is_double(recipe):
+                # Lightning refuses the flag for this strategy, yet the plugin works.
+                ours.precision_plugin, arguments["precision"] = DoublePrecision(), None
     elif isinstance(strategy, str) and strategy.endswith(("spawn", "fork", "notebook")):
         raise UserError(f"trainer.strategy={strategy} loses the run's state.\n  Use ddp or fsdp.")
     if world > 1 and gpus:
@@ -45,11 +50,10 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
 
 def one_device(recipe: Recipe, device: torch.device | None = None) -> dict[str, Any]:
     """A Trainer's arguments for scoring: one process, no logs, no files."""
-    precision = recipe.trainer.get("precision")
     return {
         "accelerator": "cpu" if recipe.trainer.get("accelerator") == "cpu" else "auto",
         "devices": [device.index] if device and device.type == "cuda" else 1,
-        "precision": "64-true" if precision in (64, "64", "64-true") else "32-true",
+        "precision": "64-true" if _is_double(recipe) else "32-true",
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
@@ -102,15 +106,21 @@ def _layout(recipe: Recipe) -> tuple[Any, Any]:
     return chosen["num_nodes"], chosen["devices"]
 
 
+def _is_double(recipe: Recipe) -> bool:
+    return recipe.trainer.get("precision") in (64, "64", "64-true")
+
+
 def _gpus(recipe: Recipe) -> int:
     return 0 if recipe.trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
 
 
-def _precision(gpus: int, recipe: Recipe) -> str:
+def _precision(gpus: int, module: nn.Module) -> str:
     if gpus:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return "bf16-mixed" if native else "16-mixed"
     # On a CPU the casts cost a small dense network more than they save.
     capabilities = torch.cpu.get_capabilities()
     native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    return "bf16-mixed" if native and recipe.data.modality != "table" else "32-true"
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in module.modules())
+    large = sum(parameter.numel() for parameter in module.parameters()) > 2_000_000
+    return "bf16-mixed" if native and (convolves or large) else "32-true"

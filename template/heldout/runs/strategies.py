@@ -55,7 +55,6 @@ class FSDP(_ExactScoring, ModelParallelStrategy):
             raise UserError(
                 f"fsdp cannot shard {loose[0]}.\n  Move it into a submodule, or use ddp."
             )
-        self.precision_plugin.convert_module(module)
         for child in module.children():
             self._shard_part(child, whole=True)
 

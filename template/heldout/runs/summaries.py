@@ -54,10 +54,11 @@ def opening(
     return summary
 
 
-def of_best(row: dict[str, float], monitor: str) -> dict[str, Any]:
+def of_best(row: dict[str, float], monitor: str | None) -> dict[str, Any]:
     """From the validation that best.ckpt holds."""
     if not row:
         return {}
+    monitor = monitor or ("val_loss" if "val_loss" in row else "val/loss")
     val = scores.of_split(row, "val") or {monitor: row[monitor]}
     best = {"monitor": monitor, "best_epoch": int(row["epoch"]), "best_step": int(row["step"])}
     best |= {"val": val}

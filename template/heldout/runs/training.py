@@ -24,6 +24,7 @@ from heldout.runs import checkpoints, hardware, parts, randomness, summaries, tr
 from heldout.runs.folder import Run, require_empty, write_text, writing
 from heldout.runs.keeper import Keeper, resume_point
 from heldout.runs.signals import Interrupted
+from heldout.runs.strategies import FSDP
 from heldout.settings import Recipe
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
@@ -58,7 +59,7 @@ class Training:
         if isinstance(data, Data):
             data.shard_scoring = isinstance(module, Module)
         self.summary = summaries.opening(recipe, root, data, module)
-        about = {
+        about: dict[str, Any] = {
             "recipe": recipes.to_tree(recipe),
             "root": str(root),
             "shape": shape,
@@ -69,6 +70,9 @@ class Training:
         stopper = ValidationEarlyStopping(**stopping, restore_best=False, allow=recipe.allow)
         self.keeper = Keeper(stopper, recipe.seed, about, self._open, self._record)
         self.trainer = self._trainer(callbacks)
+        # Lightning converts only after it has loaded a checkpoint, which rounds float64 weights.
+        self.trainer.precision_plugin.convert_module(module)
+        self._sharded = about["sharded"] = isinstance(self.trainer.strategy, FSDP)
         self._held = ExitStack()  # rank 0's lock, W&B run and progress bar
         self._out: Path | None = None
         self._resuming = self._opened = False
@@ -85,6 +89,12 @@ class Training:
         if run.best.exists():
             self.keeper.best = checkpoints.read(run.best)["heldout"]["scores"]
         point = resume_point(run)
+        if point and self._sharded and not checkpoints.read(point)["heldout"]["sharded"]:
+            # Lightning would hand each parameter another's optimizer state.
+            raise UserError(
+                f"{point} was not saved under fsdp, so fsdp cannot continue it.\n"
+                "  Add --trainer.strategy=ddp or --trainer.devices=1."
+            )
         if run.last.exists() and point != run.last and self._speaks:
             terminal.say("The training loader is not stateful, so this epoch starts again.")
         return self._fit(point)
@@ -94,7 +104,7 @@ class Training:
         return self.trainer.is_global_zero and not self.quiet
 
     def _trainer(self, callbacks: Sequence[Callback]) -> Trainer:
-        given = hardware.trainer_arguments(self.recipe)
+        given = hardware.trainer_arguments(self.recipe, self.module)
         theirs = {key: _listed(given.pop(key, None)) for key in ("callbacks", "logger", "plugins")}
         if any(isinstance(callback, Guards) for callback in theirs["callbacks"]):
             raise UserError(

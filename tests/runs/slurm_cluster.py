@@ -1,0 +1,99 @@
+"""A real two-node SLURM on loopback, and a job that is requeued on it: `make test-slurm`.
+
+It needs root and Debian's slurmctld, slurmd and slurm-client. The file is not named test_*, so
+`make test` leaves it out.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from tests.runs.samples import FLAGS, REPOSITORY, assert_same_run, fit, write_table
+from tests.runs.two_processes import EXACT
+
+from heldout.runs.folder import Run
+
+# There is no authentication, so it listens on loopback only. Lightning takes rank 0's address
+# from the first node's name, and these names are addresses.
+CONFIGURATION = """
+ClusterName=local
+SlurmctldHost=localhost(127.0.0.1)
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+AuthType=auth/none
+CredType=cred/none
+SlurmUser=root
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/none
+MpiDefault=none
+StateSaveLocation={state}
+SlurmdSpoolDir={state}/%n
+SlurmctldPidFile={state}/ctld.pid
+SlurmdPidFile={state}/%n.pid
+SlurmctldLogFile={state}/ctld.log
+SlurmdLogFile={state}/%n.log
+SlurmdParameters=config_overrides
+ReturnToService=2
+NodeName=127.0.0.1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1
+NodeName=127.0.0.2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=1
+PartitionName=p Nodes=127.0.0.1,127.0.0.2 Default=YES State=UP
+"""
+
+
+def shell(*words, check=True):
+    return subprocess.run(words, capture_output=True, text=True, check=check).stdout.strip()
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        logs = "\n".join(path.read_text() for path in Path().glob("slurm-*.out"))
+        assert time.monotonic() < deadline, shell("squeue") + logs
+        time.sleep(0.2)
+
+
+@pytest.fixture
+def cluster(project, monkeypatch):
+    assert shutil.which("slurmctld"), "apt-get install slurmctld slurmd slurm-client"
+    (state := project / "slurm").mkdir()
+    (state / "slurm.conf").write_text(CONFIGURATION.format(state=state))
+    monkeypatch.setenv("SLURM_CONF", str(state / "slurm.conf"))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    commands = [["slurmctld", "-D"], *(["slurmd", "-D", "-N", f"127.0.0.{n}"] for n in (1, 2))]
+    daemons = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]
+    try:
+        wait_for(lambda: shell("sinfo", "-h", "-o%D %t", check=False) == "2 idle", 60)
+        yield
+    finally:
+        shell("scancel", "--partition=p", check=False)
+        for daemon in daemons:
+            daemon.terminate()
+            daemon.wait()
+
+
+def test_a_requeued_job_ends_at_the_weights_of_one_process(cluster):
+    write_table(rows=405)
+    keys = EXACT | {"trainer.max_epochs": 150, "stopping.patience": "null"}
+    Path("train.sbatch").write_text(shell("heldout", "sbatch") + "\n")
+    words = ["table", *FLAGS, *(f"--{key}={value}" for key, value in keys.items())]
+    job = shell("sbatch", "--parsable", "--nodes=2", "--ntasks-per-node=1", "train.sbatch", *words)
+    run = Run(Path(f"runs/slurm-{job}"))
+
+    def state():
+        return shell("scontrol", "show", "job", job)
+
+    wait_for(run.last.exists)
+    shell("scancel", "--signal=USR1", job)  # as SLURM does before the time limit
+    wait_for(lambda: "JobState=PENDING" in state(), 90)
+    assert run.summary["status"] == "interrupted"
+    shell("scontrol", "update", f"JobId={job}", "StartTime=now")  # else it waits two minutes
+    wait_for(lambda: "JobState=COMPLETED" in state())
+
+    assert "Restarts=1" in state()
+    assert list(Path("runs").iterdir()) == [run.path]
+    assert_same_run(run, fit("one", keys), tolerance=1e-9)
