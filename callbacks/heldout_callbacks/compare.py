@@ -98,7 +98,7 @@ def kinship(held: Split, train: Split, where: str) -> Finding | None:
         return Finding("groups-across-splits", "leakage", "warning", where, message, fix)
     rows, pool = _matrices(held, train)
     tried = evenly(len(rows), 256)
-    found = overlap.near_copies(rows[tried], pool, _class_sizes(held, train, tried), sampled)
+    found = overlap.near_copies(rows[tried], pool, _classes(train), sampled)
     if not found.any():
         return None
     message = (
@@ -108,20 +108,14 @@ def kinship(held: Split, train: Split, where: str) -> Finding | None:
     return Finding("near-copies", "leakage", "warning", where, message, fix)
 
 
-def _share(mask: np.ndarray) -> str:
-    return f"{mask.mean():.0%}"
+def _share(found: np.ndarray) -> str:
+    return f"{(found > 0).mean():.0%}"
 
 
-def _class_sizes(held: Split, train: Split, tried: np.ndarray) -> np.ndarray | None:
-    """For each held-out row, the share of training rows that have its label."""
-    names = [name for name in held.tags if name in train.tags and name in held.content]
-    if not names:
-        return None
-    name = held.target if held.target in names else min(names, key=lambda n: len(set(held.tags[n])))
-    labels, known = held.tags[name][tried], np.sort(train.tags[name])
-    if not is_class(known):
-        return None
-    return (known.searchsorted(labels, "right") - known.searchsorted(labels)) / len(known)
+def _classes(train: Split) -> np.ndarray | None:
+    """The target if it is a class; where the target is in doubt, the field with fewest values."""
+    tags = [train.tags[train.target]] if train.target else train.tags.values()
+    return min(filter(is_class, tags), key=lambda labels: len(np.unique(labels)), default=None)
 
 
 def is_class(labels: np.ndarray) -> bool:

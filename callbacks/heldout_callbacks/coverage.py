@@ -178,8 +178,8 @@ def miscounts(loader: Any, where: str, drops_padding: bool) -> Iterator[Finding]
                     f"sampler repeats {extra}, and the score depends on the number of devices."
                 )
                 fix = (
-                    "evaluate on one device, or leave out a rank's k-th row where "
-                    "k * world_size + rank >= len(dataset) and set drops_padding = True on the module"
+                    "evaluate on one device, or skip a rank's k-th row where k * world_size + "
+                    "rank >= len(dataset) and set drops_padding = True on the module"
                 )
                 yield finding("padded-evaluation", message, fix)
         elif getattr(sampler, "replacement", False) is True:

@@ -1,13 +1,9 @@
-"""What identifies a test set and a set of weights, in a form that a ledger can keep."""
+"""What identifies a test set, in a form that a ledger can keep."""
 
 import base64
-import hashlib
-import sys
 from typing import Self, TypedDict
 
 import numpy as np
-import torch
-from torch import nn
 
 KEPT = 1024
 
@@ -78,24 +74,3 @@ class Sketch:
         for position, count in fingerprint["repeats"]:
             sketch.counts[position] = count
         return sketch
-
-
-def weights_fingerprint(module: nn.Module) -> str:
-    """The same for the same values, however they are named, wrapped, sharded or placed.
-
-    Sharded weights are gathered one tensor at a time, so every rank must call this.
-    """
-    sharding = sys.modules.get("torch.distributed.tensor")  # slow to import, and seldom needed
-    digests = []
-    for value in module.state_dict().values():
-        if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
-            continue
-        if sharding and isinstance(value, sharding.DTensor):
-            value = value.full_tensor()
-        if value.is_quantized:
-            value = value.dequantize()
-        value = value.detach().to_dense().cpu()
-        value = value.float() if value.is_floating_point() else value
-        content = value.contiguous().view(-1).view(torch.uint8).numpy()
-        digests.append(hashlib.sha256(content.data).digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]

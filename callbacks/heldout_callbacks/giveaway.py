@@ -61,7 +61,7 @@ def _explained(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _stands_alone(explained: np.ndarray, rows: int, least: float, most: float) -> bool:
-    """Whether one column explains at `least` this share of the target, and no other more than `most`.
+    """Whether one column explains over `least` of the target, and no other over `most`.
 
     Given `rows`, the others must also explain something: else that one column is the task.
     """
@@ -116,7 +116,7 @@ def _standard(rows: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.n
 
 
 def _range_fitted(pool: np.ndarray, trained: int) -> str | None:
-    """A min-max scaler puts exactly one row at each end of each column; clipping puts any number."""
+    """A min-max scaler puts just one row at each end of a column; clipping puts any number."""
     head = pool[evenly(len(pool), 256)]
     columns = pool[:, (value_counts(head) == 1).mean(0) > 0.5]
     if not columns.size or columns.max() > 1 + 1e-6 or columns.min() < -1 - 1e-6:

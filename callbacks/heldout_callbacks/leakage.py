@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from heldout_callbacks import compare, coverage, sides
 from heldout_callbacks.check import Check
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.loaders import can_reread, each_loader, from_all_ranks, rereading
+from heldout_callbacks.loaders import can_reread, each_loader, from_all_ranks
 from heldout_callbacks.rows import as_array, mix
 from heldout_callbacks.seen import MOST_BATCHES, Seen, Split
 from heldout_callbacks.sides import Side

@@ -80,7 +80,7 @@ def enter_look(
 ) -> tuple[bool, list[Entry]]:
     """Whether the look was let in, and the test set's looks by now.
 
-    A `partial` look knows only the first rows of a stream. One lock covers both the decision and the
+    A `partial` look knows only the first rows of a stream. One lock covers the decision and the
     entry, so only one of two rivals can be first.
     """
     commit = _commit(path.parent) or _commit(Path.cwd())

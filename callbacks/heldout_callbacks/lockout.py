@@ -1,19 +1,23 @@
 """The lock on the test set, and the entry of each look in the ledger."""
 
 import functools
+import hashlib
+import sys
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
 
 from heldout_callbacks import ledger as book
 from heldout_callbacks.check import Check
 from heldout_callbacks.findings import Finding, GuardError
-from heldout_callbacks.fingerprints import Fingerprint, Sketch, weights_fingerprint
+from heldout_callbacks.fingerprints import Fingerprint, Sketch
 from heldout_callbacks.loaders import can_reread, each_loader, from_all_ranks, rereading
 from heldout_callbacks.rows import fields_of, hash_fields, mix
 
@@ -172,3 +176,24 @@ def _read_ahead(loaders: list[Any]) -> Sketch | None:
     except Exception:
         return None  # if the data is at fault, the real pass will say so
     return sketch
+
+
+def weights_fingerprint(module: nn.Module) -> str:
+    """The same for the same values, however they are named, wrapped, sharded or placed.
+
+    Sharded weights are gathered one tensor at a time, so every rank must call this.
+    """
+    sharding = sys.modules.get("torch.distributed.tensor")  # slow to import, and seldom needed
+    digests = []
+    for value in module.state_dict().values():
+        if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
+            continue
+        if sharding and isinstance(value, sharding.DTensor):
+            value = value.full_tensor()
+        if value.is_quantized:
+            value = value.dequantize()
+        value = value.detach().to_dense().cpu()
+        value = value.float() if value.is_floating_point() else value
+        content = value.contiguous().view(-1).view(torch.uint8).numpy()
+        digests.append(hashlib.sha256(content.data).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]

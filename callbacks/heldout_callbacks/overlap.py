@@ -1,7 +1,7 @@
 """Whether held-out rows are copies, near copies, blends or continuations of training rows.
 
 Plain functions on arrays with one row for each example. Each compares what it finds with what
-chance would give, and returns a mask over the held-out rows that is empty unless chance is ruled out.
+chance would give, and marks no row unless chance is ruled out.
 """
 
 import math
@@ -109,29 +109,31 @@ def wholly_contained(held: np.ndarray, train: np.ndarray) -> bool:
 def near_copies(
     held: np.ndarray,
     train: np.ndarray,
-    class_sizes: np.ndarray | None = None,
+    labels: np.ndarray | None = None,
     sampled: float = 1.0,
+    most: int = 4096,
 ) -> np.ndarray:
-    """The held-out rows that have a few training rows close by, and then a void.
+    """For each held-out row, how many training rows lie close by, with a void around them.
 
-    `class_sizes` gives, for each held-out row, the share of `train` that has its label: a cluster
-    that makes up its class is no leak. `sampled` is the share of the training set in `train`.
+    `labels` are the training rows' classes: a cluster that makes up its class is no leak.
+    `sampled` is the share of the training set that `train` holds, of which `most` rows are used.
     """
-    found = np.zeros(len(held), bool)
     if len(train) < 2 * FEWEST_GROUPS:
-        return found
-    kept = evenly(len(train), 4096)
+        return np.zeros(len(held), int)
+    kept = evenly(len(train), most)
     sampled *= len(kept) / len(train)
     train = train[kept]
     varying = np.flatnonzero((train != train[0]).any(0))
     varying = varying[evenly(len(varying), 512)]
     held, train = held[:, varying], train[:, varying]
-    sizes = np.full(len(held), np.inf) if class_sizes is None else class_sizes * len(train)
+    sizes = (
+        np.full(len(train), np.inf) if labels is None else value_counts(labels[kept, None])[:, 0]
+    )
     smooth = _continuous(train)
     for measure, columns in ((_voids, smooth), (_token_voids, np.ones_like(smooth))):
         if columns.sum() < 3:
             continue
-        close, plain = measure(held[:, columns], train[:, columns])
+        close, plain, nearest = measure(held[:, columns], train[:, columns])
         inside = close.argmax(1) + 1  # how many training rows lie before the first void
         mask = close.any(1)
         if not mask.any():
@@ -139,12 +141,12 @@ def near_copies(
         group = inside[mask].mean()
         if group > len(train) / FEWEST_GROUPS or (group - 1) / sampled > LARGEST_GROUP:
             continue
-        mask &= sizes > 2 * inside + 2
+        mask &= sizes[nearest] > 2 * inside + 2
         if mask.sum() >= max(6, 0.15 * len(held)):
-            return mask
+            return inside * mask
         if (mask & plain).sum() >= max(3, 0.02 * len(held)):
-            return mask & plain
-    return blends(held[:, smooth], train[:, smooth])
+            return inside * (mask & plain)
+    return blends(held[:, smooth], train[:, smooth]).astype(int)
 
 
 def _continuous(rows: np.ndarray) -> np.ndarray:
@@ -160,8 +162,8 @@ def _standardized(held: np.ndarray, train: np.ndarray) -> tuple[torch.Tensor, to
     return torch.from_numpy((held - mean) / spread), torch.from_numpy((train - mean) / spread)
 
 
-def _voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where a void follows a row's j-th neighbour, and the rows whose void is unmistakable."""
+def _voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Where a void follows a row's j-th neighbour; whether it is unmistakable; the nearest row."""
     rows, pool = _standardized(held, train)
     distances = torch.cdist(rows, pool)
     steps = np.diff(np.sort(pool[evenly(len(pool), 256)].numpy(), axis=0), axis=0)
@@ -176,10 +178,10 @@ def _voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     dimensions = min(1 / max(np.median(surprise[:, 7:].mean(1)), 1e-9), train.shape[1], 20)
     wide = ratio > (1.5 if dimensions > 10 else 2)
     close = wide & (dimensions * surprise > math.log(300)) & (near[:, 1:] > typical / 4)
-    return close, (close & (ratio > 8)).any(1)
+    return close, (close & (ratio > 8)).any(1), distances.argmin(1).numpy()
 
 
-def _token_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _token_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
     """As `_voids`, by the number of columns that differ. Exact copies are not its business."""
     differing = np.zeros((len(held), len(train)), np.uint8)
     for column in evenly(train.shape[1], 128):
@@ -188,7 +190,7 @@ def _token_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, np.nd
     near, typical = ordered[:, :NEIGHBOURS], ordered[:, len(train) // 2, None]
     before, after = near[:, :-1], near[:, 1:]
     close = (before > 0) & (after >= np.maximum(3 * before + 2, typical / 2))
-    return close, (close & (after > 8 * before + 2)).any(1)
+    return close, (close & (after > 8 * before + 2)).any(1), differing.argmin(1)
 
 
 def blends(held: np.ndarray, train: np.ndarray) -> np.ndarray:

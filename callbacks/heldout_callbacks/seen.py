@@ -58,7 +58,7 @@ class Split:
 
     @functools.cached_property
     def content(self) -> list[str]:
-        """The fields in which a copy of a row would agree with it: all but paths and row numbers."""
+        """The fields in which copies of a row agree: all but paths and row numbers."""
         return [
             name
             for name, rows in self.sample.items()

@@ -7,11 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wine, make_moons
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
-
-from heldout_callbacks import LeakageCheck
-from heldout_callbacks.seen import SAMPLE_VALUES, Seen
 from tests.guards.feeds import cut, feed, listed
 from tests.guards.programs import (
     ROWS,
@@ -29,6 +24,11 @@ from tests.guards.programs import (
     visits,
     windows,
 )
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
+
+from heldout_callbacks import LeakageCheck
+from heldout_callbacks.seen import SAMPLE_VALUES, Seen
 
 COPIES, NEAR, WINDOWS = "validation-in-training", "near-copies", "windows-overlap"
 GROUPS, TARGET, SCALER = "groups-across-splits", "target-in-inputs", "scaler-saw-held-out"

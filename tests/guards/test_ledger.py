@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from heldout_callbacks import ledger
-from heldout_callbacks.fingerprints import KEPT, Sketch, weights_fingerprint
+from heldout_callbacks.fingerprints import KEPT, Sketch
+from heldout_callbacks.lockout import weights_fingerprint
 from heldout_callbacks.rows import fields_of, hash_fields, mix
 
 fork = multiprocessing.get_context("fork")
