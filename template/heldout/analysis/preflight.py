@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -17,7 +17,7 @@ from heldout.analysis.arms import Plan, other_rows
 from heldout.data.datamodule import Data
 from heldout.errors import UserError, unknown
 from heldout.module import Module
-from heldout.runs import hardware, parts
+from heldout.runs import parts
 from heldout.settings import Recipe
 from heldout_callbacks.metric_names import direction
 
@@ -68,16 +68,11 @@ def preflight(plans: Sequence[Plan], root: Path, metric: str | None) -> Ground:
 
 def _check_keys(recipe: Recipe) -> None:
     """A misspelt key is a mistake in the command, not a failed arm."""
-    hardware.trainer_arguments(dataclasses.replace(recipe, trainer=_without_precision(recipe)))
+    classes.checked("trainer", Trainer, {k: v for k, v in recipe.trainer.items() if v != "auto"})
     bases = {"model": nn.Module, "module": LightningModule, "datamodule": LightningDataModule}
     for key, base in bases.items():
         if (spec := getattr(recipe, key)) and "class_path" in spec:
             classes.checked(key, classes.resolve(key, spec, base), spec.get("init_args") or {})
-
-
-def _without_precision(recipe: Recipe) -> dict[str, Any]:
-    # Choosing a precision starts CUDA, after which no worker could be forked.
-    return {key: value for key, value in recipe.trainer.items() if value != "auto"}
 
 
 def _resolved(plan: Plan, data: LightningDataModule) -> Plan:

@@ -1,6 +1,7 @@
 """Show a finished study: its page, its table and plots in W&B, and a few lines of text."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,11 @@ def publish(study: Study) -> Study:
     histories = [[] if arm.error else [run.history for run in arm.runs] for arm in study.arms]
     plots = report.plots(plain, histories)
     write_text(study.folder / "report.html", report.render(plain, list(plots.values())))
-    url = _log(study, plots)
+    url = None
+    try:
+        url = _log(study, plots)
+    except Exception as error:  # an outage must not cost the results
+        warnings.warn(f"W&B did not take the study's table: {str(error)[:200]}", stacklevel=2)
     terminal.say(f"W&B:  {url}\n" * bool(url) + report.text(plain))
     return study
 

@@ -44,10 +44,9 @@ def study(
 ) -> Study:
     """Runs that `out` already holds are continued or kept. `measure` is called on every run."""
     folds = recipe.data.folds if folds is None else folds
-    if seeds < 1:
-        raise UserError(f"--seeds is {seeds}.\n  Give 1 or more; a verdict needs 2.")
-    if folds is not None and folds < 2:
-        raise UserError(f"--folds is {folds}.\n  Give 2 or more.")
+    for name, count, least in (("seeds", seeds, 1), ("folds", folds, 2), ("workers", workers, 1)):
+        if count is not None and count < least:
+            raise UserError(f"--{name} is {count}.\n  Give {least} or more.")
     root = project_root()
     recipe = recipes.changed(recipe, {"data.folds": folds, "data.fold": 0})
     with no_chatter():

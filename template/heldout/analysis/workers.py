@@ -21,12 +21,13 @@ from unittest.mock import patch
 
 import joblib
 import torch
-import wandb
+import wandb  # noqa: F401  (every run needs it, and forked workers inherit it)
 
 from heldout.analysis.jobs import Job, Outcome, gpus_for, perform
 from heldout.errors import UserError
 from heldout.reports.terminal import LOG_SECONDS
 from heldout.runs import hardware
+from heldout.runs.quiet import no_chatter
 from heldout.runs.signals import Interrupted, Signals
 from heldout.settings import Recipe
 
@@ -35,15 +36,14 @@ GRACE_SECONDS = 60  # for a worker to save its run and leave
 
 def run_all(jobs: Sequence[Job], workers: int | None = None, quiet: bool = False) -> list[Outcome]:
     """An outcome for each job, in order. A signal saves the runs and raises Interrupted."""
-    if workers is not None and workers < 1:
-        raise UserError(f"--workers is {workers}.\n  Give 1 or more.")
-    if hardware.launched() not in ((1, 0), (1, 1)):
+    with no_chatter():
+        launched, sizes = hardware.launched(), [hardware.processes(job.recipe) for job in jobs]
+    if launched not in ((1, 0), (1, 1)):
         raise UserError(
             "a study starts its own processes, on one machine.\n"
             "  Start it once, without torchrun or several srun tasks."
         )
     progress = _Progress(jobs, quiet)
-    sizes = [hardware.processes(job.recipe) for job in jobs]
     with Signals() as signals:
         for size in dict.fromkeys(sizes):
             waiting = deque(number for number in range(len(jobs)) if sizes[number] == size)
@@ -186,7 +186,6 @@ def _serve(jobs: Sequence[Job], pipe: Connection, rank: int) -> None:
     with suppress(Interrupted, KeyboardInterrupt, EOFError):
         while (number := pipe.recv()) is not None:
             pipe.send(perform(jobs[number], measuring=rank == 0))
-    wandb.teardown()  # a worker runs no exit handlers, and W&B's service would outlive it
 
 
 def _follow_parent() -> None:

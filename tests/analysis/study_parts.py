@@ -1,0 +1,59 @@
+"""Small studies, and the classes that their recipes name."""
+
+import os
+import signal
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+from tests.runs.own import Labelled
+from tests.runs.samples import KEYS, write_table
+from torch import nn
+from torch.utils.data import DataLoader, Subset
+
+from heldout import recipe
+from heldout.analysis.study import study
+
+HERE = "tests.analysis.study_parts"
+
+
+def small_study(changes=(), keys=None, overlays=(), **options):
+    if not Path("rows.csv").exists():
+        write_table()
+    baseline = recipe.load(["table", *overlays], KEYS | {"trainer.max_epochs": 3} | (keys or {}))
+    return study(baseline, changes, **{"seeds": 2, "workers": 1, "quiet": True} | options)
+
+
+class Brittle(nn.Linear):
+    def __init__(self, input_shape, outputs, width=0, depth=0, dropout=0, fault="none"):
+        super().__init__(input_shape[0], outputs)
+        if fault == "raise" or (fault == "odd-seeds" and torch.initial_seed() % 2):
+            raise ZeroDivisionError("planted <b>fault</b>")
+        if fault == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class SignalTheStudy(Callback):
+    """Once, in the middle of seed 1, and then waits for the study to pass the signal on."""
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 13 and trainer.datamodule.seed == 1 and not Path("sent").exists():
+            Path("sent").touch()
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            os.kill(os.getppid(), signal.SIGTERM)
+            signal.sigtimedwait([signal.SIGTERM], 2)
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            signal.raise_signal(signal.SIGTERM)
+
+
+class Fixed(Labelled):
+    def __init__(self, held: int = 60, batch: int = 20):
+        super().__init__()
+        self.held, self.batch = held, batch
+
+    def setup(self, stage):
+        rows = self.rows()
+        self.train, self.val = Subset(rows, range(200)), Subset(rows, range(200, 200 + self.held))
+
+    def val_dataloader(self):
+        return DataLoader(self.val, self.batch)

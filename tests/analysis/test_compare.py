@@ -1,0 +1,90 @@
+import json
+import shutil
+
+import pytest
+from tests.analysis.study_parts import small_study
+from tests.runs.samples import OWN, finish, fit, start, write_table
+
+import heldout
+from heldout import UserError, cli
+
+QUICK = {"trainer.max_epochs": 2}
+
+
+@pytest.fixture(autouse=True)
+def _no_wandb(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+
+
+def test_only_what_differs_is_shown_and_two_factors_are_pointed_out(project, capsys):
+    runs = [
+        fit("plain", QUICK),
+        fit("<slow>", QUICK | {"optimizer.lr": 1e-5, "seed": 1}),
+        fit("both", QUICK | {"optimizer.lr": 1e-5, "model.width": 4}),
+    ]
+    cli.main(["compare", *map(str, runs), "--json"])
+    out, said = capsys.readouterr()
+    result = json.loads(out)
+    assert sorted(result["settings"]) == ["model.width", "optimizer.lr", "seed"]
+    assert (result["comparable"], result["best"]) == (True, "plain")
+    for entry, run in zip(result["runs"], runs, strict=True):
+        assert all(entry[key] == run.summary[key] for key in ("train", "val", "gap", "cost"))
+    (note,) = result["notes"]
+    assert note.startswith("both: more than one factor changed")
+    assert note in said
+    assert "weight_decay" not in said
+    page = (project / result["page"]).read_text()
+    assert page.index("plain has the best") < page.index("<svg")
+    assert "&lt;slow&gt;" in page
+    assert "<slow>" not in page
+
+
+def test_other_rows_or_another_metric_are_not_comparable():
+    write_table("other.csv", seed=1)
+    runs = [
+        fit("plain", QUICK),
+        fit("rows", QUICK | {"data.source": "other.csv"}),
+        fit("target", QUICK | {"data.target": "a"}),
+    ]
+    result = heldout.compare(*runs)
+    assert [run["comparable"] for run in result.runs] == [True, False, False]
+    assert result.best is None
+    assert "other validation rows" in result.notes[0]
+    assert "another metric (r2, not auroc)" in result.notes[1]
+
+
+def test_another_network_is_one_factor():
+    runs = fit("mlp", QUICK), fit("own", QUICK | {"model": f"{OWN}.Normed"})
+    (_, own), notes = (result := heldout.compare(*runs)).runs, result.notes
+    assert (own["factors"], notes) == (["model.class_path"], [])
+
+
+def test_a_test_score_comes_with_the_looks_so_far_and_without_torch(project):
+    first, later = fit("first", QUICK), fit("elsewhere/later", QUICK | {"seed": 1})
+    heldout.final(first)
+    heldout.final(later, reason="a second look")
+    shutil.copytree("elsewhere/later", "moved")
+    script = (
+        "import sys, heldout; heldout.compare(*sys.argv[1:]); assert 'torch' not in sys.modules"
+    )
+    code, output = finish(start("-c", script, "first", "moved"))
+    assert code == 0, output
+    assert "first: This test set has had 2 looks" in output
+    assert "first: This test set has had 2 looks" in (project / "runs/compare.html").read_text()
+
+
+def test_a_study_stands_for_its_runs_failed_ones_too():
+    study = small_study([{"optimizer.lr": 1e38}, {"data.fraction": 0.5}], seeds=1)
+    result = heldout.compare(study.folder, out="pages/study.html")
+    assert [(run["name"], run["comparable"]) for run in result.runs] == [
+        ("baseline/seed-0", True),
+        ("data.fraction=0.5/seed-0", True),
+        ("optimizer.lr=1e+38/seed-0", False),
+    ]
+
+
+def test_what_is_no_run_is_refused():
+    with pytest.raises(UserError, match="not a run folder"):
+        heldout.compare("nowhere")
+    with pytest.raises(UserError, match="no runs to compare"):
+        heldout.compare()

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+from sklearn.metrics import r2_score, roc_auc_score
+from tests.runs.samples import fit, write_table
+
+from heldout.analysis import verdict
+from heldout.analysis.crossfit import Halves, score_run
+from heldout.analysis.jobs import Trained
+
+NOISY = {"optimizer.lr": 0.3, "optimizer.schedule": "constant", "trainer.max_epochs": 10}
+
+
+class EveryEpoch(Callback):
+    def __init__(self):
+        self.outputs = []
+
+    def on_validation_end(self, trainer, module):
+        outputs, self.target = module.scored["val"]
+        self.outputs.append(outputs.flatten())
+
+
+@pytest.mark.parametrize("metric", ["auroc", "r2"])
+def test_each_half_is_scored_at_the_epoch_that_the_other_half_chose(metric):
+    write_table(labels=("no", "yes") if metric == "auroc" else None)
+    seen = EveryEpoch()
+    run = fit("run", NOISY, callbacks=[Halves(), seen])
+    trained = Trained(run, run.recipe)
+    second = torch.from_numpy(
+        verdict.second_half(verdict.blocks(trained.data.prepared.units("val")))
+    )
+    outputs, target, loss = torch.stack(seen.outputs), seen.target, trained.module.loss
+    by_first, by_second = (
+        int(np.argmin([loss(epoch[half], target[half]) for epoch in outputs]))
+        for half in (~second, second)
+    )
+    assert by_first != by_second
+    crossed = torch.where(second, outputs[by_first], outputs[by_second])
+    if metric == "auroc":
+        expected = np.mean([roc_auc_score(target[h], crossed[h]) for h in (second, ~second)])
+    else:
+        expected = r2_score(target, crossed)
+    scored = score_run(trained, metric)
+    assert scored.score == pytest.approx(expected, abs=1e-5)
+    assert scored.pseudo_values.mean() == pytest.approx(expected, abs=1e-5)
+    assert score_run(trained, "loss").score > run.summary["val"]["loss"]

@@ -1,0 +1,83 @@
+"""The real W&B client, against a stand-in server on loopback."""
+
+import json
+
+import pytest
+from tests.analysis.wandb_server import serving
+from tests.runs.samples import FLAGS, finish, start, write_table
+
+
+@pytest.fixture
+def server():
+    with serving() as store:
+        yield store
+
+
+def heldout(server, project, *words, key="k" * 40):
+    """In a process of its own, as the client reads its settings once."""
+    places = ("HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "TMPDIR")
+    settings = dict.fromkeys(places, str(project)) | {"NETRC": str(project / "netrc")}
+    settings |= {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": key, "WANDB_MODE": "online"}
+    return finish(start("-m", "heldout", *words, WANDB_ERROR_REPORTING="false", **settings))
+
+
+def compared(server, project, *words):
+    code, output = heldout(server, project, "compare", "--wandb", "team/project", "--json", *words)
+    assert code == 0, output
+    return json.loads(output.splitlines()[-1])
+
+
+def test_a_study_is_one_group_with_a_job_type_an_arm_and_reads_back_page_by_page(server, project):
+    write_table()
+    flags = [*FLAGS, "--vary=model.width=4", "--seeds=2", "--workers=1", "--out=s"]
+    code, output = heldout(server, project, "study", "table", *flags)
+    assert code == 0, output
+    runs = list(server.runs.values())
+    assert [run["jobType"] for run in runs] == [*["baseline"] * 2, *["model.width=4"] * 2, "study"]
+    (group,) = {run["group"] for run in runs}
+    assert json.loads(runs[2]["config"])["model.width"] == {"value": 4}
+    (table,) = (json.loads(body) for path, body in server.uploads.items() if "media/table" in path)
+    assert [row[0] for row in table["data"]] == ["baseline", "model.width=4"]
+    assert any(b"Difference from the baseline" in body for body in server.uploads.values())
+
+    result = compared(server, project, group)
+    assert server.cursors == [None, "2", "4"]
+    assert (result["metric"], result["settings"]) == ("auroc", ["model.width", "seed"])
+    assert result["comparable"]
+    assert result["notes"] == []
+    local = json.loads((project / "s/model.width=4/seed-1/summary.json").read_text())
+    assert len(result["runs"]) == 4
+    for split in ("train", "val", "gap"):
+        assert result["runs"][3][split] == pytest.approx(local[split])
+    assert (project / result["page"]).read_text().count("<svg") == 2
+
+
+def test_runs_of_other_programs_are_read_as_far_as_they_go(server, project):
+    def add(name, lr, **summary):
+        config = json.dumps({"optimizer": {"value": {"lr": lr}}, "_wandb": {"value": {"t": name}}})
+        server.add(name, displayName="<twin>", config=config, summaryMetrics=json.dumps(summary))
+
+    add("a", 0.1, val_loss={"min": 0.5}, train_loss=0.1, test_loss=0.6)
+    add("b", 0.2, val_loss=0.4)
+    add("c", 0.3, val_loss="NaN")
+    result = compared(server, project)
+    assert (result["settings"], result["best"]) == (["optimizer.lr"], "<twin> (b)")
+    assert [run["comparable"] for run in result["runs"]] == [True, True, False]
+    assert (result["runs"][0]["train"], result["runs"][0]["looks"]) == ({}, None)
+    assert any("nothing shows whether the validation rows" in note for note in result["notes"])
+    assert "<twin>" not in (project / result["page"]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "message"),
+    [
+        ("team/missing", "k" * 40, "cannot read team/missing"),
+        ("team/project", "", "wandb login"),
+        ("project", "k" * 40, "ENTITY/PROJECT"),
+    ],
+)
+def test_what_cannot_be_read_is_a_short_error(server, project, name, key, message):
+    code, output = heldout(server, project, "compare", "--wandb", name, key=key)
+    assert code == 2
+    assert message in output
+    assert len(output.splitlines()) <= 4
