@@ -1,13 +1,29 @@
 """Drop-in guards for any Lightning project."""
 
-from heldout_callbacks.early_stopping import ValidationEarlyStopping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from heldout_callbacks.findings import Finding, GuardError, GuardWarning
-from heldout_callbacks.guards import Guards
-from heldout_callbacks.leakage import LeakageCheck
-from heldout_callbacks.lockout import TestLockout
-from heldout_callbacks.modes import ModeCheck
-from heldout_callbacks.parameters import decay_groups
-from heldout_callbacks.weight_decay import WeightDecayGroups
+
+if TYPE_CHECKING:
+    from heldout_callbacks.early_stopping import ValidationEarlyStopping
+    from heldout_callbacks.guards import Guards
+    from heldout_callbacks.leakage import LeakageCheck
+    from heldout_callbacks.lockout import TestLockout
+    from heldout_callbacks.modes import ModeCheck
+    from heldout_callbacks.parameters import decay_groups
+    from heldout_callbacks.weight_decay import WeightDecayGroups
+
+# Loaded on first use, so that reading findings or the ledger does not wait for torch.
+_MODULES = {
+    "Guards": "guards",
+    "LeakageCheck": "leakage",
+    "ModeCheck": "modes",
+    "TestLockout": "lockout",
+    "ValidationEarlyStopping": "early_stopping",
+    "WeightDecayGroups": "weight_decay",
+    "decay_groups": "parameters",
+}
 
 __all__ = [
     "Finding",
@@ -21,3 +37,9 @@ __all__ = [
     "WeightDecayGroups",
     "decay_groups",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

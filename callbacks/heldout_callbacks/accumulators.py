@@ -1,7 +1,7 @@
 """Checks that whatever collects scores over a pass is empty when the pass begins."""
 
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import islice, permutations
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -72,6 +72,7 @@ class AccumulatorCheck(Check):
     ) -> Iterator[Finding]:
         stage = "test" if trainer.testing else "validation"
         metrics = _metrics(module)
+        in_training = [entry for entry in logged(trainer) if entry.loop == "training"]
         for name, level in self._carried.items():
             if not self._is_read(name, metrics.get(name), trainer, entries):
                 continue
@@ -83,6 +84,10 @@ class AccumulatorCheck(Check):
                 yield _never_reset(name, stage)
         for name, metric in metrics.items():
             own = [entry for entry in entries if entry.metric is metric]
+            if own and any(entry.metric is metric for entry in in_training):
+                yield _shared(
+                    name, "training logs it too, so one stage's score has the other's rows"
+                )
             if len({entry.keys for entry in own}) > len({entry.name for entry in own}):
                 yield _shared(name, "several loaders feed it, so their scores are mixed")
 
@@ -128,7 +133,13 @@ def levels_left(module: LightningModule, entries: list[Logged]) -> Levels:
 def _metrics(module: LightningModule) -> dict[str, Metric]:
     found: dict[str, Metric] = {}
     exempt: set[int] = set()
-    for name, metric in module.named_modules():
+    loose = [
+        (f"{name}.{key}", item)
+        for name, value in vars(module).items()
+        if type(value) is dict and name != "_modules"
+        for key, item in islice(value.items(), 32)
+    ]
+    for name, metric in (*module.named_modules(), *loose):
         if isinstance(metric, _SPAN_THE_RUN):
             exempt.update(map(id, metric.modules()))
         elif isinstance(metric, Metric) and id(metric) not in exempt:

@@ -53,8 +53,8 @@ class ValidationEarlyStopping(Check):
         return self._generate_state_key(monitor=self._given[0])
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Each fit starts afresh, also a second one on the same Trainer. A resume loads after this.
-        if stage == "fit":
+        # A new Trainer starts afresh, unless it then loads a checkpoint.
+        if stage == "fit" and trainer.global_step == 0:
             self._forget()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

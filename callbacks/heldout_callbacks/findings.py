@@ -112,7 +112,7 @@ class Reporter:
             self.skip(check, f"the check failed with {type(error).__name__}: {error}")
 
     def _waives(self, finding: Finding) -> bool:
-        return finding.waived_by(self.allow + (self.bundle.allow if self.bundle else ()))
+        return finding.waived_by(self.allow) or bool(self.bundle and self.bundle._waives(finding))
 
 
 def _merge(findings: list[Finding]) -> Finding:
@@ -121,6 +121,6 @@ def _merge(findings: list[Finding]) -> Finding:
         return first
     levels = zip(*(finding.where.split(".") for finding in findings), strict=False)
     shared = ".".join(level[0] for level in takewhile(lambda x: len(set(x)) == 1, levels))
-    names = ", ".join(finding.where for finding in findings[:4])
-    more = f" and {len(findings) - 4} more" if len(findings) > 4 else ""
+    names = ", ".join(finding.where for finding in findings[:2])
+    more = f" and {len(findings) - 2} more" if len(findings) > 2 else ""
     return replace(first, where=shared, message=f"{first.message} Seen in {names}{more}.")

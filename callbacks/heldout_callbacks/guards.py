@@ -17,6 +17,11 @@ from heldout_callbacks.scores import ScoreCheck
 from heldout_callbacks.selection import SelectionCheck
 from heldout_callbacks.weight_decay import WeightDecayGroups
 
+_EVERY_STEP = (
+    *("on_before_zero_grad", "on_before_backward"),
+    *("on_after_backward", "on_before_optimizer_step"),
+)
+
 
 class Guards(Check):
     """Observes a run and refuses wrong ones. It never stops early, restores or regroups.
@@ -64,22 +69,34 @@ class Guards(Check):
         return self._acting(TestLockout).test_set
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        checks = [callback for callback in trainer.callbacks if isinstance(callback, Check)]  # type: ignore[attr-defined]
-        beside = [check for check in checks if not isinstance(check, Guards)]
-        for check in beside:
+        others = [c for c in trainer.callbacks if isinstance(c, Check)]  # type: ignore[attr-defined]
+        # Of two bundles, as when a recipe adds its own, the first checks and the last speaks.
+        earlier = [c for c in others[: others.index(self)] if isinstance(c, Guards)]
+        beside = [check for check in others if not isinstance(check, Guards)]
+        self.reporter.bundle = None
+        for check in earlier[-1:] or beside:
             check.reporter.bundle = self.reporter
+        beside += [member for guards in earlier for member in guards._members]
         self._enlist(beside)
         for member in self._listeners["setup"]:
             member.setup(trainer, pl_module, stage)
 
-    def state_dict(self) -> dict[str, Any]:
-        states = {member.state_key: member.state_dict() for member in self._active}
-        return {key: state for key, state in states.items() if state}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    # Not `state_dict`: Lightning would refuse a second bundle, and miss this one on a resume.
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         for member in self._active:
-            if member.state_key in state_dict:
-                member.load_state_dict(state_dict[member.state_key])
+            member.on_save_checkpoint(trainer, pl_module, checkpoint)
+            if state := member.state_dict():
+                checkpoint.setdefault("heldout_guards", {})[member.state_key] = state
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        for member in self._active:
+            member.on_load_checkpoint(trainer, pl_module, checkpoint)
+            if state := checkpoint.get("heldout_guards", {}).get(member.state_key):
+                member.load_state_dict(state)
 
     def _enlist(self, beside: list[Check]) -> None:
         self._beside = beside
@@ -88,6 +105,9 @@ class Guards(Check):
             hook: [m for m in self._active if getattr(type(m), hook) is not getattr(Callback, hook)]
             for hook in HOOKS
         }
+        for hook in _EVERY_STEP:  # Lightning passes over a hook that is None, at no cost
+            if not self._listeners[hook]:
+                setattr(self, hook, None)
 
     def _acting(self, kind: type[Check]) -> Any:
         return next(check for check in self._beside + self._members if isinstance(check, kind))

@@ -1,9 +1,10 @@
 """What a metric's name says about it, for when there is no better evidence."""
 
 import re
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from torchmetrics import Metric
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 Direction = Literal["min", "max"]
 
@@ -64,7 +65,7 @@ def claims_validation(name: str) -> bool:
     return bool(set(words(name)) & {"val", "valid", "validation", "dev", "eval"})
 
 
-def declared_direction(metric: Metric) -> Direction | None:
+def declared_direction(metric: "Metric") -> Direction | None:
     """A torchmetrics object's own word, unless a subclass has since changed what it computes."""
     for kind in type(metric).__mro__:
         if "higher_is_better" in vars(kind):

@@ -39,7 +39,7 @@ def dropout_in_eval(use: Use, where: str, stage: str, sampling: bool) -> Finding
 def statistics_learn_in_eval(where: str, stage: str, use: Use | None = None) -> Finding:
     # Adapting to the test rows is a method. Training on from validation statistics is a leak.
     certain = use is not None and stage == "validation"
-    fix = "update them only if self.training"
+    fix = "call eval() before scoring held-out rows, and update statistics only if self.training"
     if use:
         fix = (_BACK_TO_EVAL if use.in_train_mode else use.remedy) + _at(use)
     return _finding(

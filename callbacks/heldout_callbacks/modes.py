@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from heldout_callbacks import mode_findings as say
+from heldout_callbacks.between_steps import BetweenSteps
 from heldout_callbacks.check import EARLY_PASSES, Check
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.mode_uses import ModeUses, Use, declared_uses
+from heldout_callbacks.monitors import is_selecting
 from heldout_callbacks.parameters import glimpse, moved
 from heldout_callbacks.parts import Parts, Statistics, statistics
-from heldout_callbacks.watch import batch_rows
+from heldout_callbacks.watch import MOST_CALLS, batch_rows, is_compiled
 
 _TRAINING, _RATE = attrgetter("training"), attrgetter("p")
 
@@ -27,7 +29,7 @@ class _Schedule:
     STEPS_BETWEEN, MOST_STATES = 200, 32
 
     def __init__(self) -> None:
-        self.passes = self._last_step = 0
+        self.passes = self._steps = self._last_step = 0
         self._states: set[tuple[Any, ...]] = set()
 
     def begin_pass(self, module: nn.Module, step: int) -> None:
@@ -40,6 +42,9 @@ class _Schedule:
 
     def picks(self, opening: bool) -> bool:
         """The opening steps of a pass that is due, and any step after a flag or rate changes."""
+        self._steps += 1
+        if not opening and self._steps > 64 and self._steps % 8:  # a change that matters lasts
+            return False
         state = (*map(_TRAINING, self.modules), *map(_RATE, self._dropouts))
         if state in self._states or len(self._states) >= self.MOST_STATES:
             return opening and self.due
@@ -53,6 +58,7 @@ class ModeCheck(Check):
     def __init__(self, allow: Iterable[str] = ()) -> None:
         super().__init__(allow)
         self._step: ModeUses | None = None
+        self._between: BetweenSteps | None = None
         self._forget()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -68,6 +74,8 @@ class ModeCheck(Check):
             self._frozen = list(statistics(parts, frozen_only=True))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._between:
+            self._judge_between(pl_module)
         self._epoch_steps += 1
         opening = self._epoch_steps <= (3 if self._training.passes == 1 else 1)
         if self._training.picks(opening):
@@ -82,6 +90,7 @@ class ModeCheck(Check):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
+        self._judge_between(pl_module)
         self._judge_frozen(trainer, pl_module)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -93,6 +102,9 @@ class ModeCheck(Check):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
     ) -> None:
         if self._evaluation.picks(opening=index == 0):
+            early = is_selecting(trainer) and self._evaluation.passes <= EARLY_PASSES
+            if early and index == 0 and not self._between and not is_compiled(pl_module):
+                self._between = BetweenSteps(pl_module, batch)
             # Other ranks' statistics are overwritten by the first one's as the pass begins.
             if self._running is None and trainer.is_global_zero:
                 self._running = list(statistics(Parts(pl_module)))
@@ -116,10 +128,7 @@ class ModeCheck(Check):
         # Batches 1, 2, 4, 8...: later hooks may swap in averaged weights, statistics and all.
         if self._running and not index & (index + 1):
             drifted = [layer.module for layer in self._running if layer.buffers_moved()]
-            names = [Parts(pl_module).name(module) for module in drifted]
-            self.reporter.report_merged(
-                say.statistics_learn_in_eval(name, _stage(trainer)) for name in names
-            )
+            self._report_learners(pl_module, drifted, _stage(trainer))
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -133,6 +142,9 @@ class ModeCheck(Check):
 
     def _forget(self) -> None:
         self._stop()
+        if self._between:
+            self._between.close()
+        self._between = None
         self._training, self._evaluation = _Schedule(), _Schedule()
         self._frozen: list[Statistics] = []
         self._running = None
@@ -184,7 +196,7 @@ class ModeCheck(Check):
                 yield say.statistics_learn_in_eval(where, stage, use)
             else:
                 yield say.batch_statistics_in_eval(use, where, stage)
-        if step.graph_at and not step.differentiates:
+        if step.graph_at and not step.differentiates and step.calls < MOST_CALLS:
             yield say.autograd_in_eval(parts.name(step.module), stage, step.graph_at[1])
         if step.differentiates and any(moved(*pair) for pair in self._weights):
             yield say.weights_learn_in_eval(parts.name(step.module), stage)
@@ -219,6 +231,16 @@ class ModeCheck(Check):
             elif use.rate == 0 and (first := self._first_rates.get(id(use.module))):
                 changed.append(say.rate_changed(use, where, first, epoch))
         return idle or changed  # an eval() that was not undone is one fault, not two
+
+    def _judge_between(self, module: LightningModule) -> None:
+        between, self._between = self._between, None
+        if between:
+            between.close()
+            self._report_learners(module, between.learners, "validation")
+
+    def _report_learners(self, root: LightningModule, layers: list[nn.Module], stage: str) -> None:
+        names = map(Parts(root).name, layers) if layers else ()
+        self.reporter.report_merged(say.statistics_learn_in_eval(name, stage) for name in names)
 
     def _judge_frozen(self, trainer: Trainer, module: LightningModule) -> Parts:
         """A layer whose weights follow another's by averaging, as in MoCo, is not frozen."""

@@ -110,7 +110,9 @@ def differs_between_ranks(key: str, values: list[float]) -> Finding | None:
 def short_patience(trainer: Trainer, monitor: Monitor) -> Finding | None:
     """In a run of one epoch, or one measured in steps, patience can only be meant as it counts."""
     patience, batches = getattr(monitor.owner, "patience", None), trainer.num_training_batches
-    if patience is None or (trainer.max_epochs or 0) <= 1 or not math.isfinite(batches):
+    in_steps = trainer.check_val_every_n_epoch is None
+    in_steps |= trainer.max_steps > 0 and trainer.max_epochs in (None, -1)
+    if patience is None or in_steps or trainer.max_epochs == 1 or not math.isfinite(batches):
         return None
     if monitor.job == "schedule":
         config = next(c for c in trainer.lr_scheduler_configs if c.scheduler is monitor.owner)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import optim
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from heldout_callbacks.findings import Finding, Severity
@@ -29,14 +29,16 @@ _SYNONYMS = {
 def faults(optimizers: Sequence[Optimizer], known: Known) -> Iterator[Finding]:
     for optimizer in optimizers:
         yield from _listed_twice(optimizer, known)
+        stock = type(optimizer).__module__.startswith("torch.optim")  # others may read any key
+        if stock:
+            yield from _ignored_scales(optimizer)
         for group in optimizer.param_groups:
             members = _trainable(group, known)
-            if members:
+            if members and stock:
                 yield from _ignored_keys(optimizer, group)
             if members and group.get("weight_decay"):
                 yield from _decayed_exempt(members, float(group["weight_decay"]))
                 yield from _coupled(optimizer, group)
-    yield from _held_by_two(optimizers, known)
 
 
 def held(optimizer: Optimizer) -> set[int]:
@@ -112,6 +114,22 @@ def _ignored_keys(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Findi
             )
 
 
+def _ignored_scales(optimizer: Optimizer) -> Iterator[Finding]:
+    """Keys such as lr_scale need a scheduler that reads them, which then makes the rates differ."""
+    groups = optimizer.param_groups
+    for key in sorted({key for group in groups for key in group}):
+        match = re.fullmatch(r"(lr|wd|decay|weight_decay)_(scale|mult|multiplier)", key)
+        option = "lr" if key.startswith("lr") else "weight_decay"
+        if match and len({group.get(key, 1) for group in groups}) > 1:
+            values = {float(group.get(option, 0)) for group in groups}
+            if len(values) == 1 and 0 not in values:
+                message = (
+                    f"the groups' {key} differs, but nothing applies it: {option} is the same."
+                )
+                fix = f'multiply it into each group\'s "{option}"'
+                yield _finding("ignored-group-key", "warning", key, message, fix)
+
+
 def _listed_twice(optimizer: Optimizer, known: Known) -> Iterator[Finding]:
     members = [entry for group in optimizer.param_groups for entry in _trainable(group, known)]
     for name, times in Counter(entry.name for entry in members).items():
@@ -121,18 +139,32 @@ def _listed_twice(optimizer: Optimizer, known: Known) -> Iterator[Finding]:
             yield _finding("parameter-listed-twice", "error", name, message, fix)
 
 
-def _held_by_two(optimizers: Sequence[Optimizer], known: Known) -> Iterator[Finding]:
-    """Optimizers may share a part on purpose. One that holds everything is a slip."""
-    everything = {key for key, entry in known.items() if entry.parameter.requires_grad}
-    shares = [held(optimizer) & everything for optimizer in optimizers]
-    if everything in shares:
-        parts = set().union(*(share for share in shares if share != everything))
-        for key in known:
-            if key in parts:
-                yield in_two_optimizers(known[key], "another holds the whole model")
+class Sharing:
+    """Optimizers may share a part on purpose. How they take turns shows when it is a slip."""
 
+    def __init__(self, known: Known, everything: set[int]) -> None:
+        self._known, self._everything = known, everything
+        self._last: Optimizer | None = None
+        self._applied: dict[int, tuple[Tensor, int]] = {}
+        self._turns = 0
 
-def in_two_optimizers(entry: Described, evidence: str) -> Finding:
-    message = f"one optimizer updates it, and {evidence}."
-    fix = "give each optimizer its own parameters"
-    return _finding("parameter-in-two-optimizers", "warning", entry.name, message, fix)
+    def after_step(self, optimizer: Optimizer) -> Iterator[Finding]:
+        last, applied, own = self._last, self._applied, held(optimizer)
+        gradients = {key: self._known[key].parameter.grad for key in own & self._known.keys()}
+        self._last = optimizer
+        self._applied = {k: (g, g._version) for k, g in gradients.items() if g is not None}
+        if last is None or last is optimizer:
+            return
+        self._turns += 1
+        # One change of optimizer may be a new phase of training, such as the end of a warm-up.
+        swallows = self._turns > 2 and own == self._everything and held(last) < own
+        for key, entry in self._known.items():
+            if key not in applied or key not in self._applied:
+                continue
+            (earlier, version), (gradient, now) = applied[key], self._applied[key]
+            again = gradient is earlier and now == version
+            if again or swallows:
+                other = "applies the same gradient again" if again else "holds the whole model"
+                message = f"one optimizer updates it, and another {other}."
+                fix = "give each optimizer its own parameters"
+                yield _finding("parameter-in-two-optimizers", "warning", entry.name, message, fix)

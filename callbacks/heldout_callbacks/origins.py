@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from heldout_callbacks import metric_names
 from heldout_callbacks.metric_names import Direction
-from heldout_callbacks.watch import Call, Listener, batch_rows, batch_tensors
+from heldout_callbacks.watch import MOST_CALLS, Call, Listener, batch_rows, batch_tensors
 
 _HOOKS = ("validation_step", "test_step", "on_validation_epoch_end")
 _METRIC_LIBRARIES = ("torchmetrics.", "sklearn.metrics.", "scipy.stats.")
@@ -66,7 +66,9 @@ class Origins(Listener):
 
     def _profile(self, frame: FrameType, event: str, value: Any) -> None:
         try:
-            if event == "return" and isinstance(value, Tensor | float | tuple):
+            if self.calls >= MOST_CALLS:
+                sys.setprofile(None)
+            elif event == "return" and isinstance(value, Tensor | float | tuple):
                 if frame.f_globals.get("__name__", "").startswith(_METRIC_LIBRARIES):
                     self._returned(frame, value[0] if isinstance(value, tuple) and value else value)
             elif event == "call" and frame.f_code.co_name == "log":

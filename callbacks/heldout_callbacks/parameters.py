@@ -80,6 +80,8 @@ def decay_groups(
 def glimpse(tensor: Tensor) -> Tensor:
     """A copy of a tensor's first few values: enough to tell later whether it has moved."""
     local = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # a shard, under FSDP
+    if local.is_sparse or not local.untyped_storage().nbytes():  # or gathered, and since freed
+        return torch.empty(0)
     return local.detach().flatten()[:256].cpu().nan_to_num()
 
 

@@ -20,6 +20,7 @@ class Parts:
         self.root, self.optimizers = root, optimizers
         self.names = {id(module): plain_name(name) for name, module in root.named_modules()}
         self._parents = {id(child): m for m in root.modules() for child in m.children()}
+        self._sizes: dict[int, list[tuple[bool, int]]] = {}
         self._held = {id(p) for o in optimizers for g in o.param_groups for p in g["params"]}
 
     def name(self, module: nn.Module) -> str:
@@ -41,7 +42,10 @@ class Parts:
         """Whether an idle dropout or BatchNorm sits in a part that is being trained."""
         norm = isinstance(use.module, _BatchNorm)
         part = self.around(self._parents.get(id(use.module), self.root) if norm else use.module)
-        sizes = [(self.learns(p), p.numel()) for p in part.parameters() if not _is_lazy(p)]
+        if id(part) not in self._sizes:
+            weights = (p for p in part.parameters() if not _is_lazy(p))
+            self._sizes[id(part)] = [(self.learns(p), p.numel()) for p in weights]
+        sizes = self._sizes[id(part)]
         learning = sum(size for learns, size in sizes if learns)
         mostly = 2 * learning > sum(size for _, size in sizes)
         if use.kind == "batchnorm":  # held in eval by itself, it is pinned on purpose

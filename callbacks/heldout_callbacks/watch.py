@@ -21,7 +21,7 @@ from heldout_callbacks.lightning_state import running_hook
 _LIBRARIES = ("torch", "lightning", "pytorch_lightning", "heldout_callbacks", "contextlib")
 _FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 # A step that generates text makes millions of calls, and shows all it has in the first few.
-_MOST_CALLS = 30_000
+MOST_CALLS = 30_000
 
 
 class Call(NamedTuple):
@@ -102,7 +102,7 @@ class _Watch(TorchFunctionMode):
 
     def _tell(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         hook = running_hook(self.module)
-        listeners = [x for x in self.listeners if hook in x.hooks and x.calls < _MOST_CALLS]
+        listeners = [x for x in self.listeners if hook in x.hooks and x.calls < MOST_CALLS]
         if not listeners:
             return
         flat = [x for a in (*args, *kwargs.values()) for x in _members(a)]

@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 
 from heldout_callbacks.check import Check
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.optimizer_faults import Known, faults, held, in_two_optimizers
+from heldout_callbacks.optimizer_faults import Known, Sharing, faults, held
 from heldout_callbacks.parameters import Described, describe, glimpse, moved, plain_name
 from heldout_callbacks.regroup import regroup
+
+_EARLY_STEPS, _STEPS_BETWEEN = 32, 256
 
 
 class WeightDecayGroups(Check):
@@ -30,6 +32,7 @@ class WeightDecayGroups(Check):
         self.regroup = regroup
         self.exempt = (exempt,) if isinstance(exempt, str) else tuple(exempt)
         self.groups: list[dict[str, Any]] = []
+        self._hooks: list[Any] = []
         self._forget()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -43,84 +46,78 @@ class WeightDecayGroups(Check):
             for optimizer in trainer.optimizers if self.regroup else ():
                 regroup(optimizer, schedulers, spared)
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._due = True
-
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stepped = None
-
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int
     ) -> None:
-        # An epoch's first step: by now every hook that unfreezes or adds a group has run.
-        if self._due:
-            self._due = False
-            self._inspect(trainer, pl_module)
-        for key, (entry, _, _) in self._unheld.items():
-            if entry.parameter.grad is not None:  # Lightning clears these before validation
-                self._reached.add(key)
-        if self._shared:
-            self._note_step(optimizer)
+        self._steps += 1
+        # An epoch's second step too, as the module's own hook for the first runs after this one.
+        if index < 2 or self._steps <= _EARLY_STEPS or not self._steps % _STEPS_BETWEEN:
+            with self.reporter.attempt("WeightDecayGroups"):
+                self._inspect(trainer.optimizers, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._due:  # the module steps its optimizers without Lightning
-            self._inspect(trainer, pl_module)
         with self.reporter.attempt("parameter-not-optimized"):
-            stuck = [
-                (entry, owner)
+            self.reporter.report_merged(
+                _not_optimized(entry, owner)
                 for key, (entry, owner, values) in self._unheld.items()
-                if (key in self._reached or entry.parameter.grad is not None)
-                and not moved(entry.parameter, values)  # else something else updates it
-            ]
-            self.reporter.report_merged(_not_optimized(*pair) for pair in stuck)
+                if key in self._reached or entry.parameter.grad is not None
+                if not moved(entry.parameter, values)  # else something else updates it
+            )
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._forget()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._forget()
 
     def _forget(self) -> None:
+        self._steps = 0
         self._layout: list[Any] = []
-        self._known: Known = {}
         self._unheld: dict[int, tuple[Described, nn.Module, Tensor]] = {}
+        self._sharing: Sharing | None = None
+        self._follow([])
+
+    def _inspect(self, optimizers: list[Optimizer], module: LightningModule) -> None:
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        layout = [
+            [(id(p), p.requires_grad) for p in module.parameters()],
+            [(bool(g.get("weight_decay")), list(map(id, g["params"]))) for g in groups],
+        ]
+        if layout == self._layout:
+            return
+        shards = {id(p) for group in groups for p in group["params"] if hasattr(p, "to_local")}
+        if shards - set(map(id, module.parameters())):
+            return  # FSDP has left gathered copies in place since the last evaluation
+        self._layout, known = layout, describe(module, self.exempt)
+        shares = [held(optimizer) for optimizer in optimizers]
+        anywhere = set().union(*shares)
+        if anywhere and not anywhere & known.keys():
+            self.reporter.skip("exempt-decayed", "the optimizers hold copies of the weights")
+        self._unheld = {
+            id(entry.parameter): (entry, owner, glimpse(entry.parameter))
+            for entry, owner in _with_owners(module, known)
+            if id(entry.parameter) not in anywhere
+            and entry.parameter.requires_grad
+            and not nn.parameter.is_lazy(entry.parameter)
+        }
+        self._sharing = Sharing(known, anywhere) if sum(map(len, shares)) > len(anywhere) else None
+        self._follow(optimizers if self._unheld or self._sharing else [])
+        self.groups = _rows(groups, known)
+        self.reporter.report_merged(faults(optimizers, known))
+
+    def _follow(self, optimizers: list[Optimizer]) -> None:
+        """Gradients are there only around a step, so hook the steps while there is a doubt."""
+        for hook in self._hooks:
+            hook.remove()
         self._reached: set[int] = set()
-        self._due = self._shared = False
-        self._stepped: Optimizer | None = None
+        self._hooks = [each.register_step_post_hook(self._after_step) for each in optimizers]
 
-    def _inspect(self, trainer: Trainer, module: LightningModule) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         with self.reporter.attempt("WeightDecayGroups"):
-            optimizers = trainer.optimizers
-            groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-            layout = [
-                [(id(p), p.requires_grad) for p in module.parameters()],
-                [(bool(g.get("weight_decay")), list(map(id, g["params"]))) for g in groups],
-            ]
-            if layout == self._layout:
-                return
-            self._layout, self._known = layout, describe(module, self.exempt)
-            shares = [held(optimizer) for optimizer in optimizers]
-            anywhere = set().union(*shares)
-            self._shared = sum(map(len, shares)) > len(anywhere)
-            self._reached = set()
-            self._unheld = {
-                id(entry.parameter): (entry, owner, glimpse(entry.parameter))
-                for entry, owner in _with_owners(module, self._known)
-                if id(entry.parameter) not in anywhere
-                and entry.parameter.requires_grad
-                and not nn.parameter.is_lazy(entry.parameter)
-            }
-            if anywhere and not anywhere & self._known.keys():
-                self.reporter.skip("exempt-decayed", "the optimizers hold copies of the weights")
-            self.groups = _rows(groups, self._known)
-            self.reporter.report_merged(faults(optimizers, self._known))
-
-    def _note_step(self, optimizer: Optimizer) -> None:
-        first, self._stepped = self._stepped, optimizer
-        if first is not None and first is not optimizer:
-            both = held(first) & held(optimizer)
-            self.reporter.report_merged(
-                in_two_optimizers(entry, "another then applies the same gradient again")
-                for key, entry in self._known.items()
-                if key in both and entry.parameter.grad is not None
-            )
+            unheld = self._unheld.items()
+            self._reached.update(k for k, (e, _, _) in unheld if e.parameter.grad is not None)
+            if self._sharing and self._steps <= _EARLY_STEPS:
+                self.reporter.report_merged(self._sharing.after_step(optimizer))
 
 
 def _with_owners(root: nn.Module, known: Known) -> Iterator[tuple[Described, nn.Module]]:

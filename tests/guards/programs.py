@@ -301,6 +301,19 @@ class SteppedTogether(Classifier):
             optimizer.step()
 
 
+class TakingTurns(Classifier):
+    """A backward pass and a step for each optimizer."""
+
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for optimizer in self.optimizers():
+            with optimizer.toggle_model():
+                optimizer.zero_grad()
+                self.manual_backward(self.step(batch, "train"))
+                optimizer.step()
+
+
 class Preview(pl.Callback):
     """Predicts on a fixed input after every epoch."""
 
@@ -329,12 +342,10 @@ def fit(guards, model=None, data=None, callbacks=(), ckpt_path=None, **options):
         callbacks.append(keep_best())
     trainer = pl.Trainer(
         accelerator="cpu",
-        devices=1,
         callbacks=[*callbacks, *guards],
         enable_model_summary=False,
         enable_progress_bar=False,
-        logger=False,
-        **{"max_epochs": 3, **options},
+        **{"max_epochs": 3, "devices": 1, "logger": False, **options},
     )
     model = Classifier() if model is None else model
     data = Data(*splits()) if data is None else data

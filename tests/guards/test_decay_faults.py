@@ -10,6 +10,7 @@ from tests.guards.programs import (
     Classifier,
     Layer,
     SteppedTogether,
+    TakingTurns,
     TiedLanguageModel,
     Unfreezing,
     draws,
@@ -194,3 +195,29 @@ def test_parameter_generator_used_up(guards):
 def test_two_optimizers_apply_one_gradient(guards):
     net = mlp(nn.Linear(WIDTH, WIDTH))
     fit(guards, SteppedTogether(net, lambda m: [SGD(p.parameters()) for p in (net[:2], net[1:])]))
+
+
+@draws("parameter-in-two-optimizers")
+def test_one_optimizer_also_holds_the_others_part(guards):
+    net = with_backbone()
+    fit(guards, TakingTurns(net, lambda module: [grouped_adamw(net), grouped_adamw(net[1])]))
+
+
+@draws("ignored-group-key")
+def test_layer_scales_that_no_scheduler_reads(guards):
+    def optimizer(module):
+        groups = [{**group, "lr_scale": 0.5**i} for i, group in enumerate(ndim_groups(module))]
+        return AdamW(groups, lr=LR)
+
+    fit(guards, Classifier(optimizer=optimizer))
+
+
+@draws("parameter-not-optimized")
+def test_layer_unfrozen_within_the_last_epoch(guards):
+    class Model(Classifier):
+        def on_train_batch_end(self, *_):
+            self.net[0].requires_grad_(self.global_step >= 10)
+
+    net = mlp()
+    net[0].requires_grad_(False)
+    fit(guards, Model(net))

@@ -9,9 +9,11 @@ from tests.guards.programs import (
     FEATURES,
     LR,
     SIZES,
+    WIDTH,
     Classifier,
     Layer,
     SteppedTogether,
+    TakingTurns,
     TiedLanguageModel,
     Unfreezing,
     draws,
@@ -138,3 +140,10 @@ def test_two_optimizers_split_one_gradient(guards):
 @draws()
 def test_closure_optimizer(guards):
     fit(guards, Classifier(mlp(), lambda m: torch.optim.LBFGS(m.parameters(), 0.1, max_iter=2)))
+
+
+@draws()
+def test_an_encoder_shared_by_optimizers_that_take_turns(guards):
+    net = mlp(nn.Linear(WIDTH, WIDTH))
+    parts = net[:2], net[:1], net[2:]
+    fit(guards, TakingTurns(net, lambda module: [grouped_adamw(part) for part in parts]))

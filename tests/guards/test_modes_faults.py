@@ -383,3 +383,13 @@ def test_shared_step_also_optimizes_in_validation(guards):
             optimizer.step()
 
     fit(guards, Model())
+
+
+@draws("batchnorm-learns-in-eval")
+def test_callback_scores_validation_rows_in_train_mode(guards):
+    class Scores(pl.Callback):
+        @torch.no_grad()
+        def on_train_epoch_end(self, trainer, pl_module):
+            self.logits = [pl_module(x) for x, _ in trainer.datamodule.val_dataloader()]
+
+    fit(guards, callbacks=[Scores()])

@@ -351,3 +351,16 @@ def test_gan_that_puts_the_resting_side_in_eval(guards):
     model = Gan()
     model.generator = nn.Sequential(nn.Linear(4, FEATURES), nn.BatchNorm1d(FEATURES))
     fit(guards, model)
+
+
+@draws()
+def test_statistics_recomputed_on_training_rows_after_a_look_at_validation(guards):
+    class Recomputes(pl.Callback):
+        @torch.no_grad()
+        def on_train_epoch_end(self, trainer, pl_module):
+            pl_module.eval()(next(iter(trainer.datamodule.val_dataloader()))[0])
+            torch.optim.swa_utils.update_bn(
+                trainer.datamodule.train_dataloader(), pl_module.train()
+            )
+
+    fit(guards, callbacks=[Recomputes()])

@@ -321,3 +321,17 @@ def test_root_of_a_batch_mean(guards):
 def test_hand_written_f1_per_batch(guards):
     model = Scored(lambda p, y: 2 * (p * y).sum() / (p.sum() + y.sum() + 1e-8))
     fit(guards, model, callbacks=[keep_best("val_figure", "max")])
+
+
+@draws("metric-not-reset")
+def test_training_metric_in_a_plain_dict_never_reset(guards):
+    class Model(Classifier):
+        def score(self, predicted, y, stage):
+            self.metrics[stage].update(predicted, y)
+
+        def on_train_epoch_end(self):
+            self.log("train_acc", self.metrics["train"].compute())
+
+    model = Model()
+    model.metrics = {"train": BinaryAccuracy(), "val": BinaryAccuracy()}
+    fit(guards, model)
