@@ -8,7 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.data.dates import DATE, day_order, parse_dates
-from heldout.data.numbers import NOTHING, is_error, is_placeholder, matches, parse_numbers
+from heldout.data.numbers import (
+    NOTHING,
+    decimal_evidence,
+    is_error,
+    is_placeholder,
+    matches,
+    parse_numbers,
+    plain_numbers,
+)
 from heldout.data.settings import DataSettings
 from heldout.data.storage import collect, slices, spread
 from heldout.errors import UserError
@@ -17,7 +25,7 @@ from heldout_callbacks import Finding
 # "text" is trimmed and normalized; "verbatim" (an image, a passage, a list) is left as it is.
 Kind = Literal["number", "boolean", "date", "text", "verbatim"]
 
-SAMPLE = 10_000  # cells of a column that decide its kind
+GLANCE, SAMPLE = 200, 5000  # cells of a column that are looked at first, and at most
 FEW = 10  # up to this many distinct numbers may be categories, as in 0, 1, 2, "3+"
 STAMP = pa.timestamp("us")
 
@@ -60,6 +68,9 @@ def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:
     if types.is_dictionary(stored):
         return "text"
     if not is_text(stored):
+        return "number"
+    glance = plain_numbers(spread(column, GLANCE).drop_null())
+    if glance is not None and len(np.unique(glance[np.isfinite(glance)].round(9) % 1)) > FEW:
         return "number"
     cells = _sample(column)
     distinct = pc.unique(cells)
@@ -166,17 +177,16 @@ def _decimals(
     table: pa.Table, kinds: dict[str, Kind], settings: DataSettings, earlier: dict[str, str]
 ) -> dict[str, str]:
     """A column's own cells decide its decimal mark; failing that, the rest of the file does."""
-    proven, doubtful = {}, {}
+    proven: dict[str, str] = {}
+    doubtful: dict[str, str] = {}
     for name in (name for name, kind in kinds.items() if kind == "number"):
-        cells = pc.unique(spread(table[name], SAMPLE)).drop_null().cast(pa.string())
-        cells = cells.filter(pc.match_substring_regex(cells, r"\d[.,]\d|^[.,]\d"))
-        if not len(cells):
-            continue
-        point, comma = (~np.isnan(parse_numbers(cells, mark)) for mark in ("point", "comma"))
-        if point.sum() != comma.sum():
-            proven[name] = "point" if point.sum() > comma.sum() else "comma"
-        elif point.any():
-            doubtful[name] = cells.filter(point)[0].as_py()
+        for count in (GLANCE, SAMPLE):
+            mark, example = decimal_evidence(pc.unique(spread(table[name], count)))
+            if mark:
+                proven[name] = mark
+                break
+        else:
+            doubtful |= {name: example} if example else {}
     marks = set(proven.values())
     separator = (table.schema.metadata or {}).get(b"separator")
     for name, cell in doubtful.items():

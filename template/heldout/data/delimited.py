@@ -19,6 +19,7 @@ from heldout.data.storage import MB, collect
 from heldout.errors import UserError
 
 HEAD_LINES = 60  # the header is looked for among these
+WIDE = 500
 _DIGITS = re.compile(r"^[-+.,\d]*\d[-+.,\deE]*")
 _NO_VALUE = re.compile(r"(?i)n/?a|nan|null|none|missing|\?|#.*")
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
@@ -69,6 +70,8 @@ def _separator(head: list[str], expected: str) -> str:
         i for i, line in enumerate(head) if expected in map(plain, re.split('[,;|\t"]', line))
     )
     head = head[next(naming, 0) if expected else 0 :]
+    if head[0].count(commonest := max(",;\t|", key=head[0].count)) > WIDE:
+        return commonest  # there is no doubt, and the sniffer takes seconds over so many columns
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
         sample = Path(folder, "head.csv")
         sample.write_text("".join(line for line in head if line.strip()), encoding="utf-8")
@@ -125,7 +128,7 @@ def _pieces(
         skip_rows=skip,
         column_names=schema.names,
         encoding=settings.encoding,
-        block_size=min(64, 2 + width // 32) * MB,
+        block_size=(16 if settings.modality == "text" else min(16, 2 + width // 64)) * MB,
         use_threads=False,  # errors then have a line number
     )
     parsing = pyarrow.csv.ParseOptions(

@@ -83,12 +83,17 @@ def numbered(hashes: np.ndarray) -> np.ndarray:
 
 def look_up(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Where each wanted value first occurs among the known ones, or -1."""
-    found = pc.index_in(pa.array(wanted), pa.array(known))
-    return found.fill_null(-1).to_numpy().astype(np.int64)
+    distinct, first = np.unique(known, return_index=True)
+    if not len(distinct):
+        return np.full(len(wanted), -1)
+    order = np.argsort(wanted)  # searching in order is several times faster
+    places = np.empty(len(wanted), np.intp)
+    places[order] = np.searchsorted(distinct, wanted[order]).clip(max=len(distinct) - 1)
+    return np.where(distinct[places] == wanted, first[places], -1)
 
 
 def count_distinct(hashes: np.ndarray) -> int:
-    return pc.count_distinct(pa.array(hashes)).as_py()
+    return int(np.count_nonzero(np.diff(np.sort(hashes)))) + bool(len(hashes))
 
 
 def repeats_are_natural(table: pa.Table, columns: Sequence[str]) -> bool:

@@ -66,7 +66,7 @@ def find_units(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> n
     units = keys
     if loaded.settings.group:
         units = _tie(units, column_keys(loaded, loaded.settings.group, keys))
-    if copies is None:
+    if copies is None or count_distinct(copies) == len(copies):
         return units
     tied = _tie(units, copies)
     # Chance repeats can chain many groups into one, which would leave nothing to split.

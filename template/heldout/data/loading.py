@@ -106,7 +106,7 @@ def _usual_target(table: pa.Table, settings: DataSettings) -> str | None:
         return None
     classes = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
     named = list(match(["label", "labels"], table.column_names).values())
-    return (named or (classes if len(classes) == 1 else [None]))[0]
+    return next(iter(named), classes[0] if len(classes) == 1 else None)
 
 
 def _put(table: pa.Table, name: str, column: pa.Array) -> pa.Table:

@@ -29,21 +29,44 @@ def is_placeholder(cells: pa.Array) -> pa.Array:
 
 def parse_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
     """float64, with NaN for whatever is not a finite number."""
-    values = _plain_numbers(cells) if decimal == "point" else None
+    values = plain_numbers(cells) if decimal == "point" else None
     if values is None:
-        coded = cells.dictionary_encode()
-        distinct = np.append(_written_numbers(coded.dictionary, decimal), np.nan)
-        values = distinct[coded.indices.fill_null(-1).to_numpy()]
+        plain = matches(cells, rf"-?\d+({_MARK[decimal]}\d+)?")
+        values = _floats(pc.if_else(plain, cells, NOTHING))
+        if len(others := pc.indices_nonzero(pc.and_not(cells.is_valid(), plain))):
+            coded = cells.take(others).dictionary_encode()
+            written = _written_numbers(coded.dictionary, decimal)
+            values[others.to_numpy()] = written[coded.indices.to_numpy()]
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def _plain_numbers(cells: pa.Array) -> np.ndarray | None:
+def plain_numbers(cells: pa.Array) -> np.ndarray | None:
+    """The quick way, if every cell is written as a program would write it."""
     try:
-        # A cast that fails is slow, so a few cells go first.
-        cells[:64].cast(pa.float64())
+        cells[:64].cast(pa.float64())  # a cast that fails is slow, so a few cells go first
         return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
+
+
+def _floats(cells: pa.Array) -> np.ndarray:
+    numbers = pc.replace_substring(cells, ",", ".").cast(pa.float64())
+    return numbers.to_numpy(zero_copy_only=False, writable=True)
+
+
+def decimal_evidence(cells: pa.Array) -> tuple[str | None, str | None]:
+    """The decimal mark that the cells prove. Failing that, one that could be read either way."""
+    marked = pc.replace_substring_regex(cells, r"^[^-+\d.,]+|[^\d]+$|[ '’\x{a0}\x{202f}]", "")
+    marked = marked.filter(pc.match_substring_regex(marked, r"[.,]\d"))
+    point, comma = (matches(marked, _number(mark)) for mark in ("point", "comma"))
+    if lead := point.true_count - comma.true_count:
+        return "point" if lead > 0 else "comma", None
+    return None, marked.filter(point)[0].as_py() if point.true_count else None
+
+
+def _number(decimal: str) -> str:
+    mark = _MARK[decimal]
+    return rf"[+-]?({_GROUPED[decimal]}|(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?)"
 
 
 def _written_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
@@ -57,9 +80,6 @@ def _written_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
         (r"(\d)[ '’](\d{3})\b", r"\1\2"),  # again, since neighbouring matches overlap
     ]:
         text = pc.replace_substring_regex(text, pattern, replacement)
-    mark = _MARK[decimal]
-    ungrouped = rf"(\d+{mark}?\d*|{mark}\d+)([eE][+-]?\d+)?"
-    text = pc.if_else(matches(text, f"[+-]?({_GROUPED[decimal]}|{ungrouped})"), text, NOTHING)
-    text = pc.replace_substring(text, "," if decimal == "point" else ".", "")
-    values = pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)
+    text = pc.if_else(matches(text, _number(decimal)), text, NOTHING)
+    values = _floats(pc.replace_substring(text, "," if decimal == "point" else ".", ""))
     return np.where(percent, values / 100, values)

@@ -36,10 +36,10 @@ class Entries(NamedTuple):
         return cls(contents, keys, np.zeros(len(keys), np.int8), np.zeros(len(keys), bool))
 
     def where(self, chosen: np.ndarray) -> Self:
-        return self._make(column[chosen] for column in self)
+        return type(self)(*(column[chosen] for column in self))
 
     def joined(self, other: "Entries") -> Self:
-        return self._make(map(np.append, self, other))
+        return type(self)(*map(np.append, self, other))
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,46 @@
 The files have no name, so they go when the process does, however it ends. TMPDIR says where.
 """
 
-import itertools
+import contextlib
+import errno
 import math
 import mmap
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from typing import IO
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from heldout.errors import UserError
+
 MB = 2**20
+TABLE_MB = 64  # Tables are read once or twice, in order, which is as fast from a mapped file.
+
+
+@contextlib.contextmanager
+def _scratch_file() -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise UserError(
+            f"there is no room in {tempfile.gettempdir()} for data that does not fit in memory.\n"
+            "  Set TMPDIR to a folder on a larger disk."
+        ) from None
 
 
 def allocate(shape: tuple[int, ...], dtype: npt.DTypeLike, memory_mb: float) -> np.ndarray:
-    if math.prod(shape) * np.dtype(dtype).itemsize <= memory_mb * MB:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size <= memory_mb * MB:
         return np.empty(shape, dtype)
-    with tempfile.TemporaryFile() as file:
+    with _scratch_file() as file:
+        if shutil.disk_usage(tempfile.gettempdir()).free < size:
+            raise OSError(errno.ENOSPC, "")  # now, and not as a crash when a page is written
         return np.memmap(file, dtype, "w+", shape=shape)
 
 
@@ -30,13 +53,15 @@ def collect(pieces: Iterable[pa.Table], memory_mb: float) -> pa.Table:
     for piece in pieces:
         held.append(piece)
         size += piece.nbytes
-        if size > memory_mb * MB:
+        if size > min(memory_mb, TABLE_MB) * MB:
             break
     else:
         return pa.concat_tables(held)
-    with tempfile.TemporaryFile() as file:
+    with _scratch_file() as file:
         with pa.ipc.new_stream(file, held[0].schema) as writer:
-            for piece in itertools.chain(held, pieces):
+            while held:
+                writer.write_table(held.pop(0))
+            for piece in pieces:
                 writer.write_table(piece)
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

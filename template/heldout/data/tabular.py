@@ -24,7 +24,7 @@ from heldout.data.settings import DataSettings
 from heldout.data.storage import MB, allocate, slices
 from heldout_callbacks import Finding
 
-MAX_RAMPS, ALL_RAMPS = 32, 2048  # for one number, and for all together
+MAX_RAMPS, ALL_RAMPS = 32, 512  # for one number, and for all together
 MAX_CATEGORIES, ALL_CATEGORIES = 1024, 4096
 CLIP = 6.0  # standard deviations
 _DATE_PARTS = {
@@ -62,40 +62,39 @@ class TableEncoder:
             for part in (_DATE_PARTS if pa.types.is_timestamp(table[name].type) else [""])
         ]
         ramps = int(min(MAX_RAMPS, len(train) ** 0.5 / 4, ALL_RAMPS / max(1, len(numbers))))
-        statistics = np.zeros((len(numbers), 3))
-        found: list[tuple[int, float, float, float]] = []
-        flagged = []
+        statistics, flagged, found = [], [], []
         for place, (name, part) in enumerate(numbers):
             values = _values(table[name], part)[train]
             present = np.sort(values[~np.isnan(values)])
-            if 0 < len(present) < len(values):
-                flagged.append(place)
-            if not len(present) or present[0] == present[-1]:
-                # Nothing was learnt about it, so no later value may move a prediction.
-                constant = present[0] if len(present) else 0
-                statistics[place] = constant, constant, np.inf
-                continue
-            statistics[place] = median, _, scale = np.median(present), present.mean(), present.std()
+            median, mean, scale = _statistics(present)
+            statistics.append((median, mean, scale))
+            flagged.append(0 < len(present) < len(values))
             found += [(place, *ramp) for ramp in _ramps((present - median) / scale, ramps)]
-        ramp_table = torch.tensor(found, dtype=torch.float32).reshape(-1, 4).T
+        medians, means, scales = torch.tensor(statistics, dtype=torch.float64).reshape(-1, 3).T
+        places, starts, slopes, levels = torch.tensor(found, dtype=torch.float32).reshape(-1, 4).T
         chosen = np.zeros(len(table), bool)
         chosen[train] = True
         limit = min(MAX_CATEGORIES, max(16, ALL_CATEGORIES // max(1, len(texts))))
         common = {name: _common(table[name].filter(chosen), limit + 1) for name in texts}
         return cls(
-            numbers,
-            *(torch.tensor(column) for column in statistics.T),
-            ramp_table[0].long(),
-            *(row.clone() for row in ramp_table[1:]),
-            torch.tensor(flagged, dtype=torch.int64),
-            {name: values[:limit] for name, values in common.items()},
-            [name for name, values in common.items() if len(values) > limit],
-            settings.memory_mb,
+            numbers=numbers,
+            median=medians,
+            mean=means,
+            scale=scales,
+            ramp_of=places.long(),
+            ramp_start=starts.contiguous(),
+            ramp_slope=slopes.contiguous(),
+            ramp_mean=levels.contiguous(),
+            flagged=torch.tensor(np.flatnonzero(flagged)),
+            categories={name: values[:limit] for name, values in common.items()},
+            crowded=[name for name, values in common.items() if len(values) > limit],
+            memory_mb=settings.memory_mb,
         )
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**{k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()})
+    def from_state(cls, state: dict[str, Any], device: torch.device | str = "cpu") -> Self:
+        moved: Any = {k: v.to(device) if torch.is_tensor(v) else v for k, v in state.items()}
+        return cls(**moved)
 
     def state(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -189,12 +188,9 @@ class TableInputs:
             return self
         if device.type == "cuda" and self.values.nbytes > torch.cuda.mem_get_info(device)[0] / 4:
             return self
-        encoder = self.encoder
-        if encoder and device.type == "mps":  # which has no float64
+        if self.encoder and device.type == "mps":  # which has no float64
             return self
-        if encoder:
-            tensors = {k: v.to(device) for k, v in encoder.state().items() if isinstance(v, Tensor)}
-            encoder = replace(encoder, **tensors)
+        encoder = self.encoder and TableEncoder.from_state(self.encoder.state(), device)
         return replace(self, values=self.values.to(device), encoder=encoder)
 
 
@@ -203,9 +199,17 @@ def _values(column: pa.ChunkedArray, part: str) -> np.ndarray:
     return (_DATE_PARTS[part](column).cast(pa.float64(), safe=False) if part else column).to_numpy()
 
 
+def _statistics(ordered: np.ndarray) -> tuple[float, float, float]:
+    if len(ordered) and ordered[0] < ordered[-1]:
+        return float(np.median(ordered)), float(ordered.mean()), float(ordered.std())
+    # Nothing was learnt about a constant, so no later value may move a prediction.
+    constant = float(ordered[0]) if len(ordered) else 0.0
+    return constant, constant, np.inf
+
+
 def _ramps(ordered: np.ndarray, count: int) -> list[tuple[float, float, float]]:
     """The start, slope and mean of each ramp over these sorted values."""
-    if count < 2:
+    if count < 2 or not len(ordered):
         return []
     firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf))
     # Under plain quantiles, one very common value (as 0 often is) would use up most of the knots.
