@@ -36,6 +36,7 @@ class Module(LightningModule):
         # The outputs and targets behind the latest scores, by split, row for row.
         self.scored: dict[str, tuple[Tensor, Tensor]] = {}
         self._batches: list[tuple[Tensor, Tensor]] = []
+        self._metrics: dict[str, Metric] = {}
         self._matched: Iterable[Any] | None = None
 
     # What to override
@@ -53,7 +54,7 @@ class Module(LightningModule):
         return F.binary_cross_entropy_with_logits(outputs, target)
 
     def metrics(self) -> dict[str, Metric]:
-        """New metric objects. Each is given the predictions and targets of a whole split."""
+        """Each is reset, then given the predictions and targets of a whole split."""
         return metrics.default_metrics(self.task)
 
     def prediction(self, outputs: Tensor) -> Tensor:
@@ -117,7 +118,8 @@ class Module(LightningModule):
         else:
             truth = (target if self.task.kind == "multilabel" else target.flatten()).long()
         loss = self.loss(outputs, target)
-        return {"loss": loss, **metrics.compute(self.metrics(), prediction, truth)}
+        self._metrics = self._metrics or self.metrics()
+        return {"loss": loss, **metrics.compute(self._metrics, prediction, truth)}
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         inputs, target = batch

@@ -123,8 +123,14 @@ def _typed(key: str, hint: Any, value: Any) -> Any:
         return [str(item) for item in value]
     if (hint is str or str in options) and bool not in options:
         if type(value) in (int, float):
+            if float in options:
+                return value
             return str(value)  # a column named 2020
-        if isinstance(value, str) and not re.match(r"[\[{].*[\]}]$|null$", value):
+        if (
+            isinstance(value, str)
+            and float not in options
+            and not re.match(r"[\[{].*[\]}]$|null$", value)
+        ):
             return value  # a column named `yes` or `a: b`
     if type(value) is hint or (value is None and type(None) in options):
         return value

@@ -18,13 +18,14 @@ from tests.runs.two_processes import EXACT
 from heldout.runs.folder import Run
 
 # There is no authentication, so it listens on loopback only. Lightning takes rank 0's address
-# from the first node's name, and these names are addresses.
+# from the first node's name, and these names are addresses. A requeued job waits cred_expire.
 CONFIGURATION = """
 ClusterName=local
 SlurmctldHost=localhost(127.0.0.1)
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthType=auth/none
 CredType=cred/none
+AuthInfo=cred_expire=10
 SlurmUser=root
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -91,7 +92,6 @@ def test_a_requeued_job_ends_at_the_weights_of_one_process(cluster):
     shell("scancel", "--signal=USR1", job)  # as SLURM does before the time limit
     wait_for(lambda: "JobState=PENDING" in state(), 90)
     assert run.summary["status"] == "interrupted"
-    shell("scontrol", "update", f"JobId={job}", "StartTime=now")  # else it waits two minutes
     wait_for(lambda: "JobState=COMPLETED" in state())
 
     assert "Restarts=1" in state()

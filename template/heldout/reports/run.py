@@ -46,5 +46,6 @@ def _curves(
             axes.plot(steps, values, style, color=colour, label=label, marker="." * (len(rows) < 9))
     best = f"best: epoch {summary['best_epoch']}"
     axes.axvline(summary["best_step"], color="black", linewidth=0.8, linestyle=":", label=best)
+    axes.locator_params(nbins=4)  # drawing ticks takes most of the time
     axes.set(title=name, xlabel="updates")
     axes.legend(loc="upper right" if name in ("loss", "rmse", "mae") else "lower right")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from heldout.data.prepare import Prepared
+from heldout.data.datamodule import Data
 from heldout.module import Module
 
 
@@ -15,10 +15,10 @@ def of_split(logged: Mapping[str, float], split: str) -> dict[str, float]:
     return {match[1]: value for match, value in matches if match}
 
 
-def trivial(module: Module, prepared: Prepared, split: str) -> dict[str, float]:
-    """The scores of always answering with the training rows' class shares, or their mean."""
-    seen, target = (prepared.tensors(name)[1] for name in ("train", split))
-    task = prepared.task
+def trivial(module: Module, data: Data) -> dict[str, float]:
+    """The validation scores of always answering with the training rows' class shares or mean."""
+    seen, target = (data.batches(split).targets for split in ("train", "val"))
+    task = module.task
     if task.kind == "multiclass":
         output = (seen.bincount(minlength=task.outputs).clamp(min=0.5) / len(seen)).log()
     else:

@@ -85,7 +85,7 @@ def closing(
     if not isinstance(module, Module):
         ending |= _matched(recipe, run, data, module, summary)
     elif isinstance(data, Data):
-        ending["trivial"] = scores.trivial(module, data.prepared, "val")
+        ending["trivial"] = scores.trivial(module, data)
     return ending
 
 

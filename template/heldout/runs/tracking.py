@@ -13,6 +13,7 @@ from heldout.errors import UserError
 from heldout.settings import Recipe, WandbSettings
 
 PATIENCE_SECONDS = 20  # for a server that does not answer, at the start and at the end
+PLAIN = ("status", "epochs", "best_epoch", "looks", "metric", "monitor", "val_fingerprint")
 
 
 @contextmanager
@@ -55,9 +56,7 @@ def flat_scores(summary: dict[str, Any]) -> dict[str, Any]:
     """The best epoch's scores under the keys of the curves, for the runs table."""
     groups = ("train", "val", "gap", "trivial", "test", "cost")
     flat = {f"{group}/{k}": v for group in groups for k, v in (summary.get(group) or {}).items()}
-    flat |= {
-        key: summary[key] for key in ("status", "epochs", "best_epoch", "looks") if key in summary
-    }
+    flat |= {key: summary[key] for key in PLAIN if key in summary}
     # The ids alone: a finding's message may quote the data.
     return flat | {"findings": sorted({finding["check"] for finding in summary["findings"]})}
 
@@ -107,31 +106,36 @@ def _start(settings: WandbSettings, root: Path, config: dict[str, Any], id: str 
 
 
 def _mode() -> str:
-    import wandb
-    from wandb.sdk.lib import wbauth
-
-    settings = wandb.Settings()
-    settings.update_from_system_settings()  # what `wandb offline` and `wandb login --host` wrote
-    try:
-        settings.update_from_env_vars(dict(os.environ))
-    except ValueError:
-        mode = os.environ.get("WANDB_MODE")
-        raise UserError(
-            f"a WANDB_* variable has a bad value (WANDB_MODE is {mode!r}).\n"
-            "  The modes are online, offline and disabled."
-        ) from None
-    mode = os.environ.get("WANDB_MODE") or settings.mode
-    if mode not in ("online", "run", "shared"):
-        return "offline" if mode == "dryrun" else mode
-    host = settings.base_url
-    known = (
-        settings.api_key or settings.identity_token_file or wbauth.session_credentials(host=host)
-    )
-    if known or wbauth.read_netrc_auth(host=host):
+    asked = os.environ.get("WANDB_MODE")
+    mode = asked or _user_settings().mode
+    if mode not in ("online", "run", "shared", "offline", "dryrun", "disabled"):
+        raise UserError(f"WANDB_MODE is {mode!r}.\n  Set it to online, offline or disabled.")
+    if mode in ("offline", "dryrun", "disabled"):
+        return "disabled" if mode == "disabled" else "offline"
+    if logged_in():
         return "online"
-    if os.environ.get("WANDB_MODE"):
+    if asked:
         raise UserError(f"WANDB_MODE is {mode}, but nobody is logged in.\n  Run: wandb login")
     return "offline"
+
+
+def logged_in() -> bool:
+    """Answered from this machine's files and variables, with no request and no prompt."""
+    from wandb.sdk.lib import wbauth
+
+    settings = _user_settings()
+    host = settings.base_url
+    given = settings.api_key or settings.identity_token_file
+    return bool(given or wbauth.session_credentials(host=host) or wbauth.read_netrc_auth(host=host))
+
+
+def _user_settings() -> Any:
+    import wandb
+
+    settings = wandb.Settings(silent=True)
+    settings.update_from_system_settings()  # what `wandb offline` and `wandb login --host` wrote
+    settings.update_from_env_vars({k: v for k, v in os.environ.items() if v})
+    return settings
 
 
 def _project(root: Path) -> str:
