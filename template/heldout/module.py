@@ -43,6 +43,7 @@ class Module(LightningModule):
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         """The mean over rows, without any penalty."""
+        self._require_width(outputs, len(target))
         smoothing = self.settings.label_smoothing if self.training else 0.0
         if self.task.kind == "multiclass":
             return F.cross_entropy(outputs, target, label_smoothing=smoothing)
@@ -76,8 +77,8 @@ class Module(LightningModule):
         inputs, target = batch
         if len(target) == 1:
             with _running_statistics(self):
-                return self.loss(self._checked(self(inputs), target), target)
-        return self.loss(self._checked(self(inputs), target), target)
+                return self.loss(self(inputs), target)
+        return self.loss(self(inputs), target)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Fused optimizers unscale gradients themselves, too late for clipping and for L2.
@@ -106,10 +107,12 @@ class Module(LightningModule):
         """The outputs without autocast, so that a score is that of the saved weights anywhere."""
         with torch.autocast(self.device.type, enabled=False):
             outputs = self(inputs)
+        outputs = outputs[:, None] if outputs.ndim == 1 else outputs
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
     def scores(self, outputs: Tensor, target: Tensor) -> dict[str, Tensor]:
         """The loss and the metrics over all these rows at once, so batch sizes cannot matter."""
+        loss = self.loss(outputs, target)
         # In float32, confident rows all round to a probability of 1, and tie.
         wide = outputs if outputs.is_mps else outputs.double()
         prediction = self.prediction(wide)
@@ -117,13 +120,12 @@ class Module(LightningModule):
             truth = target.to(wide.dtype).flatten() * self.task.scale + self.task.mean
         else:
             truth = (target if self.task.kind == "multilabel" else target.flatten()).long()
-        loss = self.loss(outputs, target)
         self._metrics = self._metrics or self.metrics()
         return {"loss": loss, **metrics.compute(self._metrics, prediction, truth)}
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         inputs, target = batch
-        self._batches.append((self._checked(self.evaluate(inputs), target), target))
+        self._batches.append((self.evaluate(inputs), target))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -170,7 +172,7 @@ class Module(LightningModule):
     def _score(self, split: str, loader: Any) -> dict[str, Tensor]:
         outputs, target = (torch.cat(part) for part in zip(*self._batches, strict=True))
         self._batches = []
-        sampler = getattr(loader, "sampler", None)
+        sampler = getattr(loader, "shard", None) or getattr(loader, "sampler", None)
         if getattr(sampler, "num_replicas", 1) > 1:
             # Row k of rank r is row k * world + r. Those beyond the last only even out the ranks.
             rows = len(sampler.dataset)  # type: ignore[union-attr]
@@ -179,14 +181,13 @@ class Module(LightningModule):
         self.scored[split] = (outputs, target)
         return {f"{split}/{name}": value for name, value in self.scores(outputs, target).items()}
 
-    def _checked(self, outputs: Tensor, target: Tensor) -> Tensor:
-        rows, width = len(target), self.task.outputs
+    def _require_width(self, outputs: Tensor, rows: int) -> None:
+        width = self.task.outputs
         if outputs.shape != (rows, width) and not (width == 1 and outputs.numel() == rows):
             raise UserError(
                 f"the network returned shape {tuple(outputs.shape)}, but this {self.task.kind} "
                 f"task needs {(rows, width)}.\n  Size its last layer by an argument `outputs`."
             )
-        return outputs.reshape(rows, width) if width == 1 else outputs
 
 
 @contextmanager

@@ -86,10 +86,13 @@ def test_a_diverged_run_fails_and_says_where():
 
 def test_own_callbacks_and_loggers_do_not_displace_the_guards(project):
     own = {
-        "trainer.callbacks": [{"class_path": "lightning.pytorch.callbacks.Timer"}],
-        "trainer.logger": {"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}},
+        "trainer.callbacks": [{"class_path": name} for name in ("Timer", "LearningRateMonitor")],
+        "trainer.logger": [
+            {"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}},
+            {"class_path": "WandbLogger", "init_args": {"project": "mine"}},
+        ],
     }
-    assert fit("healthy", own).summary["wandb"]["id"]
+    assert fit("healthy", own).summary["wandb"]["project"] == "mine"
     assert "val/loss" in next(project.glob("logs/**/metrics.csv")).read_text()
     with pytest.raises(GuardError, match="dropout"):
         fit("faulty", own | {"model": f"{OWN}.Leaky"})
@@ -108,6 +111,22 @@ def test_l1_leaves_exact_zeros_in_the_checkpoint():
 def test_clipping_works_under_mixed_precision():
     keys = {"trainer.precision": "bf16-mixed", "trainer.gradient_clip_val": 1.0}
     assert fit("run", keys).summary["val"]["auroc"] > 0.85
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "steps"),
+    [
+        ("max_steps", 5, 5),
+        ("overfit_batches", 2, 8),
+        ("limit_train_batches", 3, 12),
+        ("fast_dev_run", True, 1),
+    ],
+)
+def test_a_deliberately_short_run_is_scored(key, value, steps):
+    summary = fit("run", {f"trainer.{key}": value}).summary
+    assert summary["status"] == "finished"
+    assert summary["cost"]["steps"] == steps
+    assert summary["val"]["loss"] > 0
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text():

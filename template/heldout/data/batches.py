@@ -29,10 +29,8 @@ class Shard:
 class Batches:
     """Rows in order, for scoring."""
 
-    batch_sampler = None  # Lightning expects one wherever it finds a sampler
-
     def __init__(self, inputs: Inputs, targets: Tensor, size: int, shard: Shard) -> None:
-        self.inputs, self.targets, self.size, self.sampler = inputs, targets, size, shard
+        self.inputs, self.targets, self.size, self.shard = inputs, targets, size, shard
         self.positions = shard.positions()
 
     def __len__(self) -> int:

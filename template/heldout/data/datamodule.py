@@ -31,7 +31,7 @@ class Data(LightningDataModule):
             size=prepared.settings.batch_size,
             epoch_rows=prepared.full_train_rows,
             seed=self.seed,
-            epoch=lambda: trainer.current_epoch if trainer else 0,
+            epoch=lambda: trainer.current_epoch if trainer and not trainer.overfit_batches else 0,
             augment=prepared.encoder.augment if prepared.settings.augment else None,
             rank=trainer.global_rank if trainer else 0,
             world=trainer.world_size if trainer else 1,

@@ -19,7 +19,7 @@ def read(path: Path) -> dict[str, Any]:
             f"  Continue it with: heldout resume {path.parent}"
         )
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         check_format(checkpoint["heldout"], path)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
         raise UserError(

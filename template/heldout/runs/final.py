@@ -62,7 +62,7 @@ def final(
             )
             config = tracking.config_of(recipe)
             with tracking.tracked(settings, run.root, config, summary["wandb"]["id"]) as tracker:
-                tracker.summary.update(tracking.flat_scores(summary))
+                tracking.summarize(tracker, summary)
     if guards.looks > 1:
         _recount(run.path.resolve().parent, book)
     if not quiet:

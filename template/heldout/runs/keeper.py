@@ -44,6 +44,7 @@ class Keeper(Callback):
         self.signals = Signals()
         self.history: list[dict[str, float]] = []
         self.epochs = self.batches = 0  # completed: in all, and in this epoch
+        self.steps = 0  # as of last.ckpt
         self.resumed = False
         self._resumable, self._max_steps = True, -1
         self._earlier = {"seconds": 0.0, "cpu_seconds": 0.0}
@@ -54,7 +55,15 @@ class Keeper(Callback):
         return {
             "seconds": self._earlier["seconds"] + time.perf_counter() - wall,
             "cpu_seconds": self._earlier["cpu_seconds"] + time.process_time() - cpu,
+            "steps": self.steps,
         }
+
+    def recall(self, checkpoint: dict[str, Any]) -> None:
+        """Before the fit, so that the summary is never set back."""
+        state = checkpoint["keeper"]
+        self.history, self.epochs = state["history"], state["epochs"]
+        self.batches, self._earlier = state["batches"], state["cost"]
+        self.steps = checkpoint["global_step"]
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self.on_setup()
@@ -84,7 +93,9 @@ class Keeper(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int
     ) -> None:
         self.batches = done = index + 1
-        if not (self.signals.received or self._shared):
+        if self._max_steps != -1 and trainer.global_step >= self._max_steps:
+            trainer.should_stop = True  # which has Lightning validate these last weights too
+        if trainer.should_stop or not (self.signals.received or self._shared):
             return
         # Lightning skips a validation that was due when it resumes, so that comes first.
         due = trainer.is_last_batch or done % (trainer.val_check_batch or 1e99) == 0
@@ -131,10 +142,7 @@ class Keeper(Callback):
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         state = checkpoint["keeper"]
-        self.history, self.epochs, self.batches = (
-            state[k] for k in ("history", "epochs", "batches")
-        )
-        self._earlier, trainer.should_stop = state["cost"], state["over"]
+        trainer.should_stop = state["over"]
         if isinstance(data := getattr(trainer, "datamodule", None), Data):
             data.resume_at = (self.epochs, self.batches)
         if trainer.global_rank < len(state["random"]):
@@ -148,6 +156,7 @@ class Keeper(Callback):
 
     def _save_last(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self.run.last, weights_only=False)
+        self.steps = trainer.global_step
         if trainer.is_global_zero:
             self.on_saved()
             if self._resumable:
@@ -165,5 +174,4 @@ class Keeper(Callback):
         return int(trainer.strategy.reduce(number, reduce_op="max"))
 
     def _is_over(self, trainer: Trainer) -> bool:
-        out_of_steps = 0 <= self._max_steps <= trainer.global_step
-        return trainer.should_stop or out_of_steps or self.epochs == trainer.max_epochs
+        return trainer.should_stop or self.epochs == trainer.max_epochs

@@ -37,14 +37,16 @@ def predict(
         )
     inputs, table = encode(fitted, os.fspath(source))
     module.to("cuda" if torch.cuda.is_available() else "cpu")
-    outputs = [torch.empty(0, module.task.outputs)]
+    if not len(inputs):
+        raise UserError(f"{source} has no rows.\n  Name a file with rows to label.")
+    outputs = []
     with torch.inference_mode():
         for positions in torch.arange(len(inputs)).split(restore(fitted)[1].scoring_batch):
-            if len(positions):
-                batch = inputs.take(positions).to(module.device)
-                batch = batch.to(module.dtype) if batch.is_floating_point() else batch
-                outputs.append(module.evaluate(batch).reshape(len(batch), -1).cpu())
-        prediction = module.prediction(torch.cat(outputs).to(module.device).double()).cpu().numpy()
+            batch = inputs.take(positions).to(module.device)
+            outputs.append(
+                module.evaluate(batch.to(module.dtype) if batch.is_floating_point() else batch)
+            )
+        prediction = module.prediction(torch.cat(outputs).double()).cpu().numpy()
     columns = {name: table[name] for name in table.column_names} | _columns(module.task, prediction)
     result = pa.table(columns)
     if out is not None:

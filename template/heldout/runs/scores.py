@@ -3,8 +3,6 @@
 import re
 from collections.abc import Mapping
 
-import torch
-
 from heldout.data.datamodule import Data
 from heldout.module import Module
 
@@ -24,9 +22,12 @@ def trivial(module: Module, data: Data) -> dict[str, float]:
     else:
         output = seen.float().reshape(len(seen), -1).mean(0)
         output = output if task.kind == "regression" else output.logit(eps=0.5 / len(seen))
-    outputs = output.to(module.device, module.dtype).expand(len(target), -1)
+    outputs = output.to(module.device).expand(len(target), -1)
     was_training, module.training = module.training, False  # no label smoothing
-    with torch.no_grad():
+    try:
         scores = module.scores(outputs, target.to(module.device))
-    module.training = was_training
+    except (RuntimeError, IndexError, ValueError):
+        return {}  # a subclass gives the outputs another shape and meaning
+    finally:
+        module.training = was_training
     return {name: float(value) for name, value in scores.items()}

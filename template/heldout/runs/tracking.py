@@ -3,10 +3,12 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from lightning.pytorch.loggers import WandbLogger
 
 from heldout import recipe as recipes
 from heldout.errors import UserError
@@ -28,14 +30,35 @@ def tracked(
         yield run
         failed = False
     finally:
-        try:
+        with _harmless():
             run.finish(exit_code=int(failed))
-        except Exception as error:
-            warnings.warn(f"W&B did not finish cleanly: {error}", stacklevel=2)
+
+
+class Logger(WandbLogger):
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with _harmless():
+            super().log_metrics(metrics, step)
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(
+            f"W&B failed ({type(error).__name__}); the run folder has it all.", stacklevel=1
+        )
 
 
 def named(recipe: Recipe, folder: Path) -> WandbSettings:
-    given = recipe.wandb
+    given, loggers = recipe.wandb, recipe.trainer.get("logger")
+    for logger in loggers if isinstance(loggers, list) else [loggers]:
+        # A WandbLogger in the recipe is this run's, so its project and name hold.
+        if isinstance(logger, dict) and logger["class_path"].endswith("WandbLogger"):
+            arguments = logger.get("init_args", {})
+            given = dataclasses.replace(
+                given, **{k: arguments[k] for k in vars(given) if k in arguments}
+            )
     name, group = given.name or folder.resolve().name, given.group or recipe.name
     return dataclasses.replace(given, name=name, group=group)
 
@@ -50,6 +73,11 @@ def reference(run: Any) -> dict[str, Any]:
     if run.disabled:
         return {}
     return {"id": run.id, "project": run.project, "url": None if run.offline else run.url}
+
+
+def summarize(run: Any, summary: dict[str, Any]) -> None:
+    with _harmless():
+        run.summary.update(flat_scores(summary))
 
 
 def flat_scores(summary: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +95,7 @@ def _start(settings: WandbSettings, root: Path, config: dict[str, Any], id: str 
     import wandb
 
     def start(mode: Any) -> Any:
-        online = mode in ("online", "shared")
+        online = mode == "online"
         return wandb.init(
             project=settings.project or os.environ.get("WANDB_PROJECT") or _project(root),
             entity=settings.entity,
@@ -93,29 +121,29 @@ def _start(settings: WandbSettings, root: Path, config: dict[str, Any], id: str 
             ),
         )
 
-    mode = _mode()
+    chosen = mode()
     try:
-        return start(mode)
+        return start(chosen)
     except wandb.errors.UsageError as error:
         raise UserError(f"W&B refused its settings: {error}") from None
     except Exception as error:
-        instead = "offline" if mode == "online" else "disabled"
+        instead = "offline" if chosen == "online" else "disabled"
         reason = str(error).splitlines()[0] if str(error) else type(error).__name__
         warnings.warn(f"W&B is {instead} for this run: {reason}", stacklevel=2)
         return start(instead)
 
 
-def _mode() -> str:
+def mode() -> str:
     asked = os.environ.get("WANDB_MODE")
-    mode = asked or _user_settings().mode
-    if mode not in ("online", "run", "shared", "offline", "dryrun", "disabled"):
-        raise UserError(f"WANDB_MODE is {mode!r}.\n  Set it to online, offline or disabled.")
-    if mode in ("offline", "dryrun", "disabled"):
-        return "disabled" if mode == "disabled" else "offline"
+    chosen = asked or _user_settings().mode
+    if chosen in ("offline", "dryrun", "disabled"):
+        return "disabled" if chosen == "disabled" else "offline"
+    if chosen not in ("online", "run", "shared"):
+        raise UserError(f"WANDB_MODE is {chosen!r}.\n  Set it to online, offline or disabled.")
     if logged_in():
         return "online"
     if asked:
-        raise UserError(f"WANDB_MODE is {mode}, but nobody is logged in.\n  Run: wandb login")
+        raise UserError(f"WANDB_MODE is {asked}, but nobody is logged in.\n  Run: wandb login")
     return "offline"
 
 

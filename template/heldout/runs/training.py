@@ -10,9 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, Trainer
-from lightning.pytorch.loggers import WandbLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, LightningDataModule
 
 from heldout import recipe as recipes
 from heldout.data.datamodule import Data
@@ -25,19 +23,12 @@ from heldout.runs.folder import Run, require_empty, write_text, writing
 from heldout.runs.keeper import Keeper, resume_point
 from heldout.runs.signals import Interrupted
 from heldout.runs.strategies import FSDP
+from heldout.runs.trainers import new_trainer
 from heldout.settings import Recipe
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
 GRACE_SECONDS = 3
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
-DEFAULTS = {
-    "max_epochs": 30,
-    "num_sanity_val_steps": 0,
-    "enable_checkpointing": False,
-    "enable_model_summary": False,
-    "enable_progress_bar": False,
-    "enable_autolog_hparams": False,
-}
 
 
 class Training:
@@ -66,12 +57,14 @@ class Training:
             "fitted": data.prepared.fitted if isinstance(data, Data) else None,
         }
         self.guards = Guards(allow=recipe.allow)
-        stopping = dataclasses.asdict(recipe.stopping)
+        stopping = vars(recipe.stopping)
         stopper = ValidationEarlyStopping(**stopping, restore_best=False, allow=recipe.allow)
         self.keeper = Keeper(stopper, recipe.seed, about, self._open, self._record)
-        self.trainer = self._trainer(callbacks)
-        # Lightning converts only after it has loaded a checkpoint, which rounds float64 weights.
-        self.trainer.precision_plugin.convert_module(module)
+        # The keeper comes last, so that it saves the others' latest state.
+        ours = [Objective(), self.guards, stopper, *callbacks, self.keeper]
+        self.trainer = new_trainer(
+            recipe, module, ours, checkpoints.CheckpointIO(self.keeper.entry)
+        )
         self._sharded = about["sharded"] = isinstance(self.trainer.strategy, FSDP)
         self._held = ExitStack()  # rank 0's lock, W&B run and progress bar
         self._out: Path | None = None
@@ -82,59 +75,35 @@ class Training:
         return self._fit(None)
 
     def resume(self, run: Run) -> Run:
-        self.keeper.run, self._resuming = run, True
-        if self.trainer.is_global_zero:
-            self._held.enter_context(run.locked())
-        self.summary["wandb"] = run.summary["wandb"]
+        with self._held:
+            if self.trainer.is_global_zero:
+                self._held.enter_context(run.locked())
+            return self._fit(self._recall(run))
+
+    def _recall(self, run: Run) -> Path | None:
+        keeper, point = self.keeper, resume_point(run)
+        keeper.run, self._resuming = run, True
+        self.summary |= {key: run.summary[key] for key in ("wandb", "decay_groups")}
         if run.best.exists():
-            self.keeper.best = checkpoints.read(run.best)["heldout"]["scores"]
-        point = resume_point(run)
-        if point and self._sharded and not checkpoints.read(point)["heldout"]["sharded"]:
-            # Lightning would hand each parameter another's optimizer state.
-            raise UserError(
-                f"{point} was not saved under fsdp, so fsdp cannot continue it.\n"
-                "  Add --trainer.strategy=ddp or --trainer.devices=1."
-            )
+            keeper.best = checkpoints.read(run.best)["heldout"]["scores"]
+        if point:
+            saved = checkpoints.read(point)
+            keeper.recall(saved)
+            if self._sharded and not saved["heldout"]["sharded"]:
+                # Lightning would hand each parameter another's optimizer state.
+                raise UserError(
+                    f"{point} was not saved under fsdp, so fsdp cannot continue it.\n"
+                    "  Add --trainer.strategy=ddp or --trainer.devices=1."
+                )
         if run.last.exists() and point != run.last and self._speaks:
             terminal.say("The training loader is not stateful, so this epoch starts again.")
-        return self._fit(point)
+        return point
 
     @property
     def _speaks(self) -> bool:
         return self.trainer.is_global_zero and not self.quiet
 
-    def _trainer(self, callbacks: Sequence[Callback]) -> Trainer:
-        given = hardware.trainer_arguments(self.recipe, self.module)
-        theirs = {key: _listed(given.pop(key, None)) for key in ("callbacks", "logger", "plugins")}
-        if any(isinstance(callback, Guards) for callback in theirs["callbacks"]):
-            raise UserError(
-                "Guards is always on.\n  Take it out of trainer.callbacks; use `allow`."
-            )
-        names = [base.__name__ for each in theirs["callbacks"] for base in type(each).__mro__]
-        defaults = DEFAULTS | {
-            "enable_checkpointing": "Checkpoint" in names,
-            "enable_progress_bar": "ProgressBar" in names,
-            "enable_model_summary": "ModelSummary" in names,
-        }
-        if given.get("max_steps", -1) != -1:
-            defaults["max_epochs"] = -1
-        # The keeper comes last, so that it saves the others' latest state.
-        ours = [Objective(), self.guards, self.keeper.stopper, *callbacks, self.keeper]
-        try:
-            return Trainer(
-                **(defaults | given),
-                callbacks=[*theirs["callbacks"], *ours],
-                logger=theirs["logger"] or False,
-                plugins=[*theirs["plugins"], checkpoints.CheckpointIO(self.keeper.entry)],
-            )
-        except (MisconfigurationException, ValueError) as error:
-            raise UserError(f"trainer: {str(error).splitlines()[0][:300]}") from None
-
     def _fit(self, checkpoint: Path | None) -> Run:
-        if mode := self.recipe.compile:
-            for part in self.module.children():
-                if any(True for _ in part.parameters()):
-                    part.compile(mode=None if mode is True else mode)
         randomness.seed(self.recipe.seed)  # a data module may draw its split in setup()
         try:
             with self.keeper.signals, self._held:
@@ -164,9 +133,10 @@ class Training:
         """Once the processes have met: rank 0 makes the folder, and tells the others where."""
         trainer, path = self.trainer, None
         if trainer.is_global_zero:
+            tracking.mode()  # a mistake in it should leave no folder behind
             run = self.keeper.run if self._resuming else self._create()
-            self._opened = True
             self._track(run)
+            self._opened = True
             self._record()
             if self._speaks:
                 terminal.show_start(self.summary, hardware.describe(trainer))
@@ -193,8 +163,7 @@ class Training:
         tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"].get("id"))
         self._tracker = tracker = self._held.enter_context(tracked)
         self.summary["wandb"] = tracking.reference(tracker)
-        others = [logger for logger in self.trainer.loggers if not isinstance(logger, WandbLogger)]
-        self.trainer.loggers = [*others, WandbLogger(experiment=tracker)]
+        self.trainer.loggers[-1] = tracking.Logger(experiment=tracker)
 
     def _record(self) -> None:
         keeper, guards = self.keeper, self.guards
@@ -206,9 +175,8 @@ class Training:
             "not_checked": guards.not_checked,
             "decay_groups": guards.decay_groups or self.summary["decay_groups"],
         }
-        self.summary["cost"] |= {**keeper.cost(), "steps": self.trainer.global_step}
-        if keeper.history or not self._resuming:
-            keeper.run.write_history(keeper.history)
+        self.summary["cost"] |= keeper.cost()
+        keeper.run.write_history(keeper.history)
         keeper.run.write_summary(self.summary)
 
     def _conclude(self) -> None:
@@ -234,7 +202,7 @@ class Training:
         with suppress(*([UserError] if error else [])):
             self._record()
             summaries.write_report(self.keeper.run)
-        self._tracker.summary.update(tracking.flat_scores(self.summary))
+        tracking.summarize(self._tracker, self.summary)
 
     def _wait_for_all(self) -> None:
         # A launcher kills every process as soon as one exits, and rank 0 may still be writing.
@@ -246,7 +214,3 @@ class Training:
             time.sleep(GRACE_SECONDS)
         elif launcher := self.trainer.strategy.launcher:
             launcher.kill(signal.SIGKILL)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value in (None, True, False) else [value]

@@ -1,0 +1,65 @@
+"""The Trainer of a run: the recipe's own callbacks, loggers and plugins, added to ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from heldout.errors import UserError
+from heldout.runs import hardware
+from heldout.runs.checkpoints import CheckpointIO
+from heldout.settings import Recipe
+from heldout_callbacks import Guards, ValidationEarlyStopping
+
+EPOCHS = 30
+
+
+def new_trainer(
+    recipe: Recipe, module: LightningModule, ours: Sequence[Callback], io: CheckpointIO
+) -> Trainer:
+    given = hardware.trainer_arguments(recipe, module)
+    callbacks, loggers, plugins = (
+        _listed(given.pop(key, None)) for key in ("callbacks", "logger", "plugins")
+    )
+
+    def listed(kind: type) -> bool:
+        return any(isinstance(callback, kind) for callback in callbacks)
+
+    defaults: dict[str, Any] = {
+        "max_epochs": EPOCHS if given.get("max_steps", -1) == -1 else -1,
+        "num_sanity_val_steps": 0,
+        "enable_autolog_hparams": False,
+        "enable_checkpointing": listed(Checkpoint),
+        "enable_progress_bar": listed(ProgressBar),
+        "enable_model_summary": listed(ModelSummary),
+    }
+    if listed(ValidationEarlyStopping):
+        raise UserError(
+            "early stopping is always on.\n  Take it out of trainer.callbacks, and set stopping.*"
+        )
+    # A run has one Guards and one W&B run. The stand-in holds W&B's place until that has begun.
+    callbacks = [callback for callback in callbacks if not isinstance(callback, Guards)]
+    loggers = [logger for logger in loggers if not isinstance(logger, WandbLogger)]
+    try:
+        trainer = Trainer(
+            **(defaults | given),
+            callbacks=[*callbacks, *ours],
+            logger=[*loggers, DummyLogger()],
+            plugins=[*plugins, io],
+        )
+    except (MisconfigurationException, ValueError) as error:
+        raise UserError(f"trainer: {str(error).splitlines()[0][:300]}") from None
+    # Lightning converts only after it has loaded a checkpoint, which rounds float64 weights.
+    trainer.precision_plugin.convert_module(module)
+    for part in module.children() if recipe.compile else ():
+        if any(True for _ in part.parameters()):
+            part.compile(mode=None if recipe.compile is True else recipe.compile)
+    return trainer
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value in (None, True, False) else [value]
