@@ -103,6 +103,14 @@ def test_every_new_row_is_kept_however_empty_or_unfamiliar():
     assert torch.equal(x[0], x[3])
 
 
+def test_what_training_never_saw_is_encoded_as_the_nearest_that_it_did():
+    frame = pd.DataFrame({"x": np.arange(100) / 3, "c": [*"aaab"] * 25, "y": [0, 1] * 50})
+    result = prepared(frame.assign(side=["train"] * 80 + ["val", "test"] * 10), split="side")
+    x, _ = encoded(result, pd.DataFrame({"x": [79 / 3, 1e6], "c": ["b", "z"]}))
+    assert torch.equal(x[0, :-3], x[1, :-3])
+    assert x[:, -3:].tolist() == [[0, 1, 0], [0.75, 0.25, 1]]
+
+
 @pytest.mark.parametrize("cell", ["a;b", "a|b|c", "a, b", "a\tb"])
 def test_a_single_column_is_not_cut_up(cell):
     result = prepared(pd.DataFrame({"x": [cell, cell + "!"] * 50, "y": ["p", "q"] * 50}))

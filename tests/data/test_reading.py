@@ -101,6 +101,14 @@ def test_one_bad_cell_leaves_a_column_numeric(cell, reported, values):
     assert checks(result) == ["unreadable-cells"] * reported
 
 
+def test_times_of_day_are_numbers_and_amounts_with_units_are_reported():
+    result = prepared(
+        FRAME.assign(at=["8:30", "23:59:59"] * 45, dose=FRAME.dose.map("{} mg".format))
+    )
+    assert result.rows.table["at"][:2].to_pylist() == [30_600, 86_399]
+    assert [(f.check, f.where) for f in result.findings] == [("numbers-as-text", "dose")]
+
+
 def test_a_json_key_may_mix_numbers_and_text():
     frame = FRAME[["dose", "y"]].assign(weight=[*FRAME.weight[:-1], "n/a"])
     result = prepared(frame.to_json(orient="records", lines=True), "a.jsonl")
@@ -142,7 +150,7 @@ def test_another_encoding_is_refused_until_it_is_named():
 
 
 BROKEN = {
-    "is empty": "\n",
+    "is empty": ",,\n\n",
     "has no rows": HEADER + "\n",
     "Expected 7 columns, got 8": CLEAN + "a,b,c,d,e,f,g,h\n",
     "two columns named 'dose'": CLEAN.replace("weight", "dose"),

@@ -147,6 +147,14 @@ def test_an_id_can_be_named_later_and_then_survives_edits():
     assert np.array_equal(after.row_ids("test"), before.row_ids("test"))
 
 
+def test_long_ids_are_told_apart_and_can_be_named_later():
+    frame = visits().assign(number=np.arange(300) + 2**62)
+    before = prepared(frame)
+    after = prepared(frame, id="number")
+    assert (sides(after), after.findings) == (sides(before), [])
+    assert len(set(after.units("train"))) == len(after.index("train"))
+
+
 def test_a_new_group_or_a_moved_time_cut_starts_a_new_test_set_and_says_so():
     first = prepared(visits())
     assert "data.group changed" in prepared(None, group="patient").findings[0].message

@@ -91,6 +91,17 @@ def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:
     return "date" if _mostly(dated, distinct, cells) else "text"
 
 
+def numbers_as_text(name: str, column: pa.ChunkedArray) -> list[Finding]:
+    """Measurements that would become categories, such as `12.5 kg`."""
+    distinct = pc.unique(spread(column, GLANCE)).drop_null()
+    measured = distinct.filter(matches(distinct, r"[<>~]?-?\d+([.,]\d+ ?\D{0,8}| \D{1,8})"))
+    if len(measured) <= max(2 * FEW, len(distinct) / 2):
+        return []
+    message = f"cells such as {measured[0].as_py()!r} are taken as categories, not as numbers."
+    fix = "if they are amounts, write them as bare numbers in one unit"
+    return [Finding("numbers-as-text", "data", "warning", name, message, fix)]
+
+
 def _sample(column: pa.ChunkedArray) -> pa.Array:
     present = max(1, len(column) - column.null_count)
     return clean(spread(column, SAMPLE * max(1, len(column)) // present)).drop_null()

@@ -45,6 +45,10 @@ def read_delimited(path: Path, settings: DataSettings, keep_empty_rows: bool) ->
             f"{path} is not a well-formed table: {str(error)[:300]}\n"
             "  Give each row as many fields as the header, and quote those that hold a separator."
         ) from None
+    except OSError as error:
+        raise UserError(
+            f"{path} cannot be read: {error}\n  Check it, or export it again."
+        ) from None
     table = _without_total(table)
     # A separator at the end of each line leaves a column with no name and no values.
     kept = [i for i, name in enumerate(names) if name or table[i].null_count < len(table)]
@@ -55,7 +59,7 @@ def read_delimited(path: Path, settings: DataSettings, keep_empty_rows: bool) ->
 def _head(path: Path, encoding: str) -> list[str]:
     with io.TextIOWrapper(pa.input_stream(path), encoding) as file:
         lines = [line.lstrip("\ufeff") for line in itertools.islice(file, HEAD_LINES)]
-    if not any(line.strip() for line in lines):
+    if not any(line.strip(' ,;|"\t\n') for line in lines if not line.startswith("sep=")):
         raise UserError(f"{path} is empty.\n  Export it again.")
     return lines
 

@@ -87,7 +87,9 @@ def _given_sides(loaded: Loaded) -> tuple[np.ndarray, dict[str, float], list[Fin
         sides = np.select([given == side for side in SIDES], range(3), LEFT_OUT).astype(np.int8)
     sides[~loaded.usable] = LEFT_OUT
     if not (sides == 0).any():
-        raise UserError("no row is both marked `train` and has a target.\n  Check the splits.")
+        raise UserError(
+            "no row is left to train on.\n  Check data.split, data.time and the target."
+        )
     wanted = {"val": settings.val_share, "test": settings.test_share}
     carved = {s: share for s, share in wanted.items() if share and SIDES.index(s) not in sides}
     findings = []
@@ -106,6 +108,7 @@ def _new_header(loaded: Loaded, root: Path, shares: dict[str, float], natural: b
     scheme: dict[str, Any] = {
         "target": sorted(map(plain, target_columns(settings))),
         **{key: plain(getattr(settings, key) or "") for key in ("group", "time", "split")},
+        "modality": settings.modality == "images",  # a table and its text share a test set
         "gap": time_gap(loaded),
         **{f"{side}_share": shares.get(side, 0.0) for side in SIDES[1:]},
     }

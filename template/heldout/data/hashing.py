@@ -12,7 +12,8 @@ from heldout.data.names import keys
 from heldout.data.numbers import NOTHING, matches
 from heldout.data.storage import slices
 
-_PLAIN_NUMBER = r"-?(0|[1-9]\d{0,14})(\.\d+)?"
+_NUMBER = r"-?(0|[1-9]\d*)(\.\d+)?"
+_SHORT_INTEGER = r"-?(0|[1-9]\d{0,14})(\.0+)?"
 
 
 def mix(values: np.ndarray, salt: int = 0) -> np.ndarray:
@@ -36,8 +37,11 @@ def _hash_numbers(values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), np.uint64(0), rounded.view(np.uint64) + np.uint64(1))
 
 
-def hash_cells(column: pa.ChunkedArray) -> np.ndarray:
-    """Equal for equal cells, whether 7 is held as a number or as text. A missing cell is 0."""
+def hash_cells(column: pa.ChunkedArray, exact: bool = False) -> np.ndarray:
+    """Equal for equal cells, whether 7 is held as a number or as text. A missing cell is 0.
+
+    With `exact`, text is never rounded as a number would be, which matters for long ids.
+    """
     stored = column.type
     if stored == pa.uint64():  # hashed already
         return column.to_numpy()
@@ -50,21 +54,27 @@ def hash_cells(column: pa.ChunkedArray) -> np.ndarray:
         return _digests(repr(cell and order(cell)).encode() for cell in column.to_pylist())
     coded = column.combine_chunks().cast(pa.string()).dictionary_encode()
     text = coded.dictionary
-    numbers = pc.if_else(matches(text, _PLAIN_NUMBER), text, NOTHING).cast(pa.float64())
+    numeric = matches(text, _SHORT_INTEGER if exact else _NUMBER)
+    numbers = pc.if_else(numeric, text, NOTHING).cast(pa.float64())
     hashes = _hash_numbers(numbers.to_numpy(zero_copy_only=False))
     words = numbers.is_null().to_numpy(zero_copy_only=False)
     hashes[words] = _digests(text.filter(words).cast(pa.binary()).to_pylist())
     return np.append(hashes, np.uint64(0))[coded.indices.fill_null(-1).to_numpy()]
 
 
-def hash_rows(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
+def hash_rows(table: pa.Table, columns: Sequence[str], exact: bool = False) -> np.ndarray:
     """The order of the columns and the case of their names make no difference."""
     salts = _digests(key.encode() for key in keys(columns).values())
     hashes = np.zeros(len(table), np.uint64)
     for start, piece in slices(table.select(list(columns))):
         for column, salt in zip(piece.columns, salts, strict=True):
-            hashes[start : start + len(piece)] += mix(hash_cells(column) ^ salt)
+            hashes[start : start + len(piece)] += mix(hash_cells(column, exact) ^ salt)
     return hashes
+
+
+def hash_column(column: pa.ChunkedArray | np.ndarray) -> np.ndarray:
+    """Of one column's values alone, whatever its name."""
+    return hash_rows(pa.table({"": column}), [""], exact=True)
 
 
 def occurrence(hashes: np.ndarray) -> np.ndarray:

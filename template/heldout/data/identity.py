@@ -4,7 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.data.hashing import count_distinct, hash_rows, look_up, repeats_are_natural
+from heldout.data.hashing import (
+    count_distinct,
+    hash_column,
+    hash_rows,
+    look_up,
+    repeats_are_natural,
+)
 from heldout.data.loading import Loaded
 from heldout.data.names import target_columns
 
@@ -19,9 +25,8 @@ def is_counter(column: pa.ChunkedArray) -> bool:
     """Row numbers, which many programs write anew each time that they save."""
     if not is_serial(column):
         return False
-    hashes = hash_rows(pa.table({"": column}), [""])
-    counters = (pa.table({"": np.arange(len(column)) + start}) for start in (0, 1))
-    return any(hashes.sum() == hash_rows(counter, [""]).sum() for counter in counters)
+    total = hash_column(column).sum()
+    return any(total == hash_column(np.arange(len(column)) + start).sum() for start in (0, 1))
 
 
 def is_serial(column: pa.ChunkedArray) -> bool:
@@ -43,7 +48,7 @@ def find_copies(loaded: Loaded) -> np.ndarray | None:
         if settings.modality == "text":
             words = pc.utf8_split_whitespace(pc.utf8_lower(column.cast(pa.string())))
             column = pc.utf8_trim_whitespace(pc.binary_join(words, " "))
-        copies = hash_rows(pa.table({"": column}), [""])
+        copies = hash_column(column)
         return copies if count_distinct(copies) >= min(100, len(table) / 10) else None
     # A copy is often given a new id, or filed under another group.
     names = [name for name in own_columns(loaded) if name not in (settings.id, settings.group)]
@@ -58,7 +63,7 @@ def find_copies(loaded: Loaded) -> np.ndarray | None:
 def column_keys(loaded: Loaded, name: str, contents: np.ndarray) -> np.ndarray:
     """A hash of each row's id or group. A row that has none stands alone."""
     column = loaded.contents[name]
-    return np.where(column.is_valid().to_numpy(), hash_rows(pa.table({"": column}), [""]), contents)
+    return np.where(column.is_valid().to_numpy(), hash_column(column), contents)
 
 
 def find_units(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.data.columns import Kind, convert, infer_kind, is_list
+from heldout.data.columns import Kind, convert, infer_kind, is_list, numbers_as_text
 from heldout.data.image_files import image_column, image_hashes, image_names
 from heldout.data.names import check_header, match, resolve, target_columns
 from heldout.data.rows import Rows
@@ -54,6 +54,8 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loade
     hints = _hints(reading, [name for name in kinds if name not in needed])
     table, findings = convert(table, kinds, settings, hints)
     findings = [finding for finding in findings if finding.where in needed]
+    for name in (name for name in features if kinds[name] == "text"):
+        findings += numbers_as_text(name, table[name])
 
     task, targets, usable = read_targets(table, settings)
     findings += _left_out("missing-target", ", ".join(target_columns(settings)), usable, "target")

@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1,234.5 and 1.234,5, $12, 12%, (12) and 12-."""
+"""Numbers as people write them: 1,234.5 and 1.234,5, $12, 12%, (12), 12- and 8:30."""
 
 import numpy as np
 import pyarrow as pa
@@ -82,4 +82,11 @@ def _written_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
         text = pc.replace_substring_regex(text, pattern, replacement)
     text = pc.if_else(matches(text, _number(decimal)), text, NOTHING)
     values = _floats(pc.replace_substring(text, "," if decimal == "point" else ".", ""))
-    return np.where(percent, values / 100, values)
+    return np.where(percent, values / 100, np.where(np.isnan(values), _seconds(cells), values))
+
+
+def _seconds(cells: pa.Array) -> np.ndarray:
+    """A time of day, or a duration: 8:30 and 08:30:00 are both 30,600."""
+    parts = pc.extract_regex(cells, r"^\s*(?P<h>\d{1,3}):(?P<m>[0-5]\d)(?::(?P<s>[0-5]\d))?\s*$")
+    hours, minutes, seconds = (_floats(pc.utf8_lpad(part, 1, "0")) for part in parts.flatten())
+    return 3600 * hours + 60 * minutes + seconds

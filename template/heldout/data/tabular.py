@@ -1,16 +1,17 @@
 """A table's rows as one float tensor, by rules fitted on training rows alone.
 
 In order, a row becomes:
-- each number, standardized, with the training median for a missing one;
+- each number, standardized and held within its training range. A missing one is the median;
 - ramps, which each rise from 0 to 1 over one stretch of one number. They let a dense layer bend
   at a threshold, as a tree does (Gorishniy et al. 2022, piecewise-linear encoding);
 - a flag for each number that was ever missing in training;
-- one-hot categories. Rare and unseen ones share a place.
+- one-hot categories. A rare or unseen one is the training mix of the others, and a flag.
 A date counts as several numbers: the time itself, the month, day, weekday and hour.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -39,15 +40,18 @@ _DATE_PARTS = {
 @dataclass(frozen=True)
 class TableEncoder:
     numbers: list[tuple[str, str]]  # a column, and which part of it if it holds dates
-    median: Tensor  # these three in float64, and in the column's units
+    median: Tensor  # these five in float64, and in the column's units
     mean: Tensor
     scale: Tensor
+    low: Tensor
+    high: Tensor
     ramp_of: Tensor  # the number that each ramp reads
     ramp_start: Tensor  # in standard deviations from the median
     ramp_slope: Tensor
     ramp_mean: Tensor
     flagged: Tensor
     categories: dict[str, list[str | None]]
+    shares: Tensor  # of the training rows, for each place of each column's one-hot
     crowded: list[str]  # columns with more recurring categories than there are places
     memory_mb: float
 
@@ -66,27 +70,31 @@ class TableEncoder:
         for place, (name, part) in enumerate(numbers):
             values = _values(table[name], part)[train]
             present = np.sort(values[~np.isnan(values)])
-            median, mean, scale = _statistics(present)
-            statistics.append((median, mean, scale))
+            statistics.append(_statistics(present))
+            median, _, scale, _, _ = statistics[-1]
             flagged.append(0 < len(present) < len(values))
             found += [(place, *ramp) for ramp in _ramps((present - median) / scale, ramps)]
-        medians, means, scales = torch.tensor(statistics, dtype=torch.float64).reshape(-1, 3).T
+        medians, means, scales, lows, highs = torch.from_numpy(np.reshape(statistics, (-1, 5))).T
         places, starts, slopes, levels = torch.tensor(found, dtype=torch.float32).reshape(-1, 4).T
         chosen = np.zeros(len(table), bool)
         chosen[train] = True
         limit = min(MAX_CATEGORIES, max(16, ALL_CATEGORIES // max(1, len(texts))))
         common = {name: _common(table[name].filter(chosen), limit + 1) for name in texts}
+        counts = [n for column in common.values() for n in [*[*column.values()][:limit], 0]]
         return cls(
             numbers=numbers,
             median=medians,
             mean=means,
             scale=scales,
+            low=lows,
+            high=highs,
             ramp_of=places.long(),
             ramp_start=starts.contiguous(),
             ramp_slope=slopes.contiguous(),
             ramp_mean=levels.contiguous(),
             flagged=torch.tensor(np.flatnonzero(flagged)),
-            categories={name: values[:limit] for name, values in common.items()},
+            categories={name: [*values][:limit] for name, values in common.items()},
+            shares=torch.tensor(counts, dtype=torch.float32) / len(train),
             crowded=[name for name, values in common.items() if len(values) > limit],
             memory_mb=settings.memory_mb,
         )
@@ -110,8 +118,7 @@ class TableEncoder:
 
     @property
     def width(self) -> int:
-        places = sum(len(values) + 1 for values in self.categories.values())
-        return len(self.numbers) + len(self.ramp_of) + len(self.flagged) + places
+        return len(self.numbers) + len(self.ramp_of) + len(self.flagged) + len(self.shares)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -138,7 +145,7 @@ class TableEncoder:
         order = np.argsort(index, kind="stable")
         ordered = index[order]
         known = {name: pa.array(values, pa.string()) for name, values in self.categories.items()}
-        centres = list(zip(self.median.tolist(), self.scale.tolist(), strict=True))
+        statistics = torch.stack([self.median, self.scale, self.low, self.high], 1).tolist()
         for start, piece in slices(rows.table.select(rows.features)):
             first, last = np.searchsorted(ordered, [start, start + len(piece)])
             if first == last:
@@ -147,27 +154,31 @@ class TableEncoder:
             compact = np.empty((len(self.numbers) + len(known), len(wanted)), np.float32)
             # Measured from the median, values keep their digits in float32 even beside an outlier.
             for place, (name, part) in enumerate(self.numbers):
-                median, scale = centres[place]
-                compact[place] = ((_values(piece[name], part)[wanted] - median) / scale).clip(
-                    -1e9, 1e9
-                )
-            offset = self.width - sum(len(values) + 1 for values in known.values())
+                median, scale, low, high = statistics[place]
+                compact[place] = (
+                    _values(piece[name], part)[wanted].clip(low, high) - median
+                ) / scale
             for place, (name, values) in enumerate(known.items(), len(self.numbers)):
-                codes = pc.index_in(piece[name], values).fill_null(len(values)).to_numpy()
-                compact[place] = offset + codes[wanted]
-                offset += len(values) + 1
+                codes = pc.index_in(piece[name], values).fill_null(len(values))
+                compact[place] = codes.to_numpy()[wanted]
             yield torch.from_numpy(order[first:last]), torch.from_numpy(compact).T
 
     def expand(self, compact: Tensor) -> Tensor:
-        count, ramps = len(self.numbers), len(self.ramp_of)
-        numbers = compact[:, :count].nan_to_num(0.0)
-        x = compact.new_zeros(len(compact), self.width)
-        shift = ((self.median - self.mean) / self.scale).float()
-        x[:, :count] = (numbers + shift).clamp_(-CLIP, CLIP)
-        rising = numbers[:, self.ramp_of].sub_(self.ramp_start).mul_(self.ramp_slope)
-        x[:, count : count + ramps] = rising.clamp_(0, 1).sub_(self.ramp_mean)
-        x[:, count + ramps :][:, : len(self.flagged)] = compact[:, self.flagged].isnan()
-        return x.scatter_(1, compact[:, count:].long(), 1.0)
+        numbers, codes = compact[:, : len(self.numbers)], compact[:, len(self.numbers) :].long()
+        flags = numbers[:, self.flagged].isnan()
+        numbers = numbers.nan_to_num(0.0)
+        standard = (numbers + ((self.median - self.mean) / self.scale).float()).clamp_(-CLIP, CLIP)
+        ramps = numbers.index_select(1, self.ramp_of).sub_(self.ramp_start).mul_(self.ramp_slope)
+        sizes, starts, column_of = self._places
+        hot = (codes == sizes - 1).float().index_select(1, column_of).mul_(self.shares)
+        hot.scatter_(1, starts + codes, 1.0)
+        return torch.cat([standard, ramps.clamp_(0, 1).sub_(self.ramp_mean), flags, hot], 1)
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The size and start of each column's one-hot, and the column that each place is of."""
+        sizes = self.flagged.new_tensor([len(values) + 1 for values in self.categories.values()])
+        return sizes, sizes.cumsum(0) - sizes, torch.repeat_interleave(sizes)
 
 
 @dataclass(frozen=True)
@@ -199,12 +210,12 @@ def _values(column: pa.ChunkedArray, part: str) -> np.ndarray:
     return (_DATE_PARTS[part](column).cast(pa.float64(), safe=False) if part else column).to_numpy()
 
 
-def _statistics(ordered: np.ndarray) -> tuple[float, float, float]:
-    if len(ordered) and ordered[0] < ordered[-1]:
-        return float(np.median(ordered)), float(ordered.mean()), float(ordered.std())
-    # Nothing was learnt about a constant, so no later value may move a prediction.
-    constant = float(ordered[0]) if len(ordered) else 0.0
-    return constant, constant, np.inf
+def _statistics(ordered: np.ndarray) -> tuple[float, float, float, float, float]:
+    """The median, mean, standard deviation, lowest and highest of these sorted values."""
+    if not len(ordered) or ordered[0] == ordered[-1]:
+        constant = ordered[0] if len(ordered) else 0.0
+        return constant, constant, 1.0, constant, constant
+    return np.median(ordered), ordered.mean(), ordered.std(), ordered[0], ordered[-1]
 
 
 def _ramps(ordered: np.ndarray, count: int) -> list[tuple[float, float, float]]:
@@ -224,9 +235,9 @@ def _ramps(ordered: np.ndarray, count: int) -> list[tuple[float, float, float]]:
     return list(zip(starts.tolist(), slopes.tolist(), means.tolist(), strict=True))
 
 
-def _common(column: pa.ChunkedArray, limit: int) -> list[str | None]:
-    """The commonest values. Those seen once teach the network what to do with unseen ones."""
+def _common(column: pa.ChunkedArray, limit: int) -> dict[str | None, int]:
+    """The commonest values, counted. Those seen once show the network what unseen ones are like."""
     counts = pa.Table.from_struct_array(pc.value_counts(column))
     counts = counts.filter(pc.greater(counts["counts"], 1))
     ranked = counts.sort_by([("counts", "descending"), ("values", "ascending")])
-    return ranked["values"][:limit].to_pylist()
+    return {row["values"]: row["counts"] for row in ranked[:limit].to_pylist()}
