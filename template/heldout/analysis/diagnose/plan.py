@@ -12,7 +12,6 @@ from heldout.analysis.diagnose.estimates import MATERIAL, Scores
 from heldout.analysis.diagnose.evidence import BASELINE
 from heldout.analysis.diagnose.faults import faults
 from heldout.analysis.diagnose.reading import FITTING, RATES, closes, has_signal
-from heldout.runs.training import DEFAULTS
 from heldout.settings import Recipe
 
 Changes = dict[str, dict[str, Any]]
@@ -35,7 +34,7 @@ def first_round(recipe: Recipe, scores: Scores, batches: int) -> Changes:
     changes = _rates(recipe, rates if len(rates) == 1 or not scores.trained else [])
     changes[arm.BUILT_IN] = _built_in(recipe)
     if scores.trained:
-        changes |= {arm.UPDATES: _updates(recipe, batches), arm.CAPACITY: _capacity(recipe)}
+        changes |= {arm.UPDATES: _updates(recipe, scores, batches), arm.CAPACITY: _capacity(recipe)}
         if memorizes := scores.gap("last").value > MATERIAL:
             changes[arm.TIGHTER] = _tighter(recipe)
         if scores.best() or not memorizes:
@@ -56,7 +55,7 @@ def second_round(recipe: Recipe, scores: Scores, batches: int) -> Changes:
         best and scores.skill(best).value > scores.most_fitted(BASELINE)
     ):
         return {}
-    together = _updates(recipe, batches) | _capacity(recipe) | _looser(recipe)
+    together = _updates(recipe, scores, batches) | _capacity(recipe) | _looser(recipe)
     changes = {arm.TOGETHER: together, **_rates(recipe, other_rates(recipe))}
     return {name: change for name, change in changes.items() if name not in scores.evidence["arms"]}
 
@@ -66,11 +65,11 @@ def _rates(recipe: Recipe, rates: list[float]) -> Changes:
     return {arm.LOWER_RATE if lr < own else arm.HIGHER_RATE: {"optimizer.lr": lr} for lr in rates}
 
 
-def _updates(recipe: Recipe, batches: int) -> dict[str, Any]:
+def _updates(recipe: Recipe, scores: Scores, batches: int) -> dict[str, Any]:
     epochs, steps = recipe.trainer.get("max_epochs"), recipe.trainer.get("max_steps", -1)
     change = {"trainer.max_steps": max(3 * steps, LEAST_UPDATES)} if steps > 0 else {}
     if epochs is None and steps < 0:
-        epochs = DEFAULTS["max_epochs"]
+        epochs = scores.arms[BASELINE]["fits"][0]["cost"]["steps"] // batches
     if epochs and epochs > 0:
         change["trainer.max_epochs"] = max(3 * epochs, math.ceil(LEAST_UPDATES / batches))
     return change
