@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from heldout.analysis.arms import Vary
     from heldout.analysis.compare import Comparison
+    from heldout.analysis.diagnose import Diagnosis
     from heldout.analysis.results import Study
     from heldout.runs.folder import Run
     from heldout.settings import Recipe
@@ -105,7 +106,7 @@ def study(
     )
 
 
-def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Any:
+def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosis:
     """Say why a model is poor on new data."""
     recipe = _recipe(recipes, keys)
     from heldout.analysis.diagnose import diagnose

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule
 from tests.runs.own import Labelled
 from tests.runs.samples import KEYS, write_table
 from torch import nn
@@ -31,6 +31,26 @@ class Brittle(nn.Linear):
             raise ZeroDivisionError("planted <b>fault</b>")
         if fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Plain(LightningModule):
+    """Logs its scores, and keeps no outputs."""
+
+    def __init__(self, input_shape):
+        super().__init__()
+        self.layer = nn.Linear(input_shape[0], 1)
+
+    def training_step(self, batch, batch_idx):
+        return (self.layer(batch[0]).flatten() - batch[1]).square().mean()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", self.training_step(batch, batch_idx))
+        self.log(
+            "val/accuracy", ((self.layer(batch[0]).flatten() > 0.5) == batch[1]).float().mean()
+        )
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.05)
 
 
 class SignalTheStudy(Callback):

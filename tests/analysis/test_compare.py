@@ -25,7 +25,7 @@ def test_only_what_differs_is_shown_and_two_factors_are_pointed_out(project, cap
     cli.main(["compare", *map(str, runs), "--json"])
     out, said = capsys.readouterr()
     result = json.loads(out)
-    assert sorted(result["settings"]) == ["model.width", "optimizer.lr", "seed"]
+    assert result["settings"] == ["model.width", "optimizer.lr", "seed"]
     assert (result["comparable"], result["best"]) == (True, "plain")
     for entry, run in zip(result["runs"], runs, strict=True):
         assert all(entry[key] == run.summary[key] for key in ("train", "val", "gap", "cost"))
@@ -86,5 +86,7 @@ def test_a_study_stands_for_its_runs_failed_ones_too():
 def test_what_is_no_run_is_refused():
     with pytest.raises(UserError, match="not a run folder"):
         heldout.compare("nowhere")
+    with pytest.raises(UserError, match="ENTITY/PROJECT"):
+        heldout.compare(wandb="project")
     with pytest.raises(UserError, match="no runs to compare"):
         heldout.compare()

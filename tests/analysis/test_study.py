@@ -166,6 +166,13 @@ def test_a_module_without_outputs_by_row_says_that_only_the_seeds_are_covered():
     assert any("cover the seeds alone" in note for note in result.notes)
 
 
+def test_such_a_module_is_cross_validated_by_its_own_validation_step():
+    result = small_study(keys={"module": f"{HERE}.Plain"}, folds=2, seeds=1)
+    (arm,) = result.arms
+    assert result.metric == "accuracy"
+    assert 0.7 < arm.mean != np.mean([run.summary["val"]["accuracy"] for run in arm.runs])
+
+
 def test_a_users_data_module_is_held_to_the_same_rows():
     baseline = recipe.load([], {"datamodule": f"{HERE}.Fixed", "trainer.max_epochs": 2})
     with pytest.raises(UserError, match="changes the evaluation rows"):

@@ -68,12 +68,18 @@ def test_runs_of_other_programs_are_read_as_far_as_they_go(server, project):
     assert "<twin>" not in (project / result["page"]).read_text()
 
 
+def test_a_test_score_shows_the_looks_of_later_runs_too(server, project):
+    for looks in (1, 2):
+        summary = {"val/r2": 0.5, "test/r2": 0.4, "val_fingerprint": "f", "looks": looks}
+        server.add(f"look-{looks}", summaryMetrics=json.dumps(summary))
+    assert [run["looks"] for run in compared(server, project, "look-1")["runs"]] == [2]
+
+
 @pytest.mark.parametrize(
     ("name", "key", "message"),
     [
         ("team/missing", "k" * 40, "cannot read team/missing"),
         ("team/project", "", "wandb login"),
-        ("project", "k" * 40, "ENTITY/PROJECT"),
     ],
 )
 def test_what_cannot_be_read_is_a_short_error(server, project, name, key, message):

@@ -76,8 +76,8 @@ def _compared(records: list[Record], metric: str | None, page: Path) -> Comparis
     if metric is not None and metric not in logged:
         raise unknown("validation score", metric, logged)
     metric = metric or _headline(first)
-    keys = dict.fromkeys(key for record in records for key in record.config)
-    keys = {key: None for key in keys if key != "name" and not key.startswith("wandb.")}
+    keys = sorted({key for record in records for key in record.config} - {"name"})
+    keys = [key for key in keys if not key.startswith("wandb.")]
     settings = [
         key for key in keys if any(r.config.get(key) != first.config.get(key) for r in records)
     ]

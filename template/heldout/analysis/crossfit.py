@@ -50,7 +50,7 @@ class Halves(Callback):
         stopper = [each for each in callbacks if isinstance(each, ValidationEarlyStopping)][-1]
         name = stopper.monitor.removeprefix("val/")
         sign = -1 if stopper.mode == "max" else 1
-        if name not in module.metrics():
+        if name != "loss" and name not in module.metrics():
             name, sign = "loss", 1
         score = scorer(module, name)
         second = torch.from_numpy(verdict.second_half(state["blocks"].numpy()))
@@ -109,7 +109,7 @@ def score_run(trained: Trained, metric: str) -> Scored:
     # The built-in rows were checked beforehand. A user's data module may draw them from the seed.
     rows = hashlib.sha256(target.double().numpy().tobytes()).hexdigest()
     scored = _by_block(module, metric, outputs, target, blocks, halved=True)
-    return Scored(*scored, rows if trained.recipe.datamodule else "val")
+    return Scored(*scored, rows if trained.recipe.datamodule else f"the first {len(target)}")
 
 
 def _by_block(

@@ -7,7 +7,6 @@ import numpy as np
 
 from heldout.analysis import verdict
 from heldout.analysis.arms import Plan
-from heldout.analysis.crossfit import Scored
 from heldout.analysis.jobs import Outcome, gpus_for
 from heldout.analysis.results import Arm, Study, finite
 from heldout.runs import hardware
@@ -16,9 +15,9 @@ FEW_BLOCKS = 10
 
 
 def judge(study: Study, plans: Sequence[Plan], outcomes: Sequence[list[Outcome]]) -> None:
-    """Fill in `study`. An arm's outcomes go seed by seed; each measured (Scored, anything)."""
+    """Fill in `study`. An arm's outcomes go seed by seed, and each measured (Scored, anything)."""
     study.arms = [_arm(study, plan, own) for plan, own in zip(plans, outcomes, strict=True)]
-    grids = {
+    grids = {  # by arm: a Scored for each seed and fold
         number: np.array([outcome.measured[0] for outcome in own]).reshape(study.seeds, -1)
         for number, own in enumerate(outcomes)
         if not study.arms[number].error
@@ -121,9 +120,8 @@ def _each(grid: np.ndarray, name: str) -> np.ndarray:
 
 def _table(grid: np.ndarray, by_row: bool) -> np.ndarray:
     """Seeds by blocks, from seeds by folds."""
-    folds: Iterable[Sequence[Scored]] = grid
     if not by_row:
-        return np.array([[np.mean([scored.score for scored in row])] for row in folds])
+        return np.array([[np.mean([scored.score for scored in row])] for row in grid])
     return np.array([verdict.joined([scored.pseudo_values for scored in row]) for row in grid])
 
 

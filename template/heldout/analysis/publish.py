@@ -38,8 +38,11 @@ def publish(study: Study) -> Study:
 def _log(study: Study, plots: Mapping[str, str]) -> str | None:
     """One more run in the study's group. It has no scores that could be taken for an arm's."""
     folder = StudyFolder.open(study.folder)
-    given = recipes.from_tree(folder.record["request"]["recipe"]).wandb
-    group = given.group or folder.record["group"]
+    recipe = recipes.from_tree(folder.record["request"]["recipe"])
+    given, group = (
+        tracking.named(recipe, study.folder),
+        recipe.wandb.group or folder.record["group"],
+    )
     settings = dataclasses.replace(given, group=group, job_type="study", name="study")
     config = {"study.metric": study.metric, "study.seeds": study.seeds, "study.folds": study.folds}
     earlier = folder.record.get("wandb", {}).get("id")

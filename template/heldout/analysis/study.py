@@ -71,8 +71,8 @@ def study(
         folder.save()
         if not quiet:
             begun = sum(job.run is not None for job in jobs.values())
-            counted = f"{len(jobs)} runs" + f", {begun} of them already begun," * (begun > 0)
-            print(f"{recipe.name}: a study of {counted} in {folder.path}", file=sys.stderr)
+            earlier = f" ({begun} of its {len(jobs)} runs are there already)" * (begun > 0)
+            print(f"{recipe.name}: a study in {folder.path}{earlier}", file=sys.stderr)
         try:
             done = dict(zip(jobs, run_all([*jobs.values()], workers, quiet), strict=True))
             outcomes = [[done[job.folder] for job in own] for own in wanted]

@@ -12,10 +12,9 @@ from heldout import recipe as recipes
 from heldout.analysis.records import Record
 from heldout.errors import UserError, unknown
 from heldout.reports.overlay import LEGEND_ENTRIES
-from heldout.runs.tracking import PATIENCE_SECONDS
+from heldout.runs.tracking import PATIENCE_SECONDS, PLAIN, logged_in
 
 GROUPS = ("train", "val", "gap", "trivial", "test", "cost")
-PLAIN = ("status", "metric", "monitor", "val_fingerprint", "epochs", "best_epoch", "looks")
 
 
 def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[Record]:
@@ -25,22 +24,28 @@ def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[Record]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
+    if not logged_in():  # the client would prompt for a key, and wait for ever
+        raise UserError("nobody is logged in to W&B.\n  Run `wandb login`, or name run folders.")
     try:
-        _require_login()
         pages = wandb.Api(timeout=PATIENCE_SECONDS).runs(project, order="+created_at", lazy=False)
         runs = [run for run in pages if getattr(run, "job_type", None) != "study"]
-    except UserError:
-        raise
     except Exception as error:  # the client raises many kinds, and few are its own
         raise UserError(
             f"cannot read {project} from W&B: {_reason(error)}\n"
             "  Check the name, the network and `wandb login`."
         ) from None
+    # A run knows only of the looks up to its own. Later ones on its split have counted on.
+    looks: Counter[str] = Counter()
+    for logged in (run.summary_metrics for run in runs):
+        if (split := logged.get("val_fingerprint")) and _is_number(logged.get("looks")):
+            looks[split] = max(looks[split], logged["looks"])
     runs = _picked(runs, chosen) if chosen else runs
     if not runs:
         raise UserError(f"{project} has no runs.\n  Upload offline ones with `wandb sync`.")
     names = Counter(run.name for run in runs)
     records = [_record(run, unique=names[run.name] == 1) for run in runs]
+    for summary in (record.summary for record in records):
+        summary["looks"] = looks.get(summary.get("val_fingerprint", ""), summary.get("looks"))
     try:
         # A request each, so only as many as a plot can tell apart.
         for run, record in zip(runs[:LEGEND_ENTRIES], records, strict=False):
@@ -48,24 +53,6 @@ def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[Record]:
     except Exception as error:
         warnings.warn(f"W&B gave no curves: {_reason(error)}", stacklevel=2)
     return records
-
-
-def _require_login() -> None:
-    """The client would prompt for a key, and wait for ever."""
-    import wandb
-    from wandb.sdk.lib import wbauth
-
-    settings = wandb.Settings()
-    settings.update_from_system_settings()
-    settings.update_from_env_vars(dict(os.environ))
-    host = settings.base_url
-    if not (
-        settings.api_key
-        or settings.identity_token_file
-        or wbauth.session_credentials(host=host)
-        or wbauth.read_netrc_auth(host=host)
-    ):
-        raise UserError("nobody is logged in to W&B.\n  Run `wandb login`, or name run folders.")
 
 
 def _picked(runs: list[Any], chosen: Sequence[str]) -> list[Any]:
