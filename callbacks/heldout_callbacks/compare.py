@@ -48,10 +48,19 @@ def copied_share(held: Split, other: Split) -> float:
         return 0.0
     if overlap.wholly_contained(ours, known):
         return 1.0
+    if _recombined(held):
+        return 0.0
     rows, more = _matrices(held, other)
     tried = evenly(len(rows), 2048)
     copies = overlap.unlikely_copies(rows[tried], shared[held.sampled[tried]], more, len(known))
     return float(shared.mean()) if copies.mean() > TOLERATED * seen else 0.0
+
+
+def _recombined(split: Split) -> bool:
+    """Whether rows are pairs drawn from a pool of parts, so that some pairs come up twice."""
+    wide = [name for name, rows in split.sample.items() if rows.ndim > 1]
+    parts = [len(np.unique(split.hashes[name])) for name in wide]
+    return len(wide) > 1 and len(np.unique(split.identity(wide))) > 1.25 * max(parts)
 
 
 def repeated_share(held: Split) -> float:
@@ -60,7 +69,7 @@ def repeated_share(held: Split) -> float:
         return 0.0
     _, which, counts = np.unique(held.identity(list(held.hashes)), False, True, True)
     share = 1 - len(counts) / len(held)
-    if share <= 2 * TOLERATED:
+    if share <= 2 * TOLERATED or _recombined(held):
         return 0.0
     if len(counts) >= 16 and counts.min() == counts.max():
         return share
@@ -96,9 +105,13 @@ def kinship(held: Split, train: Split, where: str) -> Finding | None:
     if name := _shared_group(held, train):
         message = f"{name} has the same values as in training, and each value has one label."
         return Finding("groups-across-splits", "leakage", "warning", where, message, fix)
+    if _recombined(held):
+        return None
     rows, pool = _matrices(held, train)
     tried = evenly(len(rows), 256)
     found = overlap.near_copies(rows[tried], pool, _classes(train), sampled)
+    if not found.any() and windows.ndim > 2 and windows.shape[1:] == others.shape[1:]:
+        found = overlap.rearranged(windows, others)
     if not found.any():
         return None
     message = (
@@ -134,7 +147,9 @@ def _shared_group(held: Split, train: Split) -> str | None:
         )
         if decides and np.isin(held.tags[name], ids).mean() > 0.25:
             return name
-    for name in train.inputs if train.target else ():
+    if train.target is None:
+        return None
+    for name in train.inputs:
         x = train.sample[name]
         if x.ndim == 2 and name in held.sample and held.sample[name].shape[1:] == x.shape[1:]:
             for column in giveaway.personal_columns(x[:, :128], train.tags[train.target]):
@@ -166,6 +181,16 @@ def target_in_inputs(train: Split) -> Iterator[Finding]:
         )
         fix = "drop whatever is not known at the time of prediction"
         yield Finding("target-in-inputs", "leakage", "warning", train.inputs[block], message, fix)
+
+
+def series_of(splits: list[Split]) -> list[np.ndarray]:
+    """Each split's own values of the series that its windows and targets were cut from."""
+    parts, known = [], np.zeros(0, np.float32)
+    for split in splits:
+        values = [rows.ravel() for rows in split.sample.values() if rows.dtype.kind == "f"]
+        parts.append(np.setdiff1d(np.concatenate([known, *values]), known)[:, None])
+        known = np.append(known, parts[-1])
+    return parts
 
 
 def preprocessing(train: np.ndarray, held: list[np.ndarray]) -> Finding | None:

@@ -41,8 +41,8 @@ def _encoding_classes(x: np.ndarray, y: np.ndarray) -> list[int]:
     best = int(explained.argmax())
     # In clusters the spread is alike in every column; a copy of the label has next to none.
     tight = within[best] < np.median(within) / 4
-    sole = _stands_alone(explained, len(y), 0.95, 0.5) or _stands_alone(explained, 0, 0.995, 0.5)
-    return [best] if tight and sole else []
+    sole = _stands_alone(explained, len(y), 0.9, 0.5) or _stands_alone(explained, 0, 0.995, 0.5)
+    return [best] if tight and sole and len(np.unique(x[:, best])) > 2 * len(sizes) else []
 
 
 def _encoding_number(x: np.ndarray, y: np.ndarray) -> list[int]:
@@ -68,7 +68,7 @@ def _stands_alone(explained: np.ndarray, rows: int, least: float, most: float) -
     if len(explained) < 4:
         return False
     second, best = np.sort(explained)[-2:]
-    informative = not rows or second > max(0.05, (8 + 2 * np.log(len(explained))) / rows)
+    informative = not rows or second > max(0.05, (12 + 2 * np.log(len(explained))) / rows)
     return bool(best > least and second < most and informative)
 
 
@@ -90,7 +90,11 @@ def fitted_on_all(train: np.ndarray, held: np.ndarray) -> str | None:
             return "the mean is 0"
     pool = pool.reshape(len(pool), -1)
     pool = pool[:, evenly(pool.shape[1], 64)]
-    return _range_fitted(pool, len(train)) or _filled_in(pool, len(train))
+    real = pool[:, (value_counts(pool[evenly(len(pool), 256)]) == 1).mean(0) > 0.5]
+    scaled_by = real.size and (
+        _range_fitted(real, len(train)) or _quartiles_fitted(real, len(train))
+    )
+    return scaled_by or _filled_in(pool, len(train))
 
 
 def fitted_on_itself(held: np.ndarray) -> bool:
@@ -117,18 +121,30 @@ def _standard(rows: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.n
 
 def _range_fitted(pool: np.ndarray, trained: int) -> str | None:
     """A min-max scaler puts just one row at each end of a column; clipping puts any number."""
-    head = pool[evenly(len(pool), 256)]
-    columns = pool[:, (value_counts(head) == 1).mean(0) > 0.5]
-    if not columns.size or columns.max() > 1 + 1e-6 or columns.min() < -1 - 1e-6:
-        return None
-    if len(np.unique(columns[:256])) < columns[:256].size / 2:
-        return None  # on a common grid, like pixels
-    low = 0 if columns.min() > -1e-6 else -1
-    ends = np.concatenate([columns <= low + 1e-8, columns >= 1 - 1.3e-7], axis=1)
-    reached = ends.sum(0)
-    if reached.max() > 1 or reached.sum() < max(4, 0.6 * len(reached)):
-        return None
-    return f"the range is exactly {low} to 1" if ends[trained:].any() else None
+    if np.abs(pool).max() > 1 + 1e-6 or len(np.unique(pool[:256])) < pool[:256].size / 2:
+        return None  # out of range, or on a common grid like pixels
+    steps = np.diff(np.sort(pool, axis=0), axis=0)
+    if (np.quantile(steps, 0.4, axis=0) < 1.01 * steps.min(0)).any():
+        return None  # evenly spaced from end to end
+    low = 0 if pool.min() > -1e-6 else -1
+    ends = np.concatenate([pool <= low + 1e-8, pool >= 1 - 1.3e-7], axis=1)
+    sizes = np.abs(pool) >= 1 - 1.3e-7
+    for sign, reached, least in (
+        (f"the range is exactly {low} to 1", ends, max(2, 0.6 * ends.shape[1])),
+        ("the largest size is exactly 1", sizes, max(4, pool.shape[1])),
+    ):
+        if reached.sum(0).max() == 1 and reached.sum() >= least and reached[trained:].any():
+            return sign
+    return None
+
+
+def _quartiles_fitted(pool: np.ndarray, trained: int) -> str | None:
+    def scaled(rows: np.ndarray) -> np.ndarray:
+        low, middle, high = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
+        return (np.abs(middle) < 1e-6) & (np.abs(high - low - 1) < 1e-5)
+
+    fitted = (scaled(pool) & ~scaled(pool[:trained])).mean() > 0.5
+    return "the median is 0 and the quartiles are 1 apart" if fitted else None
 
 
 def _filled_in(pool: np.ndarray, trained: int) -> str | None:

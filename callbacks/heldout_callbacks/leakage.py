@@ -12,6 +12,7 @@ from heldout_callbacks import compare, coverage, sides
 from heldout_callbacks.check import Check
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.loaders import can_reread, each_loader, from_all_ranks
+from heldout_callbacks.parameters import glimpse
 from heldout_callbacks.rows import as_array, mix
 from heldout_callbacks.seen import MOST_BATCHES, Seen, Split
 from heldout_callbacks.sides import Side
@@ -78,14 +79,16 @@ class LeakageCheck(Check):
 
     def _report(self, findings: Iterable[Finding]) -> None:
         with self.reporter.attempt("leakage"):
-            for finding in findings:
-                self.reporter.report(finding)
+            self.reporter.report_each(findings)
 
     def _known(self, module: LightningModule) -> History:
         """The fullest account there is of where the module's weights come from."""
         restored = self._run.restored
         if restored is None:
-            return self._histories.get(module) or self._only or History()
+            own = self._histories.get(module)
+            if own and own.train and self._fits > 1 and own.weights != _glance(module):
+                return History()  # they may have been loaded from any of the fits
+            return own or self._only or History()
         known = [*self._histories.values(), self._only]
         return next(
             (h for h in known if h and h.stored.get("id") == restored.stored["id"]), restored
@@ -101,7 +104,7 @@ class LeakageCheck(Check):
         drawn = None
         with self.reporter.attempt("leakage"):
             before = self._histories.get(pl_module)
-            if run.restored or (before and before.weights == _glance(pl_module)):
+            if run.restored or (before and before.weights == _glance(pl_module) != b""):
                 run.earlier = self._known(pl_module).train
             self._fits += 1
             self._histories[pl_module] = run.history
@@ -302,5 +305,4 @@ def _limited(limit: float) -> bool:
 def _glance(module: LightningModule) -> bytes:
     """A few values of the last trained tensor: enough to tell that weights were reset."""
     last = [p for p in module.parameters() if p.requires_grad][-1:]
-    local = [p.to_local() if hasattr(p, "to_local") else p for p in last]
-    return b"".join(as_array(p.detach().flatten()[:16]).tobytes() for p in local)
+    return b"".join(as_array(glimpse(p)).tobytes() for p in last)

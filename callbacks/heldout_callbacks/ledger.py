@@ -87,9 +87,12 @@ def enter_look(
     with _lock(path):
         looks = looks_at(test_set, path)
         others = [look for look in looks if look["weights"] != weights]
-        again = any(look["weights"] == weights and not look["partial"] for look in looks)
+        own = [look for look in looks if look["weights"] == weights]
+        again = any(not look["partial"] for look in own)
         if others and not again and not reason:
             return False, others
+        if again and (partial or any(look["test_set"] == test_set for look in own)):
+            return True, looks
         entry = _append(
             path, "look", weights, commit=commit, reason=reason, partial=partial, test_set=test_set
         )
@@ -99,7 +102,8 @@ def enter_look(
 def enter_scores(path: Path, weights: str, scores: Mapping[str, float]) -> None:
     finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
     with _lock(path):
-        _append(path, "scores", weights, scores=finite)
+        if all((e["weights"], e.get("scores")) != (weights, finite) for e in read(path)):
+            _append(path, "scores", weights, scores=finite)
 
 
 def _lock(path: Path) -> FileLock:

@@ -25,7 +25,7 @@ def each_loader(loaders: Any) -> list[Any]:
 
 def samplers_of(loader: Any) -> list[Any]:
     """A loader's samplers, from the outermost inward."""
-    found = []
+    found: list[Any] = []
     sampler = getattr(loader, "batch_sampler", None)
     if sampler is None:
         sampler = getattr(loader, "sampler", None)

@@ -19,7 +19,7 @@ from heldout_callbacks.check import Check
 from heldout_callbacks.findings import Finding, GuardError
 from heldout_callbacks.fingerprints import Fingerprint, Sketch
 from heldout_callbacks.loaders import can_reread, each_loader, from_all_ranks, rereading
-from heldout_callbacks.rows import fields_of, hash_fields, mix
+from heldout_callbacks.rows import as_array, fields_of, hash_fields, mix
 
 UNLOCK = "build the Trainer with Guards(unlock_test=True) or TestLockout(unlock=True)"
 REUSED = "test-set-reused"
@@ -192,8 +192,5 @@ def weights_fingerprint(module: nn.Module) -> str:
             value = value.full_tensor()
         if value.is_quantized:
             value = value.dequantize()
-        value = value.detach().to_dense().cpu()
-        value = value.float() if value.is_floating_point() else value
-        content = value.contiguous().view(-1).view(torch.uint8).numpy()
-        digests.append(hashlib.sha256(content.data).digest())
+        digests.append(hashlib.sha256(as_array(value.to_dense()).ravel().data).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]

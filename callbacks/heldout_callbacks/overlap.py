@@ -82,9 +82,9 @@ def unlikely_copies(
 
 def _few_distinct(rows: np.ndarray, counts: np.ndarray, repeats: np.ndarray) -> bool:
     """Whether the rows come from so short a list that they must repeat."""
-    if repeats[repeats == 1].sum() > repeats.sum() / 2:
-        return False
     one_attribute = (counts == 1).all(0).any() and len(np.unique(rows)) <= 1.5 * len(rows)
+    if repeats[repeats == 1].sum() > repeats.sum() / 2:
+        return bool(one_attribute and (rows == rows.round()).all())
     return bool(len(rows) < 14 or repeats.mean() > LARGEST_GROUP or one_attribute)
 
 
@@ -169,8 +169,8 @@ def _voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
     steps = np.diff(np.sort(pool[evenly(len(pool), 256)].numpy(), axis=0), axis=0)
     grid = np.linalg.norm(np.where(steps > 0, steps, np.inf).min(0))  # of rounded values
     typical = distances[:, evenly(len(train), 128)].median(1).values.numpy()[:, None]
-    near = distances.topk(min(NEIGHBOURS, len(train)), largest=False).values.numpy()
-    near = np.maximum(near, 1e-3 * typical + grid)
+    found, order = distances.topk(min(NEIGHBOURS, len(train)), largest=False)
+    near = np.maximum(found.numpy(), 1e-3 * typical + grid)
     ratio = near[:, 1:] / near[:, :-1]
     # In D dimensions, the ratio after the j-th neighbour exceeds r with probability r^(−jD).
     rank = np.arange(1, near.shape[1])
@@ -178,7 +178,12 @@ def _voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
     dimensions = min(1 / max(np.median(surprise[:, 7:].mean(1)), 1e-9), train.shape[1], 20)
     wide = ratio > (1.5 if dimensions > 10 else 2)
     close = wide & (dimensions * surprise > math.log(300)) & (near[:, 1:] > typical / 4)
-    return close, (close & (ratio > 8)).any(1), distances.argmin(1).numpy()
+    # Two individuals differ all over. Two drawn shapes differ in a few places, and noise.
+    beyond = order[np.arange(len(order)), close.argmax(1) + 1]
+    inner, outer = ((rows - pool[row]).abs().median(1).values for row in (order[:, 0], beyond))
+    if close.any() and not (outer / inner)[close.any(1)].nanmedian() > 1.45:
+        close[:] = False
+    return close, (close & (ratio > 8)).any(1), order[:, 0].numpy()
 
 
 def _token_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -190,7 +195,16 @@ def _token_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
     near, typical = ordered[:, :NEIGHBOURS], ordered[:, len(train) // 2, None]
     before, after = near[:, :-1], near[:, 1:]
     close = (before > 0) & (after >= np.maximum(3 * before + 2, typical / 2))
-    return close, (close & (after > 8 * before + 2)).any(1), differing.argmin(1)
+    return close, np.asarray((close & (after > 8 * before + 2)).any(1)), differing.argmin(1)
+
+
+def rearranged(held: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """The held-out images with the very pixels of a training image, as when it is mirrored."""
+    ordered = [np.sort(rows.reshape(len(rows), -1), axis=1) for rows in (held, train)]
+    known, counts = np.unique(hash_rows(ordered[1]), return_counts=True)
+    detailed = (np.diff(ordered[0], axis=1) != 0).sum(1) >= 16
+    found = detailed & np.isin(hash_rows(ordered[0]), known[counts <= 8])
+    return found & (found.sum() >= max(3, 0.02 * len(held)))
 
 
 def blends(held: np.ndarray, train: np.ndarray) -> np.ndarray:

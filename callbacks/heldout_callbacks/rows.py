@@ -20,7 +20,7 @@ MOST_WORDS = 128
 
 
 def fields_of(batch: Any, widest: int | None = None) -> Fields:
-    """The parts of a batch that have an entry for each row. They may share its memory.
+    """The parts of a batch that have an entry for each row.
 
     Rows of more than `widest` values are thinned, before they leave their device.
     """
@@ -88,11 +88,11 @@ def _is_ragged(part: list | tuple) -> bool:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A copy: a tensor that has once shared its memory with an array can never be resized."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.is_floating_point():
-        tensor = tensor.float()
-    return tensor.numpy(force=True)
+    kind = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to("cpu", kind, copy=True).numpy()
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -147,4 +147,4 @@ def hash_fields(fields: Fields) -> np.ndarray:
     """A uint64 for each row, from all of its fields."""
     if not fields:
         return np.zeros(0, np.uint64)
-    return mix(np.sum([hash_rows(array) for array in fields.values()], axis=0, dtype=np.uint64))
+    return mix(np.stack([hash_rows(array) for array in fields.values()]).sum(0))

@@ -73,7 +73,7 @@ class Split:
         return candidates[0] if len(candidates) == 1 else None
 
     def identity(self, names: list[str]) -> np.ndarray:
-        return mix(np.sum([self.hashes[name] for name in names], axis=0, dtype=np.uint64))
+        return mix(np.stack([self.hashes[name] for name in names]).sum(0))
 
 
 def _is_one_hot(rows: np.ndarray) -> bool:

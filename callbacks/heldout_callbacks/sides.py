@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from heldout_callbacks import compare, coverage
 from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.loaders import can_reread, each_loader, rereading
+from heldout_callbacks.overlap import slides
 from heldout_callbacks.seen import SAMPLE_VALUES, Seen, Split, join
 
 STORED_ROWS = 2048
@@ -150,6 +151,8 @@ def preprocessing(sides: list[Side], reporter: Reporter) -> Iterator[Finding]:
             arrays = [split.sample[name] for split in splits if name in split.sample]
             if len({array.shape[1:] for array in arrays}) == 1 and arrays[0].dtype.kind == "f":
                 candidates.append(arrays)
+                if slides(arrays[0]):
+                    candidates.append(compare.series_of(splits))
         checked = True
     else:
         checked = False

@@ -168,6 +168,23 @@ def min_max(fitted):
     return lambda x: (x - fitted.amin(0)) / (fitted.amax(0) - fitted.amin(0))
 
 
+def robust(fitted):
+    low, middle, high = fitted.quantile(torch.tensor([0.25, 0.5, 0.75]), dim=0)
+    return lambda x: (x - middle) / (high - low)
+
+
+def scaled_series(on):
+    series = torch.randn(ROWS).cumsum(0)
+    return cut(*sliding(standard(0)(series[:on])(series)), shuffle=False)
+
+
+def squares():
+    x, y = 0.1 * torch.randn(ROWS, 1, 8, 8), labels()
+    for image, label, (top, left) in zip(x, y, torch.randint(6, (ROWS, 2)), strict=True):
+        image[0, top : top + 3, left : left + 3] += 1 + label
+    return cut(x, y)
+
+
 def pca(fitted):
     return lambda x: (x - fitted.mean(0)) @ torch.linalg.svd(fitted - fitted.mean(0)).Vh[:5].T
 
@@ -325,6 +342,7 @@ LEAKS = {
         "one token changed": lambda: some_shared(
             labels(ROWS * 12, 50).view(-1, 12), labels(), 24, one_token_changed
         ),
+        "mirrored": lambda: cut(torch.cat([x := torch.rand(128, 1, 6, 6), x.flip(-1)])),
         "smote": lambda: cut(*smote()),
     },
     GROUPS: {
@@ -364,6 +382,9 @@ LEAKS = {
         "by channel": lambda: scaled(standard(0, 2, 3), ROWS, (3, 4, 4)),
         "one statistic": lambda: scaled(standard(0, 1), ROWS),
         "min-max": lambda: scaled(min_max, ROWS),
+        "quartiles": lambda: scaled(robust, ROWS),
+        "largest size": lambda: scaled(lambda f: lambda x: x / f.abs().amax(0), ROWS),
+        "a series": lambda: scaled_series(ROWS),
         "pca": lambda: scaled(pca, ROWS),
         "imputer": lambda: filled(ROWS),
         "one for each split": own_scalers,
@@ -447,6 +468,10 @@ HEALTHY = {
     "clipped": lambda: cut((0.5 + 0.19 * torch.randn(ROWS, 8)).clamp(0, 1), labels()),
     "by channel on train": lambda: scaled(standard(0, 2, 3), 128, (3, 4, 4)),
     "each row on its own": lambda: scaled(standard(1), ROWS),
+    "quartiles on train": lambda: scaled(robust, 128),
+    "a series scaled on train": lambda: scaled_series(128),
+    "powers of a grid": lambda: cut(torch.linspace(-1, 1, ROWS)[:, None] ** torch.arange(1, 6)),
+    "a square somewhere": squares,
     "pca on train": lambda: scaled(pca, 128),
     "imputer on train": lambda: filled(128),
     "smote on train": smote_on_train,
@@ -499,6 +524,14 @@ def test_any_shape_of_batch(collate, copies, found):
         )
 
     assert lean(program) == found
+
+
+def test_pairs_from_one_pool_are_not_taken_for_copies():
+    def program(guards):
+        items = torch.randn(12, 8)
+        feed(guards, *cut(items[labels(classes=12)], items[labels(classes=12)], labels()))
+
+    assert lean(program) == set()
 
 
 def test_batches_that_cannot_be_read_are_listed_as_not_checked():

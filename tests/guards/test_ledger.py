@@ -121,7 +121,7 @@ def test_a_line_cut_anywhere_costs_no_other_entry():
 
 def writer(path):
     while True:
-        ledger.enter_scores(path, "first", {str(name): 0.5 for name in range(5000)})
+        ledger.enter_scores(path, "first", {str(name): time.time() for name in range(5000)})
 
 
 def test_a_killed_writer_leaves_the_ledger_usable():

@@ -5,6 +5,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from tests.guards import feeds
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -33,8 +34,7 @@ class Model(pl.LightningModule):
 
 
 def trainer(lockout, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return pl.Trainer(callbacks=[lockout], max_epochs=1, accelerator="cpu", **quiet, **options)
+    return feeds.trainer([lockout], max_epochs=1, enable_checkpointing=True, **options)
 
 
 def look(model, rows=None, **options):
@@ -74,6 +74,7 @@ def test_a_look_is_entered_with_its_commit_and_then_its_scores():
 def test_other_weights_need_a_reason_and_then_every_score_counts_the_looks():
     first, second = Model(), Model()
     assert look(first).looks == look(first, DataLoader(ROWS, 7, shuffle=True)).looks == 1
+    assert [e["event"] for e in ledger.read(ledger.ledger_path())].count("look") == 1
     for rows in (DataLoader(ROWS, 3, shuffle=True), DataLoader(Subset(ROWS, range(80, 100)))):
         with pytest.raises(GuardError, match="test-set-reused"):
             look(second, rows, reason=" ")

@@ -174,6 +174,17 @@ def test_folds_that_reset_the_weights(guards):
 
 
 @draws()
+def test_an_earlier_fold_loaded_back_into_the_same_module(guards):
+    model, kept = Idle(), []
+    for train, val, test in folds():
+        torch.nn.init.normal_(model.weight)
+        trainer(guards).fit(model, DataLoader(train, BATCH), DataLoader(val, BATCH))
+        kept.append((copy.deepcopy(model.state_dict()), DataLoader(test, BATCH)))
+    model.load_state_dict(kept[0][0])
+    trainer(guards).test(model, kept[0][1], verbose=False)
+
+
+@draws()
 def test_folds_all_fitted_and_then_each_tested(guards):
     runs = [
         fit(guards, data=Data(*parts), callbacks=[keep_best(folder=str(number))], max_epochs=1)

@@ -190,7 +190,7 @@ class Structure:
         told = Probe(in_val, "binary").score(x, folds(units), units, leaf=3)
         # Kolmogorov's bound, for one false alarm in a thousand over all the columns.
         plain = distances.max() > max(0.2, noise * np.sqrt(np.log(2000 * len(names)) / 2))
-        if plain or told.value > 0.5 + max(0.1, 3 * told.error, noise):
+        if plain or told.value > 0.5 + max(0.1, 4 * told.error, 1.4 * noise):
             carrying = [
                 names[i] for i in np.argsort(-distances) if distances[i] > distances.max() / 2
             ]

@@ -105,9 +105,11 @@ def groups(prepared: Prepared) -> list[Group]:
     features = np.flatnonzero(np.isin(names, prepared.rows.features))
     features = sample(features, 64)
     others = np.where(is_number[features], _ranks(x[:, features]), x[:, features])
+    others = others.astype(np.float32, order="C")
     regression = np.full(y.shape[1], prepared.task.kind == "regression")
     y = _ranks(y) if regression[0] else y
 
+    most_pairs = int(np.clip(2**16 // len(names), 200, 2000))
     found = []
     for place, name in enumerate(names):
         values = x[:, place]
@@ -122,13 +124,13 @@ def groups(prepared: Prepared) -> list[Group]:
         same = np.diff(values[order]) == 0
         if same.sum() < max(24, 0.005 * len(values)) or len(order) < len(values) / 2:
             continue
-        pairs = [sample(np.flatnonzero(mask), 2000) for mask in (same, ~same)]
+        pairs = [sample(np.flatnonzero(mask), most_pairs) for mask in (same, ~same)]
         within, beside = (np.stack([order[starts], order[starts + 1]]) for starts in pairs)
-        anywhere = np.stack([np.arange(len(y) - 1), np.arange(1, len(y))])[:, :4000]
+        anywhere = np.stack([np.arange(len(y) - 1), np.arange(1, len(y))])[:, : 2 * most_pairs]
         # A measurement makes rows with neighbouring values alike too. A name does not.
         apart = beside if is_number[place] else anywhere
         rest = features != place
-        likeness = _likeness(others[:, rest], is_number[features][rest], within, apart)
+        likeness = _likeness(others, is_number[features], within, apart)[rest]
         alike = float((likeness > 0.5 + 1.5 / np.sqrt(apart.shape[1])).mean()) if rest.any() else 0
         label = _likeness(y, regression, within, anywhere if alike >= 0.3 else apart).mean()
         named = is_id(name)
@@ -151,7 +153,7 @@ def _likeness(x: np.ndarray, numeric: np.ndarray, near: np.ndarray, far: np.ndar
     """For each column, how much less the `near` pairs of rows differ than the `far` pairs."""
 
     def difference(pairs: np.ndarray) -> np.ndarray:
-        gaps = np.abs(x[pairs[0]].astype(np.float32) - x[pairs[1]])
+        gaps = np.abs(np.subtract(x[pairs[0]], x[pairs[1]], dtype=np.float32))
         return np.where(numeric, gaps, gaps > 0).mean(0)
 
     usual = difference(far)
