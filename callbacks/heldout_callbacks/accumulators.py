@@ -20,7 +20,7 @@ Levels = dict[str, float]
 _SPAN_THE_RUN = (MaxMetric, MinMetric, SumMetric, Running)
 
 
-class AccumulatorCheck(Check):
+class AccumulatorCheck(Check, tests_too=True):
     """What was carried over is a fault only if it is then read."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -52,11 +52,6 @@ class AccumulatorCheck(Check):
             if not trainer.sanity_checking:
                 self.reporter.report_merged(self._judge(trainer, pl_module, entries))
             self._left = levels_left(pl_module, entries)
-
-    on_test_start = on_validation_start
-    on_test_batch_start = on_validation_batch_start
-    on_test_batch_end = on_validation_batch_end
-    on_test_end = on_validation_end
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._epochs += 1
@@ -115,7 +110,7 @@ def levels(module: LightningModule) -> Levels:
     for name, value in (*vars(module).items(), *module.named_buffers(recurse=False)):
         if isinstance(value, list) and (not value or _is_output(value[-1])):
             found[name] = len(value)
-        elif type(value) in (int, float):
+        elif isinstance(value, int | float) and not isinstance(value, bool):
             found[name] = value
         elif (
             type(value) is Tensor and value.ndim == 0 and not (value.is_complex() or value.is_meta)

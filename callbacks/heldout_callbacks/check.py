@@ -27,7 +27,11 @@ class Check(Callback):
         if not isinstance(self, older):
             Check.__bases__ += (older,)
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, tests_too: bool = False) -> None:
+        """With `tests_too`, each validation hook also serves as the matching test hook."""
+        for name, hook in list(vars(cls).items()) if tests_too else ():
+            if name.startswith("on_validation_"):
+                setattr(cls, name.replace("validation", "test"), hook)
         if cls.observer:
             for name in vars(cls).keys() & HOOKS:
                 setattr(cls, name, _shielded(vars(cls)[name]))

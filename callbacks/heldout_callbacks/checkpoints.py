@@ -69,24 +69,28 @@ class CheckpointCheck(Check):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at the fit's end, by when a callback may have put in better or averaged weights.
-        if self._keepers:
+        if monitors(trainer):
             self._weights = _sample(pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         values, self._last = scores(trainer), None
         keepers, self._keepers = self._keepers, []
-        scored = [k for k in keepers if k.key in values and k.owner.best_model_score is not None]
-        beaten = [k for k in scored if _is_worse(values[k.key], k)]
         # Stochastic weight averaging ends on an epoch of its own, at the weights it means to test.
-        averaged = any("Averaging" in type(c).__name__ for c in trainer.callbacks)  # type: ignore[attr-defined]
-        if beaten and beaten == scored and not averaged:
-            key, best = beaten[0].key, beaten[0].owner
+        if any("Averaging" in type(c).__name__ for c in trainer.callbacks):  # type: ignore[attr-defined]
+            return
+        stopped = [m for m in monitors(trainer) if getattr(m.owner, "stopped_epoch", 0)]
+        judges = [m for m in keepers or stopped if m.key in values and _best(m) is not None]
+        if judges and all(_is_worse(values[judge.key], judge) for judge in judges):
+            judge = judges[0]
             message = (
-                f"the last weights ({values[key]:.4g}) are being tested, though better ones "
-                f"({float(best.best_model_score):.4g}) were kept."
+                f"the last weights ({values[judge.key]:.4g}) are being tested, though earlier "
+                f"ones were better ({_best(judge):.4g})."
             )
-            fix = f'pass ckpt_path="best", which is {best.best_model_path}'
-            self._last = self._weights, finding("last-weights-tested", "warning", key, message, fix)
+            fix = "EarlyStopping does not restore the best weights: use ValidationEarlyStopping"
+            if keepers:
+                fix = f'pass ckpt_path="best", which is {judge.owner.best_model_path}'
+            complaint = finding("last-weights-tested", "warning", judge.key, message, fix)
+            self._last = self._weights, complaint
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._last:
@@ -104,9 +108,13 @@ def _validation_logs(trainer: Trainer, key: str) -> bool:
     return {entry.loop for entry in logged(trainer) if key in entry.keys} == {"validation"}
 
 
-def _is_worse(value: float, keeper: Monitor) -> bool:
-    best = float(keeper.owner.best_model_score)
-    return value > best if keeper.owner.mode == "min" else value < best
+def _best(monitor: Monitor) -> Any:
+    return getattr(monitor.owner, "best_model_score" if monitor.job == "keep" else "best_score")
+
+
+def _is_worse(value: float, monitor: Monitor) -> bool:
+    best = float(_best(monitor))
+    return value > best if monitor.owner.mode == "min" else value < best
 
 
 def _sample(module: nn.Module) -> list[Tensor]:

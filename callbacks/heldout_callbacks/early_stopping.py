@@ -48,6 +48,15 @@ class ValidationEarlyStopping(Check):
         self.patience, self.min_delta, self.restore_best = patience, min_delta, restore_best
         self._forget()
 
+    def _forget(self) -> None:
+        self.monitor, self.mode = self._given
+        self.best_score: float | None = None
+        self.best_epoch: int | None = None
+        self.wait_count = 0
+        self.improved = self._settled = False
+        self._reference: float | None = None
+        self._weights: dict[str, Any] | None = None
+
     @property
     def state_key(self) -> str:
         return self._generate_state_key(monitor=self._given[0])
@@ -58,7 +67,7 @@ class ValidationEarlyStopping(Check):
             self._forget()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.fast_dev_run or trainer.limit_val_batches == 0:
+        if trainer.limit_val_batches == 0 or getattr(trainer, "fast_dev_run", False):
             self.reporter.skip("ValidationEarlyStopping", "validation is switched off for this run")
         elif not trainer.enable_validation:
             self._refuse([])
@@ -107,15 +116,6 @@ class ValidationEarlyStopping(Check):
             raise ValueError("This checkpoint's early stopping state needs a newer heldout.")
         for name in _STATE:
             setattr(self, name, state_dict.get(name.lstrip("_")))
-
-    def _forget(self) -> None:
-        self.monitor, self.mode = self._given
-        self.best_score: float | None = None
-        self.best_epoch: int | None = None
-        self.wait_count = 0
-        self.improved = self._settled = False
-        self._reference: float | None = None
-        self._weights: dict[str, Any] | None = None
 
     def _is_exhausted(self) -> bool:
         return self.patience is not None and self.wait_count >= max(self.patience, 1)

@@ -1,5 +1,8 @@
 """Records each use of dropout and batch statistics in one step."""
 
+import inspect
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -12,13 +15,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from heldout_callbacks.handmade import Handmade
 from heldout_callbacks.parameters import glimpse, plain_name
-from heldout_callbacks.watch import Call, Listener, calling_modules, source_line
+from heldout_callbacks.watch import Call, Listener, calling_modules, is_stock, source_line
 
 STEPS = ("training_step", "validation_step", "test_step")
 _DROPOUTS = {
     *("dropout", "dropout1d", "dropout2d", "dropout3d", "native_dropout", "alpha_dropout"),
     *("feature_dropout", "feature_alpha_dropout"),
 }
+_RANDOM_CALLS = _DROPOUTS | {
+    "scaled_dot_product_attention",
+    "bernoulli",
+    "bernoulli_",
+    "rand",
+    "rand_like",
+}
+_RATE_NAME = re.compile(r"^p$|drop|keep|survival")
 
 
 @dataclass
@@ -35,7 +46,8 @@ class Use:
     after_trainable: bool = True  # gradients flow through it
     feeds: nn.Parameter | None = None  # the trainable weight that takes its output
     first_input: Tensor | None = None
-    repeated: bool = False  # it ran twice on the same input, as Monte Carlo sampling does
+    repeated: bool = False  # it ran again on the same input
+    tiled: bool = False  # its input held several copies of the batch
 
     @property
     def site(self) -> tuple[str, int, str]:
@@ -49,6 +61,9 @@ class ModeUses(Listener):
         self.graph_at: tuple[nn.Module, str] | None = None  # where autograd first recorded
         self.differentiates = False
         self._uses: dict[tuple[object, bool], Use] = {}
+        self._rows = rows or 0
+        self._weight_calls: Counter[int] = Counter()
+        self._passes = 0  # through the last layer that ran
         self._outputs = WeakIdKeyDictionary()
         self._handmade = None if rows is None else Handmade(rows, self._locate)
 
@@ -60,9 +75,17 @@ class ModeUses(Listener):
             found.append(use)
         return found
 
+    def is_sampling(self, uses: list[Use]) -> bool:
+        """Whether the step draws several predictions for each row, as Monte Carlo dropout does."""
+        return any(use.tiled or (use.repeated and self._passes > 1) for use in uses)
+
     def hear(self, call: Call) -> None:
         self._match(call)
-        weights = [t for t in call.tensors if isinstance(t, nn.Parameter) and t.requires_grad]
+        weights = [tensor for tensor in call.tensors if isinstance(tensor, nn.Parameter)]
+        if weights and len(weights) < len(call.tensors):
+            self._weight_calls[id(weights[0])] += 1
+            self._passes = self._weight_calls[id(weights[0])]
+        weights = [weight for weight in weights if weight.requires_grad]
         if weights:
             for tensor in call.tensors:
                 if tensor in self._outputs:
@@ -100,13 +123,15 @@ class ModeUses(Listener):
         use.rate = None if rate is None else float(rate)
         if isinstance(call.result, Tensor):
             self._outputs[call.result] = use
-        if use.active and self._handmade and not call.tensors[0].is_nested:
-            # In place, the input is gone by now.
-            values = glimpse(call.tensors[0]) if call.result is not call.tensors[0] else None
-            if use.first_input is None:
-                use.first_input = values
-            elif values is not None and values.any():
-                use.repeated |= values.equal(use.first_input)
+        given = call.tensors[0]
+        # In place, the input is gone by now.
+        if use.active and self._rows and given is not call.result and not given.is_nested:
+            if use.first_input is not None:
+                use.repeated |= glimpse(given).equal(use.first_input)
+                return
+            use.first_input = glimpse(given)
+            if given.ndim and len(given) > self._rows and not len(given) % self._rows:
+                use.tiled = any(given[0].equal(given[row]) for row in (1, self._rows))
 
     def _batch_norm(self, call: Call) -> None:
         functional = "training" in call.kwargs  # torch.batch_norm has the weights first
@@ -152,16 +177,16 @@ def declared_uses(root: nn.Module) -> Iterator[Use]:
 def declared_rate(module: nn.Module) -> float | None:
     if isinstance(module, _DropoutNd):
         return module.p
+    if isinstance(module, nn.MultiheadAttention):
+        return module.dropout
     if isinstance(module, nn.RNNBase):
         return module.dropout if module.num_layers > 1 else None
-    # Any other layer that holds a drop rate and asks for its mode, as stochastic depth does.
-    code = getattr(type(module).forward, "__code__", None)
+    # Any other layer that asks for its mode and holds a rate, as stochastic depth does.
+    code = None if is_stock(module) else getattr(inspect.unwrap(module.forward), "__code__", None)
     if code is None or "training" not in code.co_names:
         return None
-    rates = (
-        value
-        for name, value in vars(module).items()
-        if type(value) is float and 0 < value < 1
-        if name == "p" or any(word in name for word in ("drop", "keep", "survival"))
-    )
-    return next(rates, None)
+    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+    rates = [value for name, value in numbers.items() if _RATE_NAME.search(name)]
+    if not rates and _RANDOM_CALLS & set(code.co_names):
+        rates = [*(numbers[name] for name in code.co_names if name in numbers), *code.co_consts]
+    return next((rate for rate in rates if type(rate) is float and 0 < rate < 1), None)

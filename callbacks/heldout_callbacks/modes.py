@@ -1,6 +1,5 @@
 """Checks that dropout and BatchNorm behave as each phase requires, all through a run."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -18,23 +17,24 @@ from heldout_callbacks.mode_uses import ModeUses, Use, declared_uses
 from heldout_callbacks.monitors import is_selecting
 from heldout_callbacks.parameters import glimpse, moved
 from heldout_callbacks.parts import Parts, Statistics, statistics
-from heldout_callbacks.watch import MOST_CALLS, batch_rows, is_compiled
+from heldout_callbacks.training_modes import OPENING_STEPS, TrainingModes
+from heldout_callbacks.watch import MOST_CALLS, batch_rows, is_compiled, is_stock
 
 _TRAINING, _RATE = attrgetter("training"), attrgetter("p")
 
 
 class _Schedule:
-    """Picks the few steps of a phase that are watched. Watching one costs about a millisecond."""
+    """Picks the few steps of a phase that are watched, since watching slows a step down."""
 
     STEPS_BETWEEN, MOST_STATES = 200, 32
 
     def __init__(self) -> None:
-        self.passes = self._steps = self._last_step = 0
+        self.passes = self.steps = self._last_step = 0
         self._states: set[tuple[Any, ...]] = set()
 
     def begin_pass(self, module: nn.Module, step: int) -> None:
         self.passes += 1
-        self.due = self.passes <= EARLY_PASSES or step - self._last_step >= self.STEPS_BETWEEN
+        self.due = self.passes <= 2 * EARLY_PASSES or step - self._last_step >= self.STEPS_BETWEEN
         if self.due:
             self._last_step = step
         self.modules = list(module.modules())
@@ -42,8 +42,8 @@ class _Schedule:
 
     def picks(self, opening: bool) -> bool:
         """The opening steps of a pass that is due, and any step after a flag or rate changes."""
-        self._steps += 1
-        if not opening and self._steps > 64 and self._steps % 8:  # a change that matters lasts
+        self.steps += 1
+        if not opening and self.steps > 64 and self.steps % 8:  # a change that matters lasts
             return False
         state = (*map(_TRAINING, self.modules), *map(_RATE, self._dropouts))
         if state in self._states or len(self._states) >= self.MOST_STATES:
@@ -52,7 +52,7 @@ class _Schedule:
         return True
 
 
-class ModeCheck(Check):
+class ModeCheck(Check, tests_too=True):
     """Watches the operations of a few real steps, and names the module that misbehaves."""
 
     def __init__(self, allow: Iterable[str] = ()) -> None:
@@ -61,55 +61,66 @@ class ModeCheck(Check):
         self._between: BetweenSteps | None = None
         self._forget()
 
+    def _forget(self) -> None:
+        self._stop()
+        if self._between:
+            self._between.close()
+        self._between = None
+        self._training, self._evaluation = _Schedule(), _Schedule()
+        self._running: list[Statistics] | None = None
+        self._weights: list[tuple[Tensor, Tensor]] = []
+        self._history: TrainingModes | None = None
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._forget()
-        self._held_in_eval = set(_frozen_in_eval(pl_module))
-        self._first_rates = {id(m): m.p for m in pl_module.modules() if isinstance(m, _DropoutNd)}
+        self._history = TrainingModes(pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training.begin_pass(pl_module, trainer.global_step)
-        self._epoch_steps = 0
-        if self._training.due:
-            parts = self._judge_frozen(trainer, pl_module)
-            self._frozen = list(statistics(parts, frozen_only=True))
+        if self._training.due and self._history:
+            self.reporter.report_merged(self._history.judge_frozen(trainer))
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int
+    ) -> None:
         if self._between:
             self._judge_between(pl_module)
-        self._epoch_steps += 1
-        opening = self._epoch_steps <= (3 if self._training.passes == 1 else 1)
-        if self._training.picks(opening):
+        if not self._training.passes:  # a resume in mid-epoch starts no epoch
+            self.on_train_epoch_start(trainer, pl_module)
+        if self._training.picks(index == 0 or self._training.steps < OPENING_STEPS):
             self._flags = {id(module): module.training for module in self._training.modules}
             self._start(trainer, ModeUses(pl_module, rows=None))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._step:
+        if self._step and self._history:
             uses = self._finish(self._step)
-            parts = Parts(pl_module, trainer.optimizers)
-            self.reporter.report_merged(self._judge_training(uses, parts, trainer.current_epoch))
+            self.reporter.report_merged(self._history.judge_step(trainer, uses, self._flags))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
         self._judge_between(pl_module)
-        self._judge_frozen(trainer, pl_module)
+        if not self._evaluation.passes:
+            self.reporter.skip("dropout-in-eval", "the fit had no validation to watch")
+        if self._history:
+            self.reporter.report_merged(self._history.judge_frozen(trainer))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
         self._evaluation.begin_pass(pl_module, trainer.global_step)
-        self._running: list[Statistics] | None = None
+        self._running = None
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
     ) -> None:
-        if self._evaluation.picks(opening=index == 0):
+        if self._evaluation.picks(opening=index < (2 if self._evaluation.passes <= 2 else 1)):
             early = is_selecting(trainer) and self._evaluation.passes <= EARLY_PASSES
             if early and index == 0 and not self._between and not is_compiled(pl_module):
                 self._between = BetweenSteps(pl_module, batch)
             # Other ranks' statistics are overwritten by the first one's as the pass begins.
             if self._running is None and trainer.is_global_zero:
                 self._running = list(statistics(Parts(pl_module)))
-            vectors = [p for p in pl_module.parameters() if not nn.parameter.is_lazy(p)]
-            self._weights = [(p, glimpse(p)) for p in vectors[-2:] + vectors[:2]]
+            weights = [p for p in pl_module.parameters() if not nn.parameter.is_lazy(p)]
+            self._weights = [(p, glimpse(p)) for p in weights[-2:] + weights[:2]]
             self._start(trainer, ModeUses(pl_module, batch_rows(batch)))
 
     def on_validation_batch_end(
@@ -130,32 +141,11 @@ class ModeCheck(Check):
             drifted = [layer.module for layer in self._running if layer.buffers_moved()]
             self._report_learners(pl_module, drifted, _stage(trainer))
 
-    on_test_start = on_validation_start
-    on_test_batch_start = on_validation_batch_start
-    on_test_batch_end = on_validation_batch_end
-
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._forget()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._forget()
-
-    def _forget(self) -> None:
-        self._stop()
-        if self._between:
-            self._between.close()
-        self._between = None
-        self._training, self._evaluation = _Schedule(), _Schedule()
-        self._frozen: list[Statistics] = []
-        self._running = None
-        self._weights: list[tuple[Tensor, Tensor]] = []
-        self._held_in_eval: set[int] = set()
-        self._earlier: dict[object, Use] = {}
-        self._ever_active: set[object] = set()
-        self._taking_turns: set[object] = set()
-        self._first_rates: dict[int, float] = {}
-        self._trainable: list[bool] = []
-        self._judged = 0
 
     def _start(self, trainer: Trainer, step: ModeUses) -> None:
         self._stop()
@@ -179,15 +169,14 @@ class ModeCheck(Check):
         if self._seen and not step.module.trainer.training:
             return uses
         # An idle layer may make no call at all, and SyncBatchNorm makes others.
-        heard = {id(use.module) for use in uses}
+        heard = {id(use.module) for use in uses if use.rate != 0}
         unheard = (use for use in declared_uses(step.module) if id(use.module) not in heard)
         return uses + [use for use in unheard if not (self._seen and _always_calls(use.module))]
 
     def _judge_evaluation(self, step: ModeUses, uses: list[Use], stage: str) -> Iterator[Finding]:
         parts = Parts(step.module)
         idle = {use.site for use in uses if not use.active}
-        # Repeated passes differ from the first dropout on, so one repeat speaks for them all.
-        sampling = any(use.repeated for use in uses if use.kind == "dropout")
+        sampling = step.is_sampling(uses)
         for use in (use for use in uses if use.active):
             where = parts.name(use.module)
             if use.kind == "dropout":
@@ -201,37 +190,6 @@ class ModeCheck(Check):
         if step.differentiates and any(moved(*pair) for pair in self._weights):
             yield say.weights_learn_in_eval(parts.name(step.module), stage)
 
-    def _judge_training(self, uses: list[Use], parts: Parts, epoch: int) -> list[Finding]:
-        trainable = [p.requires_grad for p in parts.root.parameters()]
-        if trainable != self._trainable:  # freezing and unfreezing rightly change modes
-            self._trainable, self._earlier = trainable, {}
-        self._judged += 1
-        self._ever_active |= {use.site for use in uses if use.active}
-        both_ways = Counter(use.site for use in uses)
-        idle, changed = [], []
-        for use in uses:
-            # A step that switches modes itself, as a GAN's does, is judged over several steps.
-            switched = {self._flags.get(id(use.module)), use.module.training} != {use.in_train_mode}
-            if switched and len(parts.optimizers) > 1:
-                self._taking_turns.add(use.site)
-            excused = switched and (use.site in self._ever_active or self._judged < 3)
-            if both_ways[use.site] > 1 or excused or use.site in self._taking_turns:
-                continue
-            where = parts.name(use.module)
-            earlier = self._earlier.setdefault(use.site, use)
-            woken = use.active and id(use.module) in self._held_in_eval
-            if not use.active and use.rate != 0 and parts.is_trained(use):
-                idle.append(say.idle_in_training(use, where, epoch))
-            elif use.in_train_mode != earlier.in_train_mode and (use.active or earlier.active):
-                changed.append(say.mode_changed(use, where, epoch))
-            elif woken and not any(p.requires_grad for p in parts.around(use.module).parameters()):
-                changed += [say.mode_changed(use, where, epoch)] * (use.kind == "dropout")
-            elif use.rate is not None and earlier.rate not in (None, use.rate):
-                changed.append(say.rate_changed(use, where, earlier.rate or 0.0, epoch))
-            elif use.rate == 0 and (first := self._first_rates.get(id(use.module))):
-                changed.append(say.rate_changed(use, where, first, epoch))
-        return idle or changed  # an eval() that was not undone is one fault, not two
-
     def _judge_between(self, module: LightningModule) -> None:
         between, self._between = self._between, None
         if between:
@@ -242,19 +200,6 @@ class ModeCheck(Check):
         names = map(Parts(root).name, layers) if layers else ()
         self.reporter.report_merged(say.statistics_learn_in_eval(name, stage) for name in names)
 
-    def _judge_frozen(self, trainer: Trainer, module: LightningModule) -> Parts:
-        """A layer whose weights follow another's by averaging, as in MoCo, is not frozen."""
-        parts = Parts(module, trainer.optimizers)
-        self.reporter.report_merged(
-            say.frozen_statistics_move(parts.name(layer.module))
-            for layer in self._frozen
-            if trainer.global_step > 1
-            and not any(map(parts.learns, parts.around(layer.module).parameters()))
-            and layer.buffers_moved()
-            and not layer.weights_moved()
-        )
-        return parts
-
 
 def _stage(trainer: Trainer) -> str:
     return "testing" if trainer.testing else "validation"
@@ -263,14 +208,4 @@ def _stage(trainer: Trainer) -> str:
 def _always_calls(module: nn.Module) -> bool:
     """Torch's own layers, which were not used if nothing was heard of them."""
     hidden = isinstance(module, nn.SyncBatchNorm | nn.MultiheadAttention)
-    return not hidden and type(module).forward.__module__.startswith("torch.")
-
-
-def _frozen_in_eval(module: nn.Module) -> Iterator[int]:
-    """The modules of each whole part that arrives both frozen and in eval mode."""
-    for part in module.children():
-        weights = list(part.parameters())
-        if part.training:
-            yield from _frozen_in_eval(part)
-        elif weights and not any(weight.requires_grad for weight in weights):
-            yield from map(id, part.modules())
+    return not hidden and is_stock(module)

@@ -114,6 +114,7 @@ def short_patience(trainer: Trainer, monitor: Monitor) -> Finding | None:
     in_steps |= trainer.max_steps > 0 and trainer.max_epochs in (None, -1)
     if patience is None or in_steps or trainer.max_epochs == 1 or not math.isfinite(batches):
         return None
+    every: float | None
     if monitor.job == "schedule":
         config = next(c for c in trainer.lr_scheduler_configs if c.scheduler is monitor.owner)
         every, unit = config.frequency if config.interval == "step" else None, "steps"

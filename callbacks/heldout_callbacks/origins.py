@@ -1,5 +1,6 @@
 """Follows each value that one step logs back to the arithmetic that made it."""
 
+import re
 import sys
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -9,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 
 from heldout_callbacks import metric_names
 from heldout_callbacks.metric_names import Direction
@@ -23,6 +24,7 @@ _COPIES = {
     *("item", "view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "getitem"),
 }
 _CURVES = {"sqrt", "exp", "exp2", "log", "log2", "log10"}  # all rising
+_WHOLE_SET = {"median", "corrcoef"}
 _DIVISIONS = {"div", "truediv", "true_divide"}
 
 
@@ -44,7 +46,7 @@ _RESIDUAL = Origin("a difference from the batch")
 class Origins(Listener):
     def __init__(self, module: LightningModule, batch: Any = None) -> None:
         super().__init__(module, _HOOKS)
-        self.logged: dict[str, Origin] = {}
+        self.logged: dict[str | int, Origin] = {}  # by name, or by the id of a MeanMetric
         self._rows = batch_rows(batch)
         self._tensors = WeakIdKeyDictionary()
         self._numbers: dict[float, Origin] = {}
@@ -71,10 +73,13 @@ class Origins(Listener):
             elif event == "return" and isinstance(value, Tensor | float | tuple):
                 if frame.f_globals.get("__name__", "").startswith(_METRIC_LIBRARIES):
                     self._returned(frame, value[0] if isinstance(value, tuple) and value else value)
-            elif event == "call" and frame.f_code.co_name == "log":
+            elif event == "call" and frame.f_code.co_name in ("log", "update"):
                 given = frame.f_locals
-                if given.get("self") is self.module and (origin := self._of(given.get("value"))):
+                owner, origin = given.get("self"), self.of(given.get("value"))
+                if origin and owner is self.module:
                     self.logged[given["name"]] = origin
+                elif origin and isinstance(owner, MeanMetric):
+                    self.logged[id(owner)] = origin
         except Exception as error:  # raised from here, it would surface in the user's step
             self.failure = error
 
@@ -89,8 +94,8 @@ class Origins(Listener):
             return
         else:
             better = metric_names.direction(name)
-        # What `compute` returns in a step is a running figure, whatever the metric.
-        origin = Origin(name, better, metric_names.averages(name), from_library=True)
+        options = frame.f_locals if owner is None else vars(owner)
+        origin = Origin(name, better, _averages(name, options), from_library=True)
         if better is not None or not origin.averages:
             with torch._C.DisableTorchFunction():
                 self._tag(value, origin)
@@ -110,7 +115,7 @@ class Origins(Listener):
         if name in _LOSSES or name.endswith("_loss"):
             return Origin(name, "min", averages=True)
         if name in ("tensor", "as_tensor"):
-            return self._of(call.argument(0))
+            return self.of(call.argument(0))
         if not tensors:
             return None
         first = self._tensors.get(tensors[0])
@@ -145,6 +150,12 @@ class Origins(Listener):
             averages = origin.averages if origin and origin.averages is not None else None
             base = origin or Origin("a mean")
             return replace(base, averages=True) if over_rows and averages is None else origin
+        if name in _WHOLE_SET and values.numel() >= self._rows > 1:
+            return (
+                Origin(f"a {name}", averages=False)
+                if len(call.args) + len(call.kwargs) == 1
+                else None
+            )
         if name in _CURVES or (name == "pow" and type(number) is float and number > 0):
             inner = origin or Origin("a batch total")
             curved = replace(inner, label=f"the {name} of {inner.label}", from_library=False)
@@ -159,12 +170,14 @@ class Origins(Listener):
     def _tag(self, value: Any, origin: Origin | None) -> None:
         if isinstance(value, Tensor):
             self._tensors[value] = origin
+        elif type(value) is int and origin and self._rows:  # a count, soon divided by the rows
+            self._tag(value / self._rows, origin)
         elif isinstance(value, float) and origin:
             # Plain numbers are known by value, so two that coincide say nothing.
             agrees = self._numbers.get(value, origin).direction == origin.direction
             self._numbers[value] = origin if agrees else Origin("a number")
 
-    def _of(self, value: Any) -> Origin | None:
+    def of(self, value: Any) -> Origin | None:
         if isinstance(value, Tensor):
             return self._tensors.get(value)
         # A round figure such as 0.5 or 1.0 could be any score, or its complement.
@@ -174,3 +187,15 @@ class Origins(Listener):
             origin for number, origin in self._numbers.items() if value in (-number, 1 - number)
         )
         return self._numbers.get(value) or next((origin.flipped() for origin in turned), None)
+
+
+def _averages(name: str, options: dict[str, Any]) -> bool:
+    """A library metric's options can change the answer that its name gives."""
+    average, task = options.get("average"), f"{name} {options.get('task', '')}".lower()
+    if "binary" not in task and average in ("macro", "weighted"):
+        return average == "weighted" and "accuracy" in task
+    if average == "samples" or options.get("multidim_average") == "samplewise":
+        return True
+    if average == "micro" and not re.search("binary|multilabel|auc|roc|jaccard|average", task):
+        return True  # it is plain accuracy
+    return options.get("squared") is not False and metric_names.averages(name)

@@ -41,7 +41,7 @@ def describe(module: nn.Module, exempt: Iterable[str] = ()) -> dict[int, Describ
         plain_name(f"{prefix}.{name}")
         for prefix, owner in owners.items()
         if callable(getattr(type(owner), "no_weight_decay", None))
-        for name in owner.no_weight_decay()  # type: ignore[operator]
+        for name in owner.no_weight_decay()
     ]
     found: dict[int, Described] = {}
     names = []

@@ -1,7 +1,7 @@
 """Which parts of a model are being trained, and which keep running statistics."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -12,16 +12,20 @@ from torchmetrics import Metric
 from heldout_callbacks.mode_uses import Use
 from heldout_callbacks.parameters import glimpse, moved, plain_name
 
-_STATISTIC = re.compile(r"running|moving|mean|avg|(^|_)(var|std|ema|mu|center)(_|$)")
+_STATISTIC = re.compile(r"running|moving|(^|_)(ema|avg)(_|$)|^_?(mean|var|std|center)$")
 
 
 class Parts:
-    def __init__(self, root: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
-        self.root, self.optimizers = root, optimizers
+    def __init__(
+        self, root: nn.Module, optimizers: Sequence[Optimizer] = (), reached: Container[int] = ()
+    ) -> None:
+        self.root, self._optimizers, self._reached = root, optimizers, reached
         self.names = {id(module): plain_name(name) for name, module in root.named_modules()}
         self._parents = {id(child): m for m in root.modules() for child in m.children()}
         self._sizes: dict[int, list[tuple[bool, int]]] = {}
-        self._held = {id(p) for o in optimizers for g in o.param_groups for p in g["params"]}
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        moving = [group for group in groups if group.get("lr") != 0] or groups  # all 0 is warm-up
+        self._held = {id(parameter) for group in moving for parameter in group["params"]}
 
     def name(self, module: nn.Module) -> str:
         return self.names.get(id(module)) or type(module).__name__
@@ -32,10 +36,17 @@ class Parts:
             module = self._parents[id(module)]
         return module
 
+    def behind(self, module: nn.Module) -> nn.Module:
+        """The module whose weights say whether a layer is frozen: itself, or the one before it."""
+        siblings = list(self._parents.get(id(module), module).children())
+        earlier = siblings[: siblings.index(module) + 1] if module in siblings else []
+        weighted = (m for m in reversed(earlier) if next(m.parameters(), None) is not None)
+        return next(weighted, self.around(module))
+
     def learns(self, parameter: nn.Parameter) -> bool:
         """Being trainable is not enough: a teacher may be, and never get a gradient."""
-        stepped = any(parameter in optimizer.state for optimizer in self.optimizers)
-        reached = parameter.grad is not None or stepped
+        stepped = any(parameter in optimizer.state for optimizer in self._optimizers)
+        reached = id(parameter) in self._reached or stepped
         return parameter.requires_grad and id(parameter) in self._held and reached
 
     def is_trained(self, use: Use) -> bool:
@@ -89,7 +100,7 @@ def statistics(parts: Parts, frozen_only: bool = False) -> Iterator[Statistics]:
         }
         if not buffers:
             continue
-        weights = [p for p in parts.around(module).parameters() if not _is_lazy(p)]
+        weights = [p for p in parts.behind(module).parameters() if not _is_lazy(p)]
         if frozen_only and (not weights or any(map(parts.learns, weights))):
             continue
         ends = weights[:2] + weights[2:][-2:] if frozen_only else []

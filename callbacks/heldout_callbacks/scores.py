@@ -27,20 +27,22 @@ _TRACED_PASSES = 2
 _TREND = 6  # validations in a row that must move with a known score to show a direction
 
 
-class ScoreCheck(Check):
+class ScoreCheck(Check, tests_too=True):
     def __init__(self, allow: Iterable[str] = ()) -> None:
         super().__init__(allow)
         self._trace: Origins | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._passes = self._epochs = 0
-        self._origins: dict[str, Origin] = {}
+        self._origins: dict[str | int, Origin] = {}
+        self._listed: dict[tuple[str, Any], Origin] = {}  # what steps leave in the module's lists
         self._history: deque[dict[str, float]] = deque(maxlen=_TREND)
         self._undirected: list[Monitor] = []
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._passes += 1
         self._several_batches = False
+        self._list_means: list[tuple[float, Origin]] = []
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
@@ -52,10 +54,17 @@ class ScoreCheck(Check):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any
     ) -> None:
-        if self._trace:
+        if trace := self._trace:
             self._stop()
+            for place, values in _lists(pl_module):
+                if (origin := trace.of(values[-1])) and origin.averages is False:
+                    self._listed[place] = origin
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for place, values in _lists(pl_module) if self._listed else ():
+            if place in self._listed:
+                mean = sum(map(float, values)) / len(values)
+                self._list_means.append((mean, self._listed[place]))
         if self._passes <= _TRACED_PASSES and trainer.state.fn == "fit":
             unnamed = [m for m in monitors(trainer) if not metric_names.direction(m.key)]
             if unnamed:
@@ -66,16 +75,11 @@ class ScoreCheck(Check):
         active = monitors(trainer) if is_selecting(trainer) else []
         if self._passes <= EARLY_PASSES and not trainer.sanity_checking:
             if self._several_batches:
-                self.reporter.report_each(self._batch_means(logged(trainer), active))
+                self.reporter.report_each(self._batch_means(trainer, active))
             self.reporter.report_each(self._judge_directions(trainer, active))
         if active and self._undirected:
             self._history.append(scores(trainer))
             self.reporter.report_each(self._judge_trends())
-
-    on_test_start = on_validation_start
-    on_test_batch_start = on_validation_batch_start
-    on_test_batch_end = on_validation_batch_end
-    on_test_end = on_validation_end
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if 0 < self._epochs <= EARLY_PASSES:  # for keys that are logged as an epoch ends
@@ -121,7 +125,7 @@ class ScoreCheck(Check):
         for entry in own:
             if entry.metric is not None and (said := metric_names.declared_direction(entry.metric)):
                 return said, f"it is a {type(entry.metric).__name__}", "error"
-            origin = self._origins.get(entry.name)
+            origin = self._origins.get(id(entry.metric)) or self._origins.get(entry.name)
             if origin and origin.direction:
                 return origin.direction, f"it is {origin.label}", "warning"
         # Below zero, it may be a score that was negated under its old name.
@@ -144,12 +148,22 @@ class ScoreCheck(Check):
             return "max"
         return "min" if all(a > b for a, b in pairwise(series)) else None
 
-    def _batch_means(self, entries: list[Logged], active: list[Monitor]) -> Iterator[Finding]:
-        for entry in entries:
+    def _averaged_over_batches(self, entry: Logged, values: dict[str, float]) -> Origin | None:
+        if entry.metric is not None:
+            return self._origins.get(id(entry.metric))
+        if entry.batch_mean:
             origin = self._origins.get(entry.name)
             if origin is None or origin.averages is None:
-                origin = Origin(entry.name, averages=metric_names.averages(entry.name))
-            if origin.averages or not entry.batch_mean or entry.loop == "training":
+                return Origin(entry.name, averages=metric_names.averages(entry.name))
+            return origin
+        value = values.get(entry.name, math.nan)
+        return next((o for mean, o in self._list_means if mean and abs(mean - value) < 1e-6), None)
+
+    def _batch_means(self, trainer: Trainer, active: list[Monitor]) -> Iterator[Finding]:
+        values = scores(trainer)
+        for entry in logged(trainer):
+            origin = self._averaged_over_batches(entry, values)
+            if origin is None or origin.averages is not False or entry.loop == "training":
                 continue
             # A loss is defined by the batch, whatever its form.
             steers = any(monitor.key in entry.keys for monitor in active)
@@ -162,3 +176,15 @@ class ScoreCheck(Check):
                 "whole set.",
                 "update a torchmetrics object in each step and log the object",
             )
+
+
+def _lists(module: LightningModule) -> Iterator[tuple[tuple[str, Any], list[Any]]]:
+    """The module's lists of numbers, and each column of its lists of dicts."""
+    for name, items in vars(module).items():
+        if type(items) is list and items:
+            columns = {None: items}
+            if all(type(item) is dict for item in items):
+                columns = {key: [item[key] for item in items if key in item] for key in items[-1]}
+            for key, values in columns.items():
+                if isinstance(values[-1], float) or getattr(values[-1], "shape", None) == ():
+                    yield (name, key), values

@@ -20,7 +20,7 @@ class SelectionCheck(Check):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validations = self._epochs = 0
         self._handed_on = False  # whether validation leaves its results for a later hook to log
-        if trainer.enable_validation and not trainer.fast_dev_run:
+        if trainer.enable_validation:
             self.reporter.report_each(say.short_patience(trainer, m) for m in monitors(trainer))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

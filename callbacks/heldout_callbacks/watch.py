@@ -123,8 +123,7 @@ class _Watch(TorchFunctionMode):
         stock = {
             id(module)
             for module in self.module.modules()
-            if isinstance(module, _FAST_PATHS)
-            and all(type(m).forward.__module__.startswith("torch.") for m in module.modules())
+            if isinstance(module, _FAST_PATHS) and all(map(is_stock, module.modules()))
         }
         pauses: list[ExitStack] = []
 
@@ -158,6 +157,12 @@ def is_compiled(root: nn.Module) -> bool:
         for holder in {holder for m in root.modules() for holder in (m, type(m))}
         for value in vars(holder).values()
     )
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether its `forward` is torch's own."""
+    author = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    return author.__module__.startswith("torch.")
 
 
 def frames() -> Iterator[FrameType]:

@@ -83,7 +83,7 @@ class WeightDecayGroups(Check):
             [(id(p), p.requires_grad) for p in module.parameters()],
             [(bool(g.get("weight_decay")), list(map(id, g["params"]))) for g in groups],
         ]
-        if layout == self._layout:
+        if not groups or layout == self._layout:
             return
         shards = {id(p) for group in groups for p in group["params"] if hasattr(p, "to_local")}
         if shards - set(map(id, module.parameters())):
@@ -159,7 +159,12 @@ def _rows(groups: list[dict[str, Any]], known: Known) -> list[dict[str, Any]]:
         decay = float(group.get("weight_decay") or 0)
         for entry in (known[id(p)] for p in group["params"] if id(p) in known):
             if entry.parameter.requires_grad and not nn.parameter.is_lazy(entry.parameter):
-                blank = {"weight_decay": decay, "role": entry.role, "names": [], "count": 0}
+                blank: dict[str, Any] = {
+                    "weight_decay": decay,
+                    "role": entry.role,
+                    "names": [],
+                    "count": 0,
+                }
                 row = rows.setdefault((decay, entry.role), blank)
                 row["names"].append(entry.name)
                 row["count"] += entry.parameter.numel()

@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
 from tests.guards.programs import (
     BATCH,
     WIDTH,
@@ -228,6 +229,17 @@ def test_a_skipped_step_leaves_nothing_behind():
 
     fit([Guards()], Model())
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_run_resumed_in_mid_epoch_is_checked_from_its_first_step():
+    data = Data(*splits())
+    saver = ModelCheckpoint("steps", "{step}", every_n_train_steps=2, save_top_k=-1)
+    fit([Guards()], careless(), data, [saver], max_steps=2)
+
+    def program(guards):
+        fit(guards, careless(), data, ckpt_path="steps/step=2.ckpt", max_epochs=1)
+
+    assert len(alarms(program)) == 3
 
 
 def test_guards_can_be_copied_and_reused():

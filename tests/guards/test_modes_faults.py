@@ -17,6 +17,7 @@ from tests.guards.programs import (
     with_backbone,
 )
 from torch import nn
+from torch.optim import SGD
 
 
 @draws("batchnorm-off-in-training", "dropout-off-in-training")
@@ -393,3 +394,54 @@ def test_callback_scores_validation_rows_in_train_mode(guards):
             self.logits = [pl_module(x) for x, _ in trainer.datamodule.val_dataloader()]
 
     fit(guards, callbacks=[Scores()])
+
+
+@draws("dropout-in-eval")
+def test_dropout_repeated_in_a_recurrent_loop_is_not_sampling(guards):
+    def forward(layer, x):
+        state = torch.zeros_like(x)
+        for _ in range(3):
+            state = layer.cell(F.dropout(x, 0.3), state)
+        return state
+
+    fit(guards, Classifier(mlp(Layer(forward, cell=nn.GRUCell(WIDTH, WIDTH)))))
+
+
+@draws("dropout-in-eval")
+def test_gaussian_dropout_in_every_mode(guards):
+    fit(guards, Classifier(mlp(Layer(lambda s, x: x * (1 + 0.3 * torch.randn_like(x))))))
+
+
+@draws("dropout-in-eval")
+def test_noise_layer_in_every_mode(guards):
+    fit(guards, Classifier(mlp(Layer(lambda s, x: x + 0.3 * torch.randn_like(x)))))
+
+
+@draws("dropout-in-eval")
+def test_mask_applied_with_where(guards):
+    block = Layer(lambda s, x: torch.where(torch.rand_like(x) > 0.3, x, torch.zeros_like(x)))
+    fit(guards, Classifier(mlp(block)))
+
+
+@draws("dropout-off-in-training")
+def test_attention_left_in_eval(guards):
+    fit(guards, Classifier(mlp(Attention(follows_mode=True)).eval()))
+
+
+@draws("dropout-off-in-training")
+def test_multi_head_attention_left_in_eval(guards):
+    def forward(layer, x):
+        tokens = x.view(len(x), 4, 4)
+        return layer.attention(tokens, tokens, tokens)[0].flatten(1)
+
+    attention = nn.MultiheadAttention(4, 2, dropout=0.3, batch_first=True).eval()
+    fit(guards, Classifier(mlp(Layer(forward, attention=attention))))
+
+
+@draws("frozen-statistics-move")
+def test_backbone_frozen_by_a_zero_rate(guards):
+    def optimizer(module):
+        backbone, head = (part.parameters() for part in module.net)
+        return SGD([{"params": backbone, "lr": 0.0}, {"params": head}], lr=0.02)
+
+    fit(guards, Classifier(with_backbone(), optimizer))

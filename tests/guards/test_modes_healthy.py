@@ -364,3 +364,66 @@ def test_statistics_recomputed_on_training_rows_after_a_look_at_validation(guard
             )
 
     fit(guards, callbacks=[Recomputes()])
+
+
+@draws()
+def test_monte_carlo_dropout_over_copies_of_the_batch(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.net[2].train()
+            logits = self(batch[0].repeat(5, 1)).view(5, -1, 2).mean(0)
+            self.net[2].eval()
+            self.record("val_loss", F.cross_entropy(logits, batch[1]), batch[1])
+
+    fit(guards, Model())
+
+
+@draws()
+def test_diffusion_drops_its_condition_at_random(guards):
+    class Model(Classifier):
+        def step(self, batch, stage):
+            x, y = batch
+            time, noise = torch.rand(len(x), 1), torch.randn_like(x)
+            condition = self.labels(y) * (torch.rand(len(x), 1) > 0.1)
+            loss = F.mse_loss(self(x * (1 - time) + noise * time + condition), noise)
+            self.record(f"{stage}_loss", loss, y)
+            return loss
+
+    model = Model(nn.Linear(FEATURES, FEATURES))
+    model.labels = nn.Embedding(2, FEATURES)
+    fit(guards, model)
+
+
+@draws()
+def test_mask_token_swapped_in(guards):
+    def forward(layer, x):
+        mask = (torch.rand_like(x) < 0.3).float()
+        return x * (1 - mask) + layer.token * mask
+
+    fit(guards, Classifier(mlp(Layer(forward, token=nn.Parameter(torch.zeros(WIDTH))))))
+
+
+@draws()
+def test_backbone_under_no_grad_for_a_warm_up(guards):
+    class Model(Classifier):
+        def forward(self, x):
+            released = self.training and self.current_epoch > 0
+            with torch.set_grad_enabled(released):
+                features = self.net[0](x)
+            return self.net[1](features)
+
+        def on_train_epoch_start(self):
+            self.net[0].train(self.current_epoch > 0)
+
+    fit(guards, Model(with_backbone()))
+
+
+@draws()
+def test_rate_drawn_anew_at_each_step(guards):
+    block = Layer(lambda s, x: F.dropout(x, float(torch.rand(())) / 2, s.training))
+    fit(guards, Classifier(mlp(block)))
+
+
+@draws()
+def test_batchnorm_on_the_inputs_has_no_weights_to_freeze(guards):
+    fit(guards, Classifier(nn.Sequential(nn.BatchNorm1d(FEATURES, affine=False), mlp())))

@@ -24,7 +24,7 @@ from tests.guards.programs import (
 from torch.optim import SGD
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import TensorDataset
-from torchmetrics import MetricCollection
+from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
 from torchmetrics.functional.classification import binary_f1_score
 
@@ -335,3 +335,39 @@ def test_training_metric_in_a_plain_dict_never_reset(guards):
     model = Model()
     model.metrics = {"train": BinaryAccuracy(), "val": BinaryAccuracy()}
     fit(guards, model)
+
+
+@draws("batch-mean")
+def test_batch_scores_listed_and_averaged_by_hand(guards):
+    class Model(Classifier):
+        def score(self, predicted, y, stage):
+            if stage == "val":
+                self.outputs.append({"score": binary_f1_score(predicted, y)})
+
+        def on_validation_epoch_end(self):
+            self.log("val_f1", torch.stack([output["score"] for output in self.outputs]).mean())
+            self.outputs.clear()
+
+    model = Model()
+    model.outputs = []
+    fit(guards, model, callbacks=[keep_best("val_f1", "max")])
+
+
+@draws("batch-mean")
+def test_batch_scores_averaged_by_a_metric_object(guards):
+    class Model(Classifier):
+        def score(self, predicted, y, stage):
+            if stage == "val":
+                self.mean.update(binary_f1_score(predicted, y))
+                self.log("val_figure", self.mean)
+
+    model = Model()
+    model.mean = MeanMetric()
+    fit(guards, model, callbacks=[keep_best("val_figure", "max")])
+
+
+@draws("last-weights-tested")
+def test_early_stopping_does_not_restore(guards):
+    model, data = Worsening(), Data(*splits())
+    callbacks = [keep_best(None), EarlyStopping("val_loss", patience=1)]
+    fit(guards, model, data, callbacks, max_epochs=6).test(model, data, verbose=False)

@@ -19,7 +19,7 @@ from tests.guards.programs import (
 )
 from torch import nn
 from torchmetrics import MaxMetric
-from torchmetrics.classification import BinaryAccuracy
+from torchmetrics.classification import BinaryAccuracy, MulticlassF1Score
 from torchmetrics.functional.classification import binary_f1_score
 
 
@@ -201,3 +201,9 @@ def test_short_runs(guards):
         {"max_steps": 6},
     ):
         fit(guards, data=data, callbacks=[EarlyStopping("val_loss")], **options)
+
+
+@draws()
+def test_micro_f1_is_accuracy(guards):
+    model = Scored(MulticlassF1Score(2, average="micro"))
+    fit(guards, model, callbacks=[keep_best("val_figure", "max")])
