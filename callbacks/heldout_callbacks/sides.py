@@ -145,6 +145,7 @@ def changes(first: Split, again: Split, where: str) -> Iterator[Finding]:
 def preprocessing(sides: list[Side], reporter: Reporter) -> Iterator[Finding]:
     """The training side comes first. Only whole splits can show what a scaler was fitted on."""
     candidates = []
+    sides = [sides[0], *(side for side in sides[1:] if not side.share_in(sides[0]))]
     splits = [side.split for side in sides]
     if all(split.whole and len(split.sampled) == len(split) for split in splits):
         for name in splits[0].inputs:

@@ -290,7 +290,7 @@ def templates():
 
 
 def train_scored_too():
-    train, val, _ = cut(*table())
+    train, val, _ = scaled(standard(0), 128)
     return train, [DataLoader(val, 32), DataLoader(train, 32)]
 
 

@@ -38,9 +38,8 @@ class Structure:
         train, val = prepared.index("train"), prepared.index("val")
         order = np.argsort(index := np.concatenate([train, val]))
         self.index = index[order]
-        self.units = np.concatenate([2 * prepared.units("train"), 2 * prepared.units("val") + 1])[
-            order
-        ]
+        units = np.concatenate([2 * prepared.units("train"), 2 * prepared.units("val") + 1])
+        self.units = units[order]
         self.most = int(np.clip(2**21 // len(prepared.rows.features), 1500, PROBE_ROWS))
         self.places = sample(np.arange(len(self.index)), self.most)
 
@@ -108,9 +107,8 @@ class Structure:
             if late.mean() > 0.6 or times[in_val].min(initial=np.inf) >= times[~in_val].max():
                 continue  # there is no later period, or the source's own split is by time
             blocks = np.searchsorted(np.quantile(times[late], np.linspace(0, 1, 40)), times)
-            ahead = self.probe.score(
-                self.described[0], [late], blocks + (units if len(set(blocks)) < 10 else 0)
-            )
+            resampled = blocks if len(set(blocks)) >= 10 else units
+            ahead = self.probe.score(self.described[0], [late], resampled)
             drops = self.at_random.clearly_above(ahead)
             if not drops and (not plainly or prepared.settings.group):
                 continue
