@@ -34,7 +34,7 @@ def build(name, seed, folder):
     keys |= {"data.split": "part"} if "part" in frame else {}
     if "text" in frame:
         words = {"data.pretrained": None, "model": network("Words")}
-        return "text", {**words, "optimizer.lr": 0.003, "trainer.max_epochs": 10, **keys}
+        return "text", {**words, "optimizer.lr": 0.003, "trainer.max_epochs": 40, **keys}
     return "table", keys
 
 

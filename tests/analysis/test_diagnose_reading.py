@@ -14,8 +14,13 @@ from heldout.reports.diagnosis import command
 
 ANATOMY = {
     **{key: {} for key in ("frozen", "no_gradient", "no_optimizer", "gradients")},
-    "parameters": 100, "narrowest": 64, "dead": 0.4, "saturated": 0.0, "clones": [],
-    "squashed": None, "mixes_rows": False,
+    "parameters": 100,
+    "narrowest": 64,
+    "dead": 0.4,
+    "saturated": 0.0,
+    "clones": [],
+    "squashed": None,
+    "mixes_rows": False,
 }
 
 
@@ -50,8 +55,16 @@ def drawn(arms, rows=600, seed=0, split="random", memorizes=True, site=None, **m
     attempts = [{"lr": 1e-5, "losses": [1.0, 0.5], "memorized": memorizes, "dead": 0.4}]
     attempts += [{**attempts[0], "lr": 3e-3, "memorized": True}] * (not memorizes)
     return {
-        "task": "regression", "labels": [], "scale": 1.0, "metric": "r2", "split": split,
-        "subgroups": ["site"], "samples": samples, "findings": [], "association": 0.002,
+        "task": "regression",
+        "labels": [],
+        "scale": 1.0,
+        "metric": "r2",
+        "split": split,
+        "subgroups": ["site"],
+        "samples": samples,
+        "findings": [],
+        "association": 0.002,
+        "regularized": True,
         "memorizing": {"rows": 16, "trivial": 1.0, "attempts": attempts, "anatomy": ANATOMY},
         "arms": {
             name: {"change": {name.replace(" ", "_"): 1}, "fits": [fit(skills)], "error": None}
@@ -85,6 +98,13 @@ def test_the_larger_cause_comes_first():
     both = ["shift", "overfitting"]
     assert named(drawn({arm.BASELINE: (0.99, 0.7, 0.1)}, 2000, split="given")) == both
     assert named(drawn({arm.BASELINE: (0.99, 0.4, 0.15)}, 2000, split="given")) == both[::-1]
+
+
+def test_a_decline_that_early_stopping_prevents_counts_only_without_regularization():
+    evidence = drawn({arm.BASELINE: (0.52, 0.5, 0.5), "later": (0.99, 0.2, 0.2)})
+    evidence["arms"][arm.BASELINE]["fits"][0]["last"] = evidence["arms"].pop("later")["fits"][0]["last"]
+    assert named(evidence) == []
+    assert named({**evidence, "regularized": False}) == ["overfitting"]
 
 
 def test_a_low_score_is_underfitting_only_if_something_does_better():

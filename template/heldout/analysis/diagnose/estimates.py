@@ -134,7 +134,14 @@ class Scores:
         # Doing less harm than the baseline is not yet learning something.
         skill, before = self.skill(arm).value, max(self.skill(BASELINE).value, 0)
         certain = self.gain(arm).positive(len(self.arms) - 1) and ours.max() < theirs.min()
-        return material(skill, before) and bool(certain)
+        # Nor is a small gain worth having if it is in confidence alone. NaN means not measured.
+        idle = self.trained and self.in_range(self.score(arm) - self.score(BASELINE)) < SMALLEST
+        idle = idle and skill - before < 2 * MATERIAL
+        return material(skill, before) and bool(certain) and not idle
+
+    def in_range(self, difference: float) -> float:
+        """A difference in the headline metric, on a scale of 0 to 1. AUROC has half that range."""
+        return difference * (2 if self.evidence["metric"] == "auroc" else 1)
 
     def best(self, names: Sequence[str] | None = None) -> str | None:
         """Of these arms, or all, the one that helps most."""

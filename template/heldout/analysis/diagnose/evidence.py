@@ -97,6 +97,7 @@ class Evidence(TypedDict):
     scale: float  # errors are of targets divided by this
     metric: str
     split: str  # random, group, time or given
+    regularized: bool  # by any key of the recipe
     subgroups: list[str]  # those of the `levels` that the recipe declares
     samples: dict[str, Sample]
     findings: list[dict[str, str]]

@@ -57,6 +57,7 @@ class Gathering:
             "scale": prepared.task.scale,
             "metric": prepared.task.metric,
             "split": split_kind(prepared),
+            "regularized": bool(plan.looser(recipe)),
             "subgroups": prepared.settings.subgroups,
             "samples": samples(prepared),
             "findings": [dataclasses.asdict(each) for each in findings],

@@ -33,14 +33,16 @@ def first_round(recipe: Recipe, scores: Scores, batches: int) -> Changes:
     rates = other_rates(recipe)
     changes = _rates(recipe, rates if len(rates) == 1 or not scores.trained else [])
     changes[arm.BUILT_IN] = _built_in(recipe)
+    memorizes = scores.trained and scores.gap("last").value > MATERIAL
     if scores.trained:
-        changes |= {arm.UPDATES: _updates(recipe, scores, batches), arm.CAPACITY: _capacity(recipe)}
-        if memorizes := scores.gap("last").value > MATERIAL:
-            changes[arm.TIGHTER] = _tighter(recipe)
-        if scores.best() or not memorizes:
-            changes[arm.LOOSER] = _looser(recipe)
+        changes[arm.UPDATES] = _updates(recipe, scores, batches)
+        changes[arm.CAPACITY] = _capacity(recipe)
         changes[arm.HALF_DATA] = {"data.fraction": recipe.data.fraction / 2}
         changes[arm.ALL_DATA] = {"data.fraction": 1.0} if recipe.data.fraction < 1 else {}
+    if memorizes:
+        changes[arm.TIGHTER] = _tighter(recipe)
+    if scores.best() or not memorizes:
+        changes[arm.LOOSER] = looser(recipe)
     return {name: change for name, change in changes.items() if change}
 
 
@@ -55,7 +57,7 @@ def second_round(recipe: Recipe, scores: Scores, batches: int) -> Changes:
         best and scores.skill(best).value > scores.most_fitted(BASELINE)
     ):
         return {}
-    together = _updates(recipe, scores, batches) | _capacity(recipe) | _looser(recipe)
+    together = _updates(recipe, scores, batches) | _capacity(recipe) | looser(recipe)
     changes = {arm.TOGETHER: together, **_rates(recipe, other_rates(recipe))}
     return {name: change for name, change in changes.items() if name not in scores.evidence["arms"]}
 
@@ -88,7 +90,7 @@ def _capacity(recipe: Recipe) -> dict[str, Any]:
     return change
 
 
-def _looser(recipe: Recipe) -> dict[str, Any]:
+def looser(recipe: Recipe) -> dict[str, Any]:
     flat = recipes.flatten(recipes.to_tree(recipe))
     change: dict[str, Any] = {key: 0 for key in UNREGULARIZED if flat[key]}
     if _argument(recipe, "dropout")[0]:

@@ -96,9 +96,10 @@ def _optimization(scores: Scores) -> Cause | None:
     said = [f"{each.text}." for each in found]
     if error and faults.diverged(error):
         said.append(f"Training fails: {error.splitlines()[0]}")
-    said += [faults.outcome(memorizing), *_remedy(scores, rate or best)]
-    if rate and not any(each.wiring for each in found):
-        return Cause("optimization", said, "study", _vary(scores, rate))
+    setting = rate or (None if found else scores.best(FITTING))
+    said += [faults.outcome(memorizing), *_remedy(scores, setting or best)]
+    if setting and not any(each.wiring for each in found):
+        return Cause("optimization", said, "study", _vary(scores, setting))
     return Cause("optimization", [*said, "Mend the network, then diagnose again."], "diagnose")
 
 
@@ -197,28 +198,36 @@ def _underfitting(scores: Scores) -> Cause | None:
 
 
 def _overfitting(scores: Scores) -> Cause | None:
-    """Judged at the checkpoint that the run keeps: what early stopping has prevented is no fault.
+    """Every model has some gap. It is a cause if it is large, or if it is seen to cost something.
 
-    Every model has some gap. It is a cause if it is large, or if it is seen to cost something.
+    The checkpoint that the run keeps is judged. A later decline counts only where nothing but
+    early stopping holds it back.
     """
-    gap, metric = scores.gap(), scores.evidence["metric"]
+    gap, final, metric = scores.gap(), scores.gap("last"), scores.evidence["metric"]
     train, held_out = scores.score(BASELINE, ["train"]), scores.score(BASELINE)
-    seen = (train - held_out) * (2 if metric == "auroc" else 1)  # AUROC has half the range
+    seen = scores.in_range(train - held_out)
     half = scores.gain(arm.HALF_DATA) if arm.HALF_DATA in scores.arms else None
     rising = half and -half.value > max(half.reach(), MATERIAL)
-    large = seen >= 2 * MATERIAL and gap.value >= 1.5 * MATERIAL
-    costly = (rising or scores.best()) and seen >= MATERIAL
+    kept, last = scores.skill(BASELINE).value, scores.skill(BASELINE, None, "last").value
     sure = gap.positive() and gap.value >= MATERIAL
-    # Weights kept from the first epoch are timid, which hides a gap in skill but not in ranking.
-    timid = seen >= 3 * MATERIAL and scores.gap("last").positive()
-    remedy = scores.best((arm.TIGHTER, arm.ALL_DATA, arm.BUILT_IN))
-    if not (timid or (sure and (large or costly or scores.helps(arm.ALL_DATA)))):
+    by_heart = final.positive() and final.value >= 0.5
+    declines = by_heart and kept - last >= MATERIAL
+    # Weights kept from the first epochs are timid, which hides a gap in skill but not in ranking.
+    large = seen >= 2 * MATERIAL and (by_heart or (sure and gap.value >= 2 * MATERIAL))
+    costly = scores.helps(arm.ALL_DATA) or (seen >= MATERIAL and (rising or scores.best()))
+    if not (large or (sure and costly) or (declines and not scores.evidence["regularized"])):
         return None
     said = [
         f"{metric} is {train:.3f} on training rows, and {held_out:.3f} on "
-        f"{scores.rows(scores.held_out):,} held-out rows like them: a gap of {gap} in skill.",
-        *_remedy(scores, remedy or scores.best()),
+        f"{scores.rows(scores.held_out):,} held-out rows like them: a gap of {gap} in skill."
     ]
+    if declines:
+        said.append(
+            f"After the best epoch, held-out skill falls from {kept:.2f} to {last:.2f} while "
+            f"training skill rises to {scores.fitted(BASELINE, 'last'):.2f}."
+        )
+    remedy = scores.best((arm.TIGHTER, arm.ALL_DATA, arm.BUILT_IN))
+    said += _remedy(scores, remedy or scores.best())
     if half:
         trend = "more rows should help" if -half.value > half.reach() else "no clear trend"
         said.append(f"Half the rows change the skill by {half}: {trend}.")
