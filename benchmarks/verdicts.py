@@ -98,7 +98,7 @@ def _pseudo_values(losses: np.ndarray, blocks: np.ndarray) -> np.ndarray:
 
 def rates(world: World, studies: int, halved: bool = True) -> tuple[float, float]:
     """The share of studies with any false verdict, and the share that find 3 standard errors."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(1)
     drawn = [simulate(world, random, halved) for _ in range(studies)]
     false = [
         any(_verdict(arm, baseline, world) != "unclear" for arm in arms)

@@ -97,7 +97,8 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
         top.parse_args(["--help"])
     if (parser := by_verb.get(words[0])) is None:
         raise unknown("verb", words[0], by_verb)
-    own, keys, rest = [], {}, iter(words[1:])
+    keys: dict[str, str] = {}
+    own, rest = [], iter(words[1:])
     options = parser._option_string_actions
     for word in rest:
         name, equals, value = word.partition("=")

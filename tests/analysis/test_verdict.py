@@ -7,6 +7,8 @@ from scipy import stats
 
 from heldout.analysis import verdict
 
+LEVEL = 1 - verdict.ALPHA
+
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=400))
 def test_blocks_and_halves_never_part_a_unit(units):
@@ -38,8 +40,8 @@ def test_without_rows_it_is_welchs_interval_or_where_seeds_pair_the_paired_one()
         np.array([0.9, 0.84, 0.88, 0.86, 0.83]),
         baseline + np.array([1, 2, 1, 2, 3]) / 1e3,
     )
-    welch = stats.ttest_ind(apart, baseline, equal_var=False).confidence_interval()
-    paired = stats.ttest_rel(along, baseline).confidence_interval()
+    welch = stats.ttest_ind(apart, baseline, equal_var=False).confidence_interval(LEVEL)
+    paired = stats.ttest_rel(along, baseline).confidence_interval(LEVEL)
     assert verdict.interval(apart[:, None], baseline[:, None]) == pytest.approx(welch)
     assert verdict.interval(along[:, None], baseline[:, None]) == pytest.approx(paired)
 
@@ -48,7 +50,7 @@ def test_seeds_that_agree_exactly_still_leave_the_luck_of_the_rows():
     rows = np.random.default_rng(0).normal(0.05, 1, 40)
     arm, baseline = np.tile(rows, (5, 1)), np.zeros((5, 40))
     bounds = verdict.interval(arm, baseline)
-    assert bounds == pytest.approx(stats.ttest_1samp(rows, 0).confidence_interval())
+    assert bounds == pytest.approx(stats.ttest_1samp(rows, 0).confidence_interval(LEVEL))
     assert verdict.interval(arm, baseline, comparisons=4)[1] > bounds[1]
 
 

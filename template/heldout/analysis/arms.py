@@ -16,7 +16,7 @@ Vary = str | Iterable[str] | Mapping[str, Any]
 
 _SPLIT = ("target", "task", "group", "time", "split", "val_share", "test_share", "folds", "fold")
 _DECIDE_THE_ROWS = (
-    *(f"data.{key}" for key in (*_SPLIT, "modality")),
+    *(f"data.{key}" for key in (*_SPLIT, "id", "gap", "modality")),
     *(f"trainer.{key}" for key in ("limit_val_batches", "overfit_batches", "fast_dev_run")),
 )
 

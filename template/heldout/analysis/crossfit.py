@@ -27,6 +27,7 @@ from heldout_callbacks import ValidationEarlyStopping
 class Scored:
     """One run's score. Without pseudo-values, the rows behind it are unknown."""
 
+    metric: str
     score: float
     pseudo_values: np.ndarray | None = None
     rows: str | None = None  # equal for runs that were scored on the same rows
@@ -48,7 +49,7 @@ class Halves(Callback):
         state["validations"] += 1
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         stopper = [each for each in callbacks if isinstance(each, ValidationEarlyStopping)][-1]
-        name = stopper.monitor.removeprefix("val/")
+        name = str(stopper.monitor).removeprefix("val/")
         sign = -1 if stopper.mode == "max" else 1
         if name != "loss" and name not in module.metrics():
             name, sign = "loss", 1
@@ -98,18 +99,20 @@ def score_run(trained: Trained, metric: str) -> Scored:
         if not by_row:
             trainer = Trainer(**hardware.one_device(trained.recipe))
             logged = trainer.validate(module, data.batches("reserved"), verbose=False)[0]
-            return Scored((scores.of_split(logged, "val") or logged)[metric])
+            return Scored(metric, (scores.of_split(logged, "val") or logged)[metric])
         blocks = verdict.blocks(data.prepared.units("reserved"))
-        return Scored(*_by_block(module, metric, *trained.outputs("reserved"), blocks), "fold")
+        return Scored(
+            metric, *_by_block(module, metric, *trained.outputs("reserved"), blocks), "fold"
+        )
     kept = checkpoints.read(run.last)["callbacks"].get(Halves().state_key)
     if not (by_row and kept and kept["validations"] == len(run.history)):
         score = run.summary["val"][metric]
-        return Scored(np.nan if score is None else score)
+        return Scored(metric, np.nan if score is None else score)
     outputs, target, blocks = kept["outputs"], kept["target"], kept["blocks"].numpy()
     # The built-in rows were checked beforehand. A user's data module may draw them from the seed.
     rows = hashlib.sha256(target.double().numpy().tobytes()).hexdigest()
     scored = _by_block(module, metric, outputs, target, blocks, halved=True)
-    return Scored(*scored, rows if trained.recipe.datamodule else f"the first {len(target)}")
+    return Scored(metric, *scored, rows if trained.recipe.datamodule else str(len(target)))
 
 
 def _by_block(

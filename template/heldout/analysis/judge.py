@@ -47,6 +47,10 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
         share = f"{len(errors)} of {len(outcomes)} runs: " * (len(errors) < len(outcomes))
         arm.verdict, arm.error = "failed", share + errors[0]
         return arm
+    if (own := outcomes[0].measured[0].metric) != study.metric:
+        arm.verdict = "failed"
+        arm.error = f"its module reports {own}, not {study.metric}.\n  Name one with --metric."
+        return arm
     summaries = [run.summary for run in arm.runs]
     arm.measured = [outcome.measured[1] for outcome in outcomes]
     arm.train = _mean(summary["train"].get(study.metric) for summary in summaries)

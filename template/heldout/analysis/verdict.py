@@ -12,7 +12,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 BLOCKS = 64
-ALPHA = 0.05  # the chance of any false verdict in a study
+# For a 5% chance of any false verdict in a study: with few seeds the approximations add a little.
+ALPHA = 0.045
 
 Verdict = Literal["better", "worse", "unclear", "failed"]
 Interval = tuple[float, float]
@@ -86,7 +87,7 @@ def _worth(series: np.ndarray) -> float:
     if not centred.any():
         return count
     likeness = centred[1:] @ centred[:-1] / (centred @ centred)
-    likeness = max(0, likeness + 1 / count)  # centring alone pulls it down by as much
+    likeness = max(0, likeness + (1 + 4 * likeness) / count)  # a short series understates it
     return max(2, count * (1 - likeness) / (1 + likeness))
 
 

@@ -56,7 +56,7 @@ def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[Record]:
 
 
 def _picked(runs: list[Any], chosen: Sequence[str]) -> list[Any]:
-    picked = {}
+    picked: dict[str, Any] = {}
     for name in chosen:
         if not (found := {run.id: run for run in runs if name in (run.id, run.name, run.group)}):
             known = (each for run in runs for each in (run.group, run.name) if each)
@@ -81,7 +81,7 @@ def _record(run: Any, unique: bool) -> Record:
 
 
 def _history(run: Any) -> list[dict[str, float]]:
-    rows = []
+    rows: list[dict[str, float]] = []
     for row in run.history(pandas=False):
         step = row.get("trainer/global_step", row.get("_step", len(rows)))
         rows.append({k: v for k, v in row.items() if _is_number(v)} | {"step": step})

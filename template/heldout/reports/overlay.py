@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 from markupsafe import Markup
 from matplotlib.axes import Axes
@@ -29,7 +30,7 @@ def overlay(name: str, curves: Sequence[tuple[str, Sequence[History]]]) -> Marku
         for place, (label, val, train) in enumerate(lines):
             lap, colour = divmod(place, len(COLOURS))
             marker = MARKERS[lap % len(MARKERS)] or "." * (len(val) < 9)
-            style = {"color": COLOURS[colour], "marker": marker, "markersize": 3}
+            style: Any = {"color": COLOURS[colour], "marker": marker, "markersize": 3}
             axes.plot(list(train), list(train.values()), "--", linewidth=0.8, **style)
             handles += axes.plot(list(val), list(val.values()), **style)
             handles[-1].set_label(f" {shortened(label)}")  # a leading _ would hide it

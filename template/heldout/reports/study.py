@@ -27,7 +27,7 @@ def conclusion(study: Study) -> str:
     if baseline["mean"] is None:
         return f"The baseline failed. {best['label']} has the best {metric} of the rest."
     if not others:
-        spread = f", with a spread of {number(best['spread'])} over seeds" * (study["seeds"] > 1)
+        spread = f", with a spread of {_spread(best)} over seeds" * (study["seeds"] > 1)
         return f"The baseline's {metric} is {number(best['mean'])}{spread}."
     if best is baseline:
         text = f"No change is shown to improve {metric}: keep the baseline."
@@ -56,7 +56,7 @@ def rows(study: Study) -> list[list[str]]:
     device = "GPU" if any("gpu_seconds" in arm["cost"] for arm in study["arms"]) else "CPU"
     table, clock = [[*header, f"{device} s", "steps", "parameters"]], f"{device.lower()}_seconds"
     for arm in study["arms"]:
-        scores = [number(arm[key]) for key in ("train", "mean", "spread")]
+        scores = [number(arm["train"]), number(arm["mean"]), _spread(arm)]
         against = [number(arm["difference"], signed=True), _interval(arm), arm["verdict"] or ""]
         if not arm["change"]:
             against[:2] = ["", ""]
@@ -114,6 +114,10 @@ def plots(study: Study, histories: Sequence[Sequence[History]]) -> dict[str, Mar
 
 def _final(study: Study) -> str:
     return terminal.command("final", Path(study["final"]))
+
+
+def _spread(arm: dict[str, Any]) -> str:
+    return number(arm["spread"], signed=True).removeprefix("+")  # in the decimals of a difference
 
 
 def _interval(arm: dict[str, Any]) -> str:
