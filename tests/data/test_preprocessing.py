@@ -5,8 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import make_friedman1
+from sklearn.ensemble import HistGradientBoostingRegressor
 from tests.data.tables import SIDES, checks, prepared, visits, whole
 
+import heldout
 from heldout.data.prepare import encode, prepare
 from heldout.data.tabular import MAX_CATEGORIES
 from heldout.errors import UserError
@@ -147,3 +150,12 @@ def test_a_run_started_from_another_keeps_its_preprocessing_and_labels(project):
 @pytest.mark.parametrize("depth", [0, 2])
 def test_the_mlp_takes_any_shape(depth):
     assert MLP((3, 4, 4), 5, depth=depth)(torch.zeros(2, 3, 4, 4)).shape == (2, 5)
+
+
+def test_the_table_recipe_matches_boosted_trees_among_useless_columns():
+    x, y = make_friedman1(800, 25, noise=1, random_state=0)
+    data = prepared(pd.DataFrame(x).add_prefix("x").assign(y=y))
+    train, val = data.index("train"), data.index("val")
+    trees = HistGradientBoostingRegressor().fit(x[train], y[train]).score(x[val], y[val])
+    run = heldout.train("table", data={"source": "data.csv", "target": "y"})
+    assert run.summary["val"]["r2"] > trees - 0.01

@@ -234,6 +234,8 @@ def test_vectors_and_records_become_columns():
     rows = prepared(None, "a.parquet").rows
     assert rows.features == ["v[0]", "v[1]", "r.site", "grade"]
     assert rows.table["v[1]"].to_pylist() == FRAME.weight.tolist()
+    without = prepared(None, "a.parquet", drop=["v", "r"])
+    assert (without.rows.features, without.findings) == (["grade"], [])
 
 
 @pytest.mark.parametrize(

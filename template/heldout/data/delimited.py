@@ -25,16 +25,19 @@ _NO_VALUE = re.compile(r"(?i)n/?a|nan|null|none|missing|\?|#.*")
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
 
 
-def read_delimited(path: Path, settings: DataSettings, keep_empty_rows: bool) -> pa.Table:
-    """Every cell as a string, or null if empty. The schema's metadata has the separator."""
+def read_delimited(path: Path, settings: DataSettings, every_row: bool) -> pa.Table:
+    """Every cell as a string, or null if empty. The schema's metadata has the separator.
+
+    Rows of units, of totals and of bare separators are left out, unless `every_row` is wanted.
+    """
     try:
         head = _head(path, settings.encoding)
         expected = plain([*target_columns(settings), settings.input or ""][0])
         separator = _separator(head, expected)
-        skip, names = _header(head, separator, expected)
+        skip, names = _header(head, separator, expected, every_row)
         check_header([name for name in names if name], str(path))
         pieces = _pieces(path, separator, skip, len(names), settings)
-        table = collect(pieces if keep_empty_rows else map(_filled, pieces), settings.memory_mb)
+        table = collect(pieces if every_row else map(_filled, pieces), settings.memory_mb)
     except (UnicodeError, LookupError, csv.Error, pa.ArrowInvalid) as error:
         if isinstance(error, UnicodeError | LookupError) or "UTF8" in str(error):
             raise UserError(
@@ -49,7 +52,7 @@ def read_delimited(path: Path, settings: DataSettings, keep_empty_rows: bool) ->
         raise UserError(
             f"{path} cannot be read: {error}\n  Check it, or export it again."
         ) from None
-    table = _without_total(table)
+    table = table if every_row else _without_total(table)
     # A separator at the end of each line leaves a column with no name and no values.
     kept = [i for i, name in enumerate(names) if name or table[i].null_count < len(table)]
     table = table.select(kept).rename_columns([names[i] or f"Unnamed: {i}" for i in kept])
@@ -86,7 +89,9 @@ def _separator(head: list[str], expected: str) -> str:
             return ","  # the reader then says which line is at fault
 
 
-def _header(head: list[str], separator: str, expected: str) -> tuple[int, list[str]]:
+def _header(
+    head: list[str], separator: str, expected: str, every_row: bool
+) -> tuple[int, list[str]]:
     """The column names, and how many lines come before the data."""
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
@@ -102,7 +107,7 @@ def _header(head: list[str], separator: str, expected: str) -> tuple[int, list[s
         if expected and filled[i] > usual / 2 and expected in map(plain, cells)
     ]
     place = (naming or full)[0]
-    units = _holds_units(records[place + 1 :])
+    units = not every_row and _holds_units(records[place + 1 :])
     return ends[place + units], records[place]
 
 

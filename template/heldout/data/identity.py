@@ -23,7 +23,7 @@ def own_columns(loaded: Loaded) -> list[str]:
 
 def is_counter(column: pa.ChunkedArray) -> bool:
     """Row numbers, which many programs write anew each time that they save."""
-    if not is_serial(column):
+    if not is_serial(column) or not str(column[0].as_py())[:1].isdigit():
         return False
     total = hash_column(column).sum()
     return any(total == hash_column(np.arange(len(column)) + start).sum() for start in (0, 1))

@@ -84,7 +84,7 @@ def load_new(source: str, modality: Modality, reading: dict[str, Any]) -> tuple[
     settings = DataSettings(source, modality, **options)
     if modality != "images":
         settings.input = next(iter(features))  # tells the header from a title above it
-    raw = read_source(source, settings, keep_empty_rows=True)
+    raw = read_source(source, settings, every_row=True)
     table = _widen(raw.table, settings)
     if modality == "images" and not match(list(features), table.column_names):
         table, (found,) = _features(table, settings, None)
@@ -119,7 +119,7 @@ def _widen(table: pa.Table, settings: DataSettings) -> pa.Table:
     """A column for each field of a record, and for each place in a vector such as an embedding."""
     if settings.modality != "table" or not any(map(pa.types.is_nested, table.schema.types)):
         return table
-    kept = match([*target_columns(settings), *settings.drop], table.column_names).values()
+    kept = match(target_columns(settings), table.column_names).values()
     columns = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         parts = {}

@@ -55,6 +55,11 @@ def resolve(settings: DataSettings, names: Sequence[str]) -> DataSettings:
         listed = [[name] if match([name], names) else name.split(",") for name in given]
         return [one(name) for parts in listed for name in parts]
 
+    def parts_of(name: str) -> list[str]:
+        """The columns that a vector or a record was made into."""
+        prefixes = (f"{name}[", f"{name}.")
+        return [] if match([name], names) else [n for n in names if n.startswith(prefixes)]
+
     targets = several(target_columns(settings))
     if not targets:
         shown = ", ".join(names if len(names) <= 20 else [*names[:10], "...", *names[-10:]])
@@ -72,7 +77,7 @@ def resolve(settings: DataSettings, names: Sequence[str]) -> DataSettings:
     return replace(
         settings,
         target=targets[0] if len(targets) == 1 else targets,
-        drop=several(settings.drop),
+        drop=[part for name in settings.drop for part in parts_of(name) or several([name])],
         subgroups=several(settings.subgroups),
         **roles,
     )

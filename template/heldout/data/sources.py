@@ -55,7 +55,7 @@ def stamp(source: str) -> list[tuple[str, int, int, int]]:
 
 
 def read_source(
-    source: str | dict[str, str], settings: DataSettings, keep_empty_rows: bool = False
+    source: str | dict[str, str], settings: DataSettings, every_row: bool = False
 ) -> Rows:
     """`source` has been through `locate`. All columns are listed as features."""
     if isinstance(source, dict):
@@ -75,7 +75,7 @@ def read_source(
         parts = {str(file.relative_to(path)): _from_file(file, settings) for file in listings}
         return _join(parts, settings) if parts else read_folder(path)
     if not path.is_dir():
-        return _from_file(path, settings, keep_empty_rows)
+        return _from_file(path, settings, every_row)
     if not (
         files := [file for file in _tables(path, "*") if _format(file) not in (".txt", ".json")]
     ):
@@ -90,8 +90,8 @@ def _tables(folder: Path, pattern: str) -> list[Path]:
     return sorted(f for f in folder.glob(pattern) if _format(f) in TABLES and f.name[0] not in "._")
 
 
-def _from_file(path: Path, settings: DataSettings, keep_empty_rows: bool = False) -> Rows:
-    rows = _rows(_read_file(path, settings, keep_empty_rows), str(path))
+def _from_file(path: Path, settings: DataSettings, every_row: bool = False) -> Rows:
+    rows = _rows(_read_file(path, settings, every_row), str(path))
     if settings.modality != "images":
         return rows
     # The names of images are relative to the file that lists them.
@@ -105,10 +105,10 @@ def _format(path: Path) -> str:
     return Path(re.sub(r"\.(gz|bz2|zst)$", "", path.name)).suffix.casefold()
 
 
-def _read_file(path: Path, settings: DataSettings, keep_empty_rows: bool) -> pa.Table:
+def _read_file(path: Path, settings: DataSettings, every_row: bool) -> pa.Table:
     kind = _format(path)
     if kind in DELIMITED:
-        return read_delimited(path, settings, keep_empty_rows)
+        return read_delimited(path, settings, every_row)
     if kind not in TABLES:
         raise UserError(
             f"{path} is not a kind of file that heldout reads.\n"
