@@ -102,7 +102,9 @@ def test_the_larger_cause_comes_first():
 
 def test_a_decline_that_early_stopping_prevents_counts_only_without_regularization():
     evidence = drawn({arm.BASELINE: (0.52, 0.5, 0.5), "later": (0.99, 0.2, 0.2)})
-    evidence["arms"][arm.BASELINE]["fits"][0]["last"] = evidence["arms"].pop("later")["fits"][0]["last"]
+    evidence["arms"][arm.BASELINE]["fits"][0]["last"] = evidence["arms"].pop("later")["fits"][0][
+        "last"
+    ]
     assert named(evidence) == []
     assert named({**evidence, "regularized": False}) == ["overfitting"]
 

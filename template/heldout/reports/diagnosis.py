@@ -82,14 +82,14 @@ def _wrapped(said: str, opening: str) -> str:
 
 def _arms(diagnosis: Diagnosis) -> list[list[str]]:
     metric = diagnosis["metric"]
-    rows = [["", "change", metric, "train skill", "held-out skill", "gain", "seeds", "CPU s"]]
+    rows = [["arm", "change", metric, "train skill", "held out", "gain", "seeds", "CPU s"]]
     for arm in diagnosis["arms"]:
         cells = ["", "", "failed", "", "", ""]
         if arm["seeds"]:
             cells = [
-                f"{arm['score']:.3f}".replace("nan", "–"),
-                *(f"{arm[key]:.3g}" if arm[key] < -9 else f"{arm[key]:.2f}" for key in SKILLS),
-                f"{arm['gain']:+.2f} ± {arm['reach']:.2f}" * (arm["name"] != "baseline"),
+                f"{arm['score']:z.3f}".replace("nan", "–"),
+                *(f"{arm[key]:.3g}" if arm[key] < -9 else f"{arm[key]:z.2f}" for key in SKILLS),
+                f"{arm['gain']:+z.2f} ± {arm['reach']:z.2f}" * (arm["name"] != "baseline"),
                 str(arm["seeds"]),
                 f"{arm['cpu_seconds']:,.1f}",
             ]

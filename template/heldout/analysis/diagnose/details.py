@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from heldout.analysis.diagnose import faults
-from heldout.analysis.diagnose.estimates import MATERIAL, Scores
+from heldout.analysis.diagnose.estimates import MATERIAL, SMALLEST, Scores
 from heldout.analysis.diagnose.evidence import ALL_DATA, BASELINE, HALF_DATA, SPLITS, Evidence
 from heldout.analysis.diagnose.reading import keys_of, leaks
 from heldout.analysis.diagnose.subgroups import HELD_OUT, LEAST_ROWS, subgroups
@@ -45,8 +45,9 @@ def doubts(evidence: Evidence) -> list[str]:
         )
     if gap.value >= MATERIAL and not gap.positive():
         said.append(f"The gap in skill, {gap}, may be overfitting or chance.")
-    if evidence["split"] in ("time", "given") and drop.value >= MATERIAL and not scores.shifted():
-        said.append(f"The validation rows' loss in skill, {drop}, may be shift or chance.")
+    hint = drop.value >= (SMALLEST if drop.positive() else MATERIAL)
+    if hint and evidence["split"] in ("time", "given") and not scores.shifted():
+        said.append(f"The validation rows lose {drop} in skill: perhaps shift, but not clearly.")
     for column in evidence["subgroups"]:
         samples = evidence["samples"]
         levels = [level for split in HELD_OUT for level in samples[split]["levels"][column]]
@@ -73,16 +74,16 @@ def _steps(scores: Scores) -> dict[str, str]:
         return steps
     train, reserved, val = (scores.score(BASELINE, [split]) for split in SPLITS)
     steps["Scores"] = (
-        f"{evidence['metric']} {train:.3f} on training rows, {reserved:.3f} on rows reserved from "
-        f"among them, {val:.3f} on validation rows."
+        f"{evidence['metric']} {train:z.3f} on training rows, {reserved:z.3f} on rows reserved from "
+        f"among them, {val:z.3f} on validation rows."
     )
     if scores.gap("last").value - scores.gap().value >= MATERIAL:
         steps["Scores"] += " The gap widens after the best epoch, whose weights are the ones kept."
     train, val = (scores.score(BASELINE, [split], name="loss") for split in ("train", "val"))
     noisy = np.mean([fit["train_mode_loss"] or 0 for fit in scores.arms[BASELINE]["fits"]])
     steps["Dropout"] = (
-        f"The gap in loss is {val - train:+.3f}. Against a train-mode loss it would look like "
-        f"{val - noisy:+.3f}: dropout alone moves it by {train - noisy:+.3f}."
+        f"The gap in loss is {val - train:+z.3f}. Against a train-mode loss it would look like "
+        f"{val - noisy:+z.3f}: dropout alone moves it by {train - noisy:+z.3f}."
     )
     return steps
 

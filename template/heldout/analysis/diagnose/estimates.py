@@ -48,7 +48,7 @@ class Estimate:
         return Estimate(self.value - other.value, variance**0.5, freedom)
 
     def __str__(self) -> str:
-        return f"{self.value:.2f} ± {self.reach():.2f}"
+        return f"{self.value:z.2f} ± {self.reach():z.2f}"
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray | float, blocks: np.ndarray) -> Estimate:

@@ -127,7 +127,7 @@ def _no_signal(scores: Scores) -> Cause:
         f"None of {len(scores.arms)} models beats the trivial one on "
         f"{scores.rows(scores.held_out):,} held-out rows: the best skill is {scores.skill(best)}.",
         "Shuffled targets follow the inputs as closely as the real ones "
-        f"(p = {scores.evidence['association']:.2f}).",
+        f"(p = {scores.evidence['association']:z.2f}).",
         faults.outcome(scores.evidence["memorizing"]),
         *_audited(scores, "conflict"),
         "Check that the targets belong to these rows, and look for better inputs.",
@@ -142,8 +142,8 @@ def _shift(scores: Scores) -> Cause | None:
     train, reserved, val = (scores.score(BASELINE, [split]) for split in arm.SPLITS)
     in_time = scores.evidence["split"] == "time"
     said = [
-        f"{metric} is {train:.3f} on training rows and {reserved:.3f} on rows held out from among "
-        f"them, but {val:.3f} on the {'later ' * in_time}validation rows: "
+        f"{metric} is {train:z.3f} on training rows and {reserved:z.3f} on rows held out from among "
+        f"them, but {val:z.3f} on the {'later ' * in_time}validation rows: "
         f"a loss of {drop} in skill that memorizing does not explain.",
         *_audited(scores, "shift"),
         "Train on rows like those it will meet, or drop the inputs that change.",
@@ -167,8 +167,8 @@ def _subgroup(scores: Scores) -> Cause | None:
         size += scores.drop().value
     share = worst.members[scores.rows(["reserved"]) :].mean()
     said = [
-        f"Skill is {worst.skill:.2f} on the {worst.members.sum():,} held-out rows of {worst.name}, "
-        f"and {worst.rest:.2f} on the others: its error is higher by {worst.excess} of the "
+        f"Skill is {worst.skill:z.2f} on the {worst.members.sum():,} held-out rows of {worst.name}, "
+        f"and {worst.rest:z.2f} on the others: its error is higher by {worst.excess} of the "
         "trivial model's.",
         f"It is {worst.train_share:.1%} of training rows and {share:.1%} of validation rows.",
         *[f"Also failing: {', '.join(each.name for each in failing[1:6])}."] * (len(failing) > 1),
@@ -189,8 +189,8 @@ def _underfitting(scores: Scores) -> Cause | None:
     single = scores.best(FITTING[:-1])
     remedy = single if single and closes(scores, single) else remedy
     said = [
-        f"Even on its training rows the skill is only {fitted:.2f} "
-        f"({scores.evidence['metric']} {scores.score(BASELINE, ['train']):.3f}).",
+        f"Even on its training rows the skill is only {fitted:z.2f} "
+        f"({scores.evidence['metric']} {scores.score(BASELINE, ['train']):z.3f}).",
         *_remedy(scores, remedy or best),
     ]
     flags = _vary(scores, remedy or arm.TOGETHER) or _vary(scores, arm.UPDATES)
@@ -218,13 +218,13 @@ def _overfitting(scores: Scores) -> Cause | None:
     if not (large or (sure and costly) or (declines and not scores.evidence["regularized"])):
         return None
     said = [
-        f"{metric} is {train:.3f} on training rows, and {held_out:.3f} on "
+        f"{metric} is {train:z.3f} on training rows, and {held_out:z.3f} on "
         f"{scores.rows(scores.held_out):,} held-out rows like them: a gap of {gap} in skill."
     ]
     if declines:
         said.append(
-            f"After the best epoch, held-out skill falls from {kept:.2f} to {last:.2f} while "
-            f"training skill rises to {scores.fitted(BASELINE, 'last'):.2f}."
+            f"After the best epoch, held-out skill falls from {kept:z.2f} to {last:z.2f} while "
+            f"training skill rises to {scores.fitted(BASELINE, 'last'):z.2f}."
         )
     remedy = scores.best((arm.TIGHTER, arm.ALL_DATA, arm.BUILT_IN))
     said += _remedy(scores, remedy or scores.best())
@@ -249,8 +249,8 @@ def _remedy(scores: Scores, name: str | None) -> list[str]:
     before, after = (scores.skill(each).value for each in (BASELINE, name))
     what = "a " * (name in RATES) + name + f" ({keys})" * bool(keys)
     return [
-        f"With {what}, held-out skill goes from {before:.2f} to "
-        f"{after:.2f}, a gain of {scores.gain(name)}."
+        f"With {what}, held-out skill goes from {before:z.2f} to "
+        f"{after:z.2f}, a gain of {scores.gain(name)}."
     ]
 
 
