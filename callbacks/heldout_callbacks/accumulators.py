@@ -44,6 +44,7 @@ class AccumulatorCheck(Check, tests_too=True):
     ) -> None:
         if self._before:
             now = levels(pl_module)
+            self._filled = [k for k, level in now.items() if level > self._before.get(k, 0)]
             self._carried = {k: n for k, n in self._before.items() if 0 < n < now.get(k, 0)}
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -95,7 +96,9 @@ class AccumulatorCheck(Check, tests_too=True):
             return emptied or _was_computed(metric) or any(e.metric is metric for e in entries)
         steering = at_end & {m.key for m in monitors(trainer) if is_selecting(trainer)}
         if isinstance(getattr(trainer.lightning_module, name), list):
-            return bool(steering)
+            # Beside a list that is cleared, one that grows is a history.
+            lists = (getattr(trainer.lightning_module, other, None) for other in self._filled)
+            return bool(steering) and not any(isinstance(x, list) and not x for x in lists)
         now, values = levels(trainer.lightning_module), scores(trainer)
         pairs = (pair for pair in permutations(self._carried, 2) if pair[0] == name)
         ratios = [now[part] / now[whole] for part, whole in pairs if now[whole]]

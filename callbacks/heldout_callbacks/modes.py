@@ -26,7 +26,7 @@ _TRAINING, _RATE = attrgetter("training"), attrgetter("p")
 class _Schedule:
     """Picks the few steps of a phase that are watched, since watching slows a step down."""
 
-    STEPS_BETWEEN, MOST_STATES = 200, 32
+    STEPS_BETWEEN, MOST_STATES = 1000, 32
 
     def __init__(self) -> None:
         self.passes = self.steps = self._last_step = 0
@@ -34,7 +34,8 @@ class _Schedule:
 
     def begin_pass(self, module: nn.Module, step: int) -> None:
         self.passes += 1
-        self.due = self.passes <= 2 * EARLY_PASSES or step - self._last_step >= self.STEPS_BETWEEN
+        young = self.passes <= 2 or (self.passes <= 12 and step < 200)
+        self.due = young or step - self._last_step >= self.STEPS_BETWEEN
         if self.due:
             self._last_step = step
         self.modules = list(module.modules())

@@ -99,7 +99,8 @@ def _ignored_keys(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Findi
         if type(value) not in (int, float, tuple):
             continue
         meant = [name for name, other in _SYNONYMS.items() if re.fullmatch(other, key.lower())]
-        meant += difflib.get_close_matches(key.lower(), optimizer.defaults, cutoff=0.85)
+        close = difflib.get_close_matches(key.lower(), optimizer.defaults, cutoff=0.85)
+        meant += [name for name in close if f"_{name}" not in key and f"{name}_" not in key]
         meant += ["momentum"] * (key == "betas")
         option = next((name for name in meant if name in optimizer.defaults), None)
         # A key that a schedule of the user's reads is a copy of its option at first.

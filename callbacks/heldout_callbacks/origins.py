@@ -159,7 +159,9 @@ class Origins(Listener):
         if name in _CURVES or (name == "pow" and type(number) is float and number > 0):
             inner = origin or Origin("a batch total")
             curved = replace(inner, label=f"the {name} of {inner.label}", from_library=False)
-            return replace(curved, averages=False) if values.numel() == 1 else None
+            return replace(curved, averages=False if values.numel() == 1 else None)
+        if origin and name in ("reciprocal", "rdiv", "rtruediv"):
+            return replace(origin.flipped(), label=f"the inverse of {origin.label}", averages=None)
         if origin is None or not (name == "neg" or type(number) in (int, float)):
             return None
         scaled = name in ("mul", "rmul") or name in _DIVISIONS

@@ -123,10 +123,10 @@ def test_list_of_outputs_cleared(guards):
     class Model(Classifier):
         def validation_step(self, batch, batch_idx):
             self.outputs.append(F.cross_entropy(self(batch[0]), batch[1]))
+            self.history.append(self.outputs[-1])
 
         def on_validation_epoch_end(self):
-            self.history.append(torch.stack(self.outputs).mean())
-            self.log("val_loss", self.history[-1])
+            self.log("val_loss", torch.stack(self.outputs).mean())
             self.outputs.clear()
 
     model = Model()
@@ -207,3 +207,12 @@ def test_short_runs(guards):
 def test_micro_f1_is_accuracy(guards):
     model = Scored(MulticlassF1Score(2, average="micro"))
     fit(guards, model, callbacks=[keep_best("val_figure", "max")])
+
+
+@draws()
+def test_inverse_of_the_loss_maximised(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.record("val_loss_score", 1 / (1 + self.step(batch, "val")), batch[1])
+
+    fit(guards, Model(), callbacks=[keep_best("val_loss_score", "max")])
