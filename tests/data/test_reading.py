@@ -190,6 +190,7 @@ def test_rows_without_a_target_are_counted_and_unused():
         (["1.0", "0.0", "0", "NA"], "binary", ("0", "1")),
         ([10, 9, -1], "multiclass", ("-1", "9", "10")),
         (["1", "2", "None"], "multiclass", ("1", "2", "None")),
+        (["9:00", "13:30"], "binary", ("9:00", "13:30")),
         (range(30), "multiclass", tuple(map(str, range(30)))),
         (range(20, 50), "regression", ()),
         ([0.5, 1.5, 2.5], "regression", ()),

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.data.dates import DATE, day_order, parse_dates
+from heldout.data.conventions import day_orders, decimal_marks
+from heldout.data.dates import DATE, parse_dates
 from heldout.data.numbers import (
     NOTHING,
-    decimal_evidence,
     is_error,
     is_placeholder,
     matches,
@@ -18,14 +18,12 @@ from heldout.data.numbers import (
     plain_numbers,
 )
 from heldout.data.settings import DataSettings
-from heldout.data.storage import collect, slices, spread
-from heldout.errors import UserError
+from heldout.data.storage import GLANCE, SAMPLE, collect, slices, spread
 from heldout_callbacks import Finding
 
 # "text" is trimmed and normalized; "verbatim" (an image, a passage, a list) is left as it is.
 Kind = Literal["number", "boolean", "date", "text", "verbatim"]
 
-GLANCE, SAMPLE = 200, 5000  # cells of a column that are looked at first, and at most
 FEW = 10  # up to this many distinct numbers may be categories, as in 0, 1, 2, "3+"
 STAMP = pa.timestamp("us")
 
@@ -125,9 +123,10 @@ def convert(
     `hints` has the "decimal" and "dayfirst" of each column, for cells that leave them in doubt,
     and is updated with what was used.
     """
-    written = {name: kind for name, kind in kinds.items() if is_text(table[name].type)}
-    hints["decimal"] = _decimals(table, written, settings, hints.get("decimal", {}))
-    hints["dayfirst"] = _day_orders(table, written, settings, hints.get("dayfirst", {}))
+    written = [name for name in kinds if is_text(table[name].type)]
+    numbers, dates = ([name for name in written if kinds[name] == k] for k in ("number", "date"))
+    hints["decimal"] = decimal_marks(table.select(numbers), settings.decimal, hints["decimal"])
+    hints["dayfirst"] = day_orders(table.select(dates), settings.dayfirst, hints["dayfirst"])
     unread: dict[str, list[tuple[int, int, str]]] = {}
 
     def pieces() -> Iterator[pa.Table]:
@@ -137,14 +136,9 @@ def convert(
                 cells = column.combine_chunks()
                 converted[name] = _convert(name, cells, kinds[name], hints)
                 if kinds[name] != "text" and converted[name].null_count > cells.null_count:
-                    lost = np.flatnonzero(converted[name].is_null().to_numpy(zero_copy_only=False))
-                    text = clean(cells.take(lost))
-                    odd = pc.indices_nonzero(
-                        pc.and_(text.is_valid(), pc.invert(is_placeholder(text)))
-                    )
-                    if len(odd):
-                        first = odd[0].as_py()
-                        example = (len(odd), start + int(lost[first]), text[first].as_py())
+                    rows, text = _lost(cells, converted[name])
+                    if len(rows):
+                        example = (len(rows), start + int(rows[0]), text[0].as_py())
                         unread.setdefault(name, []).append(example)
             yield pa.table(converted)
 
@@ -175,6 +169,14 @@ def _convert(name: str, cells: pa.Array, kind: Kind, hints: dict[str, dict]) -> 
     return pa.array(values, mask=None if finite.all() else ~finite)
 
 
+def _lost(cells: pa.Array, converted: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """The rows and text of the cells that said something, and have become missing."""
+    rows = pc.indices_nonzero(converted.is_null())
+    text = clean(cells.take(rows))
+    meant = pc.and_not(text.is_valid(), is_placeholder(text))
+    return rows.filter(meant).to_numpy(), text.filter(meant)
+
+
 def _unread(name: str, kind: Kind, found: list[tuple[int, int, str]]) -> Finding:
     count, (_, row, value) = sum(count for count, _, _ in found), found[0]
     message = (
@@ -182,63 +184,3 @@ def _unread(name: str, kind: Kind, found: list[tuple[int, int, str]]) -> Finding
         f"the first being {value[:40]!r} in data row {row + 1:,}."
     )
     return Finding("unreadable-cells", "data", "warning", name, message, "correct or clear them")
-
-
-def _decimals(
-    table: pa.Table, kinds: dict[str, Kind], settings: DataSettings, earlier: dict[str, str]
-) -> dict[str, str]:
-    """A column's own cells decide its decimal mark; failing that, the rest of the file does."""
-    proven: dict[str, str] = {}
-    doubtful: dict[str, str] = {}
-    for name in (name for name, kind in kinds.items() if kind == "number"):
-        for count in (GLANCE, SAMPLE):
-            mark, example = decimal_evidence(pc.unique(spread(table[name], count)))
-            if mark:
-                proven[name] = mark
-                break
-        else:
-            doubtful |= {name: example} if example else {}
-    marks = set(proven.values())
-    separator = (table.schema.metadata or {}).get(b"separator")
-    for name, cell in doubtful.items():
-        if settings.decimal or len(marks) == 1:
-            proven[name] = settings.decimal or next(iter(marks))
-        elif separator == b"," or ("," not in cell and separator != b";"):
-            proven[name] = "point"
-        elif separator == b";" and "," in cell:  # which is why the separator is not a comma
-            proven[name] = "comma"
-        elif name in earlier:
-            proven[name] = earlier[name]
-        else:
-            raise UserError(
-                f"{cell!r} in column {name!r} may hold a decimal mark or a thousands separator.\n"
-                "  Say which mark is decimal with --data.decimal=point or --data.decimal=comma."
-            )
-    return proven
-
-
-def _day_orders(
-    table: pa.Table, kinds: dict[str, Kind], settings: DataSettings, earlier: dict[str, bool]
-) -> dict[str, bool]:
-    proven, doubtful = {}, {}
-    for name in (name for name, kind in kinds.items() if kind == "date"):
-        orders, example = day_order(pc.unique(table[name]).drop_null())
-        if len(orders) == 1:
-            proven[name] = orders.pop()
-        elif orders and settings.dayfirst is None and name not in earlier:
-            raise UserError(
-                f"column {name!r} has the day first in some dates and the month first in others.\n"
-                "  Write them all as YYYY-MM-DD."
-            )
-        elif example or orders:
-            doubtful[name] = example
-    orders = set(proven.values())
-    for name, example in doubtful.items():
-        order = next(iter(orders)) if len(orders) == 1 else earlier.get(name)
-        if (order := order if settings.dayfirst is None else settings.dayfirst) is None:
-            raise UserError(
-                f"{example!r} in column {name!r} may have the day or the month first.\n"
-                "  Write it as YYYY-MM-DD, or train with --data.dayfirst=true or false."
-            )
-        proven[name] = order
-    return proven

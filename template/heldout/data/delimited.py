@@ -19,7 +19,7 @@ from heldout.data.storage import MB, collect
 from heldout.errors import UserError
 
 HEAD_LINES = 60  # the header is looked for among these
-WIDE = 500
+WIDE = 500  # separators in a header
 _DIGITS = re.compile(r"^[-+.,\d]*\d[-+.,\deE]*")
 _NO_VALUE = re.compile(r"(?i)n/?a|nan|null|none|missing|\?|#.*")
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
@@ -121,11 +121,11 @@ def _holds_units(records: Sequence[list[str]]) -> bool:
 
 
 def _without_total(table: pa.Table) -> pa.Table:
-    last = {name: cell for name, (cell,) in table[-1:].to_pydict().items() if cell} if table else {}
-    for name, cell in list(last.items())[:1]:
-        if _TOTAL.fullmatch(cell.strip()) and pc.sum(pc.equal(table[name], cell)).as_py() == 1:
-            return table[:-1]
-    return table
+    filled = [column for column in table.columns if len(table) and column[-1].is_valid]
+    if not filled or not _TOTAL.fullmatch(filled[0][-1].as_py().strip()):
+        return table
+    is_category = pc.sum(pc.equal(filled[0], filled[0][-1])).as_py() > 1
+    return table if is_category else table[:-1]
 
 
 def _pieces(
@@ -148,17 +148,22 @@ def _pieces(
     converting = pyarrow.csv.ConvertOptions(
         column_types=schema, null_values=[""], strings_can_be_null=True
     )
-    # A quote that is never closed swallows rows. Only in prose might a cell look like two of them.
-    field = f"[^\\n{re.escape(separator)}]*"
-    row = f"{field}({re.escape(separator)}{field}){{{min(width, 100) - 1}}}{'.*' * (width > 100)}"
     prose = separator != "\t" and (settings.modality == "text" or width < 4)
     for batch in pyarrow.csv.open_csv(path, reading, parsing, converting):
-        for column in [] if prose else batch.columns:
-            if b"\n" in column.buffers()[2].to_pybytes():
-                swallowed = column.filter(pc.match_substring_regex(column, f"\\n{row}\\n{row}"))
-                if len(swallowed):
-                    raise csv.Error(f"the quote before {swallowed[0].as_py()[:40]!r} is not closed")
+        if not prose:  # in which a cell may well look like two rows
+            _check_quotes(batch, re.escape(separator))
         yield pa.table(batch)
+
+
+def _check_quotes(batch: pa.RecordBatch, separator: str) -> None:
+    """A quote that is never closed swallows the rows after it into one cell."""
+    field, width = f"[^\\n{separator}]*", batch.num_columns
+    row = f"{field}({separator}{field}){{{min(width, 100) - 1}}}{'.*' * (width > 100)}"
+    for column in batch.columns:
+        if b"\n" in column.buffers()[2].to_pybytes():
+            swallowed = column.filter(pc.match_substring_regex(column, f"\\n{row}\\n{row}"))
+            if len(swallowed):
+                raise csv.Error(f"the quote before {swallowed[0].as_py()[:40]!r} is not closed")
 
 
 def _filled(piece: pa.Table) -> pa.Table:

@@ -19,6 +19,7 @@ import pyarrow as pa
 from heldout.errors import UserError
 
 MB = 2**20
+GLANCE, SAMPLE = 200, 5000  # cells of a column that are looked at first, and at most
 TABLE_MB = 64  # Tables are read once or twice, in order, which is as fast from a mapped file.
 
 

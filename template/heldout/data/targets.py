@@ -28,9 +28,9 @@ def target_kind(column: pa.ChunkedArray, settings: DataSettings) -> Kind:
     if len(target_columns(settings)) > 1:
         return kind
     if kind == "number" and is_text(column.type):
-        # Beside a handful of numbers, even one word is a label.
+        # Beside a handful of numbers, even one word is a label. So are 09:00 and 10%.
         distinct = clean(pc.unique(column)).drop_null()
-        words = pc.match_substring_regex(distinct, r"^\pL[\pL ]*$")
+        words = pc.match_substring_regex(distinct, r"^\pL[\pL ]*$|\d[:%]")
         if (
             len(distinct) <= FEW_CLASSES
             and pc.any(pc.and_not(words, is_placeholder(distinct))).as_py()
