@@ -41,7 +41,7 @@ def copied_share(held: Split, other: Split) -> float:
     if not mine or not theirs or min(len(held), len(other)) < FEWEST_ROWS:
         return 0.0
     ours, known = held.identity(mine), other.identity(theirs)
-    shared = np.isin(ours, known)
+    shared = overlap.among(ours, known)
     # Having seen only part of the other split, we find only that part of the copies.
     seen = len(other) / other.total
     if shared.mean() <= TOLERATED * seen or (seen < 0.9 and shared.sum() < 5):
@@ -63,7 +63,7 @@ def _recombined(split: Split) -> bool:
     return len(wide) > 1 and len(np.unique(split.identity(wide))) > 1.25 * max(parts)
 
 
-def repeated_share(held: Split) -> float:
+def repeated_share(held: Split, train: Split) -> float:
     """The share of a split that repeats an earlier row of it, beyond chance."""
     if len(held) < FEWEST_ROWS or not held.inputs:
         return 0.0
@@ -73,10 +73,12 @@ def repeated_share(held: Split) -> float:
         return 0.0
     if len(counts) >= 16 and counts.min() == counts.max():
         return share
-    rows, _ = _matrices(held, held)
+    rows, more = _matrices(held, train if train.sample else held)
     tried = evenly(len(rows), 2048)
     repeats = (counts[which] > 1)[held.sampled[tried]]
-    copies = overlap.unlikely_copies(rows[tried], repeats, rows[:0], len(held))
+    copies = overlap.unlikely_copies(
+        rows[tried], repeats, more if train.sample else more[:0], len(held)
+    )
     return share if copies.mean() > 2 * TOLERATED else 0.0
 
 

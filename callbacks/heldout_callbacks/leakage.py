@@ -156,7 +156,7 @@ class LeakageCheck(Check):
         history.stored = {"format": 1, "id": str(list(map(int, hashes))), "sides": stored}
 
         self._report(sides.validation_findings(train, vals))
-        self._report(sides.repeats(vals))
+        self._report(sides.repeats(vals, train))
         if run.earlier and vals and not vals[0].share_in(train):
             self._report(sides.redrawn(run.earlier, vals[0]))
         if train.split.target is None:
@@ -251,7 +251,7 @@ class LeakageCheck(Check):
             self.reporter.skip("test-in-training", "nothing is known of these weights' training")
         for test in tests:
             self._report(sides.test_overlaps(test, train, run.history.vals))
-        self._report(sides.repeats(tests))
+        self._report(sides.repeats(tests, train))
         if train and train.split.sample:
             said = {finding.check for finding in self.findings}
             found = (compare.kinship(test.split, train.split, test.name) for test in tests)
@@ -261,7 +261,7 @@ class LeakageCheck(Check):
     def _judge_validate(self, module: LightningModule, loaders: list[Any]) -> None:
         history = self._histories[module] = self._known(module)
         vals = self._gather_first("val", loaders)
-        self._report(sides.repeats(vals))
+        self._report(sides.repeats(vals, history.train))
         new = [val for val in vals if all(val.share_in(old) < 0.9 for old in history.vals)]
         history.vals = history.vals[:8] + new
         owner = (self._datamodule and self._datamodule()) or module

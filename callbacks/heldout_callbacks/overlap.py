@@ -22,6 +22,12 @@ def evenly(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.intp)
 
 
+def among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`np.isin`, which is several times slower on hashes."""
+    known = np.sort(known)
+    return known[known.searchsorted(values).clip(max=len(known) - 1)] == values
+
+
 def value_counts(rows: np.ndarray) -> np.ndarray:
     """For each cell, how many rows hold the same value in that column."""
     order = np.argsort(rows.T, axis=1)
@@ -82,9 +88,12 @@ def unlikely_copies(
 
 def _few_distinct(rows: np.ndarray, counts: np.ndarray, repeats: np.ndarray) -> bool:
     """Whether the rows come from so short a list that they must repeat."""
-    one_attribute = (counts == 1).all(0).any() and len(np.unique(rows)) <= 1.5 * len(rows)
+    values, deciding = len(np.unique(rows)), (counts == 1).all(0)
+    if deciding.all() and values <= rows.size / 2 and (rows == rows.round()).all():
+        return True  # any one token decides the rest, as in counting
     if repeats[repeats == 1].sum() > repeats.sum() / 2:
-        return bool(one_attribute and (rows == rows.round()).all())
+        return False
+    one_attribute = deciding.any() and values <= 1.5 * len(rows)
     return bool(len(rows) < 14 or repeats.mean() > LARGEST_GROUP or one_attribute)
 
 
@@ -98,7 +107,7 @@ def _poisson_tail(count: float, mean: float) -> float:
 def wholly_contained(held: np.ndarray, train: np.ndarray) -> bool:
     """Whether all held-out hashes are among the training ones, though rows repeat too seldom."""
     distinct, repeats = np.unique(train, return_counts=True)
-    if not np.isin(held, distinct).all():
+    if not among(held, distinct).all():
         return False
     if len(distinct) >= 8 and np.array_equal(np.sort(held), np.sort(train)):
         return True
@@ -255,8 +264,7 @@ def _recurrences(held: np.ndarray, train: np.ndarray) -> Iterator[tuple[np.ndarr
         varied = held.dtype.kind == "f" and len(np.unique(steps[:, -1])) > len(steps) / 2
         span = 2 if varied else min(length // 2, 16)
         ends = _stretches(ends[:, -span:], span)[:, 0]
-        places = np.sort(_stretches(steps, span).T, axis=1)
-        hits = np.stack([p[p.searchsorted(ends).clip(max=len(p) - 1)] == ends for p in places])
+        hits = np.stack([among(ends, place) for place in _stretches(steps, span).T])
         yield hits[hits[:-1].sum(1).argmax()], int(hits[-1].sum())
 
 

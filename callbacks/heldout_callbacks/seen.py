@@ -10,8 +10,8 @@ import numpy as np
 from heldout_callbacks.rows import TEXT, Fields, fields_of, hash_rows, mix
 
 WIDEST = 4096  # wider rows are thinned to this many values
-MOST_BATCHES = 1024
-MOST_ROWS = 2**18
+MOST_BATCHES = 512
+MOST_ROWS = 2**16
 MOST_VALUES = 2**26  # hashed
 SAMPLE_VALUES = 2**21  # kept
 TARGET = re.compile(r"[.']_?(y|labels?|targets?)('\])?$", re.IGNORECASE)

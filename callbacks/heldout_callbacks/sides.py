@@ -117,12 +117,12 @@ def redrawn(earlier: Side, val: Side) -> Iterator[Finding]:
         yield Finding("split-redrawn", "test_set", "warning", val.name, message, fix)
 
 
-def repeats(held: list[Side]) -> Iterator[Finding]:
+def repeats(held: list[Side], train: Side | None) -> Iterator[Finding]:
     fix = "oversample training rows only, and give each worker and rank its own part of a stream"
     for side in held:
         # A sampler's padding repeats rows across ranks, and is a finding of its own.
         split = side.shards[0] if side.sampled else side.split
-        if share := compare.repeated_share(split):
+        if share := compare.repeated_share(split, train.split if train else Split({})):
             message = f"{share:.0%} of the rows repeat an earlier one, and so count twice."
             yield Finding("rows-counted-twice", "test_set", "warning", side.name, message, fix)
 
