@@ -9,7 +9,7 @@ from heldout.reports.numbers import number
 from heldout.reports.overlay import History, overlay
 
 Comparison = dict[str, Any]
-COLUMNS = 4  # of settings beside the scores; more get a table of their own
+COLUMNS = 3  # of settings beside the scores; more get a table of their own
 
 
 def conclusion(comparison: Comparison) -> str:
@@ -44,8 +44,8 @@ def tables(comparison: Comparison) -> list[list[list[str]]]:
     tested = any("test" in run for run in runs)
     names = ["run", *(run["name"] for run in runs)]
     settings = [keys, *([_setting(run["settings"][key]) for key in keys] for run in runs)]
-    header = [f"train {metric}", f"val {metric}", "gap", *["test", "looks"] * tested]
-    scores = [[*header, "best epoch", "seconds", "steps", "parameters"]]
+    header = ["train", f"val {metric}", "gap", *["test", "looks"] * tested]
+    scores = [[*header, "epoch", "seconds", "steps", "parameters"]]
     for run in runs:
         cells = [
             number(run[split].get(metric), split == "gap") for split in ("train", "val", "gap")
