@@ -113,7 +113,9 @@ class ModeCheck(Check, tests_too=True):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
     ) -> None:
-        if self._evaluation.picks(opening=index < (2 if self._evaluation.passes <= 2 else 1)):
+        # Never the sanity check's second batch, on which a compiled model has to compile.
+        twice = self._evaluation.passes <= 2 and not trainer.sanity_checking
+        if self._evaluation.picks(opening=index == 0 or (index == 1 and twice)):
             early = is_selecting(trainer) and self._evaluation.passes <= EARLY_PASSES
             if early and index == 0 and not self._between and not is_compiled(pl_module):
                 self._between = BetweenSteps(pl_module, batch)

@@ -56,7 +56,7 @@ class Listener:
             # Run eagerly, a compiled model would give other numbers. Only the sanity check
             # drops its results, and its second batch compiles as the first would have.
             if compiled and not (
-                trainer.sanity_checking and sum(trainer.num_sanity_val_batches) > 1
+                trainer.sanity_checking and min(trainer.num_sanity_val_batches) > 1
             ):
                 return False
             watch = _open[id(self.module)] = _Watch(self.module, compiled, trainer.sanity_checking)
