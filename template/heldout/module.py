@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from heldout import metrics
+from heldout.collected import Collected
 from heldout.errors import UserError
 from heldout.matched import matched_batches
 from heldout.objective import Objective
@@ -35,7 +36,7 @@ class Module(LightningModule):
         self.settings = optimizer or OptimizerSettings()
         # The outputs and targets behind the latest scores, by split, row for row.
         self.scored: dict[str, tuple[Tensor, Tensor]] = {}
-        self._batches: list[tuple[Tensor, Tensor]] = []
+        self._outputs, self._targets = Collected(), Collected()
         self._metrics: dict[str, Metric] = {}
         self._matched: Iterable[Any] | None = None
 
@@ -125,7 +126,8 @@ class Module(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         inputs, target = batch
-        self._batches.append((self.evaluate(inputs), target))
+        self._outputs.add(self.evaluate(inputs))
+        self._targets.add(target)
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
@@ -161,7 +163,7 @@ class Module(LightningModule):
         for index, batch in enumerate(self._matched):
             batch = trainer.precision_plugin.convert_input(batch)
             self.validation_step(trainer.strategy.batch_to_device(batch), index)
-        if not self._batches:
+        if not self._outputs.parts:
             return {}
         train = self._score("train", self._matched)
         names = [key.removeprefix("val/") for key in val]
@@ -170,8 +172,7 @@ class Module(LightningModule):
         }
 
     def _score(self, split: str, loader: Any) -> dict[str, Tensor]:
-        outputs, target = (torch.cat(part) for part in zip(*self._batches, strict=True))
-        self._batches = []
+        outputs, target = self._outputs.take(), self._targets.take()
         sampler = getattr(loader, "shard", None) or getattr(loader, "sampler", None)
         if getattr(sampler, "num_replicas", 1) > 1:
             # Row k of rank r is row k * world + r. Those beyond the last only even out the ranks.

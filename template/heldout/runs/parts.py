@@ -52,7 +52,7 @@ def data_of(run: Run, recipe: Recipe, unlock_test: bool = False) -> LightningDat
 def shape_of(recipe: Recipe, data: LightningDataModule) -> Shape:
     if isinstance(data, Data):
         task, arguments = data.prepared.task, data.prepared.encoder.arguments
-    elif issubclass(_module_class(recipe), Module):
+    elif issubclass(module_class(recipe), Module):
         task, arguments = _inspect(data, recipe.data.task)
     else:
         return {"task": None, "arguments": {}}
@@ -60,7 +60,7 @@ def shape_of(recipe: Recipe, data: LightningDataModule) -> Shape:
 
 
 def new_module(recipe: Recipe, shape: Shape) -> LightningModule:
-    cls = _module_class(recipe)
+    cls = module_class(recipe)
     offered = dict(shape["arguments"])
     randomness.seed(recipe.seed)
     if "net" in classes.parameters(cls) and (recipe.model or issubclass(cls, Module)):
@@ -106,7 +106,7 @@ def _module_spec(recipe: Recipe) -> dict[str, Any]:
     return {"class_path": "heldout.module.Module", **(recipe.module or {})}
 
 
-def _module_class(recipe: Recipe) -> type[LightningModule]:
+def module_class(recipe: Recipe) -> type[LightningModule]:
     return classes.resolve("module", _module_spec(recipe), LightningModule)
 
 

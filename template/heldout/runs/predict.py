@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import torch
 
+from heldout.collected import Collected
 from heldout.data.prepare import encode, restore
 from heldout.errors import UserError
 from heldout.module import Module
@@ -39,14 +40,14 @@ def predict(
     module.to("cuda" if torch.cuda.is_available() else "cpu")
     if not len(inputs):
         raise UserError(f"{source} has no rows.\n  Name a file with rows to label.")
-    outputs = []
+    outputs = Collected()
     with torch.inference_mode():
         for positions in torch.arange(len(inputs)).split(restore(fitted)[1].scoring_batch):
             batch = inputs.take(positions).to(module.device)
-            outputs.append(
+            outputs.add(
                 module.evaluate(batch.to(module.dtype) if batch.is_floating_point() else batch)
             )
-        prediction = module.prediction(torch.cat(outputs).double()).cpu().numpy()
+        prediction = module.prediction(outputs.take().double()).cpu().numpy()
     columns = {name: table[name] for name in table.column_names} | _columns(module.task, prediction)
     result = pa.table(columns)
     if out is not None:

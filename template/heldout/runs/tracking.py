@@ -3,12 +3,10 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from lightning.pytorch.loggers import WandbLogger
 
 from heldout import recipe as recipes
 from heldout.errors import UserError
@@ -30,18 +28,12 @@ def tracked(
         yield run
         failed = False
     finally:
-        with _harmless():
+        with harmless():
             run.finish(exit_code=int(failed))
 
 
-class Logger(WandbLogger):
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        with _harmless():
-            super().log_metrics(metrics, step)
-
-
 @contextmanager
-def _harmless() -> Iterator[None]:
+def harmless() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -76,7 +68,7 @@ def reference(run: Any) -> dict[str, Any]:
 
 
 def summarize(run: Any, summary: dict[str, Any]) -> None:
-    with _harmless():
+    with harmless():
         run.summary.update(flat_scores(summary))
 
 

@@ -38,7 +38,7 @@ def train(
     if out is not None:
         require_empty(Path(out))
     with no_chatter():
-        weights, fitted = _starting_point(recipe)
+        weights, fitted = starting_point(recipe)
         data = parts.new_data(recipe, root, fitted)
         reporter = Reporter(recipe.allow)
         if isinstance(data, Data):
@@ -73,7 +73,7 @@ def resume(
         if resume_point(run):
             weights, data = None, parts.data_of(run, recipe)
         else:  # it stopped before it had saved anything to continue from
-            weights, fitted = _starting_point(recipe)
+            weights, fitted = starting_point(recipe)
             data = parts.new_data(recipe, run.root, fitted)
             if isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
                 raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
@@ -85,7 +85,7 @@ def resume(
         return training.resume(run)
 
 
-def _starting_point(recipe: Recipe) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+def starting_point(recipe: Recipe) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
     """The weights of `init_from`, and the preprocessing that they need."""
     if not recipe.init_from:
         return None, None

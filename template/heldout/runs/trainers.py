@@ -1,6 +1,6 @@
 """The Trainer of a run: the recipe's own callbacks, loggers and plugins, added to ours."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -10,12 +10,18 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from heldout.errors import UserError
-from heldout.runs import hardware
+from heldout.runs import hardware, tracking
 from heldout.runs.checkpoints import CheckpointIO
 from heldout.settings import Recipe
 from heldout_callbacks import Guards, ValidationEarlyStopping
 
 EPOCHS = 30
+
+
+class RunLogger(WandbLogger):
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with tracking.harmless():
+            super().log_metrics(metrics, step)
 
 
 def new_trainer(

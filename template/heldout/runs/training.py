@@ -23,7 +23,7 @@ from heldout.runs.folder import Run, require_empty, write_text, writing
 from heldout.runs.keeper import Keeper, resume_point
 from heldout.runs.signals import Interrupted
 from heldout.runs.strategies import FSDP
-from heldout.runs.trainers import new_trainer
+from heldout.runs.trainers import RunLogger, new_trainer
 from heldout.settings import Recipe
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
@@ -163,7 +163,7 @@ class Training:
         tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"].get("id"))
         self._tracker = tracker = self._held.enter_context(tracked)
         self.summary["wandb"] = tracking.reference(tracker)
-        self.trainer.loggers[-1] = tracking.Logger(experiment=tracker)
+        self.trainer.loggers[-1] = RunLogger(experiment=tracker)
 
     def _record(self) -> None:
         keeper, guards = self.keeper, self.guards
