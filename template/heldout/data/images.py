@@ -61,7 +61,7 @@ class ImageEncoder:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state | {"form": Form(**state["form"])})
+        return replace(cls(**state), form=Form(**state["form"]))
 
     def state(self) -> dict[str, Any]:
         return asdict(self)
