@@ -121,11 +121,12 @@ def _standard(rows: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.n
 
 def _range_fitted(pool: np.ndarray, trained: int) -> str | None:
     """A min-max scaler puts just one row at each end of a column; clipping puts any number."""
-    if np.abs(pool).max() > 1 + 1e-6 or len(np.unique(pool[:256])) < pool[:256].size / 2:
-        return None  # out of range, or on a common grid like pixels
+    if np.abs(pool).max() > 1 + 1e-6:
+        return None
     steps = np.diff(np.sort(pool, axis=0), axis=0)
-    if (np.quantile(steps, 0.4, axis=0) < 1.01 * steps.min(0)).any():
-        return None  # evenly spaced from end to end
+    multiples = steps / np.where(steps > 1e-5, steps, 1).min(0)
+    if (np.abs(multiples - multiples.round()) < 0.02).all(0).any():
+        return None  # on a grid that has 0 and 1 anyway, like pixels
     low = 0 if pool.min() > -1e-6 else -1
     ends = np.concatenate([pool <= low + 1e-8, pool >= 1 - 1.3e-7], axis=1)
     sizes = np.abs(pool) >= 1 - 1.3e-7

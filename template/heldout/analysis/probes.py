@@ -26,13 +26,13 @@ def describe(prepared: Prepared, index: np.ndarray) -> tuple[np.ndarray, list[st
         names = prepared.rows.features
         return coded(prepared.rows.table, names, index), names
     if modality == "images":
-        small = _thumbnails(prepared, index)
+        small = thumbnails(prepared, index)
         summary = [small.mean((1, 2, 3)), small.std((1, 2, 3)), small.diff().abs().mean((1, 2, 3))]
         summary.append(small.mean((2, 3)).diff().sum(1))
         pixels = F.adaptive_avg_pool2d(small, 6).flatten(1)
         names = ["brightness", "contrast", "detail", "colour", *["layout"] * pixels.shape[1]]
         return torch.cat([torch.stack(summary, 1), pixels], 1).numpy(), names
-    texts = _texts(prepared, index)
+    texts = texts_of(prepared, index)
     words = CountVectorizer(max_features=300, binary=True, token_pattern=WORDS)
     counts = words.fit_transform(texts).toarray()
     names = ["length", *(f"the word {word}" for word in words.get_feature_names_out())]
@@ -45,14 +45,14 @@ def embed(prepared: Prepared, index: np.ndarray, names: list[str]) -> np.ndarray
     if modality == "table":
         return coded(prepared.rows.table, names[:: 1 + len(names) // 256], index)
     if modality == "images":
-        return _thumbnails(prepared, index).mean(1).flatten(1).numpy()
+        return thumbnails(prepared, index).mean(1).flatten(1).numpy()
     words = TfidfVectorizer(ngram_range=(1, 2), max_features=50_000, token_pattern=WORDS)
-    counts = words.set_params(dtype=np.float32).fit_transform(_texts(prepared, index))
+    counts = words.set_params(dtype=np.float32).fit_transform(texts_of(prepared, index))
     size = min(128, counts.shape[1])
     return GaussianRandomProjection(size, random_state=0).fit_transform(counts)
 
 
-def _thumbnails(prepared: Prepared, index: np.ndarray) -> torch.Tensor:
+def thumbnails(prepared: Prepared, index: np.ndarray) -> torch.Tensor:
     pieces = []
     for part in np.array_split(index, 1 + len(index) // (4 * prepared.encoder.scoring_batch)):
         images = prepared.encoder.inputs(prepared.rows, part).take(torch.arange(len(part)))
@@ -60,7 +60,7 @@ def _thumbnails(prepared: Prepared, index: np.ndarray) -> torch.Tensor:
     return torch.cat(pieces)
 
 
-def _texts(prepared: Prepared, index: np.ndarray) -> list[str]:
+def texts_of(prepared: Prepared, index: np.ndarray) -> list[str]:
     column = prepared.rows.table[prepared.rows.features[0]]
     return [str(column[row].as_py() or "")[:TEXT_CHARACTERS] for row in index.tolist()]
 

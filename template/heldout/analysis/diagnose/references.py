@@ -14,9 +14,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from heldout.analysis.diagnose.evidence import SPLITS, Arm, Fit, Scored
 from heldout.analysis.diagnose.measure import errors, fitted, sampled, truth
-from heldout.analysis.probes import WORDS, describe
-from heldout.analysis.probes import _texts as texts
-from heldout.analysis.probes import _thumbnails as thumbnails
+from heldout.analysis.probes import WORDS, describe, thumbnails
+from heldout.analysis.probes import texts_of as texts
 from heldout.data.hashing import hash_cells
 from heldout.data.prepare import Prepared
 
