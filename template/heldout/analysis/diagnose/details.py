@@ -7,7 +7,7 @@ import numpy as np
 from heldout.analysis.diagnose import faults
 from heldout.analysis.diagnose.estimates import MATERIAL, SMALLEST, Scores
 from heldout.analysis.diagnose.evidence import ALL_DATA, BASELINE, HALF_DATA, SPLITS, Evidence
-from heldout.analysis.diagnose.reading import keys_of, leaks
+from heldout.analysis.diagnose.reading import has_signal, keys_of, leaks
 from heldout.analysis.diagnose.subgroups import HELD_OUT, LEAST_ROWS, subgroups
 
 SHOWN_SUBGROUPS = 12
@@ -43,6 +43,8 @@ def doubts(evidence: Evidence) -> list[str]:
             f"{scores.rows(scores.held_out):,} held-out rows fix the skill only to {skill}: "
             "too few, or too alike, to rule out other causes."
         )
+    if has_signal(scores) and max(scores.skill(name).value for name in scores.arms) < SMALLEST:
+        said.append("The inputs are linked to the target, but no model gains much from that.")
     if gap.value >= MATERIAL and not gap.positive():
         said.append(f"The gap in skill, {gap}, may be overfitting or chance.")
     hint = drop.value >= (SMALLEST if drop.positive() else MATERIAL)
@@ -74,8 +76,8 @@ def _steps(scores: Scores) -> dict[str, str]:
         return steps
     train, reserved, val = (scores.score(BASELINE, [split]) for split in SPLITS)
     steps["Scores"] = (
-        f"{evidence['metric']} {train:z.3f} on training rows, {reserved:z.3f} on rows reserved from "
-        f"among them, {val:z.3f} on validation rows."
+        f"{evidence['metric']} {train:z.3f} on training rows, {reserved:z.3f} on rows reserved "
+        f"from among them, {val:z.3f} on validation rows."
     )
     if scores.gap("last").value - scores.gap().value >= MATERIAL:
         steps["Scores"] += " The gap widens after the best epoch, whose weights are the ones kept."

@@ -22,7 +22,7 @@ from heldout.errors import UserError
 from heldout.module import Module
 from heldout.runs import parts
 from heldout.runs.quiet import no_chatter
-from heldout.runs.train import _starting_point
+from heldout.runs.train import starting_point
 from heldout.settings import Recipe
 from heldout_callbacks.ledger import project_root
 
@@ -36,7 +36,7 @@ class Gathering:
         self.quiet = quiet
         recipe = recipes.changed(recipe, {"data.folds": None, "data.fold": 0, "data.reserve": 0})
         with no_chatter():
-            weights, fitted = _starting_point(recipe)
+            weights, fitted = starting_point(recipe)
             whole = _data(recipe, fitted).prepared
             self._say(f"{recipe.name}: auditing the split")
             findings = audit(recipe)
@@ -121,7 +121,7 @@ class Gathering:
 
 def _data(recipe: Recipe, fitted: dict[str, Any] | None) -> Data:
     parts.import_from(Path.cwd(), project_root())
-    if recipe.datamodule or not issubclass(parts._module_class(recipe), Module):
+    if recipe.datamodule or not issubclass(parts.module_class(recipe), Module):
         raise UserError(
             "diagnose has to split and score the rows itself, so it needs data.source, and a "
             "module derived from heldout.module.Module.\n"

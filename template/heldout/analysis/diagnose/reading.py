@@ -49,8 +49,9 @@ def causes(evidence: Evidence) -> list[Cause]:
 
 
 def has_signal(scores: Scores) -> bool:
-    tests = 5 * len(scores.arms)
-    beaten = any(scores.skill(name).positive(tests) for name in scores.arms)
+    # A sliver of skill is no signal: a constant nearer the held-out rows' mean has that.
+    skills = (scores.skill(name) for name in scores.arms)
+    beaten = any(each.value >= SMALLEST and each.positive(len(scores.arms)) for each in skills)
     return beaten or scores.evidence["association"] <= CHANCE or bool(scores.best())
 
 
@@ -142,8 +143,8 @@ def _shift(scores: Scores) -> Cause | None:
     train, reserved, val = (scores.score(BASELINE, [split]) for split in arm.SPLITS)
     in_time = scores.evidence["split"] == "time"
     said = [
-        f"{metric} is {train:z.3f} on training rows and {reserved:z.3f} on rows held out from among "
-        f"them, but {val:z.3f} on the {'later ' * in_time}validation rows: "
+        f"{metric} is {train:z.3f} on training rows and {reserved:z.3f} on rows held out from "
+        f"among them, but {val:z.3f} on the {'later ' * in_time}validation rows: "
         f"a loss of {drop} in skill that memorizing does not explain.",
         *_audited(scores, "shift"),
         "Train on rows like those it will meet, or drop the inputs that change.",
@@ -167,7 +168,7 @@ def _subgroup(scores: Scores) -> Cause | None:
         size += scores.drop().value
     share = worst.members[scores.rows(["reserved"]) :].mean()
     said = [
-        f"Skill is {worst.skill:z.2f} on the {worst.members.sum():,} held-out rows of {worst.name}, "
+        f"Skill is {worst.skill:z.2f} on {worst.members.sum():,} held-out rows of {worst.name}, "
         f"and {worst.rest:z.2f} on the others: its error is higher by {worst.excess} of the "
         "trivial model's.",
         f"It is {worst.train_share:.1%} of training rows and {share:.1%} of validation rows.",
@@ -215,7 +216,9 @@ def _overfitting(scores: Scores) -> Cause | None:
     # Weights kept from the first epochs are timid, which hides a gap in skill but not in ranking.
     large = seen >= 2 * MATERIAL and (by_heart or (sure and gap.value >= 2 * MATERIAL))
     costly = scores.helps(arm.ALL_DATA) or (seen >= MATERIAL and (rising or scores.best()))
-    if not (large or (sure and costly) or (declines and not scores.evidence["regularized"])):
+    unchecked = declines and not scores.evidence["regularized"]
+    # Shifted validation rows cannot stop a run in time, so some gap is the shift's own doing.
+    if not (large or (not scores.shifted() and ((sure and costly) or unchecked))):
         return None
     said = [
         f"{metric} is {train:z.3f} on training rows, and {held_out:z.3f} on "
