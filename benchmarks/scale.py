@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from benchmarks.made_up import write_table
 from PIL import Image
+
+from benchmarks.made_up import write_table
 
 TABLE = ["table", "--data.source=data.csv", "--data.target=y"]
 Steps = Iterator[tuple[str, list[str]]]

@@ -12,8 +12,6 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 import torch.nn.functional as F
-from benchmarks.fashion_data import DEBIAN, read_idx
-from benchmarks.speed_nets import Dense
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
@@ -21,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
+from benchmarks.fashion_data import DEBIAN, read_idx
+from benchmarks.speed_nets import Dense
 from heldout.models.cnn import CNN
 
 BATCH, TRAINING_ROWS = 128, 54_000

@@ -59,7 +59,7 @@ class ValidationEarlyStopping(Check):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(monitor=self._given[0])
+        return f"{type(self).__qualname__}({self._given[0]})"  # Lightning asks at every hook
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # A new Trainer starts afresh, unless it then loads a checkpoint.

@@ -1,12 +1,12 @@
 """The default scores of each task."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, R2Score
-from torchmetrics import classification as tm
+from torchmetrics import Accuracy, F1Score, MeanAbsoluteError, MeanSquaredError, Metric, R2Score
 from torchmetrics.functional.classification import binary_auroc
 from torchmetrics.utilities import dim_zero_cat
 
@@ -50,15 +50,12 @@ def default_metrics(task: Task) -> dict[str, Metric]:
             "mae": MeanAbsoluteError(),
             "r2": R2Score(),
         }
-    accuracy: Metric
-    f1: Metric
-    if task.kind == "binary":
-        accuracy, f1 = tm.BinaryAccuracy(), tm.BinaryF1Score()
-    elif task.kind == "multiclass":
-        accuracy, f1 = tm.MulticlassAccuracy(n, average="micro"), tm.MulticlassF1Score(n)
-    else:
-        accuracy, f1 = tm.MultilabelAccuracy(n, average="micro"), tm.MultilabelF1Score(n)
-    return {"accuracy": accuracy, "f1": f1, "auroc": AUROC()}
+    labels: dict[str, Any] = {"num_classes": n, "num_labels": n, "validate_args": False}
+    return {
+        "accuracy": Accuracy(task.kind, average="micro", **labels),
+        "f1": F1Score(task.kind, average="macro", **labels),
+        "auroc": AUROC(),
+    }
 
 
 def compute(metrics: Mapping[str, Metric], prediction: Tensor, truth: Tensor) -> dict[str, Tensor]:

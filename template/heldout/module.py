@@ -182,6 +182,13 @@ class Module(LightningModule):
         self.scored[split] = (outputs, target)
         return {f"{split}/{name}": value for name, value in self.scores(outputs, target).items()}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning notes the running hook here 44 times a step, and nn.Module's way is slow.
+        if (value is None or type(value) is str) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def _require_width(self, outputs: Tensor, rows: int) -> None:
         width = self.task.outputs
         if outputs.shape != (rows, width) and not (width == 1 and outputs.numel() == rows):

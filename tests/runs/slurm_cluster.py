@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 
 import pytest
-from tests.runs.samples import FLAGS, REPOSITORY, assert_same_run, fit, write_table
-from tests.runs.two_processes import EXACT
 
 from heldout.runs.folder import Run
+from tests.runs.samples import FLAGS, REPOSITORY, assert_same_run, fit, write_table
+from tests.runs.two_processes import EXACT
 
 # There is no authentication, so it listens on loopback only. Lightning takes rank 0's address
 # from the first node's name, and these names are addresses. A requeued job waits cred_expire.

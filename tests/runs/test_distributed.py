@@ -9,15 +9,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.runs.own import Clouds
-from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, fit, start, write_table
-from tests.runs.two_processes import EXACT
 
 import heldout
 from heldout.data.batches import Shard, TrainingBatches
 from heldout.runs import parts
 from heldout.runs.folder import Run
 from heldout.runs.train import resume
+from tests.runs.own import Clouds
+from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, fit, start, write_table
+from tests.runs.two_processes import EXACT
 
 ROWS = 405
 each_strategy = pytest.mark.parametrize("overlay", ["ddp", "fsdp"])

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sklearn import metrics
-from tests.runs.samples import KEYS, fit, write_table
 
 import heldout
 from heldout import UserError, recipe
 from heldout.runs import parts
 from heldout_callbacks import GuardError
+from tests.runs.samples import KEYS, fit, write_table
 
 
 def read(path):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.runs.own import At
-from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, fit, fit_own, start, write_table
 
 import heldout
 from heldout import UserError
 from heldout.runs.folder import Run
 from heldout.runs.signals import Interrupted
 from heldout.runs.train import resume
+from tests.runs.own import At
+from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, fit, fit_own, start, write_table
 
 NORMED = {"model": f"{OWN}.Normed"}  # with dropout and BatchNorm; an epoch has 9 steps
 

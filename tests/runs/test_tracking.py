@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from tests.runs.samples import FLAGS, finish, fit, start, write_table
 
 from heldout.runs.folder import Run
+from tests.runs.samples import FLAGS, finish, fit, start, write_table
 
 
 def leet(*words):

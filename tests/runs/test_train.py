@@ -4,7 +4,6 @@ import re
 import pyarrow.parquet as pq
 import pytest
 import torch
-from tests.runs.samples import OWN, assert_same_run, fit, fit_own, weights, write_table
 
 import heldout
 from heldout import UserError, recipe
@@ -12,6 +11,7 @@ from heldout.cli import main
 from heldout.runs.folder import Run
 from heldout.runs.train import train
 from heldout_callbacks import GuardError
+from tests.runs.samples import OWN, assert_same_run, fit, fit_own, weights, write_table
 
 
 def test_digits_from_the_command_line(project, capsys):

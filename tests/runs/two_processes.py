@@ -2,11 +2,10 @@
 
 from contextlib import suppress
 
-from tests.runs.own import At
-from tests.runs.samples import OWN, fit, fit_own
-
 from heldout.runs.signals import Interrupted
 from heldout.runs.train import resume
+from tests.runs.own import At
+from tests.runs.samples import OWN, fit, fit_own
 
 # Of 283 training rows, each batch has an odd number, and the last has 3: too few to share.
 EXACT = {"trainer.precision": "64-true", "model.dropout": 0.0, "optimizer.l2": 0.01}

@@ -119,10 +119,7 @@ def _metric(
     recipe: Recipe, data: LightningDataModule, name: str | None
 ) -> tuple[str | None, bool | None]:
     shape = parts.shape_of(recipe, data)
-    cls = classes.resolve(
-        "module", {"class_path": "heldout.module.Module", **(recipe.module or {})}, LightningModule
-    )
-    if not issubclass(cls, Module):
+    if not issubclass(parts.module_class(recipe), Module):
         return name, None
     # The metrics need no network, and the baseline's may be the one that cannot be built.
     bare = dataclasses.replace(recipe, model={"class_path": "torch.nn.Identity"})

@@ -26,12 +26,13 @@ class Data(LightningDataModule):
 
     def train_dataloader(self) -> TrainingBatches:
         prepared, trainer = self.prepared, self.trainer
+        fixed = getattr(trainer, "overfit_batches", 0)  # the same first batches in every epoch
         return TrainingBatches(
             *self._resident("train"),
             size=prepared.settings.batch_size,
             epoch_rows=prepared.full_train_rows,
             seed=self.seed,
-            epoch=lambda: trainer.current_epoch if trainer and not trainer.overfit_batches else 0,
+            epoch=lambda: trainer.current_epoch if trainer and not fixed else 0,
             augment=prepared.encoder.augment if prepared.settings.augment else None,
             rank=trainer.global_rank if trainer else 0,
             world=trainer.world_size if trainer else 1,
