@@ -1,9 +1,12 @@
 """Checks that whatever collects scores over a pass is empty when the pass begins."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice, permutations
+from numbers import Number
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torchmetrics import MaxMetric, Metric, MinMetric, SumMetric
@@ -95,11 +98,11 @@ class AccumulatorCheck(Check, tests_too=True):
             emptied = bool(at_end) and metric.update_count == 0
             return emptied or _was_computed(metric) or any(e.metric is metric for e in entries)
         steering = at_end & {m.key for m in monitors(trainer) if is_selecting(trainer)}
-        if isinstance(getattr(trainer.lightning_module, name), list):
-            # Beside a list that is cleared, one that grows is a history.
-            lists = (getattr(trainer.lightning_module, other, None) for other in self._filled)
-            return bool(steering) and not any(isinstance(x, list) and not x for x in lists)
         now, values = levels(trainer.lightning_module), scores(trainer)
+        if name in _lists(trainer.lightning_module):
+            # Beside something that is cleared, a list that grows is a history.
+            steering -= {key for entry in entries if entry.metric is not None for key in entry.keys}
+            return bool(steering) and all(now.get(other) for other in self._filled)
         pairs = (pair for pair in permutations(self._carried, 2) if pair[0] == name)
         ratios = [now[part] / now[whole] for part, whole in pairs if now[whole]]
         return any(
@@ -110,10 +113,9 @@ class AccumulatorCheck(Check, tests_too=True):
 def levels(module: LightningModule) -> Levels:
     """How much each metric object, list of outputs and counter on the module holds."""
     found: Levels = {name: metric.update_count for name, metric in _metrics(module).items()}
+    found |= {name: len(outputs) for name, outputs in _lists(module).items()}
     for name, value in (*vars(module).items(), *module.named_buffers(recurse=False)):
-        if isinstance(value, list) and (not value or _is_output(value[-1])):
-            found[name] = len(value)
-        elif isinstance(value, int | float) and not isinstance(value, bool):
+        if isinstance(value, int | float) and not isinstance(value, bool):
             found[name] = value
         elif (
             type(value) is Tensor and value.ndim == 0 and not (value.is_complex() or value.is_meta)
@@ -128,16 +130,27 @@ def levels_left(module: LightningModule, entries: list[Logged]) -> Levels:
     return levels(module) | dict.fromkeys(reset, 0)
 
 
+def _in_dicts(module: LightningModule) -> list[tuple[str, Any]]:
+    return [
+        (f"{name}.{key}", item)
+        for name, value in vars(module).items()
+        if type(value) in (dict, defaultdict) and name != "_modules"
+        for key, item in islice(value.items(), 32)
+    ]
+
+
+def _lists(module: LightningModule) -> dict[str, list[Any]]:
+    return {
+        name: value
+        for name, value in (*vars(module).items(), *_in_dicts(module))
+        if isinstance(value, list) and (not value or _is_output(value[-1]))
+    }
+
+
 def _metrics(module: LightningModule) -> dict[str, Metric]:
     found: dict[str, Metric] = {}
     exempt: set[int] = set()
-    loose = [
-        (f"{name}.{key}", item)
-        for name, value in vars(module).items()
-        if type(value) is dict and name != "_modules"
-        for key, item in islice(value.items(), 32)
-    ]
-    for name, metric in (*module.named_modules(), *loose):
+    for name, metric in (*module.named_modules(), *_in_dicts(module)):
         if isinstance(metric, _SPAN_THE_RUN):
             exempt.update(map(id, metric.modules()))
         elif isinstance(metric, Metric) and id(metric) not in exempt:
@@ -150,7 +163,7 @@ def _was_computed(metric: Metric) -> bool:
 
 
 def _is_output(item: object) -> bool:
-    return isinstance(item, Tensor | float | dict) or bool(batch_tensors(item))
+    return isinstance(item, Tensor | np.ndarray | Number | dict) or bool(batch_tensors(item))
 
 
 def _shared(name: str, reason: str) -> Finding:

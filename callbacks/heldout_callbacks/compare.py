@@ -7,6 +7,7 @@ import numpy as np
 from heldout_callbacks import giveaway, overlap
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.overlap import evenly
+from heldout_callbacks.rows import TEXT
 from heldout_callbacks.seen import Split, stack
 
 TOLERATED = 0.01  # published data sets have a few copies across their own splits
@@ -90,7 +91,8 @@ def kinship(held: Split, train: Split, where: str) -> Finding | None:
     sampled = len(train.sampled) / train.total
     main = held.inputs[0]
     windows, others = held.sample[main], train.sample[theirs[mine.index(main)]]
-    if windows.shape[1:] == others.shape[1:]:
+    words = all(held.sample[name].dtype == TEXT for name in held.inputs)
+    if windows.shape[1:] == others.shape[1:] and not words:
         found = overlap.continued(windows[evenly(len(windows), 1024)], others, sampled)
         if found.any():
             message = (
@@ -111,7 +113,7 @@ def kinship(held: Split, train: Split, where: str) -> Finding | None:
         return None
     rows, pool = _matrices(held, train)
     tried = evenly(len(rows), 256)
-    found = overlap.near_copies(rows[tried], pool, _classes(train), sampled)
+    found = overlap.near_copies(rows[tried], pool, _classes(train), sampled, words=words)
     if not found.any() and windows.ndim > 2 and windows.shape[1:] == others.shape[1:]:
         found = overlap.rearranged(windows, others)
     if not found.any():

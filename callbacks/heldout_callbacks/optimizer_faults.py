@@ -18,6 +18,7 @@ _ADAMS = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax)
 # From this size up a coupled decay outweighs the gradient of most weights. Below it, it is
 # usually a deliberate L2 term.
 _ADAMW_SIZED = 1e-3
+_SCALE = re.compile(r"(lr|wd|decay|weight_decay)_(scale|mult|multiplier)")
 _SYNONYMS = {
     "weight_decay": r"(weights?_?decay|wd|w_?decay|decay|l2)(_?(rate|factor|coef\w*|reg|value))?",
     "lr": r"learn(ing)?_?rate|lr_?rate|lr",
@@ -29,12 +30,9 @@ _SYNONYMS = {
 def faults(optimizers: Sequence[Optimizer], known: Known) -> Iterator[Finding]:
     for optimizer in optimizers:
         yield from _listed_twice(optimizer, known)
-        stock = type(optimizer).__module__.startswith("torch.optim")  # others may read any key
-        if stock:
-            yield from _ignored_scales(optimizer)
         for group in optimizer.param_groups:
             members = _trainable(group, known)
-            if members and stock:
+            if members and _is_stock(optimizer):
                 yield from _ignored_keys(optimizer, group)
             if members and group.get("weight_decay"):
                 yield from _decayed_exempt(members, float(group["weight_decay"]))
@@ -43,6 +41,10 @@ def faults(optimizers: Sequence[Optimizer], known: Known) -> Iterator[Finding]:
 
 def held(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def _is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")  # others may read any key
 
 
 def _trainable(group: dict[str, Any], known: Known) -> list[Described]:
@@ -115,13 +117,18 @@ def _ignored_keys(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Findi
             )
 
 
-def _ignored_scales(optimizer: Optimizer) -> Iterator[Finding]:
+def scale_keys(optimizer: Optimizer) -> list[str]:
     """Keys such as lr_scale need a scheduler that reads them, which then makes the rates differ."""
+    keys = {key for group in optimizer.param_groups for key in group if _SCALE.fullmatch(key)}
+    return sorted(keys) if _is_stock(optimizer) else []
+
+
+def ignored_scales(optimizer: Optimizer) -> Iterator[Finding]:
+    """To be asked right at a step, since a hook may apply them for that step alone."""
     groups = optimizer.param_groups
-    for key in sorted({key for group in groups for key in group}):
-        match = re.fullmatch(r"(lr|wd|decay|weight_decay)_(scale|mult|multiplier)", key)
+    for key in scale_keys(optimizer):
         option = "lr" if key.startswith("lr") else "weight_decay"
-        if match and len({group.get(key, 1) for group in groups}) > 1:
+        if len({group.get(key, 1) for group in groups}) > 1:
             values = {float(group.get(option, 0)) for group in groups}
             if len(values) == 1 and 0 not in values:
                 message = (

@@ -121,25 +121,29 @@ def near_copies(
     labels: np.ndarray | None = None,
     sampled: float = 1.0,
     most: int = 4096,
+    words: bool = False,
 ) -> np.ndarray:
     """For each held-out row, how many training rows lie close by, with a void around them.
 
     `labels` are the training rows' classes: a cluster that makes up its class is no leak.
     `sampled` is the share of the training set that `train` holds, of which `most` rows are used.
+    `words` says that the rows are texts, in which a word counts wherever it stands.
     """
     if len(train) < 2 * FEWEST_GROUPS:
         return np.zeros(len(held), int)
     kept = evenly(len(train), most)
     sampled *= len(kept) / len(train)
     train = train[kept]
-    varying = np.flatnonzero((train != train[0]).any(0))
-    varying = varying[evenly(len(varying), 512)]
-    held, train = held[:, varying], train[:, varying]
+    if not words:
+        varying = np.flatnonzero((train != train[0]).any(0))
+        varying = varying[evenly(len(varying), 512)]
+        held, train = held[:, varying], train[:, varying]
     sizes = (
         np.full(len(train), np.inf) if labels is None else value_counts(labels[kept, None])[:, 0]
     )
     smooth = _continuous(train)
-    for measure, columns in ((_voids, smooth), (_token_voids, np.ones_like(smooth))):
+    discrete = _word_voids if words else _token_voids
+    for measure, columns in ((_voids, smooth), (discrete, np.ones_like(smooth))):
         if columns.sum() < 3:
             continue
         close, plain, nearest = measure(held[:, columns], train[:, columns])
@@ -200,8 +204,22 @@ def _token_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
     differing = np.zeros((len(held), len(train)), np.uint8)
     for column in evenly(train.shape[1], 128):
         differing += held[:, column, None] != np.ascontiguousarray(train[:, column])
+    return _count_voids(differing)
+
+
+def _word_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
+    """As `_token_voids`, by the words that one text has beyond the other."""
+    rows, pool = (
+        torch.zeros(len(part), 1024).scatter_(1, torch.from_numpy(part).long() % 1024, 1.0)
+        for part in (held, train)
+    )
+    longer = torch.maximum(rows.sum(1)[:, None], pool.sum(1))
+    return _count_voids((longer - rows @ pool.T).clamp(max=255).byte().numpy())
+
+
+def _count_voids(differing: np.ndarray) -> tuple[np.ndarray, ...]:
     ordered = np.sort(differing, axis=1, kind="stable").astype(np.int16)
-    near, typical = ordered[:, :NEIGHBOURS], ordered[:, len(train) // 2, None]
+    near, typical = ordered[:, :NEIGHBOURS], ordered[:, ordered.shape[1] // 2, None]
     before, after = near[:, :-1], near[:, 1:]
     close = (before > 0) & (after >= np.maximum(3 * before + 2, typical / 2))
     return close, np.asarray((close & (after > 8 * before + 2)).any(1)), differing.argmin(1)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from heldout_callbacks import metric_names
@@ -13,6 +15,8 @@ from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.lightning_state import Logged, logged
 from heldout_callbacks.monitors import Monitor, is_selecting, monitors, on_each_rank, scores
 
+_MOST_LOSSES = 4096
+
 
 class SelectionCheck(Check):
     """Traces each monitored key to the loop that logged it."""
@@ -20,6 +24,9 @@ class SelectionCheck(Check):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validations = self._epochs = 0
         self._handed_on = False  # whether validation leaves its results for a later hook to log
+        self._at_start = levels(pl_module)
+        self._collected = math.inf  # how many lists, counters and metrics training steps fill
+        self._losses: list[Any] = []
         if trainer.enable_validation:
             self.reporter.report_each(say.short_patience(trainer, m) for m in monitors(trainer))
 
@@ -27,6 +34,16 @@ class SelectionCheck(Check):
         if is_selecting(trainer):
             self._validations += 1
             self._levels = levels(pl_module) if self._validations == 1 else {}
+            if self._validations == 1:
+                self._collected = sum(n > self._at_start.get(k, 0) for k, n in self._levels.items())
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any
+    ) -> None:
+        if self._epochs == 1 and len(self._losses) < _MOST_LOSSES:
+            loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+            if isinstance(loss, torch.Tensor) and loss.ndim == 0:
+                self._losses.append(loss.detach())
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not is_selecting(trainer):
@@ -55,6 +72,7 @@ class SelectionCheck(Check):
         if 0 < self._epochs <= EARLY_PASSES:
             self.reporter.report_each(self._judge_sources(trainer))
         self._epochs += 1
+        self._losses = []
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.reporter.report_each(self._judge_sources(trainer))
@@ -82,13 +100,25 @@ class SelectionCheck(Check):
                 if "validation" in twins:
                     continue
                 plausible = self._handed_on or metric_names.claims_validation(key)
-                if not own or (plausible and not twins and "train" not in key):
+                losses = self._mean_losses(trainer, values)
+                if self._collected == 1 and losses - {key}:
+                    self._collected = 0  # it went into another key
+                plausible = plausible or not self._collected
+                betrayed = twins or "train" in key or key in losses
+                if not own or (plausible and not betrayed):
                     reason = (
                         f"{key} is not logged by a step or by validation, so its source is unknown"
                     )
                     self.reporter.skip("monitor-not-validation", reason)
                     continue
             yield say.not_from_validation(monitor.who, key, entries, _severity(trainer, monitor))
+
+    def _mean_losses(self, trainer: Trainer, values: dict[str, float]) -> set[str]:
+        """The keys that hold the mean of what training_step returned in the first epoch."""
+        if not self._losses:
+            return set()
+        mean = torch.stack(self._losses).double().mean().item() * trainer.accumulate_grad_batches
+        return {key for key, value in values.items() if math.isclose(value, mean, rel_tol=1e-6)}
 
 
 def _loops_with_the_same_value(

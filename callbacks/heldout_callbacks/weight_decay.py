@@ -10,7 +10,14 @@ from torch.optim import Optimizer
 
 from heldout_callbacks.check import Check
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.optimizer_faults import Known, Sharing, faults, held
+from heldout_callbacks.optimizer_faults import (
+    Known,
+    Sharing,
+    faults,
+    held,
+    ignored_scales,
+    scale_keys,
+)
 from heldout_callbacks.parameters import Described, describe, glimpse, moved, plain_name
 from heldout_callbacks.regroup import regroup
 
@@ -101,7 +108,8 @@ class WeightDecayGroups(Check):
             and not nn.parameter.is_lazy(entry.parameter)
         }
         self._sharing = Sharing(known, anywhere) if sum(map(len, shares)) > len(anywhere) else None
-        self._follow(optimizers if self._unheld or self._sharing else [])
+        in_doubt = self._unheld or self._sharing or any(map(scale_keys, optimizers))
+        self._follow(optimizers if in_doubt else [])
         self.groups = _rows(groups, known)
         self.reporter.report_merged(faults(optimizers, known))
 
@@ -116,8 +124,10 @@ class WeightDecayGroups(Check):
         with self.reporter.attempt("WeightDecayGroups"):
             unheld = self._unheld.items()
             self._reached.update(k for k, (e, _, _) in unheld if e.parameter.grad is not None)
-            if self._sharing and self._steps <= _EARLY_STEPS:
-                self.reporter.report_merged(self._sharing.after_step(optimizer))
+            if self._steps <= _EARLY_STEPS:
+                self.reporter.report_each(ignored_scales(optimizer))
+                if self._sharing:
+                    self.reporter.report_merged(self._sharing.after_step(optimizer))
 
 
 def _with_owners(root: nn.Module, known: Known) -> Iterator[tuple[Described, nn.Module]]:

@@ -3,6 +3,10 @@
 import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+from torch.utils.data import DataLoader, TensorDataset
+
 from tests.guards.programs import (
     BATCH,
     DECAY,
@@ -26,9 +30,6 @@ from tests.guards.programs import (
     token_data,
     with_backbone,
 )
-from torch import nn
-from torch.optim import SGD, Adam, AdamW
-from torch.utils.data import DataLoader, TensorDataset
 
 
 @draws()
@@ -148,3 +149,19 @@ def test_an_encoder_shared_by_optimizers_that_take_turns(guards):
     net = mlp(nn.Linear(WIDTH, WIDTH))
     parts = net[:2], net[:1], net[2:]
     fit(guards, TakingTurns(net, lambda module: [grouped_adamw(part) for part in parts]))
+
+
+@draws()
+def test_lr_scale_applied_by_a_hook(guards):
+    """The rates are still alike when the first batch starts."""
+
+    def optimizer(module):
+        layers = zip((module.net[0], module.net[-1]), (0.1, 1.0), strict=True)
+        return SGD([{"params": part.parameters(), "lr_scale": n} for part, n in layers], lr=LR)
+
+    class Model(Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] = LR * group["lr_scale"]
+
+    fit(guards, Model(mlp(), optimizer))

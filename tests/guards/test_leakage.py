@@ -7,6 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wine, make_moons
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
+
+from heldout_callbacks import LeakageCheck
+from heldout_callbacks.seen import SAMPLE_VALUES, Seen
 from tests.guards.feeds import cut, feed, listed
 from tests.guards.programs import (
     ROWS,
@@ -24,11 +29,6 @@ from tests.guards.programs import (
     visits,
     windows,
 )
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
-
-from heldout_callbacks import LeakageCheck
-from heldout_callbacks.seen import SAMPLE_VALUES, Seen
 
 COPIES, NEAR, WINDOWS = "validation-in-training", "near-copies", "windows-overlap"
 GROUPS, TARGET, SCALER = "groups-across-splits", "target-in-inputs", "scaler-saw-held-out"
@@ -72,6 +72,11 @@ def padded(rows):
 
 def texts(rows):
     return [(" ".join(f"w{t}" for t in row.tolist()), len(row) % 2) for row in rows]
+
+
+def reposted(edit):
+    posts = texts(torch.randint(500, (ROWS // 2, 20)))
+    return listed(posts + [(edit(text), y) for text, y in posts])
 
 
 def sliding(series, length=8, stride=1):
@@ -332,6 +337,8 @@ LEAKS = {
         "large": lambda: some_shared(*table(8000), 100),
     },
     NEAR: {
+        "texts with a prefix": lambda: reposted(lambda text: f"RT @someone {text}"),
+        "texts with a signature": lambda: reposted(lambda text: f"{text} thanks"),
         "patients": lambda: cut(*grouped(32, 8)),
         "pairs": lambda: cut(*grouped(128, 2)),
         "noisy and wide": lambda: cut(*grouped(64, 4, (64,), noise=0.4)),

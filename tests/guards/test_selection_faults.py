@@ -5,6 +5,13 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping
 from sklearn.metrics import accuracy_score, roc_auc_score
+from torch.optim import SGD
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import TensorDataset
+from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
+from torchmetrics.functional.classification import binary_f1_score
+
 from tests.guards.programs import (
     Accumulating,
     Classifier,
@@ -21,12 +28,6 @@ from tests.guards.programs import (
     splits,
     table,
 )
-from torch.optim import SGD
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import TensorDataset
-from torchmetrics import MeanMetric, MetricCollection
-from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
-from torchmetrics.functional.classification import binary_f1_score
 
 
 @draws("monitor-not-validation")
@@ -371,3 +372,38 @@ def test_early_stopping_does_not_restore(guards):
     model, data = Worsening(), Data(*splits())
     callbacks = [keep_best(None), EarlyStopping("val_loss", patience=1)]
     fit(guards, model, data, callbacks, max_epochs=6).test(model, data, verbose=False)
+
+
+@draws("monitor-not-validation")
+def test_mean_training_loss_under_a_validation_name(guards):
+    losses = []
+
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            loss = F.cross_entropy(self(batch[0]), batch[1])
+            losses.append(loss.item())
+            return loss
+
+        def on_train_epoch_end(self):
+            self.log("val_epoch_loss", sum(losses) / len(losses))
+            losses.clear()
+
+    fit(guards, Model(), callbacks=[keep_best("val_epoch_loss")])
+
+
+@draws("metric-not-reset")
+def test_dict_of_predictions_never_cleared(guards):
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.outputs = {"predicted": [], "y": []}
+
+        def score(self, predicted, y, stage):
+            if stage == "val":
+                self.outputs["predicted"] += predicted.tolist()
+                self.outputs["y"] += y.tolist()
+
+        def on_validation_epoch_end(self):
+            self.log("val_acc", accuracy_score(self.outputs["y"], self.outputs["predicted"]))
+
+    fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])

@@ -3,6 +3,11 @@
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
+from torch import nn
+from torchmetrics import MaxMetric
+from torchmetrics.classification import BinaryAccuracy, MulticlassF1Score
+from torchmetrics.functional.classification import binary_f1_score
+
 from tests.guards.programs import (
     LR,
     Accumulating,
@@ -17,10 +22,6 @@ from tests.guards.programs import (
     keep_best,
     splits,
 )
-from torch import nn
-from torchmetrics import MaxMetric
-from torchmetrics.classification import BinaryAccuracy, MulticlassF1Score
-from torchmetrics.functional.classification import binary_f1_score
 
 
 @draws()
@@ -216,3 +217,53 @@ def test_inverse_of_the_loss_maximised(guards):
             self.record("val_loss_score", 1 / (1 + self.step(batch, "val")), batch[1])
 
     fit(guards, Model(), callbacks=[keep_best("val_loss_score", "max")])
+
+
+@draws()
+def test_validation_scores_combined_after_the_training_epoch(guards):
+    class Model(Classifier):
+        def on_train_epoch_end(self):
+            scores = self.trainer.callback_metrics
+            self.log("fitness", scores["val_acc"] - 0.1 * scores["val_loss"])
+
+    fit(guards, Model(), callbacks=[keep_best("fitness", "max")])
+
+
+@draws()
+def test_own_evaluation_beside_a_list_of_training_losses(guards):
+    x, y = splits()[1][:]
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.losses = []
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.losses.append(outputs["loss"].item())
+
+        def on_train_epoch_end(self):
+            self.log("epoch_loss", sum(self.losses) / len(self.losses))
+            self.losses.clear()
+            with torch.no_grad():
+                self.log("probe_loss", F.cross_entropy(self.eval()(x), y))
+            self.train()
+
+    fit(guards, Model(), callbacks=[keep_best("probe_loss")])
+
+
+@draws()
+def test_history_of_batches_beside_a_metric_that_is_reset(guards):
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.accuracy, self.history = BinaryAccuracy(), {"accuracy": []}
+
+        def score(self, predicted, y, stage):
+            if stage == "val":
+                self.history["accuracy"].append(self.accuracy(predicted, y))
+
+        def on_validation_epoch_end(self):
+            self.log("val_acc", self.accuracy.compute())
+            self.accuracy.reset()
+
+    fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
