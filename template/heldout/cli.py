@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -155,6 +156,9 @@ def main(words: Sequence[str] | None = None) -> None:
         _leave(str(stop), 128 + stop.number)
     except KeyboardInterrupt:
         _leave("Stopped.", 130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except RuntimeError as error:
         # A GuardError, told by its attribute: importing the class would import torch.
         if (finding := getattr(error, "finding", None)) is None:
@@ -163,5 +167,6 @@ def main(words: Sequence[str] | None = None) -> None:
 
 
 def _leave(message: str, code: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    if message:
+        print(message, file=sys.stderr)
     sys.exit(code)

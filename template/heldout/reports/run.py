@@ -48,4 +48,4 @@ def _curves(
     axes.axvline(summary["best_step"], color="black", linewidth=0.8, linestyle=":", label=best)
     axes.locator_params(nbins=4)  # drawing ticks takes most of the time
     axes.set(title=name, xlabel="updates")
-    axes.legend(loc="upper right" if name in ("loss", "rmse", "mae") else "lower right")
+    axes.legend(loc="best")

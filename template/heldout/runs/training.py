@@ -1,5 +1,6 @@
 """One stretch of training in a run folder. One process and many run this same code."""
 
+import atexit
 import dataclasses
 import os
 import re
@@ -209,6 +210,8 @@ class Training:
         self.trainer.strategy.barrier()
 
     def _stop_the_others(self) -> None:
+        if self.trainer.world_size > 1 and self.trainer.strategy.root_device.type == "cuda":
+            atexit.register(os._exit, 1)  # NCCL's own shutdown would wait for the others
         if not self.trainer.is_global_zero:
             # If rank 0 has the same error, it gets time to record it and to be the one who speaks.
             time.sleep(GRACE_SECONDS)
