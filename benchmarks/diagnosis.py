@@ -14,7 +14,6 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import planted
-
 from heldout import recipe as recipes
 from heldout.analysis.diagnose.gather import Gathering
 from heldout.analysis.diagnose.reading import causes

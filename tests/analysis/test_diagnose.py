@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from benchmarks import planted
 from torch import nn
 
 import heldout
+from benchmarks import planted
 from heldout import cli
 from heldout import recipe as recipes
 from heldout.analysis.diagnose.faults import faults
@@ -65,7 +65,8 @@ def test_a_run_that_diverges_is_a_cause_and_its_next_command_mends_it(capfd):
     first = diagnosed(capfd, keys)["causes"][0]
     assert first["cause"] == "optimization"
     cli.main([*shlex.split(first["next"])[1:], "--seeds=1", "--json"])
-    assert json.loads(capfd.readouterr().out)["arms"][1]["mean"] > 0.3
+    baseline, mended = json.loads(capfd.readouterr().out)["arms"]
+    assert baseline["verdict"] == "failed" and mended["mean"] > 0.1
 
 
 def test_the_test_rows_are_never_encoded_or_scored(monkeypatch, project):

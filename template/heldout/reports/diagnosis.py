@@ -3,7 +3,7 @@
 import os
 import shlex
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from heldout.reports import page, terminal
-from heldout.reports.labels import shortened
-from heldout.reports.plots import COLOURS, GREY, plot
+from heldout.reports.plots import COLOURS, GREY, name_rows, plot
 from heldout_callbacks import Finding
 
 Diagnosis = dict[str, Any]
@@ -28,7 +27,7 @@ MEANINGS = {
     "subgroup": "it fails on one part of the data",
     "no_signal": "the inputs do not predict the target",
 }
-SKILL = "Skill is the share of the trivial model's squared error that is removed: 0 to 1."
+SKILL = "Skill is the share of the trivial model's squared error that is removed: 1 is perfect."
 
 
 def command(verb: str, recipe: Path, flags: Sequence[str]) -> str:
@@ -98,7 +97,7 @@ def _arms(diagnosis: Diagnosis) -> list[list[str]]:
 
 
 def _plots(diagnosis: Diagnosis) -> list[Markup]:
-    drawn = {
+    drawn: dict[Callable[[Any, Axes], None], Any] = {
         _splits: diagnosis["splits"],
         _gains: [arm for arm in diagnosis["arms"][1:] if arm["seeds"]],
         _training: diagnosis["history"],
@@ -110,16 +109,9 @@ def _plots(diagnosis: Diagnosis) -> list[Markup]:
     return [plot(partial(draw, part), fit=draw in named) for draw, part in drawn.items() if part]
 
 
-def _name_rows(axes: Axes, names: list[str]) -> None:
-    axes.set_yticks(range(len(names)), [shortened(name) for name in names])
-    axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
+def _around_zero(axes: Axes) -> None:
     axes.axvline(0, color="black", linewidth=0.8)
-
-
-def _within_reason(axes: Axes) -> None:
-    """A model that has blown up would squeeze all the others into one line."""
+    # A model that has blown up would squeeze all the others into one line.
     low, high = axes.get_xlim()
     axes.set_xlim(max(low, -1.5), min(high, 1.5))
 
@@ -127,18 +119,18 @@ def _within_reason(axes: Axes) -> None:
 def _splits(splits: list[dict[str, Any]], axes: Axes) -> None:
     skills, reaches = ([each[key] for each in splits] for key in ("skill", "reach"))
     axes.barh(range(3), skills, 0.55, xerr=reaches, color=[COLOURS[n] for n in (0, 2, 1)])
-    _name_rows(axes, ["training", "reserved from\ntraining", "validation"])
+    name_rows(axes, ["training", "reserved from\ntraining", "validation"])
     axes.set(title="Where the skill is lost", xlabel="skill (0 is the trivial model)")
-    _within_reason(axes)
+    _around_zero(axes)
 
 
 def _gains(arms: list[dict[str, Any]], axes: Axes) -> None:
     for place, arm in enumerate(arms):
         ink = COLOURS[2] if arm["helps"] else "#666666"
         axes.errorbar(arm["gain"], place, xerr=arm["reach"], fmt="o", color=ink, linewidth=2)
-    _name_rows(axes, [arm["name"] for arm in arms])
+    name_rows(axes, [arm["name"] for arm in arms])
     axes.set(title="What helps", xlabel="gain in held-out skill")
-    _within_reason(axes)
+    _around_zero(axes)
 
 
 def _training(history: list[dict[str, float]], axes: Axes) -> None:
@@ -162,9 +154,9 @@ def _subgroups(subgroups: list[dict[str, Any]], axes: Axes) -> None:
     inks = [COLOURS[1] if each["fails"] else COLOURS[0] for each in subgroups]
     axes.barh(places, [each["skill"] for each in subgroups], 0.55, color=inks)
     axes.plot([each["rest"] for each in subgroups], places, "|", color="black", markersize=12)
-    _name_rows(axes, [f"{each['name']} ({each['rows']:,})" for each in subgroups])
+    name_rows(axes, [f"{each['name']} ({each['rows']:,})" for each in subgroups])
     axes.set(title="Subgroups (rows)", xlabel="skill; | marks the other rows'")
-    _within_reason(axes)
+    _around_zero(axes)
 
 
 def _memorizing(memorizing: dict[str, Any], axes: Axes) -> None:

@@ -9,6 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from heldout.reports.labels import shortened
+
 # Told apart with any colour vision (Okabe and Ito).
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 GREY = "#999999"
@@ -39,3 +41,12 @@ def plot(
         )
     svg = text.getvalue()
     return Markup(svg[svg.index("<svg") :])
+
+
+def name_rows(axes: Axes, names: list[str]) -> None:
+    """For a plot with a row for each name, the first on top."""
+    axes.set_yticks(range(len(names)), [shortened(name) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.locator_params(axis="x", nbins=4)

@@ -9,10 +9,10 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from heldout.reports import page, terminal
-from heldout.reports.labels import count, shortened
+from heldout.reports.labels import count
 from heldout.reports.numbers import number
 from heldout.reports.overlay import History, overlay
-from heldout.reports.plots import COLOURS, GREY, plot
+from heldout.reports.plots import COLOURS, GREY, name_rows, plot
 from heldout_callbacks import Finding
 
 Study = dict[str, Any]
@@ -124,14 +124,6 @@ def _interval(arm: dict[str, Any]) -> str:
     return " to ".join(number(bound, signed=True) for bound in arm["interval"] or [None])
 
 
-def _name_rows(axes: Axes, arms: list[dict[str, Any]]) -> None:
-    axes.set_yticks(range(len(arms)), [shortened(arm["label"]) for arm in arms])
-    axes.set_ylim(len(arms) - 0.5, -0.5)
-    axes.tick_params(axis="y", length=0)
-    axes.spines["left"].set_visible(False)
-    axes.locator_params(axis="x", nbins=4)
-
-
 def _differences(study: Study, arms: list[dict[str, Any]], axes: Axes) -> None:
     axes.axvline(0, color="black", linewidth=0.8)
     for place, arm in enumerate(arms):
@@ -141,7 +133,7 @@ def _differences(study: Study, arms: list[dict[str, Any]], axes: Axes) -> None:
         axes.plot(arm["difference"], place, "o", color=ink)
         edge = axes.get_yaxis_transform()
         axes.text(1.02, place, arm["verdict"], color=ink, va="center", transform=edge)
-    _name_rows(axes, arms)
+    name_rows(axes, [arm["label"] for arm in arms])
     way = "right" if study["higher_is_better"] else "left"
     axes.set(title="Difference from the baseline", xlabel=f"{study['metric']} ({way} is better)")
 
@@ -155,7 +147,7 @@ def _scores(study: Study, arms: list[dict[str, Any]], axes: Axes) -> None:
         seeds, places = arm["scores"], [place] * len(arm["scores"])
         axes.plot(seeds, places, "|", color=COLOURS[1], markersize=10, label=f"{first}a seed")
         axes.plot(arm["mean"], place, "o", color=COLOURS[1], label=f"{first}held out")
-    _name_rows(axes, arms)
+    name_rows(axes, [arm["label"] for arm in arms])
     axes.set(title="Scores and their gap", xlabel=study["metric"])
     axes.figure.legend(loc="outside lower right", ncols=3, handletextpad=0, columnspacing=1)
 

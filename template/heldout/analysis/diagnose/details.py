@@ -76,7 +76,7 @@ def _steps(scores: Scores) -> dict[str, str]:
         return steps
     train, reserved, val = (scores.score(BASELINE, [split]) for split in SPLITS)
     steps["Scores"] = (
-        f"{evidence['metric']} {train:z.3f} on training rows, {reserved:z.3f} on rows reserved "
+        f"{scores.metric} {train:z.3f} on training rows, {reserved:z.3f} on rows reserved "
         f"from among them, {val:z.3f} on validation rows."
     )
     if scores.gap("last").value - scores.gap().value >= MATERIAL:

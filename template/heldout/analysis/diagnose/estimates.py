@@ -21,6 +21,7 @@ Splits = Sequence[str]
 # down to SMALLEST, if it doubles the skill or halves the error.
 MATERIAL, SMALLEST = 0.1, 0.04
 TINY = 1e-12
+METRICS = {"accuracy": "Accuracy", "auroc": "AUROC", "f1": "F1", "r2": "R²"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Scores:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.arms = {name: arm for name, arm in evidence["arms"].items() if arm["fits"]}
+        self.metric = METRICS[evidence["metric"]]
         self.trained = BASELINE in self.arms
 
     def column(self, key: Literal["trivial", "targets"], splits: Splits) -> np.ndarray:

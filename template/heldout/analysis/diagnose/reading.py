@@ -8,6 +8,8 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from heldout.analysis.diagnose import evidence as arm
 from heldout.analysis.diagnose import faults
 from heldout.analysis.diagnose.estimates import MATERIAL, SMALLEST, TINY, Scores
@@ -139,7 +141,7 @@ def _no_signal(scores: Scores) -> Cause:
 def _shift(scores: Scores) -> Cause | None:
     if not scores.shifted():
         return None
-    drop, metric = scores.drop(), scores.evidence["metric"]
+    drop, metric = scores.drop(), scores.metric
     train, reserved, val = (scores.score(BASELINE, [split]) for split in arm.SPLITS)
     in_time = scores.evidence["split"] == "time"
     said = [
@@ -161,8 +163,8 @@ def _subgroup(scores: Scores) -> Cause | None:
     size = worst.rest - worst.skill
     if scores.shifted():
         # It is the subgroup's fault only if most validation rows lie outside it, and do well.
-        failed = sum(each.members for each in failing if each.column == worst.column)
-        others = failed[scores.rows(["reserved"]) :] == 0
+        failed = np.any([each.members for each in failing if each.column == worst.column], axis=0)
+        others = ~failed[scores.rows(["reserved"]) :]
         if others.mean() < 0.5 or scores.shifted(others):
             return None
         size += scores.drop().value
@@ -191,7 +193,7 @@ def _underfitting(scores: Scores) -> Cause | None:
     remedy = single if single and closes(scores, single) else remedy
     said = [
         f"Even on its training rows the skill is only {fitted:z.2f} "
-        f"({scores.evidence['metric']} {scores.score(BASELINE, ['train']):z.3f}).",
+        f"({scores.metric} {scores.score(BASELINE, ['train']):z.3f}).",
         *_remedy(scores, remedy or best),
     ]
     flags = _vary(scores, remedy or arm.TOGETHER) or _vary(scores, arm.UPDATES)
@@ -204,7 +206,7 @@ def _overfitting(scores: Scores) -> Cause | None:
     The checkpoint that the run keeps is judged. A later decline counts only where nothing but
     early stopping holds it back.
     """
-    gap, final, metric = scores.gap(), scores.gap("last"), scores.evidence["metric"]
+    gap, final, metric = scores.gap(), scores.gap("last"), scores.metric
     train, held_out = scores.score(BASELINE, ["train"]), scores.score(BASELINE)
     seen = scores.in_range(train - held_out)
     half = scores.gain(arm.HALF_DATA) if arm.HALF_DATA in scores.arms else None
@@ -262,4 +264,5 @@ def _vary(scores: Scores, name: str | None) -> list[str]:
 
 
 def _audited(scores: Scores, word: str) -> list[str]:
-    return [each["message"] for each in scores.evidence["findings"] if word in each["check"]][:2]
+    found = [each for each in scores.evidence["findings"] if word in each["check"]]
+    return [f"The audit adds: {each['message']}" for each in found[:2]]

@@ -14,8 +14,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from heldout.analysis.diagnose.evidence import SPLITS, Arm, Fit, Scored
 from heldout.analysis.diagnose.measure import errors, fitted, sampled, truth
-from heldout.analysis.probes import WORDS, describe, thumbnails
-from heldout.analysis.probes import texts_of as texts
+from heldout.analysis.probes import WORDS, describe, texts_of, thumbnails
 from heldout.data.hashing import hash_cells
 from heldout.data.prepare import Prepared
 
@@ -32,7 +31,7 @@ class References:
         self.rows = np.concatenate(list(self.index.values()))
         self.flat: Any
         if prepared.settings.modality == "text":
-            words, each = TfidfVectorizer(token_pattern=WORDS), texts(prepared, self.rows)
+            words, each = TfidfVectorizer(token_pattern=WORDS), texts_of(prepared, self.rows)
             self.flat = words.fit(each[: len(self.index["train"])]).transform(each)
         elif prepared.settings.modality == "images":
             self.flat = thumbnails(prepared, self.rows).flatten(1).numpy()

@@ -60,8 +60,8 @@ def subgroups(scores: Scores) -> list[Subgroup]:
             worse = excess.value >= MATERIAL and ours.value >= 1.25 * theirs.value
             fails = bool(behind and worse and excess.positive(tests))
             share = float((trained == level).mean())
-            skills = (max(float(each), -9.99) for each in (skill, rest))
-            found.append(Subgroup(column, str(level), members, share, *skills, excess, fails))
+            skill, rest = (max(float(each), -9.99) for each in (skill, rest))
+            found.append(Subgroup(column, str(level), members, share, skill, rest, excess, fails))
     return sorted(
         found, key=lambda each: (not each.fails, -each.excess.value * each.members.mean())
     )
@@ -76,7 +76,8 @@ def _columns(scores: Scores) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         yield column, held_out, np.array(trained)
     if evidence["task"] == "multiclass":  # of two classes, one cannot fail alone
         labels = np.array(evidence["labels"])
-        yield CLASS, *(labels[scores.column("targets", each)] for each in (HELD_OUT, ["train"]))
+        targets = scores.column("targets", HELD_OUT)
+        yield CLASS, labels[targets], labels[samples["train"]["targets"]]
 
 
 def _within(scores: Scores, levels: np.ndarray) -> np.ndarray:
