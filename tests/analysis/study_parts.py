@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from tests.runs.own import Labelled
-from tests.runs.samples import KEYS, write_table
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from heldout import recipe
 from heldout.analysis.study import study
+from tests.runs.own import Labelled
+from tests.runs.samples import KEYS, write_table
 
 HERE = "tests.analysis.study_parts"
 

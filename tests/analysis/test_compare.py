@@ -2,11 +2,11 @@ import json
 import shutil
 
 import pytest
-from tests.analysis.study_parts import small_study
-from tests.runs.samples import OWN, finish, fit, start, write_table
 
 import heldout
 from heldout import UserError, cli
+from tests.analysis.study_parts import small_study
+from tests.runs.samples import OWN, finish, fit, start, write_table
 
 QUICK = {"trainer.max_epochs": 2}
 

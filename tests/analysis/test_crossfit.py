@@ -3,11 +3,11 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from sklearn.metrics import r2_score, roc_auc_score
-from tests.runs.samples import fit, write_table
 
 from heldout.analysis import verdict
 from heldout.analysis.crossfit import Halves, score_run
 from heldout.analysis.jobs import Trained
+from tests.runs.samples import fit, write_table
 
 NOISY = {"optimizer.lr": 0.3, "optimizer.schedule": "constant", "trainer.max_epochs": 10}
 

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
-from tests.analysis.study_parts import HERE, small_study
-from tests.runs.samples import FLAGS, OWN, write_table
 
 import heldout
 from heldout import UserError, cli, recipe
 from heldout.analysis import arms
 from heldout.analysis.study import study
+from tests.analysis.study_parts import HERE, small_study
+from tests.runs.samples import FLAGS, OWN, write_table
 
 
 @pytest.fixture(autouse=True)

@@ -4,14 +4,14 @@ import json
 import signal
 
 import pytest
-from tests.analysis.study_parts import HERE, small_study
-from tests.runs.samples import OWN, assert_same_run
 
 import heldout
 from heldout import UserError
 from heldout.analysis import workers
 from heldout.analysis.publish import publish
 from heldout.runs.signals import Interrupted
+from tests.analysis.study_parts import HERE, small_study
+from tests.runs.samples import OWN, assert_same_run
 
 BRITTLE = {"model": f"{HERE}.Brittle"}
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from benchmarks.verdicts import WORLDS, World, rates
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from benchmarks.verdicts import WORLDS, World, rates
 from heldout.analysis import verdict
 
 LEVEL = 1 - verdict.ALPHA

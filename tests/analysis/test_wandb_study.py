@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from tests.analysis.wandb_server import serving
 from tests.runs.samples import FLAGS, finish, start, write_table
 

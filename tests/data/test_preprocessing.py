@@ -7,7 +7,6 @@ import pytest
 import torch
 from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
-from tests.data.tables import SIDES, checks, prepared, visits, whole
 
 import heldout
 from heldout.data.prepare import encode, prepare
@@ -15,6 +14,7 @@ from heldout.data.tabular import MAX_CATEGORIES
 from heldout.errors import UserError
 from heldout.models.mlp import MLP
 from heldout_callbacks import GuardWarning
+from tests.data.tables import SIDES, checks, prepared, visits, whole
 
 
 def saved(fitted):

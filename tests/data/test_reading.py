@@ -8,11 +8,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tests.data.tables import SIDES, checks, prepared, sides, visits
 
 from heldout.data.prepare import prepare
 from heldout.data.settings import DataSettings
 from heldout.errors import UserError
+from tests.data.tables import SIDES, checks, prepared, sides, visits
 
 FRAME = visits(90)
 CLEAN = FRAME.to_csv(index=False)

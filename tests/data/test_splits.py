@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.data.tables import SIDES, checks, prepared, sides, visits
 
 from heldout.data import splitters
 from heldout.data.hashing import hash_rows, mix
 from heldout.data.prepare import prepare
 from heldout.errors import UserError
+from tests.data.tables import SIDES, checks, prepared, sides, visits
 
 SHARES = [0.7, 0.15, 0.15]
 SCHEMES = {

@@ -2,9 +2,10 @@
 
 import lightning.pytorch as pl
 import torch
-from tests.guards.programs import BATCH
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+from tests.guards.programs import BATCH
 
 
 class Idle(pl.LightningModule):

@@ -11,20 +11,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
-from tests.guards.programs import (
-    BATCH,
-    WIDTH,
-    Classifier,
-    Data,
-    Jittered,
-    Layer,
-    alarms,
-    evaluate_best,
-    fit,
-    mlp,
-    regularised,
-    splits,
-)
 from torch import nn
 from torch.optim import AdamW
 from torch.utils.data import DataLoader, default_collate
@@ -39,6 +25,20 @@ from heldout_callbacks import (
 )
 from heldout_callbacks import TestLockout as Lockout
 from heldout_callbacks.mode_uses import ModeUses
+from tests.guards.programs import (
+    BATCH,
+    WIDTH,
+    Classifier,
+    Data,
+    Jittered,
+    Layer,
+    alarms,
+    evaluate_best,
+    fit,
+    mlp,
+    regularised,
+    splits,
+)
 
 
 def leaky():

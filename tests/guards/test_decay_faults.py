@@ -2,6 +2,9 @@
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+
 from tests.guards.programs import (
     DECAY,
     FEATURES,
@@ -21,8 +24,6 @@ from tests.guards.programs import (
     token_data,
     with_backbone,
 )
-from torch import nn
-from torch.optim import SGD, Adam, AdamW
 
 
 @draws("exempt-decayed")

@@ -2,6 +2,11 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torch.optim import SGD, AdamW
+from torch.optim import lr_scheduler as schedulers
+
+from heldout_callbacks import Guards, WeightDecayGroups, decay_groups
 from tests.guards.programs import (
     DECAY,
     LR,
@@ -15,11 +20,6 @@ from tests.guards.programs import (
     splits,
     token_data,
 )
-from torch import nn
-from torch.optim import SGD, AdamW
-from torch.optim import lr_scheduler as schedulers
-
-from heldout_callbacks import Guards, WeightDecayGroups, decay_groups
 
 
 def decayed(module, **options):

@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from tests.guards.programs import Accumulating, Classifier, Data, Worsening, alarms, fit, splits
 from torchmetrics import MeanAbsoluteError
 
 from heldout_callbacks import GuardError, Guards, GuardWarning, ValidationEarlyStopping
+from tests.guards.programs import Accumulating, Classifier, Data, Worsening, alarms, fit, splits
 
 
 class Scripted(Classifier):

@@ -1,9 +1,9 @@
 """If these fail, Lightning has changed its private state: mend lightning_state.py."""
 
 import lightning.pytorch as pl
-from tests.guards.programs import Accumulating, TwoLoaders, fit, keep_best, splits
 
 from heldout_callbacks.lightning_state import logged, running_hook
+from tests.guards.programs import Accumulating, TwoLoaders, fit, keep_best, splits
 
 
 class Model(Accumulating):

@@ -5,12 +5,12 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from tests.guards import feeds
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from heldout_callbacks import GuardError, ledger
 from heldout_callbacks.lockout import TestLockout
+from tests.guards import feeds
 
 ROWS = TensorDataset(torch.arange(200.0).view(100, 2), torch.zeros(100, 1))
 

@@ -3,6 +3,9 @@
 import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.optim import SGD
+
 from tests.guards.programs import (
     WIDTH,
     Attention,
@@ -16,8 +19,6 @@ from tests.guards.programs import (
     mlp,
     with_backbone,
 )
-from torch import nn
-from torch.optim import SGD
 
 
 @draws("batchnorm-off-in-training", "dropout-off-in-training")

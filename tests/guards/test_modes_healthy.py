@@ -10,6 +10,11 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
     WeightAveraging,
 )
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+from torch.utils.checkpoint import checkpoint
+
+from heldout_callbacks import decay_groups
 from tests.guards.programs import (
     BATCH,
     DECAY,
@@ -28,11 +33,6 @@ from tests.guards.programs import (
     regularised,
     with_backbone,
 )
-from torch import nn
-from torch.optim import SGD, Adam, AdamW
-from torch.utils.checkpoint import checkpoint
-
-from heldout_callbacks import decay_groups
 
 
 @draws()

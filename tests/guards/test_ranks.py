@@ -11,14 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from tests.guards.feeds import Idle, cut, feed, trainer
-from tests.guards.programs import SIZES, table
-from tests.guards.test_test_set import Stream
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from heldout_callbacks import GuardError, LeakageCheck, TestLockout, ledger
 from heldout_callbacks.lockout import weights_fingerprint
+from tests.guards.feeds import Idle, cut, feed, trainer
+from tests.guards.programs import SIZES, table
+from tests.guards.test_test_set import Stream
 
 TWO = {"devices": 2, "strategy": "ddp", "max_epochs": 1}
 

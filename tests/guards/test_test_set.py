@@ -7,6 +7,10 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.utils import data
+from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
+
+from heldout_callbacks import Guards, LeakageCheck
 from tests.guards.feeds import Idle, cut, feed, trainer
 from tests.guards.programs import (
     BATCH,
@@ -25,10 +29,6 @@ from tests.guards.programs import (
     splits,
     table,
 )
-from torch.utils import data
-from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
-
-from heldout_callbacks import Guards, LeakageCheck
 
 CHANGE, DROPPED, TWICE = "evaluation-inputs-change", "rows-dropped", "rows-counted-twice"
 

@@ -10,6 +10,9 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 import torch.nn.functional as F
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.optim import AdamW
+
+from heldout_callbacks import Guards, ValidationEarlyStopping, decay_groups
 from tests.guards.programs import (
     DECAY,
     LR,
@@ -21,9 +24,6 @@ from tests.guards.programs import (
     keep_best,
     mlp,
 )
-from torch.optim import AdamW
-
-from heldout_callbacks import Guards, ValidationEarlyStopping, decay_groups
 
 DDP = {"devices": 2, "strategy": "ddp"}
 

@@ -1,4 +1,5 @@
 import pytest
+
 from tests.project.generating import make_repository
 
 

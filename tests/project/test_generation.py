@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+
 from tests.project.generating import ROOT, cookiecutter, dependency, generate, run
 
 NESTED, DIRECT = [], ["--directory=template"]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from tests.project.generating import borrowing_venv, commit, dependency, generate, run
 
 
