@@ -97,6 +97,16 @@ def test_what_is_measured_before_training_ignores_the_test_targets():
     assert measured[0] == measured[1]
 
 
+def test_a_run_on_fewer_rows_is_scored_in_the_baselines_units():
+    frame = planted.curved(random(), 300)
+    frame["y"] = random().lognormal(0, 1.5, 300)  # so that half the rows have another spread
+    recipe = recipes.load(["table"], {**saved(frame), **QUICK, "trainer.max_epochs": 1})
+    evidence = Gathering(recipe, quiet=True).train(Path("runs"))
+    kept = evidence["arms"]["half the rows"]["fits"][0]["kept"]
+    rmse = np.mean(kept["errors"]["val"]) ** 0.5 * evidence["scale"]
+    assert rmse == pytest.approx(kept["scores"]["val"]["rmse"], rel=1e-4)
+
+
 class Noisy(nn.Module):
     def __init__(self, input_shape, outputs):
         super().__init__()

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,9 @@ class Gathering:
         wandb = {"group": self.recipe.wandb.group or folder.name, "job_type": name, "name": label}
         recipe = recipes.changed(self.recipe, {**change, "seed": seed, "wandb": wandb})
         place = "-".join(name.replace(",", "").split())
-        return Job(recipe, folder / place / f"seed-{seed}", label, measure)
+        return Job(
+            recipe, folder / place / f"seed-{seed}", label, partial(measure, self.evidence["scale"])
+        )
 
     def _say(self, text: str) -> None:
         if not self.quiet:

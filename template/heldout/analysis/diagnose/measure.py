@@ -87,17 +87,17 @@ def samples(prepared: Prepared) -> dict[str, Sample]:
     return found
 
 
-def measure(trained: Trained) -> Fit:
-    """Runs in the worker that trained."""
+def measure(scale: float, trained: Trained) -> Fit:
+    """Runs in the worker. `scale` is the baseline's: a run on other rows has fitted its own."""
     data: Any = trained.data
     run, summary = trained.run, trained.run.summary
     module: Any = trained.module
     device = "cuda" if gpus_for(trained.recipe) else "cpu"
     with no_chatter():
-        kept = last = _scored(module.to(device), data)
+        kept = last = _scored(module.to(device), data, scale)
         if summary["best_step"] != summary["cost"]["steps"]:
             final: Any = parts.load(run.last)
-            last = _scored(final.to(device), data)
+            last = _scored(final.to(device), data, scale)
             # Validation rows of another kind may choose weights that have learnt nothing yet.
             better = sum(last["errors"]["reserved"]) < sum(kept["errors"]["reserved"])
             if better and split_kind(data.prepared) in ("given", "time"):
@@ -117,7 +117,7 @@ def measure(trained: Trained) -> Fit:
     }
 
 
-def _scored(module: Module, data: Data) -> Scored:
+def _scored(module: Module, data: Data, scale: float) -> Scored:
     prepared, found, scores = data.prepared, {}, {}
     for split in SPLITS:
         outputs, target = _outputs(module, data, split)
@@ -127,7 +127,9 @@ def _scored(module: Module, data: Data) -> Scored:
         # torchmetrics refuses R² for one row.
         named = module.scores(outputs, target) if len(target) > 1 else {}
         scores[split] = {name: float(value) for name, value in named.items()}
-    return {"errors": found, "scores": scores, "fitted": fitted(prepared, found["train"])}
+    factor = (prepared.task.scale / scale) ** 2
+    common = {split: [error * factor for error in each] for split, each in found.items()}
+    return {"errors": common, "scores": scores, "fitted": fitted(prepared, found["train"])}
 
 
 @torch.no_grad()

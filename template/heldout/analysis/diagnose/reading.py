@@ -14,7 +14,7 @@ from heldout.analysis.diagnose import evidence as arm
 from heldout.analysis.diagnose import faults
 from heldout.analysis.diagnose.estimates import MATERIAL, SMALLEST, TINY, Scores
 from heldout.analysis.diagnose.evidence import BASELINE, Evidence
-from heldout.analysis.diagnose.subgroups import subgroups
+from heldout.analysis.diagnose.subgroups import CLASS, subgroups
 from heldout.reports.labels import as_typed
 
 FITTING = (arm.UPDATES, arm.CAPACITY, arm.LOOSER, arm.TOGETHER)
@@ -161,6 +161,8 @@ def _subgroup(scores: Scores) -> Cause | None:
         return None
     worst = failing[0]
     size = worst.rest - worst.skill
+    if worst.column == CLASS:  # any poor model has a worst class, so it counts by its share
+        size *= float(worst.members.mean())
     if scores.shifted():
         # It is the subgroup's fault only if most validation rows lie outside it, and do well.
         failed = np.any([each.members for each in failing if each.column == worst.column], axis=0)
@@ -217,7 +219,9 @@ def _overfitting(scores: Scores) -> Cause | None:
     declines = by_heart and kept - last >= MATERIAL
     # Weights kept from the first epochs are timid, which hides a gap in skill but not in ranking.
     large = seen >= 2 * MATERIAL and (by_heart or (sure and gap.value >= 2 * MATERIAL))
-    costly = scores.helps(arm.ALL_DATA) or (seen >= MATERIAL and (rising or scores.best()))
+    # Near 1, the headline metric has little room to show a gap that is wide in skill.
+    harmful = rising or scores.best() or gap.value >= 4 * MATERIAL
+    costly = scores.helps(arm.ALL_DATA) or (seen >= MATERIAL and harmful)
     unchecked = declines and not scores.evidence["regularized"]
     # Shifted validation rows cannot stop a run in time, so some gap is the shift's own doing.
     if not (large or (not scores.shifted() and ((sure and costly) or unchecked))):
