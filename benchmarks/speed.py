@@ -16,6 +16,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import datasets
+
 from benchmarks import fashion_data
 from benchmarks.made_up import write_table
 
@@ -158,6 +160,7 @@ def main() -> None:
         os.environ.update(HELDOUT_LEDGER=f"{folder}/ledger.jsonl", XDG_CACHE_HOME=folder)
         os.chdir(folder)
         Path("pyproject.toml").touch()
+        datasets.disable_progress_bars()
         fashion_data.save(Path("fashion"))
         for title, measure in (WORK[name] for name in options.work or WORK):
             times = measure(options)

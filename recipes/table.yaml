@@ -6,4 +6,4 @@ model:
   class_path: heldout.models.mlp.MLP
   init_args: {width: 128, depth: 2, dropout: 0.1}
 optimizer: {lr: 0.003, weight_decay: 0.1}
-trainer: {max_epochs: 25}
+trainer: {max_epochs: 25, precision: auto}

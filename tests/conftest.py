@@ -1,10 +1,13 @@
 import os
 
-# Set before torch is imported, and inherited by every process that a test starts.
-os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES="")
-
 import pytest
 from hypothesis import settings
+
+# Set before torch is imported, and inherited by every process that a test starts.
+os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES="")
+for inherited in ("MAKELEVEL", "MAKEFLAGS", "ARGS"):  # from `make test`
+    os.environ.pop(inherited, None)
+
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -17,6 +20,5 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HELDOUT_LEDGER", str(tmp_path / "test-ledger.jsonl"))
     monkeypatch.delenv("WANDB_DIR", raising=False)
-    monkeypatch.delenv("MAKELEVEL", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     return tmp_path

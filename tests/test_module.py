@@ -46,6 +46,7 @@ def test_l1_gives_exactly_zero(name):
 @both_optimizers
 @pytest.mark.parametrize("a", [1.2, -0.9])
 def test_l1_moves_a_large_weight_by_lambda(name, a):
+    torch.optim.SGD([torch.ones(1)])  # from then on, torch wraps SGD's own step with the hooks
     expected = a - 0.5 if a > 0 else a + 0.5
     assert fitted_weight(a, name, l1=0.5) == pytest.approx(expected, abs=2e-3)
 

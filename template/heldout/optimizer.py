@@ -1,5 +1,6 @@
 """AdamW or SGD, its schedule, and three regularizers that are not the same thing."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,8 @@ class SGDW(torch.optim.SGD):
                 with torch.no_grad():
                     torch._foreach_mul_(weights, 1 - group["lr"] * decay)
             group["weight_decay"] = 0.0
-        super().step()
+        with torch.no_grad():
+            inspect.unwrap(torch.optim.SGD.step)(self)  # its wrapper would run the hooks again
         for group, decay in zip(self.param_groups, decays, strict=True):
             group["weight_decay"] = decay
         return loss

@@ -23,7 +23,7 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     gpus, world = _gpus(recipe), processes(recipe)
     given["num_nodes"], given["devices"] = _layout(recipe)
     if given.get("precision") == "auto":
-        given["precision"] = _precision(gpus, module)
+        given["precision"] = _precision(gpus, module, recipe.data.batch_size)
     arguments = classes.checked("trainer", Trainer, given)
 
     if world > 1 and not gpus:
@@ -114,13 +114,13 @@ def _gpus(recipe: Recipe) -> int:
     return 0 if recipe.trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
 
 
-def _precision(gpus: int, module: nn.Module) -> str:
+def _precision(gpus: int, module: nn.Module, batch_size: int) -> str:
     if gpus:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return "bf16-mixed" if native else "16-mixed"
-    # On a CPU the casts cost a small dense network more than they save.
+    # On a CPU the casts cost a small dense network on small batches more than they save.
     capabilities = torch.cpu.get_capabilities()
     native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in module.modules())
     large = sum(parameter.numel() for parameter in module.parameters()) > 2_000_000
-    return "bf16-mixed" if native and (convolves or large) else "32-true"
+    return "bf16-mixed" if native and (convolves or large or batch_size >= 512) else "32-true"
