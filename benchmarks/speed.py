@@ -72,6 +72,7 @@ def steady(timed: tuple[float, list[dict]]) -> list[float]:
 
 def until_accurate(timed: tuple[float, list[dict]]) -> list[float]:
     started, epochs = timed
+    print("  accuracy by epoch:", *(f"{epoch['accuracy']:.4f}" for epoch in epochs))
     reached = [epoch["time"] - started for epoch in epochs if epoch["accuracy"] >= ACCURACY]
     return reached[:1] or sys.exit(f"a CNN ended at {epochs[-1]['accuracy']:.4f}, below {ACCURACY}")
 
@@ -162,6 +163,10 @@ def main() -> None:
         Path("pyproject.toml").touch()
         datasets.disable_progress_bars()
         fashion_data.save(Path("fashion"))
+        if {"dense", "cnn"} & {*(options.work or WORK)}:
+            # The other side reads raw pixels. heldout decodes its PNG files once, here.
+            first_use = whole("-m", "heldout", "train", *FASHION, "--trainer.max_steps=1")[0]
+            print(f"Decoding Fashion-MNIST, with one step and a validation: {first_use:.1f} s")
         for title, measure in (WORK[name] for name in options.work or WORK):
             times = measure(options)
             first = statistics.median(next(iter(times.values())))

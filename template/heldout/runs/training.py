@@ -105,6 +105,7 @@ class Training:
         return self.trainer.is_global_zero and not self.quiet
 
     def _fit(self, checkpoint: Path | None) -> Run:
+        hardware.keep_freed_memory()
         randomness.seed(self.recipe.seed)  # a data module may draw its split in setup()
         try:
             with self.keeper.signals, self._held:
