@@ -48,6 +48,8 @@ def run_all(jobs: Sequence[Job], workers: int | None = None, quiet: bool = False
         for size in dict.fromkeys(sizes):
             waiting = deque(number for number in range(len(jobs)) if sizes[number] == size)
             _share_out(jobs, waiting, size, workers, signals, progress)
+            if signals.received:  # also one that came while the workers were leaving
+                raise Interrupted(signals.received, str(jobs[0].folder.parent))
     return [progress.outcomes[number] for number in range(len(jobs))]
 
 
@@ -72,8 +74,6 @@ def _share_out(
                 if (outcome := team.collect()) and not signals.received:
                     progress.done(team.number, outcome)
             progress.tick([team.number for team in teams if team.busy])
-        if signals.received:
-            raise Interrupted(signals.received, str(jobs[0].folder.parent))
     finally:
         for team in teams:
             team.ask_to_leave()
