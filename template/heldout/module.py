@@ -111,7 +111,7 @@ class Module(LightningModule):
         outputs = outputs[:, None] if outputs.ndim == 1 else outputs
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
-    def scores(self, outputs: Tensor, target: Tensor) -> dict[str, Tensor]:
+    def scores(self, outputs: Tensor, target: Tensor, only: str = "") -> dict[str, Tensor]:
         """The loss and the metrics over all these rows at once, so batch sizes cannot matter."""
         loss = self.loss(outputs, target)
         # In float32, confident rows all round to a probability of 1, and tie.
@@ -122,7 +122,8 @@ class Module(LightningModule):
         else:
             truth = (target if self.task.kind == "multilabel" else target.flatten()).long()
         self._metrics = self._metrics or self.metrics()
-        return {"loss": loss, **metrics.compute(self._metrics, prediction, truth)}
+        wanted = {name: metric for name, metric in self._metrics.items() if only in ("", name)}
+        return {"loss": loss, **metrics.compute(wanted, prediction, truth)}
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         inputs, target = batch

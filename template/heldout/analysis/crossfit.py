@@ -4,7 +4,6 @@ The best of many noisy epochs looks better than it is on the rows that chose it.
 validation chooses an epoch, and is scored at the other half's.
 """
 
-import copy
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from heldout.analysis import verdict
-from heldout.analysis.jobs import Trained
+from heldout.analysis.jobs import Trained, outputs_of
 from heldout.data.datamodule import Data
 from heldout.module import Module
 from heldout.runs import checkpoints, hardware, scores
@@ -83,10 +82,7 @@ class Halves(Callback):
 
 def scorer(module: Module, name: str) -> Callable[[Tensor, Tensor], float]:
     """One of the module's scores, without paying for the others."""
-    metrics = {} if name == "loss" else {name: module.metrics()[name]}
-    single: Any = copy.copy(module)
-    single.metrics = lambda: metrics
-    return lambda outputs, target: float(single.scores(outputs, target)[name])
+    return lambda outputs, target: float(module.scores(outputs, target, only=name)[name])
 
 
 @torch.no_grad()
@@ -101,9 +97,9 @@ def score_run(trained: Trained, metric: str) -> Scored:
             logged = trainer.validate(module, data.batches("reserved"), verbose=False)[0]
             return Scored(metric, (scores.of_split(logged, "val") or logged)[metric])
         blocks = verdict.blocks(data.prepared.units("reserved"))
-        return Scored(
-            metric, *_by_block(module, metric, *trained.outputs("reserved"), blocks), "fold"
-        )
+        outputs, target = outputs_of(module.to(trained.device), data.batches("reserved"))
+        scored = _by_block(module.cpu(), metric, outputs.cpu(), target.cpu(), blocks)
+        return Scored(metric, *scored, "fold")
     kept = checkpoints.read(run.last)["callbacks"].get(Halves().state_key)
     if not (by_row and kept and kept["validations"] == len(run.history)):
         score = run.summary["val"][metric]

@@ -1,7 +1,7 @@
 """One run of a study, and what is measured on it afterwards."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +11,9 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from torch import Tensor
 
+from heldout.data.batches import Batch
 from heldout.errors import UserError
-from heldout.runs import checkpoints, parts
+from heldout.runs import checkpoints, hardware, parts
 from heldout.runs.folder import Run
 from heldout.runs.train import resume, train
 from heldout.settings import Recipe
@@ -35,20 +36,20 @@ class Trained:
         inherited = self.recipe.init_from and checkpoints.read(self.run.best)["heldout"]["fitted"]
         return parts.new_data(self.recipe, self.run.root, inherited or None)
 
-    @torch.no_grad()
-    def outputs(self, split: str) -> tuple[Tensor, Tensor]:
-        """The best weights' outputs and the targets, row for row."""
-        module: Any = self.module
-        data: Any = self.data
-        device, dtype = "cuda" if gpus_for(self.recipe) else "cpu", next(module.parameters()).dtype
-        module.to(device)
-        outputs, targets = [], []
-        for inputs, target in data.batches(split):
-            inputs = inputs.to(device, dtype if inputs.is_floating_point() else None)
-            outputs.append(module.evaluate(inputs).reshape(len(target), -1).cpu())
-            targets.append(target)
-        module.cpu()
-        return torch.cat(outputs), torch.cat(targets)
+    @property
+    def device(self) -> str:
+        return "cuda" if hardware.gpus_for(self.recipe) else "cpu"
+
+
+@torch.no_grad()
+def outputs_of(module: Any, batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
+    """A `Module`'s outputs and the targets, row for row and on its device."""
+    outputs, targets, dtype = [], [], next(module.parameters()).dtype
+    for inputs, target in batches:
+        inputs = inputs.to(module.device, dtype if inputs.is_floating_point() else None)
+        outputs.append(module.evaluate(inputs).reshape(len(target), -1))
+        targets.append(target.to(module.device))
+    return torch.cat(outputs), torch.cat(targets)
 
 
 @dataclass
@@ -69,10 +70,6 @@ class Outcome:
     run: Run | None
     measured: Any = None
     error: str | None = None
-
-
-def gpus_for(recipe: Recipe) -> int:
-    return 0 if recipe.trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
 
 
 def perform(job: Job, measuring: bool = True) -> Outcome:

@@ -7,7 +7,7 @@ import numpy as np
 
 from heldout.analysis import verdict
 from heldout.analysis.arms import Plan
-from heldout.analysis.jobs import Outcome, gpus_for
+from heldout.analysis.jobs import Outcome
 from heldout.analysis.results import Arm, Study, finite
 from heldout.runs import hardware
 
@@ -59,7 +59,7 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     costs = [summary["cost"] for summary in summaries]
     arm.cost = {key: sum(cost[key] for cost in costs) / len(costs) for key in costs[0]}
     arm.cost |= {key: round(arm.cost[key]) for key in ("steps", "parameters")}
-    if gpus_for(plan.recipe):
+    if hardware.gpus_for(plan.recipe):
         arm.cost["gpu_seconds"] = arm.cost["seconds"] * hardware.processes(plan.recipe)
     return arm
 

@@ -23,7 +23,7 @@ import joblib
 import torch
 import wandb  # noqa: F401  (every run needs it, and forked workers inherit it)
 
-from heldout.analysis.jobs import Job, Outcome, gpus_for, perform
+from heldout.analysis.jobs import Job, Outcome, perform
 from heldout.errors import UserError
 from heldout.reports.terminal import LOG_SECONDS
 from heldout.runs import hardware
@@ -83,7 +83,7 @@ def _share_out(
 
 def _places(recipe: Recipe, size: int, workers: int | None) -> list[str | None]:
     """The GPUs of each team, as CUDA_VISIBLE_DEVICES names them. None leaves that as it is."""
-    if not (gpus := gpus_for(recipe)):
+    if not (gpus := hardware.gpus_for(recipe)):
         apple = recipe.trainer.get("accelerator") != "cpu" and torch.backends.mps.is_available()
         return [None] * (workers or (1 if apple else max(1, joblib.cpu_count() // size)))
     if isinstance(devices := recipe.trainer.get("devices"), list) or "," in str(devices):

@@ -26,23 +26,16 @@ def render(summary: dict[str, Any], history: list[dict[str, float]], recipe: str
 def _curves(
     name: str, summary: dict[str, Any], history: list[dict[str, float]], axes: Axes
 ) -> None:
-    lines = (
-        {
-            "train (matched)": (
-                [f"train/{name}"] * (f"gap/{name}" in history[-1]),
-                COLOURS[0],
-                "-",
-            ),
-            "validation": ([f"val/{name}", f"val_{name}", name], COLOURS[1], "-"),
-            "objective (train mode)": (["objective"] * (name == "loss"), GREY, "--"),
-        }
-        if history
-        else {}
-    )
-    for label, (keys, colour, style) in lines.items():
-        key = next((key for key in keys if key in history[-1]), None)
+    logged = history[-1] if history else {}
+    val = next((key for key in (f"val/{name}", f"val_{name}") if key in logged), name)
+    lines = [("validation", val, COLOURS[1], "-")]
+    if f"gap/{name}" in logged:  # without a gap, a training score was taken in train mode
+        lines.insert(0, ("train (matched)", f"train/{name}", COLOURS[0], "-"))
+    if name == "loss":
+        lines.append(("objective (train mode)", "objective", GREY, "--"))
+    for label, key, colour, style in lines:
         if rows := [row for row in history if key in row]:
-            steps, values = [row["step"] for row in rows], [row[str(key)] for row in rows]
+            steps, values = [row["step"] for row in rows], [row[key] for row in rows]
             axes.plot(steps, values, style, color=colour, label=label, marker="." * (len(rows) < 9))
     best = f"best: epoch {summary['best_epoch']}"
     axes.axvline(summary["best_step"], color="black", linewidth=0.8, linestyle=":", label=best)

@@ -23,7 +23,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     given = dict(recipe.trainer)
     strategy = given.get("strategy", "auto")
-    gpus, world = _gpus(recipe), processes(recipe)
+    gpus, world = gpus_for(recipe), processes(recipe)
     given["num_nodes"], given["devices"] = _layout(recipe)
     if given.get("precision") == "auto":
         given["precision"] = _precision(gpus, module, recipe.data.batch_size)
@@ -93,13 +93,17 @@ def launched() -> tuple[int, int]:
     return 1, 0
 
 
+def gpus_for(recipe: Recipe) -> int:
+    return 0 if recipe.trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
+
+
 def processes(recipe: Recipe) -> int:
     nodes, devices = _layout(recipe)
     try:
         if isinstance(devices, str) and "," in devices:
             devices = devices.strip(",").split(",")
         count = len(devices) if isinstance(devices, list) else int(devices)
-        return int(nodes) * (max(_gpus(recipe), 1) if count == -1 else count)
+        return int(nodes) * (max(gpus_for(recipe), 1) if count == -1 else count)
     except (TypeError, ValueError):
         raise UserError(
             f"trainer.devices is {devices!r} and trainer.num_nodes is {nodes!r}.\n"
@@ -112,17 +116,13 @@ def _layout(recipe: Recipe) -> tuple[Any, Any]:
     nodes, local = launched()
     if recipe.trainer.get("strategy", "auto") == "auto":
         nodes, local = 1, 1
-    automatic = {"num_nodes": nodes, "devices": local or _gpus(recipe) or REHEARSAL_PROCESSES}
+    automatic = {"num_nodes": nodes, "devices": local or gpus_for(recipe) or REHEARSAL_PROCESSES}
     chosen = automatic | {key: value for key, value in recipe.trainer.items() if value != "auto"}
     return chosen["num_nodes"], chosen["devices"]
 
 
 def _is_double(recipe: Recipe) -> bool:
     return recipe.trainer.get("precision") in (64, "64", "64-true")
-
-
-def _gpus(recipe: Recipe) -> int:
-    return 0 if recipe.trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
 
 
 def _precision(gpus: int, module: nn.Module, batch_size: int) -> str:

@@ -59,9 +59,8 @@ def ratio(top: np.ndarray, bottom: np.ndarray | float, blocks: np.ndarray) -> Es
     value = float(top.sum()) / total
     sums = np.bincount(np.unique(blocks, return_inverse=True)[1], top - value * bottom)
     count = len(sums)
-    return Estimate(
-        value, float((sums @ sums * count / max(count - 1, 1)) ** 0.5) / total, count - 1
-    )
+    variance = float(sums @ sums) * count / max(count - 1, 1)
+    return Estimate(value, variance**0.5 / total, count - 1)
 
 
 def material(better: float, worse: float) -> bool:
@@ -104,9 +103,7 @@ class Scores:
         """The headline metric, or the one named: its mean over seeds and, by rows, over splits."""
         splits, name = splits or self.held_out, name or self.evidence["metric"]
         each = [fit[weights]["scores"] for fit in self.arms[arm]["fits"]]
-        values = np.array([[scores[s].get(name, np.nan) for s in splits] for scores in each]).mean(
-            0
-        )
+        values = np.mean([[scores[s].get(name, np.nan) for s in splits] for scores in each], 0)
         known = np.isfinite(values)  # AUROC is not, in a split with one class
         rows = np.array([self.rows([split]) for split in splits])
         return float(np.average(values[known], weights=rows[known])) if known.any() else np.nan

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from heldout.analysis import verdict
 from heldout.analysis.diagnose.evidence import SPLITS, Fit, Sample, Scored
-from heldout.analysis.jobs import Trained, gpus_for
+from heldout.analysis.jobs import Trained, outputs_of
 from heldout.data.datamodule import Data
 from heldout.data.prepare import Prepared
 from heldout.matched import sample
@@ -92,12 +92,11 @@ def measure(scale: float, trained: Trained) -> Fit:
     data: Any = trained.data
     run, summary = trained.run, trained.run.summary
     module: Any = trained.module
-    device = "cuda" if gpus_for(trained.recipe) else "cpu"
     with no_chatter():
-        kept = last = _scored(module.to(device), data, scale)
+        kept = last = _scored(module.to(trained.device), data, scale)
         if summary["best_step"] != summary["cost"]["steps"]:
             final: Any = parts.load(run.last)
-            last = _scored(final.to(device), data, scale)
+            last = _scored(final.to(trained.device), data, scale)
             # Validation rows of another kind may choose weights that have learnt nothing yet.
             better = sum(last["errors"]["reserved"]) < sum(kept["errors"]["reserved"])
             if better and split_kind(data.prepared) in ("given", "time"):
@@ -132,14 +131,8 @@ def _scored(module: Module, data: Data, scale: float) -> Scored:
     return {"errors": common, "scores": scores, "fitted": fitted(prepared, found["train"])}
 
 
-@torch.no_grad()
 def _outputs(module: Module, data: Data, split: str) -> tuple[Tensor, Tensor]:
-    outputs, targets, dtype = [], [], next(module.parameters()).dtype
-    for inputs, target in data.batches(split, positions(data.prepared, split)):
-        inputs = inputs.to(module.device, dtype if inputs.is_floating_point() else None)
-        outputs.append(module.evaluate(inputs).reshape(len(target), -1))
-        targets.append(target.to(module.device))
-    return torch.cat(outputs), torch.cat(targets)
+    return outputs_of(module, data.batches(split, positions(data.prepared, split)))
 
 
 @contextmanager

@@ -37,9 +37,8 @@ def causes(evidence: Evidence) -> list[Cause]:
     scores = Scores(evidence)
     optimization, leakage = _optimization(scores), _leakage(scores)
     if optimization or not has_signal(scores):
-        return [
-            *filter(None, (optimization, leakage, None if optimization else _no_signal(scores)))
-        ]
+        ordered = (optimization, leakage) if optimization else (leakage, _no_signal(scores))
+        return [cause for cause in ordered if cause]
     shift, subgroup = _shift(scores), _subgroup(scores)
     sized = filter(None, (shift, subgroup, _underfitting(scores), _overfitting(scores)))
     found = sorted(sized, key=lambda cause: -cause.size)

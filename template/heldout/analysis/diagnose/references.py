@@ -63,9 +63,8 @@ class References:
         """The chance that shuffled targets would follow one input, or all, as closely as these."""
         random = np.random.default_rng(0)
         rows = np.arange(len(self.rows))
-        if (
-            group := self.prepared.settings.group
-        ):  # its rows are not exchangeable: one stands for it
+        if group := self.prepared.settings.group:
+            # A group's rows are not exchangeable, so one stands for them all.
             names = hash_cells(self.prepared.rows.table[group].take(self.rows))
             rows = np.unique(names, return_index=True)[1]
         rows = random.permutation(rows)[:SHUFFLED_ROWS]
