@@ -12,15 +12,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.made_up import write_table
+from benchmarks import made_up
 
 TABLE = ["table", "--data.source=data.csv", "--data.target=y"]
 Steps = Iterator[tuple[str, list[str]]]
+
+
+def write_table(*arguments: object, **keywords: int) -> None:
+    # Not in this process, whose own peak would count as that of each command it starts.
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(made_up.write_table, *arguments, **keywords).result()
 
 
 def one_epoch(*recipe: str, new: str = "data.csv", audit: bool = True) -> Steps:
