@@ -120,13 +120,12 @@ def start(options: argparse.Namespace) -> Sides:
 
 def guards(net: str, rows: int, epochs: int, rounds: int) -> dict[str, list[float]]:
     lines = usual("guarded", net, rows, epochs, rounds)[1]
-    times: dict[str, list[float]] = {"with Guards()": [], "without": []}
-    for before, after in itertools.pairwise(lines):
-        if after["epoch"] >= 2:
-            times["with Guards()" if after["guards"] else "without"].append(
-                after["time"] - before["time"]
-            )
-    return times
+    pairs = [(a, b) for a, b in itertools.pairwise(lines) if b["epoch"] >= 2]
+    return {
+        "with Guards()": [b["time"] - a["time"] for a, b in pairs if b["guards"]],
+        "of that, in their code": [b["inside"] - a["inside"] for a, b in pairs if b["guards"]],
+        "without": [b["time"] - a["time"] for a, b in pairs if not b["guards"]],
+    }
 
 
 def interleaved(sides: Sides, rounds: int) -> dict[str, list[float]]:

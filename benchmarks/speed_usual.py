@@ -156,11 +156,26 @@ def study(keys, key, values, seeds):
 
 def guarded(net, rows, epochs, rounds):
     """Pairs of fits in one process, with and without Guards, in alternating order."""
-    from heldout_callbacks import Guards
+    from heldout_callbacks import Guards, check, watch
+
+    inside = 0.0
+
+    def timed(method):
+        def call(*args, **kwargs):
+            nonlocal inside
+            began = time.perf_counter()
+            method(*args, **kwargs)
+            inside += time.perf_counter() - began
+
+        return call
+
+    # Epochs vary by more than the guards cost, so their own code is timed as well.
+    for owner, name in [(watch._Watch, "_tell"), *((Guards, hook) for hook in check.HOOKS)]:
+        setattr(owner, name, timed(getattr(owner, name)))
 
     class Epochs(pl.Callback):
         def on_train_epoch_end(self, trainer, module):
-            say(guards=guards, epoch=trainer.current_epoch)
+            say(guards=guards, epoch=trainer.current_epoch, inside=inside)
 
     sets = fashion(tensors, rows)
     for turn in range(2 * rounds):
