@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from heldout.analysis import verdict
+from heldout import stats
 from heldout.reports.terminal import table
 
 EPOCHS = 8
@@ -61,8 +61,8 @@ def simulate(world: World, random: np.random.Generator, halved: bool = True) -> 
     units = np.searchsorted(
         sizes.cumsum(), (np.arange(world.rows) + 0.5) / world.rows * sizes.sum()
     )
-    blocks = verdict.blocks(units)
-    second = verdict.second_half(blocks)
+    blocks = stats.blocks(units)
+    second = stats.second_half(blocks)
     shared = random.normal(0, world.shared_seed, (world.seeds, 1, 1))
     shared = shared + random.normal(0, 1, world.rows)  # some rows are hard for every arm
     tables = []
@@ -93,7 +93,7 @@ def _chosen(losses: np.ndarray, second: np.ndarray | None) -> np.ndarray:
 
 
 def _pseudo_values(losses: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    return verdict.pseudo_values(lambda kept: losses @ kept / np.count_nonzero(kept), blocks)
+    return stats.pseudo_values(lambda kept: losses @ kept / np.count_nonzero(kept), blocks)
 
 
 def rates(world: World, studies: int, halved: bool = True) -> tuple[float, float]:
@@ -111,8 +111,8 @@ def rates(world: World, studies: int, halved: bool = True) -> tuple[float, float
 
 
 def _verdict(arm: np.ndarray, baseline: np.ndarray, world: World) -> str:
-    bounds = verdict.interval(arm, baseline, world.arms, in_time=world.memory > 0)
-    return verdict.verdict(bounds, higher_is_better=False)
+    bounds = stats.interval(arm, baseline, world.arms, in_time=world.memory > 0)
+    return stats.verdict(bounds, higher_is_better=False)
 
 
 def main() -> None:

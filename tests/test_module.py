@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDat
 from torchmetrics.classification import BinaryRecall
 
 from heldout import Module, Task, UserError
-from heldout.settings import OptimizerSettings
+from heldout.config.schema import OptimizerSettings
 from heldout_callbacks import GuardError, ValidationEarlyStopping
 
 REGRESSION = Task("regression")

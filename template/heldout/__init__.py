@@ -5,9 +5,9 @@ Each verb of the command line is a function here. Torch is imported when one is 
 
 from typing import TYPE_CHECKING, Any
 
+from heldout.api import audit, compare, diagnose, final, load, predict, resume, study, train
 from heldout.errors import UserError
 from heldout.task import Task
-from heldout.verbs import audit, compare, diagnose, final, load, predict, resume, study, train
 
 if TYPE_CHECKING:
     from heldout.module import Module

@@ -11,10 +11,10 @@ from contextlib import redirect_stdout
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
-from heldout import verbs
+from heldout import api
+from heldout.config.schema import Recipe
 from heldout.errors import UserError, unknown
 from heldout.runs.signals import Interrupted
-from heldout.settings import Recipe
 
 KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   seed, allow, init_from
@@ -35,7 +35,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     group = top.add_subparsers(dest="verb", metavar="VERB")
 
     def verb(name: str, summary: str | None = None, recipes: bool = False) -> Parser:
-        summary = summary or getattr(verbs, name).__doc__.splitlines()[0]
+        summary = summary or getattr(api, name).__doc__.splitlines()[0]
         parser = group.add_parser(
             name,
             help=summary,
@@ -135,7 +135,7 @@ def run(words: Sequence[str]) -> None:
         print(text, end="")
         return
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        result = getattr(verbs, verb)(*recipes, **arguments, **keys)
+        result = getattr(api, verb)(*recipes, **arguments, **keys)
     if verb == "predict":
         print(f"Wrote {len(result):,} predictions to {arguments['out']}")
     elif verb == "audit" and as_json:

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from heldout import metrics
+from heldout.callbacks.matched import matched_batches
+from heldout.callbacks.objective import Objective
 from heldout.collected import Collected
+from heldout.config.schema import OptimizerSettings
 from heldout.errors import UserError
-from heldout.matched import matched_batches
-from heldout.objective import Objective
-from heldout.optimizer import Optimization
-from heldout.settings import OptimizerSettings
+from heldout.optim import Optimization
 from heldout.task import Task
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import jsonargparse
 import yaml
 
+from heldout.config.schema import Recipe
 from heldout.errors import UserError, unknown
-from heldout.settings import Recipe
 
 CLASSES = ("model", "module", "datamodule")
 Tree = dict[str, Any]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from heldout import recipe
-from heldout.analysis.study import study
+from heldout.analysis.study.run import study
 from tests.runs.own import Labelled
 from tests.runs.samples import KEYS, write_table
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import heldout
-from heldout.data.checks import cheap_checks
+from heldout.data.checks.leakage import cheap_checks
 from heldout.data.prepare import prepare
 from heldout.recipe import load
 from heldout_callbacks import GuardError
@@ -350,5 +350,5 @@ def test_text(change, expected, rng):
 
 
 def test_the_cheap_checks_import_no_scikit_learn():
-    code = "import sys, heldout.data.checks; sys.exit('sklearn' in sys.modules)"
+    code = "import sys, heldout.data.checks.leakage; sys.exit('sklearn' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -4,9 +4,9 @@ import torch
 from lightning.pytorch import Callback
 from sklearn.metrics import r2_score, roc_auc_score
 
-from heldout.analysis import verdict
-from heldout.analysis.crossfit import Halves, score_run
-from heldout.analysis.jobs import Trained
+from heldout import stats
+from heldout.analysis.study.crossfit import Halves, score_run
+from heldout.analysis.study.jobs import Trained
 from tests.runs.samples import fit, write_table
 
 NOISY = {"optimizer.lr": 0.3, "optimizer.schedule": "constant", "trainer.max_epochs": 10}
@@ -27,9 +27,7 @@ def test_each_half_is_scored_at_the_epoch_that_the_other_half_chose(metric):
     seen = EveryEpoch()
     run = fit("run", NOISY, callbacks=[Halves(), seen])
     trained = Trained(run, run.recipe)
-    second = torch.from_numpy(
-        verdict.second_half(verdict.blocks(trained.data.prepared.units("val")))
-    )
+    second = torch.from_numpy(stats.second_half(stats.blocks(trained.data.prepared.units("val"))))
     outputs, target, loss = torch.stack(seen.outputs), seen.target, trained.module.loss
     by_first, by_second = (
         int(np.argmin([loss(epoch[half], target[half]) for epoch in outputs]))

@@ -9,8 +9,8 @@ from sklearn.metrics import roc_auc_score
 
 import heldout
 from heldout import UserError, cli, recipe
-from heldout.analysis import arms
-from heldout.analysis.study import study
+from heldout.analysis.study import arms
+from heldout.analysis.study.run import study
 from tests.analysis.study_parts import HERE, small_study
 from tests.runs.samples import FLAGS, OWN, write_table
 

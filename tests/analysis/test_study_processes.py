@@ -7,8 +7,8 @@ import pytest
 
 import heldout
 from heldout import UserError
-from heldout.analysis import workers
-from heldout.analysis.publish import publish
+from heldout.analysis.study import workers
+from heldout.analysis.study.publish import publish
 from heldout.runs.signals import Interrupted
 from tests.analysis.study_parts import HERE, small_study
 from tests.runs.samples import OWN, assert_same_run

@@ -2,36 +2,36 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+import scipy.stats
 
 from benchmarks.verdicts import WORLDS, World, rates
-from heldout.analysis import verdict
+from heldout import stats
 
-LEVEL = 1 - verdict.ALPHA
+LEVEL = 1 - stats.ALPHA
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=400))
 def test_blocks_and_halves_never_part_a_unit(units):
     units = np.array(units)
-    blocks = verdict.blocks(units)
+    blocks = stats.blocks(units)
     assert len(set(zip(units, blocks, strict=True))) == len(set(units))
-    assert set(blocks) == set(range(min(len(set(units)), verdict.BLOCKS)))
-    assert len(set(verdict.second_half(blocks))) == min(2, len(set(units)))
+    assert set(blocks) == set(range(min(len(set(units)), stats.BLOCKS)))
+    assert len(set(stats.second_half(blocks))) == min(2, len(set(units)))
 
 
 def test_blocks_of_time_are_halved_into_earlier_and_later():
-    blocks = verdict.blocks(np.repeat(np.arange(20), 3))
-    assert verdict.second_half(blocks).tolist() == [False] * 30 + [True] * 30
+    blocks = stats.blocks(np.repeat(np.arange(20), 3))
+    assert stats.second_half(blocks).tolist() == [False] * 30 + [True] * 30
 
 
 def test_pseudo_values_of_a_mean_are_the_means_of_the_blocks():
     values, blocks = np.random.default_rng(0).normal(size=60), np.arange(60) % 12
-    pseudo = verdict.pseudo_values(lambda kept: values[kept].mean(), blocks)
+    pseudo = stats.pseudo_values(lambda kept: values[kept].mean(), blocks)
     np.testing.assert_allclose(pseudo, values.reshape(5, 12).mean(0))
 
 
 def test_joined_parts_weigh_the_same_whatever_their_size():
-    assert verdict.joined([np.array([1.0]), np.array([2.0, 3.0, 4.0])]).mean() == pytest.approx(2)
+    assert stats.joined([np.array([1.0]), np.array([2.0, 3.0, 4.0])]).mean() == pytest.approx(2)
 
 
 def test_without_rows_it_is_welchs_interval_or_where_seeds_pair_the_paired_one():
@@ -40,24 +40,24 @@ def test_without_rows_it_is_welchs_interval_or_where_seeds_pair_the_paired_one()
         np.array([0.9, 0.84, 0.88, 0.86, 0.83]),
         baseline + np.array([1, 2, 1, 2, 3]) / 1e3,
     )
-    welch = stats.ttest_ind(apart, baseline, equal_var=False).confidence_interval(LEVEL)
-    paired = stats.ttest_rel(along, baseline).confidence_interval(LEVEL)
-    assert verdict.interval(apart[:, None], baseline[:, None]) == pytest.approx(welch)
-    assert verdict.interval(along[:, None], baseline[:, None]) == pytest.approx(paired)
+    welch = scipy.stats.ttest_ind(apart, baseline, equal_var=False).confidence_interval(LEVEL)
+    paired = scipy.stats.ttest_rel(along, baseline).confidence_interval(LEVEL)
+    assert stats.interval(apart[:, None], baseline[:, None]) == pytest.approx(welch)
+    assert stats.interval(along[:, None], baseline[:, None]) == pytest.approx(paired)
 
 
 def test_seeds_that_agree_exactly_still_leave_the_luck_of_the_rows():
     rows = np.random.default_rng(0).normal(0.05, 1, 40)
     arm, baseline = np.tile(rows, (5, 1)), np.zeros((5, 40))
-    bounds = verdict.interval(arm, baseline)
-    assert bounds == pytest.approx(stats.ttest_1samp(rows, 0).confidence_interval(LEVEL))
-    assert verdict.interval(arm, baseline, comparisons=4)[1] > bounds[1]
+    bounds = stats.interval(arm, baseline)
+    assert bounds == pytest.approx(scipy.stats.ttest_1samp(rows, 0).confidence_interval(LEVEL))
+    assert stats.interval(arm, baseline, comparisons=4)[1] > bounds[1]
 
 
 def test_one_seed_is_unclear_and_direction_follows_the_metric():
-    assert verdict.verdict(verdict.interval(np.ones((1, 9)), np.zeros((1, 9))), True) == "unclear"
-    assert verdict.verdict((0.1, 0.2), True) == verdict.verdict((-0.2, -0.1), False) == "better"
-    assert verdict.verdict((0.1, 0.2), False) == "worse"
+    assert stats.verdict(stats.interval(np.ones((1, 9)), np.zeros((1, 9))), True) == "unclear"
+    assert stats.verdict((0.1, 0.2), True) == stats.verdict((-0.2, -0.1), False) == "better"
+    assert stats.verdict((0.1, 0.2), False) == "worse"
 
 
 def test_equal_arms_seldom_get_a_verdict_and_three_standard_errors_are_found():

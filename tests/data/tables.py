@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from heldout.config.data import DataSettings
 from heldout.data.prepare import prepare
-from heldout.data.settings import DataSettings
 
 SIDES = ("train", "val", "test")
 

@@ -9,11 +9,11 @@ import torch
 from PIL import ExifTags, Image
 
 import heldout
-from heldout.data.image_files import image_hashes, read_folder, stored_images
-from heldout.data.images import ImageEncoder
+from heldout.config.data import DataSettings
+from heldout.data.encoders.images import ImageEncoder
+from heldout.data.io.image_files import image_hashes, read_folder, stored_images
 from heldout.data.prepare import prepare
 from heldout.data.rows import Rows
-from heldout.data.settings import DataSettings
 from heldout.errors import UserError
 from heldout.models.cnn import CNN
 

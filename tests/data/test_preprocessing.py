@@ -9,8 +9,8 @@ from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import heldout
+from heldout.data.encoders.table import MAX_CATEGORIES
 from heldout.data.prepare import encode, prepare
-from heldout.data.tabular import MAX_CATEGORIES
 from heldout.errors import UserError
 from heldout.models.mlp import MLP
 from heldout_callbacks import GuardWarning

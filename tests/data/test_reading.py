@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from heldout.config.data import DataSettings
 from heldout.data.prepare import prepare
-from heldout.data.settings import DataSettings
 from heldout.errors import UserError
 from tests.data.tables import SIDES, checks, prepared, sides, visits
 

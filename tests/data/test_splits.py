@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from heldout.data import splitters
-from heldout.data.hashing import hash_rows, mix
 from heldout.data.prepare import prepare
+from heldout.data.splits import splitters
+from heldout.data.splits.hashing import hash_rows, mix
 from heldout.errors import UserError
 from tests.data.tables import SIDES, checks, prepared, sides, visits
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import heldout
+from heldout.config.data import DataSettings
+from heldout.data.encoders.text import TextEncoder, text_column
 from heldout.data.rows import Rows
-from heldout.data.settings import DataSettings
-from heldout.data.text import TextEncoder, text_column
 from heldout.errors import UserError
 from heldout.models.text import PretrainedText
 

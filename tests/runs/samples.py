@@ -13,6 +13,7 @@ from heldout import recipe
 from heldout.runs.train import train
 
 REPOSITORY = Path(__file__).parents[2]
+IMPORT_PATH = os.pathsep.join(str(REPOSITORY / part) for part in ("", "template", "callbacks"))
 OWN = "tests.runs.own"
 
 
@@ -77,7 +78,7 @@ def start(*words, **environment):
     inherited = {key: value for key, value in os.environ.items() if key != "WANDB_SERVICE"}
     return subprocess.Popen(
         [sys.executable, *map(str, words)],
-        env=inherited | {"PYTHONPATH": str(REPOSITORY)} | environment,
+        env=inherited | {"PYTHONPATH": IMPORT_PATH} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from heldout.runs.folder import Run
-from tests.runs.samples import FLAGS, REPOSITORY, assert_same_run, fit, write_table
+from tests.runs.samples import FLAGS, IMPORT_PATH, assert_same_run, fit, write_table
 from tests.runs.two_processes import EXACT
 
 # There is no authentication, so it listens on loopback only. Lightning takes rank 0's address
@@ -64,7 +64,7 @@ def cluster(project, monkeypatch):
     (state / "slurm.conf").write_text(CONFIGURATION.format(state=state))
     monkeypatch.setenv("SLURM_CONF", str(state / "slurm.conf"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    monkeypatch.setenv("PYTHONPATH", IMPORT_PATH)
     commands = [["slurmctld", "-D"], *(["slurmd", "-D", "-N", f"127.0.0.{n}"] for n in (1, 2))]
     daemons = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]
     try:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heldout.data.rows import Inputs
+from heldout.data.encoders.base import Inputs
 
 Batch = tuple[Tensor, Tensor]
 

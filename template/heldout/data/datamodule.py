@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
+from heldout.callbacks.matched import sample
 from heldout.data.batches import Batches, Shard, TrainingBatches
+from heldout.data.encoders.base import Inputs
 from heldout.data.prepare import Prepared
-from heldout.data.rows import Inputs
 from heldout.errors import UserError
-from heldout.matched import sample
 
 
 class Data(LightningDataModule):

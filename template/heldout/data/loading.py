@@ -1,25 +1,23 @@
 """From a source to typed rows: which column is what, and what each row's target is."""
 
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.data.columns import Kind, convert, infer_kind, is_list, numbers_as_text
-from heldout.data.image_files import image_column, image_hashes, image_names
-from heldout.data.names import check_header, match, resolve, target_columns
+from heldout.config.data import DataSettings, Modality
+from heldout.data.encoders import encoder_class
+from heldout.data.io.columns import Kind, convert, infer_kind, is_list, numbers_as_text
+from heldout.data.io.names import check_header, match, resolve, target_columns
+from heldout.data.io.sources import DIGITS, SIDES, join
 from heldout.data.rows import Rows
-from heldout.data.settings import DataSettings, Modality
-from heldout.data.sources import DIGITS, SIDES, read_source
 from heldout.data.targets import lookalikes, read_targets, target_kind
-from heldout.errors import UserError
+from heldout.errors import UserError, unknown
 from heldout.task import Task
-from heldout_callbacks import Finding, GuardWarning
+from heldout_callbacks import Finding
 
 _CARRIED = ("encoding", "decimal", "dayfirst", "memory_mb")  # from training to prediction
 
@@ -39,12 +37,15 @@ class Loaded:
 def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loaded:
     """With an earlier `reading`, the features are that one's, and are typed as they were then."""
     assert settings.source is not None
-    raw = read_source(settings.source, settings)
+    encoder = encoder_class(settings.modality)
+    raw = _read(settings.source, settings)
     settings = replace(settings, target=settings.target or _usual_target(raw.table, settings))
-    table = _respell(_widen(raw.table, settings), reading["features"] if reading else [], settings)
+    table = _widen(raw.table, settings)
+    if reading:
+        table = _as_trained(table, list(reading["features"]), settings)
     settings = resolve(settings, table.column_names)
     table, features = _features(table, settings, reading["features"] if reading else None)
-    if settings.modality != "table":
+    if not encoder.columnar:
         settings = replace(settings, input=features[0])
 
     known = dict(reading["features"]) if reading else {}
@@ -65,16 +66,22 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loade
         findings += _left_out("missing-time", settings.time, timed, "time")
         usable = usable & timed
     given = _given(table[settings.split], settings.split) if settings.split else raw.given
-    contents = table
-    if settings.modality == "images":
-        contents = _put(table, features[0], pa.array(image_hashes(table[features[0]])))
     reading = {
         "features": {name: kinds[name] for name in features},
         "hints": hints,
         **{key: getattr(settings, key) for key in ("id", *_CARRIED)},
     }
     rows = Rows(table, features, raw.origin, given)
-    return Loaded(rows, settings, task, targets, usable, contents, reading, findings)
+    return Loaded(
+        rows,
+        settings,
+        task,
+        targets,
+        usable,
+        encoder.contents(rows),
+        reading,
+        raw.findings + findings,
+    )
 
 
 def load_new(source: str, modality: Modality, reading: dict[str, Any]) -> tuple[Rows, pa.Table]:
@@ -82,42 +89,36 @@ def load_new(source: str, modality: Modality, reading: dict[str, Any]) -> tuple[
     features = reading["features"]
     options = {key: reading[key] for key in _CARRIED}
     settings = DataSettings(source, modality, **options)
-    if modality != "images":
-        settings.input = next(iter(features))  # tells the header from a title above it
-    raw = read_source(source, settings, every_row=True)
-    table = _widen(raw.table, settings)
-    if modality == "images" and not match(list(features), table.column_names):
-        table, (found,) = _features(table, settings, None)
-        table = table.select([found]).rename_columns(list(features))
-    table, names = _features(_respell(table, features, settings), settings, features)
+    encoder = encoder_class(modality)
+    settings.input = next(iter(features))  # tells the header from a title above it
+    raw = encoder.read(source, settings, every_row=True)
+    table = _as_trained(_widen(raw.table, settings), list(features), settings)
+    typed, findings = convert(table, features, settings, _hints(reading, []))
+    rows = Rows(typed, list(features), raw.origin, findings=raw.findings + findings)
     ids = match([reading["id"]] if reading["id"] else [], table.column_names)
     identifying = {name: table[column] for name, column in ids.items()}
-    if modality == "images" and not identifying:
-        paths = image_names(table[names[0]])
-        identifying = {names[0]: paths} if paths.null_count < len(paths) else {}
-    typed, findings = convert(table, features, settings, _hints(reading, []))
-    for finding in findings:
-        warnings.warn(GuardWarning(finding), stacklevel=2)
-    return Rows(typed, names, raw.origin), pa.table(identifying)
+    return rows, pa.table(identifying or encoder.row_names(rows))
+
+
+def _read(source: str | dict[str, str], settings: DataSettings) -> Rows:
+    read = encoder_class(settings.modality).read
+    if isinstance(source, str):
+        return read(source, settings)
+    if others := [name for name in source if name.casefold() not in SIDES]:
+        raise unknown("split", others[0], ["train", "val", "test"])
+    return join({name: read(part, settings) for name, part in source.items()}, settings)
 
 
 def _usual_target(table: pa.Table, settings: DataSettings) -> str | None:
     if settings.source == DIGITS:
         return "digit"
-    if settings.modality == "table":
-        return None
-    classes = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
-    named = list(match(["label", "labels"], table.column_names).values())
-    return next(iter(named), classes[0] if len(classes) == 1 else None)
-
-
-def _put(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
-    return table.set_column(table.column_names.index(name), name, column)
+    return encoder_class(settings.modality).usual_target(table)
 
 
 def _widen(table: pa.Table, settings: DataSettings) -> pa.Table:
     """A column for each field of a record, and for each place in a vector such as an embedding."""
-    if settings.modality != "table" or not any(map(pa.types.is_nested, table.schema.types)):
+    nested = any(map(pa.types.is_nested, table.schema.types))
+    if not (nested and encoder_class(settings.modality).columnar):
         return table
     kept = match(target_columns(settings), table.column_names).values()
     columns = {}
@@ -137,9 +138,10 @@ def _widen(table: pa.Table, settings: DataSettings) -> pa.Table:
     return _widen(pa.table(columns), settings)
 
 
-def _respell(table: pa.Table, wanted: Collection[str], settings: DataSettings) -> pa.Table:
+def _as_trained(table: pa.Table, wanted: list[str], settings: DataSettings) -> pa.Table:
     """The table, with the columns that a model was trained on named as they were then."""
-    found = match(list(wanted), table.column_names)
+    table = encoder_class(settings.modality).reselect(table, wanted, settings)
+    found = match(wanted, table.column_names)
     if missing := [name for name in wanted if name not in found]:
         listed = ", ".join(map(repr, missing[:10])) + (", ..." if len(missing) > 10 else "")
         raise UserError(
@@ -159,21 +161,14 @@ def _features(
             f"the earlier run used {clash[0]!r} as a feature, and these settings set it aside.\n"
             "  Use that run's data settings, or train from the start."
         )
-    names = list(known or (name for name in table.column_names if name not in aside))
-    if settings.modality == "images":
-        table, name = image_column(table, names, settings.input, Path())
-        return table, [name]
-    if settings.modality == "text" and not known:
-        from heldout.data.text import text_column
-
-        return table, [text_column(table, names, settings.input)]
-    if not names:
-        raise UserError("no column is left to learn from.\n  Check data.target and data.drop.")
-    return table, names
+    if known:
+        return table, list(known)
+    candidates = [name for name in table.column_names if name not in aside]
+    return encoder_class(settings.modality).select(table, candidates, settings)
 
 
 def _kind(table: pa.Table, name: str, settings: DataSettings) -> Kind:
-    if name == settings.input and settings.modality != "table":
+    if name == settings.input and not encoder_class(settings.modality).columnar:
         return "verbatim"
     if name in target_columns(settings):
         return target_kind(table[name], settings)
@@ -195,7 +190,7 @@ def _check_kinds(
             "  Write its values as YYYY-MM-DD, or name another column."
         )
     odd = [name for name in features if kinds[name] == "verbatim"]
-    if odd and settings.modality == "table":
+    if odd and encoder_class(settings.modality).columnar:
         raise UserError(
             f"the column {odd[0]!r} holds {table[odd[0]].type}, which is no feature of a table.\n"
             f"  Leave it out with --data.drop={odd[0]}, or use the `images` recipe for images."

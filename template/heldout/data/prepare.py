@@ -1,6 +1,7 @@
 """A recipe's `data` section, made ready to train on: read, split, then fitted on training rows."""
 
 import math
+import warnings
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,20 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from heldout.data.first_split import SIDES, FirstSplit, first_split
-from heldout.data.hashing import hash_rows, look_up, numbered
+from heldout.config.data import DataSettings
+from heldout.data.encoders import encoder_class
+from heldout.data.encoders.base import Encoder, Inputs
+from heldout.data.io.names import target_columns
+from heldout.data.io.sources import locate, stamp
 from heldout.data.loading import Loaded, load, load_new
-from heldout.data.names import target_columns
-from heldout.data.pool import Pool
-from heldout.data.rows import Encoder, Inputs, Rows
-from heldout.data.settings import DataSettings
-from heldout.data.sources import locate, stamp
-from heldout.data.splitters import at_random, nested
-from heldout.data.tabular import TableEncoder
+from heldout.data.rows import Rows
+from heldout.data.splits.assign import SIDES, FirstSplit, first_split
+from heldout.data.splits.hashing import hash_rows, look_up, numbered
+from heldout.data.splits.pool import Pool
+from heldout.data.splits.splitters import at_random, nested
 from heldout.data.targets import is_covered, relabel, scaled
 from heldout.errors import UserError, unknown
 from heldout.task import Task
-from heldout_callbacks import Finding
+from heldout_callbacks import Finding, GuardWarning
 
 SPLITS = (*SIDES, "reserved")
 # Each draw has a salt of its own, so that none follows from another.
@@ -138,9 +140,8 @@ def prepare(
         if splits is not None or is_covered(task, earlier):
             targets, task = relabel(targets, task, earlier), earlier
     else:
-        encoder = _encoder_class(settings.modality).fit(loaded.rows, index["train"], settings)
-    if isinstance(encoder, TableEncoder):
-        findings = findings + encoder.findings()
+        encoder = encoder_class(settings.modality).fit(loaded.rows, index["train"], settings)
+    findings = findings + encoder.findings(loaded.rows, index["train"])
     fitted = {
         "modality": settings.modality,
         "task": asdict(task),
@@ -155,25 +156,16 @@ def prepare(
 
 def restore(fitted: dict[str, Any]) -> tuple[Task, Encoder]:
     task = Task(**{**fitted["task"], "labels": tuple(fitted["task"]["labels"])})
-    return task, _encoder_class(fitted["modality"]).from_state(fitted["encoder"])
+    return task, encoder_class(fitted["modality"]).from_state(fitted["encoder"])
 
 
 def encode(fitted: dict[str, Any], source: str) -> tuple[Inputs, pa.Table]:
     """New rows, one for each in `source`, and the column that identifies them if there is one."""
     rows, names = load_new(locate(str(source), Path.cwd()), fitted["modality"], fitted["columns"])
-    return restore(fitted)[1].inputs(rows, np.arange(len(rows.table))), names
-
-
-def _encoder_class(modality: str) -> type[Encoder]:
-    if modality == "images":
-        from heldout.data.images import ImageEncoder
-
-        return ImageEncoder
-    if modality == "text":
-        from heldout.data.text import TextEncoder
-
-        return TextEncoder
-    return TableEncoder
+    encoder = restore(fitted)[1]
+    for finding in (*rows.findings, *encoder.check_new(rows)):
+        warnings.warn(GuardWarning(finding), stacklevel=2)
+    return encoder.inputs(rows, np.arange(len(rows.table))), names
 
 
 def _checked(settings: DataSettings, root: Path) -> DataSettings:

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.data.columns import Kind, clean, infer_kind, is_list, is_text
-from heldout.data.names import target_columns
-from heldout.data.numbers import is_placeholder
-from heldout.data.settings import DataSettings
+from heldout.config.data import DataSettings
+from heldout.data.io.columns import Kind, clean, infer_kind, is_list, is_text
+from heldout.data.io.names import target_columns
+from heldout.data.io.numbers import is_placeholder
 from heldout.errors import UserError
 from heldout.task import Task
 from heldout_callbacks import Finding

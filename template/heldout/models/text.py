@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from heldout.errors import UserError
-from heldout.pretrained import load, text_extra
+from heldout.models.pretrained import load, text_extra
 
 # Adam moves each weight by about the learning rate, which is small for fine-tuning. Multiplying
 # the new head's output lets it learn that much faster than the encoder, in one parameter group.

@@ -17,8 +17,8 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from heldout import recipe as recipes
+from heldout.config.schema import Recipe
 from heldout.errors import UserError
-from heldout.settings import Recipe
 
 FORMAT = 1  # of summary.json and of the "heldout" entry in checkpoints
 MOVABLE = (

@@ -11,10 +11,10 @@ from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from torch import nn
 
-from heldout import classes
+from heldout.config import classes
+from heldout.config.schema import Recipe
 from heldout.errors import UserError
 from heldout.runs.strategies import DDP, FSDP
-from heldout.settings import Recipe
 
 REHEARSAL_PROCESSES = 2
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h

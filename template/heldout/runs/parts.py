@@ -10,15 +10,15 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 
-from heldout import classes
 from heldout import recipe as recipes
+from heldout.config import classes
+from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.data.prepare import prepare
 from heldout.errors import UserError
 from heldout.module import Module
 from heldout.runs import checkpoints, randomness
 from heldout.runs.folder import Run
-from heldout.settings import Recipe
 from heldout.task import Task, TaskKind
 
 # What the data decides about a model: {"task": a Task's fields, "arguments": {"outputs": ...}}.

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from heldout.callbacks.matched import matched_batches
+from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
-from heldout.matched import matched_batches
 from heldout.module import Module
 from heldout.reports import run as run_report
 from heldout.runs import hardware, parts, scores
 from heldout.runs.folder import Run, write_text
-from heldout.settings import Recipe
 
 SPLITS = ("train", "val", "test", "reserved", "unused")
 

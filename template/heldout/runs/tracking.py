@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from heldout import recipe as recipes
+from heldout.config.schema import Recipe, WandbSettings
 from heldout.errors import UserError
-from heldout.settings import Recipe, WandbSettings
 
 PATIENCE_SECONDS = 20  # for a server that does not answer, at the start and at the end
 PLAIN = ("status", "epochs", "best_epoch", "looks", "metric", "monitor", "val_fingerprint")

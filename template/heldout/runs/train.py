@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 from lightning.pytorch import Callback
 
-from heldout.data.checks import cheap_checks
+from heldout.config.schema import Recipe
+from heldout.data.checks.leakage import cheap_checks
 from heldout.data.datamodule import Data
 from heldout.data.prepare import Prepared
 from heldout.errors import UserError
@@ -20,7 +21,6 @@ from heldout.runs.folder import Run, require_empty
 from heldout.runs.keeper import resume_point
 from heldout.runs.quiet import no_chatter
 from heldout.runs.training import Training
-from heldout.settings import Recipe
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Reporter
 from heldout_callbacks.ledger import project_root

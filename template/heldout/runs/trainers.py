@@ -9,10 +9,10 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from heldout.config.schema import Recipe
 from heldout.errors import UserError
 from heldout.runs import hardware, tracking
 from heldout.runs.checkpoints import CheckpointIO
-from heldout.settings import Recipe
 from heldout_callbacks import Guards, ValidationEarlyStopping
 
 EPOCHS = 30

@@ -14,10 +14,11 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule
 
 from heldout import recipe as recipes
+from heldout.callbacks.objective import Objective
+from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.errors import UserError
 from heldout.module import Module
-from heldout.objective import Objective
 from heldout.reports import terminal
 from heldout.runs import checkpoints, hardware, parts, randomness, summaries, tracking
 from heldout.runs.folder import Run, require_empty, write_text, writing
@@ -25,7 +26,6 @@ from heldout.runs.keeper import Keeper, resume_point
 from heldout.runs.signals import Interrupted
 from heldout.runs.strategies import FSDP
 from heldout.runs.trainers import RunLogger, new_trainer
-from heldout.settings import Recipe
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
 GRACE_SECONDS = 3

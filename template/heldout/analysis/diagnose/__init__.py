@@ -10,11 +10,11 @@ from heldout import recipe as recipes
 from heldout.analysis.diagnose.details import details, doubts
 from heldout.analysis.diagnose.gather import Gathering
 from heldout.analysis.diagnose.reading import causes
+from heldout.config.schema import Recipe
 from heldout.reports import diagnosis as report
 from heldout.reports import terminal
 from heldout.runs.folder import FORMAT, Run, require_empty, write_text
 from heldout.runs.signals import Interrupted
-from heldout.settings import Recipe
 from heldout_callbacks.ledger import project_root
 
 

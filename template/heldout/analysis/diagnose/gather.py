@@ -16,15 +16,15 @@ from heldout.analysis.diagnose.faults import diverged, unlearnable
 from heldout.analysis.diagnose.measure import measure, samples, split_kind
 from heldout.analysis.diagnose.memorize import memorize
 from heldout.analysis.diagnose.references import References
-from heldout.analysis.jobs import Job, Outcome
-from heldout.analysis.workers import run_all
+from heldout.analysis.study.jobs import Job, Outcome
+from heldout.analysis.study.workers import run_all
+from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.errors import UserError
 from heldout.module import Module
 from heldout.runs import parts
 from heldout.runs.quiet import no_chatter
 from heldout.runs.train import starting_point
-from heldout.settings import Recipe
 from heldout_callbacks.ledger import project_root
 
 RESERVE, MOST_RESERVED = 0.2, 4000  # a share of the training rows, and a count

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from heldout.analysis import verdict
+from heldout import stats
 from heldout.analysis.diagnose.evidence import SPLITS, Fit, Sample, Scored
-from heldout.analysis.jobs import Trained, outputs_of
+from heldout.analysis.study.jobs import Trained, outputs_of
+from heldout.callbacks.matched import sample
 from heldout.data.datamodule import Data
 from heldout.data.prepare import Prepared
-from heldout.matched import sample
 from heldout.module import Module
 from heldout.runs import parts, randomness
 from heldout.runs.quiet import no_chatter
@@ -79,7 +79,7 @@ def samples(prepared: Prepared) -> dict[str, Sample]:
     for split in SPLITS:
         chosen, index = positions(prepared, split).numpy(), sampled(prepared, split)
         found[split] = {
-            "blocks": verdict.blocks(prepared.units(split)[chosen]).tolist(),
+            "blocks": stats.blocks(prepared.units(split)[chosen]).tolist(),
             "targets": prepared.targets[index].tolist(),
             "trivial": trivial_errors(prepared, split),
             "levels": {name: _levels(table[name], index, cuts) for name, cuts in columns.items()},

@@ -14,11 +14,11 @@ from heldout.analysis.diagnose import anatomy
 from heldout.analysis.diagnose.evidence import Anatomy, Attempt, Memorizing
 from heldout.analysis.diagnose.faults import unlearnable
 from heldout.analysis.diagnose.plan import UNREGULARIZED, other_rates
+from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.data.prepare import Prepared
 from heldout.errors import UserError
 from heldout.runs import hardware, parts
-from heldout.settings import Recipe
 
 ROWS, CANDIDATES, UPDATES = 16, 512, 200
 MEMORIZED = 0.1  # of the loss of the best constant answer

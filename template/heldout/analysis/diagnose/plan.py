@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from heldout import classes
 from heldout import recipe as recipes
 from heldout.analysis.diagnose import evidence as arm
 from heldout.analysis.diagnose.estimates import MATERIAL, Scores
 from heldout.analysis.diagnose.evidence import BASELINE
 from heldout.analysis.diagnose.faults import faults
 from heldout.analysis.diagnose.reading import FITTING, RATES, closes, has_signal
-from heldout.settings import Recipe
+from heldout.config import classes
+from heldout.config.schema import Recipe
 
 Changes = dict[str, dict[str, Any]]
 

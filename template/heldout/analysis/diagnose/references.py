@@ -14,9 +14,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from heldout.analysis.diagnose.evidence import SPLITS, Arm, Fit, Scored
 from heldout.analysis.diagnose.measure import errors, fitted, sampled, truth
-from heldout.analysis.probes import WORDS, describe, texts_of, thumbnails
-from heldout.data.hashing import hash_cells
+from heldout.data.checks.probes import describe
+from heldout.data.encoders.text import WORDS, openings
 from heldout.data.prepare import Prepared
+from heldout.data.splits.hashing import hash_cells
 
 MAX_TREE_CLASSES, MAX_TREE_COLUMNS = 10, 500  # boosting takes time in proportion to each
 SHUFFLES, SHUFFLED_ROWS, SHUFFLED_LABELS = 499, 1000, 5
@@ -31,10 +32,10 @@ class References:
         self.rows = np.concatenate(list(self.index.values()))
         self.flat: Any
         if prepared.settings.modality == "text":
-            words, each = TfidfVectorizer(token_pattern=WORDS), texts_of(prepared, self.rows)
+            words, each = TfidfVectorizer(token_pattern=WORDS), openings(prepared.rows, self.rows)
             self.flat = words.fit(each[: len(self.index["train"])]).transform(each)
         elif prepared.settings.modality == "images":
-            self.flat = thumbnails(prepared, self.rows).flatten(1).numpy()
+            self.flat = prepared.encoder.thumbnails(prepared.rows, self.rows).flatten(1).numpy()
         else:
             inputs = prepared.encoder.inputs(prepared.rows, self.rows)
             self.flat = inputs.take(torch.arange(len(self.rows))).numpy()

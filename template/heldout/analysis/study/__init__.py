@@ -1,0 +1,1 @@
+"""A baseline and arms that each change it, over the same seeds and the same rows."""

@@ -1,0 +1,88 @@
+"""From `--vary` to the recipes of a study's arms, refusing those that could not be compared."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from heldout import recipe as recipes
+from heldout.config.schema import Recipe
+from heldout.errors import UserError
+from heldout.reports.labels import as_typed
+
+Change = Mapping[str, Any]
+Vary = str | Iterable[str] | Mapping[str, Any]
+
+_SPLIT = ("target", "task", "group", "time", "split", "val_share", "test_share", "folds", "fold")
+_DECIDE_THE_ROWS = (
+    *(f"data.{key}" for key in (*_SPLIT, "id", "gap", "modality")),
+    *(f"trainer.{key}" for key in ("limit_val_batches", "overfit_batches", "fast_dev_run")),
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An arm before it is trained."""
+
+    change: dict[str, Any]
+    recipe: Recipe
+
+    @property
+    def label(self) -> str:
+        pairs = (f"{key}={as_typed(value)}" for key, value in self.change.items())
+        return " ".join(pairs) or "baseline"
+
+
+def changes_of(vary: Vary) -> list[Change]:
+    """An arm for each value of each `KEY=V1,V2`, or of each key's list."""
+    if isinstance(vary, Mapping):
+        listed = {k: v if isinstance(v, list | tuple | range) else [v] for k, v in vary.items()}
+        return [{key: value} for key, values in listed.items() for value in values]
+    changes: list[Change] = []
+    for text in [vary] if isinstance(vary, str) else vary:
+        key, _, values = text.removeprefix("--").partition("=")
+        if not key or not all(parts := _split(values)):
+            raise UserError(
+                f"--vary {text} lacks a key or a value.\n  Write it as --vary model.dropout=0,0.3"
+            )
+        changes += [{key: part} for part in parts]
+    return changes
+
+
+def plan(baseline: Recipe, changes: Sequence[Change]) -> list[Plan]:
+    """The baseline, then the arms. Their changes hold values as the recipe has read them."""
+    plans, before = [Plan({}, baseline)], flat(baseline)
+    for change in changes:
+        if "seed" in change:
+            raise UserError("every arm runs over the same seeds.\n  Set how many with --seeds.")
+        recipe = recipes.changed(baseline, change)
+        after = flat(recipe)
+        typed = {key: after.get(key.replace(".init_args", ""), v) for key, v in change.items()}
+        plans.append(Plan(typed, recipe))
+        if any(before.get(key) != after.get(key) for key in _DECIDE_THE_ROWS):
+            raise other_rows(plans[-1])
+    return plans
+
+
+def other_rows(arm: Plan) -> UserError:
+    return UserError(
+        f"{arm.label} changes the evaluation rows or their targets, so its score would not compare "
+        "with the baseline's.\n  Give it as a plain flag, in a study of its own."
+    )
+
+
+def flat(recipe: Recipe) -> dict[str, Any]:
+    return recipes.flatten(dataclasses.asdict(recipe))
+
+
+def _split(values: str) -> list[str]:
+    """At the commas outside brackets, so that a value may be a list."""
+    parts, depth = [""], 0
+    for piece in re.split(r"([,\[\]{}])", values):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += piece
+    return [part.strip() for part in parts]

@@ -1,0 +1,142 @@
+"""The verbs as plain functions. Keys are given as `seed=1`, `data={"target": "y"}` or dotted.
+
+Each imports its machinery last, so that a mistake in a recipe is reported before torch loads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from heldout.errors import UserError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from lightning.pytorch import LightningModule
+
+    from heldout.analysis.compare import Comparison
+    from heldout.analysis.diagnose import Diagnosis
+    from heldout.analysis.study.arms import Vary
+    from heldout.analysis.study.results import Study
+    from heldout.config.schema import Recipe
+    from heldout.runs.folder import Run
+    from heldout_callbacks import Finding
+
+Place = str | PathLike[str]
+
+
+def train(*recipes: Place, out: Place | None = None, **keys: Any) -> Run:
+    """Train a model into a new run folder."""
+    recipe = _recipe(recipes, keys)
+    from heldout.runs.train import train
+
+    return train(recipe, out)
+
+
+def resume(run: Place, **keys: Any) -> Run | Study:
+    """Continue a stopped run or study in its own folder."""
+    if (Path(run) / "study.json").is_file():
+        if keys:
+            raise UserError("a study resumes as it was.\n  Leave the other flags out.")
+        from heldout.analysis.study import publish
+        from heldout.analysis.study import run as study
+
+        return publish.publish(study.resume(run))
+    found = _run(run)
+    from heldout.runs.train import resume
+
+    return resume(found, _dotted(keys))
+
+
+def final(run: Place, reason: str | None = None, **keys: Any) -> Run:
+    """Score the test set, once."""
+    found = _run(run)
+    from heldout.runs.final import final
+
+    return final(found, reason, _dotted(keys))
+
+
+def predict(run: Place, source: Place, out: Place | None = None) -> pa.Table:
+    """Label new rows."""
+    found = _run(run)
+    from heldout.runs.predict import predict
+
+    return predict(found, source, out)
+
+
+def load(run: Place) -> LightningModule:
+    """A run's best weights, or those of a checkpoint file, on the CPU and in eval mode."""
+    from heldout.runs.parts import load
+
+    return load(run)
+
+
+def audit(*recipes: Place, **keys: Any) -> list[Finding]:
+    """Check the data and the split, without training."""
+    recipe = _recipe(recipes, keys)
+    from heldout.analysis.audit import audit
+
+    return audit(recipe)
+
+
+def study(
+    *recipes: Place,
+    vary: Vary = (),
+    seeds: int = 5,
+    folds: int | None = None,
+    out: Place | None = None,
+    metric: str | None = None,
+    workers: int | None = None,
+    **keys: Any,
+) -> Study:
+    """Change one factor at a time, and say which changes help.
+
+    `vary` is `{"model.dropout": [0, 0.3]}`, or `"model.dropout=0,0.3"`, or a list of those strings.
+    """
+    from heldout.analysis.study import arms
+
+    recipe, changes = _recipe(recipes, keys), arms.changes_of(vary)
+    arms.plan(recipe, changes)
+    from heldout.analysis.study.publish import publish
+    from heldout.analysis.study.run import study
+
+    return publish(
+        study(recipe, changes, seeds=seeds, folds=folds, out=out, metric=metric, workers=workers)
+    )
+
+
+def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosis:
+    """Say why a model is poor on new data."""
+    recipe = _recipe(recipes, keys)
+    from heldout.analysis.diagnose import diagnose
+
+    return diagnose(recipe, out)
+
+
+def compare(
+    *runs: Place, wandb: str | None = None, out: Place | None = None, metric: str | None = None
+) -> Comparison:
+    """Set runs side by side: what differs, their scores, gap, cost and curves."""
+    from heldout.analysis.compare import compare
+
+    return compare(runs, wandb, out, metric)
+
+
+def _recipe(recipes: tuple[Place, ...], keys: Mapping[str, Any]) -> Recipe:
+    from heldout.recipe import load
+
+    return load(recipes, keys)
+
+
+def _run(path: Place) -> Run:
+    from heldout.runs.folder import Run
+
+    return Run.open(path)
+
+
+def _dotted(keys: Mapping[str, Any]) -> dict[str, Any]:
+    from heldout.recipe import flatten
+
+    return flatten(keys)

@@ -1,0 +1,1 @@
+"""The keys of a recipe, and the classes that it names."""

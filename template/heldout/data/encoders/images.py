@@ -1,0 +1,176 @@
+"""Images as a network sees them: one size, standardized, and moved about in training."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+
+from heldout.config.data import DataSettings
+from heldout.data.encoders.base import Encoder
+from heldout.data.encoders.pixels import Form, Pixels
+from heldout.data.io.image_files import image_column, image_hashes, image_names, read_images
+from heldout.data.io.names import match
+from heldout.data.rows import Rows
+from heldout.errors import UserError
+
+THUMBNAIL = 12
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    pixels: Pixels
+    index: np.ndarray
+    resident: torch.Tensor | None  # the rows at `index` if they fit, a byte for each value
+    # (width, channels): broadcasting over whole lines is far faster than over three channels
+    mean: torch.Tensor
+    scale: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def take(self, positions: torch.Tensor) -> torch.Tensor:
+        if self.resident is None:
+            batch = torch.from_numpy(self.pixels.read(self.index[positions.cpu().numpy()]))
+        else:
+            positions = positions.to(self.resident.device, non_blocking=True)
+            batch = self.resident.index_select(0, positions)
+        x = batch.to(self.mean.device).float().sub_(self.mean).div_(self.scale)
+        return x.permute(0, 3, 1, 2)  # which makes it channels_last
+
+    def to(self, device: torch.device) -> Self:
+        resident = None if self.resident is None else self.resident.to(device)
+        mean, scale = self.mean.to(device), self.scale.to(device)
+        return replace(self, resident=resident, mean=mean, scale=scale)
+
+
+@dataclass(frozen=True)
+class ImageEncoder(Encoder):
+    keys = ("input", "image_size", "flip", "translate", "augment")
+
+    form: Form
+    mean: list[float]  # by channel
+    scale: list[float]
+    flip: bool
+    translate: float
+    memory_mb: float
+
+    @classmethod
+    def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
+        # New images may be listed under any heading.
+        return read_images(
+            source, replace(settings, input=None) if every_row else settings, every_row
+        )
+
+    @classmethod
+    def select(
+        cls, table: pa.Table, candidates: list[str], settings: DataSettings
+    ) -> tuple[pa.Table, list[str]]:
+        table, name = image_column(table, candidates, settings.input, Path())
+        return table, [name]
+
+    @classmethod
+    def reselect(cls, table: pa.Table, features: list[str], settings: DataSettings) -> pa.Table:
+        named = match(features, table.column_names).get(features[0])
+        table, name = image_column(table, table.column_names, named, Path())
+        return table.rename_columns({name: features[0]})
+
+    @classmethod
+    def row_names(cls, rows: Rows) -> dict[str, pa.Array]:
+        paths = image_names(rows.table[name := rows.features[0]])
+        return {name: paths} if paths.null_count < len(paths) else {}
+
+    @classmethod
+    def contents(cls, rows: Rows) -> pa.Table:
+        table, name = rows.table, rows.features[0]
+        hashes = pa.array(image_hashes(table[name]))
+        return table.set_column(table.column_names.index(name), name, hashes)
+
+    @classmethod
+    def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self:
+        if not 0 <= settings.translate <= 0.5:
+            raise UserError(
+                f"data.translate is {settings.translate}. It is a share of a side, from 0 to 0.5."
+            )
+        column = rows.table[rows.features[0]]
+        form = Form.typical(column, train, settings.image_size)
+        mean, scale = _statistics(Pixels(column, form), train)
+        return cls(form, mean, scale, settings.flip, settings.translate, settings.memory_mb)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return replace(cls(**state), form=Form(**state["form"]))
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        height, width, channels = self.form.shape
+        return {"input_shape": (channels, height, width)}
+
+    @property
+    def scoring_batch(self) -> int:
+        # On a CPU, batches are fastest while their activations still fit in its cache.
+        return min(1024, max(8, 2**17 // (self.form.height * self.form.width)))
+
+    def inputs(self, rows: Rows, index: np.ndarray) -> ImageInputs:
+        pixels = Pixels(rows.table[rows.features[0]], self.form)
+        megabytes = len(index) * np.prod(self.form.shape) * self.form.dtype.itemsize / 2**20
+        resident = torch.from_numpy(pixels.read(index)) if megabytes <= self.memory_mb else None
+        mean, scale = torch.tensor([[self.mean], [self.scale]]).repeat(1, self.form.width, 1)
+        return ImageInputs(pixels, index, resident, mean, scale)
+
+    def augment(self, x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        """Move and mirror each image in a single gather. Edge pixels fill what is uncovered."""
+        count, channels, height, width = x.shape
+
+        def moved(side: int) -> torch.Tensor:
+            most = round(side * self.translate)
+            steps = torch.randint(-most, most + 1, (count, 1), generator=generator)
+            return (torch.arange(side) + steps).clamp_(0, side - 1)
+
+        lines, columns = moved(height), moved(width)
+        if self.flip:
+            mirrored = torch.rand(count, 1, generator=generator) < 0.5
+            columns = torch.where(mirrored, width - 1 - columns, columns)
+        lines = (lines * width).to(x.device, non_blocking=True)
+        columns = columns.to(x.device, non_blocking=True)
+        source = (lines[:, :, None] + columns[:, None, :]).view(count, -1, 1)
+        pixels = x.permute(0, 2, 3, 1).reshape(count, -1, channels)
+        pixels = pixels.gather(1, source.expand_as(pixels))
+        return pixels.view(count, height, width, channels).permute(0, 3, 1, 2)
+
+    def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        small = self.thumbnails(rows, index)
+        summary = [small.mean((1, 2, 3)), small.std((1, 2, 3)), small.diff().abs().mean((1, 2, 3))]
+        summary.append(small.mean((2, 3)).diff().sum(1))
+        pixels = F.adaptive_avg_pool2d(small, 6).flatten(1)
+        names = ["brightness", "contrast", "detail", "colour", *["layout"] * pixels.shape[1]]
+        return torch.cat([torch.stack(summary, 1), pixels], 1).numpy(), names
+
+    def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        return self.thumbnails(rows, index).mean(1).flatten(1).numpy()
+
+    def thumbnails(self, rows: Rows, index: np.ndarray) -> torch.Tensor:
+        parts = np.array_split(index, 1 + len(index) // (4 * self.scoring_batch))
+        batches = (self.inputs(rows, part).take(torch.arange(len(part))) for part in parts)
+        return torch.cat([F.adaptive_avg_pool2d(images, THUMBNAIL) for images in batches])
+
+
+def _statistics(pixels: Pixels, index: np.ndarray) -> tuple[list[float], list[float]]:
+    """Each channel's mean and standard deviation, a million values at a time."""
+    height, width, channels = pixels.form.shape
+    step = max(1, 2**20 // (height * width * channels))
+    sums, squares = np.zeros((2, width * channels))
+    for start in range(0, len(index), step):
+        lines = pixels.read(index[start : start + step]).reshape(-1, len(sums)).astype(np.float64)
+        sums += lines.sum(axis=0)
+        squares += np.einsum("ij,ij->j", lines, lines)
+    mean, square = np.reshape([sums, squares], (2, width, -1)).mean(axis=1) / (len(index) * height)
+    variance = square - mean**2
+    varies = variance > 1e-12 * square
+    return mean.tolist(), np.sqrt(np.where(varies, variance, 1)).tolist()

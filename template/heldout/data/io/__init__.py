@@ -1,0 +1,1 @@
+"""Files, folders and Hub ids as typed Arrow tables."""

@@ -1,0 +1,186 @@
+"""What each column holds (numbers, dates or text), and its cells converted to that."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.config.data import DataSettings
+from heldout.data.io.conventions import day_orders, decimal_marks
+from heldout.data.io.dates import DATE, parse_dates
+from heldout.data.io.numbers import (
+    NOTHING,
+    is_error,
+    is_placeholder,
+    matches,
+    parse_numbers,
+    plain_numbers,
+)
+from heldout.data.io.storage import GLANCE, SAMPLE, collect, slices, spread
+from heldout_callbacks import Finding
+
+# "text" is trimmed and normalized; "verbatim" (an image, a passage, a list) is left as it is.
+Kind = Literal["number", "boolean", "date", "text", "verbatim"]
+
+FEW = 10  # up to this many distinct numbers may be categories, as in 0, 1, 2, "3+"
+STAMP = pa.timestamp("us")
+
+
+def is_text(kind: pa.DataType) -> bool:
+    types = pa.types
+    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    types = pa.types
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def clean(cells: pa.Array) -> pa.Array:
+    """Strings without padding, in one Unicode form, and null if empty or a spreadsheet's error."""
+    if pa.types.is_boolean(cells.type):
+        return pc.if_else(cells, "True", "False")
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    coded = cells.cast(pa.string()).dictionary_encode()
+    text = coded.dictionary
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\xa0", " ")
+    text = pc.utf8_trim_whitespace(text)
+    return pc.if_else(pc.or_(pc.equal(text, ""), is_error(text)), NOTHING, text).take(coded.indices)
+
+
+def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:
+    """With `codes`, digits with a leading zero are text, so that 007 is not 7."""
+    types, stored = pa.types, column.type
+    binary = types.is_binary(stored) or types.is_large_binary(stored)
+    opaque = types.is_fixed_size_binary(stored) or isinstance(stored, pa.BaseExtensionType)
+    if types.is_nested(stored) or binary or opaque:
+        return "verbatim"
+    if types.is_boolean(stored):
+        return "boolean"
+    if types.is_timestamp(stored) or types.is_date(stored):
+        return "date"
+    if types.is_dictionary(stored):
+        return "text"
+    if not is_text(stored):
+        return "number"
+    glance = plain_numbers(spread(column, GLANCE).drop_null())
+    if glance is not None and len(np.unique(glance[np.isfinite(glance)].round(9) % 1)) > FEW:
+        return "number"
+    cells = _sample(column)
+    distinct = pc.unique(cells)
+    distinct = distinct.filter(pc.invert(is_placeholder(distinct)))
+    if not len(distinct):
+        return "number"
+    if pc.all(matches(distinct, "(?i:true|false)")).as_py():
+        return "boolean"
+    padded = codes and pc.any(matches(distinct, r"0\d+")).as_py()
+    if padded and pc.all(matches(distinct, r"\d+|\D+")).as_py():
+        return "text"
+    numeric = ~np.isnan(parse_numbers(distinct, "point"))
+    if not numeric.all():
+        numeric |= ~np.isnan(parse_numbers(distinct, "comma"))
+    if _mostly(numeric, distinct, cells):
+        return "number"
+    dated = matches(distinct, DATE).to_numpy(zero_copy_only=False)
+    return "date" if _mostly(dated, distinct, cells) else "text"
+
+
+def numbers_as_text(name: str, column: pa.ChunkedArray) -> list[Finding]:
+    """Measurements that would become categories, such as `12.5 kg`."""
+    distinct = pc.unique(spread(column, GLANCE)).drop_null()
+    measured = distinct.filter(matches(distinct, r"[<>~]?-?\d+([.,]\d+ ?\D{0,8}| \D{1,8})"))
+    if len(measured) <= max(2 * FEW, len(distinct) / 2):
+        return []
+    message = f"cells such as {measured[0].as_py()!r} are taken as categories, not as numbers."
+    fix = "if they are amounts, write them as bare numbers in one unit"
+    return [Finding("numbers-as-text", "data", "warning", name, message, fix)]
+
+
+def _sample(column: pa.ChunkedArray) -> pa.Array:
+    present = max(1, len(column) - column.null_count)
+    return clean(spread(column, SAMPLE * max(1, len(column)) // present)).drop_null()
+
+
+def _mostly(fits: np.ndarray, distinct: pa.Array, cells: pa.Array) -> bool:
+    """Whether the distinct values that do not fit are slips, and not categories of their own."""
+    if fits.all() or not fits.any():
+        return bool(fits.all())
+    if fits.sum() > FEW:
+        return bool(fits.mean() >= 2 / 3)
+    strays = pc.sum(pc.is_in(cells, distinct.filter(~fits))).as_py()
+    return bool(fits.sum() > 1 and strays <= max(1, len(cells) // 100))
+
+
+def convert(
+    table: pa.Table, kinds: dict[str, Kind], settings: DataSettings, hints: dict[str, dict]
+) -> tuple[pa.Table, list[Finding]]:
+    """The columns in `kinds` as float64, timestamps or strings, and what was lost on the way.
+
+    `hints` has the "decimal" and "dayfirst" of each column, for cells that leave them in doubt,
+    and is updated with what was used.
+    """
+    written = [name for name in kinds if is_text(table[name].type)]
+    numbers, dates = ([name for name in written if kinds[name] == k] for k in ("number", "date"))
+    hints["decimal"] = decimal_marks(table.select(numbers), settings.decimal, hints["decimal"])
+    hints["dayfirst"] = day_orders(table.select(dates), settings.dayfirst, hints["dayfirst"])
+    unread: dict[str, list[tuple[int, int, str]]] = {}
+
+    def pieces() -> Iterator[pa.Table]:
+        for start, piece in slices(table.select(changed)):
+            converted = {}
+            for name, column in zip(changed, piece.columns, strict=True):
+                cells = column.combine_chunks()
+                converted[name] = _convert(name, cells, kinds[name], hints)
+                if kinds[name] != "text" and converted[name].null_count > cells.null_count:
+                    rows, text = _lost(cells, converted[name])
+                    if len(rows):
+                        example = (len(rows), start + int(rows[0]), text[0].as_py())
+                        unread.setdefault(name, []).append(example)
+            yield pa.table(converted)
+
+    changed = [name for name, kind in kinds.items() if kind != "verbatim"]
+    typed = collect(pieces(), settings.memory_mb)
+    columns = {name: (table if kinds[name] == "verbatim" else typed)[name] for name in kinds}
+    return pa.table(columns), [_unread(name, kinds[name], found) for name, found in unread.items()]
+
+
+def _convert(name: str, cells: pa.Array, kind: Kind, hints: dict[str, dict]) -> pa.Array:
+    if kind == "text":
+        return clean(cells)
+    if kind == "date":
+        if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+            return cells.cast(STAMP, safe=False)
+        return parse_dates(clean(cells), hints["dayfirst"].get(name, False))
+    if kind == "boolean":
+        spellings = pa.array(["false", "true", "0", "1", "0.0", "1.0"])
+        found = pc.index_in(pc.utf8_lower(clean(cells)), spellings)
+        return pc.bit_wise_and(found, 1).cast(pa.float64())
+    if is_text(cells.type) or pa.types.is_dictionary(cells.type):
+        values = parse_numbers(cells.cast(pa.string()), hints["decimal"].get(name, "point"))
+    else:
+        if pa.types.is_temporal(cells.type):  # a duration, or a time of day
+            cells = cells.view(pa.int64() if cells.type.bit_width == 64 else pa.int32())
+        values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    finite = np.isfinite(values)
+    return pa.array(values, mask=None if finite.all() else ~finite)
+
+
+def _lost(cells: pa.Array, converted: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """The rows and text of the cells that said something, and have become missing."""
+    rows = pc.indices_nonzero(converted.is_null())
+    text = clean(cells.take(rows))
+    meant = pc.and_not(text.is_valid(), is_placeholder(text))
+    return rows.filter(meant).to_numpy(), text.filter(meant)
+
+
+def _unread(name: str, kind: Kind, found: list[tuple[int, int, str]]) -> Finding:
+    count, (_, row, value) = sum(count for count, _, _ in found), found[0]
+    message = (
+        f"{count:,} {'cell is' if count == 1 else 'cells are'} not a {kind} and taken as missing, "
+        f"the first being {value[:40]!r} in data row {row + 1:,}."
+    )
+    return Finding("unreadable-cells", "data", "warning", name, message, "correct or clear them")

@@ -1,0 +1,83 @@
+"""Column names, which match whatever their case, padding or Unicode form."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from heldout.config.data import DataSettings
+from heldout.errors import UserError, unknown
+
+MAX_COLUMNS = 20_000
+
+
+def plain(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def keys(names: Sequence[str]) -> dict[str, str]:
+    """What each column is known by: its plain name, unless that is another's too (x and X)."""
+    counts = Counter(map(plain, names))
+    return {name: plain(name) if counts[plain(name)] == 1 else name for name in names}
+
+
+def match(wanted: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+    """The column for each wanted name that has one."""
+    exact = set(names)
+    loose = {key: name for name, key in keys(names).items()}
+    found = {name: name if name in exact else loose.get(key) for name, key in keys(wanted).items()}
+    return {name: column for name, column in found.items() if column is not None}
+
+
+def check_header(names: Sequence[str], source: str) -> None:
+    if len(names) > MAX_COLUMNS:
+        raise UserError(
+            f"{source} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}.\n"
+            "  If each row is a feature, transpose it; otherwise select columns first."
+        )
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"{source} has two columns named {repeated[0]!r}.\n  Rename one of them.")
+
+
+def target_columns(settings: DataSettings) -> list[str]:
+    return [settings.target] if isinstance(settings.target, str) else list(settings.target or [])
+
+
+def resolve(settings: DataSettings, names: Sequence[str]) -> DataSettings:
+    """The same settings, with each column named as the data spells it."""
+
+    def one(name: str) -> str:
+        if found := match([str(name)], names):
+            return found[str(name)]
+        raise unknown("column", str(name), names)
+
+    def several(given: Sequence[str]) -> list[str]:
+        listed = [[name] if match([name], names) else name.split(",") for name in given]
+        return [one(name) for parts in listed for name in parts]
+
+    def parts_of(name: str) -> list[str]:
+        """The columns that a vector or a record was made into."""
+        prefixes = (f"{name}[", f"{name}.")
+        return [] if match([name], names) else [n for n in names if n.startswith(prefixes)]
+
+    targets = several(target_columns(settings))
+    if not targets:
+        shown = ", ".join(names if len(names) <= 20 else [*names[:10], "...", *names[-10:]])
+        raise UserError(
+            f"name the column to predict with --data.target=COLUMN.\n  Columns: {shown}"
+        )
+    roles: dict = {
+        role: one(name)
+        for role in ("id", "group", "time", "split", "input")
+        if (name := getattr(settings, role)) is not None
+    }
+    for role, name in roles.items():
+        if name in targets:
+            raise UserError(f"{name!r} is both data.target and data.{role}.\n  Change one of them.")
+    return replace(
+        settings,
+        target=targets[0] if len(targets) == 1 else targets,
+        drop=[part for name in settings.drop for part in parts_of(name) or several([name])],
+        subgroups=several(settings.subgroups),
+        **roles,
+    )

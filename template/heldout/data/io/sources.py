@@ -1,0 +1,222 @@
+"""Files, folders and Hub ids, as Arrow tables whose cells are still as they were saved."""
+
+import importlib.util
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from heldout.config.data import DataSettings
+from heldout.data.io.delimited import read_delimited
+from heldout.data.io.json_lines import read_json_lines
+from heldout.data.io.names import check_header, match, target_columns
+from heldout.data.io.storage import collect
+from heldout.data.rows import Rows
+from heldout.errors import UserError, unknown
+
+DIGITS = "digits"
+SIDES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+TABLES = (*DELIMITED, ".parquet", ".pq", ".jsonl", ".ndjson", ".json")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
+
+
+def locate(source: str, root: Path) -> str:
+    """An absolute path, looked for here and then in the project, or else a Hub id."""
+    path = Path(source).expanduser()
+    for place in (path, root / path):
+        if place.exists() and (source != DIGITS or place.is_file()):
+            return os.path.normpath(place.absolute())
+    # data/trian is a slip, where there is a folder `data`; so is anything named like a file.
+    beside = len(path.parts) > 1 and path.parent.is_dir()
+    if _HUB_ID.fullmatch(source) and not beside and format_of(path) not in (*TABLES, ".xlsx"):
+        return source
+    if path.parent.is_dir() and (nearby := sorted(map(str, path.parent.iterdir()))):
+        raise unknown("file or folder", source, nearby)
+    raise UserError(f"there is no file or folder {source!r}.\n  Check the path.")
+
+
+def stamp(source: str) -> list[tuple[str, int, int, int]]:
+    """Differs once a local source has changed."""
+    path = Path(source)
+    files = [path, *sorted(path.rglob("*"))] if path.is_absolute() else []
+    stats = [(str(file), file.stat()) for file in files if file.exists()]
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
+def read_source(source: str, settings: DataSettings, every_row: bool = False) -> Rows:
+    """`source` has been through `locate`. All columns are listed as features."""
+    path = Path(source)
+    if source == DIGITS:
+        return _rows(_digits(), source)
+    if is_dataset(path):
+        return _from_datasets(source, settings)
+    if not path.is_dir():
+        return _from_file(path, settings, every_row)
+    if not (
+        files := [file for file in tables_in(path, "*") if format_of(file) not in (".txt", ".json")]
+    ):
+        raise UserError(
+            f"{source} holds no CSV, Parquet or JSON Lines file.\n"
+            "  Name a file, or use the `images` recipe for a folder of images."
+        )
+    return join({file.name: _from_file(file, settings) for file in files}, settings)
+
+
+def is_dataset(path: Path) -> bool:
+    """A Hub id, or a folder that `datasets` saved."""
+    saved = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
+    return saved or not path.is_absolute()
+
+
+def tables_in(folder: Path, pattern: str) -> list[Path]:
+    return sorted(
+        f for f in folder.glob(pattern) if format_of(f) in TABLES and f.name[0] not in "._"
+    )
+
+
+def _from_file(path: Path, settings: DataSettings, every_row: bool = False) -> Rows:
+    return _rows(_read_file(path, settings, every_row), str(path))
+
+
+def format_of(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|bz2|zst)$", "", path.name)).suffix.casefold()
+
+
+def _read_file(path: Path, settings: DataSettings, every_row: bool) -> pa.Table:
+    kind = format_of(path)
+    if kind in DELIMITED:
+        return read_delimited(path, settings, every_row)
+    if kind not in TABLES:
+        raise UserError(
+            f"{path} is not a kind of file that heldout reads.\n"
+            "  Save it as .csv, .tsv, .parquet or .jsonl."
+        )
+    if kind not in (".parquet", ".pq"):
+        return read_json_lines(path, settings)
+    try:
+        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**16)
+        size = max(256, min(2**16, 2**22 // max(1, file.metadata.num_columns)))
+        pieces = map(pa.table, file.iter_batches(size)) if file.metadata.num_rows else [file.read()]
+        table = collect(pieces, settings.memory_mb)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(
+            f"{path} is not a whole Parquet file: {error}\n  Export it again."
+        ) from None
+    # pandas saves a filtered frame's old row numbers under this name.
+    table = table.select([n for n in table.column_names if not n.startswith("__index_level_")])
+    return _name_classes(table)
+
+
+def _digits() -> pa.Table:
+    # Read where it lies, since importing scikit-learn takes longer than an epoch does.
+    package = importlib.util.find_spec("sklearn")
+    assert package and package.origin
+    values = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
+    names = [f"pixel_{row}_{column}" for row in range(8) for column in range(8)]
+    return pa.table(list(values.T), [*names, "digit"])
+
+
+def _from_datasets(source: str, settings: DataSettings) -> Rows:
+    import datasets
+
+    name, _, configuration = source.partition(":")
+    try:
+        if Path(source).is_absolute():
+            loaded = datasets.load_from_disk(source)
+        else:
+            loaded = datasets.load_dataset(name, configuration or None)
+    except Exception as error:  # the Hub's client raises many kinds
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"{source!r} could not be read as a saved data set or a Hub id: {reason[:300]}\n"
+            "  Check the path, or the id (OWNER/NAME, or OWNER/NAME:CONFIGURATION) and the network."
+        ) from None
+
+    def table(part: Any) -> pa.Table:
+        return _name_classes(part.with_format("arrow")[:], part.features)
+
+    if not isinstance(loaded, dict):
+        return _rows(table(loaded), source)
+    return join(
+        {key: _rows(table(part), f"{source}/{key}") for key, part in loaded.items()}, settings
+    )
+
+
+def _name_classes(table: pa.Table, features: Any = None) -> pa.Table:
+    """`datasets` stores a class as a number, and the names aside. -1 stands for no label."""
+    if features is None:
+        if b"huggingface" not in (table.schema.metadata or {}):
+            return table
+        import datasets
+
+        features = datasets.Features.from_arrow_schema(table.schema)
+    for name, feature in features.items():
+        if labels := getattr(getattr(feature, "feature", feature), "names", None):
+            column = table[name].combine_chunks()
+            nested = hasattr(feature, "feature")
+            codes = (column.values if nested else column).fill_null(-1).to_numpy().astype(np.int32)
+            named = pa.DictionaryArray.from_arrays(codes, labels, mask=codes < 0)
+            if nested:
+                named = pa.ListArray.from_arrays(column.offsets, named.dictionary_decode())
+            table = table.set_column(table.column_names.index(name), name, named)
+    return table
+
+
+def _rows(table: pa.Table, source: str) -> Rows:
+    check_header(table.column_names, source)
+    if not len(table):
+        raise UserError(f"{source} has no rows.\n  Export it again.")
+    names = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int32), [source])
+    origin = pa.table({"source": names, "row": np.arange(len(table))})
+    return Rows(table, table.column_names, origin)
+
+
+def _side(name: str) -> str:
+    """The split that a name such as `validation` or `adult_train.csv` stands for, if any."""
+    sides = {SIDES[word] for word in re.findall(r"[a-z]+", name.casefold()) if word in SIDES}
+    return sides.pop() if len(sides) == 1 else ""
+
+
+def join(parts: dict[str, Rows], settings: DataSettings) -> Rows:
+    """Parts named for a split keep it. Beside them, a part with another name is left out."""
+    if any(map(_side, parts)):
+        named = [name for name in parts if _side(name)]
+        order = ["train", "val", "test"]
+        parts = {name: parts[name] for name in sorted(named, key=lambda n: order.index(_side(n)))}
+    first = next(iter(parts.values())).table
+    tables = []
+    optional = match([*target_columns(settings), *settings.drop], first.column_names).values()
+    for name, part in parts.items():
+        found = match(first.column_names, part.table.column_names)
+        if missing := [c for c in first.column_names if c not in found and c not in optional]:
+            raise UserError(
+                f"the part {name!r} of the source lacks the column {missing[0]!r}.\n"
+                f"  Add it, or leave it out everywhere with --data.drop={missing[0]}."
+            )
+        tables.append(part.table.rename_columns({own: name for name, own in found.items()}))
+    try:
+        table = pa.concat_tables(tables, promote_options="permissive")
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        # Files of two formats: as text, both are typed alike later.
+        table = pa.concat_tables(map(_as_text, tables), promote_options="permissive")
+    origin = pa.concat_tables(part.origin for part in parts.values())
+    rows = Rows(table.replace_schema_metadata(first.schema.metadata), table.column_names, origin)
+    if not any(map(_side, parts)):
+        return rows
+    sides = np.array([_side(name) for name in parts], dtype="U5")
+    return replace(rows, given=np.repeat(sides, [len(part) for part in tables]))
+
+
+def _as_text(table: pa.Table) -> pa.Table:
+    fields = [f if pa.types.is_nested(f.type) else f.with_type(pa.string()) for f in table.schema]
+    return table.cast(pa.schema(fields, table.schema.metadata))

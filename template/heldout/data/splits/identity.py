@@ -1,0 +1,99 @@
+"""What a row is known by, and which rows must stay on the same side of every split."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.data.io.names import target_columns
+from heldout.data.loading import Loaded
+from heldout.data.splits.hashing import (
+    count_distinct,
+    hash_column,
+    hash_rows,
+    look_up,
+    repeats_are_natural,
+)
+
+
+def own_columns(loaded: Loaded) -> list[str]:
+    """A row's contents: neither its target nor its side, and whatever `data.drop` says."""
+    aside = {*target_columns(loaded.settings), loaded.settings.split}
+    return [name for name in loaded.contents.column_names if name not in aside]
+
+
+def is_counter(column: pa.ChunkedArray) -> bool:
+    """Row numbers, which many programs write anew each time that they save."""
+    if not is_serial(column) or not str(column[0].as_py())[:1].isdigit():
+        return False
+    total = hash_column(column).sum()
+    return any(total == hash_column(np.arange(len(column)) + start).sum() for start in (0, 1))
+
+
+def is_serial(column: pa.ChunkedArray) -> bool:
+    """Names or whole numbers that never repeat."""
+    head = column[:1000]
+    if pa.types.is_floating(column.type):
+        if not pc.all(pc.equal(pc.floor(head), head)).as_py():
+            return False
+    elif not pa.types.is_string(column.type):
+        return False
+    return all(pc.count_distinct(part).as_py() == len(part) for part in (head, column))
+
+
+def find_copies(loaded: Loaded) -> np.ndarray | None:
+    """A hash that copies of a row share, or None where repeats are natural."""
+    settings, table = loaded.settings, loaded.contents
+    if settings.input and settings.modality != "table":
+        column = table[settings.input]
+        if settings.modality == "text":
+            words = pc.utf8_split_whitespace(pc.utf8_lower(column.cast(pa.string())))
+            column = pc.utf8_trim_whitespace(pc.binary_join(words, " "))
+        copies = hash_column(column)
+        return copies if count_distinct(copies) >= min(100, len(table) / 10) else None
+    # A copy is often given a new id, or filed under another group.
+    names = [name for name in own_columns(loaded) if name not in (settings.id, settings.group)]
+    names = [name for name in names if not is_serial(table[name])]
+    if not names:
+        return None
+    copies = hash_rows(table, names)
+    few = count_distinct(copies) <= 0.8 * len(table)
+    return None if few and repeats_are_natural(table, names) else copies
+
+
+def column_keys(loaded: Loaded, name: str, contents: np.ndarray) -> np.ndarray:
+    """A hash of each row's id or group. A row that has none stands alone."""
+    column = loaded.contents[name]
+    return np.where(column.is_valid().to_numpy(), hash_column(column), contents)
+
+
+def find_units(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
+    """One hash for all the rows that a key, a group or being copies ties together."""
+    units = keys
+    if loaded.settings.group:
+        units = _tie(units, column_keys(loaded, loaded.settings.group, keys))
+    if copies is None or count_distinct(copies) == len(copies):
+        return units
+    tied = _tie(units, copies)
+    # Chance repeats can chain many groups into one, which would leave nothing to split.
+    if loaded.settings.group and _largest(tied) > max(2 * _largest(units), len(units) / 10):
+        return units
+    return tied
+
+
+def _largest(units: np.ndarray) -> int:
+    return int(np.unique(units, return_counts=True)[1].max())
+
+
+def _tie(units: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """Units merged wherever two of their rows share a link, each named by its lowest hash."""
+    linked = look_up(links, links)
+    if (units[linked] == units).all():
+        return units
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    ranks, unit = np.unique(units, return_inverse=True)
+    graph = coo_array((np.ones(len(unit), bool), (unit, unit[linked])), (len(ranks), len(ranks)))
+    _, component = connected_components(graph, directed=False)
+    _, lowest = np.unique(component, return_index=True)
+    return ranks[lowest][component][unit]
