@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any
 from heldout_callbacks.findings import Finding, GuardError, GuardWarning
 
 if TYPE_CHECKING:
+    from heldout_callbacks.decay.callback import WeightDecayGroups
+    from heldout_callbacks.decay.groups import decay_groups
     from heldout_callbacks.early_stopping import ValidationEarlyStopping
     from heldout_callbacks.guards import Guards
-    from heldout_callbacks.leakage import LeakageCheck
-    from heldout_callbacks.lockout import TestLockout
-    from heldout_callbacks.modes import ModeCheck
-    from heldout_callbacks.parameters import decay_groups
-    from heldout_callbacks.weight_decay import WeightDecayGroups
+    from heldout_callbacks.leakage.callback import LeakageCheck
+    from heldout_callbacks.lockout.callback import TestLockout
+    from heldout_callbacks.modes.callback import ModeCheck
 
 # Loaded on first use, so that reading findings or the ledger does not wait for torch.
 _MODULES = {
     "Guards": "guards",
-    "LeakageCheck": "leakage",
-    "ModeCheck": "modes",
-    "TestLockout": "lockout",
+    "LeakageCheck": "leakage.callback",
+    "ModeCheck": "modes.callback",
+    "TestLockout": "lockout.callback",
     "ValidationEarlyStopping": "early_stopping",
-    "WeightDecayGroups": "weight_decay",
-    "decay_groups": "parameters",
+    "WeightDecayGroups": "decay.callback",
+    "decay_groups": "decay.groups",
 }
 
 __all__ = [

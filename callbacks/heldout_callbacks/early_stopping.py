@@ -7,12 +7,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from heldout_callbacks import metric_names
-from heldout_callbacks import monitors as say
-from heldout_callbacks.check import Check
+from heldout_callbacks._internal.check import Check
+from heldout_callbacks._internal.lightning_state import Logged, logged
 from heldout_callbacks.findings import GuardError
-from heldout_callbacks.lightning_state import Logged, logged
-from heldout_callbacks.metric_names import Direction
+from heldout_callbacks.selection import metric_names
+from heldout_callbacks.selection import monitors as say
+from heldout_callbacks.selection.metric_names import Direction
 
 _FORMAT = 1
 _STATE = ("best_score", "best_epoch", "wait_count", "_reference", "_weights")

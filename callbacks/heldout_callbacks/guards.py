@@ -6,16 +6,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from heldout_callbacks.accumulators import AccumulatorCheck
-from heldout_callbacks.check import HOOKS, Check
-from heldout_callbacks.checkpoints import CheckpointCheck
+from heldout_callbacks._internal.check import HOOKS, Check
+from heldout_callbacks.decay.callback import WeightDecayGroups
 from heldout_callbacks.fingerprints import Fingerprint
-from heldout_callbacks.leakage import LeakageCheck
-from heldout_callbacks.lockout import TestLockout
-from heldout_callbacks.modes import ModeCheck
-from heldout_callbacks.scores import ScoreCheck
-from heldout_callbacks.selection import SelectionCheck
-from heldout_callbacks.weight_decay import WeightDecayGroups
+from heldout_callbacks.leakage.callback import LeakageCheck
+from heldout_callbacks.lockout.callback import TestLockout
+from heldout_callbacks.modes.callback import ModeCheck
+from heldout_callbacks.selection.accumulators import AccumulatorCheck
+from heldout_callbacks.selection.callback import SelectionCheck
+from heldout_callbacks.selection.checkpoints import CheckpointCheck
+from heldout_callbacks.selection.scores import ScoreCheck
 
 _EVERY_STEP = (
     *("on_before_zero_grad", "on_before_backward"),

@@ -24,7 +24,7 @@ from heldout_callbacks import (
     WeightDecayGroups,
 )
 from heldout_callbacks import TestLockout as Lockout
-from heldout_callbacks.mode_uses import ModeUses
+from heldout_callbacks.modes.uses import ModeUses
 from tests.guards.programs import (
     BATCH,
     WIDTH,

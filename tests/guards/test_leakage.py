@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
 from heldout_callbacks import LeakageCheck
-from heldout_callbacks.seen import SAMPLE_VALUES, Seen
+from heldout_callbacks.leakage.recorder import SAMPLE_VALUES, Seen
 from tests.guards.feeds import cut, feed, listed
 from tests.guards.programs import (
     ROWS,

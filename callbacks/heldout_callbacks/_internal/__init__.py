@@ -1,0 +1,1 @@
+"""What the checks share: Lightning's private names, loaders, batches and hashing."""

@@ -1,0 +1,25 @@
+"""Naming a model's tensors, and telling whether they have moved."""
+
+import re
+
+import torch
+from torch import Tensor
+
+_WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\b")
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy of a tensor's first few values: enough to tell later whether it has moved."""
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # a shard, under FSDP
+    if local.is_sparse or not local.untyped_storage().nbytes():  # or gathered, and since freed
+        return torch.empty(0)
+    return local.detach().flatten()[:256].cpu().nan_to_num()
+
+
+def moved(tensor: Tensor, earlier: Tensor) -> bool:
+    return not torch.equal(snapshot(tensor), earlier)
+
+
+def plain_name(name: str) -> str:
+    """A module's or parameter's name without what compiling and sharding add to it."""
+    return _WRAPPERS.sub("", name).lstrip(".")

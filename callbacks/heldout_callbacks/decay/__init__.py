@@ -1,0 +1,1 @@
+"""What do the optimizers do to each parameter?"""

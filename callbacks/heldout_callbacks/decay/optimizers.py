@@ -1,0 +1,179 @@
+"""What is wrong with a set of optimizers, as far as their groups show it."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from heldout_callbacks._internal.tensors import snapshot
+from heldout_callbacks.decay.groups import Described
+from heldout_callbacks.findings import Finding, Severity
+
+Known = dict[int, Described]
+
+_ADAMS = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax)
+# From this size up a coupled decay outweighs the gradient of most weights. Below it, it is
+# usually a deliberate L2 term.
+_ADAMW_SIZED = 1e-3
+_SCALE = re.compile(r"(lr|wd|decay|weight_decay)_(scale|mult|multiplier)")
+_SYNONYMS = {
+    "weight_decay": r"(weights?_?decay|wd|w_?decay|decay|l2)(_?(rate|factor|coef\w*|reg|value))?",
+    "lr": r"learn(ing)?_?rate|lr_?rate|lr",
+    "eps": r"(adam_)?epsilon",
+    "betas": r"beta_?[12]?|momentum",
+}
+
+
+def faults(optimizers: Sequence[Optimizer], known: Known) -> Iterator[Finding]:
+    for optimizer in optimizers:
+        yield from _listed_twice(optimizer, known)
+        for group in optimizer.param_groups:
+            members = _trainable(group, known)
+            if members and _is_stock(optimizer):
+                yield from _ignored_keys(optimizer, group)
+            if members and group.get("weight_decay"):
+                yield from _decayed_exempt(members, float(group["weight_decay"]))
+                yield from _coupled(optimizer, group)
+
+
+def held(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def _is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")  # others may read any key
+
+
+def _trainable(group: dict[str, Any], known: Known) -> list[Described]:
+    return [known[id(p)] for p in group["params"] if p.requires_grad and id(p) in known]
+
+
+def _finding(check: str, severity: Severity, where: str, message: str, fix: str) -> Finding:
+    return Finding(check, "decay", severity, where, message, fix)
+
+
+def _decayed_exempt(members: list[Described], decay: float) -> Iterator[Finding]:
+    fix = f"give the optimizer decay_groups(self, {decay:g}) in place of the parameters"
+    for entry in members:
+        scale = entry.role in ("vector", "embedding") and _is_scale(entry)
+        if entry.role == "embedding" and not scale:
+            message = f"an embedding is decayed ({decay:g}), which some recipes intend."
+            yield _finding("embedding-decayed", "note", entry.name, message, fix)
+        elif entry.role == "declared":
+            message = f"declared exempt from weight decay, but decayed by {decay:g}."
+            yield _finding("exemption-ignored", "warning", entry.name, message, fix)
+        elif entry.role in ("bias", "gain") or scale:
+            message = f"a weight decay of {decay:g} pulls a bias or a gain towards zero."
+            yield _finding("exempt-decayed", "warning", entry.name, message, fix)
+
+
+def _is_scale(entry: Described) -> bool:
+    """Outside torch's own layers, only its values tell a gain from a small weight or a token."""
+    values = snapshot(entry.parameter)
+    if not len(values) or values.is_complex():
+        return False
+    low, high = values.min(), values.max()
+    if entry.role == "embedding":
+        return bool(0 < low == high)
+    return bool(low > 0) if entry.parameter.ndim > 1 else not low < 0 < high
+
+
+def _coupled(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Finding]:
+    if isinstance(optimizer, _ADAMS) and not group.get("decoupled_weight_decay"):
+        decay = float(group["weight_decay"])
+        yield _finding(
+            "coupled-decay",
+            "warning" if decay >= _ADAMW_SIZED else "note",
+            type(optimizer).__name__,
+            f"weight_decay={decay:g} is added to the gradient and rescaled with it, so it acts "
+            "as an L2 penalty that is strongest where gradients are small.",
+            "use AdamW, or pass decoupled_weight_decay=True",
+        )
+
+
+def _ignored_keys(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Finding]:
+    """Groups may carry anything, so only a number that looks meant for an option counts."""
+    for key in sorted(group.keys() - optimizer.defaults.keys() - {"params"}):
+        value = group[key]
+        if type(value) not in (int, float, tuple):
+            continue
+        meant = [name for name, other in _SYNONYMS.items() if re.fullmatch(other, key.lower())]
+        close = difflib.get_close_matches(key.lower(), optimizer.defaults, cutoff=0.85)
+        meant += [name for name in close if f"_{name}" not in key and f"{name}_" not in key]
+        meant += ["momentum"] * (key == "betas")
+        option = next((name for name in meant if name in optimizer.defaults), None)
+        # A key that a schedule of the user's reads is a copy of its option at first.
+        if option and group[option] != value and group.get(f"initial_{option}") != value:
+            yield _finding(
+                "ignored-group-key",
+                "warning",
+                key,
+                f"{type(optimizer).__name__} ignores {key}={value} in a parameter group, "
+                f"and uses {option}={group[option]}.",
+                f'set "{option}" in the group',
+            )
+
+
+def scale_keys(optimizer: Optimizer) -> list[str]:
+    """Keys such as lr_scale need a scheduler that reads them, which then makes the rates differ."""
+    keys = {key for group in optimizer.param_groups for key in group if _SCALE.fullmatch(key)}
+    return sorted(keys) if _is_stock(optimizer) else []
+
+
+def ignored_scales(optimizer: Optimizer) -> Iterator[Finding]:
+    """To be asked right at a step, since a hook may apply them for that step alone."""
+    groups = optimizer.param_groups
+    for key in scale_keys(optimizer):
+        option = "lr" if key.startswith("lr") else "weight_decay"
+        if len({group.get(key, 1) for group in groups}) > 1:
+            values = {float(group.get(option, 0)) for group in groups}
+            if len(values) == 1 and 0 not in values:
+                message = (
+                    f"the groups' {key} differs, but nothing applies it: {option} is the same."
+                )
+                fix = f'multiply it into each group\'s "{option}"'
+                yield _finding("ignored-group-key", "warning", key, message, fix)
+
+
+def _listed_twice(optimizer: Optimizer, known: Known) -> Iterator[Finding]:
+    members = [entry for group in optimizer.param_groups for entry in _trainable(group, known)]
+    for name, times in Counter(entry.name for entry in members).items():
+        if times > 1:
+            message = f"listed {times} times in the optimizer, so each step updates it as often."
+            fix = "collect from self.parameters(), which yields a tied weight once"
+            yield _finding("parameter-listed-twice", "error", name, message, fix)
+
+
+class Sharing:
+    """Optimizers may share a part on purpose. How they take turns shows when it is a slip."""
+
+    def __init__(self, known: Known, everything: set[int]) -> None:
+        self._known, self._everything = known, everything
+        self._last: Optimizer | None = None
+        self._applied: dict[int, tuple[Tensor, int]] = {}
+        self._turns = 0
+
+    def after_step(self, optimizer: Optimizer) -> Iterator[Finding]:
+        last, applied, own = self._last, self._applied, held(optimizer)
+        gradients = {key: self._known[key].parameter.grad for key in own & self._known.keys()}
+        self._last = optimizer
+        self._applied = {k: (g, g._version) for k, g in gradients.items() if g is not None}
+        if last is None or last is optimizer:
+            return
+        self._turns += 1
+        # One change of optimizer may be a new phase of training, such as the end of a warm-up.
+        swallows = self._turns > 2 and own == self._everything and held(last) < own
+        for key, entry in self._known.items():
+            if key not in applied or key not in self._applied:
+                continue
+            (earlier, version), (gradient, now) = applied[key], self._applied[key]
+            again = gradient is earlier and now == version
+            if again or swallows:
+                other = "applies the same gradient again" if again else "holds the whole model"
+                message = f"one optimizer updates it, and another {other}."
+                fix = "give each optimizer its own parameters"
+                yield _finding("parameter-in-two-optimizers", "warning", entry.name, message, fix)

@@ -1,0 +1,178 @@
+"""A bounded record of the rows that went by in one pass over a loader."""
+
+import functools
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from heldout_callbacks._internal.batches import TEXT, Fields, fields_of
+from heldout_callbacks._internal.hashing import hash_rows, mix
+
+WIDEST = 4096  # wider rows are thinned to this many values
+MOST_BATCHES = 512
+MOST_ROWS = 2**16
+MOST_VALUES = 2**26  # hashed
+SAMPLE_VALUES = 2**21  # kept
+TARGET = re.compile(r"[.']_?(y|labels?|targets?)('\])?$", re.IGNORECASE)
+
+
+@dataclass
+class Split:
+    """A hash of each field of each row that was seen, and an even sample of those rows."""
+
+    hashes: Fields
+    sample: Fields = field(default_factory=dict)
+    sampled: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))  # into `hashes`
+    total: int = 0  # rows in the whole split, where that is known
+    whole: bool = False  # every row went by, once
+    even: bool = True  # no field changed its shape between batches
+
+    def __len__(self) -> int:
+        return len(next(iter(self.hashes.values()), ()))
+
+    def __post_init__(self) -> None:
+        self.total = max(self.total, len(self))
+
+    @functools.cached_property
+    def inputs(self) -> list[str]:
+        """The fields that describe a row, the widest first: not labels, masks, ids or targets."""
+        wide = [name for name, rows in self.sample.items() if rows.ndim > 1]
+        wide = [name for name in wide if self.sample[name].dtype != TEXT] or wide
+        if not wide:
+            return [name for name in self.sample if not TARGET.search(name)]
+        by_shape: dict[tuple[int, ...], str] = {}
+        for name in sorted(wide, key=lambda name: len(np.unique(self.sample[name][:16])) < 3):
+            if not by_shape or not (TARGET.search(name) or _is_one_hot(self.sample[name])):
+                by_shape.setdefault(self.sample[name].shape, name)
+        return sorted(by_shape.values(), key=lambda name: -self.sample[name].size)
+
+    @functools.cached_property
+    def tags(self) -> Fields:
+        """The fields with one value a row, such as labels and ids."""
+        tags = {}
+        for name, rows in self.sample.items():
+            if name not in self.inputs and (rows.ndim == 1 or _is_one_hot(rows)):
+                tags[name] = rows if rows.ndim == 1 else rows.argmax(1)
+        return tags
+
+    @functools.cached_property
+    def content(self) -> list[str]:
+        """The fields in which copies of a row agree: all but paths and row numbers."""
+        return [
+            name
+            for name, rows in self.sample.items()
+            if name in self.inputs or not (rows.dtype == TEXT or _is_row_number(rows))
+        ]
+
+    @functools.cached_property
+    def target(self) -> str | None:
+        """The target's field, unless that would be a guess."""
+        named = [name for name in self.tags if TARGET.search(name)]
+        candidates = named or [name for name in self.tags if name in self.content]
+        return candidates[0] if len(candidates) == 1 else None
+
+    def identity(self, names: list[str]) -> np.ndarray:
+        return mix(np.stack([self.hashes[name] for name in names]).sum(0))
+
+
+def _is_one_hot(rows: np.ndarray) -> bool:
+    return rows.ndim == 2 and bool(((rows != 0).sum(1) == 1).all() and (rows.max(1) == 1).all())
+
+
+def _is_row_number(rows: np.ndarray) -> bool:
+    return rows.ndim == 1 and rows.dtype.kind != "f" and len(np.unique(rows)) == len(rows)
+
+
+class Seen:
+    def __init__(self, ranks: int = 1, most_batches: int = MOST_BATCHES) -> None:
+        # The ranks share the limits, since what they saw is joined.
+        self.most_rows, self.room = MOST_ROWS // ranks, SAMPLE_VALUES // ranks
+        self.ranks, self.most_batches = ranks, most_batches
+        self.batches = self.rows = self.first_rows = 0
+        self.cut_short = False
+        self._cost = self._kept_values = 0
+        self._stride = 1
+        self._hashes: list[Fields] = []
+        self._kept: list[tuple[int, Fields]] = []  # each with the number of its first row
+
+    def add(self, batch: Any) -> None:
+        if (
+            self.batches >= self.most_batches
+            or self._cost > MOST_VALUES
+            or self.rows > self.most_rows
+        ):
+            self.cut_short = True
+            return
+        self.batches += 1
+        fields = fields_of(batch, WIDEST)
+        if not fields or (self._hashes and fields.keys() != self._hashes[0].keys()):
+            self.cut_short = True
+            return
+        rows, values = len(next(iter(fields.values()))), sum(v.size for v in fields.values())
+        self._cost += sum(v.size * (40 if v.dtype == TEXT else 1) for v in fields.values())
+        if len(self._hashes) % self._stride == 0:
+            room = max(1, min(rows, rows * self.room // values))
+            self._kept.append((self.rows, {k: v[:room].copy() for k, v in fields.items()}))
+            self._kept_values += values * room // rows
+        if self._kept_values > self.room and len(self._kept) > 1:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+            self._kept_values = sum(v.size for _, kept in self._kept for v in kept.values())
+        self._hashes.append({name: hash_rows(array) for name, array in fields.items()})
+        self.first_rows = self.first_rows or rows
+        self.rows += rows
+
+    def split(self, total: int = 0, whole: bool = False) -> Split:
+        if not self._hashes:
+            return Split({})
+        names, kept = self._hashes[0], [fields for _, fields in self._kept]
+        places = [start + np.arange(len(next(iter(f.values())))) for start, f in self._kept]
+        return Split(
+            {name: np.concatenate([batch[name] for batch in self._hashes]) for name in names},
+            {name: _tidy(stack([batch[name] for batch in kept])) for name in names},
+            np.concatenate(places),
+            total,
+            whole and not self.cut_short,
+            all(len({batch[name].shape[1:] for batch in kept}) == 1 for name in names),
+        )
+
+
+def stack(parts: list[np.ndarray]) -> np.ndarray:
+    """Rows of several batches in one array, flattened and padded if their shapes differ."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    flat = [part.reshape(len(part), -1) for part in parts]
+    width = min(max(p.shape[1] for p in flat), 2 * sum(p.size for p in flat) // sum(map(len, flat)))
+    last, counts = np.unique(np.concatenate([part[:, -1] for part in flat]), return_counts=True)
+    rows = np.full((sum(map(len, flat)), width), last[counts.argmax()])
+    for part, end in zip(flat, np.cumsum([len(part) for part in flat]), strict=True):
+        rows[end - len(part) : end, : part.shape[1]] = part[:, :width]
+    return rows
+
+
+def _tidy(rows: np.ndarray) -> np.ndarray:
+    if rows.dtype == TEXT and rows.ndim == 2 and not rows[:, 1:].any():
+        return rows[:, 0]  # single words are names or labels
+    if rows.dtype.kind == "f":
+        rows = np.nan_to_num(rows, copy=False, posinf=0, neginf=0)
+    elif rows.dtype.kind == "b":
+        rows = rows.view(np.uint8)
+    return rows.reshape(len(rows)) if rows.size == len(rows) else rows
+
+
+def join(shards: list[Split]) -> Split:
+    """One split from the parts that the ranks saw."""
+    shards = [shard for shard in shards if len(shard)]
+    if len(shards) < 2:
+        return shards[0] if shards else Split({})
+    names = [name for name in shards[0].hashes if all(name in s.hashes for s in shards)]
+    starts = np.cumsum([0, *map(len, shards)])
+    return Split(
+        {name: np.concatenate([s.hashes[name] for s in shards]) for name in names},
+        {name: stack([s.sample[name] for s in shards]) for name in names},
+        np.concatenate([s.sampled + start for s, start in zip(shards, starts, strict=False)]),
+        sum(shard.total for shard in shards),
+        all(shard.whole for shard in shards),
+        all(shard.even for shard in shards),
+    )

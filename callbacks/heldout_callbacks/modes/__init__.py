@@ -1,0 +1,1 @@
+"""Do dropout and BatchNorm behave as each phase requires?"""

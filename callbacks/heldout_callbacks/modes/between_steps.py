@@ -1,0 +1,40 @@
+"""Catches a hook or callback that runs validation rows through BatchNorm in train mode."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from heldout_callbacks._internal.lightning_state import running_hook
+from heldout_callbacks._internal.tensors import snapshot
+from heldout_callbacks._internal.tracing import batch_tensors
+from heldout_callbacks.modes.uses import STEPS
+
+
+class BetweenSteps:
+    """Open from a validation's first batch until training goes on.
+
+    The rows tell it from an honest pass that recomputes statistics on training data.
+    """
+
+    def __init__(self, module: LightningModule, batch: Any) -> None:
+        self.learners: list[nn.Module] = []
+        self._module = module
+        self._first_rows = {t.shape[1:]: snapshot(t[0]) for t in batch_tensors(batch) if t.ndim > 1}
+        self._own = set(map(id, module.modules()))
+        self._on_validation_rows = False
+        self.close = register_module_forward_pre_hook(self._see).remove
+
+    def _see(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        if id(layer) not in self._own or running_hook(self._module) in STEPS:
+            return
+        given = args[0] if args else None
+        if type(given) is Tensor and given.ndim > 1 and not given.is_nested and len(given):
+            known = self._first_rows.get(given.shape[1:])
+            if known is not None:
+                self._on_validation_rows = snapshot(given[0]).equal(known)
+        learns = isinstance(layer, _BatchNorm) and layer.training and layer.track_running_stats
+        if learns and self._on_validation_rows and layer not in self.learners:
+            self.learners.append(layer)

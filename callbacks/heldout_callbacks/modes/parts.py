@@ -1,0 +1,112 @@
+"""Which parts of a model are being trained, and which keep running statistics."""
+
+import re
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from heldout_callbacks._internal.tensors import moved, plain_name, snapshot
+from heldout_callbacks.modes.uses import Use
+
+_STATISTIC = re.compile(r"running|moving|(^|_)(ema|avg)(_|$)|^_?(mean|var|std|center)$")
+
+
+class Parts:
+    def __init__(
+        self, root: nn.Module, optimizers: Sequence[Optimizer] = (), reached: Container[int] = ()
+    ) -> None:
+        self.root, self._optimizers, self._reached = root, optimizers, reached
+        self.names = {id(module): plain_name(name) for name, module in root.named_modules()}
+        self._parents = {id(child): m for m in root.modules() for child in m.children()}
+        self._sizes: dict[int, list[tuple[bool, int]]] = {}
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        moving = [group for group in groups if group.get("lr") != 0] or groups  # all 0 is warm-up
+        self._held = {id(parameter) for group in moving for parameter in group["params"]}
+
+    def name(self, module: nn.Module) -> str:
+        return self.names.get(id(module)) or type(module).__name__
+
+    def around(self, module: nn.Module) -> nn.Module:
+        """The nearest module that has weights, the module itself included."""
+        while id(module) in self._parents and next(module.parameters(), None) is None:
+            module = self._parents[id(module)]
+        return module
+
+    def behind(self, module: nn.Module) -> nn.Module:
+        """The module whose weights say whether a layer is frozen: itself, or the one before it."""
+        siblings = list(self._parents.get(id(module), module).children())
+        earlier = siblings[: siblings.index(module) + 1] if module in siblings else []
+        weighted = (m for m in reversed(earlier) if next(m.parameters(), None) is not None)
+        return next(weighted, self.around(module))
+
+    def learns(self, parameter: nn.Parameter) -> bool:
+        """Being trainable is not enough: a teacher may be, and never get a gradient."""
+        stepped = any(parameter in optimizer.state for optimizer in self._optimizers)
+        reached = id(parameter) in self._reached or stepped
+        return parameter.requires_grad and id(parameter) in self._held and reached
+
+    def is_trained(self, use: Use) -> bool:
+        """Whether an idle dropout or BatchNorm sits in a part that is being trained."""
+        norm = isinstance(use.module, _BatchNorm)
+        part = self.around(self._parents.get(id(use.module), self.root) if norm else use.module)
+        if id(part) not in self._sizes:
+            weights = (p for p in part.parameters() if not _is_lazy(p))
+            self._sizes[id(part)] = [(self.learns(p), p.numel()) for p in weights]
+        sizes = self._sizes[id(part)]
+        learning = sum(size for learns, size in sizes if learns)
+        mostly = 2 * learning > sum(size for _, size in sizes)
+        if use.kind == "batchnorm":  # held in eval by itself, it is pinned on purpose
+            return mostly and not part.training
+        if part.training:
+            return mostly and (use.after_trainable or all(learns for learns, _ in sizes))
+        if use.feeds is not None and not use.after_trainable and self._owner(use.feeds).training:
+            return False  # the tail of a frozen part, with a new head on it
+        # An adapter is small beside the frozen layer that it adapts, but has its own dropout.
+        adapter = use.feeds is not None and any(p is use.feeds for p in part.parameters())
+        return mostly or (adapter and use.feeds is not None and self.learns(use.feeds))
+
+    def _owner(self, parameter: nn.Parameter) -> nn.Module:
+        owners = (m for m in self.root.modules() for p in m.parameters(False) if p is parameter)
+        return next(owners, self.root)
+
+
+@dataclass
+class Statistics:
+    """A layer's running statistics and weights, as they stood at one moment."""
+
+    module: nn.Module
+    buffers: dict[str, Tensor]
+    weights: list[tuple[nn.Parameter, Tensor]]
+
+    def buffers_moved(self) -> bool:
+        return any(moved(getattr(self.module, name), old) for name, old in self.buffers.items())
+
+    def weights_moved(self) -> bool:
+        return any(moved(weight, old) for weight, old in self.weights)
+
+
+def statistics(parts: Parts, frozen_only: bool = False) -> Iterator[Statistics]:
+    for module in parts.root.modules():
+        if module is parts.root or isinstance(module, Metric):
+            continue
+        buffers = {
+            name: buffer
+            for name, buffer in module.named_buffers(recurse=False)
+            if _STATISTIC.search(name) and not _is_lazy(buffer)
+        }
+        if not buffers:
+            continue
+        weights = [p for p in parts.behind(module).parameters() if not _is_lazy(p)]
+        if frozen_only and (not weights or any(map(parts.learns, weights))):
+            continue
+        ends = weights[:2] + weights[2:][-2:] if frozen_only else []
+        before = {name: snapshot(buffer) for name, buffer in buffers.items()}
+        yield Statistics(module, before, [(weight, snapshot(weight)) for weight in ends])
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return nn.parameter.is_lazy(tensor)

@@ -1,0 +1,1 @@
+"""Is the model chosen by a sound validation score?"""

@@ -1,0 +1,122 @@
+"""Checks that the best weights are the ones kept, and the ones tested."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from heldout_callbacks._internal.check import Check
+from heldout_callbacks._internal.lightning_state import logged
+from heldout_callbacks._internal.tensors import snapshot
+from heldout_callbacks.findings import Finding
+from heldout_callbacks.selection.monitors import Monitor, finding, is_selecting, monitors, scores
+
+
+class CheckpointCheck(Check):
+    def __init__(self, allow: Iterable[str] = ()) -> None:
+        super().__init__(allow)
+        self._saved_bests: dict[str, float] = {}
+        self._keepers: list[Monitor] = []
+        # Outlives the fit, since another Trainer may test: the last weights, and the case against.
+        self._last: tuple[list[Tensor], Finding] | None = None
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._saved_bests = {
+            state["monitor"]: float(state["best_model_score"])
+            for state in checkpoint["callbacks"].values()
+            if trainer.state.fn == "fit" and state.get("best_model_score") is not None
+        }
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        saved, self._saved_bests = self._saved_bests, {}
+        self._keepers = _keepers(trainer)
+        self._paths = [keeper.owner.best_model_path for keeper in self._keepers]
+        self._validated_at: int | None = None
+        self._weights: list[Tensor] = []
+        for keeper in self._keepers:
+            if keeper.key in saved and keeper.owner.best_model_score is None:
+                message = (
+                    f"the checkpoint's best score, {saved[keeper.key]:.4g}, was not restored, "
+                    "so the next epoch counts as the best however poor it is."
+                )
+                fix = f"resume with the same dirpath and settings for {keeper.who}"
+                self.reporter.report(
+                    finding("best-lost-on-resume", "warning", keeper.key, message, fix)
+                )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if is_selecting(trainer):
+            self._validated_at = trainer.global_step
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        for index, keeper in enumerate(self._keepers):
+            earlier, self._paths[index] = self._paths[index], keeper.owner.best_model_path
+            unscored = self._validated_at not in (None, trainer.global_step)
+            if earlier != self._paths[index] and unscored and _validation_logs(trainer, keeper.key):
+                message = (
+                    f"{keeper.who} kept the weights of step {trainer.global_step} as the best, "
+                    f"on the score of step {self._validated_at}."
+                )
+                fix = (
+                    "let it save after validation: drop every_n_train_steps or train_time_interval"
+                )
+                self.reporter.report(finding("monitor-stale", "warning", keeper.key, message, fix))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not at the fit's end, by when a callback may have put in better or averaged weights.
+        if monitors(trainer):
+            self._weights = _sample(pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        values, self._last = scores(trainer), None
+        keepers, self._keepers = self._keepers, []
+        # Stochastic weight averaging ends on an epoch of its own, at the weights it means to test.
+        if any("Averaging" in type(c).__name__ for c in trainer.callbacks):  # type: ignore[attr-defined]
+            return
+        stopped = [m for m in monitors(trainer) if getattr(m.owner, "stopped_epoch", 0)]
+        judges = [m for m in keepers or stopped if m.key in values and _best(m) is not None]
+        if judges and all(_is_worse(values[judge.key], judge) for judge in judges):
+            judge = judges[0]
+            message = (
+                f"the last weights ({values[judge.key]:.4g}) are being tested, though earlier "
+                f"ones were better ({_best(judge):.4g})."
+            )
+            fix = "EarlyStopping does not restore the best weights: use ValidationEarlyStopping"
+            if keepers:
+                fix = f'pass ckpt_path="best", which is {judge.owner.best_model_path}'
+            complaint = finding("last-weights-tested", "warning", judge.key, message, fix)
+            self._last = self._weights, complaint
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._last:
+            last, complaint = self._last
+            now = _sample(pl_module)
+            if last and len(now) == len(last) and all(map(Tensor.equal, now, last)):
+                self.reporter.report(complaint)
+
+
+def _keepers(trainer: Trainer) -> list[Monitor]:
+    return [monitor for monitor in monitors(trainer) if monitor.job == "keep"]
+
+
+def _validation_logs(trainer: Trainer, key: str) -> bool:
+    return {entry.loop for entry in logged(trainer) if key in entry.keys} == {"validation"}
+
+
+def _best(monitor: Monitor) -> Any:
+    return getattr(monitor.owner, "best_model_score" if monitor.job == "keep" else "best_score")
+
+
+def _is_worse(value: float, monitor: Monitor) -> bool:
+    best = float(_best(monitor))
+    return value > best if monitor.owner.mode == "min" else value < best
+
+
+def _sample(module: nn.Module) -> list[Tensor]:
+    weights = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    return [snapshot(weight) for weight in weights[:: -max(1, len(weights) // 4)]]
