@@ -1,9 +1,8 @@
 """What is being predicted."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-TaskKind = Literal["binary", "multiclass", "multilabel", "regression"]
+from heldout.config.data import TaskKind
 
 
 @dataclass(frozen=True)

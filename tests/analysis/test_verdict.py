@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
-import scipy.stats
 
 from benchmarks.verdicts import WORLDS, World, rates
 from heldout import stats

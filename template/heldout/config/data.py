@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from heldout.task import TaskKind
-
+TaskKind = Literal["binary", "multiclass", "multilabel", "regression"]
 Modality = Literal["table", "images", "text"]
 
 

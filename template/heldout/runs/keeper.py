@@ -15,7 +15,7 @@ from heldout.runs import checkpoints, randomness
 from heldout.runs.folder import FORMAT, Run, writing
 from heldout.runs.signals import Interrupted, Signals
 from heldout_callbacks import ValidationEarlyStopping
-from heldout_callbacks.loaders import from_all_ranks
+from heldout_callbacks._internal.loaders import from_all_ranks
 
 EPOCH_START = "epoch-start.ckpt"
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from heldout import recipe as recipes
 from heldout.config import classes
+from heldout.config.data import TaskKind
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.data.prepare import prepare
@@ -19,7 +20,7 @@ from heldout.errors import UserError
 from heldout.module import Module
 from heldout.runs import checkpoints, randomness
 from heldout.runs.folder import Run
-from heldout.task import Task, TaskKind
+from heldout.task import Task
 
 # What the data decides about a model: {"task": a Task's fields, "arguments": {"outputs": ...}}.
 Shape = dict[str, Any]

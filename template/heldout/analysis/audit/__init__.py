@@ -17,8 +17,8 @@ from heldout.data.splits.hashing import count_distinct, look_up
 from heldout.data.splits.identity import is_serial
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
+from heldout_callbacks.leakage.near_duplicates import near_copies
 from heldout_callbacks.ledger import project_root
-from heldout_callbacks.overlap import near_copies
 
 POOL_ROWS, TRIED_ROWS = 16_000, 512  # of the search for near copies
 ORDER = ("error", "warning", "note")

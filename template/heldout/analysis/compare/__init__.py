@@ -12,7 +12,7 @@ from heldout.reports import compare as report
 from heldout.reports import terminal
 from heldout.runs.folder import write_text
 from heldout_callbacks.ledger import project_root
-from heldout_callbacks.metric_names import direction
+from heldout_callbacks.selection.metric_names import direction
 
 Place = str | os.PathLike[str]
 NAMED = 4  # runs in one note

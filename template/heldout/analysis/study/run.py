@@ -24,7 +24,7 @@ from heldout.runs.folder import Run
 from heldout.runs.quiet import no_chatter
 from heldout.runs.signals import Interrupted
 from heldout_callbacks.ledger import project_root
-from heldout_callbacks.metric_names import direction
+from heldout_callbacks.selection.metric_names import direction
 
 Measure = Callable[[Trained], Any]
 Place = str | os.PathLike[str]

@@ -19,7 +19,7 @@ from heldout.data.datamodule import Data
 from heldout.errors import UserError, unknown
 from heldout.module import Module
 from heldout.runs import parts
-from heldout_callbacks.metric_names import direction
+from heldout_callbacks.selection.metric_names import direction
 
 
 @dataclass(frozen=True)

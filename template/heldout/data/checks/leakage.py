@@ -12,10 +12,9 @@ from heldout.data.prepare import Prepared
 from heldout.data.splits.hashing import hash_rows, look_up
 from heldout.data.splits.identity import find_copies, is_serial
 from heldout_callbacks import Finding
-from heldout_callbacks.compare import TOLERATED
 from heldout_callbacks.findings import Severity
-from heldout_callbacks.giveaway import target_columns
-from heldout_callbacks.overlap import unlikely_copies, wholly_contained
+from heldout_callbacks.leakage.duplicates import TOLERATED, unlikely_copies, wholly_contained
+from heldout_callbacks.leakage.target_leakage import target_columns
 
 NAMES = {"train": "training", "val": "validation", "test": "test"}
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.metrics import r2_score, roc_auc_score
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from heldout.config.data import TaskKind
 from heldout.data.splits.hashing import mix
-from heldout.task import TaskKind
 
 LEFT_OUT = -1
 DRAWS = 64  # a few uneven groups are dealt this often, and the best balanced deal is kept
