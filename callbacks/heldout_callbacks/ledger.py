@@ -14,6 +14,7 @@ from filelock import FileLock
 from heldout_callbacks.fingerprints import Fingerprint, Sketch
 
 FORMAT = 1
+NAME = "test-ledger.jsonl"
 Entry = dict[str, Any]
 
 
@@ -21,19 +22,28 @@ class LedgerError(RuntimeError):
     """The ledger cannot be read or written."""
 
 
-def project_root() -> Path:
-    """The nearest folder upward with a pyproject.toml or .git, else the working directory."""
-    here = Path.cwd()
-    for folder in (here, *here.parents):
-        if (folder / "pyproject.toml").exists() or (folder / ".git").exists():
-            return folder
-    return here
+def project_root(start: str | Path | None = None) -> Path:
+    """The nearest folder upward with a pyproject.toml, .git or a ledger.
+
+    Args:
+        start: Where to begin, such as a run folder. If it lies in no project, or is not given,
+            the search begins at the working directory, which is also the last resort.
+
+    Example:
+        project_root("runs/first") / "splits"
+    """
+    for here in (Path(start or ".").resolve(), Path.cwd()):
+        for folder in (here, *here.parents):
+            if any((folder / name).exists() for name in ("pyproject.toml", ".git", NAME)):
+                return folder
+    return Path.cwd()
 
 
 def ledger_path(root: str | Path | None = None) -> Path:
+    """The file that `HELDOUT_LEDGER` names, else the ledger of the project at `root`."""
     if named := os.environ.get("HELDOUT_LEDGER"):
         return Path(named).absolute()
-    return Path(root or project_root()) / "test-ledger.jsonl"
+    return Path(root or project_root()) / NAME
 
 
 def read(path: Path) -> list[Entry]:

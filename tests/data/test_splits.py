@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heldout.data.prepare import prepare
-from heldout.data.splits import splitters
+from heldout.data.splits import partition
 from heldout.data.splits.hashing import hash_rows, mix
 from heldout.errors import UserError
 from tests.data.tables import SIDES, checks, prepared, sides, visits
@@ -40,24 +40,24 @@ def labelled_units(most_units):
 @given(labelled_units(40), st.randoms())
 def test_units_stay_whole_no_part_is_empty_and_order_does_not_matter(columns, random):
     units, strata = mix(columns[0]), columns[1]
-    parts = splitters.at_random(units, strata, SHARES)
+    parts = partition.at_random(units, strata, SHARES)
     assert set(parts) == {0, 1, 2}
     assert len(set(zip(units, parts, strict=True))) == len(set(units))
     order = random.sample(range(len(units)), len(units))
-    assert np.array_equal(splitters.at_random(units[order], strata[order], SHARES), parts[order])
+    assert np.array_equal(partition.at_random(units[order], strata[order], SHARES), parts[order])
 
 
 @given(st.lists(st.integers(7, 200), min_size=1, max_size=8))
 def test_each_class_is_divided_in_the_shares_to_within_a_row(sizes):
     strata = np.repeat(np.arange(len(sizes)), sizes)
-    parts = splitters.at_random(mix(np.arange(len(strata))), strata, SHARES)
+    parts = partition.at_random(mix(np.arange(len(strata))), strata, SHARES)
     assert np.abs(pd.crosstab(strata, parts).to_numpy() - np.outer(sizes, SHARES)).max() <= 1
 
 
 @given(labelled_units(100), st.floats(0.01, 1), st.floats(0.01, 1))
 def test_fractions_are_nested_and_keep_units_whole(columns, a, b):
     units, strata = mix(columns[0]), columns[1]
-    small, large = (splitters.nested(units, strata, share, 0) for share in sorted([a, b]))
+    small, large = (partition.nested(units, strata, share, 0) for share in sorted([a, b]))
     assert small.any()
     assert large[small].all()
     assert not set(units[small]) & set(units[~small])
@@ -66,9 +66,9 @@ def test_fractions_are_nested_and_keep_units_whole(columns, a, b):
 @given(st.lists(st.integers(0, 30), max_size=100), st.integers(0, 3))
 def test_later_parts_lie_more_than_the_gap_later(times, gap):
     times = np.array([0, 10, 20, *times], float)
-    cuts = splitters.time_cuts(times, SHARES)
-    assert set(splitters.by_time(times, cuts, 0)) == {0, 1, 2}
-    parts = splitters.by_time(times, cuts, gap)
+    cuts = partition.time_cuts(times, SHARES)
+    assert set(partition.by_time(times, cuts, 0)) == {0, 1, 2}
+    parts = partition.by_time(times, cuts, gap)
     for earlier, later in [(0, 1), (1, 2), (0, 2)]:
         assert (times[parts == later, None] - times[parts == earlier] > gap).all()
 
@@ -152,7 +152,7 @@ def test_long_ids_are_told_apart_and_can_be_named_later():
     before = prepared(frame)
     after = prepared(frame, id="number")
     assert (sides(after), after.findings) == (sides(before), [])
-    assert len(set(after.units("train"))) == len(after.index("train"))
+    assert len(set(after.group_ids("train"))) == len(after.index("train"))
 
 
 def test_a_new_group_or_a_moved_time_cut_starts_a_new_test_set_and_says_so():
@@ -172,7 +172,7 @@ def test_groups_are_apart_balanced_by_label_and_never_features():
     assert disjoint(sides(result, "patient"))
     assert [result.targets[result.index(side)].mean() for side in SIDES] == pytest.approx([0.1] * 3)
     assert result.rows.features == ["day", "weight", "dose", "site"]
-    assert len(set(result.units("val"))) == 30
+    assert len(set(result.group_ids("val"))) == 30
 
 
 def test_a_gap_in_days_is_left_before_each_cut():
@@ -273,7 +273,7 @@ def test_a_run_finds_its_rows_again_or_refuses(scheme, project):
         assert again.rows.table.take(again.index(split)) == run.rows.table.take(run.index(split))
         assert again.tensors(split)[1].equal(run.tensors(split)[1])
         assert np.array_equal(again.row_ids(split), run.row_ids(split))
-        assert np.array_equal(again.units(split), run.units(split))
+        assert np.array_equal(again.group_ids(split), run.group_ids(split))
     assert not Path("splits").exists()
     row = run.index("test")[0]
     frame.loc[row, "y"] = "yes" if frame.y[row] == "no" else "no"

@@ -21,8 +21,8 @@ from heldout.data.loading import Loaded, load, load_new
 from heldout.data.rows import Rows
 from heldout.data.splits.assign import SIDES, FirstSplit, first_split
 from heldout.data.splits.hashing import hash_rows, look_up, numbered
-from heldout.data.splits.pool import Pool
-from heldout.data.splits.splitters import at_random, nested
+from heldout.data.splits.partition import at_random, nested
+from heldout.data.splits.splitter import Splitter
 from heldout.data.targets import is_covered, relabel, scaled
 from heldout.errors import UserError, unknown
 from heldout.task import Task
@@ -33,7 +33,19 @@ SPLITS = (*SIDES, "reserved")
 _FOLDS, _STOPPING, _RESERVE, _FRACTION = 1, 2, 3, 4
 # Keys that change neither the rows nor their first split.
 _LATER = ("fraction", "folds", "fold", "reserve", "augment", "batch_size", "flip", "translate")
-_latest: dict[str, tuple[Loaded, FirstSplit]] = {}
+
+
+@dataclass
+class DataCache:
+    """The latest data read and split, so that several runs on the same data read it once.
+
+    Example:
+        cache = DataCache()
+        folds = [prepare(replace(settings, folds=5, fold=k), root, cache=cache) for k in range(5)]
+    """
+
+    key: str | None = None
+    split: FirstSplit | None = None
 
 
 @dataclass(frozen=True)
@@ -48,11 +60,11 @@ class Prepared:
     fitted: dict[str, Any]  # plain: all that `encode` and `restore` need
     _index: dict[str, np.ndarray] = field(repr=False)
     _ids: np.ndarray = field(repr=False)
-    _pool: Pool = field(repr=False)
+    _splitter: Splitter = field(repr=False)
 
     @property
     def loaded(self) -> Loaded:
-        return self._pool.loaded
+        return self._splitter.loaded
 
     def index(self, split: str) -> np.ndarray:
         """The rows of `rows.table` in train, val, test, reserved (a fold, say) or unused."""
@@ -73,9 +85,11 @@ class Prepared:
         targets = targets.astype(np.int64 if classes else np.float32)
         return self.encoder.inputs(self.rows, index), torch.from_numpy(targets)
 
-    def units(self, split: str) -> np.ndarray:
+    def group_ids(self, split: str) -> np.ndarray:
         """For each row, the number of its group, its block of time, or its set of copies."""
-        return self._pool.resampled_together(self.index(split))
+        return self._splitter.resampled_together(self.index(split))
+
+    units = group_ids
 
     def row_ids(self, split: str) -> np.ndarray:
         """Hashes of the raw rows without their targets."""
@@ -95,7 +109,7 @@ class Prepared:
                 "reserved": places == SPLITS.index("reserved"),
                 "checksum": _checksums(self.loaded),
                 "row_id": self._ids,
-                "unit": np.unique(self._pool.units, return_inverse=True)[1].astype(np.int32),
+                "unit": np.unique(self._splitter.groups, return_inverse=True)[1].astype(np.int32),
             }
         )
 
@@ -106,6 +120,7 @@ def prepare(
     *,
     fitted: dict[str, Any] | None = None,
     splits: pa.Table | None = None,
+    cache: DataCache | None = None,
 ) -> Prepared:
     """`root` is the user's project, where the split is recorded.
 
@@ -124,11 +139,12 @@ def prepare(
         kind = fitted["task"]["kind"]  # rows added since may have labels that the run lacks
         loaded = load(replace(settings, task="multiclass" if kind == "binary" else kind), reading)
         loaded = replace(loaded, settings=replace(loaded.settings, task=settings.task))
-        index, ids, pool = _find_again(loaded, splits)
+        index, ids, splitter = _find_again(loaded, splits)
         findings, full = loaded.findings, fitted["full_train_rows"]
     else:
-        loaded, first = _load_and_split(settings, root, reading)
-        ids, pool, findings = first.ids, first.pool, loaded.findings + first.findings
+        first = _load_and_split(settings, root, reading, cache or DataCache())
+        loaded = first.splitter.loaded
+        ids, splitter, findings = first.ids, first.splitter, loaded.findings + first.findings
         index, full = _hold_back(first, settings)
     settings = replace(loaded.settings, **{key: getattr(settings, key) for key in _LATER})
     settings = replace(settings, batch_size=settings.batch_size or _batch_size(full))
@@ -150,7 +166,17 @@ def prepare(
         "full_train_rows": full,
     }
     return Prepared(
-        loaded.rows, settings, task, encoder, [*findings], targets, full, fitted, index, ids, pool
+        loaded.rows,
+        settings,
+        task,
+        encoder,
+        [*findings],
+        targets,
+        full,
+        fitted,
+        index,
+        ids,
+        splitter,
     )
 
 
@@ -190,42 +216,44 @@ def _checked(settings: DataSettings, root: Path) -> DataSettings:
 
 
 def _load_and_split(
-    settings: DataSettings, root: Path, reading: dict[str, Any] | None
-) -> tuple[Loaded, FirstSplit]:
-    """The latest result is kept, so that a study's runs read their data once."""
+    settings: DataSettings, root: Path, reading: dict[str, Any] | None, cache: DataCache
+) -> FirstSplit:
     source = settings.source
     stamps = [
         stamp(part or "") for part in (source.values() if isinstance(source, dict) else [source])
     ]
     key = repr([root, stamps, reading, {**asdict(settings), **dict.fromkeys(_LATER)}])
-    if key in _latest and ((path := _latest[key][1].path) is None or path.exists()):
-        return _latest[key]
-    _latest.clear()
-    loaded = load(settings, reading)
-    _latest[key] = loaded, first_split(loaded, root)
-    return _latest[key]
+    if cache.split and cache.key == key and (not cache.split.path or cache.split.path.exists()):
+        return cache.split
+    cache.split = None  # frees the earlier data first
+    cache.key, cache.split = key, first_split(load(settings, reading), root)
+    return cache.split
 
 
 def _hold_back(first: FirstSplit, settings: DataSettings) -> tuple[dict[str, np.ndarray], int]:
     """The rows of each split after folds, reserve and fraction, and how many train before that."""
-    pool = first.pool
+    splitter = first.splitter
     train, val, test = (np.flatnonzero(first.sides == place) for place in range(len(SIDES)))
     reserved = train[:0]
     if settings.folds:
-        rest, reserved = pool.fold(np.union1d(train, val), settings.folds, settings.fold, _FOLDS)
+        rest, reserved = splitter.fold(
+            np.union1d(train, val), settings.folds, settings.fold, _FOLDS
+        )
         # Early stopping gets rows of its own, so that it never sees the fold.
-        _, parts = pool.divide(rest, [1 - settings.val_share, settings.val_share], _STOPPING)
-        pool.require(rest, parts, ["training rows in a fold", "validation rows in a fold"])
+        _, parts = splitter.divide(rest, [1 - settings.val_share, settings.val_share], _STOPPING)
+        splitter.require(rest, parts, ["training rows in a fold", "validation rows in a fold"])
         train, val = rest[parts == 0], rest[parts == 1]
     elif settings.reserve:
         # At random even where the split is by time: these rows are to be like the training rows.
-        shares = [1 - settings.reserve, settings.reserve]
-        parts = at_random(pool.units[train], pool.strata(train), shares, _RESERVE)
-        pool.require(train, parts, ["training rows", "rows to reserve"])
+        fractions = [1 - settings.reserve, settings.reserve]
+        parts = at_random(splitter.groups[train], splitter.strata(train), fractions, _RESERVE)
+        splitter.require(train, parts, ["training rows", "rows to reserve"])
         train, reserved = train[parts == 0], train[parts == 1]
     full = len(train)
     if settings.fraction < 1:
-        train = train[nested(pool.units[train], pool.strata(train), settings.fraction, _FRACTION)]
+        train = train[
+            nested(splitter.groups[train], splitter.strata(train), settings.fraction, _FRACTION)
+        ]
     return dict(zip(SPLITS, (train, val, test, reserved), strict=True)), full
 
 
@@ -241,7 +269,9 @@ def _checksums(loaded: Loaded) -> np.ndarray:
     return hash_rows(loaded.contents, list(dict.fromkeys(columns)))
 
 
-def _find_again(loaded: Loaded, splits: pa.Table) -> tuple[dict[str, np.ndarray], np.ndarray, Pool]:
+def _find_again(
+    loaded: Loaded, splits: pa.Table
+) -> tuple[dict[str, np.ndarray], np.ndarray, Splitter]:
     """A run's rows in that run's order, wherever they now lie in the source."""
     found = look_up(numbered(_checksums(loaded)), numbered(splits["checksum"].to_numpy()))
     masks = {side: pc.equal(splits["split"], side).to_numpy() for side in SIDES}
@@ -254,7 +284,7 @@ def _find_again(loaded: Loaded, splits: pa.Table) -> tuple[dict[str, np.ndarray]
             f"gone or edited, the first being row {first['row']} (from 0) of {first['source']}.\n"
             "  Restore the data, or train a new run."
         )
-    ids, units = np.zeros((2, len(loaded.targets)), np.uint64)
+    ids, groups = np.zeros((2, len(loaded.targets)), np.uint64)
     ids[found[used]] = splits["row_id"].to_numpy()[used]
-    units[found[used]] = splits["unit"].to_numpy()[used]
-    return {split: found[mask] for split, mask in masks.items()}, ids, Pool.of(loaded, units)
+    groups[found[used]] = splits["unit"].to_numpy()[used]
+    return {split: found[mask] for split, mask in masks.items()}, ids, Splitter.of(loaded, groups)

@@ -13,14 +13,14 @@ from heldout.data.splits.hashing import count_distinct, hash_rows
 from heldout.data.splits.identity import (
     column_keys,
     find_copies,
-    find_units,
+    find_groups,
     is_counter,
     own_columns,
 )
-from heldout.data.splits.pool import Pool, time_gap
+from heldout.data.splits.partition import LEFT_OUT
 from heldout.data.splits.recall import Earlier, hash_contents
 from heldout.data.splits.record import Entries, Header
-from heldout.data.splits.splitters import LEFT_OUT
+from heldout.data.splits.splitter import Splitter, time_gap
 from heldout.errors import UserError
 from heldout_callbacks import Finding
 
@@ -31,18 +31,18 @@ SIDES = ("train", "val", "test")
 class FirstSplit:
     sides: np.ndarray  # of every row: a place in SIDES, or LEFT_OUT
     ids: np.ndarray
-    pool: Pool
+    splitter: Splitter
     path: Path | None  # of the record; there is none if the source decides everything
     findings: list[Finding]
 
 
 def first_split(loaded: Loaded, root: Path) -> FirstSplit:
     settings = loaded.settings
-    sides, shares, findings = _given_sides(loaded)
+    sides, fractions, findings = _given_sides(loaded)
     copies = find_copies(loaded)
-    header = _new_header(loaded, root, shares, natural=copies is None)
+    header = _new_header(loaded, root, fractions, natural=copies is None)
     path = record.record_path(root, header)
-    headers = record.headers(root) if len(shares) > 1 else {}
+    headers = record.headers(root) if len(fractions) > 1 else {}
     if earlier := Earlier.find(loaded, path, header.scheme, headers):
         header = earlier.continued(header, loaded)
     if path not in headers and (
@@ -53,14 +53,14 @@ def first_split(loaded: Loaded, root: Path) -> FirstSplit:
     ids, contents = hash_contents(loaded, header)
     named_by = settings.id or settings.group
     keys = column_keys(loaded, named_by, contents) if named_by else contents
-    pool = Pool.of(loaded, find_units(loaded, keys, copies))
-    if len(shares) == 1:
-        return FirstSplit(sides, ids, pool, None, findings)
+    splitter = Splitter.of(loaded, find_groups(loaded, keys, copies))
+    if len(fractions) == 1:
+        return FirstSplit(sides, ids, splitter, None, findings)
 
     index = np.flatnonzero(sides == 0)
     now = Entries.of(contents[index], keys[index] if named_by else None)
-    cuts = pool.cuts(index, list(shares.values()))
-    if earlier and pool.has_drifted(index, np.array(earlier.header.cuts), cuts):
+    cuts = splitter.cuts(index, list(fractions.values()))
+    if earlier and splitter.has_drifted(index, np.array(earlier.header.cuts), cuts):
         earlier = None
         findings.append(_new_test_set(path, "the data has changed so that the time cut has moved"))
     if earlier:
@@ -74,19 +74,19 @@ def first_split(loaded: Loaded, root: Path) -> FirstSplit:
             ids[index] = now.contents
 
     fixed = now.side if earlier else None
-    dealt, parts = pool.divide(index, list(shares.values()), cuts=cuts, fixed=fixed)
-    pool.require(index, parts, [f"{side} rows" for side in shares])
-    sides[index] = np.array([*map(SIDES.index, shares), LEFT_OUT])[parts]
+    assigned, parts = splitter.divide(index, list(fractions.values()), cuts=cuts, fixed=fixed)
+    splitter.require(index, parts, [f"{side} rows" for side in fractions])
+    sides[index] = np.array([*map(SIDES.index, fractions), LEFT_OUT])[parts]
     findings += _left_out(int((parts == LEFT_OUT).sum()), loaded)
-    entries = now._replace(side=dealt).where(dealt != LEFT_OUT)
+    entries = now._replace(side=assigned).where(assigned != LEFT_OUT)
     if earlier:
         entries = entries.joined(earlier.entries._replace(gone=gone).where(gone))
     record.write(path, replace(header, cuts=cuts.tolist()), entries)
-    return FirstSplit(sides, ids, pool, path, findings)
+    return FirstSplit(sides, ids, splitter, path, findings)
 
 
 def _given_sides(loaded: Loaded) -> tuple[np.ndarray, dict[str, float], list[Finding]]:
-    """What the source decides, and the shares in which its training rows are to be divided."""
+    """What the source decides, and the fractions in which its training rows are to be divided."""
     settings, given = loaded.settings, loaded.rows.given
     sides = np.zeros(len(loaded.usable), np.int8)
     if given is not None:
@@ -106,7 +106,7 @@ def _given_sides(loaded: Loaded) -> tuple[np.ndarray, dict[str, float], list[Fin
     return sides, {"train": 1 - sum(carved.values()), **carved}, findings
 
 
-def _new_header(loaded: Loaded, root: Path, shares: dict[str, float], natural: bool) -> Header:
+def _new_header(loaded: Loaded, root: Path, fractions: dict[str, float], natural: bool) -> Header:
     settings, source = loaded.settings, loaded.settings.source
     if isinstance(source, dict):
         source = source[min(source, key=lambda name: "train" not in name.casefold())]
@@ -116,7 +116,7 @@ def _new_header(loaded: Loaded, root: Path, shares: dict[str, float], natural: b
         **{key: plain(getattr(settings, key) or "") for key in ("group", "time", "split")},
         "modality": settings.modality == "images",  # a table and its text share a test set
         "gap": time_gap(loaded),
-        **{f"{side}_share": shares.get(side, 0.0) for side in SIDES[1:]},
+        **{f"{side}_share": fractions.get(side, 0.0) for side in SIDES[1:]},
     }
     columns = own_columns(loaded)
     if not natural:

@@ -66,34 +66,34 @@ def column_keys(loaded: Loaded, name: str, contents: np.ndarray) -> np.ndarray:
     return np.where(column.is_valid().to_numpy(), hash_column(column), contents)
 
 
-def find_units(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
+def find_groups(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
     """One hash for all the rows that a key, a group or being copies ties together."""
-    units = keys
+    groups = keys
     if loaded.settings.group:
-        units = _tie(units, column_keys(loaded, loaded.settings.group, keys))
+        groups = _tie(groups, column_keys(loaded, loaded.settings.group, keys))
     if copies is None or count_distinct(copies) == len(copies):
-        return units
-    tied = _tie(units, copies)
+        return groups
+    tied = _tie(groups, copies)
     # Chance repeats can chain many groups into one, which would leave nothing to split.
-    if loaded.settings.group and _largest(tied) > max(2 * _largest(units), len(units) / 10):
-        return units
+    if loaded.settings.group and _largest(tied) > max(2 * _largest(groups), len(groups) / 10):
+        return groups
     return tied
 
 
-def _largest(units: np.ndarray) -> int:
-    return int(np.unique(units, return_counts=True)[1].max())
+def _largest(groups: np.ndarray) -> int:
+    return int(np.unique(groups, return_counts=True)[1].max())
 
 
-def _tie(units: np.ndarray, links: np.ndarray) -> np.ndarray:
+def _tie(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
     """Units merged wherever two of their rows share a link, each named by its lowest hash."""
     linked = look_up(links, links)
-    if (units[linked] == units).all():
-        return units
+    if (groups[linked] == groups).all():
+        return groups
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    ranks, unit = np.unique(units, return_inverse=True)
-    graph = coo_array((np.ones(len(unit), bool), (unit, unit[linked])), (len(ranks), len(ranks)))
+    ranks, group = np.unique(groups, return_inverse=True)
+    graph = coo_array((np.ones(len(group), bool), (group, group[linked])), (len(ranks), len(ranks)))
     _, component = connected_components(graph, directed=False)
     _, lowest = np.unique(component, return_index=True)
-    return ranks[lowest][component][unit]
+    return ranks[lowest][component][group]

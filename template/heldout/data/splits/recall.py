@@ -11,8 +11,8 @@ from heldout.data.loading import Loaded
 from heldout.data.splits import record
 from heldout.data.splits.hashing import hash_rows, look_up, numbered
 from heldout.data.splits.identity import own_columns
+from heldout.data.splits.partition import LEFT_OUT
 from heldout.data.splits.record import Entries, Header
-from heldout.data.splits.splitters import LEFT_OUT
 from heldout.errors import UserError
 from heldout_callbacks import Finding
 

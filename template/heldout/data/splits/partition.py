@@ -1,6 +1,6 @@
 """Ways to divide rows into parts. None depends on a seed or on the order of the rows.
 
-Rows with the same `units` value stay together, and that value, a hash, stands in for chance.
+Rows with the same `groups` value stay together, and that value, a hash, stands in for chance.
 Each function returns a part for every row, or LEFT_OUT.
 """
 
@@ -12,7 +12,7 @@ from heldout.config.data import TaskKind
 from heldout.data.splits.hashing import mix
 
 LEFT_OUT = -1
-DRAWS = 64  # a few uneven groups are dealt this often, and the best balanced deal is kept
+DRAWS = 64  # a few uneven groups are assigned this often, and the best balanced draw is kept
 FEW_GROUPS = 2000
 
 
@@ -28,61 +28,61 @@ def stratify(targets: np.ndarray, kind: TaskKind) -> np.ndarray:
 
 
 def at_random(
-    units: np.ndarray,
+    groups: np.ndarray,
     strata: np.ndarray,
-    shares: Sequence[float],
+    fractions: Sequence[float],
     salt: int = 0,
     fixed: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Each stratum divided in these shares. Rows that are `fixed` in a part count towards it."""
-    parts = np.full(len(units), LEFT_OUT) if fixed is None else fixed.astype(np.int64)
-    ranks, unit, weights, stratum = _gather(units, strata)
+    """Each stratum divided in these fractions. Rows that are `fixed` in a part count towards it."""
+    parts = np.full(len(groups), LEFT_OUT) if fixed is None else fixed.astype(np.int64)
+    ranks, group, weights, stratum = _gather(groups, strata)
     free = np.ones(len(ranks), bool)
-    free[unit[parts != LEFT_OUT]] = False
+    free[group[parts != LEFT_OUT]] = False
     # A stratum too small to reach every part goes to training, unless much of the data is so.
-    rare = np.bincount(stratum)[stratum] < len(shares)
-    if shares[0] > 0.5 and weights[rare].sum() <= len(units) / 10:
-        parts[(rare & free)[unit]] = 0
+    rare = np.bincount(stratum)[stratum] < len(fractions)
+    if fractions[0] > 0.5 and weights[rare].sum() <= len(groups) / 10:
+        parts[(rare & free)[group]] = 0
         free &= ~rare
     stratum = np.where(rare, stratum.max() + 1, stratum)
-    wanted = np.outer(np.bincount(stratum, weights), shares)
-    missing = np.maximum(0, wanted - _tally(stratum[unit], parts, wanted.shape))
-    ideal = np.outer(np.bincount(strata), shares)
+    wanted = np.outer(np.bincount(stratum, weights), fractions)
+    missing = np.maximum(0, wanted - _tally(stratum[group], parts, wanted.shape))
+    ideal = np.outer(np.bincount(strata), fractions)
 
     def draw(number: int) -> np.ndarray:
-        dealt = np.full(len(ranks), LEFT_OUT)
+        assigned = np.full(len(ranks), LEFT_OUT)
         chance = mix(mix(ranks[free], salt), number)
-        dealt[free] = _deal(chance, weights[free], stratum[free], missing, fixed is None)
-        return np.where(free[unit], dealt[unit], parts)
+        assigned[free] = _assign(chance, weights[free], stratum[free], missing, fixed is None)
+        return np.where(free[group], assigned[group], parts)
 
     def imbalance(drawn: np.ndarray) -> float:
         return float(((_tally(strata, drawn, ideal.shape) - ideal) ** 2 / (ideal + 1)).sum())
 
     if not free.any():
         return parts
-    uneven = len(ranks) <= FEW_GROUPS and len(units) >= 1.5 * len(ranks)
+    uneven = len(ranks) <= FEW_GROUPS and len(groups) >= 1.5 * len(ranks)
     best = min(map(draw, range(DRAWS)), key=imbalance) if uneven else draw(0)
-    if fixed is None and strata.any() and len(np.unique(best)) < len(shares):
-        return at_random(units, np.zeros_like(strata), shares, salt)
+    if fixed is None and strata.any() and len(np.unique(best)) < len(fractions):
+        return at_random(groups, np.zeros_like(strata), fractions, salt)
     return best
 
 
-def nested(units: np.ndarray, strata: np.ndarray, fraction: float, salt: int) -> np.ndarray:
+def nested(groups: np.ndarray, strata: np.ndarray, fraction: float, salt: int) -> np.ndarray:
     """Which rows to keep. A larger fraction keeps them too, and every stratum keeps some."""
-    ranks, unit, weights, stratum = _gather(units, strata)
+    ranks, group, weights, stratum = _gather(groups, strata)
     order, position, first = _line_up(mix(ranks, salt), weights, stratum)
     totals = np.bincount(stratum, weights)
     before = np.cumsum(totals) - totals
     kept = np.zeros(len(ranks), bool)
     kept[order] = position < (before + fraction * totals)[stratum[order]]
     kept[order[first[totals > 0]]] = True
-    return kept[unit]
+    return kept[group]
 
 
-def time_cuts(times: np.ndarray, shares: Sequence[float]) -> np.ndarray:
+def time_cuts(times: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
     """The time at which each part but the first begins. Equal times are never parted."""
     distinct, counts = np.unique(times, return_counts=True)
-    places = np.searchsorted(np.cumsum(counts) - counts / 2, np.cumsum(shares)[:-1] * len(times))
+    places = np.searchsorted(np.cumsum(counts) - counts / 2, np.cumsum(fractions)[:-1] * len(times))
     return distinct[_apart(places[None], np.array([len(distinct)]))[0].clip(0, len(distinct) - 1)]
 
 
@@ -91,24 +91,24 @@ def by_time(times: np.ndarray, cuts: np.ndarray, gap: float) -> np.ndarray:
     return np.where(times >= np.append(cuts, np.inf)[parts] - gap, LEFT_OUT, parts)
 
 
-def by_period(units: np.ndarray, periods: np.ndarray, shares: Sequence[float]) -> np.ndarray:
+def by_period(groups: np.ndarray, periods: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
     """A part for each group: the later its rows lie, the later its part."""
-    ranks, unit, weights = np.unique(units, return_inverse=True, return_counts=True)
-    rows = _tally(unit, periods, (len(ranks), len(shares)))
-    lateness = rows @ np.arange(len(shares)) / np.maximum(1, rows.sum(1))
+    ranks, group, weights = np.unique(groups, return_inverse=True, return_counts=True)
+    rows = _tally(group, periods, (len(ranks), len(fractions)))
+    lateness = rows @ np.arange(len(fractions)) / np.maximum(1, rows.sum(1))
     place = np.argsort(np.lexsort((ranks, lateness)))
-    parts = _deal(place, weights, np.zeros(len(ranks), int), np.array([shares]), True)
+    parts = _assign(place, weights, np.zeros(len(ranks), int), np.array([fractions]), True)
     absent = rows[np.arange(len(ranks)), parts] == 0
-    return np.where(absent, rows.argmax(1), parts)[unit]
+    return np.where(absent, rows.argmax(1), parts)[group]
 
 
-def _gather(units: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each unit's hash, each row's unit, each unit's size, and its stratum: its rows' rarest."""
-    ranks, unit, weights = np.unique(units, return_inverse=True, return_counts=True)
+def _gather(groups: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each group's hash, each row's group, each group's size, and its stratum: its rows' rarest."""
+    ranks, group, weights = np.unique(groups, return_inverse=True, return_counts=True)
     by_rarity = np.argsort(np.bincount(strata), kind="stable")
     rarest = np.full(len(ranks), len(by_rarity))
-    np.minimum.at(rarest, unit, np.argsort(by_rarity)[strata])
-    return ranks, unit, weights, by_rarity[rarest]
+    np.minimum.at(rarest, group, np.argsort(by_rarity)[strata])
+    return ranks, group, weights, by_rarity[rarest]
 
 
 def _tally(kinds: np.ndarray, parts: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -121,14 +121,14 @@ def _line_up(
 ) -> tuple[np.ndarray, ...]:
     """Units lined up by stratum: their order, where each stands, and each stratum's first."""
     order = np.lexsort((chance, stratum))
-    # Strata round up or down in turn, so that many small ones still add up to the right shares.
+    # Strata round up or down in turn, so that many small ones still add up to the right fractions.
     offset = (0.5 + stratum[order] * 0.6180339887) % 1
     position = np.cumsum(weights[order]) - offset * weights[order]
     counts = np.bincount(stratum)
     return order, position, np.cumsum(counts) - counts
 
 
-def _deal(
+def _assign(
     chance: np.ndarray,
     weights: np.ndarray,
     stratum: np.ndarray,

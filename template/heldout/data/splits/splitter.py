@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from heldout.data.loading import Loaded
-from heldout.data.splits import splitters
-from heldout.data.splits.splitters import LEFT_OUT
+from heldout.data.splits import partition
+from heldout.data.splits.partition import LEFT_OUT
 from heldout.errors import UserError
 
 BLOCKS = 20  # of time in a split, for resampling
@@ -34,35 +34,37 @@ def time_gap(loaded: Loaded) -> float:
 
 
 @dataclass(frozen=True)
-class Pool:
+class Splitter:
     """Arrays cover all rows; `index` picks those to divide."""
 
     loaded: Loaded
-    units: np.ndarray  # equal for rows that stay together
+    groups: np.ndarray  # equal for rows that stay together
     times: np.ndarray | None  # dates as microseconds
     gap: float
 
     @classmethod
-    def of(cls, loaded: Loaded, units: np.ndarray) -> Self:
+    def of(cls, loaded: Loaded, groups: np.ndarray) -> Self:
         times = None
         if loaded.settings.time:
             column = loaded.rows.table[loaded.settings.time]
             column = column.cast(pa.int64()) if pa.types.is_timestamp(column.type) else column
             times = column.cast(pa.float64(), safe=False).to_numpy()
-        return cls(loaded, units, times, time_gap(loaded))
+        return cls(loaded, groups, times, time_gap(loaded))
 
     def strata(self, index: np.ndarray) -> np.ndarray:
-        return splitters.stratify(self.loaded.targets[index], self.loaded.task.kind)
+        return partition.stratify(self.loaded.targets[index], self.loaded.task.kind)
 
-    def cuts(self, index: np.ndarray, shares: Sequence[float]) -> np.ndarray:
-        return np.empty(0) if self.times is None else splitters.time_cuts(self.times[index], shares)
+    def cuts(self, index: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
+        return (
+            np.empty(0) if self.times is None else partition.time_cuts(self.times[index], fractions)
+        )
 
     def has_drifted(self, index: np.ndarray, recorded: np.ndarray, fresh: np.ndarray) -> bool:
         """Whether the recorded cuts now give some part far too many rows, or far too few."""
         if self.times is None:
             return False
         old, new = (
-            np.bincount(splitters.by_time(self.times[index], cuts, 0), minlength=len(cuts) + 1)
+            np.bincount(partition.by_time(self.times[index], cuts, 0), minlength=len(cuts) + 1)
             for cuts in (recorded, fresh)
         )
         return bool(((old > DRIFT * new) | (new > DRIFT * old)).any())
@@ -70,24 +72,24 @@ class Pool:
     def divide(
         self,
         index: np.ndarray,
-        shares: Sequence[float],
+        fractions: Sequence[float],
         salt: int = 0,
         cuts: np.ndarray | None = None,
         fixed: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The part that each row belongs to, and the part that it can be used in, if any."""
-        units = self.units[index]
+        groups = self.groups[index]
         torn = np.zeros(len(index), bool)
         if fixed is not None:
-            fixed, torn = _follow(units, fixed)
+            fixed, torn = _follow(groups, fixed)
         if self.times is None:
-            parts = splitters.at_random(units, self.strata(index), shares, salt, fixed)
+            parts = partition.at_random(groups, self.strata(index), fractions, salt, fixed)
             return parts, parts
-        cuts = self.cuts(index, shares) if cuts is None else cuts
-        periods = splitters.by_time(self.times[index], cuts, self.gap)
+        cuts = self.cuts(index, fractions) if cuts is None else cuts
+        periods = partition.by_time(self.times[index], cuts, self.gap)
         if not self.loaded.settings.group:
-            return splitters.by_time(self.times[index], cuts, 0), periods
-        parts = splitters.by_period(units, periods, shares)
+            return partition.by_time(self.times[index], cuts, 0), periods
+        parts = partition.by_period(groups, periods, fractions)
         if fixed is not None:
             parts = np.where(torn | (fixed != LEFT_OUT), fixed, parts)
         return parts, np.where(parts == periods, parts, LEFT_OUT)
@@ -103,7 +105,7 @@ class Pool:
 
     def resampled_together(self, index: np.ndarray) -> np.ndarray:
         if self.times is None or self.loaded.settings.group or not len(index):
-            return np.unique(self.units[index], return_inverse=True)[1]
+            return np.unique(self.groups[index], return_inverse=True)[1]
         edges = np.quantile(self.times[index], np.arange(1, BLOCKS) / BLOCKS, method="higher")
         return np.unique(np.searchsorted(edges, self.times[index], "right"), return_inverse=True)[1]
 
@@ -112,9 +114,9 @@ class Pool:
         if not empty:
             return
         settings = self.loaded.settings
-        counted = f"{len(np.unique(self.units[index])):,} distinct rows"
+        counted = f"{len(np.unique(self.groups[index])):,} distinct rows"
         if settings.group:
-            counted = f"{len(np.unique(self.units[index])):,} groups in {settings.group!r}"
+            counted = f"{len(np.unique(self.groups[index])):,} groups in {settings.group!r}"
         if self.times is not None:
             times = f"{len(np.unique(self.times[index])):,} distinct times in {settings.time!r}"
             counted = f"{counted} and {times}" if settings.group else times
@@ -122,12 +124,12 @@ class Pool:
         raise UserError(f"the split leaves no {empty[0]}: there are only {counted}.\n  {fix}.")
 
 
-def _follow(units: np.ndarray, fixed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """New rows take their unit's side. If that lies on two sides they are torn, and get none."""
-    ranks, unit = np.unique(units, return_inverse=True)
+def _follow(groups: np.ndarray, fixed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """New rows take their group's side. If that lies on two sides they are torn, and get none."""
+    ranks, group = np.unique(groups, return_inverse=True)
     known = fixed != LEFT_OUT
     low, high = np.full(len(ranks), np.iinfo(np.int8).max), np.full(len(ranks), LEFT_OUT)
-    np.minimum.at(low, unit[known], fixed[known])
-    np.maximum.at(high, unit[known], fixed[known])
-    torn = ~known & (low < high)[unit]
-    return np.where(known | torn, fixed, high[unit]), torn
+    np.minimum.at(low, group[known], fixed[known])
+    np.maximum.at(high, group[known], fixed[known])
+    torn = ~known & (low < high)[group]
+    return np.where(known | torn, fixed, high[group]), torn
