@@ -20,6 +20,7 @@ class DataSettings:
     time: str | None = None
     split: str | None = None  # a column holding train, val or test
     drop: list[str] = field(default_factory=list)
+    keep: list[str] = field(default_factory=list)  # features, though they look like row ids
     subgroups: list[str] = field(default_factory=list)
     val_share: float = 0.15
     test_share: float = 0.15
@@ -28,6 +29,8 @@ class DataSettings:
     folds: int | None = None  # with `fold`: reserve that fold of the non-test rows
     fold: int = 0
     reserve: float = 0.0  # the share of training rows held back, to tell shift from memorization
+    # What becomes of the validation rows: `refit` trains on them, and `tune` leaves them unused.
+    validation: Literal["held_out", "train", "unused"] = "held_out"
     augment: bool = True
     batch_size: int = 128  # over all devices together; 0 chooses it from the number of rows
     memory_mb: float = 1024  # data larger than this is read from disk a batch at a time

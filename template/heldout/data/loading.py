@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ import pyarrow.compute as pc
 from heldout.config.data import DataSettings, Modality
 from heldout.data.encoders import encoder_class
 from heldout.data.io.columns import Kind, convert, infer_kind, is_list, numbers_as_text
+from heldout.data.io.frames import is_in_memory
 from heldout.data.io.names import check_header, match, resolve, target_columns
-from heldout.data.io.sources import DIGITS, SIDES, join
+from heldout.data.io.sources import DIGITS, SIDES, join, locate, read_frame
 from heldout.data.rows import Rows
 from heldout.data.targets import lookalikes, read_targets, target_kind
 from heldout.errors import UserError, unknown
@@ -32,13 +34,16 @@ class Loaded:
     contents: pa.Table  # `rows.table`, with a hash in place of each image
     reading: dict[str, Any]  # plain: how to read more rows in the same way
     findings: list[Finding]
+    weights: np.ndarray | None = None  # of all rows, if `data.weight` names a column
 
 
-def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loaded:
-    """With an earlier `reading`, the features are that one's, and are typed as they were then."""
-    assert settings.source is not None
+def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: Any = None) -> Loaded:
+    """The rows of `settings.source`, or of `data`, a table in memory.
+
+    With an earlier `reading`, the features are that one's, and are typed as they were then.
+    """
     encoder = encoder_class(settings.modality)
-    raw = _read(settings.source, settings)
+    raw = _read(settings.source or "", settings) if data is None else read_frame(data)
     settings = replace(settings, target=settings.target or _usual_target(raw.table, settings))
     table = _widen(raw.table, settings)
     if reading:
@@ -51,7 +56,7 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loade
     known = dict(reading["features"]) if reading else {}
     kinds = {name: known.get(name) or _kind(table, name, settings) for name in table.column_names}
     _check_kinds(table, kinds, features, settings)
-    needed = {*features, *target_columns(settings), settings.time}
+    needed = {*features, *target_columns(settings), settings.time, settings.weight}
     hints = _hints(reading, [name for name in kinds if name not in needed])
     table, findings = convert(table, kinds, settings, hints)
     findings = [finding for finding in findings if finding.where in needed]
@@ -65,9 +70,15 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loade
         timed = table[settings.time].is_valid().to_numpy()
         findings += _left_out("missing-time", settings.time, timed, "time")
         usable = usable & timed
+    weights = None
+    if settings.weight:
+        weights = _weights(table[settings.weight], settings.weight, usable)
+        findings += _left_out("zero-weight", settings.weight, ~usable | (weights > 0), "weight")
+        usable = usable & (weights > 0)
     given = _given(table[settings.split], settings.split) if settings.split else raw.given
     reading = {
         "features": {name: kinds[name] for name in features},
+        "others": {name: kind for name, kind in kinds.items() if name not in features},
         "hints": hints,
         **{key: getattr(settings, key) for key in ("id", *_CARRIED)},
     }
@@ -81,19 +92,36 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None) -> Loade
         encoder.contents(rows),
         reading,
         raw.findings + findings,
+        weights,
     )
 
 
-def load_new(source: str, modality: Modality, reading: dict[str, Any]) -> tuple[Rows, pa.Table]:
-    """Rows to predict, typed as the training rows were, and the column that identifies them."""
-    features = reading["features"]
+def load_new(
+    source: Any, modality: Modality, reading: dict[str, Any], all_columns: bool = False
+) -> tuple[Rows, pa.Table]:
+    """Rows to predict, typed as the training rows were, and the column that identifies them.
+
+    `source` is a path or a table in memory. With `all_columns`, the table also has the source's
+    other columns, the target among them, named and typed as in training where it had them.
+    """
+    features, encoder = reading["features"], encoder_class(modality)
     options = {key: reading[key] for key in _CARRIED}
-    settings = DataSettings(source, modality, **options)
-    encoder = encoder_class(modality)
-    settings.input = next(iter(features))  # tells the header from a title above it
-    raw = encoder.read(source, settings, every_row=True)
+    # The first feature's name tells the header from a title above it.
+    settings = DataSettings("the table", modality, input=next(iter(features)), **options)
+    if is_in_memory(source):
+        raw = read_frame(source)
+    else:
+        settings.source = locate(str(source), Path.cwd())
+        raw = encoder.read(settings.source, settings, every_row=True)
     table = _as_trained(_widen(raw.table, settings), list(features), settings)
     typed, findings = convert(table, features, settings, _hints(reading, []))
+    if all_columns:
+        rest, known = table.drop_columns(list(features)), reading.get("others", {})
+        rest = rest.rename_columns({own: n for n, own in match(known, rest.column_names).items()})
+        kinds = {name: known.get(name) or infer_kind(rest[name]) for name in rest.column_names}
+        rest, lost = convert(rest, kinds, settings, _hints(reading, list(kinds)))
+        typed = pa.table([*typed.columns, *rest.columns], [*features, *kinds])
+        findings += [finding for finding in lost if finding.where in known]
     rows = Rows(typed, list(features), raw.origin, findings=raw.findings + findings)
     ids = match([reading["id"]] if reading["id"] else [], table.column_names)
     identifying = {name: table[column] for name, column in ids.items()}
@@ -156,6 +184,7 @@ def _features(
     table: pa.Table, settings: DataSettings, known: Collection[str] | None
 ) -> tuple[pa.Table, list[str]]:
     aside = {*target_columns(settings), *settings.drop, settings.id, settings.group, settings.split}
+    aside.add(settings.weight)
     if known and (clash := [name for name in known if name in aside]):
         raise UserError(
             f"the earlier run used {clash[0]!r} as a feature, and these settings set it aside.\n"
@@ -172,6 +201,8 @@ def _kind(table: pa.Table, name: str, settings: DataSettings) -> Kind:
         return "verbatim"
     if name in target_columns(settings):
         return target_kind(table[name], settings)
+    if name == settings.weight:
+        return "number"
     if name == settings.time:
         return infer_kind(table[name], codes=False)
     kind = infer_kind(table[name])
@@ -204,6 +235,17 @@ def _hints(reading: dict[str, Any] | None, unused: list[str]) -> dict[str, dict]
         "decimal": dict.fromkeys(unused, "point") | earlier.get("decimal", {}),
         "dayfirst": dict.fromkeys(unused, False) | earlier.get("dayfirst", {}),
     }
+
+
+def _weights(column: pa.ChunkedArray, name: str, usable: np.ndarray) -> np.ndarray:
+    weights = column.to_numpy()
+    if len(wrong := np.flatnonzero(usable & ~(weights >= 0))):
+        held = "no number" if np.isnan(weights[wrong[0]]) else f"{weights[wrong[0]]:g}"
+        raise UserError(
+            f"the weight column {name!r} holds {held} in data row {wrong[0] + 1:,}.\n"
+            "  Give each row a weight of 0 or more. A row of weight 0 is left out."
+        )
+    return np.where(usable, weights, 0.0)
 
 
 def _left_out(check: str, where: str, present: np.ndarray, what: str) -> list[Finding]:

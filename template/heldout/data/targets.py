@@ -83,6 +83,26 @@ def read_targets(table: pa.Table, settings: DataSettings) -> tuple[Task, np.ndar
     return task, codes.astype(np.int64), present
 
 
+def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """New rows' targets as a trained task numbers them, and whether each row has one.
+
+    A label that the task lacks becomes -1.
+    """
+    column = table[names[0]]
+    present = column.is_valid().to_numpy()
+    if task.kind == "regression":
+        return column.to_numpy(), present
+    if len(names) > 1:
+        return _label_columns(table.select(names), DataSettings())[1:]
+    if task.kind == "multilabel":
+        found, targets = _label_lists(column, names[0])
+        return relabel(targets, found, task), present | present.any()
+    coded = column.combine_chunks().dictionary_encode()
+    labels = [f"{v:.15g}" if isinstance(v, float) else v for v in coded.dictionary.to_pylist()]
+    found = Task("multiclass", (*labels, ""))
+    return relabel(coded.indices.fill_null(-1).to_numpy(), found, task), present
+
+
 def lookalikes(task: Task, settings: DataSettings) -> list[Finding]:
     """`Yes` beside `yes` is a slip. `A` beside `a` may well be meant."""
     spellings: dict[str, str] = {}

@@ -110,6 +110,10 @@ class Encoder(ABC):
         """How rows to predict are unlike the training rows: empty, in other units, or unknown."""
         return []
 
+    def metadata(self, rows: Rows, index: np.ndarray) -> dict[str, np.ndarray]:
+        """Facts about how the rows were stored, by name, which should say nothing of the target."""
+        return {}
+
     @abstractmethod
     def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
         """The rows as a few named columns of numbers, for a probe model to learn from."""

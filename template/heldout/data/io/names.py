@@ -1,5 +1,6 @@
 """Column names, which match whatever their case, padding or Unicode form."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,11 @@ MAX_COLUMNS = 20_000
 
 def plain(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def words(name: str) -> list[str]:
+    """The words of `customer_id`, `CustomerID` or `Customer Id 2`, in lower case."""
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def keys(names: Sequence[str]) -> dict[str, str]:
@@ -68,7 +74,7 @@ def resolve(settings: DataSettings, names: Sequence[str]) -> DataSettings:
         )
     roles: dict = {
         role: one(name)
-        for role in ("id", "group", "time", "split", "input")
+        for role in ("id", "group", "time", "split", "weight", "input")
         if (name := getattr(settings, role)) is not None
     }
     for role, name in roles.items():
@@ -78,6 +84,7 @@ def resolve(settings: DataSettings, names: Sequence[str]) -> DataSettings:
         settings,
         target=targets[0] if len(targets) == 1 else targets,
         drop=[part for name in settings.drop for part in parts_of(name) or several([name])],
+        keep=several(settings.keep),
         subgroups=several(settings.subgroups),
         **roles,
     )

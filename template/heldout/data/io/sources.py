@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from heldout.config.data import DataSettings
 from heldout.data.io.delimited import read_delimited
+from heldout.data.io.frames import to_table
 from heldout.data.io.json_lines import read_json_lines
 from heldout.data.io.names import check_header, match, target_columns
 from heldout.data.io.storage import collect
@@ -51,6 +52,10 @@ def stamp(source: str) -> list[tuple[str, int, int, int]]:
     files = [path, *sorted(path.rglob("*"))] if path.is_absolute() else []
     stats = [(str(file), file.stat()) for file in files if file.exists()]
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+
+
+def read_frame(data: Any) -> Rows:
+    return _rows(to_table(data), "the table")
 
 
 def read_source(source: str, settings: DataSettings, every_row: bool = False) -> Rows:

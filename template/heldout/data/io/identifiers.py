@@ -1,0 +1,47 @@
+"""Columns that number or name the rows. In a sorted file they give the target away."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.data.io.names import words
+from heldout.data.io.numbers import matches
+from heldout.data.io.storage import SAMPLE, spread
+
+_ID_WORDS = {"id", "uid", "uuid", "idx", "unnamed", "rownames", "rowid", "rownum", "serial"}
+_ID_NAMES = r"index|key|(row|record|case|obs|s|sr|sl)? ?(no|nr|num|number)?"
+
+
+def is_identifier(name: str, column: pa.ChunkedArray) -> bool:
+    """Whether a typed column is a row counter or a unique id.
+
+    Prices and populations may not repeat either, so whole numbers need one more sign.
+    """
+    textual = pa.types.is_string(column.type)
+    if len(column) - column.null_count < 10 or not (textual or pa.types.is_floating(column.type)):
+        return False
+    if textual:
+        cells = spread(column, SAMPLE).drop_null()
+        unique = len(pc.unique(cells)) == len(cells) and pc.all(matches(cells, "[!-~]+")).as_py()
+        return bool(unique) and pc.count_distinct(column).as_py() > 0.9 * len(column)
+    head = column[:100].drop_null().to_numpy()
+    if (head % 1).any() or len(np.unique(head)) < len(head) / 4:
+        return False
+    values = column.drop_null().to_numpy()
+    if (values % 1).any():
+        return False
+    distinct, steps = np.unique(values), np.diff(values)
+    repeats = len(values) - len(distinct)
+    counts_up = np.mean(steps == 1) > 0.9
+    if _ID_WORDS & set(words(name)) or re.fullmatch(_ID_NAMES, " ".join(words(name))):
+        return bool(repeats < len(values) / 4 or (counts_up and len(distinct) > len(values) / 20))
+    if not repeats and ((steps > 0).all() or (steps < 0).all()):
+        one_width = len(f"{distinct[0]:.0f}") == len(f"{distinct[-1]:.0f}")
+        if np.ptp(steps) == 0 or (one_width and len(values) >= 50):
+            return True
+    # Measurements that lie this close together would often coincide, as birthdays do.
+    lower, upper = np.quantile(distinct, [0.25, 0.75])
+    expected = (len(distinct) / 2) ** 2 / (2 * max(1, upper - lower))
+    return bool(expected > max(7, 10 * repeats))
