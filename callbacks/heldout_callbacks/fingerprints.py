@@ -73,4 +73,8 @@ class Sketch:
         sketch.counts = np.ones(len(sketch.hashes), np.int64)
         for position, count in fingerprint["repeats"]:
             sketch.counts[position] = count
+        known = sketch.counts.sum()
+        complete = known == sketch.rows or (known < sketch.rows and len(sketch.hashes) == KEPT)
+        if not complete or (sketch.hashes[1:] <= sketch.hashes[:-1]).any():
+            raise ValueError("the fingerprint is damaged")
         return sketch

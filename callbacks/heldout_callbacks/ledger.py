@@ -4,17 +4,21 @@ import json
 import math
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from heldout_callbacks.fingerprints import Fingerprint, Sketch
 
 FORMAT = 1
 NAME = "test-ledger.jsonl"
+LOCK_SECONDS = 60
+_KEYS = {"look": {"time", "reason", "partial"}, "scores": {"scores"}}
+_MARKERS = ("pyproject.toml", ".git", NAME, "splits/*.split")
 Entry = dict[str, Any]
 
 
@@ -23,7 +27,7 @@ class LedgerError(RuntimeError):
 
 
 def project_root(start: str | Path | None = None) -> Path:
-    """The nearest folder upward with a pyproject.toml, .git or a ledger.
+    """The nearest folder upward with a pyproject.toml, .git, a ledger or a recorded split.
 
     Args:
         start: Where to begin, such as a run folder. If it lies in no project, or is not given,
@@ -34,7 +38,7 @@ def project_root(start: str | Path | None = None) -> Path:
     """
     for here in (Path(start or ".").resolve(), Path.cwd()):
         for folder in (here, *here.parents):
-            if any((folder / name).exists() for name in ("pyproject.toml", ".git", NAME)):
+            if any(any(folder.glob(marker)) for marker in _MARKERS):
                 return folder
     return Path.cwd()
 
@@ -47,25 +51,47 @@ def ledger_path(root: str | Path | None = None) -> Path:
 
 
 def read(path: Path) -> list[Entry]:
-    try:
-        lines = path.read_bytes().splitlines()
-    except FileNotFoundError:
-        return []
-    entries = []
-    for line in lines:
+    """Every entry. Damage is an error, since a look that was skipped would be handed out again."""
+    entries: list[Entry] = []
+    looked = set()
+    for number, line in enumerate(_intact(path).splitlines(), 1):
+        if not line.strip():
+            continue
         try:
             entry = json.loads(line)
-        except ValueError:
-            continue  # cut short by a kill, before anything was scored; or a merge's marker
-        if not isinstance(entry, dict) or "format" not in entry:
-            continue
-        if entry["format"] > FORMAT:
+            if entry["format"] > FORMAT:
+                raise LedgerError(
+                    f"{path} has format {entry['format']}, and this release reads up to {FORMAT}; "
+                    "upgrade heldout"
+                )
+            if entry["event"] == "look":
+                Sketch.from_fingerprint(entry["test_set"])
+                looked.add(entry["weights"])
+            if entry["weights"] not in looked or not _KEYS[entry["event"]] <= entry.keys():
+                raise ValueError
+        except (ValueError, LookupError, TypeError):
             raise LedgerError(
-                f"{path} has format {entry['format']}, and this release reads up to {FORMAT}; "
-                "upgrade heldout"
-            )
+                f"line {number} of {path} is damaged; restore the file from version control, "
+                "or repair it so that each line is one whole entry"
+            ) from None
         entries.append(entry)
     return entries
+
+
+def _intact(path: Path) -> bytes:
+    """The file, without a last line that a kill cut short before anything was scored."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return b""
+    last = content[content.rfind(b"\n") + 1 :]
+    try:
+        json.JSONDecoder().raw_decode(last.decode())
+    except ValueError:
+        start = b'{"format": '
+        if last[: len(start)] == start[: len(last)] and not last.endswith(b"}}"):
+            return content[: len(content) - len(last)]
+    return content
 
 
 def looks_at(test_set: Fingerprint, path: Path) -> list[Entry]:
@@ -82,6 +108,15 @@ def looks_at(test_set: Fingerprint, path: Path) -> list[Entry]:
 
 
 def count_looks(fingerprint: Fingerprint, path: str | Path | None = None) -> int:
+    """How many sets of weights have been scored on a test set.
+
+    Args:
+        fingerprint: The test set, as `Guards.test_set` gives it after a test.
+        path: The ledger, if it is not the present project's.
+
+    Example:
+        count_looks(guards.test_set)
+    """
     return len(looks_at(fingerprint, Path(path or ledger_path())))
 
 
@@ -116,23 +151,30 @@ def enter_scores(path: Path, weights: str, scores: Mapping[str, float]) -> None:
             _append(path, "scores", weights, scores=finite)
 
 
-def _lock(path: Path) -> FileLock:
-    # The system frees this lock when its holder dies.
+@contextmanager
+def _lock(path: Path) -> Iterator[None]:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path.with_name(f".{path.name}.lock"))
+    marker = path.with_name(f".{path.name}.lock")
+    try:
+        with FileLock(marker, timeout=LOCK_SECONDS):
+            yield
+    except Timeout:
+        # The system frees the lock when its holder dies, but not where there is no flock.
+        raise LedgerError(
+            f"{path} has been locked for {LOCK_SECONDS} seconds; "
+            f"if no other job is using it, delete {marker}"
+        ) from None
 
 
 def _append(path: Path, event: str, weights: str, **details: Any) -> Entry:
     time = datetime.now(UTC).isoformat(timespec="seconds")
     entry = {"format": FORMAT, "event": event, "time": time, "weights": weights, **details}
-    line = json.dumps(entry).encode() + b"\n"
-    with path.open("a+b") as file:
-        if file.tell():
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":  # a torn line must not take this one with it
-                line = b"\n" + line
-        file.write(line)
+    intact = _intact(path)
+    separator = b"\n" if intact and not intact.endswith(b"\n") else b""
+    with path.open("ab") as file:
+        file.truncate(len(intact))
+        file.write(separator + json.dumps(entry).encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())
     return entry

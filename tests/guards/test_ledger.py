@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -142,3 +143,41 @@ def test_a_newer_format_is_refused():
     ledger.ledger_path().write_text('{"format": 2}\n')
     with pytest.raises(ledger.LedgerError, match="upgrade heldout"):
         ledger.count_looks(ROWS)
+
+
+DAMAGE = {
+    "cut": lambda text: text[:200] + text[text.index("\n") :],
+    "cut at the end": lambda text: text[:200] + "\n",
+    "pretty": lambda text: "".join(json.dumps(json.loads(x), indent=1) for x in text.splitlines()),
+    "event": lambda text: text.replace('"look"', '"lock"'),
+    "key": lambda text: text.replace('"format"', '"formal"', 1),
+    "hashes": lambda text: text[:300] + "A" * 32 + text[332:],
+    "no look": lambda text: text[text.index("\n") :],
+    "one line": lambda text: text.replace("\n", ""),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_ledger_hands_out_no_new_look(damage):
+    path = ledger.ledger_path()
+    ledger.enter_look(path, ROWS, "first", None)
+    ledger.enter_scores(path, "first", {"loss": 1.0})
+    path.write_text(damaged := damage(path.read_text()))
+    with pytest.raises(ledger.LedgerError, match=r"line \d of .* is damaged"):
+        ledger.enter_look(path, ROWS, "second", None)
+    assert path.read_text() == damaged
+
+
+def test_a_lock_that_is_never_freed_is_named(monkeypatch):
+    monkeypatch.setattr(ledger, "LOCK_SECONDS", 0.05)
+    path = ledger.ledger_path()
+    held = FileLock(path.with_name(f".{path.name}.lock"))
+    with held, pytest.raises(ledger.LedgerError, match=r"delete .*\.lock"):
+        ledger.enter_look(path, ROWS, "first", None)
+
+
+@pytest.mark.parametrize("marker", [ledger.NAME, "splits/data.split"])
+def test_a_ledger_or_a_split_marks_a_project_and_a_run_belongs_where_it_lies(project, marker):
+    (project / "copy/splits").mkdir(parents=True)
+    (project / "copy" / marker).touch()
+    assert ledger.project_root(project / "copy/runs/first") == project / "copy"
