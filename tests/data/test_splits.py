@@ -241,6 +241,19 @@ def test_folds_leave_the_test_rows_alone_and_respect_the_scheme(scheme):
 
 
 @each_scheme
+def test_validation_rows_can_be_trained_on_or_left_unused(scheme):
+    first = sides(prepared(visits(600), **scheme))
+    joined = sides(prepared(None, validation="train", **scheme))
+    assert joined == {"train": first["train"] | first["val"], "val": set(), "test": first["test"]}
+    for folds in (None, 3):
+        inner = prepared(None, validation="unused", folds=folds, **scheme)
+        rows = sides(inner, "serial", (*SIDES, "reserved"))
+        assert rows["val"]
+        assert rows["train"] | rows["val"] | rows["reserved"] <= first["train"]
+        assert rows["test"] == first["test"]
+
+
+@each_scheme
 def test_fraction_and_reserve_take_from_training_alone(scheme):
     full = sides(prepared(visits(600), **scheme))
     half, fifth = (prepared(None, fraction=share, batch_size=0, **scheme) for share in (0.5, 0.2))

@@ -32,7 +32,17 @@ SPLITS = (*SIDES, "reserved")
 # Each draw has a salt of its own, so that none follows from another.
 _FOLDS, _STOPPING, _RESERVE, _FRACTION = 1, 2, 3, 4
 # Keys that change neither the rows nor their first split.
-_LATER = ("fraction", "folds", "fold", "reserve", "augment", "batch_size", "flip", "translate")
+_LATER = (
+    "fraction",
+    "folds",
+    "fold",
+    "reserve",
+    "augment",
+    "batch_size",
+    "flip",
+    "translate",
+    "validation",
+)
 
 
 @dataclass
@@ -65,6 +75,11 @@ class Prepared:
     @property
     def loaded(self) -> Loaded:
         return self._splitter.loaded
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """`data.weight` of all rows, as written."""
+        return self.loaded.weights
 
     def index(self, split: str) -> np.ndarray:
         """The rows of `rows.table` in train, val, test, reserved (a fold, say) or unused."""
@@ -235,15 +250,16 @@ def _hold_back(first: FirstSplit, settings: DataSettings) -> tuple[dict[str, np.
     splitter = first.splitter
     train, val, test = (np.flatnonzero(first.sides == place) for place in range(len(SIDES)))
     reserved = train[:0]
+    if settings.validation == "train" or (settings.folds and settings.validation == "held_out"):
+        train, val = np.union1d(train, val), val[:0]
     if settings.folds:
-        rest, reserved = splitter.fold(
-            np.union1d(train, val), settings.folds, settings.fold, _FOLDS
-        )
+        train, reserved = splitter.fold(train, settings.folds, settings.fold, _FOLDS)
+    if settings.folds or settings.validation == "unused":
         # Early stopping gets rows of its own, so that it never sees the fold.
-        _, parts = splitter.divide(rest, [1 - settings.val_share, settings.val_share], _STOPPING)
-        splitter.require(rest, parts, ["training rows in a fold", "validation rows in a fold"])
-        train, val = rest[parts == 0], rest[parts == 1]
-    elif settings.reserve:
+        _, parts = splitter.divide(train, [1 - settings.val_share, settings.val_share], _STOPPING)
+        splitter.require(train, parts, ["rows to train on", "rows for early stopping"])
+        train, val = train[parts == 0], train[parts == 1]
+    if settings.reserve:
         # At random even where the split is by time: these rows are to be like the training rows.
         fractions = [1 - settings.reserve, settings.reserve]
         parts = at_random(splitter.groups[train], splitter.strata(train), fractions, _RESERVE)
