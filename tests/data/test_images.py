@@ -11,11 +11,16 @@ from PIL import ExifTags, Image
 import heldout
 from heldout.config.data import DataSettings
 from heldout.data.encoders.images import ImageEncoder
-from heldout.data.io.image_files import image_hashes, read_folder, stored_images
+from heldout.data.io.image_files import image_hashes, stored_images
 from heldout.data.prepare import prepare
 from heldout.data.rows import Rows
+from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models.cnn import CNN
+
+
+def read_folder(folder, every_row=False, **settings):
+    return ImageEncoder.read(str(folder.absolute()), DataSettings(**settings), every_row)
 
 
 def noise(*shape, seed=0):
@@ -73,12 +78,59 @@ def decoded(folder="data", **settings):
         ("Testing/a/1.png seg_train/seg_train/b/1.png", "a b", "test train"),
         ("a/test/1.png a/train/1.png b/train/1.png", "a a b", "test train train"),
         ("test/1.png train/a/1.png", "None a", "test train"),
+        ("eval/a/1.png train/b/1.png", "a b", "test train"),
+        ("eval/a/1.png holdout/a/1.png train/b/1.png", "a a b", "val test train"),
+        ("testSet/a/1.png trainingSet/trainingSet/b/1.png", "a b", "test train"),
+        ("train2017/img/a/1.png val2017/img/b/1.png", "a b", "train val"),
+        ("test/test/1.png train/a/1.png train/b/1.png", "None a b", "test train train"),
+        ("test/unknown/1.png train/a/1.png", "None a", "test train"),
+        (
+            "test/train/1.png train/car/1.png train/train/1.png",
+            "train car train",
+            "test train train",
+        ),
     ],
 )
 def test_folders_give_labels_and_splits(names, labels, given):
     rows = read_folder(folder_of(names.split()))
     assert list(map(str, rows.table["label"].to_pylist())) == labels.split()
     assert rows.given is None if given is None else rows.given.tolist() == given.split()
+
+
+def test_what_was_taken_as_classes_and_splits_is_said():
+    (note,) = read_folder(folder_of(["eval/a/1.png", "train/a/1.png", "train/b/1.png"])).findings
+    assert note.message == "Classes: a, b. Splits: eval/ is test, train/ is train."
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "2023/a/1.png 2023/b/1.png 2024/a/1.png 2024/b/1.png",
+        "train/a/1.png train/b/1.png new/1.png",
+    ],
+)
+def test_a_layout_with_two_readings_is_refused_until_the_target_is_named(names):
+    folder = folder_of(names.split())
+    with pytest.raises(UserError, match=r"(?s)two ways.*data\.target=subfolder"):
+        read_folder(folder)
+    assert read_folder(folder, target="subfolder").findings[0].message == "Classes: a, b."
+    assert len(read_folder(folder, every_row=True).table) == len(names.split())
+
+
+def test_a_labelled_test_folder_is_read_beside_a_listed_train_folder():
+    folder = folder_of(["train/1.png", "train/2.png", "train/3.png", "test/a/1.png"])
+    (folder / "train/metadata.csv").write_text("file_name,kind\n2.png,b\n1.png,a\n")
+    rows = read_folder(folder, target="kind")
+    assert rows.table["kind"].to_pylist() == ["b", "a", "a"]
+    assert rows.given.tolist() == ["train", "train", "test"]
+    assert "1 of 4 images are not listed" in rows.findings[-1].message
+
+
+def test_every_image_is_predicted_whatever_a_listing_leaves_out():
+    folder = folder_of(["1.png", "2.png", "more/3.png"])
+    (folder / "metadata.csv").write_text("file_name,label\n./2.png,b\n")
+    images = read_folder(folder, every_row=True).table["file_name"].to_pylist()
+    assert [Path(image["path"]).name for image in images] == ["2.png", "1.png", "3.png"]
 
 
 def test_clutter_is_skipped_and_links_are_followed_once():
@@ -137,7 +189,64 @@ def test_large_photographs_are_scaled_down():
 def test_sixteen_bits_are_neither_clipped_nor_rounded():
     values = np.array([[0, 3], [300, 4000]], np.uint16)
     save("data/1.png", values)
-    assert decoded()[0, 0] * 257 == pytest.approx(values, abs=0.01)
+    assert decoded()[0, 0] * 4095 / 255 == pytest.approx(values, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("white", "kind"), [(1, np.float32), (4095, np.uint16), (65535, np.uint16)]
+)
+@pytest.mark.parametrize("deep", [0, 1, 3, 4])
+def test_a_picture_is_the_same_at_any_depth_whichever_depths_trained(white, kind, deep):
+    picture = noise(8, 8)
+    for number in range(5):
+        exported = np.dstack([picture] * 3)
+        save(
+            f"data/{number}.tif",
+            (picture / 255 * white).astype(kind) if number < deep else exported,
+        )
+    save("data/5.tif", (picture / 255 * white).astype(kind))
+    rows = read_folder(Path("data"))
+    encoder = fit(rows, np.arange(4))
+    x = encoded(rows, encoder)
+    assert (x - x[0]).abs().max() < 0.03
+    unfamiliar = [finding.check for finding in encoder.check_new(rows)]
+    assert unfamiliar == ["unfamiliar-images"] * (deep in (0, 4))
+
+
+def test_a_first_release_encoder_scales_sixteen_bits_as_it_did():
+    save("data/1.png", values := np.array([[0, 3], [300, 4000]], np.uint16))
+    state = {"form": {"height": 2, "width": 2, "mode": "F"}, "mean": [0.0], "scale": [1.0]}
+    encoder = ImageEncoder.from_state(state | {"flip": False, "translate": 0, "memory_mb": 1})
+    rows = read_folder(Path("data"))
+    assert np.array_equal(encoded(rows, encoder)[0, 0], values.astype(np.float32) / 257)
+    assert not encoder.check_new(rows)
+
+
+def test_new_images_on_another_scale_are_reported():
+    encoder = fit(stored(noise(20, 8, 8)))
+    assert not encoder.check_new(stored(noise(20, 8, 8, seed=1)))
+    assert (
+        "100% of the images are far darker"
+        in encoder.check_new(stored(noise(5, 8, 8) // 16))[0].message
+    )
+
+
+def test_apple_gpus_get_neither_channels_last_nor_a_copy_that_does_not_wait(monkeypatch):
+    class Source:
+        def to(self, device, non_blocking):
+            return non_blocking
+
+    assert [send(Source(), torch.device(kind)) for kind in ("mps", "cuda")] == [False, True]
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    rows = stored(noise(4, 8, 8, 3))
+    x = encoded(rows, fit(rows))
+    assert x.is_contiguous()
+    assert fit(rows).augment(x, torch.Generator()).is_contiguous()
+    net, layouts = CNN((3, 8, 8), 2, width=4), []
+    for layer in (m for m in net.modules() if isinstance(m, torch.nn.BatchNorm2d)):
+        layer.register_forward_pre_hook(lambda _, given: layouts.append(given[0].is_contiguous()))
+    net(x.to(memory_format=torch.channels_last))
+    assert layouts == [True] * 6
 
 
 def test_black_on_transparent_stays_visible():
@@ -195,9 +304,10 @@ def test_augmentation_moves_each_image_and_mirrors_only_if_asked(flip):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 8, 8), (3, 5, 200), (3, 97, 64)])
-def test_the_network_takes_any_size_and_sees_every_corner(shape):
+@pytest.mark.parametrize("lean", [False, True])
+def test_the_network_takes_any_size_and_sees_every_corner(shape, lean):
     x = torch.randn(4, *shape, requires_grad=True)
-    outputs = CNN(shape, 5, width=4)(x)
+    outputs = CNN(shape, 5, width=4, lean=lean)(x)
     assert outputs.shape == (4, 5)
     outputs.square().sum().backward()
     assert x.grad.abs().sum((0, 1))[[0, 0, -1, -1], [0, -1, 0, -1]].all()

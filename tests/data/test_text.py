@@ -2,6 +2,7 @@ import csv
 import itertools
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 
 import heldout
 from heldout.config.data import DataSettings
-from heldout.data.encoders.text import TextEncoder, text_column
+from heldout.data.encoders.text import TextEncoder
+from heldout.data.io.text_columns import text_column
 from heldout.data.rows import Rows
 from heldout.errors import UserError
 from heldout.models.text import PretrainedText
@@ -67,20 +69,55 @@ def test_a_vocabulary_is_learned_from_training_rows_alone():
     assert ids.tolist() == [[2, 1, 0, 0], [2, 1, 0, 0], [1, 1, 1, 1]]
 
 
-def test_the_text_column_is_found_or_asked_for():
-    table = pa.table({"city": ["Rome"], "body": ["my card is lost"], "title": ["a lost card"]})
-    assert text_column(table, ["city", "body"], None) == "body"
-    assert text_column(table, table.column_names, "title") == "title"
-    with pytest.raises(UserError, match=r"(?s)body, title.*data\.input"):
-        text_column(table, table.column_names, None)
+@pytest.mark.parametrize(
+    "text", ["my card is lost", "我的卡丢了怎么办", "บัตรของฉันหาย", "Карта утеряна!"]
+)
+def test_the_text_column_is_found_in_any_script(text):
+    columns = {
+        "sent": [f"2024-01-{day + 1:02} 10:30:00 AM" for day in range(30)],
+        "user": [f"user_{number}" for number in range(30)],
+        "shop": ["Home and Garden", "Toys"] * 15,
+        "body": [f"{text} {number}" for number in range(30)],
+    }
+    assert text_column(pa.table(columns), list(columns)) == "body"
+
+
+@pytest.mark.parametrize("short", [THINGS * 4, [a + b for a in THINGS for b in THINGS[:4]]])
+def test_the_short_half_of_a_pair_is_not_dropped(short):
+    table = pa.table({"about": short, "body": [f"my {thing} is lost" for thing in THINGS * 4]})
+    with pytest.raises(UserError, match=r"--data\.input=about,body"):
+        text_column(table, table.column_names)
+
+
+def test_a_pair_keeps_its_short_half_however_long_the_other(tiny):
+    Path("pairs.csv").write_text(f"body,about\n{'fee ' * 5000},card\ngood,\n")
+    rows = TextEncoder.read(str(Path("pairs.csv").absolute()), DataSettings(input="body,about"))
+    rows = replace(rows, features=["body,about"])
+    ids = fit(rows, pretrained=tiny).inputs(rows, np.arange(2)).take(torch.arange(2))
+    assert ids.tolist() == [[2, *[11] * 12, 3, 8, 3], [2, 5, 3, 3, *[0] * 12]]
+
+
+@pytest.mark.parametrize(
+    ("text", "check"),
+    [("บัตรของฉันหาย", "unknown-language"), ("fee " * 20, "truncated-texts"), (" ", "empty-texts")],
+)
+def test_what_the_tokenizer_loses_is_reported(tiny, text, check):
+    plain, mixed = rows_of("good card", "bad fee"), rows_of("good card", text)
+    sound, lossy = (fit(rows, (0, 1), pretrained=tiny) for rows in (plain, mixed))
+    assert [found.check for found in sound.findings(plain, [0, 1])] == ["text-column"]
+    assert [found.check for found in lossy.findings(mixed, [0, 1])] == ["text-column", check]
+    assert [(found.check, found.message[:3]) for found in sound.check_new(mixed)] == [
+        (check, "50%")
+    ]
+    assert not lossy.check_new(mixed)
 
 
 def test_an_output_does_not_depend_on_the_batch(tiny):
-    rows = rows_of(*(" ".join(THINGS[:count]) for count in (5, 1, 8, 0, 3, 2, 7, 4, 6)))
-    inputs = fit(rows, pretrained=tiny).inputs(rows, np.arange(9))
+    rows = rows_of(*(" ".join(THINGS[:count]) for count in (5, 1, 8, 0, 3, 2, 7, 4, 6) * 9))
+    inputs = fit(rows, pretrained=tiny).inputs(rows, np.arange(81))
     net = PretrainedText(3, tiny, pad_id=0).eval()
-    alone = torch.cat([net(inputs.take(row)) for row in torch.arange(9).split(1)])
-    torch.testing.assert_close(net(inputs.take(torch.arange(9))), alone)
+    alone = torch.cat([net(inputs.take(row)) for row in torch.arange(81).split(1)])
+    torch.testing.assert_close(net(inputs.take(torch.arange(81))), alone)
 
 
 def test_the_network_cuts_what_its_encoder_has_no_positions_for(tiny):

@@ -10,7 +10,21 @@ GRID = 3  # the head sees up to 3 × 3 cells, so that it can still tell left fro
 
 
 class CNN(nn.Module):
-    """`depth` stages of two convolutions, each twice as wide as the last and half its size."""
+    """Stages of convolutions, each twice as wide as the last and half its size.
+
+    Args:
+        input_shape: An image's channels, height and width.
+        outputs: The number of logits.
+        width: The channels of the first stage.
+        depth: The number of stages, of two convolutions each.
+        dropout: Before the head.
+        lean: Under half of the work. The first two stages, whose maps are the largest, have one
+            convolution, and the later ones widen only in their second.
+        pretrained: Refused, so that `data.pretrained` is never without effect.
+
+    Example:
+        heldout train images --data.source=photos/ --model.width=64
+    """
 
     def __init__(
         self,
@@ -19,10 +33,17 @@ class CNN(nn.Module):
         width: int = 32,
         depth: int = 3,
         dropout: float = 0.2,
+        lean: bool = False,
+        pretrained: str | None = None,
     ) -> None:
         super().__init__()
         if len(input_shape) != 3:
             raise UserError("the CNN needs images.\n  Use the recipe `images`.")
+        if pretrained:
+            raise UserError(
+                "data.pretrained has no effect on the CNN, which is trained from scratch.\n"
+                "  Use the recipe `images` without a model, or `backbone`."
+            )
         channels, *size = input_shape
         layers = []
         while max(size) > LARGEST_MAP:
@@ -31,7 +52,10 @@ class CNN(nn.Module):
         for stage in range(depth):
             wide = width * 2**stage
             pool = [2 if side >= 4 else 1 for side in size]
-            layers += [_unit(channels, wide), _unit(wide, wide, pool=(pool[0], pool[1]))]
+            between = channels if lean else wide
+            if not lean or stage >= 2:
+                layers.append(_unit(channels, between))
+            layers.append(_unit(between, wide, pool=(pool[0], pool[1])))
             channels, size = wide, [side // step for side, step in zip(size, pool, strict=True)]
         rows, columns = (min(side, GRID) for side in size)
         # Windows that overlap where the grid doesn't divide the map. Unlike adaptive pooling,
@@ -45,7 +69,9 @@ class CNN(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         # Convolutions keep their input's layout. The weights stay contiguous, as FSDP requires.
-        return self.head(self.body(x.to(memory_format=torch.channels_last)))
+        # On Apple GPUs, channels_last gives BatchNorm wrong gradients.
+        x = x.contiguous() if x.is_mps else x.to(memory_format=torch.channels_last)
+        return self.head(self.body(x))
 
 
 def _unit(inputs: int, outputs: int, stride: int = 1, pool: tuple[int, int] = (1, 1)) -> nn.Module:

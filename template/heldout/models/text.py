@@ -1,22 +1,30 @@
 """A pretrained Hugging Face encoder, fine-tuned with a linear head on its mean token."""
 
 import itertools
-import json
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
 
-from heldout.errors import UserError
-from heldout.models.pretrained import load, text_extra
+from heldout.models.pretrained import Pretrained
 
-# Adam moves each weight by about the learning rate, which is small for fine-tuning. Multiplying
-# the new head's output lets it learn that much faster than the encoder, in one parameter group.
-HEAD_GAIN = 10
+PASS_TOKENS = 100  # one more pass through the encoder costs about as much as this many tokens
 
 
-class PretrainedText(nn.Module):
-    """`config` is given when a run is loaded: the weights then come from its checkpoint."""
+class PretrainedText(Pretrained):
+    """An encoder of BERT's kind. Its head is fitted first.
+
+    Args:
+        outputs: The number of logits.
+        pretrained: A Hub id or a `save_pretrained` folder.
+        pad_id: The token that pads a batch on the right.
+        dropout: Before the head. The encoder keeps its own.
+        train_embeddings: Whether the table of word embeddings is fine-tuned too.
+        config: Given when a run is loaded: the weights then come from its checkpoint.
+
+    Example:
+        heldout train text --data.source=tickets.csv --data.pretrained=FacebookAI/roberta-base
+    """
 
     def __init__(
         self,
@@ -27,17 +35,7 @@ class PretrainedText(nn.Module):
         train_embeddings: bool = False,
         config: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__()
-        if pretrained is None:
-            raise UserError("this network needs an encoder.\n  Name one: --data.pretrained=ID")
-        if config is None:
-            self.encoder = load("AutoModel", pretrained, dtype=torch.float32)
-        else:
-            transformers = text_extra("transformers")
-            settings = transformers.AutoConfig.for_model(**config)
-            self.encoder = transformers.AutoModel.from_config(settings, trust_remote_code=False)
-        if getattr(self.encoder.config, "is_encoder_decoder", False):
-            raise UserError(f"{pretrained} also has a decoder.\n  Choose a model of BERT's kind.")
+        super().__init__(pretrained, config)
         # Often half of the weights, all updated at each step though a batch uses few of them.
         self.encoder.get_input_embeddings().requires_grad_(train_embeddings)
         if hasattr(self.encoder, "pooler"):
@@ -45,27 +43,18 @@ class PretrainedText(nn.Module):
         self.pad_id = pad_id
         # Not every tokenizer knows its model's limit.
         self.longest = getattr(self.encoder.config, "max_position_embeddings", None)
-        self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(self.encoder.config.hidden_size, outputs)
-        with torch.no_grad():
-            self.head.weight /= HEAD_GAIN
-            self.head.bias.zero_()
-        self.train()  # Hugging Face loads in eval mode, and Lightning's `fit` would leave it so
+        self.add_head(self.encoder.config.hidden_size, outputs, dropout)
 
-    def fitted_arguments(self) -> dict[str, Any]:
-        return {"config": json.loads(self.encoder.config.to_json_string(use_diff=False))}
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        ids = ids[:, : self.longest]
+    def features(self, inputs: torch.Tensor) -> torch.Tensor:
+        ids = inputs[:, : self.longest]
         # Under FSDP, every process must pass through the encoder the same number of times.
         in_parts = ids.is_cpu and not torch.distributed.is_initialized()
-        pooled = self._by_length(ids) if in_parts else self._mean_token(ids)
-        return self.head(self.dropout(pooled)) * HEAD_GAIN
+        return self._by_length(ids) if in_parts else self._mean_token(ids)
 
     def _by_length(self, ids: torch.Tensor) -> torch.Tensor:
         """A CPU pays for every padding token, and a few long texts cause most of them."""
         lengths, order = (ids != self.pad_id).sum(dim=1).sort(stable=True)
-        cuts = sorted({0, len(ids) // 2, len(ids) * 7 // 8, len(ids)})
+        cuts = [0, *_cuts(lengths.numpy(), 0, len(ids)), len(ids)]
         parts = [
             self._mean_token(ids[order[start:end], : max(1, int(lengths[end - 1]))])
             for start, end in itertools.pairwise(cuts)
@@ -76,3 +65,12 @@ class PretrainedText(nn.Module):
         real = ids != self.pad_id
         tokens = self.encoder(input_ids=ids, attention_mask=real.long()).last_hidden_state
         return (tokens * real[..., None]).sum(dim=1) / real.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+def _cuts(lengths: np.ndarray, start: int, end: int) -> list[int]:
+    """Where to cut rising lengths into parts, for as long as a cut saves more than it costs."""
+    saved = np.arange(1, end - start + 1) * (lengths[end - 1] - lengths[start:end])
+    if saved.max() <= PASS_TOKENS:
+        return []
+    cut = start + int(saved.argmax()) + 1
+    return [*_cuts(lengths, start, cut), cut, *_cuts(lengths, cut, end)]

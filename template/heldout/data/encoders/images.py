@@ -1,5 +1,6 @@
 """Images as a network sees them: one size, standardized, and moved about in training."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,13 +12,23 @@ import torch.nn.functional as F
 
 from heldout.config.data import DataSettings
 from heldout.data.encoders.base import Encoder
-from heldout.data.encoders.pixels import Form, Pixels
-from heldout.data.io.image_files import image_column, image_hashes, image_names, read_images
+from heldout.data.encoders.pixels import Form, Header, Pixels, headers
+from heldout.data.io.image_files import (
+    image_column,
+    image_hashes,
+    image_names,
+    read_images,
+    with_hashes,
+)
 from heldout.data.io.names import match
 from heldout.data.rows import Rows
+from heldout.data.transfer import send
 from heldout.errors import UserError
+from heldout.models.pretrained import image_preprocessing
+from heldout_callbacks import Finding
 
 THUMBNAIL = 12
+DEPTHS = {"L": "8-bit", "RGB": "8-bit", "I": "16-bit", "F": "floating-point"}
 
 
 @dataclass(frozen=True)
@@ -36,10 +47,9 @@ class ImageInputs:
         if self.resident is None:
             batch = torch.from_numpy(self.pixels.read(self.index[positions.cpu().numpy()]))
         else:
-            positions = positions.to(self.resident.device, non_blocking=True)
-            batch = self.resident.index_select(0, positions)
+            batch = self.resident.index_select(0, send(positions, self.resident.device))
         x = batch.to(self.mean.device).float().sub_(self.mean).div_(self.scale)
-        return x.permute(0, 3, 1, 2)  # which makes it channels_last
+        return _channels_first(x)
 
     def to(self, device: torch.device) -> Self:
         resident = None if self.resident is None else self.resident.to(device)
@@ -49,7 +59,9 @@ class ImageInputs:
 
 @dataclass(frozen=True)
 class ImageEncoder(Encoder):
-    keys = ("input", "image_size", "flip", "translate", "augment")
+    """One size and scale for all images: a pretrained backbone's, or else the training images'."""
+
+    keys = ("input", "image_size", "flip", "translate", "augment", "pretrained")
 
     form: Form
     mean: list[float]  # by channel
@@ -57,6 +69,10 @@ class ImageEncoder(Encoder):
     flip: bool
     translate: float
     memory_mb: float
+    pretrained: str | None = None
+    # What the training images were like: how many of each depth, and the darkest and brightest.
+    depths: dict[str, int] | None = None
+    brightness: tuple[float, float] = (-np.inf, np.inf)
 
     @classmethod
     def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
@@ -70,13 +86,13 @@ class ImageEncoder(Encoder):
         cls, table: pa.Table, candidates: list[str], settings: DataSettings
     ) -> tuple[pa.Table, list[str]]:
         table, name = image_column(table, candidates, settings.input, Path())
-        return table, [name]
+        return with_hashes(table, name), [name]
 
     @classmethod
     def reselect(cls, table: pa.Table, features: list[str], settings: DataSettings) -> pa.Table:
         named = match(features, table.column_names).get(features[0])
         table, name = image_column(table, table.column_names, named, Path())
-        return table.rename_columns({name: features[0]})
+        return with_hashes(table, name).rename_columns({name: features[0]})
 
     @classmethod
     def row_names(cls, rows: Rows) -> dict[str, pa.Array]:
@@ -96,9 +112,16 @@ class ImageEncoder(Encoder):
                 f"data.translate is {settings.translate}. It is a share of a side, from 0 to 0.5."
             )
         column = rows.table[rows.features[0]]
-        form = Form.typical(column, train, settings.image_size)
-        mean, scale = _statistics(Pixels(column, form), train)
-        return cls(form, mean, scale, settings.flip, settings.translate, settings.memory_mb)
+        side, name = settings.image_size, settings.pretrained
+        seen = list(headers(column, _sample(train)))
+        form = Form.typical(column, seen, side)
+        if name:
+            size, mean, scale = image_preprocessing(name)
+            form = replace(form, height=side or size[0], width=side or size[1], mode="RGB")
+        own_mean, own_scale, brightness = _statistics(Pixels(column, form), train)
+        mean, scale = (mean, scale) if name else (own_mean, own_scale)
+        options = settings.flip, settings.translate, settings.memory_mb
+        return cls(form, mean, scale, *options, name, _depths(seen), brightness)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -110,7 +133,7 @@ class ImageEncoder(Encoder):
     @property
     def arguments(self) -> dict[str, Any]:
         height, width, channels = self.form.shape
-        return {"input_shape": (channels, height, width)}
+        return {"input_shape": (channels, height, width), "pretrained": self.pretrained}
 
     @property
     def scoring_batch(self) -> int:
@@ -137,12 +160,45 @@ class ImageEncoder(Encoder):
         if self.flip:
             mirrored = torch.rand(count, 1, generator=generator) < 0.5
             columns = torch.where(mirrored, width - 1 - columns, columns)
-        lines = (lines * width).to(x.device, non_blocking=True)
-        columns = columns.to(x.device, non_blocking=True)
+        lines, columns = send(lines * width, x.device), send(columns, x.device)
         source = (lines[:, :, None] + columns[:, None, :]).view(count, -1, 1)
         pixels = x.permute(0, 2, 3, 1).reshape(count, -1, channels)
         pixels = pixels.gather(1, source.expand_as(pixels))
-        return pixels.view(count, height, width, channels).permute(0, 3, 1, 2)
+        return _channels_first(pixels.view(count, height, width, channels))
+
+    def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
+        if len(self.depths or {}) < 2:
+            return []
+        mixed = " and ".join(f"{count:,} {depth}" for depth, count in (self.depths or {}).items())
+        message = f"of the training images looked at, {mixed} were brought to one scale."
+        fix = "if they were scaled in some other way, export all at one depth"
+        return [Finding("mixed-bit-depths", "data", "note", rows.features[0], message, fix)]
+
+    def check_new(self, rows: Rows) -> list[Finding]:
+        name, index = rows.features[0], _sample(np.arange(len(rows.table)))
+        trained = self.depths or (
+            ["16-bit", "floating-point"] if self.form.mode == "F" else ["8-bit"]
+        )
+        faults = {
+            f"are {depth}, unlike the {' and '.join(trained)} training images": count
+            for depth, count in _depths(list(headers(rows.table[name], index))).items()
+            if depth not in trained
+        }
+        pixels, (dark, bright) = Pixels(rows.table[name], self.form), self.brightness
+        parts = np.array_split(index, 1 + len(index) // self.scoring_batch)
+        levels = np.concatenate([pixels.read(part).mean((1, 2, 3)) for part in parts])
+        margin = (bright - dark) / 4
+        if (count := ((levels < dark - margin) | (levels > bright + margin)).sum()) > len(
+            index
+        ) / 10:
+            faults["are far darker or brighter than any training image"] = count
+        said = "; ".join(f"{n / len(index):.0%} of the images {what}" for what, n in faults.items())
+        fix = "export them as the training images were"
+        return [Finding("unfamiliar-images", "data", "warning", name, f"{said}.", fix)] * bool(said)
+
+    def metadata(self, rows: Rows, index: np.ndarray) -> dict[str, np.ndarray]:
+        sizes = [(each.width, each.height) for each in headers(rows.table[rows.features[0]], index)]
+        return {"resolution": np.array(sizes)} if len(sizes) == len(index) else {}
 
     def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
         small = self.thumbnails(rows, index)
@@ -161,16 +217,38 @@ class ImageEncoder(Encoder):
         return torch.cat([F.adaptive_avg_pool2d(images, THUMBNAIL) for images in batches])
 
 
-def _statistics(pixels: Pixels, index: np.ndarray) -> tuple[list[float], list[float]]:
-    """Each channel's mean and standard deviation, a million values at a time."""
+def _channels_first(x: torch.Tensor) -> torch.Tensor:
+    """A view, and so channels_last: but on Apple GPUs that gives BatchNorm wrong gradients."""
+    x = x.permute(0, 3, 1, 2)
+    return x.contiguous() if x.is_mps else x
+
+
+def _sample(index: np.ndarray) -> np.ndarray:
+    return index[:: max(1, len(index) // 2000)]
+
+
+def _depths(seen: list[Header]) -> dict[str, int]:
+    return dict(Counter(DEPTHS[each.mode] for each in seen))
+
+
+def _statistics(
+    pixels: Pixels, index: np.ndarray
+) -> tuple[list[float], list[float], tuple[float, float]]:
+    """Each channel's mean and standard deviation, and the darkest and brightest image's mean."""
     height, width, channels = pixels.form.shape
     step = max(1, 2**20 // (height * width * channels))
     sums, squares = np.zeros((2, width * channels))
+    levels = []
     for start in range(0, len(index), step):
         lines = pixels.read(index[start : start + step]).reshape(-1, len(sums)).astype(np.float64)
+        levels += lines.reshape(-1, height * len(sums)).mean(axis=1).tolist()
         sums += lines.sum(axis=0)
         squares += np.einsum("ij,ij->j", lines, lines)
     mean, square = np.reshape([sums, squares], (2, width, -1)).mean(axis=1) / (len(index) * height)
     variance = square - mean**2
     varies = variance > 1e-12 * square
-    return mean.tolist(), np.sqrt(np.where(varies, variance, 1)).tolist()
+    return (
+        mean.tolist(),
+        np.sqrt(np.where(varies, variance, 1)).tolist(),
+        (min(levels), max(levels)),
+    )

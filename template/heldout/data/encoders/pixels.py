@@ -5,6 +5,8 @@ import io
 import mmap
 import os
 import time
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,32 +31,54 @@ LARGEST_SIDE = 2048
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
 
 
+Range = tuple[float, float]  # the values that stand for black and white
+
+
+@dataclass(frozen=True)
+class Header:
+    """How an image is stored. Its `mode` is L or RGB at 8 bits, else I (integers) or F (floats)."""
+
+    row: int
+    height: int
+    width: int
+    mode: str
+
+
+def headers(column: pa.ChunkedArray, index: np.ndarray) -> Iterator[Header]:
+    """Those of the rows at `index` that open. Decoding names all the others together."""
+    for row in index.tolist():
+        with suppress(Exception), _open(column[row].as_py()) as image:
+            # Pillow would decode a whole PNG to look for a tag that its header lacks.
+            tags = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
+            turned = tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            height, width = image.size if turned else image.size[::-1]
+            yield Header(row, height, width, _mode(image))
+
+
 @dataclass(frozen=True)
 class Form:
-    """What all images are brought to. Mode F is grey of more than 8 bits, kept as floats."""
+    """What all images are brought to, on a scale of 0 to 255. Mode F is grey, kept as floats."""
 
     height: int
     width: int
     mode: str  # L, RGB or F
+    # For images of more than 8 bits. None where training had none: each is then judged alone.
+    integers: Range | None = (0, 65535)
+    floats: Range | None = (0, 255)
 
     @classmethod
-    def typical(cls, column: pa.ChunkedArray, index: np.ndarray, side: int | None) -> Self:
-        """The median size and richest mode of the rows at `index`, with `side` the longer side."""
+    def typical(cls, column: pa.ChunkedArray, seen: list[Header], side: int | None) -> Self:
+        """The median size, the usual mode and the ranges of `seen`, with `side` the longer side."""
         if side is not None and not 1 <= side <= LARGEST_SIDE:
             raise UserError(f"data.image_size is {side}. It must be from 1 to {LARGEST_SIDE}.")
-        sizes, modes = [], set()
-        for row in index[:: max(1, len(index) // 2000)]:
-            try:
-                with _open(column[row].as_py()) as image:
-                    turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-                    sizes.append(image.size if turned else image.size[::-1])
-                    modes.add(_mode(image))
-            except Exception:
-                continue  # decoding names all such images together
-        size = np.median(sizes or [(1, 1)], axis=0)
+        size = np.median([(each.height, each.width) for each in seen] or [(1, 1)], axis=0)
         size *= (side or min(size.max(), DEFAULT_SIDE)) / size.max()
         height, width = (max(1, round(length)) for length in size)
-        return cls(height, width, "RGB" if "RGB" in modes else "F" if "F" in modes else "L")
+        counts = Counter(each.mode for each in seen)
+        deep = counts["I"] + counts["F"]
+        mode = "RGB" if counts["RGB"] > deep else "F" if deep else "L"
+        rows = ([each.row for each in seen if each.mode == kind] for kind in "IF")
+        return cls(height, width, mode, *(_shared_range(column, part) for part in rows))
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -70,9 +94,11 @@ class Form:
             side = max(self.height, self.width)
             image.draft(None, (side, side))  # a JPEG decodes several times faster when scaled down
             ImageOps.exif_transpose(image, in_place=True)
-            if _mode(image) == "F":  # Pillow would clip these at 255
-                values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-                image = Image.fromarray(values if image.mode == "F" else values / 257)
+            if (mode := _mode(image)) in ("I", "F"):  # Pillow would clip these at 255
+                values = _values(image)
+                known = self.integers if mode == "I" else self.floats
+                black, white = known or _full_range(values.min(), values.max(), mode)
+                image = Image.fromarray((values - black) / ((white - black) / 255))
             elif image.has_transparency_data:  # over grey, which hides neither black nor white
                 grey = Image.new("RGBA", image.size, "grey")
                 image = Image.alpha_composite(grey, image.convert("RGBA"))
@@ -87,7 +113,32 @@ def _open(stored: dict[str, Any]) -> Image.Image:
 
 
 def _mode(image: Image.Image) -> str:
-    return "F" if image.mode[0] in "IF" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    mode = image.mode
+    return mode[0] if mode[0] in "IF" else "L" if mode in ("1", "L", "LA") else "RGB"
+
+
+def _values(image: Image.Image) -> np.ndarray:
+    return np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+
+
+def _full_range(low: float, high: float, mode: str) -> Range:
+    """A file doesn't say that it uses 12 of its 16 bits, so its values must."""
+    if low >= 0 and mode == "I":
+        bits = max(8, int(high).bit_length())
+        return 0, 2 ** (bits + bits % 2) - 1
+    if low >= 0 and 0.25 < high <= 1:
+        return 0, 1
+    return float(low), float(high if high > low else low + 1)
+
+
+def _shared_range(column: pa.ChunkedArray, rows: list[int]) -> Range | None:
+    """One range for all these images, so that a dark one stays darker than the others."""
+    ends = []
+    for row in rows[:: 1 + len(rows) // 256]:
+        with suppress(Exception), _open(column[row].as_py()) as image:
+            values, mode = _values(image), _mode(image)
+            ends += [values.min(), values.max()]
+    return _full_range(min(ends), max(ends), mode) if ends else None
 
 
 class Pixels:

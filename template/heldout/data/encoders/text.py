@@ -1,8 +1,9 @@
 """Text as token ids, stored end to end and padded a batch at a time."""
 
+import json
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,37 +13,27 @@ import torch
 
 from heldout.config.data import DataSettings
 from heldout.data.encoders.base import Encoder
+from heldout.data.io.text_columns import PAIR, text_column, with_pair
 from heldout.data.rows import Rows
-from heldout.errors import UserError, unknown
-from heldout.models.pretrained import load, text_extra
+from heldout.data.transfer import send
+from heldout.errors import UserError
+from heldout.models.pretrained import extra, load
+from heldout_callbacks import Finding
 
 PROBE_CHARACTERS = 2000
 WORDS = r"\w+|[^\w\s]|^\s*$"  # every text has one, so a vocabulary is never empty
 CHUNK = 4096  # texts tokenized at once
 TOKEN_CHARACTERS = 32  # far above any tokenizer's average: what lies beyond would be cut anyway
-
-
-def text_column(table: pa.Table, candidates: list[str], wanted: str | None) -> str:
-    """The column named, else the only one of strings, else the only one that has several words."""
-    if wanted is not None:
-        if wanted not in table.column_names:
-            raise unknown("column", wanted, table.column_names)
-        return wanted
-    kinds = (pa.string(), pa.large_string(), pa.string_view())
-    found = [name for name in candidates if table[name].type in kinds]
-    if not found:
-        raise UserError(f"found no text in: {', '.join(candidates)}.\n  Is the target right?")
-    if len(found) > 1:
-        found = [name for name in found if _mean_spaces(table[name]) >= 1.5] or found
-    if len(found) > 1:
-        raise UserError(
-            f"several columns hold text: {', '.join(found)}.\n  Choose one: --data.input=COLUMN"
-        )
-    return found[0]
-
-
-def _mean_spaces(column: pa.ChunkedArray) -> float:
-    return pc.mean(pc.count_substring(column.cast(pa.large_string()), " ")).as_py() or 0
+MANY = 0.1  # of the texts
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+LOSSES = {
+    "empty-texts": ("are empty", "fill them in, or check data.input"),
+    "unknown-language": (
+        "are mostly unknown to the tokenizer, or spelt out letter by letter",
+        f"train a model that knows their language, such as --data.pretrained={MULTILINGUAL}",
+    ),
+    "truncated-texts": ("lose their end at {} tokens", "train with a larger data.max_tokens"),
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ class TextInputs:
         real = steps < lengths
         ids = torch.full(real.shape, self.pad_id)
         ids[real] = self.tokens[(self.starts[positions, None] + steps)[real]].long()
-        return ids.to(self.device, non_blocking=True)
+        return send(ids, self.device) if self.device else ids
 
     def to(self, device: torch.device) -> Self:
         return replace(self, device=device)
@@ -81,12 +72,21 @@ class TextEncoder(Encoder):
     pad_id: int
     vocabulary: int
     max_tokens: int
+    pair: bool = False
+    losses: dict[str, float] = field(default_factory=dict)  # shares of the training texts
+
+    @classmethod
+    def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
+        first = settings.input and settings.input.split(",")[0]  # by which a header is known
+        rows = super().read(source, replace(settings, input=first), every_row)
+        table = with_pair(rows.table, settings.input) if settings.input else rows.table
+        return replace(rows, table=table, features=table.column_names)
 
     @classmethod
     def select(
         cls, table: pa.Table, candidates: list[str], settings: DataSettings
     ) -> tuple[pa.Table, list[str]]:
-        return table, [text_column(table, candidates, settings.input)]
+        return table, [settings.input or text_column(table, candidates)]
 
     @classmethod
     def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self:
@@ -106,7 +106,9 @@ class TextEncoder(Encoder):
             max_tokens = min(max_tokens, loaded.model_max_length)
         tokenizer.no_padding()
         tokenizer.enable_truncation(max_tokens)
-        return cls(tokenizer.to_str(), name, pad_id, tokenizer.get_vocab_size(), max_tokens)
+        pair = "," in rows.features[0] and PAIR in str(rows.table[rows.features[0]][0].as_py())
+        fitted = cls(tokenizer.to_str(), name, pad_id, tokenizer.get_vocab_size(), max_tokens, pair)
+        return replace(fitted, losses=fitted._losses(rows, train))
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -129,18 +131,58 @@ class TextEncoder(Encoder):
         return max(8, 2**14 // self.max_tokens)
 
     def inputs(self, rows: Rows, index: np.ndarray) -> TextInputs:
-        tokenizer = text_extra("tokenizers").Tokenizer.from_str(self.tokenizer)
-        tokenizer.encode_special_tokens = True  # a user's "[PAD]" is text, not padding
         tokens, lengths = array("i"), array("i")
-        for texts in _texts(rows, index, self.max_tokens):
-            for encoding in tokenizer.encode_batch_fast(texts):
-                tokens.extend(encoding.ids)
-                lengths.append(len(encoding))
+        for _, encoding in self._encoded(rows, index):
+            tokens.extend(encoding.ids)
+            lengths.append(len(encoding))
         counts = torch.from_numpy(np.asarray(lengths)).long()
         starts = counts.cumsum(0) - counts
         place = np.unique(index, return_inverse=True)[1]
         ids = torch.from_numpy(np.asarray(tokens))
         return TextInputs(ids, starts[place], counts[place], self.pad_id)
+
+    def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
+        name = rows.features[0]
+        others = [
+            other for other in rows.table.column_names if other not in (name, *name.split(","))
+        ]
+        message = "this is the text. No other column is a feature."
+        fix = "to read another, or a pair, add --data.input=FIRST,SECOND" if others[1:] else ""
+        note = Finding("text-column", "data", "note", name, message, fix)
+        return [note, *self._lost(name, self.losses, {})]
+
+    def check_new(self, rows: Rows) -> list[Finding]:
+        shares = self._losses(rows, np.arange(len(rows.table)))
+        return self._lost(rows.features[0], shares, self.losses)
+
+    def _lost(self, name: str, shares: dict[str, float], usual: dict[str, float]) -> list[Finding]:
+        found = []
+        for check, share in shares.items():
+            if share >= usual.get(check, 0) + MANY:
+                what, fix = LOSSES[check]
+                message = f"{share:.0%} of the texts {what.format(self.max_tokens)}."
+                found.append(Finding(check, "data", "warning", name, message, fix))
+        return found
+
+    def _losses(self, rows: Rows, index: np.ndarray) -> dict[str, float]:
+        """For each of `LOSSES`, the share of texts that it applies to, in a sample."""
+        model = json.loads(self.tokenizer)["model"]
+        unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model["unk_token"])
+        flags = []
+        for text, encoding in self._encoded(rows, index[:: 1 + len(index) // 1000]):
+            ids = np.array(encoding.ids)[np.equal(encoding.special_tokens_mask, 0)].tolist()
+            size, cut = len(text.encode()), len(encoding) >= self.max_tokens
+            # A known language takes 3 bytes a token or more. Digits and code take fewer in any.
+            spelt = size > 1.5 * len(text) and (len(ids) > size / 2.2)
+            flags.append([not ids, ids.count(unknown) > len(ids) / 2 or spelt, cut])
+        return dict(zip(LOSSES, np.mean(flags, axis=0).tolist(), strict=True))
+
+    def _encoded(self, rows: Rows, index: np.ndarray) -> Iterator[tuple[str, Any]]:
+        tokenizer = extra("tokenizers").Tokenizer.from_str(self.tokenizer)
+        tokenizer.encode_special_tokens = True  # a user's "[PAD]" is text, not padding
+        for texts in _texts(rows, index, self.max_tokens, self.pair):
+            halves = [text.partition(PAIR)[::2] for text in texts] if self.pair else texts
+            yield from zip(texts, tokenizer.encode_batch_fast(halves), strict=True)
 
     def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
         from sklearn.feature_extraction.text import CountVectorizer
@@ -166,7 +208,9 @@ def openings(rows: Rows, index: np.ndarray) -> list[str]:
     return [str(column[row].as_py() or "")[:PROBE_CHARACTERS] for row in index.tolist()]
 
 
-def _texts(rows: Rows, index: np.ndarray, max_tokens: int) -> Iterator[list[str]]:
+def _texts(
+    rows: Rows, index: np.ndarray, max_tokens: int, pair: bool = False
+) -> Iterator[list[str]]:
     """The texts at `index`, in the table's order, a few thousand at a time."""
     column = rows.table[rows.features[0]]
     wanted = np.zeros(len(column), bool)
@@ -174,17 +218,20 @@ def _texts(rows: Rows, index: np.ndarray, max_tokens: int) -> Iterator[list[str]
     for start in range(0, len(column), CHUNK):
         texts = column[start : start + CHUNK].cast(pa.large_string()).fill_null("")
         texts = texts.filter(wanted[start : start + CHUNK])
-        yield pc.utf8_slice_codeunits(texts, 0, max_tokens * TOKEN_CHARACTERS).to_pylist()
+        # A long first half must not crowd out the second.
+        longest = 2**31 if pair else max_tokens * TOKEN_CHARACTERS
+        yield pc.utf8_slice_codeunits(texts, 0, longest).to_pylist()
 
 
 def _learn_words(texts: Iterator[list[str]]) -> Any:
     """Words seen once count as unknown, so that the network learns what an unknown word means."""
-    tokenizers = text_extra("tokenizers")
+    tokenizers = extra("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="[UNK]"))
     tokenizer.normalizer = tokenizers.normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     trainer = tokenizers.trainers.WordLevelTrainer(
         vocab_size=30_000, min_frequency=2, special_tokens=["[PAD]", "[UNK]"], show_progress=False
     )
-    tokenizer.train_from_iterator(texts, trainer)
+    spaced = ([text.replace(PAIR, " ") for text in chunk] for chunk in texts)
+    tokenizer.train_from_iterator(spaced, trainer)
     return tokenizer

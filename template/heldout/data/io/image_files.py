@@ -1,20 +1,19 @@
 """Finding images: in a folder, or in a table's column. Nothing is decoded here."""
 
-import functools
 import hashlib
 import io
 import os
-import re
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image
 
 from heldout.config.data import DataSettings
-from heldout.data.io.names import match
+from heldout.data.io.image_folders import SUFFIXES, Layout, listing, walk
+from heldout.data.io.names import match, target_columns
 from heldout.data.io.sources import (
     DIGITS,
     TABLES,
@@ -26,16 +25,10 @@ from heldout.data.io.sources import (
 )
 from heldout.data.rows import Rows
 from heldout.errors import UserError, unknown
+from heldout_callbacks import Finding
 
 # As `datasets` stores an image: its file's contents, or else where to find them.
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-SUFFIXES = re.compile(r"\.(png|jpe?g|jpe|jfif|jp2|bmp|gif|tiff?|webp|avif|p[bgpn]m)$", re.I)
-UNREADABLE = re.compile(r"\.(hei[cf]|dcm|svg|jxl|dng|cr[23]|nef|arw)$", re.I)
-SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "val": {"val", "valid", "validation", "dev"},
-    "test": {"test", "testing"},
-}
 
 
 def read_images(source: str, settings: DataSettings, every_row: bool = False) -> Rows:
@@ -50,10 +43,7 @@ def read_images(source: str, settings: DataSettings, every_row: bool = False) ->
         return read_source(source, settings)
     if format_of(path) in TABLES:
         return _read_listing(path, settings, every_row)
-    # The Hub's convention: metadata.csv lists a folder's images, with their labels.
-    listings = tables_in(path, "metadata.*") or tables_in(path, "*/metadata.*")
-    parts = {str(file.relative_to(path)): _read_listing(file, settings) for file in listings}
-    return join(parts, settings) if parts else read_folder(path)
+    return read_folder(path, settings, every_row)
 
 
 def _read_listing(path: Path, settings: DataSettings, every_row: bool = False) -> Rows:
@@ -65,70 +55,77 @@ def _read_listing(path: Path, settings: DataSettings, every_row: bool = False) -
     return replace(rows, table=image_column(rows.table, names, wanted, path.parent)[0])
 
 
-def read_folder(folder: Path) -> Rows:
-    """A row for each image at any depth, labelled by its first folder that is not a split."""
+def read_folder(folder: Path, settings: DataSettings, every_row: bool = False) -> Rows:
+    """A row for each image at any depth, labelled by its folder or by a `metadata.csv`."""
     single = folder.is_file()
-    files = [folder] if single else sorted(_walk(folder))
-    if not files:
+    files = [folder] if single else sorted(walk(folder))
+    # The Hub's convention: metadata.csv lists a folder's images, with their labels.
+    listings = tables_in(folder, "metadata.*") or tables_in(folder, "*/metadata.*")
+    if not files and not listings:
         raise UserError(f"there are no images in {folder}.\n  Expected {folder}/CLASS/NAME.png")
-    places = _unwrap([() if single else file.parts[len(folder.parts) : -1] for file in files])
-    level = _split_level(folder, set(places))
-    given = None
-    if level is not None:
-        given = np.array([_split_of(place[level]) if place[level:] else "" for place in places])
-        places = [place[:level] + place[level + 1 :] for place in places]
-    images = pa.array([{"path": str(file.absolute())} for file in files], IMAGE)
-    labels = pa.array([place[0] if place else None for place in places], pa.string())
-    table = pa.table({"image": images, "label": labels.dictionary_encode()})
-    origin = pa.table({"source": [str(folder)] * len(files), "row": np.arange(len(files))})
-    return Rows(table, ["image"], origin, given)
+    places = [() if single else file.parts[len(folder.parts) : -1] for file in files]
+    layout = Layout(folder, places, bool(listings), strict=not every_row)
+    columns = {"image": pa.array([{"path": str(file.absolute())} for file in files], IMAGE)}
+    for level, name in enumerate(("label", "subfolder")):
+        names = {place: parts[level] for place, parts in layout.below.items() if parts[level:]}
+        if name == "label" or len(set(names.values())) > 1 or isinstance(settings.source, dict):
+            columns[name] = pa.array(map(names.get, places), pa.string()).dictionary_encode()
+    source = pa.array([str(folder)] * len(files), pa.string()).dictionary_encode()
+    origin = pa.table({"source": source, "row": np.arange(len(files))})
+    given = np.array([layout.split[place] for place in places]) if layout.split_folders else None
+    rows = Rows(pa.table(columns), ["image"], origin, given)
+    if listings:
+        rows = _as_listed(rows, listings, settings, every_row)
+    if every_row:
+        return rows
+    if not listings and not settings.target:
+        layout.require_one_reading()
+    if listings:
+        said = f"Labels are from {listing([str(file.relative_to(folder)) for file in listings])}."
+    else:
+        target = columns.get(str(settings.target), columns["label"])
+        said = f"Classes: {listing(sorted(target.dictionary.to_pylist())) or 'none'}."
+    if not listings and given is not None and not len(columns["label"].dictionary):
+        raise UserError(
+            f"{folder} has split folders, but no class folders in them.\n  If a table gives "
+            "the labels, name that as data.source, with paths relative to it."
+        )
+    splits = [f"{name}/ is {split}" for name, split in layout.split_folders.items()]
+    said += f" Splits: {listing(splits)}." if splits else ""
+    note = Finding("images-read", "data", "note", folder.name, said, "")
+    return replace(rows, findings=[note, *rows.findings])
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    for entry in os.scandir(folder):
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
-        path = folder / entry.name
-        if entry.is_dir():
-            if not folder.resolve().is_relative_to(path.resolve()):  # else a link that loops
-                yield from _walk(path)
-        elif SUFFIXES.search(entry.name):
-            yield path
-        elif UNREADABLE.search(entry.name):
-            raise UserError(f"{path} is in a format that cannot be read.\n  Convert it to PNG.")
-
-
-def _unwrap(places: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Leave out the folders that unpacking an archive adds: one around all, or `train/train`."""
-    while all(len(place) > 1 and place[0] == places[0][0] for place in places):
-        places = [place[1:] for place in places]
-    doubled = {place for place in set(places) if len(place) > 2 and place[0] == place[1]}
-    return [place[1:] if place in doubled else place for place in places]
-
-
-@functools.cache
-def _split_of(name: str) -> str:
-    words = set(re.findall("[a-z]+", name.lower()))
-    return next((split for split, spellings in SPLIT_WORDS.items() if words & spellings), "")
-
-
-def _split_level(folder: Path, places: set[tuple[str, ...]]) -> int | None:
-    """0 for SPLIT/CLASS, 1 for CLASS/SPLIT. Beside `car`, a folder called `train` is a class."""
-    for level in (0, 1):
-        names = {place[level] for place in places if len(place) > level}
-        splits = {_split_of(name) for name in names}
-        if "train" not in splits or not splits & {"val", "test"}:
-            continue
-        if "" not in splits:
-            return level
-        if any(len(place) > 1 and _split_of(place[level]) for place in places):
-            stray = min(name for name in names if not _split_of(name))
-            raise UserError(
-                f"{folder} has split folders, and beside them {stray!r}, which is not one.\n"
-                "  Move it away, or name the splits: "
-                "--data.source='{train: FOLDER, test: FOLDER}'"
-            )
-    return None
+def _as_listed(found: Rows, listings: list[Path], settings: DataSettings, every_row: bool) -> Rows:
+    """The listings' rows, then the other images: all to predict, else those with a class folder."""
+    parts = {f"listing {n + 1}": _read_listing(file, settings) for n, file in enumerate(listings)}
+    table = parts["listing 1"].table
+    image = next(field.name for field in table.schema if field.type == IMAGE)
+    paths = [os.path.normpath(path) for path in image_names(found.table["image"]).to_pylist()]
+    columns = (part.table[match([image], part.features).get(image, 0)] for part in parts.values())
+    listed = [os.path.normpath(path or "") for c in columns for path in image_names(c).to_pylist()]
+    unlisted = ~np.isin(paths, listed)
+    labelled = np.zeros(len(paths), bool)
+    if found.given is not None:  # in a split that has a listing, sub-folders need not be classes
+        labelled = ~np.isin(found.given, found.given[~unlisted])
+    added = np.flatnonzero(unlisted & (labelled | every_row))
+    if len(added):
+        cells = {name: pa.nulls(len(added), table[name].type) for name in table.column_names}
+        cells[image] = found.table["image"].take(added)
+        for name in match(target_columns(settings) or ["label"], list(cells)).values():
+            labels = found.table["label"].take(added).cast(pa.string())
+            cells[name] = pc.if_else(labelled[added], labels, None)
+        parts["folders"] = Rows(pa.table(cells), list(cells), found.origin.take(added))
+        listed += [paths[row] for row in added]
+    rows = join(parts, settings)
+    if left := int(unlisted.sum()) - len(added):
+        message = f"{left:,} of {len(paths):,} images are not listed, and are left unused."
+        note = Finding("unlisted-images", "data", "note", listings[0].name, message, "")
+        rows = replace(rows, findings=[*rows.findings, note])
+    if found.given is None:
+        return rows
+    splits = dict(zip(paths, found.given, strict=True))
+    return replace(rows, given=np.array([splits.get(path, "") for path in listed]))
 
 
 def image_column(
@@ -157,7 +154,7 @@ def image_column(
 
 def _holds_images(column: pa.ChunkedArray) -> bool:
     if pa.types.is_struct(column.type):
-        return {field.name for field in column.type} == {"bytes", "path"}
+        return {field.name for field in column.type} >= {"bytes", "path"}
     return any(isinstance(x, str) and SUFFIXES.search(x) for x in column[:100].to_pylist())
 
 
@@ -176,21 +173,23 @@ def image_names(column: pa.ChunkedArray) -> pa.Array:
 
 def image_hashes(column: pa.ChunkedArray) -> np.ndarray:
     """A uint64 for each image, from its file's contents: renaming or moving it changes nothing."""
+    if column.type.get_field_index("hash") >= 0:
+        return pc.struct_field(column, "hash").to_numpy()
     digests = bytearray()
     for start in range(0, len(column), 64):
         for image in column[start : start + 64].to_pylist():
-            if image["bytes"] is not None:
-                digests += hashlib.sha256(image["bytes"]).digest()[:8]
-                continue
             try:
-                status = Path(image["path"]).stat()
-                digests += _file_digest(image["path"], status.st_size, status.st_ctime_ns)
+                saved = image["bytes"]
+                saved = Path(image["path"]).read_bytes() if saved is None else saved
             except OSError as error:
                 raise UserError(f"cannot open {image['path']}: {error.strerror}.") from None
+            digests += hashlib.sha256(saved).digest()[:8]
     return np.frombuffer(digests, "<u8")
 
 
-@functools.cache
-def _file_digest(path: str, size: int, changed: int) -> bytes:
-    """`size` and `changed` are here to key the cache: a file is read once, unless it changes."""
-    return hashlib.sha256(Path(path).read_bytes()).digest()[:8]
+def with_hashes(table: pa.Table, name: str) -> pa.Table:
+    """The table, with each image's hash kept beside it, so that a file is hashed only once."""
+    fields = [pc.struct_field(table[name], field) for field in ("bytes", "path")]
+    hashes = pa.array(image_hashes(table[name]))
+    column = pc.make_struct(*fields, hashes, field_names=["bytes", "path", "hash"])
+    return table.set_column(table.column_names.index(name), name, column)

@@ -1,0 +1,105 @@
+"""Fitting a new head on a frozen backbone's features, before the backbone is fine-tuned.
+
+A random head sends large, meaningless gradients into pretrained weights (Kumar et al. 2022).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+
+from heldout.data.subsets import subsets_in
+from heldout.steps import row_losses
+
+MOST_ROWS = 20_000
+PENALTIES = [64 / 4**power for power in range(11)]  # of L2, on standardized features
+
+
+class HeadFirst(Callback):
+    """Fits `module.net.head` before the first step, and validates that model like any other.
+
+    So the fine-tuned weights become the run's best only if they beat it on validation.
+    A network with a pretrained backbone brings this callback itself.
+    """
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        if not module.net.head_is_new:
+            return
+        subsets = subsets_in(trainer)
+        rows = np.sort(np.random.default_rng(0).permutation(subsets.size("train"))[:MOST_ROWS])
+        features, target, *weights = _features(trainer, module, subsets.loader("train", rows))
+
+        def loss(outputs: Tensor, part: Tensor) -> Tensor:
+            if weights:
+                return (weights[0][part] * row_losses(module.loss, outputs, target[part])).mean()
+            return module.loss(outputs, target[part])
+
+        groups = np.unique(subsets.groups("train")[rows], return_inverse=True)[1]
+        held = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % 5 == 4
+        fitted = fit_linear(features, module.net.head.out_features, loss, torch.from_numpy(held))
+        module.net.set_head(*trainer.strategy.broadcast([part.cpu() for part in fitted]))
+        if trainer.enable_validation:
+            trainer.validating = True
+            trainer.fit_loop.epoch_loop.val_loop.run()
+            trainer.training = True
+
+
+def fit_linear(
+    features: Tensor, outputs: int, loss: Callable[[Tensor, Tensor], Tensor], held: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a linear model, by L-BFGS.
+
+    Args:
+        features: One row for each training row.
+        outputs: The number of logits.
+        loss: From some rows' outputs and their positions, to their mean loss.
+        held: Marks the rows that choose the L2 penalty. The last fit uses them too.
+    """
+    mean, std = features.mean(0), features.std(0, correction=0)
+    scale = (std + std.mean()).clamp(min=1e-6) / 2  # a feature that seldom fires stays small
+    x = (features - mean) / scale
+    weight, bias = x.new_zeros(outputs, x.shape[1]), x.new_zeros(outputs)
+    parameters = [weight.requires_grad_(), bias.requires_grad_()]
+
+    def fit(rows: Tensor, penalty: float, iterations: int) -> None:
+        optimizer = torch.optim.LBFGS(
+            parameters, max_iter=iterations, line_search_fn="strong_wolfe"
+        )
+        inputs = x[rows]
+
+        def objective() -> Tensor:
+            optimizer.zero_grad()
+            value = loss(inputs @ weight.T + bias, rows) + penalty / 2 * weight.square().sum()
+            value.backward()
+            return value.detach()
+
+        optimizer.step(objective)
+
+    rest, scored = (mask.nonzero().flatten().to(x.device) for mask in (~held, held))
+    chosen, least = 1.0, np.inf
+    for penalty in PENALTIES if len(scored) else ():
+        fit(rest, penalty, 10)  # each starts from the one before
+        value = loss(x[scored] @ weight.detach().T + bias.detach(), scored).item()
+        if value < least:
+            chosen, least = penalty, value
+        elif penalty < chosen / 4 or value > 1.02 * least:
+            break
+    fit(torch.cat([rest, scored]), chosen, 40)
+    unscaled = weight.detach() / scale
+    return unscaled, bias.detach() - unscaled @ mean
+
+
+@torch.no_grad()
+def _features(trainer: Trainer, module: Any, loader: Any) -> list[Tensor]:
+    """Each row's features in eval mode, without augmentation; then its target and any weight."""
+    parts = []
+    module.net.eval()
+    for batch in loader:
+        batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
+        with trainer.precision_plugin.forward_context():
+            parts.append([module.net(batch[0], features=True).float(), *batch[1:]])
+    module.net.train()
+    return [torch.cat(column) for column in zip(*parts, strict=True)]
