@@ -7,9 +7,12 @@ import pytest
 import torch
 from sklearn.datasets import make_friedman1
 from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 
 import heldout
 from heldout.data.encoders.table import MAX_CATEGORIES
+from heldout.data.loading import load_new
 from heldout.data.prepare import encode, prepare
 from heldout.errors import UserError
 from heldout.models.mlp import MLP
@@ -69,7 +72,8 @@ def test_numbers_and_the_target_are_standardized_on_training_rows():
 def test_an_absurd_outlier_does_not_flatten_the_other_values():
     frame = visits()[["dose", "y"]].assign(side=[*SIDES, "train", "train"] * 60)
     frame.loc[0, "dose"] = 1e20
-    x, _ = encoded(prepared(frame, split="side"), pd.DataFrame({"dose": [0.2, 0.8, -1e300]}))
+    with pytest.warns(GuardWarning, match="outside the training range"):
+        x, _ = encoded(prepared(frame, split="side"), pd.DataFrame({"dose": [0.2, 0.8, -1e300]}))
     assert x.isfinite().all()
     assert (x[0] - x[1]).abs().max() > 0.5
 
@@ -99,8 +103,9 @@ def test_one_new_row_is_read_in_the_training_files_conventions():
 def test_every_new_row_is_kept_however_empty_or_unfamiliar():
     result = prepared(visits()[["dose", "site", "y"]])
     new = pd.DataFrame({"dose": [0.5, None, "lots", 0.5], "site": ["Oslo", None, "NA", "Bern"]})
-    with pytest.warns(GuardWarning, match="'lots' in data row 3"):
+    with pytest.warns(GuardWarning) as warned:
         x, names = encoded(result, new)
+    assert "'lots' in data row 3" in str(warned[0].message)
     assert (len(x), names.num_columns) == (4, 0)
     assert x.isfinite().all()
     assert torch.equal(x[0], x[3])
@@ -109,7 +114,8 @@ def test_every_new_row_is_kept_however_empty_or_unfamiliar():
 def test_what_training_never_saw_is_encoded_as_the_nearest_that_it_did():
     frame = pd.DataFrame({"x": np.arange(100) / 3, "c": [*"aaab"] * 25, "y": [0, 1] * 50})
     result = prepared(frame.assign(side=["train"] * 80 + ["val", "test"] * 10), split="side")
-    x, _ = encoded(result, pd.DataFrame({"x": [79 / 3, 1e6], "c": ["b", "z"]}))
+    with pytest.warns(GuardWarning):
+        x, _ = encoded(result, pd.DataFrame({"x": [79 / 3, 1e6], "c": ["b", "z"]}))
     assert torch.equal(x[0, :-3], x[1, :-3])
     assert x[:, -3:].tolist() == [[0, 1, 0], [0.75, 0.25, 1]]
 
@@ -129,13 +135,14 @@ def test_many_categories_are_capped_and_reported():
     assert checks(result) == ["many-categories"]
 
 
-@pytest.mark.parametrize("memory_mb", [0.5, 0.001])
+@pytest.mark.parametrize("memory_mb", [1, 0.001])
 def test_data_that_does_not_fit_gives_the_same_batches(memory_mb):
     frame = visits(3000).assign(dose=lambda f: f.dose.where(f.dose > 0.1))
+    frame["note"] = [f"seen by w{n % 211} and w{n % 199}" for n in range(3000)]
     resident = prepared(frame).tensors("train")[0]
     streamed = prepared(None, memory_mb=memory_mb).tensors("train")[0]
     assert streamed.values.nbytes < resident.values.nbytes / 5
-    assert streamed.resident == (memory_mb == 0.5)
+    assert streamed.resident == (memory_mb == 1)
     assert torch.equal(whole(streamed), whole(resident))
 
 
@@ -159,3 +166,98 @@ def test_the_table_recipe_matches_boosted_trees_among_useless_columns():
     trees = HistGradientBoostingRegressor().fit(x[train], y[train]).score(x[val], y[val])
     run = heldout.train("table", data={"source": "data.csv", "target": "y"})
     assert run.summary["val"]["r2"] > trees - 0.01
+
+
+def new_rows(result, data):
+    rows, _ = load_new(data, "table", saved(result.fitted)["columns"])
+    return rows, whole(result.encoder.inputs(rows, np.arange(len(rows.table))))
+
+
+def test_a_category_is_known_in_another_spelling():
+    frame = pd.DataFrame({"job": ["Private", "Self-emp", "a", "A"], "code": ["01", "02"] * 2})
+    result = prepared(pd.concat([frame] * 30).assign(x=np.arange(120) / 7, y=[0, 1, 1] * 40))
+    respelt = {"job": ["private", " SELF EMP", "a", "A"], "code": [1, 2.0] * 2, "x": [1] * 4}
+    assert torch.equal(new_rows(result, respelt)[1], new_rows(result, frame.assign(x=1))[1])
+
+
+@pytest.mark.parametrize(("size", "value"), [(10, 7.5), (10_000, 7500)])
+@pytest.mark.parametrize("neighbour", ["7.25", "7,25", "1.234.567"])
+def test_a_cell_is_read_as_training_read_whatever_its_neighbours(size, value, neighbour):
+    frame = visits().assign(day=lambda f: f.day.map("{:%d/%m/%Y}".format))
+    result = prepared(frame[["day", "y"]].assign(x=(frame.dose + 0.2) * size))
+    rows, _ = new_rows(result, {"x": ["7.500", neighbour], "day": ["02/01/2024", "01/31/2024"]})
+    assert rows.table["x"][0].as_py() == value
+    assert [f"{day:%m-%d}" for day in rows.table["day"].to_pylist()] == ["01-02", "01-31"]
+    assert "written-differently:day" in [finding.waiver for finding in rows.findings]
+
+
+def test_new_columns_that_are_empty_rescaled_or_unknown_are_named():
+    result = prepared(visits(), time="day")
+    new = visits(200, seed=1, start=400)
+
+    def found(frame):
+        return {f.waiver: f.message for f in result.encoder.check_new(new_rows(result, frame)[0])}
+
+    assert list(found(new.assign(patient="001"))) == []
+    new = new.assign(patient="001", site=new.site.mask(new.index < 80, "Oslo"))
+    changed = found(new.assign(weight=None, dose=new.dose / 1000))
+    assert set(changed) == {"empty-column:weight", "out-of-range:dose", "unseen-categories:site"}
+    assert "40% of the rows" in changed["unseen-categories:site"]
+    assert "out-of-range:weight" in found(new.assign(weight=new.weight * 2.2))
+
+
+def trained(frame, new, depth=2, **data):
+    frame.to_csv("data.csv", index=False)
+    new.to_csv("new.csv", index=False)
+    data = {"source": "data.csv", "target": "y", **data}
+    run = heldout.train("table", data=data, model={"depth": depth})
+    return run.summary, heldout.predict(run, "new.csv")
+
+
+@pytest.mark.filterwarnings("ignore::heldout_callbacks.GuardWarning")
+@pytest.mark.parametrize(("depth", "tolerance"), [(0, 0.03), (2, 0.15)])
+def test_a_trend_goes_on_and_wild_cells_do_no_harm(depth, tolerance):
+    random = np.random.default_rng(0)
+    area = random.uniform(40, 160, 400)
+    frame = pd.DataFrame({"area": area, "y": 50 + 3 * area + random.normal(0, 10, 400)})
+    frame.loc[:2, "area"] = [99_999, 12_000, -5000]
+    _, result = trained(frame, pd.DataFrame({"area": [100, 200, 250, 400, 1e7]}), depth)
+    expected = [350, 650, 800, 1250, 530]
+    assert result["prediction"].to_pylist() == pytest.approx(expected, rel=2 * tolerance)
+
+
+def test_a_trend_over_time_is_forecast():
+    day = np.arange(830)
+    sales = 100 + 0.3 * day + np.random.default_rng(0).normal(0, 4, 830)
+    frame = pd.DataFrame({"day": pd.Timestamp("2022") + pd.to_timedelta(day, "D"), "y": sales})
+    summary, result = trained(frame[:730], frame[730:], time="day")
+    assert summary["val"]["r2"] > 0.75
+    assert np.mean(result["prediction"]) == pytest.approx(sales[730:].mean(), rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_time_is_no_input_where_nothing_changes_with_it(seed):
+    frame = visits(3000, seed)[["day", "dose", "y"]]
+    result = prepared(frame, time="day")
+    new = {"day": ["2024-01-08", "2024-07-08", "2030-04-08"], "dose": [0.5] * 3}  # all Mondays
+    assert len(new_rows(result, new)[1].unique(dim=0)) == 1
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_rare_positives_are_learnt_as_well_as_by_logistic_regression(depth):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(25_000, 8))
+    y = random.random(25_000) < 1 / (1 + np.exp(4.5 - 0.6 * x[:, 0] + 0.5 * x[:, 1]))
+    frame = pd.DataFrame(x).add_prefix("x").assign(y=y * 1)
+    found = trained(frame[:5000], frame[5000:], depth)[1]["p(1)"].to_numpy()
+    reference = LogisticRegression().fit(x[:3500], y[:3500]).decision_function(x[5000:])
+    assert found.mean() == pytest.approx(y.mean(), rel=0.3)
+    assert roc_auc_score(y[5000:], found) > roc_auc_score(y[5000:], reference) - 0.02
+
+
+def test_the_words_of_sentences_are_used():
+    random = np.random.default_rng(0)
+    words = random.choice([f"w{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"], (400, 6))
+    frame = pd.DataFrame({"note": map(" ".join, words), "y": (words == "wa").any(1)})
+    _, result = trained(frame, pd.DataFrame({"note": ["wb WA wc, new wd", "wb wc wd we"]}))
+    assert result["prediction"].to_pylist() == ["True", "False"]

@@ -1,6 +1,7 @@
 """The built-in dense network."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,48 @@ class InputGain(nn.Module):
         return x * (10 * self.gain)
 
 
+class FastDropout(nn.Dropout):
+    """On a CPU, torch's own takes twice as long to draw its mask."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and input.is_cpu and 0 < self.p < 1):
+            return super().forward(input)
+        return input * torch.rand(input.shape).ge_(self.p).div_(1 - self.p).to(input.dtype)
+
+
+class Shortcut(nn.Linear):
+    """A linear model of a table's inputs other than its ramps. It starts from zero.
+
+    Adam moves a weight by at most the learning rate a step. A lone layer has further to go than
+    a stack of them, and at the same rate would stop far short of the least-squares fit.
+    """
+
+    lr_multiplier = 10.0
+
+    def __init__(self, size: int, outputs: int, ramps: Sequence[int], bias: bool = True) -> None:
+        self.start, self.stop = ramps
+        super().__init__(size - (self.stop - self.start), outputs, bias)
+        nn.init.zeros_(self.weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(torch.cat([input[:, : self.start], input[:, self.stop :]], 1))
+
+
 class MLP(nn.Module):
-    """`depth` hidden layers over the flattened input. With none, it is a plain linear model."""
+    """Hidden layers over the flattened input, and for a table a linear model beside them.
+
+    Args:
+        input_shape: One row's shape. Filled in from the data, as is all but the next three.
+        width: The units in each hidden layer.
+        depth: The number of hidden layers. With 0, this is linear or logistic regression.
+        dropout: The share of hidden units that are dropped in training.
+        outputs: The number of logits.
+        ramps: Where a table's piecewise-linear inputs start and stop.
+        initial_bias: The logits of the base rates, which training starts from.
+
+    Example:
+        heldout train table --data.source=houses.csv --data.target=price --model.depth=0
+    """
 
     def __init__(
         self,
@@ -31,16 +72,28 @@ class MLP(nn.Module):
         width: int = 128,
         depth: int = 2,
         dropout: float = 0.1,
+        ramps: Sequence[int] | None = None,
+        initial_bias: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         if width < 1 or depth < 0:
             raise ValueError(f"width must be 1 or more and depth 0 or more: {width=}, {depth=}")
-        size = math.prod(input_shape)
+        size = inputs = math.prod(input_shape)
+        # Runs of release 0.1.0 name no ramps, and resume with the layers and masks that they had.
+        drop = FastDropout if ramps else nn.Dropout
         layers: list[nn.Module] = [InputGain(size)] if depth else []
         for _ in range(depth):
-            layers += [nn.Linear(size, width), nn.ReLU(), nn.Dropout(dropout)]
+            layers += [nn.Linear(size, width), nn.ReLU(), drop(dropout)]
             size = width
-        self.layers = nn.Sequential(*layers, nn.Linear(size, outputs))
+        last = Shortcut(size, outputs, ramps) if ramps and not depth else nn.Linear(size, outputs)
+        self.layers = nn.Sequential(*layers, last)
+        self.shortcut = Shortcut(inputs, outputs, ramps, bias=False) if ramps and depth else None
+        if initial_bias is not None:
+            last.bias.data.copy_(torch.as_tensor(initial_bias))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x.flatten(1))
+        first, *rest = self.layers
+        x = gained = first(x.flatten(1))
+        for layer in rest:
+            x = layer(x)
+        return x if self.shortcut is None else x + self.shortcut(gained)

@@ -1,16 +1,17 @@
 """A table's rows as one float tensor, by rules fitted on training rows alone.
 
 In order, a row becomes:
-- each number, standardized and held within its training range. A missing one is the median;
+- each number, standardized. A missing one is the median, and a wild one the nearest in training;
 - ramps, which each rise from 0 to 1 over one stretch of one number. They let a dense layer bend
   at a threshold, as a tree does (Gorishniy et al. 2022, piecewise-linear encoding);
-- a flag for each number that was ever missing in training;
-- one-hot categories. A rare or unseen one is the training mix of the others, and a flag.
+- a flag for each number that was ever missing or wild in training;
+- one-hot categories. A rare or unseen one is the training mix of the others, and a flag;
+- TF-IDF weights, for each column of sentences.
 A date counts as several numbers: the time itself, the month, day, weekday and hour.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,31 +19,33 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from heldout.config.data import DataSettings
+from heldout.data.encoders import scaling
 from heldout.data.encoders.base import Encoder
 from heldout.data.encoders.ordinal import coded
+from heldout.data.encoders.unfamiliar import unfamiliar_columns
+from heldout.data.encoders.words import ROW_WORDS, fit_words, has_sentences, vectorizer, word_ids
+from heldout.data.io.dates import date_part
+from heldout.data.io.names import spelling, target_columns
 from heldout.data.io.storage import MB, allocate, slices
 from heldout.data.rows import Rows
 from heldout.errors import UserError
 from heldout_callbacks import Finding
 
 MAX_RAMPS, ALL_RAMPS = 32, 512  # for one number, and for all together
-MAX_CATEGORIES, ALL_CATEGORIES = 1024, 4096
-CLIP = 6.0  # standard deviations
-_DATE_PARTS = {
-    "time": lambda dates: dates.cast(pa.int64()),
-    "month": pc.month,
-    "day": pc.day,
-    "weekday": pc.day_of_week,
-    "hour": pc.hour,
-}
+MAX_CATEGORIES, ALL_CATEGORIES, ALL_WORDS = 1024, 4096, 4096
+DAY = 86_400e6
+# The span of time after which every value of a date's part has been seen.
+_PERIODS = {"time": 0, "month": 360 * DAY, "day": 30 * DAY, "weekday": 6 * DAY, "hour": DAY}
 
 
 @dataclass(frozen=True)
 class TableEncoder(Encoder):
     columnar = True
+    keys = ("keep",)
 
     numbers: list[tuple[str, str]]  # a column, and which part of it if it holds dates
     median: Tensor  # these five in float64, and in the column's units
@@ -59,6 +62,13 @@ class TableEncoder(Encoder):
     shares: Tensor  # of the training rows, for each place of each column's one-hot
     crowded: list[str]  # columns with more recurring categories than there are places
     memory_mb: float
+    # Release 0.1.0 stored none of the rest. It clipped numbers, and matched categories exactly.
+    version: int = 1
+    words: dict[str, dict[str, float]] = field(default_factory=dict)
+    usual: Tensor | None = None  # the central 90% of each number's values other than 0
+    empty: dict[str, float] = field(default_factory=dict)  # each column's share of empty cells
+    time: str | None = None
+    rows: int = 1000
 
     @classmethod
     def usual_target(cls, table: pa.Table) -> None:
@@ -74,46 +84,45 @@ class TableEncoder(Encoder):
 
     @classmethod
     def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self:
-        table = rows.table
-        texts = [name for name in rows.features if pa.types.is_string(table[name].type)]
-        numbers = [
-            (name, part)
-            for name in rows.features
-            if not pa.types.is_string(table[name].type)
-            for part in (_DATE_PARTS if pa.types.is_timestamp(table[name].type) else [""])
-        ]
-        ramps = int(min(MAX_RAMPS, len(train) ** 0.5 / 4, ALL_RAMPS / max(1, len(numbers))))
-        statistics, flagged, found = [], [], []
-        for place, (name, part) in enumerate(numbers):
-            values = _values(table[name], part)[train]
-            present = np.sort(values[~np.isnan(values)])
-            statistics.append(_statistics(present))
-            median, _, scale, _, _ = statistics[-1]
-            flagged.append(0 < len(present) < len(values))
-            found += [(place, *ramp) for ramp in _ramps((present - median) / scale, ramps)]
-        medians, means, scales, lows, highs = torch.from_numpy(np.reshape(statistics, (-1, 5))).T
-        places, starts, slopes, levels = torch.tensor(found, dtype=torch.float32).reshape(-1, 4).T
-        chosen = np.zeros(len(table), bool)
+        table, chosen = rows.table, np.zeros(len(rows.table), bool)
         chosen[train] = True
+        texts = [name for name in rows.features if pa.types.is_string(table[name].type)]
+        statistics, flagged, found = [], [], []
+        ramp_counts = _ramp_counts(rows, chosen, settings)
+        for place, ((name, part), count) in enumerate(ramp_counts.items()):
+            values = date_part(table[name], part)[chosen]
+            present = np.sort(values[~np.isnan(values)]) if count else values[:0]
+            statistics.append(scaling.statistics(present))
+            median, _, scale, low, high, _, _ = statistics[-1]
+            flagged.append(0 < ((present >= low) & (present <= high)).sum() < len(values))
+            standard = (present.clip(low, high) - median) / scale
+            found += [(place, *ramp) for ramp in scaling.ramps(standard, count)]
+        columns = torch.from_numpy(np.reshape(statistics, (-1, 7))).T
+        places, starts, slopes, levels = torch.tensor(found, dtype=torch.float32).reshape(-1, 4).T
         limit = min(MAX_CATEGORIES, max(16, ALL_CATEGORIES // max(1, len(texts))))
         common = {name: _common(table[name].filter(chosen), limit + 1) for name in texts}
-        counts = [n for column in common.values() for n in [*[*column.values()][:limit], 0]]
+        counts = {name: [*column.values()][:limit] for name, column in common.items()}
+        prose = [n for n in texts if has_sentences(table[n].filter(chosen), sum(counts[n]))]
+        words = {n: fit_words(table[n].filter(chosen), ALL_WORDS // len(prose)) for n in prose}
+        empty = {name: table[name].is_null().filter(chosen) for name in rows.features}
         return cls(
-            numbers=numbers,
-            median=medians,
-            mean=means,
-            scale=scales,
-            low=lows,
-            high=highs,
+            list(ramp_counts),
+            *columns[:5],
             ramp_of=places.long(),
             ramp_start=starts.contiguous(),
             ramp_slope=slopes.contiguous(),
             ramp_mean=levels.contiguous(),
             flagged=torch.tensor(np.flatnonzero(flagged)),
             categories={name: [*values][:limit] for name, values in common.items()},
-            shares=torch.tensor(counts, dtype=torch.float32) / len(train),
-            crowded=[name for name, values in common.items() if len(values) > limit],
+            shares=torch.tensor([n for each in counts.values() for n in (*each, 0)]) / len(train),
+            crowded=[n for n, values in common.items() if len(values) > limit and n not in prose],
             memory_mb=settings.memory_mb,
+            version=2,
+            words={name: weights for name, weights in words.items() if weights},
+            usual=columns[5:],
+            empty={name: pc.mean(cells).as_py() for name, cells in empty.items()},
+            time=settings.time,
+            rows=len(train),
         )
 
     @classmethod
@@ -133,13 +142,20 @@ class TableEncoder(Encoder):
             if name in self.crowded
         ]
 
-    @property
+    def check_new(self, rows: Rows) -> list[Finding]:
+        sample = np.arange(0, len(rows.table), 1 + len(rows.table) * len(rows.features) // 2**24)
+        compact = torch.cat([compact for _, compact in self._compact(rows, sample)])
+        return unfamiliar_columns(self, rows.table, sample, compact.numpy())
+
+    @cached_property
     def width(self) -> int:
-        return len(self.numbers) + len(self.ramp_of) + len(self.flagged) + len(self.shares)
+        parts = (self.numbers, self.ramp_of, self.flagged, self.shares, *self.words.values())
+        return sum(map(len, parts))
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {"input_shape": (self.width,)}
+        ramps = (len(self.numbers), len(self.numbers) + len(self.ramp_of))
+        return {"input_shape": (self.width,)} | ({"ramps": ramps} if self.version > 1 else {})
 
     @property
     def scoring_batch(self) -> int:
@@ -154,51 +170,96 @@ class TableEncoder(Encoder):
     def inputs(self, rows: Rows, index: np.ndarray) -> "TableInputs":
         """Whole if that fits. Else a value for each column, to be expanded a batch at a time."""
         whole = len(index) * self.width * 4 <= self.memory_mb * MB
-        width = self.width if whole else len(self.numbers) + len(self.categories)
-        values = torch.from_numpy(allocate((len(index), width), np.float32, self.memory_mb))
+        width = len(self.numbers) + len(self.categories) + ROW_WORDS * len(self.words)
+        shape = (len(index), self.width if whole else width)
+        values = torch.from_numpy(allocate(shape, np.float32, self.memory_mb))
         for positions, compact in self._compact(rows, index):
             for place, piece in zip(positions.split(4096), compact.split(4096), strict=True):
                 values[place] = self.expand(piece) if whole else piece
         return TableInputs(values, None if whole else self, values.nbytes <= self.memory_mb * MB)
 
     def _compact(self, rows: Rows, index: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """Places in `index`, and those rows' numbers, category codes and word ids."""
         order = np.argsort(index, kind="stable")
         ordered = index[order]
-        known = {name: pa.array(values, pa.string()) for name, values in self.categories.items()}
-        statistics = torch.stack([self.median, self.scale, self.low, self.high], 1).tolist()
         for start, piece in slices(rows.table.select(rows.features)):
             first, last = np.searchsorted(ordered, [start, start + len(piece)])
             if first == last:
                 continue
             wanted = ordered[first:last] - start
-            compact = np.empty((len(self.numbers) + len(known), len(wanted)), np.float32)
-            # Measured from the median, values keep their digits in float32 even beside an outlier.
-            for place, (name, part) in enumerate(self.numbers):
-                median, scale, low, high = statistics[place]
-                compact[place] = (
-                    _values(piece[name], part)[wanted].clip(low, high) - median
-                ) / scale
-            for place, (name, values) in enumerate(known.items(), len(self.numbers)):
-                codes = pc.index_in(piece[name], values).fill_null(len(values))
-                compact[place] = codes.to_numpy()[wanted]
+            numbers = np.empty((len(self.numbers), len(wanted)))
+            for values, (name, part) in zip(numbers, self.numbers, strict=True):
+                values[:] = date_part(piece[name], part)[wanted]
+            # Measured from the median, values keep their digits in float32.
+            with np.errstate(over="ignore"):
+                numbers = (numbers - self.median.numpy()[:, None]) / self.scale.numpy()[:, None]
+            codes = [self._codes(name, piece[name])[wanted] for name in self.categories]
+            ids = [word_ids(piece[n].take(wanted), v).T for n, v in self._vectorizers.items()]
+            compact = np.vstack([numbers.clip(-1e30, 1e30), *codes, *ids], dtype=np.float32)
             yield torch.from_numpy(order[first:last]), torch.from_numpy(compact).T
 
+    def _codes(self, name: str, cells: pa.ChunkedArray) -> np.ndarray:
+        """A category that is not known as it is written is looked up by its plain spelling."""
+        exact, loose = self._known[name]
+        codes = pc.index_in(cells, exact)
+        if not codes.null_count or self.version == 1:
+            return (codes.fill_null(len(exact)) if codes.null_count else codes).to_numpy()
+        others = pc.unique(cells.filter(codes.is_null()))
+        found = [loose.get(cell and spelling(cell), len(exact)) for cell in others.to_pylist()]
+        return pc.coalesce(codes, pa.array(found).take(pc.index_in(cells, others))).to_numpy()
+
     def expand(self, compact: Tensor) -> Tensor:
-        numbers, codes = compact[:, : len(self.numbers)], compact[:, len(self.numbers) :].long()
-        flags = numbers[:, self.flagged].isnan()
-        numbers = numbers.nan_to_num(0.0)
-        standard = (numbers + ((self.median - self.mean) / self.scale).float()).clamp_(-CLIP, CLIP)
+        widths = [len(self.numbers), len(self.categories), *[ROW_WORDS] * len(self.words)]
+        numbers, codes, *ids = compact.split(widths, 1)
+        low, mean, high, at_mean = self._landmarks
+        edge = numbers.clamp(low, high)
+        reach = scaling.WILD * (high - low) * (self.version > 1)
+        tame = (numbers - edge).abs() <= reach
+        flags = (~tame if self.version > 1 else numbers.isnan())[:, self.flagged]
+        numbers = torch.where(tame, numbers, edge).nan_to_num_(0.0)
         ramps = numbers.index_select(1, self.ramp_of).sub_(self.ramp_start).mul_(self.ramp_slope)
+        # Beyond the training range, the ramps go on along the line from the mean to the edge.
+        beyond = torch.maximum((numbers - mean) / (high - mean), (numbers - mean) / (low - mean))
+        ramps = at_mean.lerp(ramps.clamp_(0, 1), beyond.clamp_(min=1).index_select(1, self.ramp_of))
+        standard = numbers - mean if self.version > 1 else (numbers - mean).clamp_(-6, 6)
         sizes, starts, column_of = self._places
         hot = (codes == sizes - 1).float().index_select(1, column_of).mul_(self.shares)
-        hot.scatter_(1, starts + codes, 1.0)
-        return torch.cat([standard, ramps.clamp_(0, 1).sub_(self.ramp_mean), flags, hot], 1)
+        hot.scatter_(1, starts + codes.long(), 1.0)
+        words = [
+            F.normalize(idf.new_zeros(len(i), len(idf)).scatter_(1, i.long(), idf[i.long()]))[:, 1:]
+            for i, idf in zip(ids, self._idf, strict=True)
+        ]
+        return torch.cat([standard, ramps.sub_(self.ramp_mean), flags, hot, *words], 1)
+
+    @cached_property
+    def _landmarks(self) -> tuple[Tensor, ...]:
+        """Each number's lowest value, mean and highest value, and each ramp's level at the mean."""
+        marks = ((torch.stack([self.low, self.mean, self.high]) - self.median) / self.scale).float()
+        return *marks, ((marks[1, self.ramp_of] - self.ramp_start) * self.ramp_slope).clamp(0, 1)
 
     @cached_property
     def _places(self) -> tuple[Tensor, Tensor, Tensor]:
         """The size and start of each column's one-hot, and the column that each place is of."""
         sizes = self.flagged.new_tensor([len(values) + 1 for values in self.categories.values()])
         return sizes, sizes.cumsum(0) - sizes, torch.repeat_interleave(sizes)
+
+    @cached_property
+    def _known(self) -> dict[str, tuple[pa.Array, dict[str | None, int]]]:
+        return {
+            name: (
+                pa.array(values, pa.string()),
+                {spelling(v): code for code, v in reversed(list(enumerate(values))) if v},
+            )
+            for name, values in self.categories.items()
+        }
+
+    @cached_property
+    def _vectorizers(self) -> dict[str, Any]:
+        return {name: vectorizer(vocabulary=list(words)) for name, words in self.words.items()}
+
+    @cached_property
+    def _idf(self) -> list[Tensor]:
+        return [self.shares.new_tensor([0, *words.values()]) for words in self.words.values()]
 
 
 @dataclass(frozen=True)
@@ -211,7 +272,9 @@ class TableInputs:
         return len(self.values)
 
     def take(self, positions: Tensor) -> Tensor:
-        taken = self.values.index_select(0, positions.to(self.values.device, non_blocking=True))
+        # On Apple GPUs, a copy that does not block can read a source that is already freed.
+        positions = positions.to(self.values.device, non_blocking=self.values.is_cuda)
+        taken = self.values.index_select(0, positions)
         return self.encoder.expand(taken) if self.encoder else taken
 
     def to(self, device: torch.device) -> Self:
@@ -225,34 +288,30 @@ class TableInputs:
         return replace(self, values=self.values.to(device), encoder=encoder)
 
 
-def _values(column: pa.ChunkedArray, part: str) -> np.ndarray:
-    """With NaN where a value is missing."""
-    return (_DATE_PARTS[part](column).cast(pa.float64(), safe=False) if part else column).to_numpy()
-
-
-def _statistics(ordered: np.ndarray) -> tuple[float, float, float, float, float]:
-    """The median, mean, standard deviation, lowest and highest of these sorted values."""
-    if not len(ordered) or ordered[0] == ordered[-1]:
-        constant = ordered[0] if len(ordered) else 0.0
-        return constant, constant, 1.0, constant, constant
-    return np.median(ordered), ordered.mean(), ordered.std(), ordered[0], ordered[-1]
-
-
-def _ramps(ordered: np.ndarray, count: int) -> list[tuple[float, float, float]]:
-    """The start, slope and mean of each ramp over these sorted values."""
-    if count < 2 or not len(ordered):
-        return []
-    firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf))
-    # Under plain quantiles, one very common value (as 0 often is) would use up most of the knots.
-    mass = np.cumsum(np.sqrt(np.diff(firsts, append=len(ordered))))
-    places = np.searchsorted(mass, np.linspace(0, mass[-1], count + 1)).clip(0, len(firsts) - 1)
-    knots = np.unique(ordered[firsts[places]].astype(np.float32))
-    if len(knots) < 3:
-        return []
-    starts, slopes = knots[:-1], 1 / np.maximum(np.diff(knots), 1e-30)
-    sample = ordered[:: max(1, len(ordered) // 1000), None]
-    means = ((sample - starts) * slopes).clip(0, 1).mean(0)
-    return list(zip(starts.tolist(), slopes.tolist(), means.tolist(), strict=True))
+def _ramp_counts(
+    rows: Rows, train: np.ndarray, settings: DataSettings
+) -> dict[tuple[str, str], int]:
+    """How many ramps each number gets. With 1 it is only standardized, and with 0 held constant."""
+    table = rows.table
+    numbers = [
+        (name, part)
+        for name in rows.features
+        if not pa.types.is_string(table[name].type)
+        for part in (_PERIODS if pa.types.is_timestamp(table[name].type) else [""])
+    ]
+    outcome = scaling.outcomes(table[target_columns(settings)[0]].filter(train))
+    # Where a class is rare, it is that class's rows that limit what can be learnt.
+    size = len(outcome) * (min(1, 4 * outcome[:, 0].var()) if outcome.shape[1] == 2 else 1)
+    count = max(1, int(min(MAX_RAMPS, size**0.5 / 4, ALL_RAMPS / max(1, len(numbers)))))
+    counts = dict.fromkeys(numbers, count)
+    if parts := [part for name, part in numbers if name == settings.time]:
+        name = str(settings.time)
+        time = date_part(table[name], parts[0])[train]
+        seen = {part: np.ptp(time) >= _PERIODS.get(part, 0) for part in parts}
+        month = date_part(table[name], "month")[train] if seen.get("month") else 0 * time
+        pieces, seen["month"] = scaling.time_effects(time, month, outcome)
+        counts |= {(name, part): count * seen[part] for part in parts} | {(name, parts[0]): pieces}
+    return counts
 
 
 def _common(column: pa.ChunkedArray, limit: int) -> dict[str | None, int]:

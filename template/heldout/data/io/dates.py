@@ -1,5 +1,6 @@
 """Dates as people write them. Those with a time zone are moved to UTC."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -21,6 +22,15 @@ _DAY = "|".join(
 DATE = rf"({_DAY})(,?[ T]\d{{1,2}}:?\d\d.*)?|(19|20)\d\d[-/](0[1-9]|1[0-2])|{_MONTH}[ -]\d{{4}}"
 
 
+def date_part(column: pa.ChunkedArray, part: str) -> np.ndarray:
+    """The time in microseconds, the month, day, weekday or hour; with "", a column of numbers."""
+    if part:
+        name = "day_of_week" if part == "weekday" else part
+        column = column.cast(pa.int64()) if part == "time" else getattr(pc, name)(column)
+        column = column.cast(pa.float64(), safe=False)
+    return column.to_numpy()
+
+
 def day_order(cells: pa.Array) -> tuple[set[bool], str | None]:
     """What the cells prove about the day coming first, and one cell for which it matters."""
     parts = pc.extract_regex(cells, _YEAR_LAST)
@@ -38,6 +48,9 @@ def day_order(cells: pa.Array) -> tuple[set[bool], str | None]:
 
 def parse_dates(cells: pa.Array, dayfirst: bool) -> pa.Array:
     """Timestamps, with null for whatever is not a date."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        if all((cell or "0000-")[4:5] == "-" for cell in cells[:8].to_pylist()):
+            return cells.cast(pa.timestamp("us"))  # ISO 8601, the quick way
     import pandas as pd
     from pandas.tseries.api import guess_datetime_format
 

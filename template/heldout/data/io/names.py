@@ -16,6 +16,12 @@ def plain(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def spelling(label: str) -> str:
+    """The same for `Self-emp` and `self emp.`, and for `1`, `01` and `1.0`, but not for `-1`."""
+    label = re.sub(r"^0+(?=\d+$)|(?<=\d)\.0+$", "", plain(label))
+    return re.sub(r"^['\"]|[.!'\"]+$|(?<=[^\W\d])[-_ ]+(?=\w)| (?!\d)|(?<!\d) ", "", label) or label
+
+
 def words(name: str) -> list[str]:
     """The words of `customer_id`, `CustomerID` or `Customer Id 2`, in lower case."""
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
@@ -33,6 +39,10 @@ def match(wanted: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     loose = {key: name for name, key in keys(names).items()}
     found = {name: name if name in exact else loose.get(key) for name, key in keys(wanted).items()}
     return {name: column for name, column in found.items() if column is not None}
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
 
 
 def check_header(names: Sequence[str], source: str) -> None:
