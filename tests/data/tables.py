@@ -48,4 +48,5 @@ def whole(inputs):
 
 
 def checks(result):
-    return [finding.check for finding in result.findings]
+    """But for the note that `serial` is no feature."""
+    return [f.check for f in result.findings if f.waiver.lower() != "row-id:serial"]

@@ -1,6 +1,7 @@
 import gzip
 import re
 import socket
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from heldout.config.data import DataSettings
+from heldout.data.io.frames import save_frame
+from heldout.data.loading import load, load_new
 from heldout.data.prepare import prepare
 from heldout.errors import UserError
 from tests.data.tables import SIDES, checks, prepared, sides, visits
@@ -27,6 +30,7 @@ SAVED = {
     "semicolons": FRAME.to_csv(index=False, sep=";"),
     "tabs": FRAME.to_csv(index=False, sep="\t"),
     "bars": FRAME.to_csv(index=False, sep="|"),
+    "runs of spaces": FRAME.assign(site=FRAME.site.map('"{}"'.format)).to_string(index=False),
     "decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
     "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
     "sep line": "sep=;\n" + FRAME.to_csv(index=False, sep=";"),
@@ -50,21 +54,24 @@ SAVED = {
 }
 
 
-def assert_same(result, expected):
+def assert_same(result, expected, notes=()):
     assert result.rows.table.columns == expected.rows.table.columns
     assert all(np.array_equal(result.index(s), expected.index(s)) for s in SIDES)
     assert np.array_equal(result.row_ids("test"), expected.row_ids("test"))
-    assert result.findings == []
+    assert checks(result) == list(notes)
 
 
 @pytest.mark.parametrize("way", SAVED)
 def test_a_file_saved_another_way_gives_the_same_rows_and_split(way, project):
     expected = prepared(CLEAN)
     Path("data.csv").write_bytes(SAVED[way].encode())
-    assert_same(prepare(DataSettings("data.csv", target="y"), project / "other"), expected)
+    notes = [f"{way}-row"] * (way in ("units", "total"))
+    assert_same(prepare(DataSettings("data.csv", target="y"), project / "other"), expected, notes)
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.json", "a.csv.gz", "a [1].CSV"])
+@pytest.mark.parametrize(
+    "name", ["a.parquet", "a.jsonl", "a.json", "a.csv.gz", "a [1].CSV", "a.dat"]
+)
 def test_each_format_gives_the_same_rows_and_split(name, project):
     text = FRAME.assign(day=FRAME.day.map(str))
     Path(name).write_bytes(
@@ -106,7 +113,7 @@ def test_times_of_day_are_numbers_and_amounts_with_units_are_reported():
         FRAME.assign(at=["8:30", "23:59:59"] * 45, dose=FRAME.dose.map("{} mg".format))
     )
     assert result.rows.table["at"][:2].to_pylist() == [30_600, 86_399]
-    assert [(f.check, f.where) for f in result.findings] == [("numbers-as-text", "dose")]
+    assert checks(result) == ["numbers-as-text"]
 
 
 def test_a_json_key_may_mix_numbers_and_text():
@@ -152,9 +159,9 @@ def test_another_encoding_is_refused_until_it_is_named():
 BROKEN = {
     "is empty": ",,\n\n",
     "has no rows": HEADER + "\n",
-    "Expected 7 columns, got 8": CLEAN + "a,b,c,d,e,f,g,h\n",
+    "has 8 fields, and its header has 7": CLEAN + "a,b,c,d,e,f,g,h\n",
     "two columns named 'dose'": CLEAN.replace("weight", "dose"),
-    "is not closed": "a,b,c,y\n" + "1,2,3,no\n" * 70 + '1,2,3,"yes\n' + "1,2,3,yes\n" * 9,
+    "is not utf-8 text": "PK\0\0y\n",
     "the limit is 20,000": ",".join(f"c{n}" for n in range(20_001)) + "\n" + "1," * 20_000 + "1\n",
     "in every row": FRAME.assign(y="no").to_csv(index=False),
     "Classes must repeat": FRAME.assign(y=FRAME.serial).to_csv(index=False),
@@ -179,7 +186,7 @@ def test_a_misspelt_name_gets_the_nearest():
 def test_rows_without_a_target_are_counted_and_unused():
     result = prepared(FRAME.assign(y=["", "#N/A", *FRAME.y[2:]]))
     assert result.index("unused").tolist() == [0, 1]
-    assert result.findings[0].message.startswith("2 of 90 rows have no target")
+    assert result.findings[-1].message.startswith("2 of 90 rows have no target")
 
 
 @pytest.mark.parametrize(
@@ -191,8 +198,16 @@ def test_rows_without_a_target_are_counted_and_unused():
         ([10, 9, -1], "multiclass", ("-1", "9", "10")),
         (["1", "2", "None"], "multiclass", ("1", "2", "None")),
         (["9:00", "13:30"], "binary", ("9:00", "13:30")),
-        (range(30), "multiclass", tuple(map(str, range(30)))),
+        (np.arange(30) * 7 % 30, "multiclass", tuple(map(str, range(30)))),
         (range(20, 50), "regression", ()),
+        (["fraud", "legit", "legit"], "binary", ("legit", "fraud")),
+        (["yes", "yes", "other"], "binary", ("other", "yes")),
+        ([1, 1, 0], "binary", ("0", "1")),
+        (
+            ["(0, 5]", "(5, 9]", "(0, 9]", "(5, 5]"],
+            "multiclass",
+            ("(0, 5]", "(0, 9]", "(5, 5]", "(5, 9]"),
+        ),
         ([0.5, 1.5, 2.5], "regression", ()),
         (["a|b", "b", "a", "a|c", "c|b"], "multilabel", ("a", "b", "c")),
     ],
@@ -210,14 +225,19 @@ def test_labels_that_differ_only_in_case_are_reported():
     assert checks(prepared(FRAME.assign(y=["Yes", *FRAME.y[1:]]))) == ["lookalike-labels"]
 
 
-def test_three_spellings_of_a_multilabel_target_agree():
+def test_all_spellings_of_a_multilabel_target_agree():
     a, b = FRAME.dose > 0.5, FRAME.weight > 1500
     expected = np.stack([a, b], axis=1)
     lists = [list(np.array(["a", "b"])[row]) for row in expected]
     FRAME.assign(y=lists).to_parquet("names.parquet")
     FRAME.assign(y=expected.astype(int).tolist()).to_parquet("flags.parquet")
     columns = prepared(FRAME.assign(a=a, b=b.astype(int)), target="a,b")
-    for result in (columns, prepared(None, "names.parquet"), prepared(None, "flags.parquet")):
+    spellings = [list(map(str, row)) for row in lists], map(np.array, lists), map("|".join, lists)
+    cells = [prepared(FRAME.assign(y=[*map(str, y)]), f"{i}.csv") for i, y in enumerate(spellings)]
+    marks = prepared(FRAME.assign(a=a.map({True: "x"}), b=b.map({True: 1})), "x.csv", target="a,b")
+    files = prepared(None, "names.parquet"), prepared(None, "flags.parquet")
+    for result in (columns, marks, *cells, *files):
+        assert not len(result.index("unused"))
         assert result.task.kind == "multilabel"
         assert np.array_equal(result.tensors("val")[1], expected[result.index("val")])
 
@@ -288,3 +308,161 @@ def test_the_embedded_digits_need_no_target(project):
     result = prepare(DataSettings("digits"), project)
     assert (len(result.rows.table), len(result.rows.features)) == (1797, 64)
     assert result.task.labels == tuple("0123456789")
+
+
+def loaded(data, **settings):
+    if not isinstance(data, str):
+        return load(DataSettings(**{"target": "y", **settings}), data=data)
+    Path("data.csv").write_text(data)
+    return load(DataSettings(str(Path("data.csv").absolute()), **{"target": "y", **settings}))
+
+
+def test_the_sheet_that_has_the_target_is_read_and_the_others_named():
+    def sheet(name, rows):
+        number = '<t:table-cell o:value-type="float" o:value="{}"/>'
+        word = '<t:table-cell o:value-type="string"><x:p>{}</x:p></t:table-cell>'
+        cells = ("".join((word if type(c) is str else number).format(c) for c in r) for r in rows)
+        rows = "".join(f"<t:table-row>{row}</t:table-row>" for row in cells)
+        return f'<t:table t:name="{name}">{rows}</t:table>'
+
+    frame = FRAME.assign(day=FRAME.day.map(str))
+    xml = sheet("About", [["Visits"]]) + sheet("Data", [["2024"], frame, *frame.to_numpy()])
+    for short, prefix in (("t", "table"), ("o", "office"), ("x", "text")):
+        xml = re.sub(rf"\b{short}:", f"{prefix}:", xml)
+    with zipfile.ZipFile("a.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr("content.xml", xml)
+    assert_same(prepared(None, "a.ods"), prepared(CLEAN), ["sheets-not-read"])
+
+
+def test_a_frame_gives_the_rows_that_its_file_does(project):
+    expected = loaded(CLEAN).rows.table
+    for data in (FRAME, pa.table(FRAME), FRAME.to_dict("records"), FRAME.to_dict("list")):
+        assert loaded(data).rows.table == expected
+    assert prepared(None, save_frame(FRAME.set_index("serial"), project)).rows.table == expected
+
+
+def test_a_file_without_a_header_is_refused_until_that_is_said():
+    with pytest.raises(UserError, match=r"header=false --data\.target=column7"):
+        loaded(BODY, target=FRAME.y[0])
+    assert len(loaded(BODY, header=False, target="column7").rows.table) == 90
+    years = FRAME[["weight", "dose", "y"]].set_axis([2023, 2024, "y"], axis=1)
+    assert loaded(years.to_csv(index=False)).rows.features == ["2023", "2024"]
+
+
+@pytest.mark.parametrize("row", ["{y},{text}", "{text},{y}", "{y}\t{text}"])
+@pytest.mark.parametrize("closing", [{}, {11: 'red"'}, {70: 'red"'}, {70: 'a "red" one'}])
+def test_stray_quotes_swallow_no_rows(row, closing):
+    texts = {n: f"item {n} in blue" for n in range(90)} | {10: '"big shoe'} | closing
+    lines = [row.format(y=y, text=text) for y, text in zip(FRAME.y, texts.values(), strict=True)]
+    result = loaded("\n".join([row.format(y="y", text="text"), *lines, ""]))
+    assert result.rows.table["y"].to_pylist() == FRAME.y.tolist()
+    assert "line 12" in result.findings[0].message
+
+
+def test_cells_may_span_lines_and_be_huge():
+    texts = ["Dear all,\nWell, no.\n\nYours, me", "x" * 10**7, *FRAME.site[2:]]
+    result = loaded(pd.DataFrame({"y": FRAME.y, "text": texts}).to_csv(index=False))
+    assert (result.rows.table["text"].to_pylist(), result.findings) == (texts, [])
+
+
+@pytest.mark.parametrize("cells", [["a", "", "b, c", "d"], ["a", '"b', "c", "d"]])
+def test_each_line_of_a_single_column_is_a_row_to_predict(cells):
+    reading = loaded(FRAME[["site", "y"]]).reading
+    Path("new.csv").write_text("\n".join(["site", *cells, ""]))
+    found = load_new("new.csv", "table", reading)[0].table["site"].to_pylist()
+    assert found == [cell.strip('"') or None for cell in cells]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kept"),
+    [
+        ("", np.arange(90), False),
+        ("", np.arange(90) % 45, False),
+        ("ticket", np.random.default_rng(0).permutation(90) + 500, False),
+        ("customer", np.cumsum(FRAME.dose * 900 + 1).round() + 10**6, False),
+        ("OrderID", (FRAME.dose * 10**8).round(), False),
+        ("price", (FRAME.dose * 10**8).round(), True),
+        ("population", np.sort(FRAME.dose**4 * 10**12).round(), True),
+        ("hour", np.arange(90) % 24, True),
+    ],
+)
+def test_counters_and_ids_are_no_features_but_measurements_are(name, values, kept):
+    text = FRAME[["weight", "y"]].assign(**{name: values}).to_csv(index=False)
+    result = loaded(text)
+    assert (len(result.rows.features), checks(result)) == (1 + kept, ["row-id"] * (not kept))
+    assert len(loaded(text, keep=result.rows.table.column_names[-1:]).rows.features) == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whole_numbers_are_a_quantity_if_their_order_matters(seed):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(1500, 4))
+    score = x[:, 0] - x[:, 1] / 2 + random.normal(size=1500)
+    classes = random.choice(30, 1500, p=(shares := 1 / np.arange(2, 32)) / shares.sum())
+    for kind, features, y in [
+        ("regression", x, random.poisson(np.exp(score / 3))),
+        ("regression", x, (score + 3.5).round().clip(1, 5)),
+        ("regression", x, score.argsort().argsort() // 15),
+        ("multiclass", x + random.normal(size=(30, 4))[classes], classes),
+        ("multiclass", x + random.normal(size=(30, 4))[classes], 100 + 7 * classes),
+    ]:
+        result = loaded(pd.DataFrame(features).assign(y=y))
+        assert result.task.kind == kind
+        assert "data.task" in result.findings[0].fix
+
+
+def test_the_positive_class_can_be_named():
+    result = loaded(FRAME, positive="No")
+    assert (result.task.labels, result.targets.tolist()) == (("yes", "no"), list(FRAME.y == "no"))
+    with pytest.raises(UserError, match=r"data\.positive"):
+        loaded(FRAME, positive="fraud")
+
+
+def test_weights_are_checked_and_are_no_feature():
+    result = loaded(FRAME.assign(dose=[0, *FRAME.dose[1:]]), weight="dose")
+    assert "dose" not in result.rows.features
+    assert (result.weights[1:].tolist(), result.usable.sum()) == (FRAME.dose[1:].tolist(), 89)
+    with pytest.raises(UserError, match="holds -1 in data row 2"):
+        loaded(FRAME.assign(dose=[1, -1] * 45), weight="dose")
+
+
+def test_a_code_for_missing_is_named_and_can_be_declared():
+    frame = FRAME.assign(y=FRAME.dose.where(FRAME.index % 9 > 0, -200))
+    assert "--data.missing=-200" in loaded(frame).findings[-1].fix
+    assert loaded(frame, missing=["-200"]).usable.sum() == 80
+
+
+def test_text_that_only_looks_like_dates_or_holds_vectors_is_not_lost():
+    times = [f"{n % 24:02}.00.00" for n in range(90)]
+    vectors = [str(np.array([x, 1])) if x > 0.5 else f"[{x}, 1]" for x in FRAME.dose]
+    result = loaded(FRAME.assign(at=times, v=vectors).to_csv(index=False))
+    assert result.rows.table["at"].to_pylist() == times
+    assert result.rows.table["v[0]"].to_pylist() == FRAME.dose.tolist()
+    assert (
+        load_new("data.csv", "table", result.reading)[0].table["v[0]"] == result.rows.table["v[0]"]
+    )
+
+
+def test_held_out_labels_must_be_those_of_training():
+    frame = FRAME.assign(part=["train", "train", "test"] * 30)
+    test = frame.part == "test"
+    dotted = frame.assign(y=frame.y.mask(test, frame.y + "."))
+    (error,) = [f for f in prepared(dotted, split="part").findings if f.severity == "error"]
+    assert "'yes.' beside 'yes'" in error.message
+    merged = prepared(dotted, split="part", merge_labels=True)
+    assert (merged.task.labels, checks(merged)) == (("no", "yes"), [])
+    recoded = frame.assign(y=frame.y.mask(test, frame.y.str[0]))
+    assert checks(prepared(recoded, "b.csv", split="part")) == ["unknown-labels"]
+    unlabelled = loaded(frame.assign(y=np.where(test, -1, frame.y == "yes")), split="part")
+    assert (unlabelled.task.labels, unlabelled.usable.tolist()) == (("0", "1"), [*~test])
+
+
+def test_no_file_of_a_folder_is_passed_over_in_silence():
+    Path("parts").mkdir()
+    FRAME[:40].to_csv("parts/train_station.csv", index=False)
+    FRAME[40:70].to_csv("parts/bus_station.csv", index=False)
+    assert len(prepared(None, "parts").rows.table) == 70
+    FRAME[70:].to_csv("parts/test.csv", index=False)
+    assert "Not read: bus_station.csv" in prepared(None, "parts").findings[0].message

@@ -14,6 +14,7 @@ class DataSettings:
     target: str | list[str] | None = None
     task: TaskKind | None = None  # inferred from the target unless given
     positive: str | None = None  # of two classes; unless given, 1, true or yes, else the rarer
+    merge_labels: bool = False  # whether labels that differ in case or punctuation are one
     weight: str | None = None  # a column of row weights, for the loss and every score
     id: str | None = None
     group: str | None = None
@@ -36,6 +37,10 @@ class DataSettings:
     memory_mb: float = 1024  # data larger than this is read from disk a batch at a time
 
     encoding: str = "utf-8"  # of a CSV file
+    header: bool | None = None  # false if the first row is data; the names are then column1, ...
+    multiline: bool | None = None  # whether a cell in quotes may span lines that look like rows
+    sheet: str | None = None  # of a spreadsheet; unless given, the first that has the target
+    missing: list[str] = field(default_factory=list)  # codes for a missing value, such as -999
     decimal: Literal["point", "comma"] | None = None  # needed only if 1,234 could be either
     dayfirst: bool | None = None  # needed only if 01/02/2024 could be either
 

@@ -11,17 +11,30 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings, Modality
 from heldout.data.encoders import encoder_class
-from heldout.data.io.columns import Kind, convert, infer_kind, is_list, numbers_as_text
+from heldout.data.io.columns import Kind, convert, infer_kind, missing_codes, numbers_as_text
+from heldout.data.io.conventions import sizes
 from heldout.data.io.frames import is_in_memory
-from heldout.data.io.names import check_header, match, resolve, target_columns
-from heldout.data.io.sources import DIGITS, SIDES, join, locate, read_frame
+from heldout.data.io.identifiers import without_identifiers
+from heldout.data.io.names import listed, match, resolve, target_columns
+from heldout.data.io.nested import widen
+from heldout.data.io.sources import DIGITS, SPLIT_NAMES, join, locate, read_frame
 from heldout.data.rows import Rows
-from heldout.data.targets import lookalikes, read_targets, target_kind
+from heldout.data.targets import read_targets, target_kind
 from heldout.errors import UserError, unknown
 from heldout.task import Task
 from heldout_callbacks import Finding
 
-_CARRIED = ("encoding", "decimal", "dayfirst", "memory_mb")  # from training to prediction
+# From training to prediction.
+_CARRIED = (
+    "encoding",
+    "decimal",
+    "dayfirst",
+    "header",
+    "multiline",
+    "sheet",
+    "missing",
+    "memory_mb",
+)
 
 
 @dataclass(frozen=True)
@@ -42,30 +55,38 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: An
 
     With an earlier `reading`, the features are that one's, and are typed as they were then.
     """
-    encoder = encoder_class(settings.modality)
+    encoder, known = encoder_class(settings.modality), reading["features"] if reading else None
+    if reading and "header" not in reading:  # release 0.1.0 took these for granted
+        settings = replace(settings, header=settings.header is not False, multiline=True)
     raw = _read(settings.source or "", settings) if data is None else read_frame(data)
-    settings = replace(settings, target=settings.target or _usual_target(raw.table, settings))
-    table = _widen(raw.table, settings)
-    if reading:
-        table = _as_trained(table, list(reading["features"]), settings)
+    usual = "digit" if settings.source == DIGITS else encoder.usual_target(raw.table)
+    settings = replace(settings, target=settings.target or usual)
+    table = _arranged(raw.table, known, settings)
     settings = resolve(settings, table.column_names)
-    table, features = _features(table, settings, reading["features"] if reading else None)
+    table, features = _features(table, settings, known)
     if not encoder.columnar:
         settings = replace(settings, input=features[0])
 
-    known = dict(reading["features"]) if reading else {}
-    kinds = {name: known.get(name) or _kind(table, name, settings) for name in table.column_names}
+    kinds = {n: (known or {}).get(n) or _kind(table, n, settings) for n in table.column_names}
     _check_kinds(table, kinds, features, settings)
-    needed = {*features, *target_columns(settings), settings.time, settings.weight}
+    names = target_columns(settings)
+    needed = {*features, *names, settings.time, settings.weight}
     hints = _hints(reading, [name for name in kinds if name not in needed])
     table, findings = convert(table, kinds, settings, hints)
-    findings = [finding for finding in findings if finding.where in needed]
+    findings = raw.findings + [finding for finding in findings if finding.where in needed]
+    if not known:
+        features, left_out = without_identifiers(table, features, settings)
+        findings += left_out
+    typed = table.select([name for name in features if kinds[name] != "verbatim"])
     for name in (name for name in features if kinds[name] == "text"):
         findings += numbers_as_text(name, table[name])
+    findings += missing_codes(table.select([*typed.column_names, *names]), names)
 
-    task, targets, usable = read_targets(table, settings)
-    findings += _left_out("missing-target", ", ".join(target_columns(settings)), usable, "target")
-    findings += lookalikes(task, settings)
+    given = _given(table[settings.split], settings.split) if settings.split else raw.given
+    table, labelled = _labelled(table, names, given)
+    task, targets, usable, doubts = read_targets(table, typed, settings)
+    usable = usable & labelled
+    findings += doubts + _left_out("missing-target", ", ".join(names), usable, "target")
     if settings.time:
         timed = table[settings.time].is_valid().to_numpy()
         findings += _left_out("missing-time", settings.time, timed, "time")
@@ -75,25 +96,19 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: An
         weights = _weights(table[settings.weight], settings.weight, usable)
         findings += _left_out("zero-weight", settings.weight, ~usable | (weights > 0), "weight")
         usable = usable & (weights > 0)
-    given = _given(table[settings.split], settings.split) if settings.split else raw.given
+
+    marks = {name: mark for name, mark in hints["decimal"].items() if name in needed}
+    mark = settings.decimal or max(("point", "comma"), key=[*marks.values()].count)
+    hints["sizes"] = hints["sizes"] or sizes(typed, marks, mark)
     reading = {
         "features": {name: kinds[name] for name in features},
-        "others": {name: kind for name, kind in kinds.items() if name not in features},
+        "others": {name: kinds[name] for name in table.drop_columns(features).column_names},
         "hints": hints,
         **{key: getattr(settings, key) for key in ("id", *_CARRIED)},
     }
     rows = Rows(table, features, raw.origin, given)
-    return Loaded(
-        rows,
-        settings,
-        task,
-        targets,
-        usable,
-        encoder.contents(rows),
-        reading,
-        raw.findings + findings,
-        weights,
-    )
+    contents = encoder.contents(rows)
+    return Loaded(rows, settings, task, targets, usable, contents, reading, findings, weights)
 
 
 def load_new(
@@ -105,7 +120,7 @@ def load_new(
     other columns, the target among them, named and typed as in training where it had them.
     """
     features, encoder = reading["features"], encoder_class(modality)
-    options = {key: reading[key] for key in _CARRIED}
+    options = {key: reading[key] for key in _CARRIED if key in reading}
     # The first feature's name tells the header from a title above it.
     settings = DataSettings("the table", modality, input=next(iter(features)), **options)
     if is_in_memory(source):
@@ -113,8 +128,10 @@ def load_new(
     else:
         settings.source = locate(str(source), Path.cwd())
         raw = encoder.read(settings.source, settings, every_row=True)
-    table = _as_trained(_widen(raw.table, settings), list(features), settings)
-    typed, findings = convert(table, features, settings, _hints(reading, []))
+    table = _arranged(raw.table, features, settings)
+    # Release 0.1.0 stored no sizes, and let a new file's own cells decide.
+    as_trained = "sizes" in reading["hints"]
+    typed, findings = convert(table, features, settings, _hints(reading, []), as_trained)
     if all_columns:
         rest, known = table.drop_columns(list(features)), reading.get("others", {})
         rest = rest.rename_columns({own: n for n, own in match(known, rest.column_names).items()})
@@ -132,52 +149,27 @@ def _read(source: str | dict[str, str], settings: DataSettings) -> Rows:
     read = encoder_class(settings.modality).read
     if isinstance(source, str):
         return read(source, settings)
-    if others := [name for name in source if name.casefold() not in SIDES]:
+    if others := [name for name in source if name.casefold() not in SPLIT_NAMES]:
         raise unknown("split", others[0], ["train", "val", "test"])
     return join({name: read(part, settings) for name, part in source.items()}, settings)
 
 
-def _usual_target(table: pa.Table, settings: DataSettings) -> str | None:
-    if settings.source == DIGITS:
-        return "digit"
-    return encoder_class(settings.modality).usual_target(table)
-
-
-def _widen(table: pa.Table, settings: DataSettings) -> pa.Table:
-    """A column for each field of a record, and for each place in a vector such as an embedding."""
-    nested = any(map(pa.types.is_nested, table.schema.types))
-    if not (nested and encoder_class(settings.modality).columnar):
-        return table
-    kept = match(target_columns(settings), table.column_names).values()
-    columns = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        parts = {}
-        if name not in kept and pa.types.is_struct(column.type):
-            parts = {f"{name}.{f.name}": pc.struct_field(column, f.name) for f in column.type}
-        elif name not in kept and is_list(column.type):
-            widths = pc.unique(pc.list_value_length(column)).drop_null().to_pylist()
-            places = range(widths[0] if len(widths) == 1 else 0)
-            check_header([str(place) for place in places], f"the column {name!r}")
-            parts = {f"{name}[{place}]": pc.list_element(column, place) for place in places}
-        columns.update(parts or {name: column})
-    if list(columns) == table.column_names:
-        return table
-    check_header(list(columns), str(settings.source))
-    return _widen(pa.table(columns), settings)
-
-
-def _as_trained(table: pa.Table, wanted: list[str], settings: DataSettings) -> pa.Table:
+def _arranged(table: pa.Table, known: Collection[str] | None, settings: DataSettings) -> pa.Table:
     """The table, with the columns that a model was trained on named as they were then."""
-    table = encoder_class(settings.modality).reselect(table, wanted, settings)
-    found = match(wanted, table.column_names)
-    if missing := [name for name in wanted if name not in found]:
-        listed = ", ".join(map(repr, missing[:10])) + (", ..." if len(missing) > 10 else "")
+    encoder = encoder_class(settings.modality)
+    table = widen(table, target_columns(settings), known) if encoder.columnar else table
+    if not known:
+        return table
+    table = encoder.reselect(table, list(known), settings)
+    found = match(list(known), table.column_names)
+    if missing := [repr(name) for name in known if name not in found]:
         raise UserError(
             f"{settings.source} lacks {len(missing)} of the columns that the model was trained on: "
-            f"{listed}.\n  Add each under that name. Cells may be left empty."
+            f"{listed(missing)}.\n  Add each under that name. Cells may be left empty."
         )
-    renamed = table.rename_columns({own: name for name, own in found.items() if own != name})
-    return renamed.replace_schema_metadata(table.schema.metadata)
+    if not (renamed := {own: name for name, own in found.items() if own != name}):
+        return table
+    return table.rename_columns(renamed).replace_schema_metadata(table.schema.metadata)
 
 
 def _features(
@@ -234,7 +226,24 @@ def _hints(reading: dict[str, Any] | None, unused: list[str]) -> dict[str, dict]
     return {
         "decimal": dict.fromkeys(unused, "point") | earlier.get("decimal", {}),
         "dayfirst": dict.fromkeys(unused, False) | earlier.get("dayfirst", {}),
+        "sizes": earlier.get("sizes", {}),
     }
+
+
+def _labelled(
+    table: pa.Table, names: list[str], given: np.ndarray | None
+) -> tuple[pa.Table, np.ndarray]:
+    """Published test splits often have no labels: the cells are empty, or all -1."""
+    test = given == "test" if given is not None else np.zeros(len(table), bool)
+    for name in names:
+        column = table[name]
+        numeric = test.any() and pa.types.is_floating(column.type)
+        if numeric and np.array_equal(column.to_numpy() == -1, test):
+            column = pc.if_else(test, None, column)
+            table = table.set_column(table.column_names.index(name), name, column)
+        if column.filter(test).null_count < test.sum():
+            return table, np.ones_like(test)
+    return table, ~test
 
 
 def _weights(column: pa.ChunkedArray, name: str, usable: np.ndarray) -> np.ndarray:
@@ -257,11 +266,11 @@ def _left_out(check: str, where: str, present: np.ndarray, what: str) -> list[Fi
 
 def _given(column: pa.ChunkedArray, name: str) -> np.ndarray:
     values = pc.unique(column).to_pylist()
-    sides = [SIDES.get(str(value or "").casefold(), "") for value in values]
-    for value, side in zip(values, sides, strict=True):
-        if value and not side and str(value).casefold() != "unused":
+    splits = [SPLIT_NAMES.get(str(value or "").casefold(), "") for value in values]
+    for value, split in zip(values, splits, strict=True):
+        if value and not split and str(value).casefold() != "unused":
             raise UserError(
                 f"the split column {name!r} holds {value!r}.\n"
                 "  Use train, val or test, or leave the cell empty to leave the row out."
             )
-    return np.array(sides, "U5")[pc.index_in(column, pa.array(values, column.type)).to_numpy()]
+    return np.array(splits, "U5")[pc.index_in(column, pa.array(values, column.type)).to_numpy()]

@@ -10,15 +10,15 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
 from heldout.data.io.columns import Kind, clean, infer_kind, is_list, is_text
-from heldout.data.io.names import target_columns
-from heldout.data.io.numbers import is_placeholder
-from heldout.errors import UserError
+from heldout.data.io.names import listed, spelling, target_columns
+from heldout.data.io.numbers import is_placeholder, matches
+from heldout.data.ordered import FEW_CLASSES, is_quantity
+from heldout.errors import UserError, unknown
 from heldout.task import Task
-from heldout_callbacks import Finding
+from heldout_callbacks.findings import Finding, Severity
 
 MAX_CLASSES = 25_000
-FEW_CLASSES = 20  # up to this many distinct whole numbers are classes
-_LABEL_SEPARATOR = r"\s*[|;]\s*"
+_YES = {"1", "true", "yes", "y", "t", "positive", "pos"}
 
 
 def target_kind(column: pa.ChunkedArray, settings: DataSettings) -> Kind:
@@ -39,31 +39,39 @@ def target_kind(column: pa.ChunkedArray, settings: DataSettings) -> Kind:
     return kind if kind in ("number", "verbatim") else "text"
 
 
-def read_targets(table: pa.Table, settings: DataSettings) -> tuple[Task, np.ndarray, np.ndarray]:
-    """The task (not yet scaled), each row's target, and whether the row has one."""
+def read_targets(
+    table: pa.Table, features: pa.Table, settings: DataSettings
+) -> tuple[Task, np.ndarray, np.ndarray, list[Finding]]:
+    """The task (not yet scaled), each row's target, whether the row has one, and any doubts."""
     names = target_columns(settings)
     if len(names) > 1:
-        return _label_columns(table.select(names), settings)
+        return *_label_columns(table.select(names), settings), []
     name, column = names[0], table[names[0]]
     present = column.is_valid().to_numpy()
     if not present.any():
         what = "numbers" if settings.task == "regression" else "values"
         raise UserError(f"the target {name!r} holds no {what}.\n  Check data.target and data.task.")
     if is_list(column.type) or _has_several_labels(column, settings):
-        return *_label_lists(column, name), present
+        return *_label_lists(column, name), np.ones_like(present), []  # an empty cell has none
     if pa.types.is_nested(column.type):
         raise UserError(f"the target {name!r} holds {column.type}.\n  Name numbers or labels.")
+    numeric = pa.types.is_floating(column.type)
+    column = _merged(column) if settings.merge_labels and not numeric else column
     distinct = pc.unique(column).drop_null()
     if len(distinct) < 2:
         raise UserError(
             f"the target {name!r} is {distinct[0].as_py()!r} in every row, so there is nothing to "
             "learn.\n  Check data.target."
         )
-    numeric = pa.types.is_floating(column.type)
-    if settings.task == "regression" or (
-        numeric and not settings.task and _is_quantity(column.to_numpy()[present], settings)
-    ):
-        return Task("regression"), column.to_numpy(), present
+    quantity, findings = settings.task == "regression", []
+    if numeric and not settings.task:
+        quantity, guessed = is_quantity(name, column.to_numpy(), features)
+        taken, other = ("a quantity", "multiclass") if quantity else ("classes", "regression")
+        message = f"its {len(distinct):,} different whole numbers are taken as {taken}, at a guess."
+        fix = f"if that is wrong, pass --data.task={other}"
+        findings = [Finding("task-guessed", "data", "note", name, message, fix)] * guessed
+    if quantity:
+        return Task("regression"), column.to_numpy(), present, findings
     if len(distinct) > MAX_CLASSES or len(distinct) > max(FEW_CLASSES, 0.9 * present.sum()):
         raise UserError(
             f"the target {name!r} has {len(distinct):,} different labels in {present.sum():,} rows "
@@ -76,11 +84,34 @@ def read_targets(table: pa.Table, settings: DataSettings) -> tuple[Task, np.ndar
         )
     ordered = sorted(distinct.to_pylist(), key=None if numeric else _natural)
     codes = pc.index_in(column, pa.array(ordered, column.type)).fill_null(0).to_numpy()
-    task = Task(
-        settings.task or ("binary" if len(ordered) == 2 else "multiclass"),
-        tuple(f"{label:.15g}" if numeric else label for label in ordered),
-    )
-    return task, codes.astype(np.int64), present
+    labels = tuple(f"{label:.15g}" if numeric else label for label in ordered)
+    kind = settings.task or ("binary" if len(labels) == 2 else "multiclass")
+    if kind == "binary" and _positive(labels, codes[present].mean(), settings.positive) == 0:
+        labels, codes = labels[::-1], 1 - codes
+    return Task(kind, labels), codes.astype(np.int64), present, findings + _lookalikes(labels, name)
+
+
+def _positive(labels: tuple[str, ...], second_share: float, wanted: str | None) -> int:
+    """Which of two labels is positive: the one named, else as by convention, else the rarer."""
+    if wanted in labels:
+        return labels.index(wanted)
+    spelt = [spelling(label) for label in labels]
+    if wanted is not None and spelling(wanted) in spelt:
+        return spelt.index(spelling(wanted))
+    # Beside 2, 1 is only the first class.
+    yes = [label in _YES and "2" not in spelt for label in spelt]
+    if wanted is not None and not (spelling(wanted) in _YES and any(yes)):
+        raise unknown("label for data.positive:", wanted, labels)
+    return yes.index(True) if sum(yes) == 1 else int(second_share <= 0.5)
+
+
+def _merged(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Each label in its commonest spelling."""
+    counts = pa.Table.from_struct_array(pc.value_counts(column.drop_null()))
+    labels = counts.sort_by([("counts", "ascending"), ("values", "descending")])["values"]
+    usual = {spelling(label): label for label in labels.to_pylist()}
+    merged = pa.array([usual[spelling(label)] for label in labels.to_pylist()])
+    return merged.take(pc.index_in(column, labels))
 
 
 def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.ndarray, np.ndarray]:
@@ -95,7 +126,7 @@ def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.nda
     if len(names) > 1:
         return _label_columns(table.select(names), DataSettings())[1:]
     if task.kind == "multilabel":
-        found, targets = _label_lists(column, names[0])
+        found, targets = _label_lists(column, names[0], least=0)
         return relabel(targets, found, task), present | present.any()
     coded = column.combine_chunks().dictionary_encode()
     labels = [f"{v:.15g}" if isinstance(v, float) else v for v in coded.dictionary.to_pylist()]
@@ -103,14 +134,47 @@ def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.nda
     return relabel(coded.indices.fill_null(-1).to_numpy(), found, task), present
 
 
-def lookalikes(task: Task, settings: DataSettings) -> list[Finding]:
+def _lookalikes(labels: tuple[str, ...], name: str) -> list[Finding]:
     """`Yes` beside `yes` is a slip. `A` beside `a` may well be meant."""
     spellings: dict[str, str] = {}
-    for label in task.labels:
-        if len(label) > 2 and (other := spellings.setdefault(label.casefold(), label)) != label:
+    for label in labels:
+        if len(label) > 2 and (other := spellings.setdefault(spelling(label), label)) != label:
             message = f"{other!r} and {label!r} are taken as two labels."
-            where, fix = target_columns(settings)[0], "if they are one, spell them alike"
-            return [Finding("lookalike-labels", "data", "warning", where, message, fix)]
+            fix = "if they are one, pass --data.merge_labels=true"
+            return [Finding("lookalike-labels", "data", "warning", name, message, fix)]
+    return []
+
+
+def unknown_labels(
+    task: Task, targets: np.ndarray, splits: dict[str, np.ndarray], settings: DataSettings
+) -> list[Finding]:
+    """Held-out rows whose labels training never has, or has in another spelling."""
+    if task.kind == "regression":
+        return []
+
+    def counts(split: str) -> np.ndarray:
+        found = targets[splits[split]]
+        return found.sum(0) if found.ndim > 1 else np.bincount(found, minlength=len(task.labels))
+
+    trained, name = counts("train") > 0, ", ".join(target_columns(settings))
+    spellings = {spelling(task.labels[code]): task.labels[code] for code in np.flatnonzero(trained)}
+    for split in ("val", "test"):
+        held = counts(split)
+        new = {task.labels[code]: held[code] for code in np.flatnonzero((held > 0) & ~trained)}
+        twins = {label: spellings[spelling(label)] for label in new if spelling(label) in spellings}
+        if sum(map(new.__getitem__, twins)) > max(1, 0.02 * held.sum()):
+            pairs = listed([f"{label!r} beside {twin!r}" for label, twin in twins.items()])
+            message = f"the {split} rows spell their labels unlike the training rows: {pairs}."
+            fix = "to take each pair as one label, pass --data.merge_labels=true"
+            return [Finding("unknown-labels", "data", "error", name, message, fix)]
+        if (share := sum(new.values()) / max(1, held.sum())) > 0.1:
+            message = (
+                f"{share:.0%} of the labels of the {split} rows never occur in training, so no "
+                f"model can predict them: {listed([*map(repr, new)])}."
+            )
+            fix = "code the labels alike in all splits, or split so that training has each"
+            severity: Severity = "error" if share > 0.5 else "warning"
+            return [Finding("unknown-labels", "data", severity, name, message, fix)]
     return []
 
 
@@ -132,7 +196,8 @@ def relabel(targets: np.ndarray, found: Task, fitted: Task) -> np.ndarray:
     if found.kind == "regression" or found.labels == fitted.labels:
         return targets
     places = {label: place for place, label in enumerate(fitted.labels)}
-    moved = np.array([places.get(label, -1) for label in found.labels])
+    loose = {spelling(label): place for label, place in places.items()}
+    moved = np.array([places.get(x, loose.get(spelling(x), -1)) for x in found.labels], int)
     if found.kind != "multilabel":
         return moved[targets]
     result = np.zeros((len(targets), len(places)), targets.dtype)
@@ -146,36 +211,32 @@ def _natural(label: str) -> tuple[list, str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], label
 
 
-def _is_quantity(values: np.ndarray, settings: DataSettings) -> bool:
-    distinct, counts = np.unique(values, return_counts=True)
-    if len(distinct) == 2:
-        return False
-    if (distinct != np.rint(distinct)).any() or len(distinct) > len(values) / 3:
-        return True
-    if len(distinct) <= FEW_CLASSES:
-        return False
-    # More than that are class numbers if they run from 0 or 1. In a table a count does so too,
-    # but has a thin tail.
-    numbered = distinct[0] in (0, 1) and distinct[-1] < 1.1 * len(distinct)
-    even = len(distinct) <= 100 and counts.min() >= counts.mean() / 3
-    return not (numbered and (even or settings.modality != "table"))
-
-
 def _has_several_labels(column: pa.ChunkedArray, settings: DataSettings) -> bool:
     """As in `news|sport`: the parts recur in other combinations."""
     if settings.task or not is_text(column.type):
         return settings.task == "multilabel"
     distinct = pc.unique(column).drop_null()
-    parts = pc.unique(pc.split_pattern_regex(distinct, _LABEL_SEPARATOR).flatten())
-    return len(parts) < len(distinct)
+    lists = _split_labels(distinct)
+    # `Lyon, France` is one label, and the others beside it have two parts as well.
+    uniform = len(pc.unique(pc.list_value_length(lists))) == 1
+    if uniform and not pc.any(pc.match_substring_regex(distinct, r"[|;]|^\[")).as_py():
+        return False
+    return len(pc.unique(lists.flatten())) < len(distinct) + (not uniform and column.null_count > 0)
 
 
-def _label_lists(column: pa.ChunkedArray, name: str) -> tuple[Task, np.ndarray]:
+def _split_labels(cells: pa.Array) -> pa.Array:
+    """`a|b`, `a; b` or `a, b`, or a list as Python, NumPy or JSON writes it."""
+    separator = "[|;]" if pc.any(pc.match_substring_regex(cells, "[|;]")).as_py() else ","
+    if matches(cells, r"(?s)\[.*\]|\{.*\}").true_count == len(cells) - cells.null_count:
+        quoted = pc.any(pc.match_substring_regex(cells, "['\"]")).as_py()
+        separator = r"""['"],?\s*['"]""" if quoted else r",|\s"
+        cells = pc.replace_substring_regex(cells, r"""^.\s*['"]?|['"]?\s*.$""", "")
+    return pc.split_pattern_regex(cells, rf"\s*(?:{separator})\s*")
+
+
+def _label_lists(column: pa.ChunkedArray, name: str, least: int = 2) -> tuple[Task, np.ndarray]:
     cells = column.combine_chunks()
-    if not is_list(cells.type):
-        cells = clean(cells)
-        marked = pc.any(pc.match_substring_regex(cells, _LABEL_SEPARATOR)).as_py()
-        cells = pc.split_pattern_regex(cells, _LABEL_SEPARATOR if marked else r"\s*,\s*")
+    cells = cells if is_list(cells.type) else _split_labels(clean(cells))
     rows = np.repeat(np.arange(len(cells)), pc.list_value_length(cells).fill_null(0).to_numpy())
     values = clean(cells.flatten())
     labels = sorted(pc.unique(values).drop_null().to_pylist(), key=_natural)
@@ -186,7 +247,7 @@ def _label_lists(column: pa.ChunkedArray, name: str) -> tuple[Task, np.ndarray]:
         labels, codes = list(map(str, range(width))), np.where(on, np.arange(len(on)) % width, -1)
     else:
         codes = pc.index_in(values, pa.array(labels, pa.string())).fill_null(-1).to_numpy()
-    if not 2 <= len(labels) <= MAX_CLASSES:
+    if not least <= len(labels) <= MAX_CLASSES:
         raise UserError(
             f"the lists in the target {name!r} hold {len(labels):,} different labels.\n"
             f"  A multilabel task needs from 2 to {MAX_CLASSES:,}."
@@ -197,7 +258,7 @@ def _label_lists(column: pa.ChunkedArray, name: str) -> tuple[Task, np.ndarray]:
 
 
 def _label_columns(table: pa.Table, settings: DataSettings) -> tuple[Task, np.ndarray, np.ndarray]:
-    spellings = pa.array(["0", "1", "no", "yes", "n", "y"])
+    spellings = pa.array(["0", "1", "no", "yes", "n", "y", "false", "true", "-", "x"])
     targets = np.zeros((len(table), table.num_columns), np.uint8)
     present = np.ones(len(table), bool)
     for place, name in enumerate(table.column_names):
@@ -209,5 +270,6 @@ def _label_columns(table: pa.Table, settings: DataSettings) -> tuple[Task, np.nd
                 f"and no.\n  Check {name!r} and data.task, or predict one column at a time."
             )
         targets[:, place] = found.fill_null(0).to_numpy() % 2
-        present &= column.is_valid().to_numpy()
+        if not targets[column.is_valid().to_numpy(), place].all():  # else only yes is marked
+            present &= column.is_valid().to_numpy()
     return Task("multilabel", tuple(table.column_names)), targets, present

@@ -1,5 +1,6 @@
 """What each column holds (numbers, dates or text), and its cells converted to that."""
 
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -8,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
-from heldout.data.io.conventions import day_orders, decimal_marks
+from heldout.data.io.conventions import contradictions, day_orders, decimal_marks, parse_as_trained
 from heldout.data.io.dates import DATE, parse_dates
+from heldout.data.io.names import listed
 from heldout.data.io.numbers import (
     NOTHING,
     is_error,
@@ -85,8 +87,11 @@ def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:
         numeric |= ~np.isnan(parse_numbers(distinct, "comma"))
     if _mostly(numeric, distinct, cells):
         return "number"
-    dated = matches(distinct, DATE).to_numpy(zero_copy_only=False)
-    return "date" if _mostly(dated, distinct, cells) else "text"
+    if not _mostly(matches(distinct, DATE).to_numpy(zero_copy_only=False), distinct, cells):
+        return "text"
+    some = distinct[:GLANCE]  # 18.00.00 and 1.20.15 look like dates, and are none
+    either = pc.coalesce(parse_dates(some, True), parse_dates(some, False))
+    return "date" if either.null_count <= max(1, len(some) / 2) else "text"
 
 
 def numbers_as_text(name: str, column: pa.ChunkedArray) -> list[Finding]:
@@ -98,6 +103,35 @@ def numbers_as_text(name: str, column: pa.ChunkedArray) -> list[Finding]:
     message = f"cells such as {measured[0].as_py()!r} are taken as categories, not as numbers."
     fix = "if they are amounts, write them as bare numbers in one unit"
     return [Finding("numbers-as-text", "data", "warning", name, message, fix)]
+
+
+def missing_codes(table: pa.Table, targets: list[str]) -> list[Finding]:
+    """A number such as -200 or 999 that recurs, far from all the others of its column."""
+    places: dict[str, list[str]] = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if not pa.types.is_floating(column.type):
+            continue
+        values, counts = np.unique(spread(column, SAMPLE).drop_null(), return_counts=True)
+        if len(values) < 6:
+            continue
+        low, high = f"{values[0]:.15g}", f"{values[-1]:.15g}"
+        lone = values[0] <= -9 and values[1] >= 0 and len(values) > FEW
+        apart = np.diff(values)[[0, -1]] > values[-2] - values[1]
+        if counts[0] > 2 and (apart[0] or lone) and re.fullmatch(r"-\d+|-9+\.9+", low):
+            places.setdefault(low, []).append(name)
+        if counts[-1] > 2 and apart[1] and re.fullmatch(r"9+\.?9+", high):
+            places.setdefault(high, []).append(name)
+    return [
+        Finding(
+            "missing-code",
+            "data",
+            "warning" if set(names) & set(targets) else "note",
+            listed(names),
+            f"{code} recurs, far from the other values, and is likely a code for a missing one.",
+            f"if so, pass --data.missing={','.join(places)}",
+        )
+        for code, names in places.items()
+    ]
 
 
 def _sample(column: pa.ChunkedArray) -> pa.Array:
@@ -116,51 +150,84 @@ def _mostly(fits: np.ndarray, distinct: pa.Array, cells: pa.Array) -> bool:
 
 
 def convert(
-    table: pa.Table, kinds: dict[str, Kind], settings: DataSettings, hints: dict[str, dict]
+    table: pa.Table,
+    kinds: dict[str, Kind],
+    settings: DataSettings,
+    hints: dict[str, dict],
+    as_trained: bool = False,
 ) -> tuple[pa.Table, list[Finding]]:
     """The columns in `kinds` as float64, timestamps or strings, and what was lost on the way.
 
     `hints` has the "decimal" and "dayfirst" of each column, for cells that leave them in doubt,
-    and is updated with what was used.
+    and is updated with what was used. With `as_trained`, the hints come before the other cells.
     """
     written = [name for name in kinds if is_text(table[name].type)]
-    numbers, dates = ([name for name in written if kinds[name] == k] for k in ("number", "date"))
-    hints["decimal"] = decimal_marks(table.select(numbers), settings.decimal, hints["decimal"])
-    hints["dayfirst"] = day_orders(table.select(dates), settings.dayfirst, hints["dayfirst"])
+    settled = {*hints["sizes"], *hints["dayfirst"]} if as_trained else set()
+    numbers, dates = (
+        {name: table[name] for name in written if kinds[name] == kind and name not in settled}
+        for kind in ("number", "date")
+    )
+    separator = (table.schema.metadata or {}).get(b"separator")
+    hints["decimal"] |= decimal_marks(numbers, separator, settings.decimal, hints["decimal"])
+    hints["dayfirst"] |= day_orders(dates, settings.dayfirst, hints["dayfirst"])
     unread: dict[str, list[tuple[int, int, str]]] = {}
 
     def pieces() -> Iterator[pa.Table]:
         for start, piece in slices(table.select(changed)):
-            converted = {}
-            for name, column in zip(changed, piece.columns, strict=True):
-                cells = column.combine_chunks()
-                converted[name] = _convert(name, cells, kinds[name], hints)
+            columns = {name: piece[name].combine_chunks() for name in changed}
+            converted = _clean_together({n: columns[n] for n in written if kinds[n] == "text"})
+            for name, cells in columns.items():
+                if name not in converted:
+                    converted[name] = _convert(name, cells, kinds[name], hints, name in settled)
                 if kinds[name] != "text" and converted[name].null_count > cells.null_count:
-                    rows, text = _lost(cells, converted[name])
+                    rows, text = _lost(cells, converted[name], settings.missing)
                     if len(rows):
                         example = (len(rows), start + int(rows[0]), text[0].as_py())
                         unread.setdefault(name, []).append(example)
-            yield pa.table(converted)
+            yield pa.table({n: _without(converted[n], settings.missing) for n in changed})
 
     changed = [name for name, kind in kinds.items() if kind != "verbatim"]
     typed = collect(pieces(), settings.memory_mb)
     columns = {name: (table if kinds[name] == "verbatim" else typed)[name] for name in kinds}
-    return pa.table(columns), [_unread(name, kinds[name], found) for name, found in unread.items()]
+    findings = [_unread(name, kinds[name], found) for name, found in unread.items()]
+    if len(table) > 1:
+        findings += contradictions({n: table[n] for n in written if n in settled}, hints)
+    return pa.table(columns), findings
 
 
-def _convert(name: str, cells: pa.Array, kind: Kind, hints: dict[str, dict]) -> pa.Array:
+def _clean_together(columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    """Over a few rows, it is the calls that take the time."""
+    if not columns or (rows := len(next(iter(columns.values())))) > GLANCE:
+        return {}
+    cells = clean(pa.concat_arrays([column.cast(pa.string()) for column in columns.values()]))
+    return {name: cells.slice(place * rows, rows) for place, name in enumerate(columns)}
+
+
+def _without(cells: pa.Array, codes: list[str]) -> pa.Array:
+    if not codes or pa.types.is_timestamp(cells.type):
+        return cells
+    values = pa.array(codes) if is_text(cells.type) else parse_numbers(pa.array(codes), "point")
+    return pc.if_else(pc.is_in(cells, pa.array(values)), None, cells)
+
+
+def _convert(name: str, cells: pa.Array, kind: Kind, hints: dict, settled: bool) -> pa.Array:
     if kind == "text":
         return clean(cells)
     if kind == "date":
         if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
             return cells.cast(STAMP, safe=False)
-        return parse_dates(clean(cells), hints["dayfirst"].get(name, False))
+        dayfirst = hints["dayfirst"].get(name, False)
+        dates = parse_dates(cells := clean(cells), dayfirst)
+        other_way = settled and dates.null_count > cells.null_count
+        return pc.coalesce(dates, parse_dates(cells, not dayfirst)) if other_way else dates
     if kind == "boolean":
-        spellings = pa.array(["false", "true", "0", "1", "0.0", "1.0"])
+        spellings = pa.array(["false", "true", "0", "1", "0.0", "1.0", "no", "yes"])
         found = pc.index_in(pc.utf8_lower(clean(cells)), spellings)
         return pc.bit_wise_and(found, 1).cast(pa.float64())
     if is_text(cells.type) or pa.types.is_dictionary(cells.type):
-        values = parse_numbers(cells.cast(pa.string()), hints["decimal"].get(name, "point"))
+        cells, mark = cells.cast(pa.string()), hints["decimal"].get(name, "point")
+        sizes = hints["sizes"].get(name) if settled else None
+        values = parse_as_trained(cells, *sizes) if sizes else parse_numbers(cells, mark)
     else:
         if pa.types.is_temporal(cells.type):  # a duration, or a time of day
             cells = cells.view(pa.int64() if cells.type.bit_width == 64 else pa.int32())
@@ -169,10 +236,10 @@ def _convert(name: str, cells: pa.Array, kind: Kind, hints: dict[str, dict]) -> 
     return pa.array(values, mask=None if finite.all() else ~finite)
 
 
-def _lost(cells: pa.Array, converted: pa.Array) -> tuple[np.ndarray, pa.Array]:
+def _lost(cells: pa.Array, converted: pa.Array, codes: list[str]) -> tuple[np.ndarray, pa.Array]:
     """The rows and text of the cells that said something, and have become missing."""
     rows = pc.indices_nonzero(converted.is_null())
-    text = clean(cells.take(rows))
+    text = _without(clean(cells.take(rows)), codes)
     meant = pc.and_not(text.is_valid(), is_placeholder(text))
     return rows.filter(meant).to_numpy(), text.filter(meant)
 
@@ -183,4 +250,5 @@ def _unread(name: str, kind: Kind, found: list[tuple[int, int, str]]) -> Finding
         f"{count:,} {'cell is' if count == 1 else 'cells are'} not a {kind} and taken as missing, "
         f"the first being {value[:40]!r} in data row {row + 1:,}."
     )
-    return Finding("unreadable-cells", "data", "warning", name, message, "correct or clear them")
+    fix = "correct or clear them, or name them in data.missing"
+    return Finding("unreadable-cells", "data", "warning", name, message, fix)

@@ -1,20 +1,28 @@
 """Which mark is decimal, and whether the day comes first.
 
 A column's own cells decide. Failing that: the user, the rest of the file, then what training used.
+In rows to predict, training decides, so that a row's answer never depends on its neighbours.
 """
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.data.io.dates import day_order
-from heldout.data.io.numbers import decimal_evidence
+from heldout.data.io.numbers import decimal_evidence, matches, parse_numbers
 from heldout.data.io.storage import GLANCE, SAMPLE, spread
 from heldout.errors import UserError
+from heldout_callbacks import Finding
+
+Columns = dict[str, pa.ChunkedArray]
+_OTHER = {"point": "comma", "comma": "point"}
 
 
-def decimal_marks(table: pa.Table, given: str | None, earlier: dict[str, str]) -> dict[str, str]:
+def decimal_marks(
+    columns: Columns, separator: bytes | None, given: str | None, earlier: dict[str, str]
+) -> dict[str, str]:
     proven, doubtful = {}, {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
+    for name, column in columns.items():
         mark, example = decimal_evidence(pc.unique(spread(column, GLANCE)))
         if not mark:
             mark, example = decimal_evidence(pc.unique(spread(column, SAMPLE)))
@@ -23,7 +31,6 @@ def decimal_marks(table: pa.Table, given: str | None, earlier: dict[str, str]) -
         elif example:
             doubtful[name] = example
     marks = set(proven.values())
-    separator = (table.schema.metadata or {}).get(b"separator")
     for name, cell in doubtful.items():
         if given or len(marks) == 1:
             proven[name] = given or next(iter(marks))
@@ -41,9 +48,9 @@ def decimal_marks(table: pa.Table, given: str | None, earlier: dict[str, str]) -
     return proven
 
 
-def day_orders(table: pa.Table, given: bool | None, earlier: dict[str, bool]) -> dict[str, bool]:
+def day_orders(columns: Columns, given: bool | None, earlier: dict[str, bool]) -> dict[str, bool]:
     proven, doubtful = {}, {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
+    for name, column in columns.items():
         orders, example = day_order(pc.unique(column).drop_null())
         if len(orders) == 1:
             proven[name] = orders.pop()
@@ -64,3 +71,57 @@ def day_orders(table: pa.Table, given: bool | None, earlier: dict[str, bool]) ->
             )
         proven[name] = order
     return proven
+
+
+def sizes(table: pa.Table, marks: dict[str, str], usual: str) -> dict[str, tuple]:
+    """For each column of numbers: its decimal mark, and its least and greatest size but for 0."""
+    found = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_floating(column.type):
+            values = np.abs(column.to_numpy())
+            values = values[values > 0] if (values > 0).any() else np.ones(1)
+            found[name] = (marks.get(name, usual), float(values.min()), float(values.max()))
+    return found
+
+
+def parse_as_trained(cells: pa.Array, mark: str, least: float, greatest: float) -> np.ndarray:
+    """By training's mark, unless only the other gives a number, or one of training's size."""
+    values = parse_numbers(cells, mark)
+
+    def fits(numbers: np.ndarray) -> np.ndarray:
+        return (np.abs(numbers) >= least / 10) & (np.abs(numbers) <= greatest * 10)
+
+    if len(doubtful := np.flatnonzero(~fits(values) & (values != 0))):
+        other = parse_numbers(cells.take(doubtful), _OTHER[mark])
+        better = np.isnan(values[doubtful]) | fits(other)
+        values[doubtful[better]] = other[better]
+    return values
+
+
+def contradictions(columns: Columns, hints: dict[str, dict]) -> list[Finding]:
+    """Columns whose cells are written unlike training's, while some can be read either way."""
+    findings = []
+    for name, column in columns.items():
+        cells = pc.unique(spread(column, SAMPLE)).drop_null()
+        if name in hints["sizes"]:
+            mark = hints["sizes"][name][0]
+            either = cells.filter(matches(cells, r"\D*[1-9]\d{0,2}[.,]\d{3}\D*"))
+            if not len(either) or decimal_evidence(cells)[0] != _OTHER[mark]:
+                continue
+            if (
+                parse_as_trained(either, *hints["sizes"][name])
+                == parse_numbers(either, _OTHER[mark])
+            ).all():
+                continue
+            example, then = either[0].as_py(), f"a decimal {mark}"
+        else:
+            (orders, example), dayfirst = day_order(cells), hints["dayfirst"][name]
+            if not example or not orders - {dayfirst}:
+                continue
+            then = f"the {'day' if dayfirst else 'month'} first"
+        message = (
+            f"cells such as {example!r} are read as in training, with {then}, but others differ."
+        )
+        fix = "write the column as it was written in training"
+        findings.append(Finding("written-differently", "data", "warning", name, message, fix))
+    return findings

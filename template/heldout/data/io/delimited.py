@@ -4,9 +4,9 @@ import csv
 import io
 import itertools
 import re
-import statistics
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,156 +14,203 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from heldout.config.data import DataSettings
+from heldout.data.io import header
 from heldout.data.io.names import check_header, plain, target_columns
 from heldout.data.io.storage import MB, collect
 from heldout.errors import UserError
+from heldout_callbacks import Finding
 
 HEAD_LINES = 60  # the header is looked for among these
-WIDE = 500  # separators in a header
-_DIGITS = re.compile(r"^[-+.,\d]*\d[-+.,\deE]*")
-_NO_VALUE = re.compile(r"(?i)n/?a|nan|null|none|missing|\?|#.*")
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
 
 
-def read_delimited(path: Path, settings: DataSettings, every_row: bool) -> pa.Table:
+def expected_name(settings: DataSettings) -> str:
+    return plain([*target_columns(settings), settings.input or ""][0])
+
+
+def read_delimited(
+    path: Path, name: str, settings: DataSettings, every_row: bool
+) -> tuple[pa.Table, list[Finding]]:
     """Every cell as a string, or null if empty. The schema's metadata has the separator.
 
     Rows of units, of totals and of bare separators are left out, unless `every_row` is wanted.
     """
+    csv.field_size_limit(2**31 - 1)
     try:
-        head = _head(path, settings.encoding)
-        expected = plain([*target_columns(settings), settings.input or ""][0])
-        separator = _separator(head, expected)
-        skip, names = _header(head, separator, expected, every_row)
-        check_header([name for name in names if name], str(path))
-        pieces = _pieces(path, separator, skip, len(names), settings)
-        table = collect(pieces if every_row else map(_filled, pieces), settings.memory_mb)
-    except (UnicodeError, LookupError, csv.Error, pa.ArrowInvalid) as error:
-        if isinstance(error, UnicodeError | LookupError) or "UTF8" in str(error):
-            raise UserError(
-                f"{path} is not {settings.encoding} text.\n"
-                "  Save it as CSV UTF-8, or name its encoding, as in --data.encoding=cp1252."
-            ) from None
+        return _File(path, name, settings, every_row).read()
+    except (UnicodeError, LookupError):
         raise UserError(
-            f"{path} is not a well-formed table: {str(error)[:300]}\n"
-            "  Give each row as many fields as the header, and quote those that hold a separator."
+            f"{name} is not {settings.encoding} text, a spreadsheet or Parquet.\n"
+            "  Save it as CSV UTF-8, or name its encoding, as in --data.encoding=cp1252."
         ) from None
     except OSError as error:
         raise UserError(
-            f"{path} cannot be read: {error}\n  Check it, or export it again."
+            f"{name} cannot be read: {error}\n  Check it, or export it again."
         ) from None
-    table = table if every_row else _without_total(table)
-    # A separator at the end of each line leaves a column with no name and no values.
-    kept = [i for i, name in enumerate(names) if name or table[i].null_count < len(table)]
-    table = table.select(kept).rename_columns([names[i] or f"Unnamed: {i}" for i in kept])
-    return table.replace_schema_metadata({"separator": separator})
 
 
-def _head(path: Path, encoding: str) -> list[str]:
-    with io.TextIOWrapper(pa.input_stream(path), encoding) as file:
-        lines = [line.lstrip("\ufeff") for line in itertools.islice(file, HEAD_LINES)]
-    if not any(line.strip(' ,;|"\t\n') for line in lines if not line.startswith("sep=")):
-        raise UserError(f"{path} is empty.\n  Export it again.")
-    return lines
+@dataclass
+class _File:
+    path: Path
+    name: str
+    settings: DataSettings
+    every_row: bool
+    findings: dict[str, Finding] = field(default_factory=dict)
 
-
-def _separator(head: list[str], expected: str) -> str:
-    import duckdb
-
-    if declared := re.fullmatch(r"sep=(.)\n", head[0]):  # Excel's convention
-        return declared[1]
-    # A title misleads the sniffer, so it starts from the line that names a column we expect.
-    naming = (
-        i for i, line in enumerate(head) if expected in map(plain, re.split('[,;|\t"]', line))
-    )
-    head = head[next(naming, 0) if expected else 0 :]
-    if head[0].count(commonest := max(",;\t|", key=head[0].count)) > WIDE:
-        return commonest  # there is no doubt, and the sniffer takes seconds over so many columns
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
-        sample = Path(folder, "head.csv")
-        sample.write_text("".join(line for line in head if line.strip()), encoding="utf-8")
-        query = "SELECT Delimiter FROM sniff_csv(?, all_varchar=true, ignore_errors=true)"
+    def read(self) -> tuple[pa.Table, list[Finding]]:
+        names = self._read_head()
+        self.schema = pa.schema([(str(i), pa.string()) for i in range(len(names))])
         try:
-            return connection.execute(query, [str(sample)]).fetchall()[0][0]
-        except duckdb.Error:
-            return ","  # the reader then says which line is at fault
+            table = self._collect(self._quickly())
+        except pa.ArrowInvalid:
+            rows = self._carefully()
+            batches = iter(lambda: list(itertools.islice(rows, 1 + 2**16 // len(names))), [])
+            table = self._collect(pa.table([*zip(*b, strict=True)], self.schema) for b in batches)
+        if not self.every_row and _ends_in_total(table):
+            table = table[:-1]
+            self._note("total-row", "its last row holds totals, and is left out.")
+        # A separator at the end of each line leaves a column with no name and no values.
+        kept = [i for i, name in enumerate(names) if name or table[i].null_count < len(table)]
+        table = table.select(kept).rename_columns([names[i] or f"Unnamed: {i}" for i in kept])
+        separator = self.separator.replace(header.SINGLE, ",")
+        return table.replace_schema_metadata({"separator": separator}), [*self.findings.values()]
+
+    def _lines(self) -> Iterator[str]:
+        with io.TextIOWrapper(pa.input_stream(self.path), self.settings.encoding, newline="") as f:
+            yield next(f, "").lstrip("\ufeff")
+            yield from f
+
+    def _read_head(self) -> list[str]:
+        head, expected = (
+            [*itertools.islice(self._lines(), HEAD_LINES)],
+            expected_name(self.settings),
+        )
+        if "\0" in head[0]:
+            raise UnicodeError
+        if not any(line.strip(' ,;|"\t\r\n') for line in head if not line.startswith("sep=")):
+            raise UserError(f"{self.name} is empty.\n  Export it again.")
+        self.separator = header.find_separator(head, expected)
+        rows, ends = zip(*header.records(head, self.separator), strict=True)
+        # A target named by a number would be found among the data.
+        place = header.find_header(rows, expected * bool(re.search(r"[^-.\d]", expected)))
+        self.examples = rows[place + 1 :]
+        if self.settings.header is False:
+            self.skip = ends[place] - 1
+            return [f"column{number}" for number in range(1, len(rows[place]) + 1)]
+        if not (self.settings.header or self.every_row) and header.holds_data(rows[place:]):
+            cells = [plain(cell) for cell in rows[place]]
+            target = len(cells) - (cells[::-1].index(expected) if expected in cells else 0)
+            raise UserError(
+                f"the first row of {self.name} looks like data, not like column names: "
+                f"{', '.join(rows[place])[:80]}\n  To read it as data, pass --data.header=false "
+                f"--data.target=column{target}. If these are names, pass --data.header=true."
+            )
+        if units := not self.every_row and header.holds_units(self.examples):
+            self._note("units-row", "the row below its header holds units, and is left out.")
+        self.skip = ends[place + units]
+        check_header([name for name in rows[place] if name], self.name)
+        return rows[place]
+
+    def _collect(self, pieces: Iterator[pa.Table]) -> pa.Table:
+        pieces = itertools.chain([self.schema.empty_table()], pieces)
+        return collect(pieces if self.every_row else map(_filled, pieces), self.settings.memory_mb)
+
+    def _quickly(self) -> Iterator[pa.Table]:
+        """Raises ArrowInvalid unless each line is one well-formed row."""
+        if self.separator in (header.SINGLE, header.SPACES):
+            raise pa.ArrowInvalid
+        reading = pyarrow.csv.ReadOptions(
+            skip_rows=self.skip,
+            column_names=self.schema.names,
+            encoding=self.settings.encoding,
+            block_size=min(16, 2 + len(self.schema) // 64) * MB,
+            use_threads=False,
+        )
+        parsing = pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True)
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=self.schema, null_values=[""], strings_can_be_null=True
+        )
+        for batch in pyarrow.csv.open_csv(self.path, reading, parsing, converting):
+            if any(b"\n" in cells.buffers()[2].to_pybytes() for cells in batch.columns):
+                raise pa.ArrowInvalid
+            yield pa.table(batch)
+
+    def _carefully(self) -> Iterator[list[str | None]]:
+        """Row by row. A quote that would swallow the rows after it is taken as text."""
+        width, multiline = len(self.schema), self.settings.multiline
+        lines = itertools.islice(enumerate(self._lines(), 1), self.skip, None)
+        again: deque[tuple[int, str]] = deque()
+        seen = {shape for cells in self.examples for shape in _shapes(cells)}
+
+        def following(taken: list[tuple[int, str]]) -> Iterator[str]:
+            while item := again.popleft() if again else next(lines, None):
+                taken.append(item)
+                yield item[1]
+
+        def is_row(line: str) -> bool:
+            cells = self._split(line)
+            familiar = self.separator == "\t" or not seen.isdisjoint(_shapes(cells))
+            return len(cells) == width > 1 and familiar
+
+        while True:
+            taken: list[tuple[int, str]] = []
+            reader = csv.reader(following(taken), delimiter=self.separator, strict=not multiline)
+            try:
+                cells = next(reader, [])
+            except csv.Error:
+                cells = []
+            if not taken:
+                return
+            (number, line), *rest = taken
+            if rest and not multiline:
+                rows = [is_row(text) for _, text in taken if text.strip()]
+                if multiline is False or len(cells) != width or sum(rows) > 0.7 * len(rows):
+                    again.extendleft(reversed(rest))
+                    cells = []
+                    self._note(
+                        "stray-quote",
+                        f"the quote mark in line {number:,} is taken as text, since it would make "
+                        "one cell of the rows after it.",
+                        "if that is one cell, pass --data.multiline=true",
+                    )
+                elif width == 1:
+                    span = f"lines {number:,} to {rest[-1][0]:,}"
+                    self._note("multiline-cell", f"{span} are in quotes, and read as one row.")
+            if len(cells) != width or self.separator == header.SPACES:
+                cells = self._split(line)
+            if len(cells) == width:
+                seen.update(_shapes(cells) if len(seen) < 100_000 else ())
+                yield [cell or None for cell in cells]
+            elif any(map(str.strip, cells)):
+                raise UserError(
+                    f"line {number:,} of {self.name} has {len(cells)} fields, and its header has "
+                    f"{width}: {line.strip()[:80]!r}\n  Give each row as many fields as the "
+                    "header, and quote those that hold a separator."
+                )
+
+    def _split(self, line: str) -> list[str]:
+        """One line alone. If its quotes leave too few or too many fields, they are text."""
+        line = " ".join(line.split()) if self.separator == header.SPACES else line.rstrip("\r\n")
+        cells = next(csv.reader([line], delimiter=self.separator, skipinitialspace=True))
+        return cells if len(cells) == len(self.schema) else line.split(self.separator)
+
+    def _note(self, check: str, message: str, fix: str = "") -> None:
+        where = Path(self.name).name
+        self.findings.setdefault(check, Finding(check, "data", "note", where, message, fix))
 
 
-def _header(
-    head: list[str], separator: str, expected: str, every_row: bool
-) -> tuple[int, list[str]]:
-    """The column names, and how many lines come before the data."""
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
-    read = [([cell.strip() for cell in cells], reader.line_num) for cells in reader]
-    records, ends = zip(*(r for r in read if any(r[0]) and r[0][0][:4] != "sep="), strict=True)
-    filled = [sum(map(bool, cells)) for cells in records]
-    usual = statistics.median_high(filled)
-    # A title fills fewer cells than a row does. So may a header, by the name of an index.
-    full = [i for i, cells in enumerate(records) if filled[i] + (not cells[0]) >= usual]
-    naming = [
-        i
-        for i, cells in enumerate(records[: full[0] + 10])
-        if expected and filled[i] > usual / 2 and expected in map(plain, cells)
-    ]
-    place = (naming or full)[0]
-    units = not every_row and _holds_units(records[place + 1 :])
-    return ends[place + units], records[place]
+def _shapes(cells: list[str]) -> set[tuple[int, str]]:
+    """A row's short cells by their place, with all numbers alike."""
+    return {
+        (i, re.sub(r"\d+", "0", cell)) for i, cell in enumerate(cells[:8]) if 0 < len(cell) < 60
+    }
 
 
-def _holds_units(records: Sequence[list[str]]) -> bool:
-    """Whether the first row has words above all the columns of numbers, and no known label."""
-    columns = [(top, set(rest) - {""}) for top, *rest in zip(*records, strict=False)]
-    above = [top for top, rest in columns if rest and all(map(_DIGITS.fullmatch, rest))]
-    words = [top for top in above if top and not _NO_VALUE.fullmatch(top)]
-    known = any(top in rest for top, rest in columns)
-    return len(words) > 1 and not known and not any(map(_DIGITS.search, above))
-
-
-def _without_total(table: pa.Table) -> pa.Table:
+def _ends_in_total(table: pa.Table) -> bool:
     filled = [column for column in table.columns if len(table) and column[-1].is_valid]
     if not filled or not _TOTAL.fullmatch(filled[0][-1].as_py().strip()):
-        return table
-    is_category = pc.sum(pc.equal(filled[0], filled[0][-1])).as_py() > 1
-    return table if is_category else table[:-1]
-
-
-def _pieces(
-    path: Path, separator: str, skip: int, width: int, settings: DataSettings
-) -> Iterator[pa.Table]:
-    schema = pa.schema([(str(i), pa.string()) for i in range(width)])
-    yield schema.empty_table()
-    reading = pyarrow.csv.ReadOptions(
-        skip_rows=skip,
-        column_names=schema.names,
-        encoding=settings.encoding,
-        block_size=(16 if settings.modality == "text" else min(16, 2 + width // 64)) * MB,
-        use_threads=False,  # errors then have a line number
-    )
-    parsing = pyarrow.csv.ParseOptions(
-        delimiter=separator,
-        newlines_in_values=True,
-        invalid_row_handler=lambda row: "error" if row.text.strip(f" \t{separator}") else "skip",
-    )
-    converting = pyarrow.csv.ConvertOptions(
-        column_types=schema, null_values=[""], strings_can_be_null=True
-    )
-    prose = separator != "\t" and (settings.modality == "text" or width < 4)
-    for batch in pyarrow.csv.open_csv(path, reading, parsing, converting):
-        if not prose:  # in which a cell may well look like two rows
-            _check_quotes(batch, re.escape(separator))
-        yield pa.table(batch)
-
-
-def _check_quotes(batch: pa.RecordBatch, separator: str) -> None:
-    """A quote that is never closed swallows the rows after it into one cell."""
-    field, width = f"[^\\n{separator}]*", batch.num_columns
-    row = f"{field}({separator}{field}){{{min(width, 100) - 1}}}{'.*' * (width > 100)}"
-    for column in batch.columns:
-        if b"\n" in column.buffers()[2].to_pybytes():
-            swallowed = column.filter(pc.match_substring_regex(column, f"\\n{row}\\n{row}"))
-            if len(swallowed):
-                raise csv.Error(f"the quote before {swallowed[0].as_py()[:40]!r} is not closed")
+        return False
+    return pc.sum(pc.equal(filled[0], filled[0][-1])).as_py() == 1  # else it is a category
 
 
 def _filled(piece: pa.Table) -> pa.Table:

@@ -1,17 +1,37 @@
 """Columns that number or name the rows. In a sorted file they give the target away."""
 
 import re
+from shlex import quote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.data.io.names import words
+from heldout.config.data import DataSettings
+from heldout.data.io.names import listed, words
 from heldout.data.io.numbers import matches
 from heldout.data.io.storage import SAMPLE, spread
+from heldout_callbacks import Finding
 
 _ID_WORDS = {"id", "uid", "uuid", "idx", "unnamed", "rownames", "rowid", "rownum", "serial"}
 _ID_NAMES = r"index|key|(row|record|case|obs|s|sr|sl)? ?(no|nr|num|number)?"
+
+
+def without_identifiers(
+    table: pa.Table, features: list[str], settings: DataSettings
+) -> tuple[list[str], list[Finding]]:
+    meant = {*settings.keep, *settings.subgroups, settings.time, settings.input}
+    found = [name for name in features if name not in meant and is_identifier(name, table[name])]
+    if not found:
+        return features, []
+    if len(found) == len(features):
+        message = "it looks like a row counter or an id, and is used only as nothing else is left."
+        fix = "if it is a time, name it as data.time"
+        return features, [Finding("row-id", "data", "warning", listed(found), message, fix)]
+    message = "it counts or names the rows, and is left out of the features."
+    fix = "if it is a time, pass --data.time={0}; to learn from it, --data.keep={0}"
+    notes = [Finding("row-id", "data", "note", n, message, fix.format(quote(n))) for n in found]
+    return [name for name in features if name not in found], notes
 
 
 def is_identifier(name: str, column: pa.ChunkedArray) -> bool:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,22 @@ from heldout.config.data import DataSettings
 from heldout.data.io.delimited import read_delimited
 from heldout.data.io.frames import to_table
 from heldout.data.io.json_lines import read_json_lines
-from heldout.data.io.names import check_header, match, target_columns
+from heldout.data.io.names import check_header, listed, match, target_columns
+from heldout.data.io.spreadsheets import read_spreadsheet
 from heldout.data.io.storage import collect
 from heldout.data.rows import Rows
 from heldout.errors import UserError, unknown
+from heldout_callbacks import Finding
 
 DIGITS = "digits"
-SIDES = {
+SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-DELIMITED = (".csv", ".tsv", ".tab", ".txt")
-TABLES = (*DELIMITED, ".parquet", ".pq", ".jsonl", ".ndjson", ".json")
+PARQUET, JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TABLES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat", *PARQUET, *JSON, *SPREADSHEETS)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 
 
@@ -39,7 +43,7 @@ def locate(source: str, root: Path) -> str:
             return os.path.normpath(place.absolute())
     # data/trian is a slip, where there is a folder `data`; so is anything named like a file.
     beside = len(path.parts) > 1 and path.parent.is_dir()
-    if _HUB_ID.fullmatch(source) and not beside and format_of(path) not in (*TABLES, ".xlsx"):
+    if _HUB_ID.fullmatch(source) and not beside and format_of(path) not in TABLES:
         return source
     if path.parent.is_dir() and (nearby := sorted(map(str, path.parent.iterdir()))):
         raise unknown("file or folder", source, nearby)
@@ -67,14 +71,17 @@ def read_source(source: str, settings: DataSettings, every_row: bool = False) ->
         return _from_datasets(source, settings)
     if not path.is_dir():
         return _from_file(path, settings, every_row)
-    if not (
-        files := [file for file in tables_in(path, "*") if format_of(file) not in (".txt", ".json")]
-    ):
+    found = tables_in(path, "*")
+    # Beside CSV or Parquet files, the rest are more often notes, settings or a list of columns.
+    usual = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", *PARQUET)
+    if not (files := [file for file in found if format_of(file) in usual] or found):
         raise UserError(
-            f"{source} holds no CSV, Parquet or JSON Lines file.\n"
+            f"{source} holds no CSV, spreadsheet, Parquet or JSON Lines file.\n"
             "  Name a file, or use the `images` recipe for a folder of images."
         )
-    return join({file.name: _from_file(file, settings) for file in files}, settings)
+    parts = {file.name: _from_file(file, settings, every_row) for file in files}
+    unread = [file.name for file in found if file not in files]
+    return join(parts, settings, unread, by_split=not every_row)
 
 
 def is_dataset(path: Path) -> bool:
@@ -85,29 +92,29 @@ def is_dataset(path: Path) -> bool:
 
 def tables_in(folder: Path, pattern: str) -> list[Path]:
     return sorted(
-        f for f in folder.glob(pattern) if format_of(f) in TABLES and f.name[0] not in "._"
+        f for f in folder.glob(pattern) if format_of(f) in TABLES and f.name[0] not in "._~"
     )
 
 
 def _from_file(path: Path, settings: DataSettings, every_row: bool = False) -> Rows:
-    return _rows(_read_file(path, settings, every_row), str(path))
+    """A file of no known kind is read as delimited text."""
+    kind, findings = format_of(path), list[Finding]()
+    if kind in PARQUET:
+        table = _read_parquet(path, settings)
+    elif kind in JSON:
+        table = read_json_lines(path, settings)
+    elif kind in SPREADSHEETS:
+        table, findings = read_spreadsheet(path, settings, every_row)
+    else:
+        table, findings = read_delimited(path, str(path), settings, every_row)
+    return replace(_rows(table, str(path)), findings=findings)
 
 
 def format_of(path: Path) -> str:
     return Path(re.sub(r"\.(gz|bz2|zst)$", "", path.name)).suffix.casefold()
 
 
-def _read_file(path: Path, settings: DataSettings, every_row: bool) -> pa.Table:
-    kind = format_of(path)
-    if kind in DELIMITED:
-        return read_delimited(path, settings, every_row)
-    if kind not in TABLES:
-        raise UserError(
-            f"{path} is not a kind of file that heldout reads.\n"
-            "  Save it as .csv, .tsv, .parquet or .jsonl."
-        )
-    if kind not in (".parquet", ".pq"):
-        return read_json_lines(path, settings)
+def _read_parquet(path: Path, settings: DataSettings) -> pa.Table:
     try:
         file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**16)
         size = max(256, min(2**16, 2**22 // max(1, file.metadata.num_columns)))
@@ -141,9 +148,9 @@ def _from_datasets(source: str, settings: DataSettings) -> Rows:
         else:
             loaded = datasets.load_dataset(name, configuration or None)
     except Exception as error:  # the Hub's client raises many kinds
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = " ".join(str(error).split()) or type(error).__name__  # it may list configurations
         raise UserError(
-            f"{source!r} could not be read as a saved data set or a Hub id: {reason[:300]}\n"
+            f"{source!r} could not be read as a saved data set or a Hub id: {reason[:600]}\n"
             "  Check the path, or the id (OWNER/NAME, or OWNER/NAME:CONFIGURATION) and the network."
         ) from None
 
@@ -186,18 +193,41 @@ def _rows(table: pa.Table, source: str) -> Rows:
     return Rows(table, table.column_names, origin)
 
 
-def _side(name: str) -> str:
+def split_of(name: str) -> str:
     """The split that a name such as `validation` or `adult_train.csv` stands for, if any."""
-    sides = {SIDES[word] for word in re.findall(r"[a-z]+", name.casefold()) if word in SIDES}
-    return sides.pop() if len(sides) == 1 else ""
+    found = {SPLIT_NAMES.get(word) for word in re.findall(r"[a-z]+", name.casefold())} - {None}
+    return str(found.pop()) if len(found) == 1 else ""
 
 
-def join(parts: dict[str, Rows], settings: DataSettings) -> Rows:
-    """Parts named for a split keep it. Beside them, a part with another name is left out."""
-    if any(map(_side, parts)):
-        named = [name for name in parts if _side(name)]
-        order = ["train", "val", "test"]
-        parts = {name: parts[name] for name in sorted(named, key=lambda n: order.index(_side(n)))}
+def join(
+    parts: dict[str, Rows],
+    settings: DataSettings,
+    unread: Sequence[str] = (),
+    by_split: bool = True,
+) -> Rows:
+    """Parts named for a split keep it. Beside them, the others are left out, with a finding."""
+    order = ["train", "val", "test"]
+    splits = {name: split_of(name) for name in parts if by_split and split_of(name)}
+    if len(set(splits.values())) == 1 and not any(
+        re.split("[./]", name.casefold())[0] in SPLIT_NAMES for name in splits
+    ):  # train_station.csv is no split, if bus_station.csv is a table like it
+        columns = [part.table.column_names for part in parts.values()]
+        splits = {} if len(parts) > 1 and columns.count(columns[0]) == len(parts) else splits
+    left_out = [name for name in parts if splits and name not in splits]
+    parts = {n: parts[n] for n in sorted(splits, key=lambda n: order.index(splits[n])) or parts}
+    findings = [finding for part in parts.values() for finding in part.findings]
+    if left_out or unread:
+        read = [f"{name} as {splits[name]}" if splits else name for name in parts]
+        findings.append(
+            Finding(
+                "parts-not-read",
+                "data",
+                "warning" if left_out else "note",
+                "",
+                f"read {listed(read)}. Not read: {listed([*left_out, *unread])}.",
+                "to choose, name the parts: --data.source='{train: FILE, test: FILE}'",
+            )
+        )
     first = next(iter(parts.values())).table
     tables = []
     optional = match([*target_columns(settings), *settings.drop], first.column_names).values()
@@ -215,11 +245,11 @@ def join(parts: dict[str, Rows], settings: DataSettings) -> Rows:
         # Files of two formats: as text, both are typed alike later.
         table = pa.concat_tables(map(_as_text, tables), promote_options="permissive")
     origin = pa.concat_tables(part.origin for part in parts.values())
-    rows = Rows(table.replace_schema_metadata(first.schema.metadata), table.column_names, origin)
-    if not any(map(_side, parts)):
-        return rows
-    sides = np.array([_side(name) for name in parts], dtype="U5")
-    return replace(rows, given=np.repeat(sides, [len(part) for part in tables]))
+    given = (
+        np.array([*map(splits.get, parts)], "U5").repeat([*map(len, tables)]) if splits else None
+    )
+    table = table.replace_schema_metadata(first.schema.metadata)
+    return Rows(table, table.column_names, origin, given, findings)
 
 
 def _as_text(table: pa.Table) -> pa.Table:
