@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDat
 from torchmetrics.classification import BinaryRecall
 
 from heldout import Module, Task, UserError
+from heldout.callbacks import Evaluation
 from heldout.config.schema import OptimizerSettings
 from heldout_callbacks import GuardError, ValidationEarlyStopping
 
@@ -93,7 +94,7 @@ def test_the_schedule_warms_up_then_falls():
         def __init__(self):
             self.seen = []
 
-        def on_train_batch_end(self, trainer, *_):
+        def on_train_batch_start(self, trainer, *_):
             self.seen.append(trainer.optimizers[0].param_groups[0]["lr"])
 
     rates, settings = Rates(), OptimizerSettings(lr=1.0, warmup=0.2, schedule="linear")
@@ -194,8 +195,9 @@ def test_matched_rows_are_those_that_the_sampler_trains_on():
     everything = TensorDataset(torch.ones(20, 1), y)
     train = DataLoader(everything, 4, sampler=SubsetRandomSampler(range(5, 15)))
     module = Module(nn.Linear(1, 1), REGRESSION)
-    plain_trainer(max_epochs=1).fit(module, train, loader(torch.ones(5, 1), y[:5]))
-    assert module.scored["train"][1].tolist() == list(range(5, 15))
+    trainer = plain_trainer(max_epochs=1)
+    trainer.fit(module, train, loader(torch.ones(5, 1), y[:5]))
+    assert Evaluation.of(trainer).latest["train"].target.tolist() == list(range(5, 15))
 
 
 def test_augmented_rows_give_no_matched_score():

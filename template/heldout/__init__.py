@@ -3,14 +3,15 @@
 Each verb of the command line is a function here. Torch is imported when one is first called.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from heldout.api import audit, compare, diagnose, final, load, predict, resume, study, train
 from heldout.errors import UserError
-from heldout.task import Task
 
 if TYPE_CHECKING:
     from heldout.module import Module
+    from heldout.task import Task
 
 __all__ = [
     "Module",
@@ -29,8 +30,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Module":
-        from heldout.module import Module
-
-        return Module
+    if name in ("Module", "Task"):
+        return getattr(import_module(f"heldout.{name.lower()}"), name)
     raise AttributeError(f"module 'heldout' has no attribute {name!r}")

@@ -1,9 +1,11 @@
 """The `heldout` command. It imports nothing heavy until a verb needs it."""
 
 import argparse
+import ctypes
 import dataclasses
 import json
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -23,6 +25,8 @@ KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   optimizer.lr, optimizer.weight_decay, optimizer.l1, optimizer.l2, stopping.patience
   trainer.max_epochs, and any other argument of Lightning's Trainer"""
 RECIPES = "a YAML file, or digits, table, images, fashion, text; then ddp, fsdp, multinode, slurm"
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 class Parser(argparse.ArgumentParser):
@@ -146,7 +150,17 @@ def run(words: Sequence[str]) -> None:
         print(json.dumps(result.to_json()))
 
 
+def keep_freed_memory() -> None:
+    """glibc hands each step's activations back to the kernel, and the next faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+
+
 def main(words: Sequence[str] | None = None) -> None:
+    if words is None:  # the process is the command's own
+        keep_freed_memory()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         run(sys.argv[1:] if words is None else words)

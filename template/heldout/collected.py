@@ -9,10 +9,10 @@ class Collected:
         self.parts: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
-        # Merged as they come. Each small tensor that stays would pin a freed batch of inputs in
-        # the heap, and memory would grow by the size of the whole split.
+        # Copied, since CUDA graphs write the next batch's outputs over these. And merged as they
+        # come: each small tensor that stays would pin a freed batch of inputs in the heap.
         parts = self.parts
-        parts.append(rows)
+        parts.append(rows.detach().clone())
         while len(parts) > 1 and len(parts[-1]) >= len(parts[-2]):
             parts[-2:] = [torch.cat(parts[-2:])]
 

@@ -1,70 +1,141 @@
-"""The default scores of each task."""
+"""The built-in scores, as functions of predictions, targets and row weights.
 
-from collections.abc import Mapping
-from typing import Any
+Weights are shaped (draws, rows) and give a score for each draw, so a jackknife is one call.
+A score that is undefined is NaN.
+"""
 
-import torch
-import torch.nn.functional as F
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
 from torch import Tensor
-from torchmetrics import Accuracy, F1Score, MeanAbsoluteError, MeanSquaredError, Metric, R2Score
-from torchmetrics.functional.classification import binary_auroc
+from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from heldout.task import Task
 
+Array = np.ndarray
+ScoreFunction = Callable[[Array, Array, Array], Array]
 
-class AUROC(Metric):
-    """The mean over the labels that have both positive and negative rows.
 
-    torchmetrics counts the others as 0, so one rare class missing from a split lowers the score.
-    """
+def rmse(prediction: Array, target: Array, weights: Array) -> Array:
+    return np.sqrt(mean((prediction - target) ** 2, weights))
 
-    higher_is_better = True
 
-    probabilities: list[Tensor]
+def mae(prediction: Array, target: Array, weights: Array) -> Array:
+    return mean(np.abs(prediction - target), weights)
+
+
+def r2(prediction: Array, target: Array, weights: Array) -> Array:
+    centred = target - target.mean()  # or a large offset would swallow the variance
+    variance = mean(centred**2, weights) - mean(centred, weights) ** 2
+    return 1 - _ratio(mean((prediction - target) ** 2, weights), variance)
+
+
+def accuracy(prediction: Array, target: Array, weights: Array, threshold: float = 0.5) -> Array:
+    """With several labels to a row, each label of each row counts."""
+    right = decide(prediction, target, threshold) == target
+    return mean(right.reshape(len(right), -1).mean(1), weights)
+
+
+def f1(prediction: Array, target: Array, weights: Array, threshold: float = 0.5) -> Array:
+    """The mean over labels, or over the classes that are present or predicted."""
+    decided = decide(prediction, target, threshold)
+    if prediction.ndim == target.ndim:
+        decided, target = (part.reshape(len(part), -1) for part in (decided, target))
+        each = _ratio(2 * weights @ (decided * target), weights @ (decided + target))
+        return np.nan_to_num(each).mean(1)
+
+    def count(classes: Array, weights: Array) -> Array:
+        return np.array([np.bincount(classes, draw, prediction.shape[1]) for draw in weights])
+
+    hits = count(target, weights * (decided == target))
+    return _mean_of_defined(_ratio(2 * hits, count(target, weights) + count(decided, weights)).T)
+
+
+def auroc(prediction: Array, target: Array, weights: Array) -> Array:
+    """The mean over the labels that have both positive and negative rows."""
+    areas = []
+    for values, positive in _each_label(prediction, target):
+        below, tied, total = _below(values[positive], values[~positive], weights[:, ~positive])
+        wins = (weights[:, positive] * (below + tied / 2)).sum(1)
+        areas.append(_ratio(wins, weights[:, positive].sum(1) * total[:, 0]))
+    return _mean_of_defined(np.reshape(areas, (-1, len(weights))))
+
+
+def average_precision(prediction: Array, target: Array, weights: Array) -> Array:
+    """The mean precision at each positive row's score, averaged over labels."""
+    areas = []
+    for values, positive in _each_label(prediction, target):
+        own = weights[:, positive]
+        hits_below, _, hits = _below(values[positive], values[positive], own)
+        rows_below, _, rows = _below(values[positive], values, weights)
+        precision = np.nan_to_num(_ratio(hits - hits_below, rows - rows_below))
+        areas.append(_ratio((own * precision).sum(1), hits[:, 0]))
+    return _mean_of_defined(np.reshape(areas, (-1, len(weights))))
+
+
+def decide(prediction: Array, target: Array, threshold: float) -> Array:
+    """The likeliest class, or each label that passes the threshold."""
+    is_classes = prediction.ndim > target.ndim
+    return prediction.argmax(1) if is_classes else (prediction > threshold).astype(np.int64)
+
+
+def mean(values: Array, weights: Array) -> Array:
+    return _ratio(weights @ values, weights.sum(1))
+
+
+def _each_label(prediction: Array, target: Array) -> Iterator[tuple[Array, Array]]:
+    """Each label that has positive rows: its probabilities, and which rows those are."""
+    if prediction.ndim > target.ndim:
+        return ((prediction[:, label], target == label) for label in np.unique(target))
+    columns = (part.reshape(len(part), -1).T for part in (prediction, target > 0))
+    return (pair for pair in zip(*columns, strict=True) if pair[1].any())
+
+
+def _below(points: Array, values: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """The weight of the `values` below each point, of those equal to it, and of all."""
+    order = np.argsort(values)
+    reached = np.zeros((len(weights), len(values) + 1))
+    np.cumsum(weights[:, order], axis=1, out=reached[:, 1:])
+    low, high = (reached[:, values[order].searchsorted(points, end)] for end in ("left", "right"))
+    return low, high - low, reached[:, -1:]
+
+
+def _ratio(top: Array, bottom: Array) -> Array:
+    return top / np.where(bottom > 0, bottom, np.nan)
+
+
+def _mean_of_defined(by_label: Array) -> Array:
+    return _ratio(np.nansum(by_label, 0), np.isfinite(by_label).sum(0))
+
+
+class Score(Metric):
+    """One of the functions above as a torchmetrics Metric, beside which a user's own can stand."""
+
+    predictions: list[Tensor]
     targets: list[Tensor]
 
-    def __init__(self) -> None:
+    def __init__(self, function: ScoreFunction, higher_is_better: bool) -> None:
         super().__init__()
-        self.add_state("probabilities", [], "cat")
+        self.function = function
+        vars(self)["higher_is_better"] = higher_is_better  # torchmetrics wants one for each class
+        self.add_state("predictions", [], "cat")
         self.add_state("targets", [], "cat")
 
-    def update(self, probabilities: Tensor, target: Tensor) -> None:
-        if target.ndim < probabilities.ndim:  # each class against the rest
-            target = F.one_hot(target, probabilities.shape[1])
-        self.probabilities.append(probabilities.reshape(len(target), -1))
-        self.targets.append(target.reshape(len(target), -1))
+    def update(self, prediction: Tensor, target: Tensor) -> None:
+        self.predictions.append(prediction.detach())
+        self.targets.append(target)
 
     def compute(self) -> Tensor:
-        probabilities, targets = dim_zero_cat(self.probabilities).T, dim_zero_cat(self.targets).T
-        mixed = (targets.amin(1) < targets.amax(1)).nonzero().flatten().tolist()
-        each = [binary_auroc(probabilities[i], targets[i], validate_args=False) for i in mixed]
-        return torch.stack(each).mean() if each else probabilities.new_tensor(torch.nan)
+        prediction, target = (dim_zero_cat(x).cpu() for x in (self.predictions, self.targets))
+        score = self.function(prediction.numpy(), target.numpy(), np.ones((1, len(target))))
+        return prediction.new_tensor(score[0])
 
 
 def default_metrics(task: Task) -> dict[str, Metric]:
-    n = task.outputs
-    if task.kind == "regression":
-        return {
-            "rmse": MeanSquaredError(squared=False),
-            "mae": MeanAbsoluteError(),
-            "r2": R2Score(),
-        }
-    labels: dict[str, Any] = {"num_classes": n, "num_labels": n, "validate_args": False}
-    return {
-        "accuracy": Accuracy(task.kind, average="micro", **labels),
-        "f1": F1Score(task.kind, average="macro", **labels),
-        "auroc": AUROC(),
+    functions: dict[str, ScoreFunction] = {
+        **{score.__name__: score for score in (rmse, mae, r2, auroc, average_precision)},
+        **{score.__name__: partial(score, threshold=task.threshold) for score in (accuracy, f1)},
     }
-
-
-def compute(metrics: Mapping[str, Metric], prediction: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    """Each metric over exactly these rows."""
-    scores = {}
-    for name, metric in metrics.items():
-        # Every process already holds all the rows.
-        metric.distributed_available_fn = lambda: False
-        metric.to(prediction.device).set_dtype(prediction.dtype).reset()
-        metric.update(prediction, truth)
-        scores[name] = metric.compute()
-    return scores
+    return {name: Score(functions[name], name not in ("rmse", "mae")) for name in task.score_names}

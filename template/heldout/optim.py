@@ -1,4 +1,4 @@
-"""AdamW or SGD, its schedule, and three regularizers that are not the same thing."""
+"""The optimizer, its schedule, and three regularizers that are not the same thing."""
 
 import inspect
 import math
@@ -6,11 +6,71 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from heldout.config.schema import OptimizerSettings
 from heldout.errors import UserError
 from heldout_callbacks import decay_groups
+
+
+def build_optimizer(module: LightningModule, settings: OptimizerSettings, lr: float) -> Optimizer:
+    """AdamW or SGD. Weight decay, L2 and L1 all act on the parameters that are not exempt.
+
+    Args:
+        module: Attached to its Trainer.
+        settings: The recipe's `optimizer.*` keys.
+        lr: The peak learning rate.
+
+    Example:
+        >>> optimizer = build_optimizer(self, self.settings, self.lr)
+    """
+    try:
+        groups = decay_groups(module, 1.0, exempt=settings.exempt)
+    except ValueError as error:
+        raise UserError(f"optimizer.exempt: {error}") from None
+    penalized = [p for group in groups if group["weight_decay"] for p in group["params"]]
+    for group in groups:
+        group["weight_decay"] *= settings.weight_decay
+    # Fused optimizers unscale gradients themselves, too late for clipping and for L2.
+    precision, clips = module.trainer.precision, module.trainer.gradient_clip_val
+    late = precision == "16-mixed" or (clips and "mixed" in precision)
+    kernel: dict[str, Any] = {"foreach": True} if late else {"fused": True}
+    optimizer: Any = (
+        torch.optim.AdamW(groups, lr, betas=(settings.momentum, 0.999), **kernel)
+        if settings.name == "adamw"
+        else SGDW(groups, lr, momentum=settings.momentum, **kernel)
+    )
+    optimizer.penalty = Penalty(optimizer, penalized, settings.l1, settings.l2)
+    return optimizer
+
+
+def build_scheduler(optimizer: Optimizer, settings: OptimizerSettings, steps: float) -> LambdaLR:
+    """A linear warm-up, then a fall that ends at the last step. Step it after every update.
+
+    Args:
+        optimizer: Any optimizer.
+        settings: Gives `warmup` and `schedule`.
+        steps: The number of updates in the whole run.
+
+    Example:
+        >>> build_scheduler(optimizer, self.settings, self.trainer.estimated_stepping_batches)
+    """
+    share, schedule = settings.warmup, settings.schedule
+
+    def factor(step: int) -> float:
+        if not 0 < steps < math.inf:  # an endless run has no end to aim at
+            return 1.0
+        warmup = math.floor(share * steps)
+        if step < warmup:
+            return (step + 1) / (warmup + 1)
+        done = min((step - warmup) / (steps - warmup), 1.0)
+        shapes = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return shapes[schedule]
+
+    return LambdaLR(optimizer, factor)
 
 
 class SGDW(torch.optim.SGD):
@@ -32,73 +92,54 @@ class SGDW(torch.optim.SGD):
         return loss
 
 
-class Optimization:
-    """Weight decay, L2 and L1 all act on the same parameters: those that are not exempt."""
+class Penalty:
+    """Adds l2 * w² / 2 + l1 * |w| to what an optimizer minimizes, and never to the loss."""
 
-    def __init__(self, module: nn.Module, settings: OptimizerSettings, fused: bool = True) -> None:
-        self.settings = settings
-        try:
-            groups = decay_groups(module, 1.0, exempt=settings.exempt)
-        except ValueError as error:
-            raise UserError(f"optimizer.exempt: {error}") from None
-        self.penalized = [p for group in groups if group["weight_decay"] for p in group["params"]]
-        for group in groups:
-            group["weight_decay"] *= settings.weight_decay
-        lr, momentum = settings.lr, settings.momentum
-        self.optimizer: torch.optim.Optimizer = (
-            torch.optim.AdamW(groups, lr, betas=(momentum, 0.999), fused=fused)
-            if settings.name == "adamw"
-            else SGDW(groups, lr, momentum=momentum, fused=fused)
-        )
-        if settings.l1:
-            self.optimizer.register_step_post_hook(lambda *_: self._shrink())
-
-    def before_step(self, step: int, steps: float) -> None:
-        """Set the learning rate, and add the gradient of the L2 penalty."""
-        factor = self._schedule(step, steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
-        if self.settings.l2 and (weights := _stepped(self.penalized)):
-            with torch.no_grad():
-                gradients: list[Any] = [weight.grad for weight in weights]
-                torch._foreach_add_(gradients, weights, alpha=self.settings.l2)
+    def __init__(self, optimizer: Optimizer, weights: list[Tensor], l1: float, l2: float) -> None:
+        self.weights, self.l1, self.l2 = weights, l1, l2
+        if l2:
+            optimizer.register_step_pre_hook(self._add_l2)
+        if l1:
+            optimizer.register_step_post_hook(self._shrink)
 
     @torch.no_grad()
-    def penalty(self) -> float:
-        l1, l2 = self.settings.l1, self.settings.l2
-        if not (l1 or l2):
+    def value(self) -> float:
+        if not (self.l1 or self.l2):
             return 0.0
-        terms = [l2 / 2 * w.square().sum() + l1 * w.abs().sum() for w in self.penalized]
+        terms = [self.l2 / 2 * w.square().sum() + self.l1 * w.abs().sum() for w in self.weights]
         # Under FSDP each term is only this process's part of the sum.
         return sum(float(t.full_tensor() if hasattr(t, "full_tensor") else t) for t in terms)
 
-    def _schedule(self, step: int, steps: float) -> float:
-        if not 0 < steps < math.inf:  # an endless run has no end to aim at
-            return 1.0
-        warmup = math.floor(self.settings.warmup * steps)
-        if step < warmup:
-            return (step + 1) / (warmup + 1)
-        done = min((step - warmup) / (steps - warmup), 1.0)
-        shapes = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-        return shapes[self.settings.schedule]
+    def _add_l2(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        """Lightning's backward pass runs within the step, as its closure, so this follows that."""
+        backward = kwargs.get("closure") or next(iter(args[1:]), None)
+
+        def closure() -> Any:
+            loss = backward() if backward else None
+            if weights := _stepped(self.weights):
+                with torch.no_grad():
+                    gradients: list[Any] = [weight.grad for weight in weights]
+                    torch._foreach_add_(gradients, weights, alpha=self.l2)
+            return loss
+
+        return (optimizer,), {"closure": closure}
 
     @torch.no_grad()
-    def _shrink(self) -> None:
+    def _shrink(self, optimizer: Optimizer, *_: Any) -> None:
         """L1 as a proximal step: move each weight towards zero, and stop at exactly zero.
 
         The move is l1 times the distance that a steady gradient of 1 would move that weight.
         Any other size would minimize some other penalty.
         """
-        penalized = set(self.penalized)
-        for group in self.optimizer.param_groups:
+        penalized = set(self.weights)
+        for group in optimizer.param_groups:
             for weight in _stepped([p for p in group["params"] if p in penalized]):
-                if self.settings.name == "sgd":
-                    reach = group["lr"] / (1 - group["momentum"])
-                else:
-                    state = self.optimizer.state[weight]
+                if "exp_avg_sq" in (state := optimizer.state[weight]):
                     variance = state["exp_avg_sq"] / (1 - group["betas"][1] ** state["step"])
-                    reach = group["lr"] / (variance.sqrt() + group["eps"])
-                limit = self.settings.l1 * reach
+                    step_size = group["lr"] / (variance.sqrt() + group["eps"])
+                else:
+                    step_size = group["lr"] / (1 - group["momentum"])
+                limit = self.l1 * step_size
                 weight -= weight.clamp(-limit, limit)
 
 

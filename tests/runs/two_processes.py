@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from heldout.runs import processes
 from heldout.runs.signals import Interrupted
 from heldout.runs.train import resume
 from tests.runs.own import At
@@ -14,6 +15,7 @@ NORMED = {"model": f"{OWN}.Normed"}
 
 
 def main():
+    processes.POLL_SECONDS = 0  # stop at the very step
     for overlay in ("ddp", "fsdp"):
         fit(f"{overlay}-exact", EXACT, [overlay])
         fit(f"{overlay}-unbroken", NORMED, [overlay])

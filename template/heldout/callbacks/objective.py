@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from heldout.callbacks.base import LeanCallback
 from heldout.errors import UserError
 
 
@@ -13,11 +14,14 @@ class NonFiniteLoss(UserError):
     """Training diverged."""
 
 
-class Objective(Callback):
+class Objective(LeanCallback):
     """Keeps each step's loss on its device, so that no step waits for a number.
 
     It puts `objective` (the mean loss since the last validation, plus the penalty) and `penalty`
     among the trainer's metrics, and fails the run on a loss that is not finite.
+
+    Example:
+        >>> Trainer(callbacks=[Objective()])
     """
 
     def __init__(self) -> None:
@@ -36,9 +40,9 @@ class Objective(Callback):
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._settle(trainer)
         if self.count:
-            penalty = module.penalty() if hasattr(module, "optimization") else 0.0  # type: ignore[operator]
+            penalty = sum(o.penalty.value() for o in trainer.optimizers if hasattr(o, "penalty"))
             trainer.callback_metrics["objective"] = torch.tensor(self.total / self.count + penalty)
-            trainer.callback_metrics["penalty"] = torch.tensor(penalty)
+            trainer.callback_metrics["penalty"] = torch.tensor(float(penalty))
             self.total, self.count = 0.0, 0
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:

@@ -2,16 +2,56 @@
 
 import copy
 import inspect
+import itertools
+import os
 import pkgutil
-from collections.abc import Mapping
+import sys
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jsonargparse
 
 from heldout.errors import UserError, unknown
-from heldout.recipe import brief
+from heldout.recipe import CLASSES, brief
+from heldout_callbacks.ledger import project_root
 
 T = TypeVar("T")
+
+
+def import_from(*folders: Path) -> None:
+    """Let class paths name modules in the user's project, as `python -m` would."""
+    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
+
+
+def refuse_code_in(run: str | os.PathLike[str], tree: Mapping[str, Any]) -> None:
+    """A stored recipe may name nothing that lies in its own folder, which anyone may have made."""
+    folder = Path(run).resolve()
+    if not any((folder / name).exists() for name in ("summary.json", "recipe.yaml")):
+        return  # a checkpoint that was copied out by itself
+    places = {Path(place).resolve() for place in (*sys.path, ".", project_root())}
+    for name in _strings([tree.get(key) for key in (*CLASSES, "trainer")]):
+        parts = name.split(".")
+        if len(parts) < 2 or not all(map(str.isidentifier, parts)):
+            continue
+        for place, length in itertools.product(places, range(1, len(parts))):
+            module = place.joinpath(*parts[:length])
+            if module.resolve().is_relative_to(folder) and (
+                module.is_dir() or any(module.parent.glob(f"{module.name}.*"))
+            ):
+                raise UserError(
+                    f"{name} lies inside the run folder, and no code is imported from there.\n"
+                    "  If you trust it, read it, and move it into your project."
+                )
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _strings(part)
 
 
 def resolve(key: str, spec: Mapping[str, Any], base: type[T], home: str = "") -> type[T]:
@@ -20,6 +60,7 @@ def resolve(key: str, spec: Mapping[str, Any], base: type[T], home: str = "") ->
     if not isinstance(path, str):
         raise UserError(f"{key} has arguments but no class.\n  Name one: --{key}=package.Class")
     module, _, name = path.rpartition(".")
+    import_from(Path.cwd(), project_root())
     try:
         holder = pkgutil.resolve_name(module or home)
     except (ImportError, AttributeError, ValueError) as error:
@@ -49,9 +90,11 @@ def parameters(cls: type) -> dict[str, inspect.Parameter]:
 
 def checked(key: str, cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, converted to the constructor's types, with nested classes built."""
+    import_from(Path.cwd(), project_root())
     known = parameters(cls)
     open_ended = inspect.getfullargspec(cls).varkw and not cls.__module__.startswith("lightning.")
     arguments = dict(given)
+    _check_nested(key, cls, given)
     for name, value in given.items():
         if name not in known:
             if open_ended:
@@ -70,6 +113,44 @@ def checked(key: str, cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         except jsonargparse.ArgumentError as error:
             raise UserError(f"{key}.{name} cannot be {value!r}.\n  {brief(error)}") from None
     return arguments
+
+
+def _check_nested(key: str, cls: type, given: Mapping[str, Any]) -> None:
+    """A class among the arguments must be of a kind that the constructor's annotation names."""
+    for name, value in given.items():
+        for spec in _specs(value):
+            if "." not in str(spec["class_path"]):
+                continue  # a bare name is looked up among the subclasses of that kind
+            found: type = resolve(f"{key}.{name}", spec, object)
+            if not issubclass(found, _kinds(cls, name)):
+                raise UserError(
+                    f"{key}.{name} does not take a {found.__name__}.\n  A class is built only "
+                    f"for an argument whose type annotation in {cls.__name__} allows it."
+                )
+            _check_nested(f"{key}.{name}", found, spec.get("init_args") or {})
+
+
+def _specs(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and "class_path" in value:
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _specs(part)
+
+
+def _kinds(cls: type, name: str) -> tuple[type, ...]:
+    def within(hint: Any) -> Iterator[type]:
+        for part in hint if isinstance(hint, list) else typing.get_args(hint):
+            yield from within(part)
+        if isinstance(hint, type) and hint.__module__ not in ("builtins", "typing", "inspect"):
+            yield hint
+
+    for base in cls.__mro__:
+        if hint := getattr(vars(base).get("__init__"), "__annotations__", {}).get(name):
+            if isinstance(hint, str):
+                hint = typing.get_type_hints(base.__init__)[name]  # type: ignore[misc]
+            return tuple(within(hint))
+    return ()
 
 
 def build(

@@ -11,6 +11,7 @@ from heldout.errors import UserError
 class OptimizerSettings:
     name: Literal["adamw", "sgd"] = "adamw"
     lr: float = 3e-3
+    lr_scale: float = 1.0  # multiplies the rates of any module's optimizers, your own too
     momentum: float = 0.9  # AdamW's first beta
     weight_decay: float = 0.01  # decoupled: each step multiplies w by 1 - lr * weight_decay
     l2: float = 0.0  # the objective gains l2 * w² / 2
@@ -21,7 +22,7 @@ class OptimizerSettings:
     label_smoothing: float = 0.0
 
     def __post_init__(self) -> None:
-        for key in ("lr", "weight_decay", "l2", "l1"):
+        for key in ("lr", "lr_scale", "weight_decay", "l2", "l1"):
             if not (value := getattr(self, key)) >= 0:
                 raise UserError(f"optimizer.{key} is {value}. Give 0 or more.")
         for key in ("momentum", "warmup", "label_smoothing"):
@@ -48,6 +49,20 @@ class WandbSettings:
 
 
 @dataclass
+class ClusterSettings:
+    """Where `study`, `tune` and `diagnose` train their runs."""
+
+    executor: Literal["pool", "slurm", "submitit-local"] = "pool"  # pool: this machine
+    jobs: int = 4  # at once; each takes run after run
+    partition: str | None = None
+    gpus: int = 0  # for each job, as are the next three
+    cpus: int = 1
+    memory_gb: int | None = None
+    minutes: int = 60
+    options: dict[str, Any] = field(default_factory=dict)  # more for sbatch, as in {account: lab}
+
+
+@dataclass
 class Recipe:
     name: str = "run"
     seed: int = 0
@@ -63,6 +78,8 @@ class Recipe:
     stopping: StoppingSettings = field(default_factory=StoppingSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
     trainer: dict[str, Any] = field(default_factory=dict)
+    search: list[str] = field(default_factory=list)  # for `tune`: KEY=A,B or KEY=log:LOW:HIGH
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**32:

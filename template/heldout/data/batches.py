@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heldout.data.encoders.base import Inputs
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Tensor, ...]  # inputs, target and, with data.weight, the rows' weights
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,24 @@ class Shard:
 class Batches:
     """Rows in order, for scoring."""
 
-    def __init__(self, inputs: Inputs, targets: Tensor, size: int, shard: Shard) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        targets: Tensor,
+        size: int,
+        shard: Shard,
+        weights: Tensor | None = None,
+    ) -> None:
         self.inputs, self.targets, self.size, self.shard = inputs, targets, size, shard
-        self.positions = shard.positions()
+        self.positions, self.weights = shard.positions(), weights
 
     def __len__(self) -> int:
         return math.ceil(len(self.positions) / self.size)
 
     def __iter__(self) -> Iterator[Batch]:
         for positions in self.positions.split(self.size):
-            yield self.inputs.take(positions), self.targets[positions]
+            batch = self.inputs.take(positions), self.targets[positions]
+            yield batch if self.weights is None else (*batch, self.weights[positions])
 
 
 @dataclass
@@ -58,6 +66,7 @@ class TrainingBatches:
     rank: int = 0
     world: int = 1
     resume_at: tuple[int, int] = (0, 0)  # in that epoch, that many batches are already done
+    weights: Tensor | None = None
 
     def __post_init__(self) -> None:
         whole, rest = divmod(self.epoch_rows, self.size)
@@ -86,7 +95,11 @@ class TrainingBatches:
             inputs = self.inputs.take(positions)
             if self.augment:
                 inputs = self.augment(inputs, generator.manual_seed(seed + self.rank))
-            yield inputs, target
+            yield (
+                (inputs, target)
+                if self.weights is None
+                else (inputs, target, self.weights[positions])
+            )
 
     def weight(self, batch: int) -> float:
         """The factor on this process's mean loss that makes the average over processes exact."""

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from heldout.callbacks.matched import sample
 from heldout.data.batches import Batches, Shard, TrainingBatches
 from heldout.data.encoders.base import Inputs
 from heldout.data.prepare import Prepared
+from heldout.data.subsets import Subsets
 from heldout.errors import UserError
 
 
-class Data(LightningDataModule):
+class Data(LightningDataModule, Subsets):
     audited = True  # the raw rows were checked for leaks, so the guards need not check tensors
     unlock_hint = "run `heldout final` on the run folder"
 
@@ -37,22 +37,37 @@ class Data(LightningDataModule):
             rank=trainer.global_rank if trainer else 0,
             world=trainer.world_size if trainer else 1,
             resume_at=self.resume_at,
+            weights=self._weights("train"),
         )
 
     def val_dataloader(self) -> Batches:
-        return self.batches("val")
-
-    def matched_dataloader(self) -> Batches:
-        return self.batches("train", sample(len(self.prepared.index("train"))))
+        return self.loader("val")
 
     def test_dataloader(self) -> Batches:
-        return self.batches("test")
+        return self.loader("test")
 
     def test_row_ids(self) -> np.ndarray:
         return self.prepared.row_ids("test")
 
-    def batches(self, split: str, positions: torch.Tensor | None = None) -> Batches:
-        """The rows of a split in order, as they are scored."""
+    def size(self, split: str) -> int:
+        return len(self.prepared.index(split))
+
+    def groups(self, split: str) -> np.ndarray:
+        return self.prepared.group_ids(split)
+
+    def in_time(self, split: str) -> bool:
+        settings = self.prepared.settings
+        return bool(settings.time and not settings.group)
+
+    def training_targets(self) -> tuple[torch.Tensor, torch.Tensor]:
+        prepared, task = self.prepared, self.prepared.task
+        target = torch.from_numpy(prepared.targets[prepared.index("train")])
+        weights = self._weights("train")
+        return (target - task.mean) / task.scale, torch.ones(
+            len(target)
+        ) if weights is None else weights
+
+    def loader(self, split: str, positions: np.ndarray | None = None) -> Batches:
         if split == "test" and not self.unlock_test:
             raise UserError(
                 f"the test rows are held back.\n  To score them once, {self.unlock_hint}."
@@ -60,14 +75,23 @@ class Data(LightningDataModule):
         inputs, targets = self._resident(split)
         trainer = self.trainer if self.shard_scoring else None
         place = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        shard = Shard(torch.arange(len(inputs)) if positions is None else positions, *place)
-        return Batches(inputs, targets, self.prepared.encoder.scoring_batch, shard)
+        rows = torch.arange(len(inputs)) if positions is None else torch.as_tensor(positions)
+        size = self.prepared.encoder.scoring_batch
+        return Batches(inputs, targets, size, Shard(rows, *place), self._weights(split))
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
         # Lightning's general version costs more than taking the batch did.
-        return batch[0].to(device, non_blocking=True), batch[1].to(device, non_blocking=True)
+        return tuple([part.to(device, non_blocking=device.type == "cuda") for part in batch])
+
+    def _weights(self, split: str) -> torch.Tensor | None:
+        """Scaled to a mean of 1 in training, so that their unit changes no penalty's strength."""
+        prepared = self.prepared
+        if (weights := prepared.loaded.weights) is None:
+            return None
+        scaled = weights[prepared.index(split)] / weights[prepared.index("train")].mean()
+        return torch.from_numpy(scaled).float()
 
     def _resident(self, split: str) -> tuple[Inputs, torch.Tensor]:
         if split not in self._tensors:

@@ -1,6 +1,9 @@
 """Checkpoints that are written whole and load without unpickling anything."""
 
+import os
 import pickle
+import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,19 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from heldout.errors import UserError
-from heldout.runs.folder import check_format, writing
+from heldout.files import writing
+from heldout.runs.folder import check_format
+
+_DAMAGE = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    zlib.error,
+    RuntimeError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -19,9 +34,13 @@ def read(path: Path) -> dict[str, Any]:
             f"  Continue it with: heldout resume {path.parent}"
         )
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not read them
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        # Windows cannot replace a file that is mapped.
+        checkpoint = torch.load(path, "cpu", weights_only=True, mmap=os.name != "nt")
         check_format(checkpoint["heldout"], path)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
+    except _DAMAGE:
         raise UserError(
             f"{path} is damaged, or is not a heldout checkpoint.\n  Restore it from a copy."
         ) from None
@@ -40,7 +59,6 @@ class CheckpointIO(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
         checkpoint["heldout"] = self.entry()
         # The recipe rebuilds the module, so arguments such as paths and networks can stay out.
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):

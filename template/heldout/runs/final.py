@@ -10,10 +10,11 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from heldout.callbacks import Evaluation
 from heldout.data.datamodule import Data
 from heldout.errors import UserError
 from heldout.reports import terminal
-from heldout.runs import hardware, parts, randomness, scores, summaries, tracking
+from heldout.runs import hardware, parts, processes, randomness, summaries, tracking
 from heldout.runs.folder import Run
 from heldout.runs.quiet import no_chatter
 from heldout_callbacks import Guards, ledger
@@ -27,7 +28,8 @@ def final(
     quiet: bool = False,
 ) -> Run:
     run = Run.open(path)
-    with run.locked(), no_chatter():
+    # A script that trained under DDP goes on in each of its processes, which then take turns.
+    with processes.alone() as rank, run.locked(wait=rank is not None), no_chatter():
         summary, recipe = run.summary, run.relocated(overrides or {})
         if summary["status"] != "finished" and not reason:
             raise UserError(
@@ -39,10 +41,11 @@ def final(
         data.unlock_hint = f"run `heldout final {shlex.quote(str(run))}`"  # type: ignore[attr-defined]
         book = ledger.ledger_path(run.root)
         guards = Guards(unlock_test=True, allow=recipe.allow, reason=reason, ledger=book)
-        trainer = Trainer(**hardware.one_device(recipe), callbacks=[guards])
+        trainer = Trainer(**hardware.one_device(recipe), callbacks=[Evaluation(), guards])
         randomness.seed(recipe.seed)  # as before the fit, for a split that setup() draws
         results = trainer.test(module, datamodule=data, verbose=False)
         logged = {key: value for result in results for key, value in result.items()}
+        logged |= Evaluation.of(trainer).scores  # Lightning rounds to float32
         known = {(finding["check"], finding["where"]) for finding in summary["findings"]}
         summary["findings"] += [
             dataclasses.asdict(finding)
@@ -50,13 +53,13 @@ def final(
             if (finding.check, finding.where) not in known and finding.check != "test-looks"
         ]
         summary |= {
-            "test": scores.of_split(logged, "test") or logged,
+            "test": summaries.of_split(logged, "test") or logged,
             "looks": guards.looks,
             "test_set": guards.test_set,
         }
         run.write_summary(summary)
         summaries.write_report(run)
-        if summary["wandb"]:
+        if summary["wandb"] and not rank:
             settings = dataclasses.replace(
                 tracking.named(recipe, run.path), project=summary["wandb"]["project"]
             )
@@ -65,7 +68,7 @@ def final(
                 tracking.summarize(tracker, summary)
     if guards.looks > 1:
         _recount(run.path.resolve().parent, book)
-    if not quiet:
+    if not (quiet or rank):
         terminal.show_run(summary, run.path)
     return run
 

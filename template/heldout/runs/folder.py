@@ -12,47 +12,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from heldout import recipe as recipes
+from heldout.config import classes
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
+from heldout.files import write_text, writing
+from heldout_callbacks.ledger import project_root
 
 FORMAT = 1  # of summary.json and of the "heldout" entry in checkpoints
+LOCK = ".lock"
 MOVABLE = (
     "data.source",
     "allow",
     *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy")),
 )
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that appears whole or not at all, whenever the process dies or the disk fills."""
-    partial = path.with_name(f".{path.name}.partial")  # a move across file systems is not atomic
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
-        if not isinstance(cause, OSError):
-            raise
-        raise UserError(
-            f"cannot write {path}: {cause.strerror}.\n"
-            "  What was saved before is whole. Free some space or fix the permissions."
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with writing(path) as file:
-        file.write(text.encode())
 
 
 def check_format(stored: dict[str, Any], path: Path) -> None:
@@ -71,11 +48,15 @@ class Run:
         return str(self.path)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Run":
+    def open(cls, path: str | os.PathLike[str], begun: bool = True) -> "Run":
         run = cls(Path(path))
         if not os.fspath(path):
             raise UserError("no run was given.\n  Name its folder, as in RUN=runs/...")
-        if not (run.path / "summary.json").is_file():
+        if not run.has_begun and all((run.path / n).exists() for n in ("recipe.yaml", LOCK)):
+            if not begun:
+                return run
+            raise UserError(f"{run} has no summary.json yet.\n  Continue it: heldout resume {run}")
+        if not run.has_begun:
             raise UserError(
                 f"{run} is not a run folder: it has no summary.json.\n"
                 "  Name the folder that `heldout train` printed."
@@ -98,6 +79,10 @@ class Run:
             ) from None
 
     @property
+    def has_begun(self) -> bool:
+        return (self.path / "summary.json").is_file()
+
+    @property
     def best(self) -> Path:
         return self.path / "best.ckpt"
 
@@ -107,25 +92,35 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        path = self.path / "summary.json"
-        try:
+        with self._reading("summary.json") as path:
             summary = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{path} is damaged: {error}.\n  Restore it from a copy.") from None
-        check_format(summary, path)
+            check_format(summary, path)
+            if missing := {"status", "findings", "root"} - summary.keys():
+                raise ValueError(f"it has no {min(missing)}")
         return summary
 
     @property
     def root(self) -> Path:
-        """The project that the run was trained in, or where that has moved, the present one."""
-        from heldout_callbacks.ledger import project_root
-
-        recorded = Path(self.summary["root"])
-        return recorded if recorded.is_dir() else project_root()
+        """The project that the run belongs to. Never one that only a stored file names."""
+        present = project_root()
+        if self.has_begun and Path(self.summary["root"]) == present:
+            return present
+        return project_root(self.path.resolve().parent)
 
     @property
     def recipe(self) -> Recipe:
-        return recipes.from_tree(recipes.parse(self.path / "recipe.yaml"))
+        with self._reading("recipe.yaml") as path:
+            tree = recipes.parse(path)
+            if missing := {"data", "model", "trainer"} - tree.keys():
+                raise ValueError(f"it has no {min(missing)}")
+        return self.admit(tree, self.summary["root"] if self.has_begun else None)
+
+    def admit(self, tree: dict[str, Any], trained_in: str | None) -> Recipe:
+        """A stored recipe, whose classes may come from the project but never from this folder."""
+        if trained_in and Path(trained_in) == project_root(self.path.resolve().parent):
+            classes.import_from(Path(trained_in))
+        classes.refuse_code_in(self.path, tree)
+        return recipes.from_tree(tree)
 
     def relocated(self, overrides: Mapping[str, Any]) -> Recipe:
         """The recipe, with other hardware or another place for the same data."""
@@ -135,7 +130,7 @@ class Run:
                     f"{key} cannot change within a run; only {', '.join(MOVABLE)} can.\n"
                     f"  To go on from these weights, train a new run with --init_from={self}"
                 )
-        recipe, then = self.recipe, Path(self.summary["root"])
+        recipe, then = self.recipe, Path(self.summary["root"]) if self.has_begun else self.root
 
         def follow(part: str) -> str:  # data inside a project moves with it
             inside = Path(part).is_relative_to(then)
@@ -152,13 +147,27 @@ class Run:
         """splits.parquet as an Arrow table."""
         import pyarrow.parquet as pq
 
-        return pq.ParquetFile(self.path / "splits.parquet").read()
+        with self._reading("splits.parquet") as path:
+            return pq.ParquetFile(path, page_checksum_verification=True).read()
 
     @property
     def history(self) -> list[dict[str, float]]:
         """One row for each validation."""
-        with (self.path / "metrics.csv").open(newline="", encoding="utf-8") as file:
-            return [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+        with self._reading("metrics.csv") as path, path.open(newline="", encoding="utf-8") as file:
+            reader = csv.DictReader(file)
+            if "step" not in (reader.fieldnames or ()):
+                raise ValueError("it has no column of steps")
+            return [{k: float(v) for k, v in row.items() if v} for row in reader]
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.path / name
+        except (OSError, ValueError, TypeError, AttributeError, csv.Error) as error:
+            problem = "missing" if isinstance(error, FileNotFoundError) else f"damaged: {error}"
+            raise UserError(
+                f"{self.path / name} is {problem[:200].splitlines()[0]}.\n  Restore it from a copy."
+            ) from None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         text = json.dumps(_finite({"format": FORMAT, **summary}), indent=2, ensure_ascii=False)
@@ -173,19 +182,28 @@ class Run:
         write_text(self.path / "metrics.csv", text.getvalue())
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: bool = False) -> Iterator[None]:
         """One writer at a time. The system frees the lock when its holder dies."""
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = FileLock(self.path / LOCK, blocking=wait)
         try:
             lock.acquire()
         except Timeout:
+            # A file system without locks, as some Lustre is, keeps the file after a kill.
             raise UserError(
-                f"another process is still writing {self}.\n  Wait for it, or stop it first."
+                f"another process is still writing {self}.\n  Wait for it, or stop it first. "
+                f"If there is none, delete {self.path / LOCK}."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"cannot write in {self}: {error.strerror}.\n  Fix its permissions, or copy it."
             ) from None
         try:
             yield
         finally:
             lock.release()
+
+
+__all__ = ["FORMAT", "Run", "check_format", "require_empty", "write_text", "writing"]
 
 
 def require_empty(out: Path) -> None:

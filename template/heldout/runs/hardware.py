@@ -1,8 +1,6 @@
 """Turn the `trainer.*` keys into a Trainer's arguments for this machine."""
 
-import ctypes
 import os
-import platform
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from heldout.errors import UserError
 from heldout.runs.strategies import DDP, FSDP
 
 REHEARSAL_PROCESSES = 2
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
@@ -62,14 +59,6 @@ def one_device(recipe: Recipe, device: torch.device | None = None) -> dict[str, 
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each step's activations back to the kernel, and the next faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
-        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
 
 
 def describe(trainer: Trainer) -> str:

@@ -2,47 +2,39 @@
 
 import dataclasses
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
-from torch import nn
 
-from heldout import recipe as recipes
 from heldout.config import classes
 from heldout.config.data import TaskKind
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
-from heldout.data.prepare import prepare
+from heldout.data.prepare import DataCache, prepare
+from heldout.data.subsets import subsets_of
 from heldout.errors import UserError
+from heldout.models.building import Shape, offered_arguments
 from heldout.module import Module
 from heldout.runs import checkpoints, randomness
 from heldout.runs.folder import Run
 from heldout.task import Task
 
-# What the data decides about a model: {"task": a Task's fields, "arguments": {"outputs": ...}}.
-Shape = dict[str, Any]
-
-
-def import_from(*folders: Path) -> None:
-    """Let class paths name modules in the user's project, as `python -m` would."""
-    sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
-
 
 def new_data(
-    recipe: Recipe, root: Path, fitted: dict[str, Any] | None = None
+    recipe: Recipe, root: Path, fitted: dict[str, Any] | None = None, cache: DataCache | None = None
 ) -> LightningDataModule:
-    import_from(Path.cwd(), root)
     if recipe.datamodule is None:
-        return Data(prepare(recipe.data, root, fitted=fitted), recipe.seed)
+        return Data(prepare(recipe.data, root, fitted=fitted, cache=cache), recipe.seed)
     randomness.seed(recipe.seed)
-    return classes.build("datamodule", recipe.datamodule, LightningDataModule)
+    data = classes.build("datamodule", recipe.datamodule, LightningDataModule)
+    subsets_of(data, recipe.data)
+    return data
 
 
 def data_of(run: Run, recipe: Recipe, unlock_test: bool = False) -> LightningDataModule:
-    """The rows of an earlier run, on the same sides and with the same preprocessing."""
+    """The rows of an earlier run, in the same splits and with the same preprocessing."""
     if recipe.datamodule is not None:
         return new_data(recipe, run.root)
     fitted = checkpoints.read(run.best if run.best.exists() else run.last)["heldout"]["fitted"]
@@ -50,47 +42,70 @@ def data_of(run: Run, recipe: Recipe, unlock_test: bool = False) -> LightningDat
     return Data(prepared, recipe.seed, unlock_test)
 
 
+def set_up(recipe: Recipe, data: LightningDataModule) -> LightningDataModule:
+    """As a fit would, so that a split which `setup` draws is the same."""
+    with randomness.kept():
+        randomness.seed(recipe.seed, devices=False)
+        data.prepare_data()
+        data.setup("fit")
+    return data
+
+
 def shape_of(recipe: Recipe, data: LightningDataModule) -> Shape:
     if isinstance(data, Data):
         task, arguments = data.prepared.task, data.prepared.encoder.arguments
     elif issubclass(module_class(recipe), Module):
-        task, arguments = _inspect(data, recipe.data.task)
+        task, arguments = _inspect(recipe, data)
     else:
         return {"task": None, "arguments": {}}
-    return {"task": dataclasses.asdict(task), "arguments": {**arguments, "outputs": task.outputs}}
+    arguments = {**arguments, "outputs": task.outputs}
+    if isinstance(data, Data):
+        arguments["initial_bias"] = task.trivial(*data.training_targets()).tolist()
+    return {"task": dataclasses.asdict(task), "arguments": arguments}
 
 
 def new_module(recipe: Recipe, shape: Shape) -> LightningModule:
     cls = module_class(recipe)
-    offered = dict(shape["arguments"])
-    randomness.seed(recipe.seed)
-    if "net" in classes.parameters(cls) and (recipe.model or issubclass(cls, Module)):
-        if recipe.model is None:
-            raise UserError("the recipe has no network.\n  Name one: --model=package.Class")
-        offered["net"] = classes.build("model", recipe.model, nn.Module, offered)
-    if shape["task"]:
-        offered["task"] = Task(**shape["task"])
-    if issubclass(cls, Module):
-        offered["optimizer"] = recipe.optimizer
+    wanted = set(classes.parameters(cls)) - set(_module_spec(recipe).get("init_args", ()))
+    if not issubclass(cls, Module):  # these names may mean something else to it
+        wanted -= {"optimizer"} if recipe.model else {"optimizer", "net"}
+    randomness.seed(recipe.seed, devices=False)
+    offered = offered_arguments(recipe, shape, wanted)
     return classes.build("module", _module_spec(recipe), LightningModule, offered)
 
 
 def load(path: str | os.PathLike[str]) -> LightningModule:
     """A run's best weights, or those of one of its checkpoints, on the CPU and in eval mode."""
     path = Path(path)
-    return restored(checkpoints.read(path if path.suffix == ".ckpt" else Run.open(path).best))
+    file = path if path.suffix == ".ckpt" else Run.open(path).best
+    return restored(checkpoints.read(file), Run(file.parent))
 
 
-def restored(checkpoint: dict[str, Any]) -> LightningModule:
+def restored(checkpoint: dict[str, Any], run: Run, untrained: bool = False) -> LightningModule:
+    """With `untrained`, at the weights that the run started from."""
     entry, weights = checkpoint["heldout"], checkpoint["state_dict"]
-    import_from(Path.cwd(), Path(entry["root"]))
+    recipe = run.admit(entry["recipe"], entry["root"])
+    shape = entry["shape"]
+    if untrained:  # a pretrained network then loads its own weights again
+        fresh = {k: v for k, v in shape["arguments"].items() if k not in shape.get("fitted", ())}
+        shape, weights = shape | {"arguments": fresh}, starting_point(recipe)[0]
     with randomness.kept():
-        module = new_module(recipes.from_tree(entry["recipe"]), entry["shape"])
-    if all(w.dtype == torch.float64 for w in weights.values() if w.is_floating_point()):
-        module.double()
-    module.on_load_checkpoint(checkpoint)
-    load_weights(module, weights, "the checkpoint")
+        module = new_module(recipe, shape)
+    if weights:
+        if all(w.dtype == torch.float64 for w in weights.values() if w.is_floating_point()):
+            module.double()
+        if not untrained:
+            module.on_load_checkpoint(checkpoint)
+        load_weights(module, weights, "the checkpoint")
     return module.eval()
+
+
+def starting_point(recipe: Recipe) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The weights of `init_from`, and the preprocessing that they need."""
+    if not recipe.init_from:
+        return None, None
+    checkpoint = checkpoints.read(Run.open(recipe.init_from).best)
+    return checkpoint["state_dict"], checkpoint["heldout"]["fitted"]
 
 
 def load_weights(module: LightningModule, weights: dict[str, torch.Tensor], origin: str) -> None:
@@ -111,14 +126,14 @@ def module_class(recipe: Recipe) -> type[LightningModule]:
     return classes.resolve("module", _module_spec(recipe), LightningModule)
 
 
-def _inspect(data: LightningDataModule, kind: TaskKind | None) -> tuple[Task, dict[str, Any]]:
+def _inspect(recipe: Recipe, data: LightningDataModule) -> tuple[Task, dict[str, Any]]:
     """The task and input shape of a user's data module: its attributes, else its training rows."""
     if isinstance(task := getattr(data, "task", None), Task) and hasattr(data, "input_shape"):
         return task, {"input_shape": tuple(data.input_shape)}
-    data.prepare_data()
-    data.setup("fit")
     targets = []
-    for batch in data.train_dataloader():
+    for batch in type(data).train_dataloader(
+        set_up(recipe, data)
+    ):  # all rows, whatever is held back
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise UserError(
                 f"{type(data).__name__} does not yield (inputs, target) batches.\n"
@@ -127,6 +142,7 @@ def _inspect(data: LightningDataModule, kind: TaskKind | None) -> tuple[Task, di
         targets.append(batch[1])
     arguments = {"input_shape": tuple(batch[0].shape[1:])} if torch.is_tensor(batch[0]) else {}
     target = torch.cat(targets)
+    kind: TaskKind | None = recipe.data.task
     if kind is None and target[0].numel() > 1:
         kind = "multilabel"
     elif kind is None and ((target == 0) | (target == 1)).all():

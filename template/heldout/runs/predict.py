@@ -12,9 +12,10 @@ import torch
 from heldout.collected import Collected
 from heldout.data.prepare import encode, restore
 from heldout.errors import UserError
+from heldout.files import writing
 from heldout.module import Module
 from heldout.runs import checkpoints, parts
-from heldout.runs.folder import Run, writing
+from heldout.runs.folder import Run
 from heldout.task import Task
 
 PROBABILITY_COLUMNS = 20  # with more classes, only the chosen one's probability is written
@@ -30,7 +31,7 @@ def predict(
     if out is not None and Path(out).resolve() == Path(source).resolve():
         raise UserError(f"--out is the input file, {out}.\n  Name another file.")
     checkpoint = checkpoints.read(run.best)
-    fitted, module = checkpoint["heldout"]["fitted"], parts.restored(checkpoint)
+    fitted, module = checkpoint["heldout"]["fitted"], parts.restored(checkpoint, run)
     if fitted is None or not isinstance(module, Module):
         raise UserError(
             f"{run} has its own module or data module, so heldout cannot read rows for it.\n"

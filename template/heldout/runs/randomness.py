@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 
-def seed(value: int, rank: int = 0) -> None:
+def seed(value: int, rank: int = 0, devices: bool = True) -> None:
     # Unlike seed_everything, this leaves nothing in the environment to reseed a later Trainer.
     value = (value + rank * 0x9E3779B9) % 2**32
     random.seed(value)
     np.random.seed(value)
-    torch.manual_seed(value)
+    (torch if devices else torch.default_generator).manual_seed(value)
 
 
 def state(device: torch.device) -> dict[str, Any]:

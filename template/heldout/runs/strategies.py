@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 
+from heldout.data.batches import TrainingBatches
 from heldout.errors import UserError
 
 BLOCK_PARAMETERS = 1_000_000  # a smaller layer is not worth a gather of its own
@@ -28,6 +29,14 @@ class _ExactScoring:
                 "seed": self.seed,
             }
         return {"num_replicas": 1, "rank": 0}
+
+    def pre_backward(self, loss: torch.Tensor) -> None:
+        # DDP averages the ranks' means, which is the batch's mean only for equal shares.
+        trainer = self.lightning_module.trainer
+        if isinstance(loader := trainer.train_dataloader, TrainingBatches):
+            weight = loader.weight(trainer.fit_loop.epoch_loop.batch_idx)
+            loss.register_hook(lambda gradient: gradient * weight)
+        super().pre_backward(loss)  # type: ignore[misc]
 
     def on_validation_start(self) -> None:
         # BatchNorm statistics differ between ranks, and it is rank 0's that are saved.
@@ -55,6 +64,8 @@ class FSDP(_ExactScoring, ModelParallelStrategy):
             raise UserError(
                 f"fsdp cannot shard {loose[0]}.\n  Move it into a submodule, or use ddp."
             )
+        if self._layer_sync:  # Lightning applies `sync_batchnorm` under DDP only
+            self._layer_sync.apply(module)
         for child in module.children():
             self._shard_part(child, whole=True)
 

@@ -1,20 +1,24 @@
 """What goes into summary.json: at the start, at each save, and at the end."""
 
 import hashlib
-from collections.abc import Sized
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule
 
-from heldout.callbacks.matched import matched_batches
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
+from heldout.data.subsets import NoSubsets
+from heldout.files import write_text
 from heldout.module import Module
 from heldout.reports import run as run_report
-from heldout.runs import hardware, parts, scores
-from heldout.runs.folder import Run, write_text
+from heldout.results import Supervised
+from heldout.runs.folder import Run
+from heldout.runs.trained import Trained
+from heldout.scoring import run_pass, score_name
 
 SPLITS = ("train", "val", "test", "reserved", "unused")
 
@@ -54,39 +58,41 @@ def opening(
     return summary
 
 
+def of_split(logged: Mapping[str, float], split: str) -> dict[str, float]:
+    """The scores logged as `val/loss` or `val_loss`, by their names."""
+    return {score_name(k, split): v for k, v in logged.items() if score_name(k, split) != k}
+
+
 def of_best(row: dict[str, float], monitor: str | None) -> dict[str, Any]:
     """From the validation that best.ckpt holds."""
     if not row:
         return {}
     monitor = monitor or ("val_loss" if "val_loss" in row else "val/loss")
-    val = scores.of_split(row, "val") or {monitor: row[monitor]}
+    val = of_split(row, "val") or {key: row[key] for key in [monitor] if key in row}
     best = {"monitor": monitor, "best_epoch": int(row["epoch"]), "best_step": int(row["step"])}
-    best |= {"val": val}
     # A `train_loss` that comes without a gap was logged in train mode, and does not compare.
-    if gap := scores.of_split(row, "gap"):
-        best |= {"train": scores.of_split(row, "train"), "gap": gap}
-    return best
+    gap = {name: row[f"gap/{name}"] for name in val if f"gap/{name}" in row}
+    return best | {"val": val, "train": {name: row[f"train/{name}"] for name in gap}, "gap": gap}
 
 
-def closing(
-    recipe: Recipe,
-    run: Run,
-    data: LightningDataModule,
-    module: LightningModule,
-    summary: dict[str, Any],
-) -> dict[str, Any]:
-    ending: dict[str, Any] = {}
-    if summary["metric"] not in summary["val"]:
-        ending["metric"] = "loss" if "loss" in summary["val"] else next(iter(summary["val"]))
-    if not isinstance(data, Data):
-        loaders = {"train": module.trainer.train_dataloader, "val": module.trainer.val_dataloaders}
-        sets = {split: getattr(loader, "dataset", None) for split, loader in loaders.items()}
-        ending["rows"] = {s: len(rows) for s, rows in sets.items() if isinstance(rows, Sized)}
-    if not isinstance(module, Module):
-        ending |= _matched(recipe, run, data, module, summary)
-    elif isinstance(data, Data):
-        ending["trivial"] = scores.trivial(module, data)
-    return ending
+def conclude(summary: dict[str, Any], trained: Trained, quiet: bool) -> None:
+    """What is known only once the best weights are. A `quiet` run is one of a study's many."""
+    if not (val := summary["val"]):
+        return
+    if summary["metric"] not in val:
+        summary["metric"] = "loss" if "loss" in val else next(iter(val))
+    subsets = trained.subsets
+    with suppress(NoSubsets):
+        summary["rows"] = summary["rows"] or {s: subsets.size(s) for s in ("train", "val")}
+        if val.keys() - summary["train"].keys():  # logged by an epoch hook
+            logged = run_pass(trained.module, subsets.matched())[1]
+            summary["train"] = {name: logged[name] for name in val if name in logged} | summary[
+                "train"
+            ]
+            summary["gap"] = {name: val[name] - score for name, score in summary["train"].items()}
+        if isinstance(trained.module, Supervised):
+            trivial = trained.trivial(trained.results("val"))
+            summary["trivial"] = trivial.scores if trivial else {}
 
 
 def write_report(run: Run) -> None:
@@ -94,21 +100,3 @@ def write_report(run: Run) -> None:
         run.summary, run.history, (run.path / "recipe.yaml").read_text("utf-8")
     )
     write_text(run.path / "report.html", page)
-
-
-def _matched(
-    recipe: Recipe,
-    run: Run,
-    data: LightningDataModule,
-    module: LightningModule,
-    summary: dict[str, Any],
-) -> dict[str, Any]:
-    """A user's own module: its validation_step on training rows, at the best weights."""
-    batches = matched_batches(data, module.trainer.train_dataloader)
-    if not batches:
-        return {}
-    trainer = Trainer(**hardware.one_device(recipe, module.trainer.strategy.root_device))
-    logged = trainer.validate(parts.load(run), batches, verbose=False)[0]
-    train = scores.of_split(logged, "val") or dict(logged)
-    val = summary["val"]
-    return {"train": train, "gap": {k: val[k] - train[k] for k in val if k in train}}

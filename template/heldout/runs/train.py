@@ -13,12 +13,13 @@ from lightning.pytorch import Callback
 from heldout.config.schema import Recipe
 from heldout.data.checks.leakage import cheap_checks
 from heldout.data.datamodule import Data
-from heldout.data.prepare import Prepared
+from heldout.data.prepare import DataCache, Prepared
 from heldout.errors import UserError
 from heldout.reports import terminal
-from heldout.runs import checkpoints, parts
+from heldout.runs import parts
+from heldout.runs.checkpointer import resume_point
 from heldout.runs.folder import Run, require_empty
-from heldout.runs.keeper import resume_point
+from heldout.runs.parts import starting_point
 from heldout.runs.quiet import no_chatter
 from heldout.runs.training import Training
 from heldout_callbacks import Finding
@@ -32,6 +33,7 @@ def train(
     *,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
+    cache: DataCache | None = None,
 ) -> Run:
     """Train into the folder `out`, or into a new one under the project's runs/."""
     root = project_root()
@@ -39,17 +41,12 @@ def train(
         require_empty(Path(out))
     with no_chatter():
         weights, fitted = starting_point(recipe)
-        data = parts.new_data(recipe, root, fitted)
-        reporter = Reporter(recipe.allow)
+        data = parts.new_data(recipe, root, fitted, cache)
+        findings = []
         if isinstance(data, Data):
-            prepared = data.prepared
-            recipe = dataclasses.replace(recipe, data=prepared.settings)
-            inherited = (
-                _seen_before(Run.open(recipe.init_from), prepared) if recipe.init_from else []
-            )
-            for finding in (*prepared.findings, *cheap_checks(prepared), *inherited):
-                reporter.report(finding)
-        training = Training(recipe, root, data, reporter.findings, callbacks, quiet)
+            recipe = dataclasses.replace(recipe, data=data.prepared.settings)
+            findings = _checked(recipe, data.prepared)
+        training = Training(recipe, root, data, findings, callbacks, quiet)
         if weights:
             parts.load_weights(training.module, weights, f"init_from={recipe.init_from}")
         return training.start(None if out is None else Path(out))
@@ -62,8 +59,8 @@ def resume(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> Run:
-    run = Run.open(path)
-    summary = run.summary
+    run = Run.open(path, begun=False)
+    summary = run.summary if run.has_begun else {"status": "interrupted", "findings": []}
     if summary["status"] == "finished":
         if not quiet:
             terminal.say(f"{run} has finished: there is nothing to resume.")
@@ -75,7 +72,9 @@ def resume(
         else:  # it stopped before it had saved anything to continue from
             weights, fitted = starting_point(recipe)
             data = parts.new_data(recipe, run.root, fitted)
-            if isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
+            if isinstance(data, Data) and not run.has_begun:
+                summary["findings"] = map(vars, _checked(recipe, data.prepared))
+            elif isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
                 raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
         findings = [Finding(**finding) for finding in summary["findings"]]
         findings = [finding for finding in findings if finding.severity != "error"]
@@ -85,12 +84,12 @@ def resume(
         return training.resume(run)
 
 
-def starting_point(recipe: Recipe) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-    """The weights of `init_from`, and the preprocessing that they need."""
-    if not recipe.init_from:
-        return None, None
-    checkpoint = checkpoints.read(Run.open(recipe.init_from).best)
-    return checkpoint["state_dict"], checkpoint["heldout"]["fitted"]
+def _checked(recipe: Recipe, prepared: Prepared) -> list[Finding]:
+    """What is wrong with the data. An error is raised."""
+    reporter = Reporter(recipe.allow)
+    inherited = _seen_before(Run.open(recipe.init_from), prepared) if recipe.init_from else []
+    reporter.report_each([*prepared.findings, *cheap_checks(prepared), *inherited])
+    return reporter.findings
 
 
 def _same_rows(now: pa.Table, then: pa.Table) -> bool:

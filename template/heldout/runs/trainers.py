@@ -9,6 +9,8 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from heldout.callbacks import Evaluation
+from heldout.callbacks.rates import ScaledLearningRate
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
 from heldout.runs import hardware, tracking
@@ -25,12 +27,21 @@ class RunLogger(WandbLogger):
 
 
 def new_trainer(
-    recipe: Recipe, module: LightningModule, ours: Sequence[Callback], io: CheckpointIO
+    recipe: Recipe,
+    module: LightningModule,
+    first: Sequence[Callback],
+    extra: Sequence[Callback],
+    last: Sequence[Callback],
+    io: CheckpointIO,
 ) -> Trainer:
+    """The recipe's callbacks and the `extra` ones run between our `first` and `last`."""
     given = hardware.trainer_arguments(recipe, module)
     callbacks, loggers, plugins = (
         _listed(given.pop(key, None)) for key in ("callbacks", "logger", "plugins")
     )
+    callbacks += extra
+    if recipe.optimizer.lr_scale != 1:
+        callbacks.append(ScaledLearningRate(recipe.optimizer.lr_scale))
 
     def listed(kind: type) -> bool:
         return any(isinstance(callback, kind) for callback in callbacks)
@@ -43,17 +54,21 @@ def new_trainer(
         "enable_progress_bar": listed(ProgressBar),
         "enable_model_summary": listed(ModelSummary),
     }
+    if recipe.data.validation == "train":
+        given["limit_val_batches"] = 0
     if listed(ValidationEarlyStopping):
         raise UserError(
             "early stopping is always on.\n  Take it out of trainer.callbacks, and set stopping.*"
         )
     # A run has one Guards and one W&B run. The stand-in holds W&B's place until that has begun.
-    callbacks = [callback for callback in callbacks if not isinstance(callback, Guards)]
+    callbacks = [
+        callback for callback in callbacks if not isinstance(callback, Guards | Evaluation)
+    ]
     loggers = [logger for logger in loggers if not isinstance(logger, WandbLogger)]
     try:
         trainer = Trainer(
             **(defaults | given),
-            callbacks=[*callbacks, *ours],
+            callbacks=[*first, *callbacks, *last],
             logger=[*loggers, DummyLogger()],
             plugins=[*plugins, io],
         )

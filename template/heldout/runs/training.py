@@ -1,38 +1,34 @@
 """One stretch of training in a run folder. One process and many run this same code."""
 
-import atexit
 import dataclasses
 import os
-import re
-import signal
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from heldout import recipe as recipes
-from heldout.callbacks.objective import Objective
+from heldout.callbacks import Evaluation, Objective
+from heldout.callbacks.base import LeanCallback
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.errors import UserError
-from heldout.module import Module
+from heldout.files import write_text, writing
 from heldout.reports import terminal
-from heldout.runs import checkpoints, hardware, parts, randomness, summaries, tracking
-from heldout.runs.folder import Run, require_empty, write_text, writing
-from heldout.runs.keeper import Keeper, resume_point
-from heldout.runs.signals import Interrupted
+from heldout.runs import checkpoints, hardware, parts, processes, randomness, summaries, tracking
+from heldout.runs.checkpointer import RunCheckpointer
+from heldout.runs.folder import Run, require_empty
 from heldout.runs.strategies import FSDP
+from heldout.runs.trained import Trained
 from heldout.runs.trainers import RunLogger, new_trainer
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
-GRACE_SECONDS = 3
-LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
+class Training(LeanCallback):
+    """Builds the Trainer and fits. As its last callback, it keeps the summary and W&B current."""
 
-class Training:
     def __init__(
         self,
         recipe: Recipe,
@@ -42,14 +38,14 @@ class Training:
         callbacks: Sequence[Callback],
         quiet: bool,
     ) -> None:
-        self.recipe, self.root, self.data, self.quiet = recipe, root, data, quiet
-        self.findings = findings
+        self.recipe, self.root, self.data, self.findings = recipe, root, data, findings
         shape = parts.shape_of(recipe, data)
         self.module = module = parts.new_module(recipe, shape)
         if fitted_arguments := getattr(getattr(module, "net", None), "fitted_arguments", None):
-            shape["arguments"] |= fitted_arguments()
+            shape["fitted"] = list(fitted := fitted_arguments())
+            shape["arguments"] |= fitted
         if isinstance(data, Data):
-            data.shard_scoring = isinstance(module, Module)
+            data.shard_scoring = getattr(module, "drops_padding", False)
         self.summary = summaries.opening(recipe, root, data, module)
         about: dict[str, Any] = {
             "recipe": recipes.to_tree(recipe),
@@ -59,17 +55,20 @@ class Training:
         }
         self.guards = Guards(allow=recipe.allow)
         stopping = vars(recipe.stopping)
-        stopper = ValidationEarlyStopping(**stopping, restore_best=False, allow=recipe.allow)
-        self.keeper = Keeper(stopper, recipe.seed, about, self._open, self._record)
-        # The keeper comes last, so that it saves the others' latest state.
-        ours = [Objective(), self.guards, stopper, *callbacks, self.keeper]
-        self.trainer = new_trainer(
-            recipe, module, ours, checkpoints.CheckpointIO(self.keeper.entry)
-        )
-        self._sharded = about["sharded"] = isinstance(self.trainer.strategy, FSDP)
+        self.stopper = ValidationEarlyStopping(**stopping, restore_best=False, allow=recipe.allow)
+        stoppers = [self.stopper] * (recipe.data.validation != "train")
+        self.checkpointer = RunCheckpointer(next(iter(stoppers), None), recipe.seed, about)
+        # The checkpointer follows the others, so that it saves their latest state.
+        first = [Objective(), Evaluation(), self.guards, *stoppers]
+        io = checkpoints.CheckpointIO(self.checkpointer.entry)
+        self.trainer = new_trainer(recipe, module, first, callbacks, [self.checkpointer, self], io)
+        about["sharded"] = isinstance(self.trainer.strategy, FSDP)
+        self.reports = self.trainer.is_global_zero and not quiet
+        self.quiet = quiet
         self._held = ExitStack()  # rank 0's lock, W&B run and progress bar
         self._out: Path | None = None
-        self._resuming = self._opened = False
+        self._run: Run | None = None
+        self._tracker: Any = None
 
     def start(self, out: Path | None) -> Run:
         self._out = out
@@ -79,142 +78,110 @@ class Training:
         with self._held:
             if self.trainer.is_global_zero:
                 self._held.enter_context(run.locked())
-            return self._fit(self._recall(run))
-
-    def _recall(self, run: Run) -> Path | None:
-        keeper, point = self.keeper, resume_point(run)
-        keeper.run, self._resuming = run, True
-        self.summary |= {key: run.summary[key] for key in ("wandb", "decay_groups")}
-        if run.best.exists():
-            keeper.best = checkpoints.read(run.best)["heldout"]["scores"]
-        if point:
-            saved = checkpoints.read(point)
-            keeper.recall(saved)
-            if self._sharded and not saved["heldout"]["sharded"]:
+            self._run, point = run, self.checkpointer.restore(run)
+            if run.has_begun:
+                self.summary |= {key: run.summary[key] for key in ("wandb", "decay_groups")}
+            sharded = self.checkpointer.about["sharded"]
+            if point and sharded and not checkpoints.read(point)["heldout"]["sharded"]:
                 # Lightning would hand each parameter another's optimizer state.
                 raise UserError(
                     f"{point} was not saved under fsdp, so fsdp cannot continue it.\n"
                     "  Add --trainer.strategy=ddp or --trainer.devices=1."
                 )
-        if run.last.exists() and point != run.last and self._speaks:
-            terminal.say("The training loader is not stateful, so this epoch starts again.")
-        return point
-
-    @property
-    def _speaks(self) -> bool:
-        return self.trainer.is_global_zero and not self.quiet
+            if run.last.exists() and point != run.last and self.reports:
+                terminal.say("The training loader is not stateful, so this epoch starts again.")
+            return self._fit(point)
 
     def _fit(self, checkpoint: Path | None) -> Run:
-        hardware.keep_freed_memory()
         randomness.seed(self.recipe.seed)  # a data module may draw its split in setup()
-        try:
-            with self.keeper.signals, self._held:
-                try:
-                    self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint)
-                    self._conclude()
-                except BaseException as error:
-                    self._close(error)
-                    raise
-                self._close(None)
-        except Interrupted:
-            self._wait_for_all()
-            raise
-        except BaseException as error:
-            self._stop_the_others()
-            if self.trainer.world_size > 1 and LOST_PEER.search(str(error)):
-                raise UserError(
-                    "another process of this job has stopped; see its message."
-                ) from error
-            raise
-        self._wait_for_all()
-        if self._speaks:
-            terminal.show_run(self.keeper.run.summary, self.keeper.run.path)
-        return self.keeper.run
+        with processes.together(self.trainer), self.checkpointer.signals, self._held:
+            try:
+                self.trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint)
+                self._conclude()
+            except BaseException as error:
+                if isinstance(error, Exception):
+                    self.summary |= {"status": "failed", "error": str(error)}
+                with suppress(UserError):  # on a full disk, the first error is the one to show
+                    self._close()
+                raise
+            self._close()
+        run = self.checkpointer.run
+        if self.reports:
+            terminal.show_run(run.summary, run.path)
+        return run
 
-    def _open(self) -> None:
-        """Once the processes have met: rank 0 makes the folder, and tells the others where."""
-        trainer, path = self.trainer, None
-        if trainer.is_global_zero:
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """Once the processes have met: rank 0 opens the folder, and tells the others where."""
+        if trainer.is_global_zero and self._tracker is None:
             tracking.mode()  # a mistake in it should leave no folder behind
-            run = self.keeper.run if self._resuming else self._create()
-            self._track(run)
-            self._opened = True
+            self.checkpointer.run = self._run = self._run or self._create()
+            if not self._run.has_begun:
+                self._describe(self._run)
+            self._track(self._run)
             self._record()
-            if self._speaks:
+            if self.reports:
                 terminal.show_start(self.summary, hardware.describe(trainer))
-                self._held.enter_context(terminal.progress(trainer, self.keeper.stopper))
-            path = run.path
-        self.keeper.run = Run(trainer.strategy.broadcast(path))  # type: ignore[arg-type]
+                self._held.enter_context(terminal.progress(trainer, self.stopper))
+        self.checkpointer.run = trainer.strategy.broadcast(self._run)  # type: ignore[assignment]
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._record()
 
     def _create(self) -> Run:
-        parent = Path(os.path.relpath(self.root / "runs"))
-        self.keeper.run = run = Run.create(self._out, parent, self.recipe.name)
+        run = Run.create(self._out, Path(os.path.relpath(self.root / "runs")), self.recipe.name)
         self._held.enter_context(run.locked())
         require_empty(run.path)
-        write_text(run.path / "recipe.yaml", recipes.to_yaml(self.recipe))
+        return run
+
+    def _describe(self, run: Run) -> None:
+        write_text(run.path / "recipe.yaml", recipes.to_yaml(self.recipe))  # enough to resume
         if isinstance(self.data, Data):
             import pyarrow.parquet as pq
 
             with writing(run.path / "splits.parquet") as file:
-                pq.write_table(self.data.prepared.splits, file)
-        self._record()  # from here on it can be resumed
-        return run
+                pq.write_table(self.data.prepared.splits, file, write_page_checksum=True)
 
     def _track(self, run: Run) -> None:
         settings, config = tracking.named(self.recipe, run.path), tracking.config_of(self.recipe)
         tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"].get("id"))
-        self._tracker = tracker = self._held.enter_context(tracked)
-        self.summary["wandb"] = tracking.reference(tracker)
-        self.trainer.loggers[-1] = RunLogger(experiment=tracker)
+        self._tracker = self._held.enter_context(tracked)
+        self.summary["wandb"] = tracking.reference(self._tracker)
+        self.trainer.loggers[-1] = RunLogger(experiment=self._tracker)
 
     def _record(self) -> None:
-        keeper, guards = self.keeper, self.guards
+        saved, guards = self.checkpointer, self.guards
         findings = {finding.waiver: finding for finding in (*self.findings, *guards.findings)}
-        self.summary |= summaries.of_best(keeper.best, keeper.stopper.monitor)
+        self.summary |= summaries.of_best(saved.best, self.stopper.monitor)
         self.summary |= {
-            "epochs": keeper.epochs,
+            "epochs": saved.epochs,
             "findings": [dataclasses.asdict(finding) for finding in findings.values()],
             "not_checked": guards.not_checked,
             "decay_groups": guards.decay_groups or self.summary["decay_groups"],
         }
-        self.summary["cost"] |= keeper.cost()
-        keeper.run.write_history(keeper.history)
-        keeper.run.write_summary(self.summary)
+        self.summary["cost"] |= saved.cost()
+        saved.run.write_history(saved.history)
+        saved.run.write_summary(self.summary)
 
     def _conclude(self) -> None:
-        """On every rank, as a user's metrics may wait for the others."""
-        keeper = self.keeper
-        if not keeper.best:
+        saved = self.checkpointer
+        if not saved.best:
             raise UserError(
                 "the run ended without a validation, so there is no score and no best.ckpt.\n"
                 "  It needs a validation_step, validation rows, and enough steps to reach them."
             )
-        self.summary |= summaries.of_best(keeper.best, keeper.stopper.monitor)
-        self.summary |= summaries.closing(
-            self.recipe, keeper.run, self.data, self.module, self.summary
-        )
-        self.summary["status"] = "finished"
-
-    def _close(self, error: BaseException | None) -> None:
-        if not self._opened:
-            return
-        if isinstance(error, Exception):
-            self.summary |= {"status": "failed", "error": str(error)}
-        # On a full disk, the first error is the one to show.
-        with suppress(*([UserError] if error else [])):
+        if self.trainer.is_global_zero:
             self._record()
-            summaries.write_report(self.keeper.run)
+            trained = Trained(saved.run, self.recipe, self.data, saved.best_results)
+            with processes.alone():
+                summaries.conclude(self.summary, trained, self.quiet)
+            self.summary["status"] = "finished"
+            saved.run.write_summary(self.summary)
+
+    def _close(self) -> None:
+        if self._tracker is None:
+            return
+        if self.summary["status"] != "finished":
+            self._record()
+        summaries.write_report(self.checkpointer.run)
         tracking.summarize(self._tracker, self.summary)
-
-    def _wait_for_all(self) -> None:
-        # A launcher kills every process as soon as one exits, and rank 0 may still be writing.
-        self.trainer.strategy.barrier()
-
-    def _stop_the_others(self) -> None:
-        if self.trainer.world_size > 1 and self.trainer.strategy.root_device.type == "cuda":
-            atexit.register(os._exit, 1)  # NCCL's own shutdown would wait for the others
-        if not self.trainer.is_global_zero:
-            # If rank 0 has the same error, it gets time to record it and to be the one who speaks.
-            time.sleep(GRACE_SECONDS)
-        elif launcher := self.trainer.strategy.launcher:
-            launcher.kill(signal.SIGKILL)

@@ -1,23 +1,28 @@
-"""The callback that keeps a run: its history, its two checkpoints, and a stop at any step."""
+"""A run's history, its two checkpoints, and a stop at any step."""
 
 import shutil
 import time
-from collections.abc import Callable
+import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from heldout.callbacks import Evaluation
+from heldout.callbacks.base import LeanCallback
 from heldout.data.batches import TrainingBatches
 from heldout.data.datamodule import Data
+from heldout.files import writing
+from heldout.results import RowResults
 from heldout.runs import checkpoints, randomness
-from heldout.runs.folder import FORMAT, Run, writing
+from heldout.runs.folder import FORMAT, Run
+from heldout.runs.processes import SignalPoll
 from heldout.runs.signals import Interrupted, Signals
 from heldout_callbacks import ValidationEarlyStopping
 from heldout_callbacks._internal.loaders import from_all_ranks
 
 EPOCH_START = "epoch-start.ckpt"
+STATE = "keeper"  # its entry in a checkpoint
 
 
 def resume_point(run: Run) -> Path | None:
@@ -27,25 +32,22 @@ def resume_point(run: Run) -> Path | None:
     return run.path / EPOCH_START if (run.path / EPOCH_START).exists() else None
 
 
-class Keeper(Callback):
+class RunCheckpointer(LeanCallback):
+    """`about` goes into each checkpoint. Without a `stopper`, the best weights are the last."""
+
     run: Run  # known once the processes have met
 
     def __init__(
-        self,
-        stopper: ValidationEarlyStopping,
-        seed: int,
-        about: dict[str, Any],
-        on_setup: Callable[[], None],
-        on_saved: Callable[[], None],
+        self, stopper: ValidationEarlyStopping | None, seed: int, about: dict[str, Any]
     ) -> None:
         self.stopper, self.seed, self.about = stopper, seed, about
-        self.on_setup, self.on_saved = on_setup, on_saved
-        self.best: dict[str, float] = {}  # the row of the history that best.ckpt holds
         self.signals = Signals()
         self.history: list[dict[str, float]] = []
+        self.best: dict[str, float] = {}  # the row of the history that best.ckpt holds
+        self.best_results: RowResults | None = None  # and its outputs, if this process saw them
         self.epochs = self.batches = 0  # completed: in all, and in this epoch
         self.steps = 0  # as of last.ckpt
-        self.resumed = False
+        self._saved: dict[str, Any] = {}  # the checkpoint that is being resumed
         self._resumable, self._max_steps = True, -1
         self._earlier = {"seconds": 0.0, "cpu_seconds": 0.0}
         self._clocks = (time.perf_counter(), time.process_time())
@@ -58,36 +60,49 @@ class Keeper(Callback):
             "steps": self.steps,
         }
 
-    def recall(self, checkpoint: dict[str, Any]) -> None:
-        """Before the fit, so that the summary is never set back."""
-        state = checkpoint["keeper"]
-        self.history, self.epochs = state["history"], state["epochs"]
-        self.batches, self._earlier = state["batches"], state["cost"]
-        self.steps = checkpoint["global_step"]
+    def entry(self) -> dict[str, Any]:
+        """What every checkpoint carries, so that it is enough to predict with."""
+        scores = self.history[-1] if self.history else {}
+        return {"format": FORMAT, **self.about, "scores": scores, "resumable": self._resumable}
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        self.on_setup()
+    def restore(self, run: Run) -> Path | None:
+        """The checkpoint to resume from. It is read now, so that the summary is never set back."""
+        self.run, point = run, resume_point(run)
+        if run.best.exists():
+            self.best = checkpoints.read(run.best)["heldout"]["scores"]
+        if point:
+            saved = checkpoints.read(point)
+            state, self.steps = saved[STATE], saved["global_step"]
+            self.history, self.epochs = state["history"], state["epochs"]
+            self.batches, self._earlier = state["batches"], state["cost"]
+            self._saved = state | {"has_schedule": bool(saved["lr_schedulers"])}
+        return point
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         # With max_steps set, Lightning takes every checkpoint for a mid-epoch one and
         # miscounts the epochs. So the limit is hidden while it restores.
         loop = trainer.fit_loop.epoch_loop
         self._max_steps, loop.max_steps = loop.max_steps, -1
+        # Asking for the number of steps has started the loader, before its state was restored.
+        trainer.fit_loop._combined_loader = None
+        trainer.should_stop = self._saved.get("over", False)
+        if isinstance(data := getattr(trainer, "datamodule", None), Data):
+            data.resume_at = (self.epochs, self.batches)
+        states, rank = self._saved.get("random", ()), trainer.global_rank
+        if rank < len(states):
+            randomness.restore(states[rank], trainer.strategy.root_device)
+        else:
+            randomness.seed(self.seed, rank)  # each rank draws its own dropout masks
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.fit_loop.epoch_loop.max_steps = self._max_steps
         self.signals.listen()
-        self._shared = trainer.world_size > 1
-        if trainer.global_rank and not self.resumed:
-            randomness.seed(self.seed, trainer.global_rank)  # each rank its own dropout masks
-
-    def on_before_backward(
-        self, trainer: Trainer, module: LightningModule, loss: torch.Tensor
-    ) -> None:
-        # DDP averages the ranks' means, which is the batch's mean only for equal shares.
-        if self._shared and isinstance(loader := trainer.train_dataloader, TrainingBatches):
-            weight = loader.weight(self.batches)
-            loss.register_hook(lambda gradient: gradient * weight)
+        self._poll = SignalPoll(self.signals, trainer)
+        # A checkpoint of format 1 may hold no scheduler: its rate followed from the step.
+        for config in () if self._saved.get("has_schedule", True) else trainer.lr_scheduler_configs:
+            config.scheduler.last_epoch = trainer.global_step - 1
+            with warnings.catch_warnings(action="ignore"):
+                config.scheduler.step()  # type: ignore[call-arg]
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int
@@ -95,12 +110,12 @@ class Keeper(Callback):
         self.batches = done = index + 1
         if self._max_steps != -1 and trainer.global_step >= self._max_steps:
             trainer.should_stop = True  # which has Lightning validate these last weights too
-        if trainer.should_stop or not (self.signals.received or self._shared):
+        if trainer.should_stop or not self._poll.is_due():
             return
         # Lightning skips a validation that was due when it resumes, so that comes first.
         due = trainer.is_last_batch or done % (trainer.val_check_batch or 1e99) == 0
         stepped = done % trainer.accumulate_grad_batches == 0
-        if stepped and not due and (number := self._agreed_signal(trainer)):
+        if stepped and not due and (number := self._poll.signal()):
             loader = trainer.train_dataloader
             self._resumable = isinstance(loader, TrainingBatches) or hasattr(loader, "state_dict")
             if not self._resumable and trainer.is_global_zero:
@@ -109,27 +124,21 @@ class Keeper(Callback):
             raise Interrupted(number, str(self.run), trainer.global_rank)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.sanity_checking:
-            return
-        row: dict[str, float] = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-        row |= {k: float(v) for k, v in trainer.callback_metrics.items() if v.numel() == 1}
-        if trainer.optimizers:
-            row["lr"] = float(trainer.optimizers[0].param_groups[0]["lr"])
-        self.history.append(row)
-        if self.stopper.improved:
-            trainer.save_checkpoint(self.run.best, weights_only=True)
-            self.best = row
+        if not trainer.sanity_checking:
+            self._score(trainer, is_best=bool(self.stopper and self.stopper.improved))
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.epochs, self.batches = trainer.current_epoch + 1, 0
+        if self.stopper is None:
+            self._score(trainer, is_best=True)
         self._save_last(trainer)
-        if (number := self._agreed_signal(trainer)) and not self._is_over(trainer):
+        if (number := self._poll.signal()) and not self._is_over(trainer):
             raise Interrupted(number, str(self.run), trainer.global_rank)
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint["keeper"] = {
+        checkpoint[STATE] = {
             "history": self.history,
             "epochs": self.epochs,
             "batches": self.batches,
@@ -138,40 +147,28 @@ class Keeper(Callback):
             "random": from_all_ranks(randomness.state(module.device)),
         }
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        state = checkpoint["keeper"]
-        trainer.should_stop = state["over"]
-        if isinstance(data := getattr(trainer, "datamodule", None), Data):
-            data.resume_at = (self.epochs, self.batches)
-        if trainer.global_rank < len(state["random"]):
-            randomness.restore(state["random"][trainer.global_rank], trainer.strategy.root_device)
-            self.resumed = True
-
-    def entry(self) -> dict[str, Any]:
-        """What every checkpoint carries, so that it is enough to predict with."""
-        scores = self.history[-1] if self.history else {}
-        return {"format": FORMAT, **self.about, "scores": scores, "resumable": self._resumable}
+    def _score(self, trainer: Trainer, is_best: bool) -> None:
+        evaluation = Evaluation.of(trainer)
+        row: dict[str, float] = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        row |= {k: float(v) for k, v in trainer.callback_metrics.items() if v.numel() == 1}
+        row |= evaluation.scores  # Lightning rounds to float32
+        if trainer.optimizers:
+            row["lr"] = float(trainer.optimizers[0].param_groups[0]["lr"])
+        self.history.append(row)
+        if is_best:
+            trainer.save_checkpoint(self.run.best, weights_only=True)
+            self.best, self.best_results = row, evaluation.gathered_alone()
 
     def _save_last(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self.run.last, weights_only=False)
         self.steps = trainer.global_step
-        if trainer.is_global_zero:
-            self.on_saved()
-            if self._resumable:
-                (self.run.path / EPOCH_START).unlink(missing_ok=True)
+        if trainer.is_global_zero and self._resumable:
+            (self.run.path / EPOCH_START).unlink(missing_ok=True)
 
     def _set_aside(self) -> None:
         if resume_point(self.run) == self.run.last:
             with self.run.last.open("rb") as old, writing(self.run.path / EPOCH_START) as copy:
                 shutil.copyfileobj(old, copy)
-
-    def _agreed_signal(self, trainer: Trainer) -> int:
-        if not self._shared:
-            return self.signals.received
-        number = torch.tensor(self.signals.received, device=trainer.strategy.root_device)
-        return int(trainer.strategy.reduce(number, reduce_op="max"))
 
     def _is_over(self, trainer: Trainer) -> bool:
         return trainer.should_stop or self.epochs == trainer.max_epochs

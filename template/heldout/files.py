@@ -1,0 +1,39 @@
+"""Files that appear whole or not at all, whenever the process dies or the disk fills."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from heldout.errors import UserError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """An open file that takes the place of `path` once the block ends. Rivals do not mix."""
+    # Beside its target, because a move across file systems is not atomic.
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it
+        if not isinstance(cause, OSError):
+            raise
+        raise UserError(
+            f"cannot write {path}: {cause.strerror}.\n"
+            "  What was saved before is whole. Free some space or fix the permissions."
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path) as file:
+        file.write(text.encode())
