@@ -68,6 +68,8 @@ class Recipe:
     seed: int = 0
     allow: list[str] = field(default_factory=list)
     init_from: str | None = None
+    # Of a binary task: a probability, f1, accuracy, balanced_accuracy, precision=P or recall=R.
+    threshold: float | str = "auto"  # f1 if a class is rare, else 0.5
     compile: bool | str = False  # true, or a mode of torch.compile
     data: DataSettings = field(default_factory=DataSettings)
     # These three are {"class_path": ..., "init_args": {...}}.

@@ -14,7 +14,7 @@ from heldout.callbacks.rates import ScaledLearningRate
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
 from heldout.runs import hardware, tracking
-from heldout.runs.checkpoints import CheckpointIO
+from heldout.runs.checkpoint_io import CheckpointIO
 from heldout_callbacks import Guards, ValidationEarlyStopping
 
 EPOCHS = 30

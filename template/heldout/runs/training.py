@@ -18,6 +18,7 @@ from heldout.errors import UserError
 from heldout.files import write_text, writing
 from heldout.reports import terminal
 from heldout.runs import checkpoints, hardware, parts, processes, randomness, summaries, tracking
+from heldout.runs.checkpoint_io import CheckpointIO
 from heldout.runs.checkpointer import RunCheckpointer
 from heldout.runs.folder import Run, require_empty
 from heldout.runs.strategies import FSDP
@@ -60,7 +61,7 @@ class Training(LeanCallback):
         self.checkpointer = RunCheckpointer(next(iter(stoppers), None), recipe.seed, about)
         # The checkpointer follows the others, so that it saves their latest state.
         first = [Objective(), Evaluation(), self.guards, *stoppers]
-        io = checkpoints.CheckpointIO(self.checkpointer.entry)
+        io = CheckpointIO(self.checkpointer.entry)
         self.trainer = new_trainer(recipe, module, first, callbacks, [self.checkpointer, self], io)
         about["sharded"] = isinstance(self.trainer.strategy, FSDP)
         self.reports = self.trainer.is_global_zero and not quiet
