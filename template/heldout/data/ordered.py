@@ -25,18 +25,22 @@ def is_quantity(name: str, values: np.ndarray, features: pa.Table) -> tuple[bool
         return not numbered, numbered
     if named & _AMOUNT_WORDS:
         return True, numbered
+    if size <= 4:  # too few for an order to show
+        return False, True
     sample = slice(None, None, 1 + len(rows) // 50_000)
-    smooth = _order_matters(ranks[sample], features, rows[sample]) if size > 4 else False
-    if smooth is None:
-        # Counts and scores thin out towards an end, and each is about as common as the next.
-        roots = np.sqrt(counts)
-        tapers = np.diff(roots).var() < roots.var() and counts.min() < counts.mean() / 4
-        smooth = not named & _CLASS_WORDS and (bool(tapers) or not numbered or size > 50)
-    return smooth, numbered or not smooth
+    smooth, rough = _dependence(ranks[sample], features, rows[sample])
+    if rough > 0.03:
+        return False, True
+    # Counts and scores thin out towards an end, and each is about as common as the next.
+    roots = np.sqrt(counts)
+    tapers = np.diff(roots).var() < roots.var() and counts.min() < counts.mean() / 4
+    if not (smooth or tapers) and (named & _CLASS_WORDS or (numbered and (rough or size <= 50))):
+        return False, True
+    return True, numbered
 
 
-def _order_matters(ranks: np.ndarray, features: pa.Table, rows: np.ndarray) -> bool | None:
-    """Whether the features' means follow the target smoothly, or None if they say nothing.
+def _dependence(ranks: np.ndarray, features: pa.Table, rows: np.ndarray) -> tuple[bool, float]:
+    """Whether the features' means follow the target smoothly; else, what share they jump by.
 
     The variance between the target's values is split into that along a low-order curve, and the
     rest. Class numbers are in no order, so with them the rest has its full share.
@@ -62,6 +66,6 @@ def _order_matters(ranks: np.ndarray, features: pa.Table, rows: np.ndarray) -> b
     # Less what chance alone gives, which is 1 for each degree of freedom.
     dof, rough_dof = used * degree, used * (len(counts) - 1 - degree)
     smooth, rough = smooth - dof, between - smooth - rough_dof
-    if rough > 5 * (2 * rough_dof) ** 0.5 and rough / rough_dof > smooth / dof / 10:
-        return False
-    return True if smooth > 5 * (2 * dof) ** 0.5 else None
+    if rough > 5 * (2 * rough_dof) ** 0.5 and rough / rough_dof > smooth / dof / 8:
+        return False, rough / (used * len(ranks))
+    return smooth > 5 * (2 * dof) ** 0.5, 0.0

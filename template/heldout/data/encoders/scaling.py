@@ -21,15 +21,17 @@ def tame_range(ordered: np.ndarray) -> tuple[float, float]:
 
 
 def statistics(ordered: np.ndarray) -> tuple[float, ...]:
-    """The median, mean, standard deviation and range, then the central 90% of what is not 0."""
+    """The median, mean, standard deviation and range. Then what new rows are compared with:
+    the central 90% of the values other than 0, and the share that are wild.
+    """
     if not len(ordered) or ordered[0] == ordered[-1]:
         constant = ordered[0] if len(ordered) else 0.0
-        return constant, constant, 1.0, constant, constant, constant, constant
+        return constant, constant, 1.0, constant, constant, constant, constant, 0.0
     low, high = tame_range(ordered)
     tame = ordered.clip(low, high)
     nonzero = tame[tame != 0]
     usual = nonzero[len(nonzero) // 20], nonzero[-1 - len(nonzero) // 20]
-    return np.median(tame), tame.mean(), tame.std(), low, high, *usual
+    return np.median(tame), tame.mean(), tame.std(), low, high, *usual, np.mean(tame != ordered)
 
 
 def ramps(ordered: np.ndarray, count: int) -> list[tuple[float, float, float]]:

@@ -10,6 +10,7 @@ In order, a row becomes:
 A date counts as several numbers: the time itself, the month, day, weekday and hour.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -32,6 +33,7 @@ from heldout.data.io.dates import date_part
 from heldout.data.io.names import spelling, target_columns
 from heldout.data.io.storage import MB, allocate, slices
 from heldout.data.rows import Rows
+from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout_callbacks import Finding
 
@@ -65,7 +67,7 @@ class TableEncoder(Encoder):
     # Release 0.1.0 stored none of the rest. It clipped numbers, and matched categories exactly.
     version: int = 1
     words: dict[str, dict[str, float]] = field(default_factory=dict)
-    usual: Tensor | None = None  # the central 90% of each number's values other than 0
+    usual: Tensor | None = None  # the last three of `scaling.statistics`
     empty: dict[str, float] = field(default_factory=dict)  # each column's share of empty cells
     time: str | None = None
     rows: int = 1000
@@ -93,11 +95,11 @@ class TableEncoder(Encoder):
             values = date_part(table[name], part)[chosen]
             present = np.sort(values[~np.isnan(values)]) if count else values[:0]
             statistics.append(scaling.statistics(present))
-            median, _, scale, low, high, _, _ = statistics[-1]
+            median, _, scale, low, high, *_ = statistics[-1]
             flagged.append(0 < ((present >= low) & (present <= high)).sum() < len(values))
             standard = (present.clip(low, high) - median) / scale
             found += [(place, *ramp) for ramp in scaling.ramps(standard, count)]
-        columns = torch.from_numpy(np.reshape(statistics, (-1, 7))).T
+        columns = torch.from_numpy(np.reshape(statistics, (-1, 8))).T
         places, starts, slopes, levels = torch.tensor(found, dtype=torch.float32).reshape(-1, 4).T
         limit = min(MAX_CATEGORIES, max(16, ALL_CATEGORIES // max(1, len(texts))))
         common = {name: _common(table[name].filter(chosen), limit + 1) for name in texts}
@@ -272,9 +274,7 @@ class TableInputs:
         return len(self.values)
 
     def take(self, positions: Tensor) -> Tensor:
-        # On Apple GPUs, a copy that does not block can read a source that is already freed.
-        positions = positions.to(self.values.device, non_blocking=self.values.is_cuda)
-        taken = self.values.index_select(0, positions)
+        taken = self.values.index_select(0, send(positions, self.values.device))
         return self.encoder.expand(taken) if self.encoder else taken
 
     def to(self, device: torch.device) -> Self:
@@ -319,4 +319,9 @@ def _common(column: pa.ChunkedArray, limit: int) -> dict[str | None, int]:
     counts = pa.Table.from_struct_array(pc.value_counts(column))
     counts = counts.filter(pc.greater(counts["counts"], 1))
     ranked = counts.sort_by([("counts", "descending"), ("values", "ascending")])
-    return {row["values"]: row["counts"] for row in ranked[:limit].to_pylist()}
+    common: Counter[str | None] = Counter()
+    usual: dict[str, str] = {}  # OSLO is Oslo, but A and a may well be two
+    for value, count in zip(*ranked[:limit].to_pydict().values(), strict=True):
+        key = spelling(value or "")
+        common[usual.setdefault(key, value) if len(key) > 2 else value] += count
+    return common

@@ -39,7 +39,7 @@ def unfamiliar_columns(
 
     median, scale = encoder.median.numpy(), encoder.scale.numpy()
     low, high = encoder.low.numpy(), encoder.high.numpy()
-    usual = (low, high) if encoder.usual is None else encoder.usual.numpy()
+    usual = (low, high, 0 * low) if encoder.usual is None else encoder.usual.numpy()
     values = compact[:, : len(median)] * scale + median
     excess, slack = np.maximum(low - values, values - high), 1e-5 * scale
     filled = np.abs(values) > slack
@@ -51,7 +51,8 @@ def unfamiliar_columns(
         count, total = outside[:, place].sum(), filled[:, place].sum()
         if part or name == encoder.time:  # a later date is to be expected
             continue
-        if is_excess(count, len(values), 0) or wild[:, place].any():
+        before = usual[2][place]
+        if is_excess(count, len(values), before) or (wild[:, place].any() and not before):
             span = f"the training range, {low[place]:.4g} to {high[place]:.4g}"
             example = values[np.nanargmax(excess[:, place]), place]
         elif is_excess(count := tails[place], total, 0.6):
@@ -70,12 +71,14 @@ def unfamiliar_columns(
         unseen, start = np.flatnonzero(codes == len(known)), start + len(known) + 1
         if not len(unseen) or name in encoder.words:
             continue
-        before = 1 - float(encoder.shares[start - len(known) - 1 : start].sum())
+        # Left out of training, a row of a category that it had twice would be unseen too.
+        shares = encoder.shares.numpy()[start - len(known) - 1 : start]
+        before = 1 - float(shares[shares > 2.5 / encoder.rows].sum())
         if is_excess(len(unseen), len(codes), before):
             cell = table[name][sample[unseen[0]]].as_py() or ""
             message = (
-                f"{len(unseen) / len(codes):.0%} of the rows have a category that training did "
-                f"not, such as {cell[:40]!r}."
+                f"{len(unseen) / len(codes):.0%} of the rows have a category that the model does "
+                f"not know, such as {cell[:40]!r}."
             )
             report("unseen-categories", name, message, "write them as in training, or train again")
     return list(found.values())

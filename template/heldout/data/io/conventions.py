@@ -91,7 +91,8 @@ def parse_as_trained(cells: pa.Array, mark: str, least: float, greatest: float) 
     def fits(numbers: np.ndarray) -> np.ndarray:
         return (np.abs(numbers) >= least / 10) & (np.abs(numbers) <= greatest * 10)
 
-    if len(doubtful := np.flatnonzero(~fits(values) & (values != 0))):
+    doubtful = np.flatnonzero(~fits(values) & (values != 0))
+    if len(doubtful) > cells.null_count:
         other = parse_numbers(cells.take(doubtful), _OTHER[mark])
         better = np.isnan(values[doubtful]) | fits(other)
         values[doubtful[better]] = other[better]
