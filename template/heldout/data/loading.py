@@ -19,7 +19,7 @@ from heldout.data.io.names import listed, match, resolve, target_columns
 from heldout.data.io.nested import widen
 from heldout.data.io.sources import DIGITS, SPLIT_NAMES, join, locate, read_frame
 from heldout.data.rows import Rows
-from heldout.data.targets import read_targets, target_kind
+from heldout.data.targets import check_size, read_targets, target_kind
 from heldout.errors import UserError, unknown
 from heldout.task import Task
 from heldout_callbacks import Finding
@@ -86,6 +86,8 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: An
     table, labelled = _labelled(table, names, given)
     task, targets, usable, doubts = read_targets(table, typed, settings)
     usable = usable & labelled
+    if not known:
+        check_size(task, int(usable.sum()), None if given is None else given[usable], settings)
     findings += doubts + _left_out("missing-target", ", ".join(names), usable, "target")
     if settings.time:
         timed = table[settings.time].is_valid().to_numpy()

@@ -18,6 +18,7 @@ from heldout.task import Task
 from heldout_callbacks.findings import Finding, Severity
 
 MAX_CLASSES = 25_000
+MAX_SCORES = 150_000_000  # classes times the rows of a held-out split, which are scored at once
 _YES = {"1", "true", "yes", "y", "t", "positive", "pos"}
 
 
@@ -176,6 +177,18 @@ def unknown_labels(
             severity: Severity = "error" if share > 0.5 else "warning"
             return [Finding("unknown-labels", "data", severity, name, message, fix)]
     return []
+
+
+def check_size(task: Task, rows: int, given: np.ndarray | None, settings: DataSettings) -> None:
+    shares = {"val": settings.val_share, "test": settings.test_share}
+    held = int(max(np.sum(given == split) or share * rows for split, share in shares.items()))
+    if held > (most := MAX_SCORES // task.outputs):
+        share = f"{np.floor(1000 * most / rows) / 1000:g}"
+        raise UserError(
+            f"with {task.outputs:,} labels, at most {most:,} held-out rows can be scored in memory, "
+            f"and a split has {held:,}.\n  Merge rare labels, or hold fewer rows out: "
+            f"--data.val_share={share} --data.test_share={share}"
+        )
 
 
 def scaled(task: Task, training_targets: np.ndarray) -> Task:
