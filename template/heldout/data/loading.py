@@ -64,8 +64,7 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: An
     table = _arranged(raw.table, known, settings)
     settings = resolve(settings, table.column_names)
     table, features = _features(table, settings, known)
-    if not encoder.columnar:
-        settings = replace(settings, input=features[0])
+    settings = replace(settings, input=None if encoder.columnar else features[0])
 
     kinds = {n: (known or {}).get(n) or _kind(table, n, settings) for n in table.column_names}
     _check_kinds(table, kinds, features, settings)
@@ -191,7 +190,7 @@ def _features(
 
 
 def _kind(table: pa.Table, name: str, settings: DataSettings) -> Kind:
-    if name == settings.input and not encoder_class(settings.modality).columnar:
+    if name == settings.input:
         return "verbatim"
     if name in target_columns(settings):
         return target_kind(table[name], settings)
@@ -214,8 +213,7 @@ def _check_kinds(
             f"data.time needs numbers or dates, but {settings.time!r} holds {example!r}.\n"
             "  Write its values as YYYY-MM-DD, or name another column."
         )
-    odd = [name for name in features if kinds[name] == "verbatim"]
-    if odd and encoder_class(settings.modality).columnar:
+    if odd := [name for name in features if kinds[name] == "verbatim" and name != settings.input]:
         raise UserError(
             f"the column {odd[0]!r} holds {table[odd[0]].type}, which is no feature of a table.\n"
             f"  Leave it out with --data.drop={odd[0]}, or use the `images` recipe for images."

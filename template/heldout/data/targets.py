@@ -185,7 +185,7 @@ def check_size(task: Task, rows: int, given: np.ndarray | None, settings: DataSe
     if held > (most := MAX_SCORES // task.outputs):
         share = f"{np.floor(1000 * most / rows) / 1000:g}"
         raise UserError(
-            f"with {task.outputs:,} labels, at most {most:,} held-out rows can be scored in memory, "
+            f"with {task.outputs:,} labels, at most {most:,} held-out rows fit in memory, "
             f"and a split has {held:,}.\n  Merge rare labels, or hold fewer rows out: "
             f"--data.val_share={share} --data.test_share={share}"
         )

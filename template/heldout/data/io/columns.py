@@ -51,7 +51,10 @@ def clean(cells: pa.Array) -> pa.Array:
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\xa0", " ")
     text = pc.utf8_trim_whitespace(text)
-    return pc.if_else(pc.or_(pc.equal(text, ""), is_error(text)), NOTHING, text).take(coded.indices)
+    empty = pc.equal(text, "")
+    if pc.or_(pc.starts_with(text, "#"), pc.starts_with(text, "Err:")).true_count:
+        empty = pc.or_(empty, is_error(text))
+    return pc.if_else(empty, NOTHING, text).take(coded.indices)
 
 
 def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:

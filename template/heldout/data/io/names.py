@@ -36,6 +36,8 @@ def keys(names: Sequence[str]) -> dict[str, str]:
 def match(wanted: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     """The column for each wanted name that has one."""
     exact = set(names)
+    if exact.issuperset(wanted):
+        return {name: name for name in wanted}
     loose = {key: name for name, key in keys(names).items()}
     found = {name: name if name in exact else loose.get(key) for name, key in keys(wanted).items()}
     return {name: column for name, column in found.items() if column is not None}

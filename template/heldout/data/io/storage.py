@@ -53,7 +53,7 @@ def collect(pieces: Iterable[pa.Table], memory_mb: float) -> pa.Table:
     held, size = [], 0
     for piece in pieces:
         held.append(piece)
-        size += piece.nbytes
+        size += piece.get_total_buffer_size()
         if size > min(memory_mb, TABLE_MB) * MB:
             break
     else:
