@@ -7,17 +7,20 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from heldout.config.schema import OptimizerSettings
+from heldout.data.transfer import sharded_like
 from heldout.errors import UserError
 from heldout_callbacks import decay_groups
 
+UPDATE_RMS = 0.2  # the usual size of an AdamW update, at a rate of 1
+
 
 def build_optimizer(module: LightningModule, settings: OptimizerSettings, lr: float) -> Optimizer:
-    """AdamW or SGD. Weight decay, L2 and L1 all act on the parameters that are not exempt.
+    """AdamW, Muon or SGD. Weight decay, L2 and L1 all act on the parameters not exempt.
 
     Args:
         module: Attached to its Trainer.
@@ -34,17 +37,38 @@ def build_optimizer(module: LightningModule, settings: OptimizerSettings, lr: fl
     penalized = [p for group in groups if group["weight_decay"] for p in group["params"]]
     for group in groups:
         group["weight_decay"] *= settings.weight_decay
+    if settings.name != "sgd":
+        groups = _with_own_rates(groups, module, lr)
     # Fused optimizers unscale gradients themselves, too late for clipping and for L2.
     precision, clips = module.trainer.precision, module.trainer.gradient_clip_val
     late = precision == "16-mixed" or (clips and "mixed" in precision)
     kernel: dict[str, Any] = {"foreach": True} if late else {"fused": True}
-    optimizer: Any = (
-        torch.optim.AdamW(groups, lr, betas=(settings.momentum, 0.999), **kernel)
-        if settings.name == "adamw"
-        else SGDW(groups, lr, momentum=settings.momentum, **kernel)
-    )
+    optimizer: Any
+    if settings.name == "sgd":
+        optimizer = SGDW(groups, lr, momentum=settings.momentum, **kernel)
+    else:
+        kind = Muon if settings.name == "muon" else torch.optim.AdamW
+        if kind is Muon:  # bf16 is enough, but many times slower where the hardware lacks it
+            kernel["bf16"] = "bf16" in precision
+        optimizer = kind(groups, lr, betas=(settings.momentum, 0.999), **kernel)
     optimizer.penalty = Penalty(optimizer, penalized, settings.l1, settings.l2)
     return optimizer
+
+
+def _with_own_rates(groups: list[Any], module: nn.Module, lr: float) -> list[Any]:
+    """The parameters of a submodule with an `lr_multiplier` get groups of their own."""
+    factors: dict[Tensor, Any] = {
+        weight: part.lr_multiplier
+        for part in module.modules()
+        if hasattr(part, "lr_multiplier")
+        for weight in part.parameters()
+    }
+    return [
+        group | {"params": weights} | ({} if factor == 1 else {"lr": lr * factor})
+        for factor in dict.fromkeys([1, *factors.values()])
+        for group in groups
+        if (weights := [p for p in group["params"] if factors.get(p, 1) == factor])
+    ]
 
 
 def build_scheduler(optimizer: Optimizer, settings: OptimizerSettings, steps: float) -> LambdaLR:
@@ -92,6 +116,74 @@ class SGDW(torch.optim.SGD):
         return loss
 
 
+class Muon(torch.optim.AdamW):
+    """Muon (Jordan et al. 2024) for the kernels of 2-D convolutions, and AdamW for the rest.
+
+    A kernel's update is its Nesterov momentum, made nearly orthogonal and then scaled to the size
+    of an AdamW update (Liu et al. 2025). So one `lr` and one decoupled decay serve both.
+
+    Args:
+        groups: Parameter groups. Each one's kernels move to a copy of it, marked `muon`.
+        lr: The learning rate.
+        bf16: Whether to orthogonalize in bfloat16.
+        options: AdamW's. The first of `betas` is the kernels' momentum too.
+
+    Example:
+        >>> Muon(decay_groups(net, 0.1), lr=0.01)
+    """
+
+    def __init__(self, groups: list[Any], lr: float, bf16: bool = False, **options: Any) -> None:
+        parted = [
+            group | {"params": weights, "muon": muon}
+            for group in groups
+            for muon in (False, True)
+            if (weights := [p for p in group["params"] if _is_kernel(p) == muon])
+        ]
+        super().__init__(parted, lr, **options)
+        self.bf16 = bf16
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        groups = self.param_groups
+        self.param_groups = [group for group in groups if not group.get("muon")]
+        try:
+            with torch.no_grad():
+                inspect.unwrap(torch.optim.AdamW.step)(self)
+                for group in groups:
+                    for weight in _stepped(group["params"]) if group.get("muon") else ():
+                        self._step_kernel(weight, group)
+        finally:
+            self.param_groups = groups
+        return loss
+
+    def _step_kernel(self, weight: Any, group: dict[str, Any]) -> None:
+        if not (state := self.state[weight]):
+            state["momentum_buffer"] = torch.zeros_like(weight)
+        beta, lr = group["betas"][0], group["lr"]
+        update = weight.grad.lerp(state["momentum_buffer"].lerp_(weight.grad, 1 - beta), beta)
+        update = _whole(update).flatten(1)
+        size = UPDATE_RMS * max(update.shape) ** 0.5
+        update = _orthogonalized(update.bfloat16() if self.bf16 else update).reshape(weight.shape)
+        weight.mul_(1 - lr * group["weight_decay"])
+        weight.sub_(sharded_like(weight, update.to(weight.dtype)), alpha=lr * size)
+
+
+def _is_kernel(weight: Tensor) -> bool:
+    return weight.ndim == 4 and len(weight) > 1
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """Three Newton-Schulz steps, which bring all but the least singular values near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonalized(matrix.T).T
+    x = matrix / (matrix.norm() + 1e-12)
+    for _ in range(3):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
 class Penalty:
     """Adds l2 * w² / 2 + l1 * |w| to what an optimizer minimizes, and never to the loss."""
 
@@ -108,7 +200,7 @@ class Penalty:
             return 0.0
         terms = [self.l2 / 2 * w.square().sum() + self.l1 * w.abs().sum() for w in self.weights]
         # Under FSDP each term is only this process's part of the sum.
-        return sum(float(t.full_tensor() if hasattr(t, "full_tensor") else t) for t in terms)
+        return sum(float(_whole(term)) for term in terms)
 
     def _add_l2(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         """Lightning's backward pass runs within the step, as its closure, so this follows that."""
@@ -137,10 +229,17 @@ class Penalty:
                 if "exp_avg_sq" in (state := optimizer.state[weight]):
                     variance = state["exp_avg_sq"] / (1 - group["betas"][1] ** state["step"])
                     step_size = group["lr"] / (variance.sqrt() + group["eps"])
+                elif group.get("muon"):  # on average over the kernel
+                    rms = _whole(state["momentum_buffer"]).square().mean().sqrt()
+                    step_size = group["lr"] * UPDATE_RMS / (float(rms) + group["eps"])
                 else:
                     step_size = group["lr"] / (1 - group["momentum"])
                 limit = self.l1 * step_size
                 weight -= weight.clamp(-limit, limit)
+
+
+def _whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def _stepped(parameters: list[Any]) -> list[Tensor]:

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+
+from heldout.config.schema import OptimizerSettings
+from heldout.module import Module
+from heldout.optim import Muon, build_optimizer
+from heldout.task import Task
+from heldout_callbacks import decay_groups
+
+
+def small_net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(4, 8, 3), nn.Flatten(), nn.Linear(8, 1))
+
+
+def built(net, **keys):
+    module = Module(net, Task("binary", ("no", "yes")))
+    module.trainer = Trainer(accelerator="cpu", logger=False)
+    return build_optimizer(module, OptimizerSettings(**keys), 0.1)
+
+
+def test_muon_evens_out_a_kernels_update_and_leaves_the_rest_to_adamw():
+    ours, stock, before = small_net(), small_net(), small_net()[0].weight.detach()
+    rows = torch.linalg.qr(torch.randn(36, 8)).Q.T * torch.linspace(1, 8, 8)[:, None]
+    for net, kind in ((ours, Muon), (stock, torch.optim.AdamW)):
+        for weight in net.parameters():
+            weight.grad = rows.reshape(weight.shape) if weight.ndim == 4 else weight.detach() + 1
+        kind(decay_groups(net, 0.5), 0.1).step()
+    update = (before * (1 - 0.1 * 0.5) - ours[0].weight.detach()).flatten(1) / 0.1
+    values = torch.linalg.svdvals(update)
+    assert values.max() / values.min() < 2  # the gradient's ratio is 8
+    assert update.square().mean().sqrt() == pytest.approx(0.2, rel=0.2)
+    torch.testing.assert_close(list(ours.parameters())[1:], list(stock.parameters())[1:])
+
+
+def test_l1_under_muon_stops_at_exactly_zero():
+    optimizer = built(net := small_net(), name="muon", l1=100.0)
+    net(torch.randn(2, 4, 3, 3)).sum().backward()
+    optimizer.step()
+    assert not net[0].weight.any()
+
+
+def test_a_submodule_may_learn_faster():
+    net = small_net()
+    net[2].lr_multiplier = 10.0
+    groups = built(net, weight_decay=0.5).param_groups
+    rates = [(group["lr"], group["weight_decay"], len(group["params"])) for group in groups]
+    assert rates == [(0.1, 0.5, 1), (0.1, 0, 1), (1, 0.5, 1), (1, 0, 1)]
+    assert groups[2]["params"][0] is net[2].weight
