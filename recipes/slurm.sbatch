@@ -13,10 +13,9 @@ set -u
 run="runs/slurm-$SLURM_JOB_ID"
 
 # Once one task has exited, the others get 30 seconds to do so with their own status.
-if [ -f "$run/summary.json" ]; then
+if [ -f "$run/recipe.yaml" ]; then
     srun --kill-on-bad-exit=0 --wait=30 heldout resume "$run"
 else
-    rm -f "$run/recipe.yaml" "$run/splits.parquet" "$run/metrics.csv"  # if killed while starting
     srun --kill-on-bad-exit=0 --wait=30 heldout train slurm "$@" --out "$run"
 fi
 status=$?

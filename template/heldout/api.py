@@ -28,11 +28,22 @@ Place = str | PathLike[str]
 
 
 def train(*recipes: Place, out: Place | None = None, **keys: Any) -> Run:
-    """Train a model into a new run folder."""
-    recipe = _recipe(recipes, keys)
+    """Train a model into a new run folder.
+
+    Args:
+        recipes: Names or paths. Later ones lie over earlier ones.
+        out: The run folder, absent or empty. By default, a new one under the project's runs/.
+        keys: Recipe keys, over all. `data.source` may be a DataFrame or an Arrow table, and
+            `trainer.callbacks` may hold instances, which are used but cannot be recorded.
+
+    Example:
+        >>> heldout.train("table", data={"source": frame, "target": "churn"}, seed=1)
+    """
+    instances: list[Any] = []
+    recipe = _recipe(recipes, keys, instances)
     from heldout.runs.train import train
 
-    return train(recipe, out)
+    return train(recipe, out, callbacks=instances)
 
 
 def resume(run: Place, **keys: Any) -> Run | Study:
@@ -44,7 +55,7 @@ def resume(run: Place, **keys: Any) -> Run | Study:
         from heldout.analysis.study import run as study
 
         return publish.publish(study.resume(run))
-    found = _run(run)
+    found = _run(run, begun=False)
     from heldout.runs.train import resume
 
     return resume(found, _dotted(keys))
@@ -124,16 +135,42 @@ def compare(
     return compare(runs, wandb, out, metric)
 
 
-def _recipe(recipes: tuple[Place, ...], keys: Mapping[str, Any]) -> Recipe:
+def _recipe(
+    recipes: tuple[Place, ...], keys: Mapping[str, Any], callbacks: list[Any] | None = None
+) -> Recipe:
+    """A frame is saved as a file. Callback instances are moved to `callbacks`."""
     from heldout.recipe import load
 
-    return load(recipes, keys)
+    def stored(value: Any, key: str = "") -> Any:
+        if isinstance(value, Mapping):
+            return {name: stored(part, str(name)) for name, part in value.items()}
+        if hasattr(value, "columns"):
+            from heldout.data.io.frames import save_frame
+            from heldout_callbacks.ledger import project_root
+
+            return str(save_frame(value, project_root() / "data"))  # for `final` to read again
+        if callbacks is not None and "callbacks" in key and not isinstance(value, str | None):
+            listed = value if isinstance(value, list | tuple) else [value]
+            callbacks.extend(each for each in listed if hasattr(each, "on_fit_start"))
+            return [each for each in listed if not hasattr(each, "on_fit_start")]
+        if isinstance(value, list | tuple):
+            return [stored(part, key) for part in value]
+        if type(value).__module__ == "numpy":
+            return value.tolist()
+        if not isinstance(value, str | int | float | PathLike | None):
+            raise UserError(
+                f"{key} is a {type(value).__name__}, and a recipe holds only plain values.\n"
+                "  Name a class by its path, as in {'class_path': 'mine.Net', 'init_args': {...}}."
+            )
+        return value
+
+    return load(recipes, stored(keys))
 
 
-def _run(path: Place) -> Run:
+def _run(path: Place, begun: bool = True) -> Run:
     from heldout.runs.folder import Run
 
-    return Run.open(path)
+    return Run.open(path, begun)
 
 
 def _dotted(keys: Mapping[str, Any]) -> dict[str, Any]:

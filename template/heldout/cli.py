@@ -91,6 +91,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     compare.add_argument("--metric", help="the score to show, if not the first run's own")
     compare.add_argument("--out", metavar="FILE.html", help="the page (runs/compare.html)")
     as_json(compare)
+    verb("check", "Run your own Lightning script unchanged, with the guards in every Trainer.")
     verb("sbatch", "Print a SLURM script that trains, and requeues before the time limit.")
     return top, group.choices
 
@@ -126,6 +127,10 @@ def _is_misspelt(name: str, options: Iterable[str]) -> bool:
 
 
 def run(words: Sequence[str]) -> None:
+    if words and words[0] == "check":  # the script's own arguments pass through untouched
+        from heldout_callbacks.__main__ import main as check
+
+        sys.exit(check(list(words[1:])))
     verb, arguments, keys = parse(words)
     recipes = [*arguments.pop("recipes", ()), *arguments.pop("config", ())]
     as_json = arguments.pop("json", False)

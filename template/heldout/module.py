@@ -90,7 +90,7 @@ class Module(LightningModule):
         }
 
     def configure_callbacks(self) -> list[Callback]:
-        return missing_from(self.trainer)
+        return [*missing_from(self.trainer), *getattr(self.net, "configure_callbacks", list)()]
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]

@@ -1,9 +1,8 @@
 """Lay recipe files and flags over one another, and check the result."""
 
 import dataclasses
+import functools
 import os
-import re
-import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 import jsonargparse
 import yaml
 
-from heldout.config.schema import Recipe
+from heldout.config.schema import CLASSES, Recipe
+from heldout.config.values import Tree, flatten, settings_from
 from heldout.errors import UserError, unknown
 
-CLASSES = ("model", "module", "datamodule")
-Tree = dict[str, Any]
+__all__ = ["changed", "flatten", "from_tree", "load", "parse", "shipped", "to_tree", "to_yaml"]
 
 _parse_yaml = jsonargparse.get_loader("yaml")  # unlike PyYAML's own, it reads 1e-3 as a number
 
@@ -40,11 +39,19 @@ def load(
         layers = [*_read(task), *layers]
         recipes = recipes if own_data and recipes else [task, *recipes]
     name = "-".join(Path(recipe).stem for recipe in recipes)
-    return from_tree(_merged([*layers, {"name": name}, *flags]))
+    return from_tree(_merged(_with_backbone([*layers, {"name": name}, *flags])))
 
 
 def changed(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    return from_tree(_merged([to_tree(recipe), *_flag_layers(overrides)]))
+    return from_tree(_merged(_with_backbone([to_tree(recipe), *_flag_layers(overrides)])))
+
+
+@functools.cache
+def shipped(modality: str) -> list[Recipe]:
+    """The task recipes that come with heldout, for one modality."""
+    trees = (_merged(_read(path)) for path in shipped_folder().glob("*.yaml"))
+    tasks = (from_tree(tree) for tree in trees if "model" in tree)
+    return [recipe for recipe in tasks if recipe.data.modality == modality]
 
 
 def to_tree(recipe: Recipe) -> Tree:
@@ -53,17 +60,6 @@ def to_tree(recipe: Recipe) -> Tree:
 
 def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(to_tree(recipe), sort_keys=False, allow_unicode=True)
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
-    """Dotted keys as they are typed in flags: `model.width`, not `model.init_args.width`."""
-    flat: Tree = {}
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
 
 
 def parse(path: Path) -> Tree:
@@ -78,72 +74,7 @@ def parse(path: Path) -> Tree:
 
 
 def from_tree(tree: Tree) -> Recipe:
-    return _settings(Recipe, tree, "")
-
-
-def brief(error: Exception) -> str:
-    """The lines of a jsonargparse error that say what is wrong."""
-    lines = [line.strip(" -") for line in str(error).splitlines()]
-    reasons = [line for line in lines if line and not re.match("Subtypes|Errors|Given|.*:$", line)]
-    return re.sub(r"^Parser key \S+ ", "", " ".join(reasons[-2:]))[:300]
-
-
-def _settings(kind: type, tree: Any, prefix: str) -> Any:
-    if not isinstance(tree, dict):
-        key = prefix.rstrip(".")
-        raise UserError(f"{key} is a group of keys, not {tree!r}.\n  Set one as {key}.KEY=VALUE.")
-    hints = typing.get_type_hints(kind)
-    values = {}
-    for key, value in tree.items():
-        if key not in hints:
-            raise _unknown_key(next(iter(flatten({key: value}, prefix)), prefix + key))
-        if dataclasses.is_dataclass(hint := hints[key]):
-            values[key] = _settings(typing.cast(type, hint), value, f"{prefix}{key}.")
-        else:
-            values[key] = _typed(prefix + key, hint, value)
-    return kind(**values)
-
-
-def _unknown_key(typed: str) -> UserError:
-    usual = ["model.width", "model.depth", "model.dropout", "trainer.max_epochs"]
-    known = [*flatten(to_tree(Recipe())), *usual]
-    last = typed.rpartition(".")[2]
-    # The right name in the wrong group, such as `lr`, is nearer than any spelling.
-    if elsewhere := [key for key in known if key.endswith((f".{last}", f"_{last}"))]:
-        return UserError(f"there is no key {typed!r}.\n  Did you mean {elsewhere[0]!r}?")
-    return unknown("key", typed, known)
-
-
-def _typed(key: str, hint: Any, value: Any) -> Any:
-    options = typing.get_args(hint)
-    if hint == list[str] and isinstance(value, str | int):
-        value = [item.strip() for item in str(value).strip("[]").split(",") if item.strip()]
-        value = [item.strip("'\"") for item in value]
-    if hint == list[str] and isinstance(value, list):
-        return [str(item) for item in value]
-    if (hint is str or str in options) and bool not in options:
-        if type(value) in (int, float):
-            if float in options:
-                return value
-            return str(value)  # a column named 2020
-        if (
-            isinstance(value, str)
-            and float not in options
-            and not re.match(r"[\[{].*[\]}]$|null$", value)
-        ):
-            return value  # a column named `yes` or `a: b`
-    if type(value) is hint or (value is None and type(None) in options):
-        return value
-    if key in (*CLASSES, "trainer") and isinstance(value, dict):
-        return value  # checked against the class, once that is imported
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_argument("--value", type=hint)
-    try:
-        return parser.parse_object({"value": value}).as_dict()["value"]
-    except jsonargparse.ArgumentError:
-        expected = hint.__name__ if isinstance(hint, type) else str(hint)
-        expected = expected.replace("typing.", "").replace("Literal", "one of ")
-        raise UserError(f"{key} cannot be {value!r}.\n  It takes {expected}.") from None
+    return settings_from(Recipe, tree, "")
 
 
 def _read(name: str | os.PathLike[str], seen: tuple[Path, ...] = ()) -> list[Tree]:
@@ -158,6 +89,20 @@ def _read(name: str | os.PathLike[str], seen: tuple[Path, ...] = ()) -> list[Tre
     base = tree.pop("base", None)
     beneath = _read(base, (*seen, path.resolve())) if base else []
     return [*beneath, *(_nested(str(key), value) for key, value in tree.items())]
+
+
+def _with_backbone(layers: list[Tree]) -> list[Tree]:
+    """`data.pretrained` puts the recipe `backbone` in the CNN's place, beneath all later keys."""
+
+    def is_cnn(tree: Tree) -> bool:
+        return (tree.get("model") or {}).get("class_path") == "heldout.models.cnn.CNN"
+
+    data = (tree := _merged(layers)).get("data")
+    if not (is_cnn(tree) and isinstance(data, dict) and data.get("pretrained")):
+        return layers
+    place = 1 + next(place for place, layer in enumerate(layers) if is_cnn(layer))
+    overlay = [layer for layer in _read("backbone") if "data" not in layer]
+    return [*layers[:place], *overlay, *layers[place:]]
 
 
 def _flag_layers(overrides: Mapping[str, Any]) -> list[Tree]:

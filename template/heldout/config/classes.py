@@ -1,6 +1,5 @@
 """Build the classes that a recipe names, with their arguments checked."""
 
-import copy
 import inspect
 import itertools
 import os
@@ -11,10 +10,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jsonargparse
-
+from heldout.config.schema import CLASSES
+from heldout.config.values import converted
 from heldout.errors import UserError, unknown
-from heldout.recipe import CLASSES, brief
 from heldout_callbacks.ledger import project_root
 
 T = TypeVar("T")
@@ -103,15 +101,10 @@ def checked(key: str, cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
         hint = known[name].annotation
         if hint is inspect.Parameter.empty or type(value) in (hint, *getattr(hint, "__args__", ())):
             continue
-        parser = jsonargparse.ArgumentParser(exit_on_error=False)
-        if not parser.add_class_arguments(cls, skip=set(known) - {name}, fail_untyped=False):
-            continue
         try:
-            arguments[name] = parser.instantiate(parser.parse_object({name: copy.deepcopy(value)}))[
-                name
-            ]
-        except jsonargparse.ArgumentError as error:
-            raise UserError(f"{key}.{name} cannot be {value!r}.\n  {brief(error)}") from None
+            arguments[name] = converted(cls, name, value, known)
+        except ValueError as error:
+            raise UserError(f"{key}.{name} cannot be {value!r}.\n  {error}") from None
     return arguments
 
 

@@ -6,10 +6,12 @@ from typing import Any, Literal
 from heldout.config.data import DataSettings
 from heldout.errors import UserError
 
+CLASSES = ("model", "module", "datamodule")
+
 
 @dataclass
 class OptimizerSettings:
-    name: Literal["adamw", "sgd"] = "adamw"
+    name: Literal["adamw", "muon", "sgd"] = "adamw"  # muon: for convolutions, with AdamW elsewhere
     lr: float = 3e-3
     lr_scale: float = 1.0  # multiplies the rates of any module's optimizers, your own too
     momentum: float = 0.9  # AdamW's first beta

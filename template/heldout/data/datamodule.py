@@ -10,6 +10,7 @@ from heldout.data.batches import Batches, Shard, TrainingBatches
 from heldout.data.encoders.base import Inputs
 from heldout.data.prepare import Prepared
 from heldout.data.subsets import Subsets
+from heldout.data.transfer import send
 from heldout.errors import UserError
 
 
@@ -83,7 +84,7 @@ class Data(LightningDataModule, Subsets):
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
         # Lightning's general version costs more than taking the batch did.
-        return tuple([part.to(device, non_blocking=device.type == "cuda") for part in batch])
+        return tuple([send(part, device) for part in batch])
 
     def _weights(self, split: str) -> torch.Tensor | None:
         """Scaled to a mean of 1 in training, so that their unit changes no penalty's strength."""

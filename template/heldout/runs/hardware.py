@@ -1,12 +1,17 @@
 """Turn the `trainer.*` keys into a Trainer's arguments for this machine."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import DoublePrecision
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from torch import nn
 
 from heldout.config import classes
@@ -15,6 +20,11 @@ from heldout.errors import UserError
 from heldout.runs.strategies import DDP, FSDP
 
 REHEARSAL_PROCESSES = 2
+OLD_DRIVER = (
+    "there is a GPU, but its driver is too old for this build of torch (CUDA {}), so the CPU is "
+    "used. Update the driver, or install the build for the CUDA version that nvidia-smi shows: "
+    "https://pytorch.org/get-started/locally"
+)
 
 
 def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
@@ -23,11 +33,17 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     gpus, world = gpus_for(recipe), processes(recipe)
     given["num_nodes"], given["devices"] = _layout(recipe)
     if given.get("precision") == "auto":
-        given["precision"] = _precision(gpus, module, recipe.data.batch_size)
+        precision = _precision(gpus, module, recipe.data.batch_size)
+        # Loss scaling does not work on sharded weights.
+        given["precision"] = (
+            "32-true" if (strategy, precision) == ("fsdp", "16-mixed") else precision
+        )
     arguments = classes.checked("trainer", Trainer, given)
 
-    if world > 1 and not gpus:
-        arguments.setdefault("accelerator", "cpu")  # Apple's GPU serves one process only
+    if arguments.get("accelerator", "auto") == "auto":
+        arguments["accelerator"] = _accelerator(recipe) if world == 1 or gpus else "cpu"
+        if not gpus and torch.cuda.device_count():
+            warnings.warn(OLD_DRIVER.format(torch.version.cuda), stacklevel=1)
     if strategy in ("auto", "ddp", "ddp_find_unused_parameters_true", "fsdp"):
         if world == 1:
             arguments["strategy"] = "auto"
@@ -35,6 +51,8 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
             unused = strategy == "ddp_find_unused_parameters_true"
             ours = FSDP(world) if strategy == "fsdp" else DDP(find_unused_parameters=unused)
             ours.seed = recipe.seed
+            if not launched()[1]:  # also in a SLURM job of one task
+                ours.cluster_environment = LightningEnvironment()
             arguments["strategy"] = ours
             if strategy == "fsdp" and _is_double(recipe):
                 # Lightning refuses the flag for this strategy, yet the plugin works.
@@ -48,11 +66,21 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     return arguments
 
 
-def one_device(recipe: Recipe, device: torch.device | None = None) -> dict[str, Any]:
+def scoring_device(recipe: Recipe) -> torch.device:
+    """The first GPU that the recipe names, if this machine has it."""
+    if (accelerator := _accelerator(recipe)) != "cuda":
+        return torch.device(accelerator)
+    named = _named_devices(recipe.trainer.get("devices"))
+    return torch.device("cuda", named[0] if named and named[0] < gpus_for(recipe) else 0)
+
+
+def one_device(recipe: Recipe) -> dict[str, Any]:
     """A Trainer's arguments for scoring: one process, no logs, no files."""
+    device = scoring_device(recipe)
     return {
-        "accelerator": "cpu" if recipe.trainer.get("accelerator") == "cpu" else "auto",
-        "devices": [device.index] if device and device.type == "cuda" else 1,
+        "accelerator": device.type,
+        "devices": [device.index] if device.type == "cuda" else 1,
+        "plugins": LightningEnvironment(),  # whatever launcher started this process
         "precision": "64-true" if _is_double(recipe) else "32-true",
         "logger": False,
         "enable_checkpointing": False,
@@ -76,22 +104,40 @@ def launched() -> tuple[int, int]:
     if TorchElasticEnvironment.detect():
         local = int(os.environ["LOCAL_WORLD_SIZE"])
         return int(os.environ["WORLD_SIZE"]) // local, local
-    if SLURMEnvironment.detect():
+    if SLURMEnvironment.detect() and (tasks := int(os.environ["SLURM_NTASKS"])) > 1:
         nodes = int(os.environ["SLURM_NNODES"])
-        return nodes, int(os.environ["SLURM_NTASKS"]) // nodes
+        if "SLURM_NTASKS_PER_NODE" not in os.environ:
+            raise UserError(
+                f"this SLURM job has --ntasks={tasks}, which does not say where each runs.\n"
+                f"  Ask for --nodes={nodes} --ntasks-per-node={tasks // nodes} instead."
+            )
+        return nodes, tasks // nodes
     return 1, 0
 
 
 def gpus_for(recipe: Recipe) -> int:
-    return 0 if recipe.trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
+    """Under a driver that is too old, torch still counts the GPUs that it cannot use."""
+    usable = recipe.trainer.get("accelerator") != "cpu" and torch.cuda.device_count()
+    return usable if usable and torch.cuda.is_available() else 0
+
+
+def _accelerator(recipe: Recipe) -> str:
+    if gpus_for(recipe):
+        return "cuda"
+    wanted = recipe.trainer.get("accelerator") != "cpu" and not _is_double(recipe)
+    return "mps" if wanted and torch.backends.mps.is_available() else "cpu"  # it has no float64
+
+
+def _named_devices(devices: Any) -> list[int]:
+    if isinstance(devices, str) and "," in devices:
+        devices = devices.strip(",").split(",")
+    return list(map(int, devices)) if isinstance(devices, list) else []
 
 
 def processes(recipe: Recipe) -> int:
     nodes, devices = _layout(recipe)
     try:
-        if isinstance(devices, str) and "," in devices:
-            devices = devices.strip(",").split(",")
-        count = len(devices) if isinstance(devices, list) else int(devices)
+        count = len(_named_devices(devices)) or int(devices)
         return int(nodes) * (max(gpus_for(recipe), 1) if count == -1 else count)
     except (TypeError, ValueError):
         raise UserError(
@@ -105,6 +151,12 @@ def _layout(recipe: Recipe) -> tuple[Any, Any]:
     nodes, local = launched()
     if recipe.trainer.get("strategy", "auto") == "auto":
         nodes, local = 1, 1
+    elif local > (gpus := gpus_for(recipe)) > 0:
+        raise UserError(
+            f"{local} processes run on this node, and each sees only {gpus} GPU.\n"
+            f"  Each must see them all: under SLURM, use --gpus-per-node={local}, not "
+            "--gpus-per-task."
+        )
     automatic = {"num_nodes": nodes, "devices": local or gpus_for(recipe) or REHEARSAL_PROCESSES}
     chosen = automatic | {key: value for key, value in recipe.trainer.items() if value != "auto"}
     return chosen["num_nodes"], chosen["devices"]

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache, Prepared
 from heldout.errors import UserError
 from heldout.reports import terminal
-from heldout.runs import parts
+from heldout.runs import checkpoints, keys, parts
 from heldout.runs.checkpointer import resume_point
 from heldout.runs.folder import Run, require_empty
 from heldout.runs.parts import starting_point
@@ -25,6 +27,8 @@ from heldout.runs.training import Training
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Reporter
 from heldout_callbacks.ledger import project_root
+
+PATH_KEYS = "dir|path|file|^name$|^version$"  # of loggers, profilers and checkpoints
 
 
 def train(
@@ -40,10 +44,12 @@ def train(
     if out is not None:
         require_empty(Path(out))
     with no_chatter():
+        keys.refuse_idle(recipe)
         weights, fitted = starting_point(recipe)
         data = parts.new_data(recipe, root, fitted, cache)
         findings = []
         if isinstance(data, Data):
+            keys.refuse_idle(recipe, data.prepared)
             recipe = dataclasses.replace(recipe, data=data.prepared.settings)
             findings = _checked(recipe, data.prepared)
         training = Training(recipe, root, data, findings, callbacks, quiet)
@@ -66,8 +72,11 @@ def resume(
             terminal.say(f"{run} has finished: there is nothing to resume.")
         return run
     recipe = run.relocated(overrides or {})
+    recipe.trainer = _contained(recipe.trainer, run)
     with no_chatter():
-        if resume_point(run):
+        shape = None
+        if point := resume_point(run):
+            shape = checkpoints.read(point)["heldout"]["shape"]
             weights, data = None, parts.data_of(run, recipe)
         else:  # it stopped before it had saved anything to continue from
             weights, fitted = starting_point(recipe)
@@ -78,7 +87,7 @@ def resume(
                 raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
         findings = [Finding(**finding) for finding in summary["findings"]]
         findings = [finding for finding in findings if finding.severity != "error"]
-        training = Training(recipe, run.root, data, findings, callbacks, quiet)
+        training = Training(recipe, run.root, data, findings, callbacks, quiet, shape)
         if weights:
             parts.load_weights(training.module, weights, f"init_from={recipe.init_from}")
         return training.resume(run)
@@ -90,6 +99,24 @@ def _checked(recipe: Recipe, prepared: Prepared) -> list[Finding]:
     inherited = _seen_before(Run.open(recipe.init_from), prepared) if recipe.init_from else []
     reporter.report_each([*prepared.findings, *cheap_checks(prepared), *inherited])
     return reporter.findings
+
+
+def _contained(value: Any, run: Run, key: str = "") -> Any:
+    """A stored recipe may send no logs or files outside the project. They go to the run folder."""
+    if isinstance(value, dict):
+        return {name: _contained(part, run, name) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_contained(part, run, key) for part in value]
+    if not (isinstance(value, str) and re.search(PATH_KEYS, key)) or key == "class_path":
+        return value
+    path = Path(value).expanduser()
+    inside = any(path.resolve().is_relative_to(home) for home in (run.root, run.path.resolve()))
+    if inside and ".." not in path.parts and "://" not in value:
+        return value
+    name = path.name.strip(".") or "logs"
+    moved = str(run.path / name) if re.search("dir|path", key) else name
+    warnings.warn(f"{key}={value} lies outside this project, so {moved} is used.", stacklevel=1)
+    return moved
 
 
 def _same_rows(now: pa.Table, then: pa.Table) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,19 @@ from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.errors import UserError
 from heldout.files import write_text, writing
+from heldout.models.building import Shape
 from heldout.reports import terminal
-from heldout.runs import checkpoints, hardware, parts, processes, randomness, summaries, tracking
+from heldout.runs import (
+    checkpoints,
+    hardware,
+    keys,
+    outcome,
+    parts,
+    processes,
+    randomness,
+    summaries,
+    tracking,
+)
 from heldout.runs.checkpoint_io import CheckpointIO
 from heldout.runs.checkpointer import RunCheckpointer
 from heldout.runs.folder import Run, require_empty
@@ -38,9 +49,11 @@ class Training(LeanCallback):
         findings: list[Finding],
         callbacks: Sequence[Callback],
         quiet: bool,
+        shape: Shape | None = None,
     ) -> None:
+        """With the `shape` of a checkpoint, a pretrained network need not be fetched again."""
         self.recipe, self.root, self.data, self.findings = recipe, root, data, findings
-        shape = parts.shape_of(recipe, data)
+        shape = shape or parts.shape_of(recipe, data)
         self.module = module = parts.new_module(recipe, shape)
         if fitted_arguments := getattr(getattr(module, "net", None), "fitted_arguments", None):
             shape["fitted"] = list(fitted := fitted_arguments())
@@ -125,6 +138,11 @@ class Training(LeanCallback):
                 self._held.enter_context(terminal.progress(trainer, self.stopper))
         self.checkpointer.run = trainer.strategy.broadcast(self._run)  # type: ignore[assignment]
 
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._add(keys.unread(self.recipe, trainer.optimizers))
+        if not any(hasattr(optimizer, "penalty") for optimizer in trainer.optimizers):
+            self.summary.pop("penalty", None)
+
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.is_global_zero:
             self._record()
@@ -176,8 +194,27 @@ class Training(LeanCallback):
             trained = Trained(saved.run, self.recipe, self.data, saved.best_results)
             with processes.alone():
                 summaries.conclude(self.summary, trained, self.quiet)
+                self._check_outcome(trained)
             self.summary["status"] = "finished"
             saved.run.write_summary(self.summary)
+
+    def _check_outcome(self, trained: Trained) -> None:
+        if not self.summary["val"]:
+            return
+        try:
+            found = self._add(outcome.findings(self.summary, trained, self.stopper.mode == "max"))
+        except UserError as error:  # as when the rows are a stream
+            found, reason = [], str(error).splitlines()[0]
+            self.summary["not_checked"] = {**self.summary["not_checked"], outcome.CHECK: reason}
+        if found:
+            self.summary["next"] = outcome.next_step(trained)
+        self._add(outcome.still_improving(self.summary, trained))
+
+    def _add(self, findings: Iterable[Finding]) -> list[Finding]:
+        kept = [finding for finding in findings if not finding.waived_by(self.recipe.allow)]
+        self.findings += kept
+        self.summary["findings"] += map(dataclasses.asdict, kept)
+        return kept
 
     def _close(self) -> None:
         if self._tracker is None:
