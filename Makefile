@@ -5,7 +5,7 @@ BENCH ?= $(BIN)/python -m benchmarks.speed
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: help install train resume final audit study diagnose compare test lint bench
+.PHONY: help install train resume final audit study tune diagnose compare test lint bench
 
 help: ## list the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "%-12s %s\n", $$1, $$2}'
@@ -39,6 +39,9 @@ audit: $(READY) ## check the data and the split, without training
 
 study: $(READY) ## one factor at a time: ARGS="--vary model.dropout=0,0.3"
 	@$(BIN)/heldout study $(RECIPE) $(ARGS)
+
+tune: $(READY) ## search, then test the winner: ARGS="--search optimizer.lr=log:1e-4:0.1"
+	@$(BIN)/heldout tune $(RECIPE) $(ARGS)
 
 diagnose: $(READY) ## why is it poor on new data?
 	@$(BIN)/heldout diagnose $(RECIPE) $(ARGS)

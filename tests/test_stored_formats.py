@@ -65,6 +65,14 @@ def test_a_stopped_run_ends_where_the_unbroken_one_did():
 def test_a_study_is_read_without_training_again():
     saved = Path("runs/study/baseline/seed-0/last.ckpt").read_bytes()
     study = heldout.resume("runs/study")
-    assert [arm.mean for arm in study.arms] == pytest.approx([0.5199, 0.5475], abs=1e-4)
+    assert [arm.mean for arm in study.arms] == pytest.approx([0.5629, 0.5475], abs=1e-4)
     assert Path("runs/study/baseline/seed-0/last.ckpt").read_bytes() == saved
     assert len(heldout.compare("runs/study", "runs/churn").runs) == 5
+
+
+def test_a_study_takes_another_seed_and_trains_only_that():
+    saved = Path("runs/study/model.dropout=0.3/seed-1/last.ckpt").read_bytes()
+    recipe = "runs/study/baseline/seed-0/recipe.yaml"
+    study = heldout.study(recipe, vary="model.dropout=0.3", seeds=3, out="runs/study", **CHURN)
+    assert study.arms[1].runs[1].last.read_bytes() == saved
+    assert len(list(Path("runs/study").glob("*/seed-*"))) == 6

@@ -6,7 +6,7 @@ Each verb of the command line is a function here. Torch is imported when one is 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from heldout.api import audit, compare, diagnose, final, load, predict, resume, study, train
+from heldout.api import audit, compare, diagnose, final, load, predict, resume, study, train, tune
 from heldout.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ __all__ = [
     "resume",
     "study",
     "train",
+    "tune",
 ]
 
 

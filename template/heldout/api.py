@@ -6,6 +6,7 @@ Each imports its machinery last, so that a mistake in a recipe is reported befor
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
     from heldout_callbacks import Finding
 
 Place = str | PathLike[str]
+RESUMED_BY = {
+    "study": "heldout.analysis.study.run",
+    "tune": "heldout.analysis.tune",
+    "diagnose": "heldout.analysis.diagnose",
+}
 
 
 def train(*recipes: Place, out: Place | None = None, **keys: Any) -> Run:
@@ -51,11 +57,17 @@ def resume(run: Place, **keys: Any) -> Run | Study:
     if (Path(run) / "study.json").is_file():
         if keys:
             raise UserError("a study resumes as it was.\n  Leave the other flags out.")
-        from heldout.analysis.study import publish
-        from heldout.analysis.study import run as study
+        from heldout.analysis.study.folder import StudyFolder
 
+<<<<<<< Updated upstream
         return publish.publish(study.resume(run))
     found = _run(run, begun=False)
+=======
+        folder = StudyFolder.open(run)
+        verb = import_module(RESUMED_BY[folder.record["request"]["verb"]])
+        return verb.resume(folder)
+    found = _run(run)
+>>>>>>> Stashed changes
     from heldout.runs.train import resume
 
     return resume(found, _dotted(keys))
@@ -100,22 +112,47 @@ def study(
     out: Place | None = None,
     metric: str | None = None,
     workers: int | None = None,
+    tune_lr: bool = False,
     **keys: Any,
 ) -> Study:
     """Change one factor at a time, and say which changes help.
 
     `vary` is `{"model.dropout": [0, 0.3]}`, or `"model.dropout=0,0.3"`, or a list of those strings.
+    `tune_lr` chooses the learning rate anew for each arm. docs/studies.md has the other arguments.
     """
     from heldout.analysis.study import arms
 
     recipe, changes = _recipe(recipes, keys), arms.changes_of(vary)
-    arms.plan(recipe, changes)
+    for change in changes:
+        arms.plan(recipe, change)
     from heldout.analysis.study.publish import publish
     from heldout.analysis.study.run import study
 
-    return publish(
-        study(recipe, changes, seeds=seeds, folds=folds, out=out, metric=metric, workers=workers)
-    )
+    options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers, "tune_lr": tune_lr}
+    return publish(study(recipe, changes, seeds=seeds, folds=folds, **options))
+
+
+def tune(
+    *recipes: Place,
+    search: Vary = (),
+    trials: int = 40,
+    seeds: int = 5,
+    folds: int | None = None,
+    out: Place | None = None,
+    metric: str | None = None,
+    workers: int | None = None,
+    **keys: Any,
+) -> Study:
+    """Search for better settings, then test the winner against the baseline.
+
+    `search` is `{"optimizer.lr": "log:1e-4:0.1", "model.width": [64, 256]}`, or strings as in
+    `--search`. Unless given, it is the recipe's. docs/tuning.md has the other arguments.
+    """
+    recipe = _recipe(recipes, keys)
+    from heldout.analysis.tune import tune
+
+    options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers}
+    return tune(recipe, search, trials=trials, seeds=seeds, folds=folds, **options)
 
 
 def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosis:

@@ -24,7 +24,7 @@ KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   model, model.width, model.depth, model.dropout, module, datamodule
   optimizer.lr, optimizer.weight_decay, optimizer.l1, optimizer.l2, stopping.patience
   trainer.max_epochs, and any other argument of Lightning's Trainer"""
-RECIPES = "a YAML file, or digits, table, images, fashion, text; then ddp, fsdp, multinode, slurm"
+RECIPES = "a YAML file, or digits, table, images, fashion, text; then ddp, fsdp, multinode, slurm, cluster"
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -73,18 +73,25 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     study.add_argument(
         "--vary", action="append", default=[], metavar="KEY=V1,V2", help="an arm for each value"
     )
-    study.add_argument("--seeds", type=int, default=5, metavar="N", help="for each arm (5)")
     study.add_argument("--folds", type=int, metavar="K", help="cross-validate")
-    study.add_argument("--metric", help="the score to judge by, if not the task's own")
-    study.add_argument("--workers", type=int, metavar="N", help="runs at once (one a core or GPU)")
-    study.add_argument("--out", metavar="DIR", help="new, or a study to continue or extend")
-    as_json(study)
+    study.add_argument("--tune-lr", action="store_true", help="choose each arm's learning rate")
+    tune = verb("tune", recipes=True)
+    forms = "A,B,C or LOW:HIGH or log:LOW:HIGH (else the recipe's space)"
+    tune.add_argument("--search", action="append", default=[], metavar="KEY=VALUES", help=forms)
+    tune.add_argument("--trials", type=int, default=40, metavar="N", help="(40)")
+    tune.add_argument("--folds", type=int, metavar="K", help="of a trial (3 on few rows, else 1)")
+    for each in (study, tune):
+        each.add_argument("--seeds", type=int, default=5, metavar="N", help="for each arm (5)")
+        each.add_argument("--metric", help="the score to judge by, if not the task's own")
+        each.add_argument("--workers", type=int, metavar="N", help="at once (one a core or GPU)")
+        each.add_argument("--out", metavar="DIR", help="new, or one to continue or extend")
+        as_json(each)
     diagnose = verb("diagnose", recipes=True)
     diagnose.add_argument("--out", metavar="DIR", help="for its runs and its page")
     as_json(diagnose)
     compare = verb("compare")
     # Named as the recipes are, since both become the verb's positional arguments.
-    compare.add_argument("recipes", nargs="*", metavar="RUN", help="a run's or a study's folder")
+    compare.add_argument("recipes", nargs="*", metavar="RUN", help="a run, or a folder of runs")
     compare.add_argument(
         "--wandb", metavar="ENTITY/PROJECT", help="read from W&B; a RUN is then a name, id or group"
     )

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Subset
 
 from heldout import recipe
 from heldout.analysis.study.run import study
-from tests.runs.own import Labelled
+from tests.runs.own import Clouds, Labelled
 from tests.runs.samples import KEYS, write_table
 
 HERE = "tests.analysis.study_parts"
@@ -64,6 +64,11 @@ class SignalTheStudy(Callback):
             signal.sigtimedwait([signal.SIGTERM], 2)
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
             signal.raise_signal(signal.SIGTERM)
+
+
+class FixedClouds(Clouds):
+    def setup(self, stage):
+        self.train, self.val = self.rows()[:200], self.rows()[200:]
 
 
 class Fixed(Labelled):

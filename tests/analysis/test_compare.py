@@ -1,10 +1,12 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import heldout
 from heldout import UserError, cli
+from heldout.runs.folder import Run
 from tests.analysis.study_parts import small_study
 from tests.runs.samples import OWN, finish, fit, start, write_table
 
@@ -81,6 +83,22 @@ def test_a_study_stands_for_its_runs_failed_ones_too():
         ("data.fraction=0.5/seed-0", True),
         ("optimizer.lr=1e+38/seed-0", False),
     ]
+
+
+def test_a_folder_of_many_runs_gives_one_sorted_table_and_one_note(project, capsys):
+    run = fit("template", QUICK)
+    recipe, summary = (run.path / "recipe.yaml").read_text(), run.summary
+    for n in range(60):
+        folder = shutil.copytree(run, f"many/{n}", ignore=shutil.ignore_patterns("*.ckpt"))
+        changed = recipe.replace("lr: 0.02", f"lr: {(n + 1) / 700}").replace("h: 16", f"h: {n % 3}")
+        Path(folder, "recipe.yaml").write_text(changed)
+        Run(Path(folder)).write_summary(summary | {"val": {"auroc": 0.9 - abs(n - 40) / 100}})
+    result, said = heldout.compare("many"), capsys.readouterr().out.splitlines()
+    assert (len(result.runs), result.best["name"], len(result.notes)) == (60, "40", 1)
+    assert said[1].split()[:2] == ["40", "0.9000"]
+    assert " 0.0586 " in said[1]
+    assert len(said) < 30
+    assert result.page.read_text().count("<svg") == 4  # two of curves, and one for each key
 
 
 def test_what_is_no_run_is_refused():

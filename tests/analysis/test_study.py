@@ -158,12 +158,22 @@ def test_copies_of_rows_do_not_narrow_the_interval():
     assert widths[1] > widths[0] / 2  # rows taken as independent would give 1 / √8
 
 
-def test_a_module_without_outputs_by_row_says_that_only_the_seeds_are_covered():
-    own = {"module": f"{OWN}.Autoencoder", "datamodule": f"{OWN}.Clouds", "trainer.max_epochs": 8}
-    result = study(recipe.load([], own), [{"module.code": 6}], seeds=3, workers=1, quiet=True)
-    assert (result.metric, result.arms[1].verdict) == ("loss", "better")
-    assert result.arms[1].mean == np.mean([r.summary["val"]["loss"] for r in result.arms[1].runs])
-    assert any("cover the seeds alone" in note for note in result.notes)
+def test_a_module_that_only_logs_gets_an_interval_over_rows_and_a_learning_curve():
+    own = {"module": f"{OWN}.Autoencoder", "datamodule": f"{HERE}.FixedClouds"}
+    baseline = recipe.load([], own | {"trainer.max_epochs": 8})
+    changes = [{"module.code": 6}, {"data.fraction": 0.5}]
+    result = study(baseline, changes, seeds=3, workers=1, quiet=True)
+    _, wider, half = result.arms
+    assert (result.metric, wider.verdict, half.train_rows) == ("loss", "better", 100)
+    assert wider.mean == pytest.approx(np.mean([r.summary["val"]["loss"] for r in wider.runs]))
+    assert wider.train is not None
+    assert result.notes == ["The scored rows make only 8 blocks, so the intervals are rough."]
+
+
+def test_a_split_that_is_drawn_from_the_seed_is_pointed_out():
+    own = {"module": f"{OWN}.Autoencoder", "datamodule": f"{OWN}.Clouds", "trainer.max_epochs": 1}
+    result = study(recipe.load([], own), [{"module.code": 6}], seeds=2, workers=1, quiet=True)
+    assert any("differ from seed to seed" in note for note in result.notes)
 
 
 def test_such_a_module_is_cross_validated_by_its_own_validation_step():
@@ -177,8 +187,7 @@ def test_a_users_data_module_is_held_to_the_same_rows():
     baseline = recipe.load([], {"datamodule": f"{HERE}.Fixed", "trainer.max_epochs": 2})
     with pytest.raises(UserError, match="changes the evaluation rows"):
         study(baseline, [{"datamodule.held": 40}])
-    with pytest.raises(UserError, match="--folds"):
-        study(baseline, folds=2)
+    assert study(baseline, folds=2, seeds=1, workers=1, quiet=True).arms[0].train_rows == 100
     result = study(baseline, [{"datamodule.batch": 7}], seeds=2, workers=1, quiet=True)
     assert result.arms[1].difference == 0
     assert any("exactly as the baseline" in note for note in result.notes)

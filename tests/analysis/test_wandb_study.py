@@ -1,6 +1,7 @@
 """The real W&B client, against a stand-in server on loopback."""
 
 import json
+import sys
 
 import pytest
 
@@ -14,12 +15,12 @@ def server():
         yield store
 
 
-def heldout(server, project, *words, key="k" * 40):
+def heldout(server, project, *words, key="k" * 40, module="heldout"):
     """In a process of its own, as the client reads its settings once."""
     places = ("HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "TMPDIR")
     settings = dict.fromkeys(places, str(project)) | {"NETRC": str(project / "netrc")}
     settings |= {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": key, "WANDB_MODE": "online"}
-    return finish(start("-m", "heldout", *words, WANDB_ERROR_REPORTING="false", **settings))
+    return finish(start("-m", module, *words, WANDB_ERROR_REPORTING="false", **settings))
 
 
 def compared(server, project, *words):
@@ -28,15 +29,37 @@ def compared(server, project, *words):
     return json.loads(output.splitlines()[-1])
 
 
+def order(name, lr):
+    return {"type": "run", "run_id": name, "program": "", "args": {"optimizer.lr": {"value": lr}}}
+
+
+def test_a_sweep_fills_its_own_runs_and_an_offline_run_keeps_both_its_parts(server, project):
+    write_table()
+    server.sweep = [order("opened", 0.01), order("not-opened", 0.03)]
+    code, output = heldout(server, project, module="tests.analysis.wandb_user")
+    assert code == 0, output
+    resumed = json.loads((project / "stopped/summary.json").read_text())["wandb"]["id"]
+    assert list(server.runs) == ["opened", "not-opened", resumed]
+    for name in server.runs:
+        rows = map(json.loads, server.histories[name])
+        assert [row["epoch"] for row in rows if "val/loss" in row] == [0, 1, 2, 3]
+        assert json.loads(server.runs[name]["summaryMetrics"])["val/auroc"] > 0.8
+    assert json.loads(server.runs["opened"]["summaryMetrics"])["mine"] == 1
+
+
 def test_a_study_is_one_group_with_a_job_type_an_arm_and_reads_back_page_by_page(server, project):
     write_table()
     flags = [*FLAGS, "--vary=model.width=4", "--seeds=2", "--workers=1", "--out=s"]
-    code, output = heldout(server, project, "study", "table", *flags)
+    server.command = [sys.executable, "-m", "heldout", "study", "table", *flags, "${args}"]
+    server.sweep = [order("named-by-the-agent", 0.01)]
+    code, output = heldout(server, project, "agent", "--count=1", "team/project/s", module="wandb")
     assert code == 0, output
     runs = list(server.runs.values())
+    assert runs[-1]["name"] == "named-by-the-agent"
+    assert json.loads(runs[0]["config"])["optimizer"]["value"]["lr"] == 0.01
     assert [run["jobType"] for run in runs] == [*["baseline"] * 2, *["model.width=4"] * 2, "study"]
     (group,) = {run["group"] for run in runs}
-    assert json.loads(runs[2]["config"])["model.width"] == {"value": 4}
+    assert json.loads(runs[2]["config"])["model"]["value"]["width"] == 4
     (table,) = (json.loads(body) for path, body in server.uploads.items() if "media/table" in path)
     assert [row[0] for row in table["data"]] == ["baseline", "model.width=4"]
     assert any(b"Difference from the baseline" in body for body in server.uploads.values())

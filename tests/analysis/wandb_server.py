@@ -14,7 +14,7 @@ FIELDS = ("displayName", "config", "summaryMetrics", "jobType")
 class Store:
     def __init__(self):
         self.runs, self.histories, self.uploads, self.cursors = {}, {}, {}, []
-        self.url = ""
+        self.url, self.command, self.sweep = "", [], []  # what an agent runs, and is yet to be told
 
     def add(self, name, **fields):
         blank = {"id": name, "name": name, "state": "finished", "group": None, "jobType": None}
@@ -30,6 +30,16 @@ class Store:
             run["group"] = given.get("groupName") or run["group"]
             project = {"id": "p", "name": "project", "entity": {"id": "e", "name": "team"}}
             return {"upsertBucket": {"bucket": run | {"project": project}, "inserted": True}}
+        if operation == "RunResumeStatus":
+            return {"model": {"bucket": self.resumed(given["name"])}}
+        if operation == "SweepWithRuns":
+            sweep = {"config": json.dumps({"command": self.command}), "runs": {"edges": []}}
+            return {"project": {"sweep": sweep}}
+        if operation == "CreateAgent":
+            return {"createAgent": {"agent": {"id": "agent"}}}
+        if operation == "Heartbeat":
+            commands = [self.sweep.pop(0)] if self.sweep else []
+            return {"agentHeartbeat": {"agent": {"id": "agent"}, "commands": json.dumps(commands)}}
         if operation == "CreateRunFiles":
             files = [{"name": n, "uploadUrl": f"{self.url}/upload/{n}"} for n in given["files"]]
             return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
@@ -43,6 +53,14 @@ class Store:
         viewer = {"id": "v", "entity": "team", "username": "user", "teams": {"edges": []}}
         return {"viewer": viewer, "serverInfo": {"features": []}, "model": None, "project": None}
 
+    def resumed(self, name):
+        if name not in self.runs:
+            return None
+        history = self.histories.get(name, [])
+        counts = {"historyLineCount": len(history), "logLineCount": 0, "eventsLineCount": 0}
+        tails = {"historyTail": json.dumps(history[-1:]), "eventsTail": "[]"}
+        return self.runs[name] | counts | tails | {"tags": [], "wandbConfig": '{"t": {}}'}
+
     def page(self, given):
         self.cursors.append(given.get("cursor"))
         start, runs = int(given.get("cursor") or 0), list(self.runs.values())
@@ -54,7 +72,8 @@ class Store:
         if summary := files.get("wandb-summary.json"):
             self.add(name, summaryMetrics=summary["content"][-1])
         if history := files.get("wandb-history.jsonl"):
-            self.histories.setdefault(name, []).extend(history["content"])
+            start, lines = history["offset"], history["content"]  # lines there are overwritten
+            self.histories.setdefault(name, [])[start : start + len(lines)] = lines
 
 
 @contextmanager

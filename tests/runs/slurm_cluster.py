@@ -1,9 +1,10 @@
-"""A real two-node SLURM on loopback, and a job that is requeued on it: `make test-slurm`.
+"""A real two-node SLURM on loopback, with a requeued run and a search on it: `make test-slurm`.
 
 It needs root and Debian's slurmctld, slurmd and slurm-client. The file is not named test_*, so
 `make test` leaves it out.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -13,8 +14,9 @@ from pathlib import Path
 
 import pytest
 
+import heldout
 from heldout.runs.folder import Run
-from tests.runs.samples import FLAGS, IMPORT_PATH, assert_same_run, fit, write_table
+from tests.runs.samples import FLAGS, IMPORT_PATH, KEYS, assert_same_run, fit, write_table
 from tests.runs.two_processes import EXACT
 
 # There is no authentication, so it listens on loopback only. Lightning takes rank 0's address
@@ -97,3 +99,27 @@ def test_a_requeued_job_ends_at_the_weights_of_one_process(cluster):
     assert "Restarts=1" in state()
     assert list(Path("runs").iterdir()) == [run.path]
     assert_same_run(run, fit("one", keys), tolerance=1e-9)
+
+
+def test_a_search_outlives_a_cancelled_job_and_its_own_command_and_equals_the_local_one(cluster):
+    write_table()
+    keys = {"trainer.max_epochs": 60, "stopping.patience": "null"}
+    options = {"search": "optimizer.lr=log:1e-4:0.1", "trials": 6, "seeds": 2, "folds": 1}
+    where = {"cluster.partition": "p", "cluster.jobs": 2, "cluster.gpus": 0, "cluster.cpus": 1}
+    flags = (f"--{key}={value}" for key, value in (keys | options | where).items())
+    command = ["heldout", "tune", "table", "cluster", *FLAGS, *flags, "--out=there", "--json"]
+    first = subprocess.Popen(command)
+    wait_for(lambda: any(Path().glob("there/trials/trial-0/*/last.ckpt")))
+    cancelled = min(Path().glob("there/cluster/jobs/*/[!.]*"), key=lambda file: file.name).parent
+    shell("scancel", cancelled.name)
+    wait_for(lambda: not cancelled.exists())
+    first.kill()
+    first.wait()
+    there = json.loads(shell(*command))
+    wait_for(lambda: not shell("squeue", "--noheader"))
+
+    here = heldout.tune("table", out="here", **options, **KEYS | keys)
+    assert [t["score"] for t in there["trials"]] == [t["score"] for t in here.trials]
+    assert there["arms"][1]["interval"] == list(here.arms[1].interval)
+    assert_same_run(Run(Path(there["trials"][0]["runs"][0])), Run(Path(here.trials[0]["runs"][0])))
+    assert len(list(Path().glob("there/cluster/logs/*_log.out"))) == 3  # for eleven runs

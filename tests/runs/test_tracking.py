@@ -23,8 +23,8 @@ def test_an_offline_run_holds_the_recipe_the_curves_and_the_best_scores(project)
     run = fit("first", {"optimizer.lr": 0.1, "trainer.max_epochs": 30, "stopping.patience": 3})
     (folder,) = (project / "wandb").glob("offline-run-*")
     read, summary = json.loads(leet("summary", folder)), run.summary
-    assert read["config"]["model.width"] == 16
-    assert read["config"]["optimizer.lr"] == 0.1
+    assert read["config"]["model"]["width"] == 16
+    assert read["config"]["optimizer"]["lr"] == 0.1
     assert read["summary"]["val/loss"] == summary["val"]["loss"] != run.history[-1]["val/loss"]
     assert read["summary"]["train/auroc"] == summary["train"]["auroc"]
     curve = leet("history", folder, "--keys", "val/loss")

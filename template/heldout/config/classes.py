@@ -26,7 +26,7 @@ def import_from(*folders: Path) -> None:
 def refuse_code_in(run: str | os.PathLike[str], tree: Mapping[str, Any]) -> None:
     """A stored recipe may name nothing that lies in its own folder, which anyone may have made."""
     folder = Path(run).resolve()
-    if not any((folder / name).exists() for name in ("summary.json", "recipe.yaml")):
+    if not any((folder / name).exists() for name in ("summary.json", "recipe.yaml", "study.json")):
         return  # a checkpoint that was copied out by itself
     places = {Path(place).resolve() for place in (*sys.path, ".", project_root())}
     for name in _strings([tree.get(key) for key in (*CLASSES, "trainer")]):

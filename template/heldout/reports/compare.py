@@ -1,15 +1,17 @@
 """A comparison in words and as a page, from what `Comparison.to_json` gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from heldout.reports import page, terminal
-from heldout.reports.labels import as_typed, count, shortened
+from heldout.reports.labels import brief, count, last_parts
 from heldout.reports.numbers import number
-from heldout.reports.overlay import History, overlay
+from heldout.reports.overlay import History, by_setting, overlay
 
 Comparison = dict[str, Any]
-COLUMNS = 3  # of settings beside the scores; more get a table of their own
+Rows = list[list[str]]
+ROWS, COLUMNS = 20, 6  # of runs and settings in the terminal. The page has them all.
+PLOTS = 12
 
 
 def conclusion(comparison: Comparison) -> str:
@@ -25,7 +27,7 @@ def conclusion(comparison: Comparison) -> str:
     among = f" of the {len(runs) - apart} runs that are comparable" * bool(apart)
     return (
         f"{best['name']} has the best validation {metric}{among}: {number(best['val'][metric])}. "
-        "Single runs also differ by luck; `heldout study` tells whether a change helps."
+        "The best of several is partly luck; `heldout study` tells whether a change helps."
     )
 
 
@@ -38,51 +40,67 @@ def looks_lines(comparison: Comparison) -> list[str]:
     ]
 
 
-def tables(comparison: Comparison) -> list[list[list[str]]]:
-    """The scores, and the settings that differ. Each has a header, then a row for each run."""
-    metric, runs, keys = comparison["metric"], comparison["runs"], comparison["settings"]
-    tested = any("test" in run for run in runs)
-    names = ["run", *(run["name"] for run in runs)]
-    settings = [keys, *([_setting(run["settings"][key]) for key in keys] for run in runs)]
-    header = ["train", f"val {metric}", "gap", *["test", "looks"] * tested]
-    scores = [[*header, "epoch", "seconds", "steps", "parameters"]]
+def ranked(comparison: Comparison) -> list[dict[str, Any]]:
+    """The best first, and those that do not compare last."""
+    metric, sign = comparison["metric"], {True: -1, False: 1, None: 0}
+
+    def rank(run: dict[str, Any]) -> tuple[bool, float]:
+        score = run["val"].get(metric) if run["comparable"] else None
+        return score is None, sign[comparison["higher_is_better"]] * (score or 0)
+
+    return sorted(comparison["runs"], key=rank)
+
+
+def tables(comparison: Comparison, runs: list[dict[str, Any]], keys: list[str]) -> list[Rows]:
+    """One table of settings and scores. More settings than runs get a second, a row for each."""
+    metric, tested = comparison["metric"], any("test" in run for run in runs)
+    beside = keys if len(keys) <= max(COLUMNS, len(runs)) else []
+    header = [f"val {metric}", "95% interval", "train", "gap", *["test", "looks"] * tested]
+    rows = [["run", *header, *last_parts(beside), "epoch", "seconds", "parameters"]]
     for run in runs:
-        cells = [
-            number(run[split].get(metric), split == "gap") for split in ("train", "val", "gap")
-        ]
+        bounds = " to ".join(map(number, run["intervals"].get(metric) or [None]))
+        cells = [number(run["val"].get(metric)), bounds, number(run["train"].get(metric))]
+        cells.append(number(run["gap"].get(metric), signed=True))
         if tested:
             cells += [number(run.get("test", {}).get(metric)), count(run.get("looks"))]
-        cost = run["cost"]
-        cells += [count(run["best_epoch"]), count(cost.get("seconds"), 1)]
-        scores.append([*cells, count(cost.get("steps")), count(cost.get("parameters"))])
-    if len(keys) <= COLUMNS:
-        return [[[n, *s, *c] for n, s, c in zip(names, settings, scores, strict=True)]]
-    own = [[name, *cells] for name, cells in zip(names, settings, strict=True)]
-    if len(keys) > len(runs):
-        own = [["setting", *names[1:]], *map(list, zip(*settings, strict=True))]
-    return [[[name, *cells] for name, cells in zip(names, scores, strict=True)], own]
+        cells += [*(brief(run["settings"][key]) for key in beside), count(run["best_epoch"])]
+        cells += [count(run["cost"].get("seconds"), 1), count(run["cost"].get("parameters"))]
+        rows.append([run["name"] + " *" * (not run["comparable"]), *cells])
+    settings = [[key, *(brief(run["settings"][key]) for run in runs)] for key in keys]
+    return [rows] if beside == keys else [rows, [["", *(run["name"] for run in runs)], *settings]]
 
 
 def text(comparison: Comparison) -> str:
-    lines = ["\n\n".join(map(terminal.table, tables(comparison))), *looks_lines(comparison)]
-    lines += [f"Note: {note}" for note in comparison["notes"]]
+    runs, keys = ranked(comparison), comparison["settings"]
+    shown = keys if len(runs) < len(keys) else sorted(_most_varied(runs, keys)[:COLUMNS])
+    lines = ["\n\n".join(map(terminal.table, tables(comparison, runs[:ROWS], shown)))]
+    if len(runs) > ROWS or shown != keys:
+        lines.append(f"The page has all {len(runs)} runs and {len(keys)} settings.")
+    lines += [*looks_lines(comparison), *(f"Note: {note}" for note in comparison["notes"])]
     return "\n".join([*lines, conclusion(comparison), f"Page: {comparison['page']}"])
 
 
-def render(comparison: Comparison, histories: Sequence[History]) -> str:
-    pairs = zip(comparison["runs"], histories, strict=True)
-    curves = [(run["name"], [history]) for run, history in pairs if history]
-    drawn = [overlay(name, curves) for name in dict.fromkeys([comparison["metric"], "loss"])]
+def render(comparison: Comparison, histories: Mapping[str, History]) -> str:
+    metric, runs = comparison["metric"], ranked(comparison)
+    curves = [(name, [history]) for name, history in histories.items() if history]
+    drawn = [overlay(name, curves) for name in dict.fromkeys([metric, "loss"])]
+    scored = [run for run in runs if run["comparable"] and run["val"].get(metric) is not None]
+    keys = _most_varied(scored, comparison["settings"]) if len(scored) > len(curves) else []
+    for key in sorted(keys[:PLOTS]):
+        pairs = [(run["settings"][key], run["val"][metric]) for run in scored]
+        if len({brief(value) for value, _ in pairs}) > 1 and key != "seed":
+            points = {"a run": pairs, "": [], "best": pairs[: bool(comparison["best"])]}
+            drawn.append(by_setting(key, metric, points, comparison["higher_is_better"]))
     return page.render(
         "compare.html",
         comparison=comparison,
         conclusion=conclusion(comparison).replace("`", ""),
         looks=looks_lines(comparison),
-        tables=tables(comparison),
+        tables=tables(comparison, runs, comparison["settings"]),
         plots=list(filter(None, drawn)),
         curves=len(curves),
     )
 
 
-def _setting(value: Any) -> str:
-    return "–" if value is None else shortened(as_typed(value))
+def _most_varied(runs: list[dict[str, Any]], keys: list[str]) -> list[str]:
+    return sorted(keys, key=lambda key: -len({brief(run["settings"][key]) for run in runs}))

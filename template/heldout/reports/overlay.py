@@ -1,7 +1,8 @@
-"""The curves of several runs, or of several arms, on one pair of axes."""
+"""Several runs on one pair of axes: their curves, or their scores against a setting."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from math import inf
 from statistics import fmean
 from typing import Any
 
@@ -9,12 +10,18 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from heldout.reports.labels import shortened
+from heldout.reports.labels import brief, shortened
 from heldout.reports.plots import COLOURS, GREY, plot
 
 History = Sequence[dict[str, float]]
 LEGEND_ENTRIES = 14
 MARKERS = ("", "o", "^", "x")  # once the colours have run out
+CATEGORIES = 6  # a key with more values than this gets a continuous axis
+POINTS: tuple[dict[str, Any], ...] = (
+    {"marker": "o", "markersize": 4, "color": COLOURS[0], "alpha": 0.7},
+    {"marker": "x", "markersize": 4, "color": GREY},
+    {"marker": "*", "markersize": 11, "color": COLOURS[1]},
+)
 
 
 def overlay(name: str, curves: Sequence[tuple[str, Sequence[History]]]) -> Markup | None:
@@ -41,6 +48,43 @@ def overlay(name: str, curves: Sequence[tuple[str, Sequence[History]]]) -> Marku
         axes.figure.legend(handles=handles, loc="outside lower left", ncols=2, fontsize=8)
 
     return plot(draw, (4.6, 3.0 + 0.1 * min(len(lines), LEGEND_ENTRIES)), fit=True)
+
+
+def by_setting(
+    key: str, metric: str, points: Mapping[str, Sequence[tuple[Any, float]]], higher: bool | None
+) -> Markup:
+    """Scores against one key. `points` has (value, score) pairs under up to three labels.
+
+    The first label is drawn in colour, the second in grey, and the last as the best.
+    """
+    values = [value for pairs in points.values() for value, _ in pairs]
+    numeric = all(type(value) in (int, float) for value in values)
+    distinct = sorted(set(values)) if numeric else sorted({brief(value) for value in values})
+    continuous = numeric and len(distinct) > CATEGORIES
+    scores = sorted(score for pairs in points.values() for _, score in pairs)
+    # One run that diverged would squeeze the others into a line. It is drawn at the edge.
+    low, high = scores[len(scores) // 10], scores[-1 - len(scores) // 10]
+    margin = 2 * (high - low) or inf
+    low, high = (low - margin, inf) if higher else (-inf, inf if higher is None else high + margin)
+
+    def draw(axes: Axes) -> None:
+        for (label, pairs), style in zip(points.items(), POINTS, strict=False):
+            xs = [v if continuous else distinct.index(v if numeric else brief(v)) for v, _ in pairs]
+            ys = [min(max(score, low), high) for _, score in pairs]
+            axes.plot(xs, ys, linestyle="", label=label if pairs else "", **style)
+        if not continuous:
+            names = [brief(value) for value in distinct]
+            axes.set_xticks(range(len(names)), names, rotation=20 * (len("".join(names)) > 40))
+            axes.set_xlim(-0.5, len(names) - 0.5)
+        elif distinct[0] > 0 and distinct[-1] > 20 * distinct[0]:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+        cut = " (worse ones at the edge)" * (scores[0] < low or scores[-1] > high)
+        axes.set(title=shortened(key), ylabel=metric + cut)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.08), ncols=3, handletextpad=0)
+
+    return plot(draw, fit=True)
 
 
 def _mean(runs: Sequence[History], split: str, name: str) -> dict[float, float]:

@@ -1,6 +1,6 @@
 """A study in words and as a page, from what `Study.to_json` gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from heldout.reports import page, terminal
-from heldout.reports.labels import count
+from heldout.reports import page, terminal, tune
+from heldout.reports.labels import brief, count
 from heldout.reports.numbers import number
 from heldout.reports.overlay import History, overlay
 from heldout.reports.plots import COLOURS, GREY, name_rows, plot
@@ -55,6 +55,8 @@ def rows(study: Study) -> list[list[str]]:
     header = ["arm", "train", scored, "spread", "difference", "95% interval", "verdict"]
     device = "GPU" if any("gpu_seconds" in arm["cost"] for arm in study["arms"]) else "CPU"
     table, clock = [[*header, f"{device} s", "steps", "parameters"]], f"{device.lower()}_seconds"
+    if retuned := study["arms"][0]["lr_scale"] is not None:
+        table[0].append("lr_scale")
     for arm in study["arms"]:
         scores = [number(arm["train"]), number(arm["mean"]), _spread(arm)]
         against = [number(arm["difference"], signed=True), _interval(arm), arm["verdict"] or ""]
@@ -62,7 +64,7 @@ def rows(study: Study) -> list[list[str]]:
             against[:2] = ["", ""]
         cost = arm["cost"]
         spent = [count(cost.get(clock), 1), count(cost.get("steps")), count(cost.get("parameters"))]
-        table.append([arm["label"], *scores, *against, *spent])
+        table.append([arm["label"], *scores, *against, *spent, *[brief(arm["lr_scale"])] * retuned])
     return table
 
 
@@ -71,20 +73,30 @@ def text(study: Study) -> str:
     lines += [f"{arm['label']} failed: {arm['error']}" for arm in study["arms"] if arm["error"]]
     lines += [str(Finding(**finding)) for finding in study["findings"]]
     lines += [f"Note: {note}" for note in study["notes"]]
+    if "trials" in study:
+        lines += [tune.luck(study), f"{study['arms'][1]['label']} is {tune.flags(study)}"]
     lines += [conclusion(study), f"Page: {Path(study['folder']) / 'report.html'}"]
     if study["final"]:
         lines.append(f"Next: {_final(study)}  (once, when you have chosen)")
     return "\n".join(lines)
 
 
-def render(study: Study, drawn: Sequence[Markup]) -> str:
+def render(study: Study, drawn: Mapping[str, Markup], of_search: Mapping[str, Markup]) -> str:
+    searched = "trials" in study
     return page.render(
         "study.html",
         study=study,
         conclusion=conclusion(study),
         method=method(study),
         rows=rows(study),
-        plots=drawn,
+        plots=drawn.values(),
+        search=searched
+        and {
+            "luck": tune.luck(study),
+            "flags": tune.flags(study),
+            "rows": tune.rows(study),
+            "plots": of_search.values(),
+        },
         final=study["final"] and _final(study),
     )
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
+import secrets
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,32 @@ from heldout.errors import UserError
 PATIENCE_SECONDS = 20  # for a server that does not answer, at the start and at the end
 PLAIN = ("status", "epochs", "best_epoch", "looks", "metric", "monitor", "val_fingerprint")
 
+Reference = dict[str, Any]
+_used_ids: set[str] = set()  # two trainings in one W&B run would overwrite each other's scores
+
 
 @contextmanager
 def tracked(
-    settings: WandbSettings, root: Path, config: dict[str, Any], id: str | None = None
+    settings: WandbSettings, root: Path, config: dict[str, Any], earlier: Reference | None = None
 ) -> Iterator[Any]:
-    """A W&B run that is finished on leaving. With the `id` of an earlier one, it continues that."""
-    run = _start(settings, root, config, id)
+    """A W&B run to log to.
+
+    With the `reference` of an `earlier` one, it continues that. Else it is the run that the user
+    has opened, as a sweep function does, which is theirs to finish. Else it is a new one.
+    """
+    # Else wandb-core reports its own errors over the network, even for an offline run.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    if isinstance(earlier, str):  # until the callers pass the whole reference
+        earlier = {"id": earlier}
+    theirs, earlier = wandb.run, earlier or {}
+    if theirs and (theirs.id == earlier.get("id") or not (earlier or theirs.id in _used_ids)):
+        run = theirs
+        run.config.update(config, allow_val_change=True)
+    else:
+        run = _start(settings, root, config, earlier)
+    _used_ids.add(run.id)
     run.define_metric("*", step_metric="trainer/global_step")
     failed = True
     try:
@@ -29,7 +50,17 @@ def tracked(
         failed = False
     finally:
         with harmless():
-            run.finish(exit_code=int(failed))
+            if run is not theirs:
+                run.finish(exit_code=int(failed))
+
+
+def detach() -> None:
+    """In a study's worker: the open run, or the one that an agent has named, is the parent's."""
+    import wandb
+
+    wandb.run = None
+    for name in ("RUN_ID", "RESUME", "SWEEP_ID", "SWEEP_PARAM_PATH"):
+        os.environ.pop(f"WANDB_{name}", None)
 
 
 @contextmanager
@@ -56,15 +87,20 @@ def named(recipe: Recipe, folder: Path) -> WandbSettings:
 
 
 def config_of(recipe: Recipe) -> dict[str, Any]:
-    """Flat keys, as typed in flags, so that each is a column of the runs table."""
-    return recipes.flatten(recipes.to_tree(recipe))
+    """Nested, as W&B asks. Its runs table joins the levels as flags do: `model.width`."""
+    config: dict[str, Any] = {}
+    for key, value in recipes.flatten(recipes.to_tree(recipe)).items():
+        *groups, name = key.split(".")
+        reduce(lambda tree, group: tree.setdefault(group, {}), groups, config)[name] = value
+    return config
 
 
-def reference(run: Any) -> dict[str, Any]:
+def reference(run: Any) -> Reference:
     """What finds this W&B run again."""
     if run.disabled:
         return {}
-    return {"id": run.id, "project": run.project, "url": None if run.offline else run.url}
+    url = None if run.offline else run.url
+    return {"id": run.id, "project": run.project, "entity": run.entity or None, "url": url}
 
 
 def summarize(run: Any, summary: dict[str, Any]) -> None:
@@ -77,27 +113,31 @@ def flat_scores(summary: dict[str, Any]) -> dict[str, Any]:
     groups = ("train", "val", "gap", "trivial", "test", "cost")
     flat = {f"{group}/{k}": v for group in groups for k, v in (summary.get(group) or {}).items()}
     flat |= {key: summary[key] for key in PLAIN if key in summary}
+    flat |= {f"interval/{k}": v for k, v in summary.get("intervals", {}).get("val", {}).items()}
     # The ids alone: a finding's message may quote the data.
     return flat | {"findings": sorted({finding["check"] for finding in summary["findings"]})}
 
 
-def _start(settings: WandbSettings, root: Path, config: dict[str, Any], id: str | None) -> Any:
-    # Else wandb-core reports its own errors over the network, even for an offline run.
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+def _start(settings: WandbSettings, root: Path, config: dict[str, Any], earlier: Reference) -> Any:
     import wandb
+
+    project = earlier.get("project") or settings.project or os.environ.get("WANDB_PROJECT")
+    id = earlier.get("id") or os.environ.get("WANDB_RUN_ID")
+    if not earlier and id in _used_ids:
+        id = secrets.token_hex(4)
 
     def start(mode: Any) -> Any:
         online = mode == "online"
         return wandb.init(
-            project=settings.project or os.environ.get("WANDB_PROJECT") or _project(root),
-            entity=settings.entity,
+            project=project or _project(root),
+            entity=earlier.get("entity") or settings.entity,
             name=settings.name,
             group=settings.group,
             job_type=settings.job_type,
             tags=settings.tags or None,
             config=config,
             id=id,
-            resume="allow" if online else None,
+            resume="allow" if id else None,  # offline too, or the upload replaces the first part
             allow_val_change=True,
             dir=os.environ.get("WANDB_DIR") or root,
             mode=mode,

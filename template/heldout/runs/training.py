@@ -163,7 +163,7 @@ class Training(LeanCallback):
 
     def _track(self, run: Run) -> None:
         settings, config = tracking.named(self.recipe, run.path), tracking.config_of(self.recipe)
-        tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"].get("id"))
+        tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"])
         self._tracker = self._held.enter_context(tracked)
         self.summary["wandb"] = tracking.reference(self._tracker)
         self.trainer.loggers[-1] = RunLogger(experiment=self._tracker)

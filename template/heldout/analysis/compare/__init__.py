@@ -7,19 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from heldout.analysis.compare.records import Record, from_folders
+from heldout.analysis.study.arms import INCIDENTAL
 from heldout.errors import UserError, unknown
+from heldout.files import write_text
 from heldout.reports import compare as report
 from heldout.reports import terminal
-from heldout.runs.folder import write_text
 from heldout_callbacks.ledger import project_root
 from heldout_callbacks.selection.metric_names import direction
 
 Place = str | os.PathLike[str]
 NAMED = 4  # runs in one note
+CURVES = 5
 
 
 @dataclass
 class Comparison:
+    """What `heldout.compare` returns.
+
+    Example: `heldout.compare("runs").best["run"]` is the folder of the best run.
+    """
+
     metric: str
     higher_is_better: bool | None
     settings: list[str]  # the keys that differ
@@ -65,7 +72,9 @@ def compare(
         page.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cannot write {page}: {error.strerror}.\n  Use --out.") from None
-    write_text(page, report.render(plain, [record.history for record in records]))
+    histories = {record.name: record.history for record in records}
+    curves = {run["name"]: histories[run["name"]]() for run in report.ranked(plain)[:CURVES]}
+    write_text(page, report.render(plain, curves))
     terminal.say(report.text(plain))
     return result
 
@@ -76,8 +85,8 @@ def _compared(records: list[Record], metric: str | None, page: Path) -> Comparis
     if metric is not None and metric not in logged:
         raise unknown("validation score", metric, logged)
     metric = metric or _headline(first)
-    keys = sorted({key for record in records for key in record.config} - {"name"})
-    keys = [key for key in keys if not key.startswith("wandb.")]
+    keys = sorted({key for record in records for key in record.config})
+    keys = [key for key in keys if key.split(".")[0] not in INCIDENTAL]
     settings = [
         key for key in keys if any(r.config.get(key) != first.config.get(key) for r in records)
     ]
@@ -86,7 +95,8 @@ def _compared(records: list[Record], metric: str | None, page: Path) -> Comparis
     for record in records:
         obstacle = _obstacle(record, first, metric)
         factors = _factors(record, first, settings)
-        for note in filter(None, [obstacle, *_doubts(record, first, factors)]):
+        # Why a run does not compare is all that there is to say of it.
+        for note in [obstacle] if obstacle else _doubts(record, first, factors):
             notes.setdefault(note, []).append(record.name)
         runs.append(_entry(record, settings) | {"factors": factors, "comparable": not obstacle})
     way = direction(metric)
@@ -111,6 +121,7 @@ def _entry(record: Record, settings: list[str]) -> dict[str, Any]:
         "run": record.place,
         "settings": {key: record.config.get(key) for key in settings},
         **{key: summary.get(key) for key in ("status", "best_epoch")},
+        "intervals": summary.get("intervals", {}).get("val", {}),
         **{group: record.scores(group) for group in ("train", "val", "gap", "cost")},
     }
     if record.scores("test"):
@@ -121,7 +132,7 @@ def _entry(record: Record, settings: list[str]) -> dict[str, Any]:
 def _obstacle(record: Record, first: Record, metric: str) -> str | None:
     """Why this run's score cannot be set against the first's."""
     if not record.scores("val"):
-        return "not comparable, having no validation score."
+        return f"not comparable, having no validation score ({record.summary.get('status')})."
     theirs, ours = (each.summary.get("metric") for each in (record, first))
     rows = [each.summary.get("val_fingerprint") for each in (record, first)]
     reasons = []
@@ -151,8 +162,8 @@ def _doubts(record: Record, first: Record, factors: list[str]) -> list[str]:
     doubts = []
     if len(factors) > 1:
         doubts.append(
-            f"more than one factor changed from {first.name} ({_listed(factors)}), so a difference "
-            "cannot be put down to any one."
+            f"more than one factor changed from {first.name}, so a difference cannot be put down "
+            "to any one."
         )
     if (status := record.summary.get("status")) != "finished":
         doubts.append(f"not finished ({status}).")

@@ -1,8 +1,9 @@
 """A run as `compare` sees it, whether it comes from a folder or from W&B."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,19 +20,18 @@ class Record:
     place: str  # its folder, or its address in W&B
     config: dict[str, Any]  # flat
     summary: dict[str, Any]  # as in summary.json, though any key may be missing
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: Callable[[], list[dict[str, float]]]  # read only for the runs that are drawn
 
     def scores(self, split: str) -> dict[str, Any]:
         return self.summary.get(split) or {}
 
 
 def from_folders(paths: Iterable[str | os.PathLike[str]]) -> list[Record]:
-    """A study's folder stands for all its runs."""
+    """A folder that is no run, such as runs/ or a study's, stands for all the runs within it."""
     runs: dict[Path, Run] = {}
     for path in paths:
-        inside = sorted(Path(path).glob("*/*/summary.json"), key=_baseline_first)
-        is_study = (Path(path) / "study.json").is_file()
-        for run in [Run(file.parent) for file in inside] if is_study else [Run.open(path)]:
+        is_run = (Path(path) / "summary.json").exists() or not os.fspath(path)
+        for run in (not is_run and _within(Path(path))) or [Run.open(path)]:
             runs.setdefault(run.path.resolve(), run)
     if not runs:
         raise UserError("there are no runs to compare.\n  Name their folders, or use --wandb.")
@@ -40,8 +40,14 @@ def from_folders(paths: Iterable[str | os.PathLike[str]]) -> list[Record]:
     return [_record(run, str(Path(*path.parts[-depth:]))) for path, run in runs.items()]
 
 
-def _baseline_first(file: Path) -> tuple[bool, Path]:
-    return file.parent.parent.name != "baseline", file
+def _within(folder: Path) -> list[Run]:
+    """The others are set against the first, so that is a baseline, or has the commonest rows."""
+    runs = [Run(file.parent) for file in sorted(folder.rglob("recipe.yaml"))]
+    rows = {r: r.summary.get("val_fingerprint") for r in runs if (r.path / "summary.json").exists()}
+    counts = Counter(rows.values())
+    return sorted(
+        rows, key=lambda run: (run.path.parent != folder / "baseline", -counts[rows[run]])
+    )
 
 
 def _record(run: Run, name: str) -> Record:
@@ -53,7 +59,7 @@ def _record(run: Run, name: str) -> Record:
             raise UserError(str(error)) from None
         summary["looks"] = max(looks, summary["looks"])
     try:
-        config, history = recipes.flatten(recipes.parse(run.path / "recipe.yaml")), run.history
+        config, history = recipes.flatten(recipes.to_tree(run.recipe)), run.history
     except (OSError, ValueError) as error:
         raise UserError(f"{run} is damaged: {error}.\n  Restore it, or leave it out.") from None
-    return Record(name, str(run), config, summary, history)
+    return Record(name, str(run), config, summary, lambda: history)

@@ -11,10 +11,10 @@ from typing import Any
 from heldout import recipe as recipes
 from heldout.analysis.compare.records import Record
 from heldout.errors import UserError, unknown
-from heldout.reports.overlay import LEGEND_ENTRIES
 from heldout.runs.tracking import PATIENCE_SECONDS, PLAIN, logged_in
 
 GROUPS = ("train", "val", "gap", "trivial", "test", "cost")
+VERBS = ("study", "tune")  # the job types of the runs that hold a table, and train nothing
 
 
 def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[Record]:
@@ -28,7 +28,7 @@ def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[Record]:
         raise UserError("nobody is logged in to W&B.\n  Run `wandb login`, or name run folders.")
     try:
         pages = wandb.Api(timeout=PATIENCE_SECONDS).runs(project, order="+created_at", lazy=False)
-        runs = [run for run in pages if getattr(run, "job_type", None) != "study"]
+        runs = [run for run in pages if getattr(run, "job_type", None) not in VERBS]
     except Exception as error:  # the client raises many kinds, and few are its own
         raise UserError(
             f"cannot read {project} from W&B: {_reason(error)}\n"
@@ -46,12 +46,6 @@ def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[Record]:
     records = [_record(run, unique=names[run.name] == 1) for run in runs]
     for summary in (record.summary for record in records):
         summary["looks"] = looks.get(summary.get("val_fingerprint", ""), summary.get("looks"))
-    try:
-        # A request each, so only as many as a plot can tell apart.
-        for run, record in zip(runs[:LEGEND_ENTRIES], records, strict=False):
-            record.history = _history(run)
-    except Exception as error:
-        warnings.warn(f"W&B gave no curves: {_reason(error)}", stacklevel=2)
     return records
 
 
@@ -72,17 +66,24 @@ def _record(run: Any, unique: bool) -> Record:
         group, name = re.match(r"([^/_]*)[/_]?(.*)", key, re.DOTALL).groups()  # type: ignore[union-attr]
         if isinstance(value, dict) and len(value) == 1:  # as in {"min": 0.3}
             [value] = value.values()
+        if group == "interval" and isinstance(value, list):
+            summary.setdefault("intervals", {"val": {}})["val"][name] = value
         if group in GROUPS and name and _is_number(value):
             summary.setdefault(group, {})[name] = value
     if "gap" not in summary:
         summary.pop("train", None)  # logged in train mode, so it does not compare
     name = run.name if unique and run.name else f"{run.name} ({run.id})"
-    return Record(name, run.url, recipes.flatten(run.config), summary)
+    return Record(name, run.url, recipes.flatten(run.config), summary, lambda: _history(run))
 
 
 def _history(run: Any) -> list[dict[str, float]]:
     rows: list[dict[str, float]] = []
-    for row in run.history(pandas=False):
+    try:
+        logged = run.history(pandas=False)
+    except Exception as error:
+        warnings.warn(f"W&B gave no curves: {_reason(error)}", stacklevel=2)
+        return rows
+    for row in logged:
         step = row.get("trainer/global_step", row.get("_step", len(rows)))
         rows.append({k: v for k, v in row.items() if _is_number(v)} | {"step": step})
     return rows

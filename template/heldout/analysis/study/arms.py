@@ -1,8 +1,7 @@
 """From `--vary` to the recipes of a study's arms, refusing those that could not be compared."""
 
-import dataclasses
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,22 +15,20 @@ Vary = str | Iterable[str] | Mapping[str, Any]
 
 _SPLIT = ("target", "task", "group", "time", "split", "val_share", "test_share", "folds", "fold")
 _DECIDE_THE_ROWS = (
-    *(f"data.{key}" for key in (*_SPLIT, "id", "gap", "modality")),
+    *(f"data.{key}" for key in (*_SPLIT, "id", "gap", "modality", "validation", "weight")),
     *(f"trainer.{key}" for key in ("limit_val_batches", "overfit_batches", "fast_dev_run")),
 )
+# These say how a run is named or where it is trained, and change no result.
+INCIDENTAL = ("name", "wandb", "cluster", "search")
 
 
 @dataclass(frozen=True)
 class Plan:
-    """An arm before it is trained."""
+    """An arm before it is trained. `change` holds its values as the recipe has read them."""
 
     change: dict[str, Any]
     recipe: Recipe
-
-    @property
-    def label(self) -> str:
-        pairs = (f"{key}={as_typed(value)}" for key, value in self.change.items())
-        return " ".join(pairs) or "baseline"
+    label: str
 
 
 def changes_of(vary: Vary) -> list[Change]:
@@ -42,7 +39,7 @@ def changes_of(vary: Vary) -> list[Change]:
     changes: list[Change] = []
     for text in [vary] if isinstance(vary, str) else vary:
         key, _, values = text.removeprefix("--").partition("=")
-        if not key or not all(parts := _split(values)):
+        if not key or not all(parts := split_values(values)):
             raise UserError(
                 f"--vary {text} lacks a key or a value.\n  Write it as --vary model.dropout=0,0.3"
             )
@@ -50,19 +47,25 @@ def changes_of(vary: Vary) -> list[Change]:
     return changes
 
 
-def plan(baseline: Recipe, changes: Sequence[Change]) -> list[Plan]:
-    """The baseline, then the arms. Their changes hold values as the recipe has read them."""
-    plans, before = [Plan({}, baseline)], flat(baseline)
-    for change in changes:
-        if "seed" in change:
-            raise UserError("every arm runs over the same seeds.\n  Set how many with --seeds.")
-        recipe = recipes.changed(baseline, change)
-        after = flat(recipe)
-        typed = {key: after.get(key.replace(".init_args", ""), v) for key, v in change.items()}
-        plans.append(Plan(typed, recipe))
-        if any(before.get(key) != after.get(key) for key in _DECIDE_THE_ROWS):
-            raise other_rows(plans[-1])
-    return plans
+def plan(baseline: Recipe, change: Change, label: str | None = None) -> Plan:
+    """The checks that need no data. `StudySetup.plan` makes the others."""
+    if "seed" in change:
+        raise UserError("every arm runs over the same seeds.\n  Set how many with --seeds.")
+    recipe = recipes.changed(baseline, change)
+    after = flat(recipe)
+    typed = {key: after.get(key.replace(".init_args", ""), v) for key, v in change.items()}
+    pairs = (f"{key}={as_typed(value)}" for key, value in typed.items())
+    arm = Plan(typed, recipe, label or " ".join(pairs) or "baseline")
+    if differences(recipe, baseline).keys() & _DECIDE_THE_ROWS:
+        raise other_rows(arm)
+    return arm
+
+
+def differences(recipe: Recipe, other: Recipe) -> dict[str, Any]:
+    """The values of `recipe` that `other` does not share, and that bear on the result."""
+    ours, theirs = flat(recipe), flat(other)
+    keys = sorted(key for key in ours | theirs if key.split(".")[0] not in INCIDENTAL)
+    return {key: ours.get(key) for key in keys if ours.get(key) != theirs.get(key)}
 
 
 def other_rows(arm: Plan) -> UserError:
@@ -73,10 +76,10 @@ def other_rows(arm: Plan) -> UserError:
 
 
 def flat(recipe: Recipe) -> dict[str, Any]:
-    return recipes.flatten(dataclasses.asdict(recipe))
+    return recipes.flatten(recipes.to_tree(recipe))
 
 
-def _split(values: str) -> list[str]:
+def split_values(values: str) -> list[str]:
     """At the commas outside brackets, so that a value may be a list."""
     parts, depth = [""], 0
     for piece in re.split(r"([,\[\]{}])", values):

@@ -4,62 +4,59 @@ The best of many noisy epochs looks better than it is on the rows that chose it.
 validation chooses an epoch, and is scored at the other half's.
 """
 
-import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 
 from heldout import stats
-from heldout.analysis.study.jobs import Trained, outputs_of
-from heldout.data.datamodule import Data
-from heldout.module import Module
-from heldout.runs import checkpoints, hardware, scores
+from heldout.callbacks.evaluation import Evaluation
+from heldout.data.subsets import NoSubsets
+from heldout.results import RowResults
+from heldout.scoring import score_name
 from heldout_callbacks import ValidationEarlyStopping
 
-
-@dataclass
-class Scored:
-    """One run's score. Without pseudo-values, the rows behind it are unknown."""
-
-    metric: str
-    score: float
-    pseudo_values: np.ndarray | None = None
-    rows: str | None = None  # equal for runs that were scored on the same rows
+RANKING = ("auroc", "average_precision")
 
 
-class Halves(Callback):
-    """Keeps each validation row's output at the epoch that the other half of the rows prefers."""
+class CrossFit(Callback):
+    """Keeps each validation row's result at the epoch that the other half of the rows prefers."""
+
+    state_key = "Halves"  # as in the checkpoints of every release
 
     def __init__(self) -> None:
         self.state: dict[str, Any] = {}
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.sanity_checking or not isinstance(module, Module) or "val" not in module.scored:
+        if trainer.sanity_checking:
             return
-        outputs, target = module.scored["val"]
-        state = self.state = self.state or self._opening(trainer, outputs, target)
-        if not torch.equal(state["target"], target.cpu()):
+        try:
+            results = Evaluation.of(trainer).results(trainer)
+        except NoSubsets:
+            return
+        state = self.state = self.state or _opening(results)
+        if results.target is not None and not torch.equal(state["target"], results.target.cpu()):
             return  # the loader shuffles. The count of validations then falls short.
         state["validations"] += 1
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         stopper = [each for each in callbacks if isinstance(each, ValidationEarlyStopping)][-1]
-        name = str(stopper.monitor).removeprefix("val/")
-        sign = -1 if stopper.mode == "max" else 1
-        if name != "loss" and name not in module.metrics():
-            name, sign = "loss", 1
-        score = scorer(module, name)
-        second = torch.from_numpy(stats.second_half(state["blocks"].numpy()))
-        for half, choosing in enumerate((~second, second)):
-            badness = sign * score(outputs[choosing], target[choosing]) if second.any() else np.nan
+        name, sign = score_name(str(stopper.monitor)), -1 if stopper.mode == "max" else 1
+        second = stats.second_half(state["blocks"].numpy())
+        halves, badness = np.stack([~second, second]), np.full(2, np.nan)
+        if second.any() and name in results.names:
+            badness = sign * results.score(name, halves.astype(float))
+        for half, scored in enumerate(torch.from_numpy(~halves)):
             # A half that cannot be scored, having one class or no rows, follows the whole.
-            if badness < state["best"][half] or (np.isnan(badness) and stopper.improved):
-                state["best"][half] = float(np.fmin(badness, state["best"][half]))
-                state["outputs"][~choosing] = outputs[~choosing].cpu()
+            if badness[half] < state["best"][half] or (
+                np.isnan(badness[half]) and stopper.improved
+            ):
+                state["best"][half] = float(np.fmin(badness[half], state["best"][half]))
+                if results.outputs is not None:
+                    state["outputs"][scored] = results.outputs.cpu()[scored]
+                for key, kept in state.get("logged", {}).items():
+                    kept[scored] = torch.from_numpy(results.logged[key])[scored]
 
     def state_dict(self) -> dict[str, Any]:
         return self.state
@@ -67,68 +64,43 @@ class Halves(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.state = state_dict
 
-    def _opening(self, trainer: Trainer, outputs: Tensor, target: Tensor) -> dict[str, Any]:
-        data = getattr(trainer, "datamodule", None)
-        units = data.prepared.units("val") if isinstance(data, Data) else np.arange(len(target))
-        return {
-            "outputs": outputs.to("cpu", copy=True),
-            "target": target.cpu(),
-            # trainer.limit_val_batches keeps the first rows.
-            "blocks": torch.from_numpy(stats.blocks(units[: len(target)]).astype(np.int16)),
-            "best": [float("inf")] * 2,
-            "validations": 0,
-        }
+
+def cross_fitted(state: dict[str, Any], module: Any) -> RowResults:
+    """From the callback's saved `state`. The groups are its blocks."""
+    logged = {name: values.numpy() for name, values in state.get("logged", {}).items()}
+    weights = None if state.get("weights") is None else state["weights"].numpy()
+    groups, in_time = state["blocks"].numpy(), state.get("in_time", False)
+    return RowResults(groups, in_time, logged, module, state["outputs"], state["target"], weights)
 
 
-def scorer(module: Module, name: str) -> Callable[[Tensor, Tensor], float]:
-    """One of the module's scores, without paying for the others."""
-    return lambda outputs, target: float(module.scores(outputs, target, only=name)[name])
+def _opening(results: RowResults) -> dict[str, Any]:
+    def copied(values: Any) -> torch.Tensor | None:
+        return None if values is None else torch.as_tensor(values).to("cpu", copy=True)
+
+    return {
+        **{key: copied(getattr(results, key)) for key in ("outputs", "target", "weights")},
+        "logged": {name: copied(values) for name, values in results.logged.items()},
+        "blocks": copied(stats.blocks(results.groups, results.in_time).astype(np.int16)),
+        "in_time": results.in_time,
+        "best": [float("inf")] * 2,
+        "validations": 0,
+    }
 
 
-@torch.no_grad()
-def score_run(trained: Trained, metric: str) -> Scored:
-    """On the fold if the run has one, else on its validation rows."""
-    module, run = trained.module, trained.run
-    by_row = isinstance(module, Module) and metric in ("loss", *module.metrics())
-    if trained.recipe.data.folds:
-        data: Any = trained.data
-        if not by_row:
-            trainer = Trainer(**hardware.one_device(trained.recipe))
-            logged = trainer.validate(module, data.batches("reserved"), verbose=False)[0]
-            return Scored(metric, (scores.of_split(logged, "val") or logged)[metric])
-        blocks = stats.blocks(data.prepared.units("reserved"))
-        outputs, target = outputs_of(module.to(trained.device), data.batches("reserved"))
-        scored = _by_block(module.cpu(), metric, outputs.cpu(), target.cpu(), blocks)
-        return Scored(metric, *scored, "fold")
-    kept = checkpoints.read(run.last)["callbacks"].get(Halves().state_key)
-    if not (by_row and kept and kept["validations"] == len(run.history)):
-        score = run.summary["val"][metric]
-        return Scored(metric, np.nan if score is None else score)
-    outputs, target, blocks = kept["outputs"], kept["target"], kept["blocks"].numpy()
-    # The built-in rows were checked beforehand. A user's data module may draw them from the seed.
-    rows = hashlib.sha256(target.double().numpy().tobytes()).hexdigest()
-    scored = _by_block(module, metric, outputs, target, blocks, halved=True)
-    return Scored(metric, *scored, rows if trained.recipe.datamodule else str(len(target)))
-
-
-def _by_block(
-    module: Any,
-    metric: str,
-    outputs: Tensor,
-    target: Tensor,
-    blocks: np.ndarray,
-    halved: bool = False,
-) -> tuple[float, np.ndarray]:
-    score = scorer(module, metric)
-
-    def jackknife(part: np.ndarray) -> np.ndarray:
-        some, truth, own = outputs[part], target[part], blocks[part]
-        return stats.pseudo_values(lambda kept: score(some[kept], truth[kept]), own - own.min())
-
+def pseudo_values(results: RowResults, metric: str, halved: bool = False) -> np.ndarray:
+    """One for each block of rows, and their mean is the score. `halved` rows mix two epochs."""
+    blocks = stats.blocks(results.groups, results.in_time)
     second = stats.second_half(blocks)
-    if halved and metric == "auroc" and second.any():
+
+    def within(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        padded = np.zeros((len(weights), len(rows)))
+        padded[:, rows] = weights
+        return results.score(metric, padded)
+
+    if halved and metric in RANKING and second.any():
         # Ranking one epoch's outputs against another's would count their shift as error.
-        values = stats.joined([jackknife(~second), jackknife(second)])
+        parts = ((rows, blocks[rows] - blocks[rows].min()) for rows in (~second, second))
+        values = stats.joined([stats.jackknife(partial(within, rows), own) for rows, own in parts])
         if np.isfinite(values).all():
-            return float(values.mean()), values
-    return score(outputs, target), jackknife(np.ones(len(blocks), bool))
+            return values
+    return stats.jackknife(partial(results.score, metric), blocks)

@@ -1,5 +1,6 @@
 """A study's folder: study.json, report.html, and a folder of runs for each arm."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -7,18 +8,28 @@ import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from heldout import recipe as recipes
-from heldout.analysis.study.arms import Plan
+from heldout.analysis.study.arms import differences
+from heldout.config import classes
+from heldout.config.schema import Recipe
 from heldout.errors import UserError
-from heldout.runs.folder import FORMAT, Run, check_format, write_text
+from heldout.files import write_text
+from heldout.reports.labels import as_typed
+from heldout.runs.folder import Run
+
+if TYPE_CHECKING:
+    from heldout.analysis.study.setup import StudySetup
 
 RECORD = "study.json"
+FORMAT = 2
 
 
 @dataclass
 class StudyFolder:
+    """`record` is study.json: the `request`, a hash of the `data`, and each arm's folder."""
+
     path: Path
     record: dict[str, Any]
 
@@ -26,29 +37,35 @@ class StudyFolder:
     def open(cls, path: str | os.PathLike[str]) -> Self:
         file = Path(path) / RECORD
         try:
-            record = json.loads(file.read_bytes())
+            folder = cls(Path(path), json.loads(file.read_bytes()))
         except ValueError as error:
             raise UserError(f"{file} is damaged: {error}.\n  Restore it from a copy.") from None
-        check_format(record, file)
-        return cls(Path(path), record)
+        if folder.record["format"] > FORMAT:
+            raise UserError(f"{file} was written by a newer heldout.\n  Upgrade to open it.")
+        if folder.record["format"] == 1:
+            folder._upgrade()
+        return folder
 
     @classmethod
-    def claim(cls, out: Path | None, root: Path, request: dict[str, Any], data: str | None) -> Self:
-        """`out`, else where this very study was interrupted, else a new folder under runs/."""
+    def claim(cls, out: Path | None, setup: "StudySetup", request: dict[str, Any]) -> Self:
+        """`out`, else where this very request was interrupted, else a new folder under runs/."""
+        request = request | {"recipe": recipes.to_tree(setup.baseline)}
         request = json.loads(json.dumps(request, default=str))  # as it will be read back
-        parent, name = Path(os.path.relpath(root / "runs")), f"{request['recipe']['name']}-study"
-        record = {"format": FORMAT, "status": "interrupted", "request": request, "data": data}
+        parent = Path(os.path.relpath(setup.root / "runs"))
+        record = {"format": FORMAT, "status": "interrupted", "request": request}
+        record["data"] = setup.fingerprint
         if out is None:
             out = next(
-                (f.path for f in cls._all(parent) if record.items() <= f.record.items()), None
+                (each.path for each in cls._all(parent) if each._awaits(record, setup)), None
             )
         if out is not None and (out / RECORD).exists():
             earlier = cls.open(out)
-            earlier._require_same(request, data)
+            if problem := earlier._conflict(record, setup):
+                raise UserError(f"{out} holds {problem}name a new folder with --out.")
             return cls(out, earlier.record | record)
         if out is not None and (out.is_file() or any(out.glob("[!.]*"))):
             raise UserError(f"{out} is not empty, and holds no study.\n  Name another with --out.")
-        path = Run.create(out, parent, name).path
+        path = Run.create(out, parent, f"{setup.baseline.name}-{request['verb']}").path
         stamped = f"{path.resolve().name[:100]}-{time.strftime('%Y%m%d-%H%M%S')}"
         return cls(path, record | {"group": stamped if out else path.name, "arms": {}})
 
@@ -62,12 +79,20 @@ class StudyFolder:
                 continue  # damaged or newer, and so not the one to continue
         return found
 
-    def arm(self, plan: Plan) -> Path:
-        """The folder of this arm's runs. Equal recipes get the same one, in any later call too."""
-        tree = json.dumps(recipes.to_tree(plan.recipe), sort_keys=True, default=str)
-        key, known = hashlib.sha256(tree.encode()).hexdigest()[:16], self.record["arms"]
+    @property
+    def recipe(self) -> Recipe:
+        """The baseline. If the project has moved, its data has moved along."""
+        classes.refuse_code_in(self.path, tree := self.record["request"]["recipe"])
+        recipe = recipes.from_tree(tree)
+        for run in (self._runs("baseline") or self._runs("trials/*"))[:1]:
+            source = run.relocated({}).data.source
+            recipe.data = dataclasses.replace(recipe.data, source=source)
+        return recipe
+
+    def arm(self, difference: dict[str, Any], name: str) -> Path:
+        """The folder for the runs that so differ from the baseline. If it is new, it is `name`."""
+        key, known = _key(difference), self.record["arms"]
         if key not in known:
-            name = re.sub(r"[^\w.=+-]+", "-", plan.label)[:80].strip("-.")
             taken = {other.casefold() for other in known.values()}
             known[key] = f"{name}-{key[:6]}" if name.casefold() in taken else name
         return self.path / known[key]
@@ -77,14 +102,53 @@ class StudyFolder:
         text = json.dumps(self.record, indent=2, ensure_ascii=False, default=str)
         write_text(self.path / RECORD, text + "\n")
 
-    def _require_same(self, request: dict[str, Any], data: str | None) -> None:
-        now, then = (recipes.flatten(each["recipe"]) for each in (request, self.record["request"]))
-        if keys := [key for key in then if key in now and now[key] != then[key]] or sorted(
-            now.keys() ^ then.keys()
-        ):
-            problem = f"with another {keys[0]}"
-        elif data != self.record["data"]:
-            problem = "of data that has since changed"
-        else:
-            return
-        raise UserError(f"{self.path} holds a study {problem}.\n  Name a new folder with --out.")
+    def _runs(self, arm: str) -> list[Run]:
+        files = self.path.glob(f"{arm}/seed-*/summary.json")
+        return [Run(file.parent) for file in sorted(files)]
+
+    def _awaits(self, record: dict[str, Any], setup: "StudySetup") -> bool:
+        now, then = ({**each["request"], "recipe": None} for each in (record, self.record))
+        unfinished = self.record["status"] == "interrupted"
+        return unfinished and then == now and not self._conflict(record, setup)
+
+    def _conflict(self, record: dict[str, Any], setup: "StudySetup") -> str | None:
+        now, then = record["request"], self.record["request"]
+        if now["verb"] != then["verb"]:
+            return f"the runs of `heldout {then['verb']}`.\n  Use that, or "
+        # Read as recipes, both have today's keys. The hash of the data stands for its path.
+        changed = differences(*(recipes.from_tree(each["recipe"]) for each in (then, now)))
+        if keys := [key for key in changed if not key.startswith("data.source")]:
+            flags = " ".join(f"--{key}={as_typed(changed[key])}" for key in keys)
+            return f"a study with another {keys[0]}.\n  Give {flags}, or "
+        # A release that reads a table otherwise hashes it otherwise, so a run has the last word.
+        runs = self._runs("baseline")[:1]
+        if record["data"] != self.record["data"] and not any(map(setup.has_the_rows_of, runs)):
+            return "a study of data that has since changed.\n  Restore the data, or "
+        fixed = ("search", "folds", "metric") if now["verb"] == "tune" else ()
+        for key in (key for key in fixed if now[key] != then[key]):
+            return f"a search with another --{key}: {as_typed(then[key])}.\n  Give that, or "
+        return None
+
+    def _upgrade(self) -> None:
+        """Format 1 knew an arm by a hash of its whole recipe, which every new key would change."""
+        request = self.record["request"]
+        request |= {"verb": "study", "tune_lr": False}
+        runs = {name: self._runs(name) for name in self.record["arms"].values()}
+        first = {name: own[0].recipe for name, own in runs.items() if own}
+        baseline = first.get("baseline") or recipes.from_tree(request["recipe"])
+        baseline.data.fold = 0
+        arms = {}
+        for name, recipe in first.items():
+            recipe.seed, recipe.data.fold = baseline.seed, 0
+            arms[_key(differences(recipe, baseline))] = name
+        inherited = [f"{name}/{run.path.name}" for name, own in runs.items() for run in own]
+        self.record |= {"format": FORMAT, "arms": arms, "inherited": inherited}
+
+
+def folder_name(label: str) -> str:
+    return re.sub(r"[^\w.=+-]+", "-", label)[:80].strip("-.")
+
+
+def _key(difference: dict[str, Any]) -> str:
+    plain = {key: as_typed(value) for key, value in difference.items()}  # 0 is 0.0
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]

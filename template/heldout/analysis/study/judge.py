@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 
 from heldout import stats
+from heldout.analysis.executors.jobs import Outcome
 from heldout.analysis.study.arms import Plan
-from heldout.analysis.study.jobs import Outcome
 from heldout.analysis.study.results import Arm, Study, finite
-from heldout.runs import hardware
 
 FEW_BLOCKS = 10
 
 
 def judge(study: Study, plans: Sequence[Plan], outcomes: Sequence[list[Outcome]]) -> None:
-    """Fill in `study`. An arm's outcomes go seed by seed, and each measured (Scored, anything)."""
+    """Fill in `study`. An arm's outcomes go seed by seed, and each measured a Scored."""
     study.arms = [_arm(study, plan, own) for plan, own in zip(plans, outcomes, strict=True)]
     grids = {  # by arm: a Scored for each seed and fold
-        number: np.array([outcome.measured[0] for outcome in own]).reshape(study.seeds, -1)
+        number: np.array([outcome.measured for outcome in own]).reshape(study.seeds, -1)
         for number, own in enumerate(outcomes)
         if not study.arms[number].error
     }
@@ -44,23 +43,22 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     arm.verdict = "unclear" if plan.change else None
     # The seeds that survived would flatter the arm.
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
-        share = f"{len(errors)} of {len(outcomes)} runs: " * (len(errors) < len(outcomes))
-        arm.verdict, arm.error = "failed", share + errors[0]
+        part = f"{len(errors)} of {len(outcomes)} runs: " * (len(errors) < len(outcomes))
+        arm.verdict, arm.error = "failed", part + errors[0]
         return arm
-    if (own := outcomes[0].measured[0].metric) != study.metric:
+    if (own := outcomes[0].measured.metric) != study.metric:
         arm.verdict = "failed"
         arm.error = f"its module reports {own}, not {study.metric}.\n  Name one with --metric."
         return arm
     summaries = [run.summary for run in arm.runs]
-    arm.measured = [outcome.measured[1] for outcome in outcomes]
     arm.train = _mean(summary["train"].get(study.metric) for summary in summaries)
     rows = _mean(summary["rows"].get("train") for summary in summaries)
     arm.train_rows = None if rows is None else round(rows)
     costs = [summary["cost"] for summary in summaries]
     arm.cost = {key: sum(cost[key] for cost in costs) / len(costs) for key in costs[0]}
     arm.cost |= {key: round(arm.cost[key]) for key in ("steps", "parameters")}
-    if hardware.gpus_for(plan.recipe):
-        arm.cost["gpu_seconds"] = arm.cost["seconds"] * hardware.processes(plan.recipe)
+    if gpus := outcomes[0].measured.gpus:
+        arm.cost["gpu_seconds"] = arm.cost["seconds"] * gpus
     return arm
 
 
@@ -83,7 +81,7 @@ def _scorable(study: Study, grids: dict[int, np.ndarray]) -> dict[int, np.ndarra
 
 def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, np.ndarray]) -> None:
     distinct = {repr(plan.recipe) for plan in plans}
-    in_time = bool(plans[0].recipe.data.time and not plans[0].recipe.data.group)
+    in_time = grids[0][0, 0].in_time
     notes = []
     for number, grid in grids.items():
         if not number:
@@ -99,18 +97,21 @@ def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, np.ndarray]) 
             notes.append(f"{arm.label} scored exactly as the baseline did. Is that key in use?")
         elif not all(rows.flat):
             notes.append(
-                "These runs gave no outputs row by row, so the intervals cover the seeds alone, "
-                "and not the luck of the validation rows."
+                "The validation rows cannot be read one by one and in order, so the intervals "
+                "cover the seeds alone, and not the luck of those rows."
                 + " Each epoch was scored on the rows that chose it, which favours noisy arms."
                 * (not study.folds)
             )
         elif not by_row:
-            notes.append("The validation rows differ from seed to seed, and are not resampled.")
+            notes.append(
+                "The validation rows differ from seed to seed. So they are not resampled, and a "
+                "search has trained on some of them. Fix the split in your data module."
+            )
         elif (count := tables[0].shape[1]) == 1 or not np.isfinite(tables).all():
             notes.append(f"The scored rows are too few to resample {study.metric}: no verdict.")
             continue
         elif count < FEW_BLOCKS:
-            notes.append(f"The scored rows hold only {count} groups, so the intervals are rough.")
+            notes.append(f"The scored rows make only {count} blocks, so the intervals are rough.")
         arm.interval = stats.interval(*tables, max(1, len(distinct) - 1), in_time)
         arm.verdict = stats.verdict(arm.interval, study.higher_is_better)
     if study.seeds == 1 and len(plans) > 1:

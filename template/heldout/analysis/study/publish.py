@@ -5,14 +5,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from heldout import recipe as recipes
 from heldout.analysis.study.folder import StudyFolder
 from heldout.analysis.study.results import Study
 from heldout.errors import UserError
+from heldout.files import write_text
 from heldout.reports import study as report
-from heldout.reports import terminal
+from heldout.reports import terminal, tune
 from heldout.runs import tracking
-from heldout.runs.folder import write_text
 from heldout_callbacks.ledger import project_root
 
 SCORES = ("train", "mean", "spread", "difference")
@@ -25,10 +24,11 @@ def publish(study: Study) -> Study:
     plain = study.to_json()
     histories = [[] if arm.error else [run.history for run in arm.runs] for arm in study.arms]
     plots = report.plots(plain, histories)
-    write_text(study.folder / "report.html", report.render(plain, list(plots.values())))
+    of_search = tune.plots(plain) if "trials" in plain else {}
+    write_text(study.folder / "report.html", report.render(plain, plots, of_search))
     url = None
     try:
-        url = _log(study, plots)
+        url = _log(study, plots | of_search)
     except Exception as error:  # an outage must not cost the results
         warnings.warn(f"W&B did not take the study's table: {str(error)[:200]}", stacklevel=2)
     terminal.say(f"W&B:  {url}\n" * bool(url) + report.text(plain))
@@ -38,18 +38,16 @@ def publish(study: Study) -> Study:
 def _log(study: Study, plots: Mapping[str, str]) -> str | None:
     """One more run in the study's group. It has no scores that could be taken for an arm's."""
     folder = StudyFolder.open(study.folder)
-    recipe = recipes.from_tree(folder.record["request"]["recipe"])
-    given, group = (
-        tracking.named(recipe, study.folder),
-        recipe.wandb.group or folder.record["group"],
-    )
-    settings = dataclasses.replace(given, group=group, job_type="study", name="study")
-    config = {"study.metric": study.metric, "study.seeds": study.seeds, "study.folds": study.folds}
-    earlier = folder.record.get("wandb", {}).get("id")
-    with tracking.tracked(settings, project_root(), config, earlier) as tracker:
+    recipe, verb = folder.recipe, folder.record["request"]["verb"]
+    given = tracking.named(recipe, study.folder)
+    group = recipe.wandb.group or folder.record["group"]
+    settings = dataclasses.replace(given, group=group, job_type=verb, name=verb)
+    config = {"study": {"metric": study.metric, "seeds": study.seeds, "folds": study.folds}}
+    with tracking.tracked(settings, project_root(), config, folder.record.get("wandb")) as tracker:
         if not tracker.disabled:
             tracker.log(_panels(study, plots))
             tracker.summary["conclusion"] = report.conclusion(study.to_json())
+            tracker.summary["study/score"] = study.winner and study.winner.mean
         reference = tracking.reference(tracker)
     folder.save(wandb=reference)
     return reference.get("url")
@@ -69,6 +67,11 @@ def _panels(study: Study, plots: Mapping[str, str]) -> dict[str, Any]:
         ]
         for arm in study.arms
     ]
-    table = wandb.Table(["arm", *SCORES, "low", "high", "verdict", *COSTS], rows)
+    tables = {"study/arms": wandb.Table(["arm", *SCORES, "low", "high", "verdict", *COSTS], rows)}
+    if trials := getattr(study, "trials", None):
+        keys = ("number", "state", "score")
+        rows = [[*(trial[key] for key in keys), *trial["change"].values()] for trial in trials]
+        columns = [*keys, *trials[0]["change"]]
+        tables["study/trials"] = wandb.Table(columns, rows, allow_mixed_types=True)
     pictures = {f"study/{name}": wandb.Html(str(svg)) for name, svg in plots.items()}
-    return {"study/arms": table, **pictures}
+    return tables | pictures

@@ -11,6 +11,8 @@ from heldout.stats import Interval, Verdict
 
 @dataclass
 class Arm:
+    """One setting of a study, over all its seeds. `change` is empty for the baseline."""
+
     change: dict[str, Any]
     label: str
     runs: list[Run]  # seed by seed, and within a seed fold by fold
@@ -24,16 +26,20 @@ class Arm:
     error: str | None = None
     cost: dict[str, float] = field(default_factory=dict)  # of one run
     train_rows: int | None = None
-    measured: list[Any] = field(default_factory=list, repr=False)
+    lr_scale: float | None = None  # the factor that --tune-lr chose
 
     def to_json(self) -> dict[str, Any]:
-        plain = {key: value for key, value in vars(self).items() if key != "measured"}
         bounds = self.interval and list(self.interval)
-        return plain | {"runs": list(map(str, self.runs)), "interval": bounds}
+        return vars(self) | {"runs": list(map(str, self.runs)), "interval": bounds}
 
 
 @dataclass
 class Study:
+    """What `heldout.study` returns.
+
+    Example: `[arm.label for arm in study.arms if arm.verdict == "better"]`.
+    """
+
     name: str
     folder: Path
     seeds: int

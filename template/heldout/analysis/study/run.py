@@ -1,32 +1,23 @@
 """A baseline and arms that each change it, over the same seeds and the same rows."""
 
-import dataclasses
-import itertools
 import os
-import sys
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 from heldout import recipe as recipes
+from heldout.analysis.executors.jobs import Job
 from heldout.analysis.study import arms
-from heldout.analysis.study.crossfit import Halves, Scored, score_run
+from heldout.analysis.study.crossfit import CrossFit
 from heldout.analysis.study.folder import StudyFolder
-from heldout.analysis.study.jobs import Job, Trained
 from heldout.analysis.study.judge import judge
+from heldout.analysis.study.nested import with_tuned_lr
+from heldout.analysis.study.publish import publish
 from heldout.analysis.study.results import Study
-from heldout.analysis.study.setup import preflight
-from heldout.analysis.study.workers import run_all
+from heldout.analysis.study.runner import StudyRunner, at_least
+from heldout.analysis.study.scorer import Scorer
 from heldout.config.schema import Recipe
-from heldout.errors import UserError, unknown
+from heldout.errors import UserError
 from heldout.runs.folder import Run
-from heldout.runs.quiet import no_chatter
-from heldout.runs.signals import Interrupted
-from heldout_callbacks.ledger import project_root
-from heldout_callbacks.selection.metric_names import direction
 
-Measure = Callable[[Trained], Any]
 Place = str | os.PathLike[str]
 
 
@@ -39,121 +30,65 @@ def study(
     out: Place | None = None,
     metric: str | None = None,
     workers: int | None = None,
-    measure: Measure | None = None,
+    tune_lr: bool = False,
     quiet: bool = False,
 ) -> Study:
-    """Runs that `out` already holds are continued or kept. `measure` is called on every run."""
+    """`heldout.study`, without the page. Runs that `out` already holds are continued or kept."""
     folds = recipe.data.folds if folds is None else folds
-    for name, count, least in (("seeds", seeds, 1), ("folds", folds, 2), ("workers", workers, 1)):
-        if count is not None and count < least:
-            raise UserError(f"--{name} is {count}.\n  Give {least} or more.")
-    root = project_root()
+    at_least(1, seeds=seeds)
+    at_least(2, folds=folds)
+    if tune_lr and any(key.startswith("optimizer.lr") for change in changes for key in change):
+        raise UserError("--tune-lr would undo a change of the learning rate.\n  Leave one out.")
     recipe = recipes.changed(recipe, {"data.folds": folds, "data.fold": 0})
-    with no_chatter():
-        ground = preflight(arms.plan(recipe, changes), root, metric)
-    plans = ground.plans
-    request = {
-        "recipe": recipes.to_tree(plans[0].recipe),
-        "changes": [plan.change for plan in plans[1:]],
-        "seeds": seeds,
-        "metric": metric,
-    }
-    folder = StudyFolder.claim(None if out is None else Path(out), root, request, ground.data)
-    scoring = partial(_measure, ground.metric, measure)
-    wanted = [_jobs(folder, plan, seeds, scoring) for plan in plans]
-    jobs: dict[Path, Job] = {}
-    for job in itertools.chain(*wanted):
-        jobs.setdefault(job.folder, job)  # equal arms share their runs
-    before = arms.flat(plans[0].recipe)
-    varied = {key: before.get(key) for plan in plans for key in plan.change}
-    result = Study(recipe.name, folder.path, seeds, folds, varied)
-    with Run(folder.path).locked():
-        folder.save()
-        if not quiet:
-            begun = sum(job.run is not None for job in jobs.values())
-            earlier = f" ({begun} of its {len(jobs)} runs are there already)" * (begun > 0)
-            print(f"{recipe.name}: a study in {folder.path}{earlier}", file=sys.stderr)
-        try:
-            done = dict(zip(jobs, run_all([*jobs.values()], workers, quiet), strict=True))
-            outcomes = [[done[job.folder] for job in own] for own in wanted]
-            first = next((each.run for each in done.values() if each.run and not each.error), None)
-            result.metric = ground.metric or (_own_metric(first) if first else "loss")
-            result.higher_is_better = _way(result.metric, ground.higher_is_better, recipe)
-            judge(result, plans, outcomes)
-            result.notes += _caveats(result, recipe)
-            result.final = _final(result, folder, plans, quiet)
-        except Interrupted as stop:
-            raise Interrupted(stop.number, str(folder.path)) from None
-        folder.save(status="finished", result=result.to_json())
+    request = {"verb": "study", "seeds": seeds, "metric": metric, "tune_lr": tune_lr}
+    runner = StudyRunner(recipe, out, request=request, workers=workers, quiet=quiet)
+    plans = [runner.setup.plan(change) for change in ({}, *changes)]
+    scorer = runner.setup.scorer(metric, plans)
+    runner.request["changes"] = [plan.change for plan in plans[1:]]
+    with runner:
+        if tune_lr:
+            runner.say("Choosing each arm's learning rate, on rows set aside from training")
+            plans = with_tuned_lr(runner, plans, scorer)
+        result = compare_arms(runner, plans, seeds, scorer)
+        for arm, plan in zip(result.arms, plans, strict=True):
+            arm.lr_scale = plan.recipe.optimizer.lr_scale if tune_lr else None
+        if tune_lr and folds:
+            result.notes.append("The folds include the rows that chose each learning rate.")
+        runner.folder.save(result=result.to_json())
     return result
 
 
-def resume(path: Place) -> Study:
-    request = StudyFolder.open(path).record["request"]
-    recipe = recipes.from_tree(request["recipe"])
-    return study(
-        recipe, request["changes"], seeds=request["seeds"], metric=request["metric"], out=path
+def resume(folder: StudyFolder) -> Study:
+    request = folder.record["request"]
+    options = {key: request[key] for key in ("seeds", "metric", "tune_lr")}
+    return publish(study(folder.recipe, request["changes"], out=folder.path, **options))
+
+
+def compare_arms(
+    runner: StudyRunner, plans: Sequence[arms.Plan], seeds: int, scorer: Scorer
+) -> Study:
+    """Train the arms, and judge each against the first."""
+    recipe = plans[0].recipe
+    folds, before = recipe.data.folds, arms.flat(recipe)
+    callbacks = [] if folds else [CrossFit()]
+    outcomes = runner.execute(
+        [runner.jobs(plan, runner.seeds(seeds), scorer, callbacks) for plan in plans]
     )
+    scorer.settle([outcome for own in outcomes for outcome in own])
+    varied = {key: before.get(key) for plan in plans for key in plan.change}
+    result = Study(recipe.name, runner.path, seeds, folds, varied)
+    result.metric, result.higher_is_better = scorer.metric or "loss", bool(scorer.higher_is_better)
+    judge(result, plans, outcomes)
+    if "loss" in result.metric and any(key.startswith("module") for key in varied):
+        result.notes.append(f"If an arm changes how {result.metric} is computed, it won't compare.")
+    runs = {run.path.relative_to(runner.path).as_posix() for a in result.arms for run in a.runs}
+    if (inherited := set(runner.folder.record.get("inherited", ()))) & runs and runs - inherited:
+        result.notes.append("Some of these runs come from heldout 0.1, whose training may differ.")
+    result.final = _final(runner, result, plans)
+    return result
 
 
-def _jobs(folder: StudyFolder, plan: arms.Plan, seeds: int, measure: Measure) -> list[Job]:
-    jobs, folds = [], plan.recipe.data.folds
-    for seed in range(plan.recipe.seed, plan.recipe.seed + seeds):
-        for fold in range(folds or 1):
-            name = f"seed-{seed}" + f"-fold-{fold}" * bool(folds)
-            recipe = recipes.changed(plan.recipe, {"seed": seed, "data.fold": fold})
-            label = f"{plan.label} {name}"
-            recipe = _grouped(recipe, folder, plan.label, label)
-            halves = [] if folds else [Halves()]
-            jobs.append(Job(recipe, folder.arm(plan) / name, label, measure, halves))
-    return jobs
-
-
-def _grouped(recipe: Recipe, folder: StudyFolder, job_type: str, name: str) -> Recipe:
-    group = recipe.wandb.group or folder.record["group"]
-    # W&B refuses a longer job type.
-    wandb = dataclasses.replace(recipe.wandb, group=group, job_type=job_type[-64:], name=name)
-    return dataclasses.replace(recipe, wandb=wandb)
-
-
-def _measure(metric: str | None, extra: Measure | None, trained: Trained) -> tuple[Scored, Any]:
-    metric, logged = metric or _own_metric(trained.run), trained.run.summary["val"]
-    if metric not in logged:
-        raise unknown("validation score", metric, logged)
-    with no_chatter():
-        return score_run(trained, metric), extra(trained) if extra else None
-
-
-def _own_metric(run: Run) -> str:
-    """For a user's own module. A loss comes last, as the arms may not share one."""
-    summary = run.summary
-    known = [name for name in summary["val"] if direction(name) and "loss" not in name]
-    return known[0] if known else summary["metric"]
-
-
-def _way(metric: str, higher: bool | None, recipe: Recipe) -> bool:
-    stopping = recipe.stopping
-    monitored = stopping.monitor in (metric, f"val/{metric}", f"val_{metric}")
-    way = (monitored and stopping.mode) or direction(metric)
-    if higher is None and not way:
-        raise UserError(
-            f"it is not clear whether a higher {metric} is better.\n"
-            "  Choose another --metric, or monitor this one and set stopping.mode."
-        )
-    return way == "max" if higher is None else higher
-
-
-def _caveats(result: Study, recipe: Recipe) -> list[str]:
-    notes = []
-    if recipe.datamodule:
-        notes.append("Your data module's rows are taken as independent: its groups are unknown.")
-    keys = [key for arm in result.arms for key in arm.change]
-    if "loss" in result.metric and any(key.startswith("module") for key in keys):
-        notes.append(f"If an arm changes how {result.metric} is computed, it does not compare.")
-    return notes
-
-
-def _final(result: Study, folder: StudyFolder, plans: list[arms.Plan], quiet: bool) -> Run | None:
+def _final(runner: StudyRunner, result: Study, plans: Sequence[arms.Plan]) -> Run | None:
     """The winner's first seed, not its luckiest. After folds, the winner on the usual split."""
     if (winner := result.winner) is None:
         return None
@@ -161,8 +96,8 @@ def _final(result: Study, folder: StudyFolder, plans: list[arms.Plan], quiet: bo
         return winner.runs[0]
     plan = plans[result.arms.index(winner)]
     label = f"{plan.label} refit"
-    recipe = _grouped(recipes.changed(plan.recipe, {"data.folds": None}), folder, "refit", label)
-    refit = run_all([Job(recipe, folder.arm(plan) / "refit", label)], 1, quiet)[0]
+    recipe = runner.grouped(recipes.changed(plan.recipe, {"data.folds": None}), "refit", label)
+    [[refit]] = runner.execute([[Job(recipe, runner.place(plan) / "refit", label)]])
     if refit.error:
         result.notes.append(f"The refit of {plan.label} failed: {refit.error}")
     return None if refit.error else refit.run

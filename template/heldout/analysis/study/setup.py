@@ -3,71 +3,108 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-import torch
+import numpy as np
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
-from torch.utils import _pytree as pytree
 
-from heldout.analysis.study.arms import Plan, other_rows
+from heldout.analysis.study import arms
+from heldout.analysis.study.scorer import Scorer, targets_hash
 from heldout.config import classes
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
+from heldout.data.prepare import DataCache
+from heldout.data.subsets import subsets_of
 from heldout.errors import UserError, unknown
 from heldout.module import Module
 from heldout.runs import parts
-from heldout_callbacks.selection.metric_names import direction
+from heldout.runs.folder import Run
+from heldout.runs.quiet import no_chatter
+from heldout_callbacks.ledger import project_root
+
+SPLITS = ("train", "val", "reserved")
 
 
-@dataclass(frozen=True)
-class Ground:
-    """What all the arms of a study share."""
+class StudySetup:
+    """What all the arms share: the `baseline`, with its data settings resolved, and its rows."""
 
-    plans: list[Plan]  # with their data settings resolved, so that equal arms look equal
-    metric: str | None  # None: a user's own module names it when it has run
-    higher_is_better: bool | None
-    data: str | None  # a hash of the rows and their sides
+    def __init__(self, recipe: Recipe, cache: DataCache) -> None:
+        self.root, self.cache = project_root(), cache
+        _check_keys(recipe)
+        self.data = self._data(recipe)
+        self.baseline = _resolved(recipe, self.data)
+        self._scales = {_scale(self.data)}  # of the targets, in all the arms planned so far
+        if recipe.data.folds or recipe.data.fraction < 1:
+            subsets_of(self.data).size("train")  # a loader without rows to choose from is refused
 
+    @property
+    def training_rows(self) -> int:
+        return subsets_of(self.data).size("train")
 
-def preflight(plans: Sequence[Plan], root: Path, metric: str | None) -> Ground:
-    baseline = plans[0].recipe
-    parts.import_from(Path.cwd(), root)
-    for plan in plans:
+    @property
+    def fingerprint(self) -> str | None:
+        """A hash of the rows in each split. Those of a user's data module are not known."""
+        if not isinstance(self.data, Data):
+            return None
+        prepared = self.data.prepared
+        checksums = prepared.splits["checksum"].to_numpy()
+        splits = (checksums[prepared.index(split)] for split in SPLITS)
+        return hashlib.sha256(b"|".join(rows.tobytes() for rows in splits)).hexdigest()[:16]
+
+    def has_the_rows_of(self, run: Run) -> bool:
+        """Whether that run's rows are unchanged, and are in the same splits as the baseline's."""
+        try:
+            both: Any = parts.data_of(run, run.relocated({})), self.data
+        except (UserError, OSError):
+            return False
+        return all(np.array_equal(*(np.sort(d.prepared.index(s)) for d in both)) for s in SPLITS)
+
+    def plan(self, change: arms.Change, label: str | None = None) -> arms.Plan:
+        """A misspelt key, or a change of the evaluation rows, is a mistake and not a failed arm."""
+        plan, baseline = arms.plan(self.baseline, change, label), self.baseline
         _check_keys(plan.recipe)
-    if baseline.datamodule and baseline.data.folds:
-        raise UserError(
-            "--folds has to split the rows, and your data module does that itself.\n"
-            "  Name the data with --data.source, or leave --folds out."
+        if (plan.recipe.data, plan.recipe.datamodule) == (baseline.data, baseline.datamodule):
+            return plan
+        if _evaluation_rows(data := self._data(plan.recipe)) != self._rows:
+            raise arms.other_rows(plan)
+        self._scales.add(_scale(data))
+        return dataclasses.replace(plan, recipe=_resolved(plan.recipe, data))
+
+    def scorer(self, metric: str | None, plans: Sequence[arms.Plan]) -> Scorer:
+        """For `metric`, else for the task's own score."""
+        recipe = self.baseline
+        other_module = any(plan.recipe.module != recipe.module for plan in plans)
+        if metric == "loss" and (other_module or len(self._scales) > 1):
+            raise UserError(
+                "the arms differ in their module or in the target's scaling, so their losses do "
+                "not compare.\n  Choose another --metric."
+            )
+        if not issubclass(parts.module_class(recipe), Module):
+            return Scorer(metric, None, recipe.stopping)
+        # The metrics need no network, and the baseline's may be the one that cannot be built.
+        bare = dataclasses.replace(recipe, model={"class_path": "torch.nn.Identity"})
+        module: Any = parts.new_module(bare, parts.shape_of(recipe, self.data))
+        known = {name: each.higher_is_better for name, each in module.metrics().items()}
+        known["loss"] = False
+        metric = metric or (
+            module.task.metric if module.task.metric in known else next(iter(known))
         )
-    data = parts.new_data(baseline, root)
-    resolved, scales, rows = [_resolved(plans[0], data)], {_scale(data)}, None
-    for plan in plans[1:]:
-        own = data
-        if (plan.recipe.data, plan.recipe.datamodule) != (baseline.data, baseline.datamodule):
-            if plan.recipe.datamodule and plan.recipe.data != baseline.data:
-                raise UserError(
-                    f"{plan.label} has no effect: your data module does not read data.* keys.\n"
-                    "  Vary one of its own arguments, as datamodule.NAME."
-                )
-            rows = rows or _evaluation_rows(data)
-            if _evaluation_rows(own := parts.new_data(plan.recipe, root)) != rows:
-                raise other_rows(plan)
-        resolved.append(_resolved(plan, own))
-        scales.add(_scale(own))
-    other_module = any(plan.recipe.module != baseline.module for plan in plans)
-    if metric == "loss" and (other_module or len(scales) > 1):
-        raise UserError(
-            "the arms differ in their module or in the target's scaling, so their losses do not "
-            "compare.\n  Choose another --metric."
-        )
-    return Ground(resolved, *_metric(baseline, data, metric), _fingerprint(data))
+        if metric not in known:
+            raise unknown("metric", metric, known)
+        return Scorer(metric, known[metric], recipe.stopping)
+
+    @cached_property
+    def _rows(self) -> str | None:
+        return _evaluation_rows(self.data)
+
+    def _data(self, recipe: Recipe) -> LightningDataModule:
+        with no_chatter():
+            return parts.set_up(recipe, parts.new_data(recipe, self.root, cache=self.cache))
 
 
 def _check_keys(recipe: Recipe) -> None:
-    """A misspelt key is a mistake in the command, not a failed arm."""
     classes.checked("trainer", Trainer, {k: v for k, v in recipe.trainer.items() if v != "auto"})
     bases = {"model": nn.Module, "module": LightningModule, "datamodule": LightningDataModule}
     for key, base in bases.items():
@@ -75,62 +112,26 @@ def _check_keys(recipe: Recipe) -> None:
             classes.checked(key, classes.resolve(key, spec, base), spec.get("init_args") or {})
 
 
-def _resolved(plan: Plan, data: LightningDataModule) -> Plan:
+def _resolved(recipe: Recipe, data: LightningDataModule) -> Recipe:
+    """So that equal arms look equal."""
     if not isinstance(data, Data):
-        return plan
+        return recipe
     settings = data.prepared.settings
     filled = dataclasses.replace(
-        plan.recipe.data, source=settings.source, batch_size=settings.batch_size
+        recipe.data, source=settings.source, batch_size=settings.batch_size
     )
-    return Plan(plan.change, dataclasses.replace(plan.recipe, data=filled))
+    return dataclasses.replace(recipe, data=filled)
 
 
 def _scale(data: LightningDataModule) -> float:
     return data.prepared.task.scale if isinstance(data, Data) else 1.0
 
 
-def _evaluation_rows(data: LightningDataModule) -> str:
-    """Of a user's data module, only the targets are known: the last tensor of each batch."""
-    digest = hashlib.sha256()
-    if isinstance(data, Data):
-        prepared = data.prepared
-        for split in ("val", "reserved") if prepared.settings.folds else ("val",):
-            digest.update(prepared.row_ids(split).tobytes())
-            digest.update(prepared.targets[prepared.index(split)].tobytes())
-        return digest.hexdigest()
-    data.prepare_data()
-    data.setup("fit")
-    for batch in data.val_dataloader():
-        if tensors := [leaf for leaf in pytree.tree_leaves(batch) if torch.is_tensor(leaf)]:
-            digest.update(tensors[-1].double().numpy().tobytes())
-    return digest.hexdigest()
-
-
-def _fingerprint(data: LightningDataModule) -> str | None:
+def _evaluation_rows(data: LightningDataModule) -> str | None:
     if not isinstance(data, Data):
-        return None
-    prepared = data.prepared
-    checksums = prepared.splits["checksum"].to_numpy()
-    sides = (checksums[prepared.index(split)] for split in ("train", "val", "reserved"))
-    return hashlib.sha256(b"|".join(side.tobytes() for side in sides)).hexdigest()[:16]
-
-
-def _metric(
-    recipe: Recipe, data: LightningDataModule, name: str | None
-) -> tuple[str | None, bool | None]:
-    shape = parts.shape_of(recipe, data)
-    if not issubclass(parts.module_class(recipe), Module):
-        return name, None
-    # The metrics need no network, and the baseline's may be the one that cannot be built.
-    bare = dataclasses.replace(recipe, model={"class_path": "torch.nn.Identity"})
-    module: Any = parts.new_module(bare, shape)
-    metrics = module.metrics()
-    if name is None:
-        name = module.task.metric if module.task.metric in metrics else next(iter(metrics), "loss")
-    if name == "loss":
-        return name, False
-    if name not in metrics:
-        raise unknown("metric", name, ["loss", *metrics])
-    if (higher := metrics[name].higher_is_better) is None and (way := direction(name)):
-        higher = way == "max"
-    return name, higher
+        return targets_hash(subsets_of(data))
+    prepared, digest = data.prepared, hashlib.sha256()
+    for split in ("val", "reserved") if prepared.settings.folds else ("val",):
+        digest.update(prepared.row_ids(split).tobytes())
+        digest.update(prepared.targets[prepared.index(split)].tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,64 @@
+"""The executor interface: jobs go in, outcomes come out, and a signal loses nothing."""
+
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from heldout.analysis.executors.jobs import Job, Outcome
+from heldout.reports.terminal import LOG_SECONDS
+from heldout.runs.signals import Interrupted, Signals
+
+
+class Executor(ABC):
+    """Workers that last from one call of `run` to the next, until `shutdown`.
+
+    Example:
+        pool = Pool()
+        outcomes = pool.run([Job(recipe, Path("runs/a"))])
+        pool.shutdown()
+    """
+
+    @abstractmethod
+    def submit(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def poll(self) -> dict[Path, Outcome]:
+        """Wait a moment, and return the outcomes that are new, by their job's folder."""
+
+    @abstractmethod
+    def state(self) -> str:
+        """What is going on, in a few words."""
+
+    @abstractmethod
+    def shutdown(self) -> None:
+        """End the workers. A run that is training saves itself first."""
+
+    def run(self, jobs: Sequence[Job], quiet: bool = False, brief: bool = False) -> list[Outcome]:
+        """An outcome for each job, in order. `brief` leaves out the line for each run that ends."""
+        by_folder = {job.folder: job for job in jobs}
+        outcomes: dict[Path, Outcome] = {}
+        spoke = time.monotonic()
+
+        def say(text: str) -> None:
+            nonlocal spoke
+            spoke = time.monotonic()
+            print(f"[{len(outcomes)}/{len(by_folder)}] {text}", file=sys.stderr, flush=True)
+
+        with Signals() as signals:
+            for job in by_folder.values():
+                self.submit(job)
+            while len(outcomes) < len(by_folder):
+                ended = self.poll()
+                if signals.received:  # a worker that has left since then has not failed
+                    self.shutdown()
+                    raise Interrupted(signals.received, str(jobs[0].folder.parent))
+                for folder, outcome in ended.items():
+                    outcomes[folder], job = outcome, by_folder[folder]
+                    if not (quiet or brief):
+                        error = outcome.error and outcome.error.splitlines()[0]
+                        say(f"{job.label} failed: {error}" if error else str(job))
+                if not quiet and time.monotonic() - spoke > LOG_SECONDS:
+                    say(self.state())
+        return [outcomes[job.folder] for job in jobs]

@@ -1,0 +1,71 @@
+"""One run that an executor trains, and what comes back from it."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from heldout.config.schema import Recipe
+from heldout.data.prepare import DataCache
+from heldout.errors import UserError
+from heldout.runs.folder import Run
+from heldout.runs.train import resume, train
+from heldout_callbacks import GuardError
+
+
+@dataclass
+class Job:
+    """Train `recipe` into `folder` with these `callbacks`, then call `measure` on the run.
+
+    It is pickled on its way to a worker, and so is what `measure` returns on its way back.
+    """
+
+    recipe: Recipe
+    folder: Path
+    label: str = ""
+    measure: Callable[[Run, DataCache], Any] | None = None
+    callbacks: Sequence[Callback] = ()
+
+    @property
+    def run(self) -> Run | None:
+        return Run(self.folder) if (self.folder / "summary.json").exists() else None
+
+    @property
+    def epochs(self) -> int:
+        return run.summary["epochs"] if (run := self.run) else 0
+
+    def __str__(self) -> str:
+        return f"{self.label or self.folder.name}: {self.epochs} epochs"
+
+
+@dataclass
+class Outcome:
+    """A job's run, if it came as far as a folder, and either its measurement or its error."""
+
+    run: Run | None
+    measured: Any = None
+    error: str | None = None
+
+
+def perform(job: Job, cache: DataCache, measuring: bool = True) -> Outcome:
+    """Train, or continue, or find the run finished. A failure is returned, not raised."""
+    try:
+        if job.run:
+            run = resume(job.folder, callbacks=job.callbacks, quiet=True)
+        else:
+            for name in ("recipe.yaml", "splits.parquet", "rows.parquet", "metrics.csv"):
+                (job.folder / name).unlink(missing_ok=True)  # of a run killed as it began
+            run = train(job.recipe, job.folder, callbacks=job.callbacks, quiet=True, cache=cache)
+        measured = job.measure(run, cache) if job.measure and measuring else None
+    except (UserError, GuardError) as error:
+        return Outcome(job.run, error=str(error))
+    except Exception as error:
+        log = job.folder.with_name(f"{job.folder.name}.log")
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.write_text(traceback.format_exc(), "utf-8")
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        return Outcome(job.run, error=f"{reason}\n  The traceback is in {log}")
+    return Outcome(run, measured)

@@ -1,0 +1,144 @@
+"""Train the arms of a study into its folder. A search and a diagnosis train theirs here too."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from lightning.pytorch import Callback
+
+from heldout import recipe as recipes
+from heldout.analysis.executors.base import Executor
+from heldout.analysis.executors.jobs import Job, Outcome
+from heldout.analysis.executors.pool import Pool
+from heldout.analysis.study.arms import Change, Plan, differences
+from heldout.analysis.study.folder import StudyFolder, folder_name
+from heldout.analysis.study.setup import StudySetup
+from heldout.config.schema import Recipe
+from heldout.data.prepare import DataCache
+from heldout.errors import UserError
+from heldout.runs.folder import Run
+from heldout.runs.signals import Interrupted
+
+
+class StudyRunner:
+    """Holds a study's folder and its workers. Runs that are there already are kept or continued.
+
+    Building one reads the data and checks the recipe. Entering it makes the folder, and leaving it
+    without an error marks that finished.
+
+    Args:
+        recipe: the baseline. Its `cluster` keys choose the executor.
+        out: the folder. Unless given, the one in which this request was interrupted, or a new one.
+        request: what was asked besides the recipe, with its `verb`. It goes into study.json.
+        workers: the number of runs at once on this machine.
+        quiet: print no progress.
+        cache: the data, if the caller has read it already.
+
+    Example:
+        with StudyRunner(recipe, request={"verb": "study"}) as runner:
+            baseline, wide = runner.train({"baseline": {}, "wide": {"model.width": 512}}, seeds=2)
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        request: Mapping[str, Any],
+        workers: int | None = None,
+        quiet: bool = False,
+        cache: DataCache | None = None,
+    ) -> None:
+        at_least(1, workers=workers, **{"cluster.jobs": recipe.cluster.jobs})
+        self.out, self.request = None if out is None else Path(out), dict(request)
+        self.workers, self.quiet = workers, quiet
+        self.setup = StudySetup(recipe, cache or DataCache())
+
+    def __enter__(self) -> Self:
+        setup = self.setup
+        self.folder = StudyFolder.claim(self.out, setup, self.request)
+        self.path = self.folder.path
+        with ExitStack() as held:
+            held.enter_context(Run(self.path).locked())
+            self.folder.save()
+            self._executor = self._new_executor()
+            held.callback(self._executor.shutdown)
+            self._held = held.pop_all()
+        again = " (continuing)" * bool(self.folder.record["arms"])
+        self.say(f"{setup.baseline.name}: {self.request['verb']} in {self.path}{again}")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._held:
+            if error is None:
+                self.folder.save(status="finished")
+        if isinstance(error, Interrupted):
+            raise Interrupted(error.number, str(self.path)) from None
+
+    def train(self, changes: Mapping[str, Change], seeds: int = 1) -> list[list[Outcome]]:
+        """For each named change to the baseline, the outcomes of its runs."""
+        plans = [self.setup.plan(change, name) for name, change in changes.items()]
+        return self.execute([self.jobs(plan, self.seeds(seeds)) for plan in plans])
+
+    def seeds(self, count: int, start: int = 0) -> list[int]:
+        return [(self.setup.baseline.seed + start + n) % 2**32 for n in range(count)]
+
+    def place(self, plan: Plan, name: str | None = None) -> Path:
+        """The folder of an arm's runs. Equal recipes get the same one, in any later call too."""
+        difference = differences(plan.recipe, self.setup.baseline)
+        name = name or folder_name(plan.label)
+        return self.folder.arm(difference, name if difference else "baseline")
+
+    def jobs(
+        self,
+        plan: Plan,
+        seeds: Iterable[int],
+        measure: Callable[[Run, DataCache], Any] | None = None,
+        callbacks: Sequence[Callback] = (),
+        job_type: str | None = None,
+    ) -> list[Job]:
+        """An arm's runs: seed by seed, and within a seed fold by fold."""
+        jobs, folds = [], plan.recipe.data.folds
+        for seed in seeds:
+            for fold in range(folds or 1):
+                name = f"seed-{seed}" + f"-fold-{fold}" * bool(folds)
+                label = f"{plan.label} {name}"
+                recipe = recipes.changed(plan.recipe, {"seed": seed, "data.fold": fold})
+                recipe = self.grouped(recipe, job_type or plan.label, label)
+                jobs.append(Job(recipe, self.place(plan) / name, label, measure, callbacks))
+        return jobs
+
+    def grouped(self, recipe: Recipe, job_type: str, name: str) -> Recipe:
+        """In the study's W&B group. W&B refuses a job type of more than 64 characters."""
+        group = recipe.wandb.group or self.folder.record["group"]
+        wandb = dataclasses.replace(recipe.wandb, group=group, job_type=job_type[-64:], name=name)
+        return dataclasses.replace(recipe, wandb=wandb)
+
+    def execute(self, jobs: Sequence[Sequence[Job]], brief: bool = False) -> list[list[Outcome]]:
+        """Side by side. Jobs with one folder are one run. `brief` prints no line for each."""
+        self.folder.save()
+        flat = [job for own in jobs for job in own]
+        outcomes = iter(self._executor.run(flat, self.quiet, brief))
+        return [[next(outcomes) for _ in own] for own in jobs]
+
+    def say(self, text: str) -> None:
+        if not self.quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    def _new_executor(self) -> Executor:
+        settings = self.setup.baseline.cluster
+        if settings.executor == "pool":
+            return Pool(self.workers, self.setup.cache)
+        from heldout.analysis.executors.cluster import Rehearsal, Slurm
+
+        return (Slurm if settings.executor == "slurm" else Rehearsal)(settings, self.path)
+
+
+def at_least(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < least:
+            raise UserError(f"--{name} is {count}.\n  Give {least} or more.")

@@ -1,0 +1,108 @@
+"""The score by which a study judges its runs, taken in the worker that trained each."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from heldout.analysis.executors.jobs import Outcome
+from heldout.analysis.study.crossfit import CrossFit, cross_fitted, pseudo_values
+from heldout.config.schema import Recipe, StoppingSettings
+from heldout.data.prepare import DataCache
+from heldout.data.subsets import NoSubsets, Subsets, subsets_of
+from heldout.errors import UserError, unknown
+from heldout.results import RowResults
+from heldout.runs import checkpoints, hardware, parts
+from heldout.runs.folder import Run
+from heldout.runs.quiet import no_chatter
+from heldout.runs.trained import Trained
+from heldout.scoring import score_name
+from heldout_callbacks.selection.metric_names import direction
+
+
+@dataclass
+class Scored:
+    """One run's score. Without pseudo-values, the rows behind it are unknown."""
+
+    metric: str
+    score: float
+    gpus: int = 0
+    pseudo_values: np.ndarray | None = None
+    rows: str | None = None  # equal for runs that were scored on the same rows
+    in_time: bool = False
+
+
+@dataclass
+class Scorer:
+    """Scores a run on its fold if it has one, else on its validation rows.
+
+    A user's own module names its scores only as it runs, so `settle` fills in what is None.
+    """
+
+    metric: str | None
+    higher_is_better: bool | None
+    stopping: StoppingSettings
+
+    def __call__(self, run: Run, cache: DataCache) -> Scored:
+        recipe, summary = run.relocated({}), run.summary
+        # A loss comes last, as the arms may not share one.
+        known = [name for name in summary["val"] if direction(name) and "loss" not in name]
+        metric = self.metric or next(iter(known), summary["metric"])
+        if metric not in summary["val"]:
+            raise unknown("validation score", metric, summary["val"])
+        with no_chatter():
+            gpus = hardware.processes(recipe) if hardware.gpus_for(recipe) else 0
+            results, rows = (_fold if recipe.data.folds else _validation)(run, recipe, cache)
+        if results is None or metric not in results.names:
+            score = summary["val"][metric]
+            return Scored(metric, np.nan if score is None else score, gpus)
+        values = pseudo_values(results, metric, halved=not recipe.data.folds)
+        score = values.mean() if np.isfinite(values).all() else results.value(metric)
+        return Scored(metric, float(score), gpus, values, f"{rows} {len(values)}", results.in_time)
+
+    def settle(self, outcomes: Sequence[Outcome]) -> None:
+        scored = [each.measured.metric for each in outcomes if not each.error]
+        self.metric = self.metric or next(iter(scored), None)
+        if self.metric and scored and self.higher_is_better is None:
+            monitored = score_name(self.stopping.monitor or "") == self.metric
+            if not (way := (monitored and self.stopping.mode) or direction(self.metric)):
+                raise UserError(
+                    f"it is not clear whether a higher {self.metric} is better.\n"
+                    "  Choose another --metric, or monitor this one and set stopping.mode."
+                )
+            self.higher_is_better = way == "max"
+
+
+def targets_hash(subsets: Subsets) -> str | None:
+    """Of the validation rows. Any batch has its targets last, and an arm may change its inputs."""
+    digest = hashlib.sha256()
+    try:
+        for batch in subsets.loader("val"):
+            if tensors := [leaf for leaf in pytree.tree_leaves(batch) if torch.is_tensor(leaf)]:
+                digest.update(tensors[-1].double().cpu().numpy().tobytes())
+    except NoSubsets:
+        return None
+    return digest.hexdigest()
+
+
+def _fold(run: Run, recipe: Recipe, cache: DataCache) -> tuple[RowResults | None, str | None]:
+    data = parts.set_up(recipe, parts.new_data(recipe, run.root, cache=cache))
+    fitted = checkpoints.read(run.best)["heldout"]["fitted"]
+    # The run may have other preprocessing than a new one would get. Then its data is read again.
+    same = not fitted or repr(fitted) == repr(data.prepared.fitted)  # type: ignore[attr-defined]
+    results = Trained(run, recipe, data if same else None).results("reserved")
+    return results, targets_hash(subsets_of(data)) if recipe.datamodule else ""
+
+
+def _validation(run: Run, recipe: Recipe, cache: DataCache) -> tuple[RowResults | None, str | None]:
+    state = checkpoints.read(run.last)["callbacks"].get(CrossFit.state_key)
+    if not state or state["validations"] != len(run.history):
+        return None, None
+    results = cross_fitted(state, None if state["outputs"] is None else parts.load(run))
+    if not recipe.datamodule:  # these rows were checked beforehand
+        return results, ""
+    # A user's data module may draw them from the seed.
+    return results, targets_hash(subsets_of(parts.set_up(recipe, parts.new_data(recipe, run.root))))
