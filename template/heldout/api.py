@@ -59,15 +59,10 @@ def resume(run: Place, **keys: Any) -> Run | Study:
             raise UserError("a study resumes as it was.\n  Leave the other flags out.")
         from heldout.analysis.study.folder import StudyFolder
 
-<<<<<<< Updated upstream
-        return publish.publish(study.resume(run))
-    found = _run(run, begun=False)
-=======
         folder = StudyFolder.open(run)
         verb = import_module(RESUMED_BY[folder.record["request"]["verb"]])
         return verb.resume(folder)
-    found = _run(run)
->>>>>>> Stashed changes
+    found = _run(run, begun=False)
     from heldout.runs.train import resume
 
     return resume(found, _dotted(keys))
