@@ -1,0 +1,241 @@
+"""Why the scores on new rows differ from those on validation rows.
+
+The change is taken apart as by Cai, Namkoong and Yadlowsky (2023). Validation rows are reweighted
+to be like the new rows: what that reproduces is covariate or label shift, and what remains among
+like rows is concept shift. Broken columns are found first, and emptied in both samples.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from heldout.analysis.evaluate.broken import NOVEL, Broken, broken_columns, counts_up
+from heldout.analysis.evaluate.regions import Region, changed_region, errors
+from heldout.analysis.evaluate.shifts import (
+    Binned,
+    Sample,
+    Shift,
+    binned,
+    drivers,
+    effective_n,
+    raked,
+    shifts,
+)
+
+Predict = Callable[[pd.DataFrame], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`steps` are pairs of samples: the cause accounts for the change from the first to the second."""
+
+    cause: str
+    evidence: str
+    columns: list[str]
+    steps: list[tuple[Sample, Sample]] = field(default_factory=list, repr=False)
+
+    def change(self, score: Callable[[Sample], float]) -> float:
+        return sum(score(after) - score(before) for before, after in self.steps)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    causes: list[Cause]  # the most harmful first
+    alike: Sample  # the validation rows, made like the new ones without using the new labels
+    unlike: float  # the share of new rows that no validation row is like
+    shifts: list[Shift]
+
+
+def explain(
+    train: Sample, val: Sample, new: Sample, labels: tuple[str, ...], predict: Predict | None
+) -> Explanation:
+    """Compare new rows with a run's own.
+
+    Args:
+        train: training rows, which show what values the columns may hold.
+        val: validation rows with their predictions.
+        new: the new rows with their predictions, and with targets if they are known.
+        labels: the classes' names, if each row is of one class.
+        predict: runs the model on edited columns. None if the columns only describe its inputs.
+    """
+    known = _joined(train, val)
+    names = [n for n in new.columns if not counts_up(known.columns[n], new.columns[n])]
+    broken: list[Broken] = []
+    before, after, alike = val, new, val
+    if predict:
+        label = _label(known, new, labels)
+        broken = broken_columns(known, val, replace(new, columns=new.columns[names]), label)
+    if predict and broken:
+        names = [name for name in names if name not in {each.column for each in broken}]
+        like = val.columns.assign(**{each.column: each.like for each in broken})
+        alike = replace(val, predictions=predict(like))
+        before, after = (replace(s, predictions=predict(_emptied(s, broken))) for s in (val, new))
+
+    columns = [binned(name, val.columns[name], new.columns[name]) for name in names]
+    outputs = _outputs(before, after)
+    moved = drivers(columns, before, after)
+    supported = _supported(moved, val, new)
+    common = replace(after, weights=new.weights * supported if supported.any() else new.weights)
+    weights = raked([*(shift.column for shift in moved), *outputs], val.weights, common.weights)
+    causes = []
+    # Where few rows carry those weights, the estimate leans on the model's own confidence.
+    trust = effective_n(weights) / (effective_n(weights) + 300)
+    expecting = trust * weights + (1 - trust) * raked(outputs, val.weights, common.weights)
+    if labels and (found := _label_shift(columns, outputs, before, after, labels)):
+        causes.append(found)
+        if new.targets is None:
+            expecting = found.steps[0][1].weights
+    else:
+        reweighted = replace(before, weights=weights)
+        moved = (
+            moved if moved and moved[0].material else shifts(outputs, before, after, val.weights)
+        )
+        if named := [shift for shift in moved if shift.material][:3]:
+            evidence = f"The rows are of other kinds: {'; '.join(map(str, named))}."
+            steps = [(before, reweighted), (common, after)]
+            causes.append(Cause("covariate_shift", evidence, [s.column.name for s in named], steps))
+        labelled = new.targets is not None and supported.any()
+        if labelled and (region := changed_region(columns, reweighted, common)):
+            causes.append(_concept_shift(region, reweighted, common, labels, names))
+        if not predict:
+            causes = _degraded(causes, moved, known, before, after) or causes
+    if broken:
+        evidence = " ".join(f"{each.column} {each.how}." for each in broken[:5])
+        steps = [(val, before), (after, new)]
+        causes.insert(0, Cause("broken_input", evidence, [each.column for each in broken], steps))
+    if new.targets is not None:
+        # A fault leads unless another cause does clearly more harm.
+        small = 0.1 * _error(val)
+        causes.sort(
+            key=lambda cause: (
+                -max(cause.change(_error), 0) - small * (cause.cause == "broken_input")
+            )
+        )
+    unlike = 1 - float(np.average(supported, weights=new.weights))
+    return Explanation(
+        causes, replace(alike, weights=expecting), unlike, shifts(columns, val, new, val.weights)
+    )
+
+
+def _label_shift(
+    columns: list[Binned], outputs: list[Binned], old: Sample, new: Sample, labels: tuple[str, ...]
+) -> Cause | None:
+    """If other shares of the classes account for every change."""
+    label = _label(old, new, labels)
+    lead = shifts([label] if label else outputs, old, new, old.weights)[0]
+    # What is selected moves more than anything that follows from it.
+    if not lead.material or any(
+        s.size > 1.2 * lead.size for s in shifts(columns, old, new, old.weights)
+    ):
+        return None
+    if label:
+        weights = raked([label], old.weights, new.weights)
+    else:
+        weights = old.weights
+        for _ in range(100):  # expectation maximization, from the predictions alone
+            fitted = np.bincount(old.targets, raked(outputs[:1], weights, new.weights), len(labels))
+            weights = (
+                old.weights
+                * fitted[old.targets]
+                / np.bincount(old.targets, old.weights).clip(1e-12)[old.targets]
+            )
+    reweighted = replace(old, weights=weights)
+    if shifts(columns + outputs, old, new, weights)[0].size > lead.size / 3:
+        return None
+    if label and changed_region(columns, reweighted, new, within_classes=True):
+        return None
+    was, now = (np.bincount(old.targets, w, len(labels)) / w.sum() for w in (old.weights, weights))
+    most = np.argsort(-np.abs(now - was))[:3] if len(labels) > 2 else [1]
+    shares = "; ".join(f"{labels[i]!r} from {was[i]:.1%} to {now[i]:.1%}" for i in most)
+    verb = "have moved" if label else "seem to have moved"
+    evidence = f"The classes' shares {verb}, and nothing within a class: {shares}."
+    return Cause("label_shift", evidence, [], [(old, reweighted)])
+
+
+def _concept_shift(
+    region: Region, old: Sample, new: Sample, labels: tuple[str, ...], names: list[str]
+) -> Cause:
+    def outcome(sample: Sample, rows: np.ndarray) -> tuple[float, float]:
+        both = np.stack(
+            [sample.targets if sample.predictions.ndim == 1 else errors(sample), errors(sample)]
+        )
+        return tuple(np.average(both[:, rows], 1, sample.weights[rows]))
+
+    (was, error), (now, worse) = outcome(old, region.old), outcome(new, region.new)
+    share = np.average(region.new, weights=new.weights)
+    where = (
+        f"Where {' and '.join(region.rules)} ({share:.0%} of the rows)"
+        if region.rules
+        else "Throughout"
+    )
+    evidence = f"{where}, like rows have other outcomes: the squared error is {worse / max(error, 1e-12):,.1f} times as large"
+    if new.predictions.ndim == 1 and labels:
+        evidence += f", and {now:.0%} are {labels[1]!r}, against {was:.0%} before"
+    elif new.predictions.ndim == 1:
+        evidence += f", and the mean target is {now:.4g}, against {was:.4g} before"
+    named = [name for name in names if any(rule.startswith(f"{name} ") for rule in region.rules)]
+    return Cause("concept_shift", evidence + ".", named, [(old, new)])
+
+
+def _degraded(
+    causes: list[Cause], moved: list[Shift], known: Sample, val: Sample, new: Sample
+) -> list[Cause]:
+    """Pictures or texts that look different, in a way that no selection of the known ones does."""
+    if not (moved and moved[0].material):
+        return []
+    low, high = (known.columns.quantile(q) for q in (0.005, 0.995))
+    outside = ((new.columns < low) | (new.columns > high)).mean().max() > NOVEL
+    if not outside and [cause.cause for cause in causes] != ["covariate_shift", "concept_shift"]:
+        return []
+    evidence = f"The inputs are unlike any selection of the run's own: {moved[0]}."
+    return [Cause("broken_input", evidence, [moved[0].column.name], [(val, new)])]
+
+
+def _supported(moved: list[Shift], val: Sample, new: Sample) -> np.ndarray:
+    """The new rows that some validation rows are like, in each of the columns that moved."""
+    supported = np.ones(len(new.weights), bool)
+    for column in (shift.column for shift in moved):
+        supported &= np.bincount(column.old, minlength=column.cells)[column.new] > 0
+        before, after = val.columns[column.name], new.columns[column.name]
+        if before.dtype.kind == "f":
+            supported &= ~((after < before.min()) | (after > before.max())).to_numpy()
+    return supported
+
+
+def _outputs(old: Sample, new: Sample) -> list[Binned]:
+    """The predictions as columns. They sum up small shifts in many inputs."""
+    first, second = old.predictions, new.predictions
+    if first.ndim == 1:
+        return [binned("the prediction", pd.Series(first), pd.Series(second))]
+    return [
+        binned("the likeliest class", *(pd.Series(p.argmax(1)) for p in (first, second)), most=200),
+        binned("the confidence", *(pd.Series(p.max(1)) for p in (first, second))),
+    ]
+
+
+def _label(old: Sample, new: Sample, labels: tuple[str, ...]) -> Binned | None:
+    if new.targets is None or new.targets.ndim > 1:
+        return None
+    return binned("the target", pd.Series(old.targets), pd.Series(new.targets), most=200)
+
+
+def _joined(train: Sample, val: Sample) -> Sample:
+    return Sample(
+        pd.concat([train.columns, val.columns], ignore_index=True),
+        np.concatenate([2 * train.blocks, 2 * val.blocks + 1]),
+        np.concatenate([train.weights, val.weights]),
+        np.concatenate([train.targets, val.targets]),
+    )
+
+
+def _emptied(sample: Sample, broken: list[Broken]) -> pd.DataFrame:
+    nowhere = np.zeros(len(sample.columns), bool)
+    return sample.columns.assign(
+        **{b.column: sample.columns[b.column].where(nowhere) for b in broken}
+    )
+
+
+def _error(sample: Sample) -> float:
+    return float(np.average(errors(sample), weights=sample.weights))
