@@ -1,1 +1,181 @@
 """Score a run on new rows, and say why it does worse there."""
+
+import dataclasses
+import json
+import os
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from heldout import stats
+from heldout.analysis.evaluate.causes import Cause, explain
+from heldout.analysis.evaluate.samples import Samples
+from heldout.analysis.evaluate.shifts import effective_n
+from heldout.data.io.frames import is_in_memory
+from heldout.errors import UserError
+from heldout.files import write_text
+from heldout.reports import evaluation as report
+from heldout.runs import tracking
+from heldout.runs.folder import Run, finite
+from heldout.runs.intervals import class_counts, estimates, intervals
+from heldout.runs.predict import Predictor
+from heldout.runs.quiet import no_chatter
+from heldout_callbacks import Finding
+
+UNLIKE = 0.05  # above this share of rows without a like in validation, the estimate is a guess
+FEW_ROWS = 100  # below this, little but a broken column can be told from chance
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """What `evaluate` found. `print` it, or read its fields, which are the keys of its JSON.
+
+    Example:
+        >>> [cause["cause"] for cause in heldout.evaluate("runs/churn", "june.csv").causes]
+        ['broken_input']
+    """
+
+    rows: int  # those that were used
+    scores: dict[str, float] | None  # None without labels
+    intervals: dict[str, list[float]]  # of `scores`, or without labels of `expected`
+    expected: dict[str, float]  # estimated from the inputs alone
+    causes: list[dict[str, Any]]  # the most harmful first
+    findings: list[dict[str, str]]
+    expected_intervals: dict[str, list[float]]
+    val: dict[str, float]
+    val_intervals: dict[str, list[float]]
+    changes: dict[str, dict[str, Any]]  # from validation: `difference`, `interval`, `verdict`
+    metric: str
+    classes: dict[str, int]
+    left_out: dict[str, int]  # the run's own rows, by split
+    shifts: list[dict[str, Any]]  # the columns that have moved, the most first
+    run: str
+    source: str
+    folder: str
+
+    def to_json(self) -> dict[str, Any]:
+        return finite(dataclasses.asdict(self))
+
+    def __str__(self) -> str:
+        return report.text(self.to_json())
+
+
+def evaluate(
+    path: str | os.PathLike[str], source: Any, out: str | os.PathLike[str] | None = None
+) -> Evaluated:
+    """Compare a run's scores on `source`, a path or a table in memory, with its validation."""
+    run, name = Run.open(path), "a table in memory" if is_in_memory(source) else str(source)
+    if out and Path(out, "report.html").exists() and not Path(out, "evaluation.json").exists():
+        raise UserError(f"{out} holds another report.\n  Name a new folder with --out.")
+    with no_chatter():
+        found = _measure(Samples(Predictor(run), source), "INPUT" if is_in_memory(source) else name)
+    folder = Run.create(Path(out) if out else None, run.path / "evaluations", Path(name).stem).path
+    result = Evaluated(**found, run=str(run), source=name, folder=str(folder))
+    plain = result.to_json()
+    write_text(folder / "evaluation.json", json.dumps(plain, indent=2, ensure_ascii=False) + "\n")
+    write_text(folder / "report.html", report.render(plain))
+    _track(run, folder, plain)
+    return result
+
+
+def _measure(samples: Samples, source: str) -> dict[str, Any]:
+    task, run, everything = samples.task, samples.predictor.run, samples.everything
+    dates = [field.name for field in samples.schema if pa.types.is_timestamp(field.type)]
+    why = explain(
+        samples.train,
+        samples.val,
+        samples.new,
+        labels=task.labels if samples.val.targets.ndim == 1 else (),
+        rerun=samples.rerun if samples.predictor.encoder.columnar else None,
+        dates=[*dates, samples.settings.time],
+    )
+    summary, results = run.summary, samples.results(samples.val, samples.val_in_time)
+    # The summary has all the validation rows, and a threshold that was not chosen on them.
+    val = {k: replace(e, value=v) if (v := summary["val"].get(k)) else e for k, e in estimates(results).items()}
+    alike = samples.results(why.alike, samples.val_in_time)
+    # The new rows' score also varies by chance about what is expected of them.
+    wider = (1 + effective_n(why.alike.weights) / effective_n(everything.weights)) ** 0.5
+    expected = {k: replace(e, error=e.error * wider) for k, e in estimates(alike).items()}
+    found: dict[str, Any] = {
+        "rows": len(everything.groups),
+        "scores": None,
+        "intervals": (bounds := intervals(alike, expected)),
+        "expected": {name: estimate.value for name, estimate in expected.items()},
+        "expected_intervals": bounds,
+        "val": {name: estimate.value for name, estimate in val.items()},
+        "val_intervals": intervals(results, val) | summary.get("intervals", {}).get("val", {}),
+        "changes": {},
+        "metric": task.metric if task.metric in val else "loss",
+        "classes": {},
+        "left_out": samples.left_out,
+        "shifts": [{"column": s.column.name, "rule": s.rule, "before": s.before, "after": s.after} for s in why.shifts[:12] if s.size],
+    }
+    if everything.targets is not None:
+        scored = samples.results(everything, samples.in_time)
+        now = estimates(scored)
+        found |= {"scores": scored.scores, "intervals": intervals(scored, now), "classes": class_counts(scored)}
+        for name, estimate in now.items():
+            change, higher = estimate - val[name], getattr(scored.metrics.get(name), "higher_is_better", False)
+            # Any of the scores may raise the alarm, so each is held to a stricter level.
+            half_width = change.half_width(len(now))
+            ends = (change.value - half_width, change.value + half_width)
+            verdict = stats.verdict(ends if half_width < float("inf") else None, bool(higher))
+            found["changes"][name] = {"difference": change.value, "interval": ends, "verdict": verdict}
+    causes = [_described(cause, samples, found, source) for cause in why.causes]
+    findings = samples.findings + _limits(found["rows"], why.unlike, samples)
+    allow = run.recipe.allow
+    return found | {"causes": causes, "findings": [vars(f) for f in findings if not f.waived_by(allow)]}
+
+
+def _described(cause: Cause, samples: Samples, found: dict[str, Any], source: str) -> dict[str, Any]:
+    """With its part in the drop of the headline score, or of another if that alone has dropped."""
+    worse = [name for name, change in found["changes"].items() if change["verdict"] == "worse"]
+    name = found["metric"] if found["metric"] in worse or not worse else worse[-1]
+    change = share = None
+    if found["scores"]:
+        change = cause.change(lambda sample: samples.results(sample).value(name))
+        share = min(max(change / found["changes"][name]["difference"], 0), 1) if worse else None
+    run, source = shlex.quote(str(samples.predictor.run)), shlex.quote(source)
+    retrain = f"heldout train {shlex.quote(str(samples.predictor.run.path / 'recipe.yaml'))} --data.source={source}"
+    if cause.cause == "broken_input":
+        step = f"heldout evaluate {run} {source}  # after mending the input where it is made"
+    elif not found["scores"]:
+        step = f"heldout evaluate {run} {source}  # with labels for a few hundred of its rows"
+    elif not worse and cause.cause != "concept_shift":
+        step = f"heldout predict {run} {source} --out predictions.csv  # no score is clearly worse"
+    else:
+        step = f"{retrain} --init_from={run}  # goes on learning from the new rows"
+    return {"cause": cause.cause, "evidence": cause.evidence, "next": step, "columns": cause.columns, "metric": name, "change": change, "share": share}
+
+
+def _limits(rows: int, unlike: float, samples: Samples) -> list[Finding]:
+    """What this comparison could not see."""
+    notes = {
+        "no-labels": samples.new.targets is None
+        and "without labels, a changed rule (concept shift) cannot be seen. The expected scores assume that like rows have like outcomes.",
+        "few-rows": min(rows, len(samples.val.groups)) < FEW_ROWS
+        and f"with {rows:,} new rows and {len(samples.val.groups):,} validation rows, only a large change can be told from chance.",
+        "unlike-rows": unlike > UNLIKE
+        and f"{unlike:.0%} of the rows are like no validation row. The expected scores, and the search for a changed rule, cover only the others.",
+    }
+    return [Finding(check, "data", "note", "", text, "") for check, text in notes.items() if text]
+
+
+def _track(run: Run, folder: Path, found: dict[str, Any]) -> None:
+    """A W&B run in the same group. It gets numbers and ids alone: evidence may quote the data."""
+    if not (earlier := run.summary["wandb"]):
+        return
+    settings = tracking.named(run.recipe, run.path)
+    settings = replace(settings, project=earlier["project"], job_type="evaluate", name=f"{settings.name}/{folder.name}")
+    scores = {"new": found["scores"], "expected": found["expected"], "val": found["val"]}
+    bounds = {"new": found["scores"] and found["intervals"], **{k: found[f"{k}_intervals"] for k in ("expected", "val")}}
+    flat = {f"{k}/{name}": value for k, each in scores.items() for name, value in (each or {}).items()}
+    for key, each in bounds.items():
+        for name, (low, high) in (each or {}).items():
+            flat |= {f"{key}/{name}_low": low, f"{key}/{name}_high": high}
+    flat |= {"rows": found["rows"], "causes": [cause["cause"] for cause in found["causes"]]}
+    with tracking.tracked(settings, run.root, {"run": earlier["id"]}) as tracker, tracking.harmless():
+        tracker.summary.update(flat)

@@ -26,6 +26,7 @@ class Sample:
     weights: np.ndarray
     targets: np.ndarray | None = None
     predictions: np.ndarray | None = None
+    outputs: np.ndarray | None = None  # the network's, from which the predictions follow
 
     @cached_property
     def blocks(self) -> np.ndarray:

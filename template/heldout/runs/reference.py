@@ -1,0 +1,75 @@
+"""What a run keeps of its rows, so that `evaluate` can compare new ones with them."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from heldout.data.encoders.base import Encoder
+from heldout.data.prepare import Prepared
+from heldout.data.rows import Rows
+from heldout.files import writing
+from heldout.results import RowResults
+from heldout.runs.folder import Run
+from heldout.runs.intervals import whole_groups
+from heldout.runs.predict import label_column, prediction_columns
+
+FILE = "reference.parquet"
+
+
+def most_rows(encoder: Encoder, rows: Rows, outputs: int) -> int:
+    """How many rows of a set are compared. More would only find changes too small to matter."""
+    width = len(rows.features) if encoder.columnar else 400
+    return int(np.clip(2_000_000 // max(width, outputs), 1000, 20_000))
+
+
+def compared_columns(encoder: Encoder, rows: Rows, index: np.ndarray) -> pa.Table:
+    """A table's own features, or the numbers that describe a picture or a text."""
+    if encoder.columnar:
+        return rows.table.select(rows.features).take(index).replace_schema_metadata()
+    values, names = encoder.describe(rows, index)
+    repeats = pd.Series(names).groupby(names).cumcount()
+    names = [f"{name} {n + 1}" if n else name for name, n in zip(names, repeats, strict=True)]
+    return pa.table(list(values.T.astype(float)), names)
+
+
+def build(prepared: Prepared, val: RowResults) -> pa.Table:
+    """Some training rows, then some validation rows with the model's outputs."""
+    outputs = val.outputs.cpu().float().numpy()
+    most = most_rows(prepared.encoder, prepared.rows, outputs.shape[1])
+    train = whole_groups(groups := prepared.group_ids("train"), most / 2)
+    kept = whole_groups(val.groups, most)
+    index = np.concatenate([prepared.index("train")[train], prepared.index("val")[kept]])
+    columns = compared_columns(prepared.encoder, prepared.rows, index)
+    outputs = np.pad(outputs[kept], ((len(train), 0), (0, 0)))
+    return pa.table(
+        {
+            "columns": columns.to_struct_array(),
+            "is_val": np.arange(len(index)) >= len(train),
+            "group": np.concatenate([groups[train], val.groups[kept]]),
+            "weight": np.ones(len(index)) if prepared.weights is None else prepared.weights[index],
+            "target": _nested(prepared.targets[index]),
+            "outputs": _nested(outputs),
+        },
+        metadata={"in_time": "yes" * val.in_time},
+    )
+
+
+def save(run: Run, prepared: Prepared, val: RowResults) -> None:
+    """The reference, and validation.parquet with each validation row's prediction."""
+    index, settings = prepared.index("val")[: len(val)], prepared.settings
+    origin = prepared.rows.origin.take(index)
+    columns = {name: origin[name] for name in origin.column_names}
+    if settings.id:
+        columns["id"] = prepared.rows.table[settings.id].take(index)
+    task = val.module.task
+    columns["target"] = label_column(task, val.targets)
+    columns |= {**prediction_columns(task, val.predictions), "loss": val.losses}
+    for name, table in (("validation.parquet", pa.table(columns)), (FILE, build(prepared, val))):
+        with writing(run.path / name) as file:
+            pq.write_table(table, file)
+
+
+def _nested(values: np.ndarray) -> pa.Array:
+    flat = pa.array(values.ravel())
+    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])

@@ -1,0 +1,34 @@
+"""Train a chosen run again on its training and validation rows together."""
+
+import os
+import shutil
+
+from heldout import recipe as recipes
+from heldout.errors import UserError
+from heldout.runs import reference
+from heldout.runs.folder import Run
+from heldout.runs.train import train
+
+
+def refit(path: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Run:
+    """A new run of as many epochs as this one needed to reach its best, with its threshold."""
+    run = Run.open(path)
+    summary, recipe = run.summary, run.relocated({})
+    if summary["status"] != "finished":
+        raise UserError(f"{run} has not finished.\n  Continue it with: heldout resume {run}")
+    if recipe.datamodule or not summary["val"]:
+        raise UserError(
+            f"{run} has no validation rows that heldout can add to its training rows.\n"
+            "  Refit a run that was validated on data.source."
+        )
+    changes = {
+        "name": f"{recipe.name}-refit",
+        "data.validation": "train",
+        "trainer.max_epochs": summary["best_epoch"] + 1,
+        "threshold": summary.get("threshold", {}).get("value", "auto"),
+    }
+    refitted = train(recipes.changed(recipe, changes), out)
+    # It has no held-out rows of its own for `evaluate` to compare new ones with.
+    if (run.path / reference.FILE).exists():
+        shutil.copyfile(run.path / reference.FILE, refitted.path / reference.FILE)
+    return refitted
