@@ -12,12 +12,14 @@ FOLDS = 8
 _AIM = r"f1|accuracy|balanced_accuracy|(precision|recall)=(0?\.\d+|1)"
 
 
-def check(wanted: float | str, task: Task) -> None:
+def check(wanted: float | str, task: Task | None) -> None:
     """Refuse a recipe's `threshold` that is misspelt, or that the task cannot use."""
     if wanted == "auto":
         return
-    if task.kind != "binary":
-        raise UserError(f"threshold is for two classes, and this task is {task}.\n  Leave it out.")
+    if getattr(task, "kind", None) != "binary":
+        raise UserError(
+            "threshold acts only on a heldout.Module with two classes.\n  Leave it out."
+        )
     if not (re.fullmatch(_AIM, wanted) if isinstance(wanted, str) else 0 < wanted < 1):
         raise UserError(
             f"threshold is {wanted!r}.\n  Give a probability between 0 and 1, or an aim: f1, "

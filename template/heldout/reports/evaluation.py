@@ -9,11 +9,22 @@ from heldout_callbacks import Finding
 
 
 def text(found: dict[str, Any]) -> str:
-    lines = [headline(found), terminal.table(rows(found)), terminal.classes_line(found["classes"]), " "]
+    lines = [
+        headline(found),
+        terminal.table(rows(found)),
+        terminal.classes_line(found["classes"]),
+        " ",
+    ]
     for cause in found["causes"]:
-        lines += [f"{cause['cause']}: {effect(cause)}".rstrip(": "), f"  {cause['evidence']}", f"  next: {cause['next']}"]
+        lines += [
+            f"{cause['cause']}: {effect(cause)}".rstrip(": "),
+            f"  {cause['evidence']}",
+            f"  next: {cause['next']}",
+        ]
     lines += [no_cause(found), *(str(Finding(**finding)) for finding in found["findings"])]
-    return "\n".join(line.rstrip() for line in [*lines, f"Page: {found['folder']}/report.html"] if line)
+    return "\n".join(
+        line.rstrip() for line in [*lines, f"Page: {found['folder']}/report.html"] if line
+    )
 
 
 def render(found: dict[str, Any]) -> str:
@@ -36,7 +47,9 @@ def headline(found: dict[str, Any]) -> str:
     was = number(found["val"][name])
     if found["scores"] is None:
         return f"{where} without labels, expect {name} {number(found['expected'][name])}. Validation had {was}."
-    verdict = {"unclear": "not clearly different from"}.get(v := found["changes"][name]["verdict"], f"{v} than")
+    verdict = {"unclear": "not clearly different from"}.get(
+        v := found["changes"][name]["verdict"], f"{v} than"
+    )
     return f"{where}, {name} is {number(found['scores'][name])}: {verdict} validation's {was}."
 
 
@@ -63,11 +76,16 @@ def no_cause(found: dict[str, Any]) -> str:
         return ""
     if any(change["verdict"] == "worse" for change in found["changes"].values()):
         return "No cause found: no change in the columns, the classes or the rule is both sure and large enough to matter."
-    return "Nothing that matters has changed" + (" in the inputs." if found["scores"] is None else ".")
+    return "Nothing that matters has changed" + (
+        " in the inputs." if found["scores"] is None else "."
+    )
 
 
 def _sets(found: dict[str, Any]) -> dict[str, tuple[dict, dict]]:
-    sets = {"validation": (found["val"], found["val_intervals"]), "expected": (found["expected"], found["expected_intervals"])}
+    sets = {
+        "validation": (found["val"], found["val_intervals"]),
+        "expected": (found["expected"], found["expected_intervals"]),
+    }
     return sets | ({"new rows": (found["scores"], found["intervals"])} if found["scores"] else {})
 
 

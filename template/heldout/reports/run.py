@@ -1,4 +1,4 @@
-"""report.html: one run's curves, scores, findings and decay groups."""
+"""report.html: one run's curves, scores, findings, mistakes and decay groups."""
 
 from functools import partial
 from typing import Any
@@ -7,20 +7,42 @@ from matplotlib.axes import Axes
 
 from heldout.reports import page
 from heldout.reports.plots import COLOURS, GREY, plot
-from heldout.reports.terminal import looks_line, score_rows
+from heldout.reports.terminal import remarks, score_rows
 
 
-def render(summary: dict[str, Any], history: list[dict[str, float]], recipe: str) -> str:
+def render(
+    summary: dict[str, Any],
+    history: list[dict[str, float]],
+    recipe: str,
+    mistakes: dict[str, Any] | None = None,
+) -> str:
     names = dict.fromkeys(name for name in ("loss", summary["metric"]) if name in summary["val"])
-    plots = [plot(partial(_curves, name, summary, history)) for name in names]
+    curves = mistakes["curves"] if mistakes else {}
     return page.render(
         "run.html",
         summary=summary,
         scores=score_rows(summary),
-        looks=looks_line(summary),
-        plots=plots,
+        remarks=remarks(summary),
+        plots=[plot(partial(_curves, name, summary, history)) for name in names],
+        mistakes=mistakes,
+        mistake_plots=[plot(partial(_mistakes, title, *xy)) for title, xy in curves.items()],
         recipe=recipe,
     )
+
+
+def _mistakes(title: str, x: list[float], y: list[float], axes: Axes) -> None:
+    if title == "residuals":
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        axes.plot(x, y, ".", alpha=0.5, markersize=4)
+        axes.set(xlabel="prediction", title="residuals (target minus prediction)")
+    elif title == "calibration":
+        axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8)
+        axes.plot(x, y, ".-")
+        axes.set(xlabel="stated probability", ylabel="share that came true", title=title)
+    else:
+        axes.plot(x, y)
+        axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02), title=title)
+    axes.locator_params(nbins=4)
 
 
 def _curves(

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from heldout.reports.numbers import number
+from heldout.reports.numbers import number, span
 
 LOG_SECONDS = 30  # between progress lines, when the output is a file
 
@@ -34,11 +34,42 @@ def command(verb: str, run: Path) -> str:
 
 
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:
-    """A header, then a row for each split that has scores."""
-    splits = [s for s in ("train", "val", "gap", "trivial", "test") if summary.get(s)]
+    """A header, then a row for each split that has scores, and one for its intervals."""
+    titles = {key: key for key in ("train", "val", "gap", "trivial", "test")}
+    splits = {
+        k: v for k, v in (titles | {"test_trivial": "trivial on test"}).items() if summary.get(k)
+    }
     names = list(dict.fromkeys(name for split in splits for name in summary[split]))
-    rows = [[s, *(number(summary[s].get(name), s == "gap") for name in names)] for s in splits]
+    rows = []
+    for split, title in splits.items():
+        rows.append([title, *(number(summary[split].get(n), split == "gap") for n in names)])
+        if bounds := summary.get("intervals", {}).get(split):
+            rows.append(["  95%", *(span(bounds.get(name)) for name in names)])
     return [["", *names], *rows] if rows else []
+
+
+def classes_line(counts: dict[str, int], split: str = "New") -> str:
+    """Of many classes, only the rarest and the commonest."""
+    if not counts:
+        return ""
+    ranked = sorted(counts.items(), key=lambda item: item[1])
+    each = [f"{count:,} {label!r}" for label, count in ranked]
+    listed = ", ".join(each) if len(each) <= 5 else f"from {each[0]} to {each[-1]}"
+    return f"{split} rows by class: {listed}."
+
+
+def remarks(summary: dict[str, Any]) -> list[str]:
+    """What a reader needs beside the scores."""
+    names = {"val": "Validation", "test": "Test"}
+    lines = [classes_line(counts, names[s]) for s, counts in summary.get("classes", {}).items()]
+    if chosen := summary.get("threshold"):
+        how = (
+            f"chosen on validation for {chosen['aim']}"
+            if isinstance(chosen["aim"], str)
+            else "fixed"
+        )
+        lines.append(f"Threshold {number(chosen['value'])} ({how}).")
+    return [line for line in (*lines, looks_line(summary)) if line]
 
 
 def looks_line(summary: dict[str, Any]) -> str:
@@ -58,19 +89,27 @@ def show_start(summary: dict[str, Any], hardware: str) -> None:
 def show_run(summary: dict[str, Any], run: Path) -> None:
     from heldout_callbacks import Finding
 
-    best = f"epoch {summary['best_epoch']} ({summary['epochs']} trained)"
-    say(f"Best {summary['monitor']} at {best}:\n{table(score_rows(summary))}")
+    if summary["val"]:
+        say(
+            f"Best {summary['monitor']} at epoch {summary['best_epoch']} ({summary['epochs']} trained):"
+        )
+    else:
+        say(f"Trained for {summary['epochs']} epochs, with no validation.")
     findings = [str(Finding(**finding)) for finding in summary["findings"]]
-    say("\n".join(filter(None, [looks_line(summary), *(findings or ["No findings."])])))
-    if skipped := summary.get("not_checked"):
-        say(f"Not checked: {', '.join(skipped)} (the report says why)")
+    if skipped := ", ".join(summary.get("not_checked") or ()):
+        start = "Not checked" if findings else "No findings, but not checked"
+        findings.append(f"{start}: {skipped} (the report says why)")
+    lines = [table(score_rows(summary)), *remarks(summary), *(findings or ["No findings."])]
+    say("\n".join(filter(None, lines)))
     say(f"Run:  {run}  (see report.html)")
     if url := summary["wandb"].get("url"):
         say(f"W&B:  {url}")
     if "test" in summary:
         say(f"Next: heldout predict {shlex.quote(str(run))} INPUT --out predictions.csv")
     else:
-        say(f"Next: {command('final', run)}  (once, when you have chosen)")
+        say(
+            f"Next: {summary.get('next') or command('final', run) + '  (once, when you have chosen)'}"
+        )
 
 
 @contextmanager

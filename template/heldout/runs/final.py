@@ -3,20 +3,25 @@
 import dataclasses
 import os
 import shlex
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from heldout.callbacks import Evaluation
 from heldout.data.datamodule import Data
+from heldout.data.subsets import subsets_of
 from heldout.errors import UserError
 from heldout.reports import terminal
+from heldout.results import RowResults
 from heldout.runs import hardware, parts, processes, randomness, summaries, tracking
 from heldout.runs.folder import Run
 from heldout.runs.quiet import no_chatter
+from heldout.scoring import score_name, trivial_results
 from heldout_callbacks import Guards, ledger
 
 
@@ -38,6 +43,8 @@ def final(
             )
         module, data = parts.load(run), parts.data_of(run, recipe, unlock_test=True)
         _require_test(module, data)
+        summaries.write_report(run)  # a damaged or read-only run must fail before the look
+        batches = _log_batches(module)
         data.unlock_hint = f"run `heldout final {shlex.quote(str(run))}`"  # type: ignore[attr-defined]
         book = ledger.ledger_path(run.root)
         guards = Guards(unlock_test=True, allow=recipe.allow, reason=reason, ledger=book)
@@ -57,6 +64,12 @@ def final(
             "looks": guards.looks,
             "test_set": guards.test_set,
         }
+        run.write_summary(summary)  # the look is spent, whatever happens next
+        if results := _results(trainer, data, batches, summary["test"]):
+            summaries.add_intervals(summary, "test", results)
+            if results.outputs is not None:
+                trivial = trivial_results(results, subsets_of(parts.set_up(recipe, data)))
+                summary["test_trivial"] = trivial.scores if trivial else {}
         run.write_summary(summary)
         summaries.write_report(run)
         if summary["wandb"] and not rank:
@@ -71,6 +84,43 @@ def final(
     if not (quiet or rank):
         terminal.show_run(summary, run.path)
     return run
+
+
+def _log_batches(module: LightningModule) -> dict[str, list[float]]:
+    """Also keep what the module logs for each batch, which shows how its scores vary."""
+    kept, log = defaultdict(list), module.log
+
+    def both(name: str, value: Any, *args: Any, **options: Any) -> None:
+        log(name, value, *args, **options)
+        # A torchmetrics object knows its last batch's value only if it was called on it.
+        value = getattr(value, "_forward_cache", value)
+        if value is not None:
+            kept[name].append(float(value))
+
+    module.log = both  # type: ignore[method-assign]
+    return kept
+
+
+def _results(
+    trainer: Trainer,
+    data: LightningDataModule,
+    batches: dict[str, list[float]],
+    scores: dict[str, float],
+) -> RowResults | None:
+    """Of the test rows. For a module that only logs, its batches stand in for them."""
+    built_in = isinstance(data, Data)
+    if results := Evaluation.of(trainer).latest.get("test"):
+        own = getattr(getattr(trainer.test_dataloaders, "dataset", None), "groups", results.groups)
+        results.groups = np.asarray(data.groups("test") if built_in else own)[: len(results)]
+        results.in_time = built_in and data.in_time("test")
+        results.module.eval()
+        return results
+    logged, count = {}, sum(trainer.num_test_batches)
+    for key, entries in batches.items():
+        if (name := score_name(key, "test")) in scores and len(entries) == count > 1:
+            logged[name] = entries - np.mean(entries) + scores[name]
+    # Batches follow the data's order, in which neighbours are often of one group or time.
+    return RowResults(np.arange(count), True, logged) if logged else None
 
 
 def _require_test(module: LightningModule, data: LightningDataModule) -> None:
@@ -88,7 +138,9 @@ def _recount(folder: Path, book: Path) -> None:
     """A new look also bears on the test scores that the runs beside this one report."""
     for path in folder.glob("*/summary.json"):
         run = Run(path.parent)
-        with suppress(UserError):  # damaged, newer or in use: `final` on it counts again
+        with suppress(
+            UserError, ledger.LedgerError
+        ):  # damaged, newer or in use: `final` on it counts again
             summary = run.summary
             if not summary.get("test_set"):
                 continue

@@ -73,7 +73,11 @@ def class_counts(results: RowResults) -> dict[str, int]:
     targets = results.targets
     if targets is None or not (labels := results.module.task.labels) or targets.ndim > 2:
         return {}
-    counts = np.bincount(targets[targets >= 0], minlength=len(labels)) if targets.ndim == 1 else targets.sum(0)
+    counts = (
+        np.bincount(targets[targets >= 0], minlength=len(labels))
+        if targets.ndim == 1
+        else targets.sum(0)
+    )
     return dict(zip(labels, counts.tolist(), strict=False))
 
 

@@ -29,16 +29,24 @@ def mistakes(val: RowResults, prepared: Prepared | None) -> dict[str, Any]:
         _classes(found, val, weights)
     else:
         some = np.random.default_rng(0).permutation(len(val))[:400]
-        found["curves"]["residuals"] = [val.predictions[some].tolist(), (val.targets - val.predictions)[some].tolist()]
+        found["curves"]["residuals"] = [
+            val.predictions[some].tolist(),
+            (val.targets - val.predictions)[some].tolist(),
+        ]
     if prepared is None:
         return found
     index, table = prepared.index("val")[: len(val)], prepared.rows.table
     leaned_on = _importances(val, prepared, index) if prepared.encoder.columnar else {}
     if leaned_on:
         rows = [[name, number(rise, True)] for name, rise in leaned_on.items()][:SHOWN]
-        found["tables"]["Columns that the model leans on"] = [["column", "loss gained by shuffling it"], *rows]
+        found["tables"]["Columns that the model leans on"] = [
+            ["column", "loss gained by shuffling it"],
+            *rows,
+        ]
     if names := prepared.settings.subgroups or list(leaned_on)[:3]:
-        found["tables"]["Scores by subgroup"] = _subgroups(val, table.select(names).take(index).to_pandas())
+        found["tables"]["Scores by subgroup"] = _subgroups(
+            val, table.select(names).take(index).to_pandas()
+        )
     worst = np.argsort(-val.losses * weights)[:SHOWN]
     _worst(found, val, prepared, worst, list(leaned_on)[:8] or prepared.rows.features[:8])
     return found
@@ -50,18 +58,41 @@ def _classes(found: dict[str, Any], val: RowResults, weights: np.ndarray) -> Non
     if targets.ndim == 1:
         pairs = pd.Series(weights).groupby([targets, decided]).sum()
         if len(labels) <= SHOWN:
-            rows = [[label, *(f"{pairs.get((i, j), 0):,.0f}" for j in range(len(labels)))] for i, label in enumerate(labels)]
+            rows = [
+                [label, *(f"{pairs.get((i, j), 0):,.0f}" for j in range(len(labels)))]
+                for i, label in enumerate(labels)
+            ]
             found["tables"]["Confusion matrix"] = [["true ↓  predicted →", *labels], *rows]
         else:
-            wrong = [(i, j, n) for (i, j), n in pairs.sort_values(ascending=False).items() if i != j]
+            wrong = [
+                (i, j, n) for (i, j), n in pairs.sort_values(ascending=False).items() if i != j
+            ]
             rows = [[labels[i], labels[j], f"{n:,.0f}"] for i, j, n in wrong[:SHOWN]]
             found["tables"]["Commonest confusions"] = [["true", "predicted", "rows"], *rows]
-        hits, true, said = (np.bincount(c, w, len(labels)) for c, w in ((targets, weights * (decided == targets)), (targets, weights), (decided, weights)))
+        hits, true, said = (
+            np.bincount(c, w, len(labels))
+            for c, w in (
+                (targets, weights * (decided == targets)),
+                (targets, weights),
+                (decided, weights),
+            )
+        )
     else:
         hits, true, said = (weights @ each for each in (decided * targets, targets, decided))
     order = sorted(np.flatnonzero(true), key=lambda i: hits[i] / (true[i] + said[i]))[:SHOWN]
-    rows = [[labels[i], f"{true[i]:,.0f}", number(hits[i] / said[i] if said[i] else None), number(hits[i] / true[i])] for i in order]
-    found["tables"]["Precision and recall, the weakest class first"] = [["class", "rows", "precision", "recall"], *rows]
+    rows = [
+        [
+            labels[i],
+            f"{true[i]:,.0f}",
+            number(hits[i] / said[i] if said[i] else None),
+            number(hits[i] / true[i]),
+        ]
+        for i in order
+    ]
+    found["tables"]["Precision and recall, the weakest class first"] = [
+        ["class", "rows", "precision", "recall"],
+        *rows,
+    ]
 
     if probabilities.ndim > targets.ndim:  # how sure it is of the class that it names
         probabilities, targets = probabilities.max(1), decided == targets
@@ -69,11 +100,16 @@ def _classes(found: dict[str, Any], val: RowResults, weights: np.ndarray) -> Non
     order = np.argsort(-probabilities.ravel(), kind="stable")
     stated, right, weights = probabilities.ravel()[order], targets.ravel()[order], weights[order]
     bins = np.array_split(np.arange(len(order)), int(np.clip(len(order) // 30, 1, 15)))
-    found["curves"]["calibration"] = [[float(np.average(v[b], weights=weights[b])) for b in bins] for v in (stated, right)]
+    found["curves"]["calibration"] = [
+        [float(np.average(v[b], weights=weights[b])) for b in bins] for v in (stated, right)
+    ]
     if task.kind != "multiclass" and right.any():
         hits, cuts = np.cumsum(weights * right), np.flatnonzero(right)
         cuts = cuts[:: 1 + len(cuts) // 200]
-        found["curves"]["precision and recall"] = [(hits / hits[-1])[cuts].tolist(), (hits / weights.cumsum())[cuts].tolist()]
+        found["curves"]["precision and recall"] = [
+            (hits / hits[-1])[cuts].tolist(),
+            (hits / weights.cumsum())[cuts].tolist(),
+        ]
 
 
 def _importances(val: RowResults, prepared: Prepared, index: np.ndarray) -> dict[str, float]:
@@ -86,10 +122,18 @@ def _importances(val: RowResults, prepared: Prepared, index: np.ndarray) -> dict
     # One table holds a copy of the rows for each column, so that the encoder runs once.
     plain, shuffled = np.tile(np.arange(count), len(names)), random.permutation(count)
     copy = np.repeat(np.arange(len(names)), count)
-    columns = {name: table[name].take(np.where(copy == i, shuffled[plain], plain)) for i, name in enumerate(names)}
+    columns = {
+        name: table[name].take(np.where(copy == i, shuffled[plain], plain))
+        for i, name in enumerate(names)
+    }
     rows = replace(prepared.rows, table=table.from_pydict(columns))
-    outputs = in_batches(val.module.evaluate, val.module, prepared.encoder, rows, np.arange(len(plain)))
-    losses = [replace(part, outputs=each.reshape(part.outputs.shape)).value("loss") for each in outputs.split(count)]
+    outputs = in_batches(
+        val.module.evaluate, val.module, prepared.encoder, rows, np.arange(len(plain))
+    )
+    losses = [
+        replace(part, outputs=each.reshape(part.outputs.shape)).value("loss")
+        for each in outputs.split(count)
+    ]
     rises = pd.Series(losses, names) - part.value("loss")
     return rises.sort_values(ascending=False).to_dict()
 
@@ -103,25 +147,52 @@ def _subgroups(val: RowResults, columns: pd.DataFrame) -> list[list[str]]:
         if values.dtype.kind in "fM" and values.nunique() > SHOWN:
             values = pd.qcut(values, 4, duplicates="drop", precision=1)
         values = values.astype(object).fillna("(empty)")
-        for value in values.value_counts().index[: SHOWN // 2 if len(columns.columns) > 1 else None][: 2 * SHOWN]:
+        for value in values.value_counts().index[
+            : SHOWN // 2 if len(columns.columns) > 1 else None
+        ][: 2 * SHOWN]:
             part = subset(val, np.flatnonzero(values == value))
             bounds = intervals(part, {name: (estimate := part.estimate(name))}).get(name)
-            rows.append([f"{column}: {_cell(value)}", f"{len(part):,}", number(estimate.value), span(bounds), number(part.value("loss"))])
+            rows.append(
+                [
+                    f"{column}: {_cell(value)}",
+                    f"{len(part):,}",
+                    number(estimate.value),
+                    span(bounds),
+                    number(part.value("loss")),
+                ]
+            )
     return rows
 
 
-def _worst(found: dict[str, Any], val: RowResults, prepared: Prepared, worst: np.ndarray, names: list[str]) -> None:
+def _worst(
+    found: dict[str, Any], val: RowResults, prepared: Prepared, worst: np.ndarray, names: list[str]
+) -> None:
     index, task = prepared.index("val")[worst], val.module.task
-    columns = {"row": prepared.rows.origin["row"].take(index), "target": label_column(task, val.targets[worst])}
-    columns |= {k: v for k, v in prediction_columns(task, val.predictions[worst]).items() if k in ("prediction", "confidence")}
+    columns = {
+        "row": prepared.rows.origin["row"].take(index),
+        "target": label_column(task, val.targets[worst]),
+    }
+    columns |= {
+        k: v
+        for k, v in prediction_columns(task, val.predictions[worst]).items()
+        if k in ("prediction", "confidence")
+    }
     cells = [[_cell(cell) for cell in pd.Series(column).tolist()] for column in columns.values()]
     inputs = prepared.encoder.inputs(prepared.rows, index).take(torch.arange(len(index)))
     if inputs.ndim == 4:
-        captions = [f"{true}, taken for {said} (row {row})" for row, true, said in zip(*cells[:3], strict=True)]
+        captions = [
+            f"{true}, taken for {said} (row {row})"
+            for row, true, said in zip(*cells[:3], strict=True)
+        ]
         found["pictures"] = list(zip(map(_png, inputs), captions, strict=True))
         return
-    cells += [[_cell(prepared.rows.table[name][i].as_py()) for i in index.tolist()] for name in names]
-    found["tables"]["The rows with the highest loss"] = [[*columns, *names], *map(list, zip(*cells, strict=True))]
+    cells += [
+        [_cell(prepared.rows.table[name][i].as_py()) for i in index.tolist()] for name in names
+    ]
+    found["tables"]["The rows with the highest loss"] = [
+        [*columns, *names],
+        *map(list, zip(*cells, strict=True)),
+    ]
 
 
 def _cell(value: Any) -> str:

@@ -1,76 +1,217 @@
 """Label new rows with a run's best weights and its own preprocessing."""
 
 import os
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import pyarrow.parquet
 import torch
+from torch import Tensor
 
 from heldout.collected import Collected
-from heldout.data.prepare import encode, restore
+from heldout.data.encoders import encoder_class
+from heldout.data.io.frames import is_in_memory
+from heldout.data.loading import load_new
+from heldout.data.rows import Rows
 from heldout.errors import UserError
 from heldout.files import writing
-from heldout.module import Module
-from heldout.runs import checkpoints, parts
+from heldout.models.building import build_net
+from heldout.runs import checkpoints
 from heldout.runs.folder import Run
+from heldout.steps import full_precision
 from heldout.task import Task
+from heldout_callbacks import GuardWarning
 
 PROBABILITY_COLUMNS = 20  # with more classes, only the chosen one's probability is written
 
 
-def predict(
-    path: str | os.PathLike[str],
-    source: str | os.PathLike[str],
-    out: str | os.PathLike[str] | None = None,
-) -> pa.Table:
-    """One row for each row of `source`, in its order. With `out`, also written as CSV."""
-    run = Run.open(path)
-    if out is not None and Path(out).resolve() == Path(source).resolve():
-        raise UserError(f"--out is the input file, {out}.\n  Name another file.")
-    checkpoint = checkpoints.read(run.best)
-    fitted, module = checkpoint["heldout"]["fitted"], parts.restored(checkpoint, run)
-    if fitted is None or not isinstance(module, Module):
-        raise UserError(
-            f"{run} has its own module or data module, so heldout cannot read rows for it.\n"
-            f"  Load it in Python: heldout.load({str(run)!r})"
-        )
-    inputs, table = encode(fitted, os.fspath(source))
-    module.to("cuda" if torch.cuda.is_available() else "cpu")
-    if not len(inputs):
-        raise UserError(f"{source} has no rows.\n  Name a file with rows to label.")
-    outputs = Collected()
-    with torch.inference_mode():
-        for positions in torch.arange(len(inputs)).split(restore(fitted)[1].scoring_batch):
-            batch = inputs.take(positions).to(module.device)
-            outputs.add(
-                module.evaluate(batch.to(module.dtype) if batch.is_floating_point() else batch)
+class Predictor:
+    """A run, loaded once to answer many times.
+
+    Args:
+        run: The run's folder.
+        module: Its LightningModule, if that is loaded already. It stays on its device.
+
+    Example:
+        >>> Predictor("runs/churn").predict({"tenure": 3, "plan": "basic"}).to_pylist()
+    """
+
+    def __init__(self, run: str | os.PathLike[str], module: Any = None) -> None:
+        self.run, self._module = Run.open(run), module
+        self._checkpoint = checkpoints.read(self.run.best)
+        entry = self._checkpoint["heldout"]
+        if entry["fitted"] is None:
+            raise UserError(
+                f"{self.run} has its own data module, so heldout cannot read rows for it.\n"
+                f"  Load it in Python: heldout.load({str(self.run)!r})"
             )
-        prediction = module.prediction(outputs.take().double()).cpu().numpy()
-    columns = {name: table[name] for name in table.column_names} | _columns(module.task, prediction)
-    result = pa.table(columns)
+        self.fitted, self.task = entry["fitted"], Task(**entry["shape"]["task"])
+        self.encoder = encoder_class(self.fitted["modality"]).from_state(self.fitted["encoder"])
+
+    @cached_property
+    def module(self) -> Any:
+        from heldout.runs import parts
+
+        if self._module is not None:
+            return self._module
+        return parts.restored(self._checkpoint, self.run).to(_device())
+
+    def read(self, source: Any, all_columns: bool = False) -> tuple[Rows, pa.Table]:
+        """The rows of a path or a table in memory, and the columns that identify them."""
+        modality, reading = self.fitted["modality"], self.fitted["columns"]
+        rows, names = load_new(source, modality, reading, all_columns)
+        if not len(rows.table):
+            name = "the table" if is_in_memory(source) else source
+            raise UserError(f"{name} has no rows.\n  Give one with some rows.")
+        return rows, names
+
+    def predict(self, source: Any) -> pa.Table:
+        """A row for each row of `source`: a path, a DataFrame, an Arrow table, a dict or dicts."""
+        rows, names = self.read(source)
+        for finding in (*rows.findings, *self.encoder.check_new(rows)):
+            warnings.warn(GuardWarning(finding), stacklevel=2)
+        prediction = in_batches(*self._step, self.encoder, rows, np.arange(len(rows.table)))
+        columns = prediction_columns(self.task, prediction.cpu().numpy())
+        return pa.table({name: names[name] for name in names.column_names} | columns)
+
+    @cached_property
+    def _step(self) -> tuple[Callable[[Tensor], Tensor], torch.nn.Module]:
+        """From inputs to predictions, and the network that does it."""
+        entry, weights = self._checkpoint["heldout"], self._checkpoint["state_dict"]
+        if self._module is not None or entry["recipe"].get("module"):
+            return _predict_step(self.module, self.task), self.module
+        # The built-in module adds nothing to its network here, and Lightning takes seconds to load.
+        with torch.random.fork_rng([]):
+            net = build_net(self.run.admit(entry["recipe"], entry["root"]), entry["shape"])
+        net.load_state_dict(
+            {k.removeprefix("net."): v.clone() for k, v in weights.items()}, assign=True
+        )
+        net.eval().to(_device())
+
+        def step(inputs: Tensor) -> Tensor:
+            with full_precision(inputs.device):
+                return self.task.prediction(net(inputs).double())
+
+        return step, net
+
+
+def predict(
+    path: str | os.PathLike[str], source: Any, out: str | os.PathLike[str] | None = None
+) -> pa.Table:
+    """One row for each row of `source`, in its order. With `out`, also as CSV or Parquet."""
+    if out is not None:
+        _require_free(Path(out), source)
+    result = Predictor(path).predict(source)
     if out is not None:
         Path(out).parent.mkdir(parents=True, exist_ok=True)
         with writing(Path(out)) as file:
-            pyarrow.csv.write_csv(_inert(result), file)
+            if Path(out).suffix == ".parquet":
+                pyarrow.parquet.write_table(result, file)
+            else:
+                pyarrow.csv.write_csv(_inert(result), file)
     return result
 
 
-def _columns(task: Task, prediction: np.ndarray) -> dict[str, np.ndarray]:
+@torch.no_grad()
+def in_batches(
+    step: Callable[[Tensor], Tensor],
+    net: torch.nn.Module,
+    encoder: Any,
+    rows: Rows,
+    index: np.ndarray,
+) -> Tensor:
+    """What `step` returns for these rows, encoded and put on the network's device."""
+    inputs, outputs = encoder.inputs(rows, index), Collected()
+    like = next((p for p in net.parameters() if p.is_floating_point()), torch.zeros(()))
+    for positions in torch.arange(len(inputs)).split(encoder.scoring_batch):
+        batch = inputs.take(positions).to(like.device)
+        outputs.add(step(batch.to(like.dtype) if batch.is_floating_point() else batch))
+    return outputs.take()
+
+
+def prediction_columns(task: Task, prediction: np.ndarray) -> dict[str, Any]:
+    """`prediction` in the target's own labels or units, and the probabilities behind it."""
     if task.kind == "regression":
         return {"prediction": prediction}
-    labels = np.array(task.labels, dtype=object)
+    chosen = (
+        prediction.argmax(1) if task.kind == "multiclass" else 1 * (prediction > task.threshold)
+    )
+    columns = {"prediction": label_column(task, chosen)}
     if task.kind == "binary":
         prediction = np.stack([1 - prediction, prediction], axis=1)
-    if task.kind == "multilabel":
-        columns = {"prediction": np.array(["|".join(labels[row]) for row in prediction > 0.5])}
-    else:
-        columns = {"prediction": labels[prediction.argmax(1)], "confidence": prediction.max(1)}
-    if len(labels) <= PROBABILITY_COLUMNS or task.kind == "multilabel":
-        columns |= {f"p({label})": prediction[:, i] for i, label in enumerate(labels)}
+    if task.kind != "multilabel":
+        columns["confidence"] = prediction[np.arange(len(chosen)), chosen]
+    if len(task.labels) <= PROBABILITY_COLUMNS or task.kind == "multilabel":
+        columns |= {f"p({label})": prediction[:, i] for i, label in enumerate(task.labels)}
     return columns
+
+
+def label_column(task: Task, targets: np.ndarray) -> Any:
+    """Class indices, or rows of 0 and 1, as the labels' names. Quantities stay as they are."""
+    if targets.ndim > 1:
+        return ["|".join(compress(task.labels, row)) for row in targets]
+    return pa.array(task.labels).take(targets) if task.labels else targets
+
+
+def _predict_step(module: Any, task: Task) -> Callable[[Tensor], Tensor]:
+    """A module's own `predict_step`, whose answers must be as `heldout.Module`'s are."""
+    from heldout.module import Module
+
+    name, owner = type(module).__name__, type(module).predict_step.__module__
+    wanted = "values in the target's units" if task.kind == "regression" else "probabilities"
+    fix = f"Give it a predict_step that takes a batch of inputs and returns {wanted}."
+    if owner.startswith(("lightning.", "pytorch_lightning.")):
+        raise UserError(f"{name} has no predict_step.\n  {fix}")
+    if owner == Module.__module__:  # the same, without rounding confident rows to 1
+        return lambda inputs: module.prediction(module.evaluate(inputs).double())
+
+    def step(inputs: Tensor) -> Tensor:
+        answer = module.predict_step(inputs, 0)
+        if (
+            not torch.is_tensor(answer)
+            or answer.numel() != len(inputs) * task.outputs
+            or (task.labels and ((answer < 0) | (answer > 1)).any())
+        ):
+            raise UserError(
+                f"{name}.predict_step does not return {task.outputs} {wanted} a row.\n  {fix}"
+            )
+        return answer.double().reshape(len(inputs), -1).squeeze(1)
+
+    return step
+
+
+def _require_free(out: Path, source: Any) -> None:
+    """Predictions replace earlier predictions, and nothing else."""
+    if not is_in_memory(source) and out.resolve().is_relative_to(Path(source).resolve()):
+        raise UserError(f"--out, {out}, is the input or lies inside it.\n  Name another file.")
+    if out.is_dir() or (out.is_file() and out.stat().st_size and not _holds_predictions(out)):
+        raise UserError(
+            f"{out} exists, and is not an earlier file of predictions.\n  Name another file with --out."
+        )
+
+
+def _holds_predictions(path: Path) -> bool:
+    try:
+        if path.suffix == ".parquet":
+            names = pyarrow.parquet.read_schema(path).names
+        else:
+            names = pyarrow.csv.open_csv(path).schema.names
+    except (pa.ArrowException, OSError, UnicodeError):
+        return False
+    others = [name for name in names if name != "confidence" and not name.startswith("p(")]
+    return others[-1:] == ["prediction"] and len(others) <= 2  # the other identifies the row
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _inert(table: pa.Table) -> pa.Table:

@@ -27,6 +27,8 @@ def refit(path: str | os.PathLike[str], out: str | os.PathLike[str] | None = Non
         "trainer.max_epochs": summary["best_epoch"] + 1,
         "threshold": summary.get("threshold", {}).get("value", "auto"),
     }
+    if not summary["best_step"]:  # a pretrained network that fine-tuning did not improve
+        changes |= {"optimizer.lr_scale": 0.0, "trainer.max_steps": 1}
     refitted = train(recipes.changed(recipe, changes), out)
     # It has no held-out rows of its own for `evaluate` to compare new ones with.
     if (run.path / reference.FILE).exists():

@@ -1,22 +1,29 @@
 """What goes into summary.json: at the start, at each save, and at the end."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 
+from heldout import stats, threshold
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.data.subsets import NoSubsets
-from heldout.files import write_text
+from heldout.files import write_text, writing
+from heldout.metrics import Score, default_metrics
 from heldout.module import Module
 from heldout.reports import run as run_report
-from heldout.results import Supervised
+from heldout.results import RowResults, Supervised
+from heldout.runs import checkpoints, mistakes, reference
 from heldout.runs.folder import Run
+from heldout.runs.intervals import class_counts, intervals
 from heldout.runs.trained import Trained
 from heldout.scoring import run_pass, score_name
 
@@ -26,6 +33,7 @@ SPLITS = ("train", "val", "test", "reserved", "unused")
 def opening(
     recipe: Recipe, root: Path, data: LightningDataModule, module: LightningModule
 ) -> dict[str, Any]:
+    threshold.check(recipe.threshold, getattr(module, "task", None))
     summary: dict[str, Any] = {
         "status": "interrupted",  # which stays true if the process is killed
         "name": recipe.name,
@@ -78,6 +86,8 @@ def of_best(row: dict[str, float], monitor: str | None) -> dict[str, Any]:
 def conclude(summary: dict[str, Any], trained: Trained, quiet: bool) -> None:
     """What is known only once the best weights are. A `quiet` run is one of a study's many."""
     if not (val := summary["val"]):
+        if not isinstance(trained.recipe.threshold, str):  # as a refit inherits
+            _store_threshold(summary, trained, trained.recipe.threshold)
         return
     if summary["metric"] not in val:
         summary["metric"] = "loss" if "loss" in val else next(iter(val))
@@ -86,17 +96,87 @@ def conclude(summary: dict[str, Any], trained: Trained, quiet: bool) -> None:
         summary["rows"] = summary["rows"] or {s: subsets.size(s) for s in ("train", "val")}
         if val.keys() - summary["train"].keys():  # logged by an epoch hook
             logged = run_pass(trained.module, subsets.matched())[1]
-            summary["train"] = {name: logged[name] for name in val if name in logged} | summary[
-                "train"
-            ]
+            summary["train"] = {k: logged[k] for k in val if k in logged} | summary["train"]
             summary["gap"] = {name: val[name] - score for name, score in summary["train"].items()}
-        if isinstance(trained.module, Supervised):
-            trivial = trained.trivial(trained.results("val"))
-            summary["trivial"] = trivial.scores if trivial else {}
+        supervised = isinstance(trained.module, Supervised)
+        if quiet and not supervised:
+            return
+        results = scored = trained.results("val")
+        trivial = trained.trivial(results)
+        summary["trivial"] = trivial.scores if trivial else {}
+        if supervised and trained.module.task.kind == "binary":
+            scored = _set_threshold(summary, trained, results)
+        if not quiet:
+            add_intervals(summary, "val", scored)
+            _keep_rows(trained, results)
+
+
+def add_intervals(summary: dict[str, Any], split: str, results: RowResults) -> None:
+    bounds = {name: ends for name, ends in intervals(results).items() if name in summary[split]}
+    summary.setdefault("intervals", {})[split] = bounds
+    summary.setdefault("classes", {})[split] = class_counts(results)
+
+
+def _set_threshold(summary: dict[str, Any], trained: Trained, val: RowResults) -> RowResults:
+    """Choose it, store it, and score by it. Returns results that the choice does not flatter."""
+    module, aim = trained.module, trained.recipe.threshold
+    weights = np.ones(len(val)) if val.weights is None else val.weights
+    if val.targets is None or val.predictions.shape != val.targets.shape:
+        return val
+    if aim == "auto":
+        if threshold.RARE <= np.average(val.targets, weights=weights) <= 1 - threshold.RARE:
+            return val
+        aim = "f1"
+    value = by_row = aim
+    if isinstance(aim, str):
+        rows = val.predictions, val.targets, weights
+        value = threshold.choose(aim, *rows)
+        by_row = threshold.cross_fitted(aim, *rows, stats.blocks(val.groups))
+    _store_threshold(summary, trained, value)
+    for cached in ("metrics", "scores"):
+        vars(val).pop(cached, None)
+    crossed, ours = replace(val), default_metrics(replace(module.task, threshold=by_row))
+    names = [
+        name
+        for name in ("accuracy", "f1")
+        if isinstance(val.metrics.get(name), Score) and name not in val.logged
+    ]
+    crossed.metrics.update({name: ours[name] for name in names})
+    summary["val"] |= {name: crossed.value(name) for name in names}
+    if names := [name for name in names if name in summary["train"]]:
+        train = run_pass(module, trained.subsets.matched())[0]
+        summary["train"] |= {name: train.value(name) for name in names}
+        summary["gap"] |= {name: summary["val"][name] - summary["train"][name] for name in names}
+    return crossed
+
+
+def _store_threshold(summary: dict[str, Any], trained: Trained, value: float) -> None:
+    """In best.ckpt, so that every way of loading the model gets it."""
+    aim = trained.recipe.threshold
+    summary["threshold"] = {"value": value, "aim": "f1" if aim == "auto" else aim}
+    trained.module.task = replace(trained.module.task, threshold=value)
+    checkpoint = checkpoints.read(trained.run.best)
+    checkpoint["heldout"]["shape"]["task"]["threshold"] = value
+    with writing(trained.run.best) as file:
+        torch.save(checkpoint, file)
+
+
+def _keep_rows(trained: Trained, val: RowResults) -> None:
+    """What the page and `evaluate` need of the validation rows."""
+    task = getattr(val.module, "task", None)
+    if (
+        val.outputs is None
+        or val.predictions.size != len(val) * task.outputs
+        or len(val.targets.shape) > 2
+    ):
+        return  # an own module gives its outputs another meaning
+    prepared = trained.data.prepared if isinstance(trained.data, Data) else None
+    if prepared:
+        reference.save(trained.run, prepared, val)
+    write_text(trained.run.path / mistakes.FILE, json.dumps(mistakes.mistakes(val, prepared)))
 
 
 def write_report(run: Run) -> None:
-    page = run_report.render(
-        run.summary, run.history, (run.path / "recipe.yaml").read_text("utf-8")
-    )
-    write_text(run.path / "report.html", page)
+    file, recipe = run.path / mistakes.FILE, (run.path / "recipe.yaml").read_text("utf-8")
+    errs = json.loads(file.read_bytes()) if file.exists() else None
+    write_text(run.path / "report.html", run_report.render(run.summary, run.history, recipe, errs))

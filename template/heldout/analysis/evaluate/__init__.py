@@ -19,7 +19,7 @@ from heldout.errors import UserError
 from heldout.files import write_text
 from heldout.reports import evaluation as report
 from heldout.runs import tracking
-from heldout.runs.folder import Run, finite
+from heldout.runs.folder import Run
 from heldout.runs.intervals import class_counts, estimates, intervals
 from heldout.runs.predict import Predictor
 from heldout.runs.quiet import no_chatter
@@ -57,7 +57,8 @@ class Evaluated:
     folder: str
 
     def to_json(self) -> dict[str, Any]:
-        return finite(dataclasses.asdict(self))
+        # JSON has no NaN or infinity.
+        return json.loads(json.dumps(dataclasses.asdict(self)), parse_constant=lambda _: None)
 
     def __str__(self) -> str:
         return report.text(self.to_json())
@@ -94,7 +95,10 @@ def _measure(samples: Samples, source: str) -> dict[str, Any]:
     )
     summary, results = run.summary, samples.results(samples.val, samples.val_in_time)
     # The summary has all the validation rows, and a threshold that was not chosen on them.
-    val = {k: replace(e, value=v) if (v := summary["val"].get(k)) else e for k, e in estimates(results).items()}
+    val = {
+        k: replace(e, value=v) if (v := summary["val"].get(k)) else e
+        for k, e in estimates(results).items()
+    }
     alike = samples.results(why.alike, samples.val_in_time)
     # The new rows' score also varies by chance about what is expected of them.
     wider = (1 + effective_n(why.alike.weights) / effective_n(everything.weights)) ** 0.5
@@ -111,26 +115,46 @@ def _measure(samples: Samples, source: str) -> dict[str, Any]:
         "metric": task.metric if task.metric in val else "loss",
         "classes": {},
         "left_out": samples.left_out,
-        "shifts": [{"column": s.column.name, "rule": s.rule, "before": s.before, "after": s.after} for s in why.shifts[:12] if s.size],
+        "shifts": [
+            {"column": s.column.name, "rule": s.rule, "before": s.before, "after": s.after}
+            for s in why.shifts[:12]
+            if s.size
+        ],
     }
     if everything.targets is not None:
         scored = samples.results(everything, samples.in_time)
         now = estimates(scored)
-        found |= {"scores": scored.scores, "intervals": intervals(scored, now), "classes": class_counts(scored)}
+        found |= {
+            "scores": scored.scores,
+            "intervals": intervals(scored, now),
+            "classes": class_counts(scored),
+        }
         for name, estimate in now.items():
-            change, higher = estimate - val[name], getattr(scored.metrics.get(name), "higher_is_better", False)
+            change, higher = (
+                estimate - val[name],
+                getattr(scored.metrics.get(name), "higher_is_better", False),
+            )
             # Any of the scores may raise the alarm, so each is held to a stricter level.
             half_width = change.half_width(len(now))
             ends = (change.value - half_width, change.value + half_width)
             verdict = stats.verdict(ends if half_width < float("inf") else None, bool(higher))
-            found["changes"][name] = {"difference": change.value, "interval": ends, "verdict": verdict}
+            found["changes"][name] = {
+                "difference": change.value,
+                "interval": ends,
+                "verdict": verdict,
+            }
     causes = [_described(cause, samples, found, source) for cause in why.causes]
     findings = samples.findings + _limits(found["rows"], why.unlike, samples)
     allow = run.recipe.allow
-    return found | {"causes": causes, "findings": [vars(f) for f in findings if not f.waived_by(allow)]}
+    return found | {
+        "causes": causes,
+        "findings": [vars(f) for f in findings if not f.waived_by(allow)],
+    }
 
 
-def _described(cause: Cause, samples: Samples, found: dict[str, Any], source: str) -> dict[str, Any]:
+def _described(
+    cause: Cause, samples: Samples, found: dict[str, Any], source: str
+) -> dict[str, Any]:
     """With its part in the drop of the headline score, or of another if that alone has dropped."""
     worse = [name for name, change in found["changes"].items() if change["verdict"] == "worse"]
     name = found["metric"] if found["metric"] in worse or not worse else worse[-1]
@@ -148,7 +172,15 @@ def _described(cause: Cause, samples: Samples, found: dict[str, Any], source: st
         step = f"heldout predict {run} {source} --out predictions.csv  # no score is clearly worse"
     else:
         step = f"{retrain} --init_from={run}  # goes on learning from the new rows"
-    return {"cause": cause.cause, "evidence": cause.evidence, "next": step, "columns": cause.columns, "metric": name, "change": change, "share": share}
+    return {
+        "cause": cause.cause,
+        "evidence": cause.evidence,
+        "next": step,
+        "columns": cause.columns,
+        "metric": name,
+        "change": change,
+        "share": share,
+    }
 
 
 def _limits(rows: int, unlike: float, samples: Samples) -> list[Finding]:
@@ -169,13 +201,26 @@ def _track(run: Run, folder: Path, found: dict[str, Any]) -> None:
     if not (earlier := run.summary["wandb"]):
         return
     settings = tracking.named(run.recipe, run.path)
-    settings = replace(settings, project=earlier["project"], job_type="evaluate", name=f"{settings.name}/{folder.name}")
+    settings = replace(
+        settings,
+        project=earlier["project"],
+        job_type="evaluate",
+        name=f"{settings.name}/{folder.name}",
+    )
     scores = {"new": found["scores"], "expected": found["expected"], "val": found["val"]}
-    bounds = {"new": found["scores"] and found["intervals"], **{k: found[f"{k}_intervals"] for k in ("expected", "val")}}
-    flat = {f"{k}/{name}": value for k, each in scores.items() for name, value in (each or {}).items()}
+    bounds = {
+        "new": found["scores"] and found["intervals"],
+        **{k: found[f"{k}_intervals"] for k in ("expected", "val")},
+    }
+    flat = {
+        f"{k}/{name}": value for k, each in scores.items() for name, value in (each or {}).items()
+    }
     for key, each in bounds.items():
         for name, (low, high) in (each or {}).items():
             flat |= {f"{key}/{name}_low": low, f"{key}/{name}_high": high}
     flat |= {"rows": found["rows"], "causes": [cause["cause"] for cause in found["causes"]]}
-    with tracking.tracked(settings, run.root, {"run": earlier["id"]}) as tracker, tracking.harmless():
+    with (
+        tracking.tracked(settings, run.root, {"run": earlier["id"]}) as tracker,
+        tracking.harmless(),
+    ):
         tracker.summary.update(flat)

@@ -42,15 +42,17 @@ def counts_up(known: pd.Series, new: pd.Series) -> bool:
     return 0 <= ahead <= max(1, span / 2) and np.ptp(new) <= max(1, 1.5 * span)
 
 
-def broken_columns(known: Sample, val: Sample, new: Sample, label: Binned | None) -> list[Broken]:
+def broken_columns(
+    names: list[str], known: Sample, val: Sample, new: Sample, label: Binned | None
+) -> list[Broken]:
     """`known` holds training and validation rows, and `label` is binned over it and `new`."""
-    columns = [binned(name, known.columns[name], new.columns[name]) for name in new.columns]
+    columns = [binned(name, known.columns[name], new.columns[name]) for name in names]
     moved = shifts(columns, known, new, known.weights)
     shifted = {shift.column.name for shift in moved if shift.material}
     label_moved = label is not None and shifts([label], known, new, known.weights)[0].material
     misfit, fitting = _relations(moved[:MOST_RELATED], label, label_moved, known, new)
     found = {}
-    for name in new.columns:
+    for name in names:
         before, after, own = known.columns[name], new.columns[name], val.columns[name]
         drawn = pd.Series(after.sample(len(own), replace=True, random_state=0).array, own.index)
         alone = not (shifted - {name})

@@ -5,13 +5,13 @@ to be like the new rows: what that reproduces is covariate or label shift, and w
 like rows is concept shift. Broken columns are found first, and emptied in both samples.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
-from heldout.analysis.evaluate.broken import NOVEL, Broken, broken_columns, counts_up
+from heldout.analysis.evaluate.broken import NOVEL, broken_columns, counts_up
 from heldout.analysis.evaluate.regions import Region, changed_region, errors
 from heldout.analysis.evaluate.shifts import (
     Binned,
@@ -23,8 +23,6 @@ from heldout.analysis.evaluate.shifts import (
     raked,
     shifts,
 )
-
-Predict = Callable[[pd.DataFrame], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -49,81 +47,82 @@ class Explanation:
 
 
 def explain(
-    train: Sample, val: Sample, new: Sample, labels: tuple[str, ...], predict: Predict | None
+    train: Sample,
+    val: Sample,
+    new: Sample,
+    labels: tuple[str, ...] = (),
+    rerun: Callable[[Sample], Sample] | None = None,
+    dates: Collection[str | None] = (),
 ) -> Explanation:
     """Compare new rows with a run's own.
 
     Args:
-        train: training rows, which show what values the columns may hold.
-        val: validation rows with their predictions.
-        new: the new rows with their predictions, and with targets if they are known.
-        labels: the classes' names, if each row is of one class.
-        predict: runs the model on edited columns. None if the columns only describe its inputs.
+        train: Training rows, which show what values the columns may hold.
+        val: Validation rows with their predictions.
+        new: The new rows with their predictions, and with targets if they are known.
+        labels: The classes' names, if each row is of one class.
+        rerun: Predicts from edited columns. None if the columns only describe the inputs.
+        dates: Columns that are bound to move on.
     """
     known = _joined(train, val)
-    names = [n for n in new.columns if not counts_up(known.columns[n], new.columns[n])]
-    broken: list[Broken] = []
-    before, after, alike = val, new, val
-    if predict:
-        label = _label(known, new, labels)
-        broken = broken_columns(known, val, replace(new, columns=new.columns[names]), label)
-    if predict and broken:
-        names = [name for name in names if name not in {each.column for each in broken}]
-        like = val.columns.assign(**{each.column: each.like for each in broken})
-        alike = replace(val, predictions=predict(like))
-        before, after = (replace(s, predictions=predict(_emptied(s, broken))) for s in (val, new))
+    moving = {
+        n
+        for n, c in new.columns.items()
+        if (n in dates and c.notna().mean() > 0.5) or counts_up(known.columns[n], c)
+    }
+    names = [name for name in new.columns if name not in moving]
+    causes, before, after, alike = [], val, new, val
+    if rerun and (broken := broken_columns(names, known, val, new, _label(known, new))):
+        faulty = [each.column for each in broken]
+        names = [name for name in names if name not in faulty]
+        alike = rerun(
+            replace(val, columns=val.columns.assign(**{b.column: b.like for b in broken}))
+        )
+        before, after = (rerun(_emptied(sample, faulty)) for sample in (val, new))
+        evidence = " ".join(f"{each.column} {each.how}." for each in broken[:5])
+        causes.append(Cause("broken_input", evidence, faulty, [(val, before), (after, new)]))
 
     columns = [binned(name, val.columns[name], new.columns[name]) for name in names]
-    outputs = _outputs(before, after)
-    moved = drivers(columns, before, after)
+    outputs, moved = _outputs(before, after), drivers(columns, before, after)
     supported = _supported(moved, val, new)
     common = replace(after, weights=new.weights * supported if supported.any() else new.weights)
     weights = raked([*(shift.column for shift in moved), *outputs], val.weights, common.weights)
-    causes = []
+    reweighted = replace(before, weights=weights)
     # Where few rows carry those weights, the estimate leans on the model's own confidence.
     trust = effective_n(weights) / (effective_n(weights) + 300)
-    expecting = trust * weights + (1 - trust) * raked(outputs, val.weights, common.weights)
+    weights = trust * weights + (1 - trust) * raked(outputs, val.weights, common.weights)
+
     if labels and (found := _label_shift(columns, outputs, before, after, labels)):
         causes.append(found)
-        if new.targets is None:
-            expecting = found.steps[0][1].weights
+        weights = found.steps[0][1].weights if new.targets is None else weights
     else:
-        reweighted = replace(before, weights=weights)
-        moved = (
-            moved if moved and moved[0].material else shifts(outputs, before, after, val.weights)
-        )
+        if not (moving or any(shift.material for shift in moved)):
+            moved = shifts(outputs, before, after, val.weights)
         if named := [shift for shift in moved if shift.material][:3]:
             evidence = f"The rows are of other kinds: {'; '.join(map(str, named))}."
             steps = [(before, reweighted), (common, after)]
             causes.append(Cause("covariate_shift", evidence, [s.column.name for s in named], steps))
         labelled = new.targets is not None and supported.any()
         if labelled and (region := changed_region(columns, reweighted, common)):
-            causes.append(_concept_shift(region, reweighted, common, labels, names))
-        if not predict:
-            causes = _degraded(causes, moved, known, before, after) or causes
-    if broken:
-        evidence = " ".join(f"{each.column} {each.how}." for each in broken[:5])
-        steps = [(val, before), (after, new)]
-        causes.insert(0, Cause("broken_input", evidence, [each.column for each in broken], steps))
+            causes.append(_concept_shift(region, reweighted, common, labels))
+        if not rerun and named and (len(causes) > 1 or _unfamiliar(known, new)):
+            # Pictures or texts that look different, and that no selection of the known ones is like.
+            evidence = f"The inputs are unlike any selection of the run's own: {named[0]}."
+            causes = [Cause("broken_input", evidence, [named[0].column.name], [(val, new)])]
     if new.targets is not None:
         # A fault leads unless another cause does clearly more harm.
-        small = 0.1 * _error(val)
-        causes.sort(
-            key=lambda cause: (
-                -max(cause.change(_error), 0) - small * (cause.cause == "broken_input")
-            )
-        )
+        lead = {"broken_input": 0.1 * _error(val)}
+        causes.sort(key=lambda cause: -max(cause.change(_error), 0) - lead.get(cause.cause, 0))
     unlike = 1 - float(np.average(supported, weights=new.weights))
-    return Explanation(
-        causes, replace(alike, weights=expecting), unlike, shifts(columns, val, new, val.weights)
-    )
+    moved = shifts(columns, val, new, val.weights)
+    return Explanation(causes, replace(alike, weights=weights), unlike, moved)
 
 
 def _label_shift(
     columns: list[Binned], outputs: list[Binned], old: Sample, new: Sample, labels: tuple[str, ...]
 ) -> Cause | None:
     """If other shares of the classes account for every change."""
-    label = _label(old, new, labels)
+    label = _label(old, new)
     lead = shifts([label] if label else outputs, old, new, old.weights)[0]
     # What is selected moves more than anything that follows from it.
     if not lead.material or any(
@@ -154,9 +153,7 @@ def _label_shift(
     return Cause("label_shift", evidence, [], [(old, reweighted)])
 
 
-def _concept_shift(
-    region: Region, old: Sample, new: Sample, labels: tuple[str, ...], names: list[str]
-) -> Cause:
+def _concept_shift(region: Region, old: Sample, new: Sample, labels: tuple[str, ...]) -> Cause:
     def outcome(sample: Sample, rows: np.ndarray) -> tuple[float, float]:
         both = np.stack(
             [sample.targets if sample.predictions.ndim == 1 else errors(sample), errors(sample)]
@@ -175,22 +172,13 @@ def _concept_shift(
         evidence += f", and {now:.0%} are {labels[1]!r}, against {was:.0%} before"
     elif new.predictions.ndim == 1:
         evidence += f", and the mean target is {now:.4g}, against {was:.4g} before"
-    named = [name for name in names if any(rule.startswith(f"{name} ") for rule in region.rules)]
-    return Cause("concept_shift", evidence + ".", named, [(old, new)])
+    return Cause("concept_shift", evidence + ".", list(dict.fromkeys(region.columns)), [(old, new)])
 
 
-def _degraded(
-    causes: list[Cause], moved: list[Shift], known: Sample, val: Sample, new: Sample
-) -> list[Cause]:
-    """Pictures or texts that look different, in a way that no selection of the known ones does."""
-    if not (moved and moved[0].material):
-        return []
+def _unfamiliar(known: Sample, new: Sample) -> bool:
     low, high = (known.columns.quantile(q) for q in (0.005, 0.995))
-    outside = ((new.columns < low) | (new.columns > high)).mean().max() > NOVEL
-    if not outside and [cause.cause for cause in causes] != ["covariate_shift", "concept_shift"]:
-        return []
-    evidence = f"The inputs are unlike any selection of the run's own: {moved[0]}."
-    return [Cause("broken_input", evidence, [moved[0].column.name], [(val, new)])]
+    outside = ((new.columns < low) | (new.columns > high)).mean().max()
+    return outside > NOVEL + sum(len(sample.groups) ** -0.5 for sample in (known, new))
 
 
 def _supported(moved: list[Shift], val: Sample, new: Sample) -> np.ndarray:
@@ -215,7 +203,7 @@ def _outputs(old: Sample, new: Sample) -> list[Binned]:
     ]
 
 
-def _label(old: Sample, new: Sample, labels: tuple[str, ...]) -> Binned | None:
+def _label(old: Sample, new: Sample) -> Binned | None:
     if new.targets is None or new.targets.ndim > 1:
         return None
     return binned("the target", pd.Series(old.targets), pd.Series(new.targets), most=200)
@@ -230,11 +218,10 @@ def _joined(train: Sample, val: Sample) -> Sample:
     )
 
 
-def _emptied(sample: Sample, broken: list[Broken]) -> pd.DataFrame:
+def _emptied(sample: Sample, names: list[str]) -> Sample:
     nowhere = np.zeros(len(sample.columns), bool)
-    return sample.columns.assign(
-        **{b.column: sample.columns[b.column].where(nowhere) for b in broken}
-    )
+    empty = {name: sample.columns[name].where(nowhere) for name in names}
+    return replace(sample, columns=sample.columns.assign(**empty))
 
 
 def _error(sample: Sample) -> float:

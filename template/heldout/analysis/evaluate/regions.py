@@ -15,6 +15,7 @@ FEWEST = 15  # effective rows of each sample in a region
 @dataclass(frozen=True)
 class Region:
     rules: tuple[str, ...]  # none: all the rows
+    columns: tuple[str, ...]
     old: np.ndarray  # which rows are in it
     new: np.ndarray
     z: float
@@ -41,7 +42,7 @@ def changed_region(
     The old rows must be weighted to be like the new ones. `within_classes` leaves out what follows
     from a row's class alone, which is sharper where the weights match the classes' shares.
     """
-    everything = Region((), np.ones(len(old.weights), bool), np.ones(len(new.weights), bool), 0)
+    everything = Region((), (), np.ones(len(old.weights), bool), np.ones(len(new.weights), bool), 0)
     count = max(1, sum(len(column.rules) for column in columns))
     limits = [critical(3 * tests, old, new) for tests in (1, count, 10 * count)]
     found = []
@@ -123,6 +124,7 @@ def _best(columns, within: Region, old: Sample, before, new: Sample, after, harm
             found.append(
                 Region(
                     tuple(filter(None, rules)),
+                    tuple(filter(None, (*within.columns, column.name))),
                     within.old & meets[column.old],
                     within.new & meets[column.new],
                     z[best],

@@ -61,7 +61,9 @@ class Samples:
         """With the model's answers to the sample's columns as they now are."""
         columns = [pa.array(sample.columns[field.name], from_pandas=True) for field in self.schema]
         columns = [
-            c.cast(pa.int64(), safe=False).cast(f.type) if pa.types.is_timestamp(f.type) else c.cast(f.type)
+            c.cast(pa.int64(), safe=False).cast(f.type)
+            if pa.types.is_timestamp(f.type)
+            else c.cast(f.type)
             for c, f in zip(columns, self.schema, strict=True)
         ]
         rows = replace(self.rows, table=pa.table(columns, schema=self.schema))
@@ -85,16 +87,22 @@ class Samples:
                 trained = Trained(run)
                 table = reference.build(trained.data.prepared, trained.results("val"))
             except UserError as error:
-                raise UserError(f"{run} kept no validation results, and they cannot be made again: {error}") from None
+                raise UserError(
+                    f"{run} kept no validation results, and they cannot be made again: {error}"
+                ) from None
         self.val_in_time = bool(table.schema.metadata[b"in_time"])
         self.schema = pa.schema(table.schema.field("columns").type)
-        self.train, self.val = (self._stored(table.filter(table["is_val"].to_numpy() == v)) for v in (False, True))
+        self.train, self.val = (
+            self._stored(table.filter(table["is_val"].to_numpy() == v)) for v in (False, True)
+        )
 
     def _stored(self, table: pa.Table) -> Sample:
         def array(name: str) -> np.ndarray:
             column = table[name].combine_chunks()
             nested = pa.types.is_nested(column.type)
-            return column.flatten().to_numpy().reshape(len(table), -1) if nested else column.to_numpy()
+            return (
+                column.flatten().to_numpy().reshape(len(table), -1) if nested else column.to_numpy()
+            )
 
         columns = _frame(pa.Table.from_struct_array(table["columns"]))
         sample = Sample(columns, array("group"), array("weight"), array("target"))
@@ -111,21 +119,32 @@ class Samples:
                 "  Give rows that it has not seen. For the test set, use `heldout final`."
             )
         if not usable.all():
-            self.left_out = {split: int((seen == split).sum()) for split in ("train", "val", "test")}
+            self.left_out = {
+                split: int((seen == split).sum()) for split in ("train", "val", "test")
+            }
             counts = ", ".join(f"{n:,} {split}" for split, n in self.left_out.items() if n)
-            self._note("own-rows", f"{(~usable).sum():,} rows are the run's own ({counts}), and are left out.")
+            self._note(
+                "own-rows",
+                f"{(~usable).sum():,} rows are the run's own ({counts}), and are left out.",
+            )
         weights = np.ones(len(table))
         if (name := self.settings.weight) in table.column_names:
             weights = np.nan_to_num(table[name].to_numpy().astype(float), posinf=0)
             usable = self._keep(usable, weights > 0, "missing-weight", f"have no positive {name}")
         elif name:
-            self._note("missing-weight", f"there is no column {name!r}, so all rows count alike.", "warning")
+            self._note(
+                "missing-weight",
+                f"there is no column {name!r}, so all rows count alike.",
+                "warning",
+            )
         if set(names) <= set(table.column_names) and table[names[0]].null_count < len(table):
             targets, present = known_targets(table, names, self.task)
             known = targets >= 0 if self.task.labels and targets.ndim == 1 else present
             if (unknown := usable & present & ~known).any():
                 example = table[names[0]][int(unknown.argmax())].as_py()
-                message = f"{unknown.sum():,} rows have labels that the run lacks, such as {example!r}. "
+                message = (
+                    f"{unknown.sum():,} rows have labels that the run lacks, such as {example!r}. "
+                )
                 if unknown.sum() > (1 - MOSTLY_KNOWN) * (usable & present).sum():
                     self._note("unknown-labels", message + "So no label is used.", "warning")
                     return None, weights, np.flatnonzero(usable)
@@ -153,7 +172,10 @@ class Samples:
             codes = pd.factorize(table[settings.group].take(index).to_pandas())[0]
             return np.where(codes < 0, len(index) + np.arange(len(index)), codes), False
         if settings.group:
-            self._note("missing-group", f"there is no column {settings.group!r}, so the intervals take rows as independent.")
+            self._note(
+                "missing-group",
+                f"there is no column {settings.group!r}, so the intervals take rows as independent.",
+            )
         elif settings.time in table.column_names:
             ranks = table[settings.time].take(index).to_pandas().rank(pct=True, method="min")
             if ranks.nunique() >= TIME_BLOCKS / 4:
