@@ -67,6 +67,8 @@ class RowResults:
             return None
         # In float32, confident rows all round to a probability of 1, and tie.
         wide = (outputs.cpu() if outputs.is_mps else outputs).double()
+        if not outputs.stride(0):  # one answer for all rows must tie, whatever the rounding
+            return self.module.prediction(wide[:1]).cpu().numpy().repeat(len(wide), 0)
         return self.module.prediction(wide).cpu().numpy()
 
     @cached_property

@@ -4,15 +4,18 @@ import math
 from collections.abc import Sequence
 
 
-def number(value: float | None, signed: bool = False) -> str:
+def number(value: float | None, signed: bool = False, digits: int = 4) -> str:
     if value is None or not math.isfinite(value):
         return "–"
     sign, size = "+" * signed, abs(value)
     if size >= 1e9 or (0 < size < 1e-3 and not signed):
         return f"{value:{sign}.2e}"
-    return f"{value:{sign},.{4 if size < 10 else 2 if size < 1000 else 0}f}"
+    return f"{value:{sign},.{digits if size < 10 else 2 if size < 1000 else 0}f}"
 
 
-def span(bounds: Sequence[float] | None, signed: bool = False) -> str:
-    """An interval, as in [0.6812, 0.8120]."""
-    return f"[{', '.join(number(end, signed) for end in bounds)}]" if bounds else "–"
+def span(bounds: Sequence[float] | None) -> str:
+    """An interval, as in [0.681, 0.812], with a digit more if it is narrow."""
+    if not bounds:
+        return "–"
+    digits = 3 if bounds[1] - bounds[0] >= 0.005 else 4
+    return f"[{', '.join(number(end, digits=digits) for end in bounds)}]"

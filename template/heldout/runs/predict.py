@@ -77,7 +77,8 @@ class Predictor:
         """A row for each row of `source`: a path, a DataFrame, an Arrow table, a dict or dicts."""
         rows, names = self.read(source)
         for finding in (*rows.findings, *self.encoder.check_new(rows)):
-            warnings.warn(GuardWarning(finding), stacklevel=2)
+            if not finding.waived_by(self._checkpoint["heldout"]["recipe"].get("allow", ())):
+                warnings.warn(GuardWarning(finding), stacklevel=2)
         prediction = in_batches(*self._step, self.encoder, rows, np.arange(len(rows.table)))
         columns = prediction_columns(self.task, prediction.cpu().numpy())
         return pa.table({name: names[name] for name in names.column_names} | columns)
@@ -191,7 +192,7 @@ def _predict_step(module: Any, task: Task) -> Callable[[Tensor], Tensor]:
 def _require_free(out: Path, source: Any) -> None:
     """Predictions replace earlier predictions, and nothing else."""
     if not is_in_memory(source) and out.resolve().is_relative_to(Path(source).resolve()):
-        raise UserError(f"--out, {out}, is the input or lies inside it.\n  Name another file.")
+        raise UserError(f"--out, {out}, is the input file or lies inside it.\n  Name another file.")
     if out.is_dir() or (out.is_file() and out.stat().st_size and not _holds_predictions(out)):
         raise UserError(
             f"{out} exists, and is not an earlier file of predictions.\n  Name another file with --out."
