@@ -19,7 +19,7 @@ def ranked_columns(rows: pd.DataFrame, target: str) -> list[str]:
 
 
 def planted(rows: pd.DataFrame, target: str, random: np.random.Generator) -> Iterator[Change]:
-    """Each change is made to a new draw of 2,000 rows, in columns drawn among the five strongest."""
+    """Each change is made to a new draw of 2,000 rows, in some of the five strongest columns."""
     columns = ranked_columns(rows, target)
     numbers = [c for c in columns if rows[c].dtype.kind in "if" and rows[c].nunique() > 5][:3]
     texts = [c for c in columns if rows[c].dtype.kind not in "if" and rows[c].nunique() < 30][:2]

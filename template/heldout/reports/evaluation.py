@@ -42,24 +42,31 @@ def render(found: dict[str, Any]) -> str:
     )
 
 
+def score_sets(found: dict[str, Any]) -> dict[str, tuple[dict, dict]]:
+    """The scores and intervals of `val`, `expected` and, with labels, `new`."""
+    sets = {key: (found[key], found[f"{key}_intervals"]) for key in ("val", "expected")}
+    return sets | ({"new": (found["scores"], found["intervals"])} if found["scores"] else {})
+
+
 def headline(found: dict[str, Any]) -> str:
     name, where = found["metric"], f"On {found['rows']:,} new rows"
-    was = number(found["val"][name])
+    was = f"validation's {number(found['val'][name])}"
     if found["scores"] is None:
-        return f"{where} without labels, expect {name} {number(found['expected'][name])}. Validation had {was}."
-    verdict = {"unclear": "not clearly different from"}.get(
-        v := found["changes"][name]["verdict"], f"{v} than"
-    )
-    return f"{where}, {name} is {number(found['scores'][name])}: {verdict} validation's {was}."
+        expected = number(found["expected"][name])
+        return f"{where} without labels, expect {name} {expected}, against {was}."
+    verdict = found["changes"][name]["verdict"]
+    how = "not clearly different from" if verdict == "unclear" else f"{verdict} than"
+    return f"{where}, {name} is {number(found['scores'][name])}: {how} {was}."
 
 
 def rows(found: dict[str, Any]) -> list[list[str]]:
     """A row for each score."""
-    table = [["", *_sets(found), *["change"] * bool(found["changes"])]]
+    sets = score_sets(found)
+    table = [["", *sets, *["change", ""] * bool(found["changes"])]]
     for name in found["val"]:
-        cells = [f"{number(s.get(name))} {span(b.get(name))}" for s, b in _sets(found).values()]
+        cells = [f"{number(s.get(name))} {span(bounds.get(name))}" for s, bounds in sets.values()]
         if change := found["changes"].get(name):
-            cells.append(f"{number(change['difference'], True)} {change['verdict']:7}")
+            cells += [number(change["difference"], True), change["verdict"]]
         table.append([name, *cells])
     return table
 
@@ -75,26 +82,18 @@ def no_cause(found: dict[str, Any]) -> str:
     if found["causes"]:
         return ""
     if any(change["verdict"] == "worse" for change in found["changes"].values()):
-        return "No cause found: no change in the columns, the classes or the rule is both sure and large enough to matter."
+        return "No change in the columns, the classes or the rule is both sure and large."
     return "Nothing that matters has changed" + (
         " in the inputs." if found["scores"] is None else "."
     )
-
-
-def _sets(found: dict[str, Any]) -> dict[str, tuple[dict, dict]]:
-    sets = {
-        "validation": (found["val"], found["val_intervals"]),
-        "expected": (found["expected"], found["expected_intervals"]),
-    }
-    return sets | ({"new rows": (found["scores"], found["intervals"])} if found["scores"] else {})
 
 
 def _intervals(found: dict[str, Any], axes: Any) -> None:
     from heldout.reports.plots import name_rows
 
     name = found["metric"]
-    for place, (scores, bounds) in enumerate(_sets(found).values()):
+    for place, (scores, bounds) in enumerate(score_sets(found).values()):
         axes.plot(bounds.get(name, []), [place] * len(bounds.get(name, [])), color=f"C{place}")
         axes.plot([scores[name]], [place], "o", color=f"C{place}")
-    name_rows(axes, list(_sets(found)))
+    name_rows(axes, list(score_sets(found)))
     axes.set(title=f"{name}, with its 95% interval")

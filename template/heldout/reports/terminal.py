@@ -90,9 +90,8 @@ def show_run(summary: dict[str, Any], run: Path) -> None:
     from heldout_callbacks import Finding
 
     if summary["val"]:
-        say(
-            f"Best {summary['monitor']} at epoch {summary['best_epoch']} ({summary['epochs']} trained):"
-        )
+        epochs = f"epoch {summary['best_epoch']} ({summary['epochs']} trained)"
+        say(f"Best {summary['monitor']} at {epochs}:")
     else:
         say(f"Trained for {summary['epochs']} epochs, with no validation.")
     findings = [str(Finding(**finding)) for finding in summary["findings"]]
@@ -107,9 +106,8 @@ def show_run(summary: dict[str, Any], run: Path) -> None:
     if "test" in summary:
         say(f"Next: heldout predict {shlex.quote(str(run))} INPUT --out predictions.csv")
     else:
-        say(
-            f"Next: {summary.get('next') or command('final', run) + '  (once, when you have chosen)'}"
-        )
+        final = f"{command('final', run)}  (once, when you have chosen)"
+        say(f"Next: {summary.get('next') or final}")
 
 
 @contextmanager

@@ -195,7 +195,7 @@ def _require_free(out: Path, source: Any) -> None:
         raise UserError(f"--out, {out}, is the input file or lies inside it.\n  Name another file.")
     if out.is_dir() or (out.is_file() and out.stat().st_size and not _holds_predictions(out)):
         raise UserError(
-            f"{out} exists, and is not an earlier file of predictions.\n  Name another file with --out."
+            f"{out} exists, and holds no earlier predictions.\n  Name another file with --out."
         )
 
 

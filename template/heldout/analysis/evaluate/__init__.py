@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from heldout import stats
 from heldout.analysis.evaluate.causes import Cause, explain
-from heldout.analysis.evaluate.samples import Samples
+from heldout.analysis.evaluate.samples import Samples, note
 from heldout.analysis.evaluate.shifts import effective_n
 from heldout.data.io.frames import is_in_memory
 from heldout.errors import UserError
@@ -144,7 +145,7 @@ def _measure(samples: Samples, source: str) -> dict[str, Any]:
                 "verdict": verdict,
             }
     causes = [_described(cause, samples, found, source) for cause in why.causes]
-    findings = samples.findings + _limits(found["rows"], why.unlike, samples)
+    findings = [*samples.findings, *_limits(found["rows"], why.unlike, samples)]
     allow = run.recipe.allow
     return found | {
         "causes": causes,
@@ -162,8 +163,8 @@ def _described(
     if found["scores"]:
         change = cause.change(lambda sample: samples.results(sample).value(name))
         share = min(max(change / found["changes"][name]["difference"], 0), 1) if worse else None
-    run, source = shlex.quote(str(samples.predictor.run)), shlex.quote(source)
-    retrain = f"heldout train {shlex.quote(str(samples.predictor.run.path / 'recipe.yaml'))} --data.source={source}"
+    folder = samples.predictor.run.path
+    run, recipe, source = (shlex.quote(str(x)) for x in (folder, folder / "recipe.yaml", source))
     if cause.cause == "broken_input":
         step = f"heldout evaluate {run} {source}  # after mending the input where it is made"
     elif not found["scores"]:
@@ -171,7 +172,7 @@ def _described(
     elif not worse and cause.cause != "concept_shift":
         step = f"heldout predict {run} {source} --out predictions.csv  # no score is clearly worse"
     else:
-        step = f"{retrain} --init_from={run}  # goes on learning from the new rows"
+        step = f"heldout train {recipe} --data.source={source} --init_from={run}"
     return {
         "cause": cause.cause,
         "evidence": cause.evidence,
@@ -183,44 +184,38 @@ def _described(
     }
 
 
-def _limits(rows: int, unlike: float, samples: Samples) -> list[Finding]:
+def _limits(rows: int, unlike: float, samples: Samples) -> Iterator[Finding]:
     """What this comparison could not see."""
-    notes = {
-        "no-labels": samples.new.targets is None
-        and "without labels, a changed rule (concept shift) cannot be seen. The expected scores assume that like rows have like outcomes.",
-        "few-rows": min(rows, len(samples.val.groups)) < FEW_ROWS
-        and f"with {rows:,} new rows and {len(samples.val.groups):,} validation rows, only a large change can be told from chance.",
-        "unlike-rows": unlike > UNLIKE
-        and f"{unlike:.0%} of the rows are like no validation row. The expected scores, and the search for a changed rule, cover only the others.",
-    }
-    return [Finding(check, "data", "note", "", text, "") for check, text in notes.items() if text]
+    if samples.new.targets is None:
+        yield note(
+            "no-labels",
+            "without labels, a changed rule (concept shift) cannot be seen. The expected scores "
+            "assume that like rows still have like outcomes.",
+        )
+    if (fewest := min(rows, len(samples.val.groups))) < FEW_ROWS:
+        yield note("few-rows", f"with {fewest} rows on one side, only a large change can be seen.")
+    if unlike > UNLIKE:
+        yield note(
+            "unlike-rows",
+            f"{unlike:.0%} of the rows are like no validation row. The expected scores, and the "
+            "search for a changed rule, cover only the others.",
+        )
 
 
 def _track(run: Run, folder: Path, found: dict[str, Any]) -> None:
     """A W&B run in the same group. It gets numbers and ids alone: evidence may quote the data."""
     if not (earlier := run.summary["wandb"]):
         return
+    flat = {"rows": found["rows"], "causes": [cause["cause"] for cause in found["causes"]]}
+    for key, (scores, bounds) in report.score_sets(found).items():
+        for name, score in scores.items():
+            ends = zip(("_low", "_high"), bounds.get(name, ()), strict=False)
+            flat |= {f"{key}/{name}{end}": value for end, value in (("", score), *ends)}
     settings = tracking.named(run.recipe, run.path)
-    settings = replace(
-        settings,
-        project=earlier["project"],
-        job_type="evaluate",
-        name=f"{settings.name}/{folder.name}",
-    )
-    scores = {"new": found["scores"], "expected": found["expected"], "val": found["val"]}
-    bounds = {
-        "new": found["scores"] and found["intervals"],
-        **{k: found[f"{k}_intervals"] for k in ("expected", "val")},
-    }
-    flat = {
-        f"{k}/{name}": value for k, each in scores.items() for name, value in (each or {}).items()
-    }
-    for key, each in bounds.items():
-        for name, (low, high) in (each or {}).items():
-            flat |= {f"{key}/{name}_low": low, f"{key}/{name}_high": high}
-    flat |= {"rows": found["rows"], "causes": [cause["cause"] for cause in found["causes"]]}
+    name = f"{settings.name}/{folder.name}"
+    settings = replace(settings, project=earlier["project"], job_type="evaluate", name=name)
     with (
-        tracking.tracked(settings, run.root, {"run": earlier["id"]}) as tracker,
+        tracking.tracked(settings, run.root, {"run": earlier["id"]}) as logged,
         tracking.harmless(),
     ):
-        tracker.summary.update(flat)
+        logged.summary.update(flat)

@@ -110,7 +110,7 @@ def _symptoms(before: pd.Series, after: pd.Series) -> Iterator[tuple]:
             # Renamed categories keep their shares.
             size = min(len(unseen), len(gone))
             kept = np.minimum(unseen.to_numpy()[:size], gone.to_numpy()[:size]).sum()
-            how = f"is recoded: {unseen.index[0]!r} is new and {gone.index[0]!r} is gone, and {unseen.sum():.0%} of the rows hold unknown values"
+            how = f"is recoded: {unseen.index[0]!r} is new and {gone.index[0]!r} is gone"
             yield (
                 how,
                 lambda _, own: own.isin(gone.index),

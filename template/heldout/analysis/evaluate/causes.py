@@ -7,6 +7,7 @@ like rows is concept shift. Broken columns are found first, and emptied in both 
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ from heldout.analysis.evaluate.shifts import (
 
 @dataclass(frozen=True)
 class Cause:
-    """`steps` are pairs of samples: the cause accounts for the change from the first to the second."""
+    """It accounts for the change of a score from the first to the second sample of each step."""
 
     cause: str
     evidence: str
@@ -106,7 +107,7 @@ def explain(
         if labelled and (region := changed_region(columns, reweighted, common)):
             causes.append(_concept_shift(region, reweighted, common, labels))
         if not rerun and named and (len(causes) > 1 or _unfamiliar(known, new)):
-            # Pictures or texts that look different, and that no selection of the known ones is like.
+            # Pictures or texts that no selection of the known ones is like.
             evidence = f"The inputs are unlike any selection of the run's own: {named[0]}."
             causes = [Cause("broken_input", evidence, [named[0].column.name], [(val, new)])]
     if new.targets is not None:
@@ -154,25 +155,24 @@ def _label_shift(
 
 
 def _concept_shift(region: Region, old: Sample, new: Sample, labels: tuple[str, ...]) -> Cause:
-    def outcome(sample: Sample, rows: np.ndarray) -> tuple[float, float]:
-        both = np.stack(
-            [sample.targets if sample.predictions.ndim == 1 else errors(sample), errors(sample)]
-        )
-        return tuple(np.average(both[:, rows], 1, sample.weights[rows]))
+    def means(values: Callable[[Sample], Any]) -> list[float]:
+        sides = (old, region.old), (new, region.new)
+        return [np.average(values(s)[rows], weights=s.weights[rows]) for s, rows in sides]
 
-    (was, error), (now, worse) = outcome(old, region.old), outcome(new, region.new)
-    share = np.average(region.new, weights=new.weights)
-    where = (
-        f"Where {' and '.join(region.rules)} ({share:.0%} of the rows)"
-        if region.rules
-        else "Throughout"
-    )
-    evidence = f"{where}, like rows have other outcomes: the squared error is {worse / max(error, 1e-12):,.1f} times as large"
-    if new.predictions.ndim == 1 and labels:
-        evidence += f", and {now:.0%} are {labels[1]!r}, against {was:.0%} before"
-    elif new.predictions.ndim == 1:
-        evidence += f", and the mean target is {now:.4g}, against {was:.4g} before"
-    return Cause("concept_shift", evidence + ".", list(dict.fromkeys(region.columns)), [(old, new)])
+    where, share = "Throughout", np.average(region.new, weights=new.weights)
+    if region.rules:
+        where = f"Where {' and '.join(region.rules)} ({share:.0%} of the rows)"
+    was, now = means(errors)
+    how = f"the squared error is {now:.3g}, against {was:.3g} before"
+    if new.predictions.ndim == 1:
+        was, now = means(lambda sample: sample.targets)
+        how += (
+            f", and {now:.0%} are {labels[1]!r}, against {was:.0%}"
+            if labels
+            else f", and the mean target is {now:.4g}, against {was:.4g}"
+        )
+    evidence = f"{where}, like rows have other outcomes: {how}."
+    return Cause("concept_shift", evidence, list(dict.fromkeys(region.columns)), [(old, new)])
 
 
 def _unfamiliar(known: Sample, new: Sample) -> bool:

@@ -23,7 +23,7 @@ from heldout.runs.trained import Trained
 from heldout_callbacks import Finding
 
 TIME_BLOCKS = 20
-MOSTLY_KNOWN = 0.8  # with fewer labels that the run knows, they are spelt differently
+MOST_UNKNOWN = 0.2  # of the labels; any more, and they are spelt differently rather than new
 
 
 class Samples:
@@ -43,7 +43,9 @@ class Samples:
         self.rows = rows = predictor.read(source, all_columns=True)[0]
         self.findings += rows.findings
         self._load_reference()
-        targets, weights, index = self._usable()
+        weights, usable = self._weights(self._unseen())
+        targets, usable = self._targets(usable)
+        index = np.flatnonzero(usable)
         outputs = self._outputs(rows, index)
         groups, self.in_time = self._groups(index)
         targets = None if targets is None else targets[index]
@@ -88,7 +90,7 @@ class Samples:
                 table = reference.build(trained.data.prepared, trained.results("val"))
             except UserError as error:
                 raise UserError(
-                    f"{run} kept no validation results, and they cannot be made again: {error}"
+                    f"{run} must score its validation rows again, but {error}"
                 ) from None
         self.val_in_time = bool(table.schema.metadata[b"in_time"])
         self.schema = pa.schema(table.schema.field("columns").type)
@@ -108,78 +110,69 @@ class Samples:
         sample = Sample(columns, array("group"), array("weight"), array("target"))
         return self._with_outputs(sample, array("outputs"))
 
-    def _usable(self) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
-        """All the rows' targets and weights, and which rows count."""
-        table, names, targets = self.rows.table, target_columns(self.settings), None
+    def _unseen(self) -> np.ndarray:
         seen = seen_by(self.predictor.run.path, self.rows, self.settings.modality)
-        usable = seen == ""
-        if not usable.any():
+        if (own := seen != "").all():
             raise UserError(
-                f"all {len(table):,} rows are among the run's own training, validation or test rows.\n"
+                f"all {len(own):,} rows are the run's own training, validation or test rows.\n"
                 "  Give rows that it has not seen. For the test set, use `heldout final`."
             )
-        if not usable.all():
-            self.left_out = {
-                split: int((seen == split).sum()) for split in ("train", "val", "test")
-            }
-            counts = ", ".join(f"{n:,} {split}" for split, n in self.left_out.items() if n)
-            self._note(
-                "own-rows",
-                f"{(~usable).sum():,} rows are the run's own ({counts}), and are left out.",
-            )
-        weights = np.ones(len(table))
-        if (name := self.settings.weight) in table.column_names:
-            weights = np.nan_to_num(table[name].to_numpy().astype(float), posinf=0)
-            usable = self._keep(usable, weights > 0, "missing-weight", f"have no positive {name}")
-        elif name:
-            self._note(
-                "missing-weight",
-                f"there is no column {name!r}, so all rows count alike.",
-                "warning",
-            )
-        if set(names) <= set(table.column_names) and table[names[0]].null_count < len(table):
-            targets, present = known_targets(table, names, self.task)
-            known = targets >= 0 if self.task.labels and targets.ndim == 1 else present
-            if (unknown := usable & present & ~known).any():
-                example = table[names[0]][int(unknown.argmax())].as_py()
-                message = (
-                    f"{unknown.sum():,} rows have labels that the run lacks, such as {example!r}. "
-                )
-                if unknown.sum() > (1 - MOSTLY_KNOWN) * (usable & present).sum():
-                    self._note("unknown-labels", message + "So no label is used.", "warning")
-                    return None, weights, np.flatnonzero(usable)
-                message += "The model gets them all wrong, and the scores leave them out."
-                self._note("unknown-labels", message, "warning")
-            if not (usable & present).any():
-                return None, weights, np.flatnonzero(usable)
-            usable = self._keep(usable & ~unknown, present, "missing-target", "have no target")
-        return targets, weights, np.flatnonzero(usable)
+        if own.any():
+            self.left_out = pd.Series(seen[own]).value_counts().to_dict()
+            counts = ", ".join(f"{count:,} {split}" for split, count in self.left_out.items())
+            message = f"{own.sum():,} rows are the run's own ({counts}), and are left out."
+            self.findings.append(note("own-rows", message))
+        return ~own
 
-    def _keep(self, usable: np.ndarray, kept: np.ndarray, check: str, reason: str) -> np.ndarray:
+    def _weights(self, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        table, name = self.rows.table, self.settings.weight
+        if name not in table.column_names:
+            if name:
+                message = f"there is no column {name!r}, so all rows count alike."
+                self.findings.append(note("missing-weight", message, "add it"))
+            return np.ones(len(table)), usable
+        weights = np.nan_to_num(table[name].to_numpy().astype(float), posinf=0)
+        return weights, self._keep(usable, weights > 0, "missing-weight", f"positive {name}")
+
+    def _targets(self, usable: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        table, names = self.rows.table, target_columns(self.settings)
+        if not all(n in table.column_names and table[n].null_count < len(table) for n in names):
+            return None, usable
+        targets, present = known_targets(table, names, self.task)
+        if not (labelled := usable & present).any():
+            return None, usable
+        if self.task.labels and targets.ndim == 1 and (unknown := labelled & (targets < 0)).any():
+            example = table[names[0]][int(unknown.argmax())].as_py()
+            respelt = unknown.sum() > MOST_UNKNOWN * labelled.sum()
+            message = f"{unknown.sum():,} rows have a label that the run lacks, as {example!r}. "
+            message += "So no label is used." if respelt else "The scores leave these mistakes out."
+            fix = "spell the labels as in training, or train a run that knows them"
+            self.findings.append(note("unknown-labels", message, fix))
+            if respelt:
+                return None, usable
+            usable = usable & ~unknown
+        return targets, self._keep(usable, present, "missing-target", "target")
+
+    def _keep(self, usable: np.ndarray, kept: np.ndarray, check: str, what: str) -> np.ndarray:
         if not (usable & kept).any():
-            raise UserError(f"all the new rows {reason}.\n  Fill that column in, or remove it.")
+            raise UserError(f"no new row has a {what}.\n  Fill that column in, or remove it.")
         if count := int((usable & ~kept).sum()):
-            self._note(check, f"{count:,} rows {reason}, and are left out.")
+            self.findings.append(note(check, f"{count:,} rows have no {what}, and are left out."))
         return usable & kept
 
-    def _note(self, check: str, message: str, severity: Any = "note") -> None:
-        fix = "" if severity == "note" else "give the column as it was in training"
-        self.findings.append(Finding(check, "data", severity, "", message, fix))
-
     def _groups(self, index: np.ndarray) -> tuple[np.ndarray, bool]:
-        table, settings = self.rows.table, self.settings
-        if settings.group in table.column_names:
-            codes = pd.factorize(table[settings.group].take(index).to_pandas())[0]
+        """An id for each row, and whether the ids are successive periods."""
+        table, group, time = self.rows.table, self.settings.group, self.settings.time
+        if group in table.column_names:
+            codes = pd.factorize(table[group].take(index).to_pandas())[0]
             return np.where(codes < 0, len(index) + np.arange(len(index)), codes), False
-        if settings.group:
-            self._note(
-                "missing-group",
-                f"there is no column {settings.group!r}, so the intervals take rows as independent.",
-            )
-        elif settings.time in table.column_names:
-            ranks = table[settings.time].take(index).to_pandas().rank(pct=True, method="min")
+        if group:
+            message = f"there is no column {group!r}, so the intervals take rows as independent."
+            self.findings.append(note("missing-group", message))
+        elif time in table.column_names:
+            ranks = table[time].take(index).to_pandas().rank(pct=True, method="min").fillna(0)
             if ranks.nunique() >= TIME_BLOCKS / 4:
-                return np.ceil(ranks.fillna(0).to_numpy() * TIME_BLOCKS).astype(int), True
+                return np.ceil(ranks.to_numpy() * TIME_BLOCKS).astype(int), True
         return np.arange(len(index)), False
 
     def _outputs(self, rows: Rows, index: np.ndarray) -> np.ndarray:
@@ -189,6 +182,11 @@ class Samples:
     def _with_outputs(self, sample: Sample, outputs: np.ndarray) -> Sample:
         results = RowResults(sample.groups, module=self.module, outputs=torch.tensor(outputs))
         return replace(sample, outputs=outputs, predictions=results.predictions)
+
+
+def note(check: str, message: str, fix: str = "") -> Finding:
+    """With a `fix`, it is a warning."""
+    return Finding(check, "data", "warning" if fix else "note", "", message, fix)
 
 
 def _frame(table: pa.Table) -> pd.DataFrame:

@@ -117,7 +117,7 @@ def shifts(columns: Sequence[Binned], old: Sample, new: Sample, weights: np.ndar
 
 
 def raked(columns: Sequence[Binned], weights: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Old rows' weights that give these columns' cells the new rows' shares, as weighed by `wanted`."""
+    """Weights that give the old rows the shares that the new ones have under `wanted`."""
     for column in list(columns) * 4:
         before = np.bincount(column.old, weights, column.cells) / weights.sum()
         after = np.bincount(column.new, wanted, column.cells) / wanted.sum()
