@@ -181,13 +181,15 @@ def unknown_labels(
 
 def check_size(task: Task, rows: int, given: np.ndarray | None, settings: DataSettings) -> None:
     shares = {"val": settings.val_share, "test": settings.test_share}
-    held = int(max(np.sum(given == split) or share * rows for split, share in shares.items()))
+    # A split that is made here is stratified, which gives it a row of each class.
+    least = min(task.outputs, rows // 3) if task.kind == "multiclass" else 0
+    held = max(np.sum(given == s) or max(least, int(share * rows)) for s, share in shares.items())
     if held > (most := MAX_SCORES // task.outputs):
         share = f"{np.floor(1000 * most / rows) / 1000:g}"
+        fewer = f", or pass --data.val_share={share} --data.test_share={share}" * (least <= most)
         raise UserError(
-            f"with {task.outputs:,} labels, at most {most:,} held-out rows fit in memory, "
-            f"and a split has {held:,}.\n  Merge rare labels, or hold fewer rows out: "
-            f"--data.val_share={share} --data.test_share={share}"
+            f"with {task.outputs:,} labels, the scores of at most {most:,} held-out rows fit in "
+            f"memory, and a split would have {held:,}.\n  Merge or leave out rare labels{fewer}."
         )
 
 

@@ -62,16 +62,17 @@ def outcomes(target: pa.ChunkedArray) -> np.ndarray:
     return codes[:, None] == np.argsort(-np.bincount(codes), kind="stable")[:10]
 
 
-def time_effects(time: np.ndarray, month: np.ndarray, outcome: np.ndarray) -> tuple[int, bool]:
+def time_effects(time: np.ndarray, years: np.ndarray, outcome: np.ndarray) -> tuple[int, bool]:
     """How many straight pieces the target's course over time has, and whether it has seasons.
 
+    `years` is the time in years, or constant if there can be no seasons.
     Chosen by the Bayesian information criterion. Given more, a network would fit the noise of the
     last training days, and carry it into every forecast.
     """
     sample = slice(None, None, 1 + len(time) // 200_000)
-    time, month, outcome = time[sample], month[sample], outcome[sample] - outcome[sample].mean(0)
+    time, outcome = time[sample], outcome[sample] - outcome[sample].mean(0)
     span = (time - time.min()) / (np.ptp(time) or 1)
-    angle = month * np.pi / 6
+    angle = 2 * np.pi * years[sample]
     seasons = [np.sin(angle), np.cos(angle), np.sin(2 * angle), np.cos(2 * angle)]
 
     def cost(pieces: int, seasonal: bool) -> float:
@@ -82,5 +83,5 @@ def time_effects(time: np.ndarray, month: np.ndarray, outcome: np.ndarray) -> tu
         explained = np.log(left[outcome.any(0)].min(initial=1) + 1e-9)
         return len(span) * explained + x.shape[1] * np.log(len(span))
 
-    options = [(n, s) for s in {False, bool(np.ptp(month))} for n in (0, 1, 2, 4, 8)]
+    options = [(n, s) for s in {False, bool(np.ptp(years))} for n in (0, 1, 2, 4, 8)]
     return min(options, key=lambda option: cost(*option))

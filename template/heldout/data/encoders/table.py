@@ -308,8 +308,8 @@ def _ramp_counts(
         name = str(settings.time)
         time = date_part(table[name], parts[0])[train]
         seen = {part: np.ptp(time) >= _PERIODS.get(part, 0) for part in parts}
-        month = date_part(table[name], "month")[train] if seen.get("month") else 0 * time
-        pieces, seen["month"] = scaling.time_effects(time, month, outcome)
+        years = time / (365.25 * DAY) * seen.get("month", 0)
+        pieces, seen["month"] = scaling.time_effects(time, years, outcome)
         counts |= {(name, part): count * seen[part] for part in parts} | {(name, parts[0]): pieces}
     return counts
 

@@ -23,8 +23,8 @@ def to_table(data: Any) -> pa.Table:
     if isinstance(data, pa.Table):
         return data
     if isinstance(data, Mapping):
-        columnar = all(np.ndim(cells) for cells in data.values())
-        columns = [(name, cells if columnar else [cells]) for name, cells in data.items()]
+        single = any(isinstance(c, str | Mapping) or not np.iterable(c) for c in data.values())
+        columns = [(name, [cells] if single else cells) for name, cells in data.items()]
     elif isinstance(data, Sequence) and all(isinstance(record, Mapping) for record in data):
         names = dict.fromkeys(name for record in data for name in record)
         columns = [(name, [record.get(name) for record in data]) for name in names]
