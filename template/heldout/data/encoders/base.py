@@ -11,6 +11,7 @@ from heldout.config.data import DataSettings
 from heldout.data.io.names import match
 from heldout.data.io.sources import read_source
 from heldout.data.rows import Rows
+from heldout.data.splits.appearance import Appearance
 from heldout_callbacks import Finding
 
 
@@ -68,6 +69,11 @@ class Encoder(ABC):
     def contents(cls, rows: Rows) -> pa.Table:
         """The table with cells that can be hashed."""
         return rows.table
+
+    @classmethod
+    def appearance(cls, rows: Rows, settings: DataSettings) -> Appearance | None:
+        """How to know an input that was saved anew, and its near copies. Columns need none."""
+        return None
 
     # Preprocessing
 
