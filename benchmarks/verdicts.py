@@ -93,7 +93,7 @@ def _chosen(losses: np.ndarray, second: np.ndarray | None) -> np.ndarray:
 
 
 def _pseudo_values(losses: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    return stats.pseudo_values(lambda kept: losses @ kept / np.count_nonzero(kept), blocks)
+    return stats.jackknife(lambda weights: weights @ losses / weights.sum(1), blocks)
 
 
 def rates(world: World, studies: int, halved: bool = True) -> tuple[float, float]:

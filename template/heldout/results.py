@@ -67,8 +67,10 @@ class RowResults:
             return None
         # In float32, confident rows all round to a probability of 1, and tie.
         wide = (outputs.cpu() if outputs.is_mps else outputs).double()
-        if not outputs.stride(0):  # one answer for all rows must tie, whatever the rounding
-            return self.module.prediction(wide[:1]).cpu().numpy().repeat(len(wide), 0)
+        if wide.shape[1:] == (1,) or not outputs.stride(0):
+            # torch's sigmoid rounds by a row's position, and equal outputs must tie.
+            _, first, place = np.unique(wide.flatten(1)[:, 0].cpu().numpy(), True, True)
+            return self.module.prediction(wide[first]).cpu().numpy()[place]
         return self.module.prediction(wide).cpu().numpy()
 
     @cached_property

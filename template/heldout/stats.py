@@ -141,11 +141,6 @@ def jackknife(score: Score, block: np.ndarray) -> np.ndarray:
     return whole if count == 1 else whole + (count - 1) * (without.mean(0) - without)
 
 
-def pseudo_values(score: Callable[[np.ndarray], float], block: np.ndarray) -> np.ndarray:
-    """`jackknife`, for a score that takes one mask of the rows to keep."""
-    return jackknife(lambda weights: np.array([score(kept) for kept in weights > 0]), block)
-
-
 def from_pseudo_values(values: np.ndarray, in_time: bool = False) -> Estimate:
     """The estimate from one score's pseudo-values."""
     mean = float(values.mean())

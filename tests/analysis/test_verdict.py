@@ -26,7 +26,7 @@ def test_blocks_of_time_are_halved_into_earlier_and_later():
 
 def test_pseudo_values_of_a_mean_are_the_means_of_the_blocks():
     values, blocks = np.random.default_rng(0).normal(size=60), np.arange(60) % 12
-    pseudo = stats.pseudo_values(lambda kept: values[kept].mean(), blocks)
+    pseudo = stats.jackknife(lambda weights: weights @ values / weights.sum(1), blocks)
     np.testing.assert_allclose(pseudo, values.reshape(5, 12).mean(0))
 
 

@@ -73,11 +73,8 @@ def final(
         run.write_summary(summary)
         summaries.write_report(run)
         if summary["wandb"] and not rank:
-            settings = dataclasses.replace(
-                tracking.named(recipe, run.path), project=summary["wandb"]["project"]
-            )
-            config = tracking.config_of(recipe)
-            with tracking.tracked(settings, run.root, config, summary["wandb"]["id"]) as tracker:
+            settings, config = tracking.named(recipe, run.path), tracking.config_of(recipe)
+            with tracking.tracked(settings, run.root, config, summary["wandb"]) as tracker:
                 tracking.summarize(tracker, summary)
     if guards.looks > 1:
         _recount(run.path.resolve().parent, book)

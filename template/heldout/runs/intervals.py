@@ -35,19 +35,17 @@ def whole_groups(groups: np.ndarray, most: float) -> np.ndarray:
     return np.flatnonzero(draws < most / len(groups))
 
 
-def estimates(results: RowResults, weights: np.ndarray | float = 1.0) -> dict[str, stats.Estimate]:
-    """Each score with its standard error, under further row `weights` if given."""
+def estimates(results: RowResults) -> dict[str, stats.Estimate]:
+    """Each score with its standard error."""
     part, fraction = results, 1.0
-    if len(results) > 2 * ENOUGH_ROWS and not results.in_time and np.isscalar(weights):
+    if len(results) > 2 * ENOUGH_ROWS and not results.in_time:
         enough = max(ENOUGH_ROWS, ENOUGH_RARE * len(results) / max(_rarer(results), 1))
         sample = subset(results, whole_groups(results.groups, enough))
         if (groups := len(np.unique(sample.groups))) < (every := len(np.unique(results.groups))):
             part, fraction = sample, groups / every
     found = {}
     for name in results.names:
-        estimate = stats.estimate(
-            lambda draws, name=name: part.score(name, draws * weights), part.groups, part.in_time
-        )
+        estimate = part.estimate(name)
         value = estimate.value if part is results else results.scores[name]
         found[name] = stats.Estimate(value, estimate.error * fraction**0.5, estimate.dof)
     return found

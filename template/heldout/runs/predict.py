@@ -37,7 +37,7 @@ class Predictor:
     """A run, loaded once to answer many times.
 
     Args:
-        run: The run's folder.
+        run: The run's folder, or one of its checkpoints.
         module: Its LightningModule, if that is loaded already. It stays on its device.
 
     Example:
@@ -45,8 +45,9 @@ class Predictor:
     """
 
     def __init__(self, run: str | os.PathLike[str], module: Any = None) -> None:
-        self.run, self._module = Run.open(run), module
-        self._checkpoint = checkpoints.read(self.run.best)
+        is_file = Path(run).suffix == ".ckpt"
+        self.run, self._module = Run.open(Path(run).parent if is_file else run), module
+        self._checkpoint = checkpoints.read(Path(run) if is_file else self.run.best)
         entry = self._checkpoint["heldout"]
         if entry["fitted"] is None:
             raise UserError(

@@ -15,6 +15,7 @@ from heldout.runs.intervals import whole_groups
 from heldout.runs.predict import label_column, prediction_columns
 
 FILE = "reference.parquet"
+CHECKPOINT = "reference.ckpt"  # in a refit: the earlier model, whose outputs that file holds
 
 
 def most_rows(encoder: Encoder, rows: Rows, outputs: int) -> int:

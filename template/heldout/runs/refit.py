@@ -30,7 +30,8 @@ def refit(path: str | os.PathLike[str], out: str | os.PathLike[str] | None = Non
     if not summary["best_step"]:  # a pretrained network that fine-tuning did not improve
         changes |= {"optimizer.lr_scale": 0.0, "trainer.max_steps": 1}
     refitted = train(recipes.changed(recipe, changes), out)
-    # It has no held-out rows of its own for `evaluate` to compare new ones with.
+    # It has no held-out rows of its own, so `evaluate` looks for changes with the earlier model.
     if (run.path / reference.FILE).exists():
+        shutil.copyfile(run.best, refitted.path / reference.CHECKPOINT)
         shutil.copyfile(run.path / reference.FILE, refitted.path / reference.FILE)
     return refitted

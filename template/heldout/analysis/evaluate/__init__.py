@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
+import math
 import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import pyarrow as pa
 
 from heldout import stats
 from heldout.analysis.evaluate.causes import Cause, explain
@@ -19,10 +18,10 @@ from heldout.data.io.frames import is_in_memory
 from heldout.errors import UserError
 from heldout.files import write_text
 from heldout.reports import evaluation as report
+from heldout.results import RowResults
 from heldout.runs import tracking
 from heldout.runs.folder import Run
 from heldout.runs.intervals import class_counts, estimates, intervals
-from heldout.runs.predict import Predictor
 from heldout.runs.quiet import no_chatter
 from heldout_callbacks import Finding
 
@@ -73,7 +72,7 @@ def evaluate(
     if out and Path(out, "report.html").exists() and not Path(out, "evaluation.json").exists():
         raise UserError(f"{out} holds another report.\n  Name a new folder with --out.")
     with no_chatter():
-        found = _measure(Samples(Predictor(run), source), "INPUT" if is_in_memory(source) else name)
+        found = _measure(Samples(run, source), "INPUT" if is_in_memory(source) else name)
     folder = Run.create(Path(out) if out else None, run.path / "evaluations", Path(name).stem).path
     result = Evaluated(**found, run=str(run), source=name, folder=str(folder))
     plain = result.to_json()
@@ -84,73 +83,51 @@ def evaluate(
 
 
 def _measure(samples: Samples, source: str) -> dict[str, Any]:
-    task, run, everything = samples.task, samples.predictor.run, samples.everything
-    dates = [field.name for field in samples.schema if pa.types.is_timestamp(field.type)]
+    task, summary, scored = samples.model.task, samples.run.summary, samples.scored
     why = explain(
         samples.train,
         samples.val,
         samples.new,
-        labels=task.labels if samples.val.targets.ndim == 1 else (),
-        rerun=samples.rerun if samples.predictor.encoder.columnar else None,
-        dates=[*dates, samples.settings.time],
+        labels=task.labels if task.kind != "multilabel" else (),
+        rerun=samples.rerun if samples.model.encoder.columnar else None,
+        dates=[*samples.dates, samples.settings.time],
     )
-    summary, results = run.summary, samples.results(samples.val, samples.val_in_time)
+    before, alike = samples.results(samples.val), samples.results(why.alike)
     # The summary has all the validation rows, and a threshold that was not chosen on them.
     val = {
-        k: replace(e, value=v) if (v := summary["val"].get(k)) else e
-        for k, e in estimates(results).items()
+        k: replace(e, value=summary["val"].get(k) or e.value) for k, e in estimates(before).items()
     }
-    alike = samples.results(why.alike, samples.val_in_time)
     # The new rows' score also varies by chance about what is expected of them.
-    wider = (1 + effective_n(why.alike.weights) / effective_n(everything.weights)) ** 0.5
+    wider = (1 + effective_n(why.alike.weights) / len(scored)) ** 0.5
     expected = {k: replace(e, error=e.error * wider) for k, e in estimates(alike).items()}
+    now = estimates(scored) if scored.target is not None else {}
     found: dict[str, Any] = {
-        "rows": len(everything.groups),
-        "scores": None,
-        "intervals": (bounds := intervals(alike, expected)),
-        "expected": {name: estimate.value for name, estimate in expected.items()},
-        "expected_intervals": bounds,
+        "rows": len(scored),
+        "scores": scored.scores if now else None,
+        "intervals": intervals(scored, now) if now else intervals(alike, expected),
+        "expected": alike.scores,
+        "expected_intervals": intervals(alike, expected),
         "val": {name: estimate.value for name, estimate in val.items()},
-        "val_intervals": intervals(results, val) | summary.get("intervals", {}).get("val", {}),
-        "changes": {},
+        "val_intervals": intervals(before, val) | summary.get("intervals", {}).get("val", {}),
+        "changes": {name: _change(now[name] - val[name], name, scored) for name in now},
         "metric": task.metric if task.metric in val else "loss",
-        "classes": {},
+        "classes": class_counts(scored),
         "left_out": samples.left_out,
-        "shifts": [
-            {"column": s.column.name, "rule": s.rule, "before": s.before, "after": s.after}
-            for s in why.shifts[:12]
-            if s.size
-        ],
+        "shifts": [{"rule": s.rule, "before": s.before, "after": s.after} for s in why.shifts],
     }
-    if everything.targets is not None:
-        scored = samples.results(everything, samples.in_time)
-        now = estimates(scored)
-        found |= {
-            "scores": scored.scores,
-            "intervals": intervals(scored, now),
-            "classes": class_counts(scored),
-        }
-        for name, estimate in now.items():
-            change, higher = (
-                estimate - val[name],
-                getattr(scored.metrics.get(name), "higher_is_better", False),
-            )
-            # Any of the scores may raise the alarm, so each is held to a stricter level.
-            half_width = change.half_width(len(now))
-            ends = (change.value - half_width, change.value + half_width)
-            verdict = stats.verdict(ends if half_width < float("inf") else None, bool(higher))
-            found["changes"][name] = {
-                "difference": change.value,
-                "interval": ends,
-                "verdict": verdict,
-            }
-    causes = [_described(cause, samples, found, source) for cause in why.causes]
-    findings = [*samples.findings, *_limits(found["rows"], why.unlike, samples)]
-    allow = run.recipe.allow
+    findings = [*samples.findings, *_limits(len(scored), why.unlike, samples)]
     return found | {
-        "causes": causes,
-        "findings": [vars(f) for f in findings if not f.waived_by(allow)],
+        "causes": [_described(cause, samples, found, source) for cause in why.causes],
+        "findings": [vars(f) for f in findings if not f.waived_by(samples.run.recipe.allow)],
     }
+
+
+def _change(change: stats.Estimate, name: str, results: RowResults) -> dict[str, Any]:
+    # Any of the scores may raise the alarm, so each is held to a stricter level.
+    half_width = change.half_width(len(results.names))
+    ends = (change.value - half_width, change.value + half_width) if half_width < math.inf else None
+    higher = bool(getattr(results.metrics.get(name), "higher_is_better", False))
+    return {"difference": change.value, "interval": ends, "verdict": stats.verdict(ends, higher)}
 
 
 def _described(
@@ -163,7 +140,7 @@ def _described(
     if found["scores"]:
         change = cause.change(lambda sample: samples.results(sample).value(name))
         share = min(max(change / found["changes"][name]["difference"], 0), 1) if worse else None
-    folder = samples.predictor.run.path
+    folder = samples.run.path
     run, recipe, source = (shlex.quote(str(x)) for x in (folder, folder / "recipe.yaml", source))
     if cause.cause == "broken_input":
         step = f"heldout evaluate {run} {source}  # after mending the input where it is made"
@@ -172,7 +149,9 @@ def _described(
     elif not worse and cause.cause != "concept_shift":
         step = f"heldout predict {run} {source} --out predictions.csv  # no score is clearly worse"
     else:
-        step = f"heldout train {recipe} --data.source={source} --init_from={run}"
+        # A source that holds the old rows as well is best learned from the start.
+        start = "" if samples.left_out else f" --init_from={run}"
+        step = f"heldout train {recipe} --data.source={source}{start}"
     return {
         "cause": cause.cause,
         "evidence": cause.evidence,

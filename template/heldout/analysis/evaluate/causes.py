@@ -115,7 +115,7 @@ def explain(
         lead = {"broken_input": 0.1 * _error(val)}
         causes.sort(key=lambda cause: -max(cause.change(_error), 0) - lead.get(cause.cause, 0))
     unlike = 1 - float(np.average(supported, weights=new.weights))
-    moved = shifts(columns, val, new, val.weights)
+    moved = [shift for shift in shifts(columns, val, new, val.weights)[:12] if shift.size]
     return Explanation(causes, replace(alike, weights=weights), unlike, moved)
 
 

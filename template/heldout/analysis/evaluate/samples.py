@@ -17,6 +17,7 @@ from heldout.data.targets import known_targets
 from heldout.errors import UserError
 from heldout.results import RowResults, Supervised
 from heldout.runs import reference
+from heldout.runs.folder import Run
 from heldout.runs.intervals import whole_groups
 from heldout.runs.predict import Predictor, in_batches
 from heldout.runs.trained import Trained
@@ -27,61 +28,63 @@ MOST_UNKNOWN = 0.2  # of the labels; any more, and they are spelt differently ra
 
 
 class Samples:
-    """`train` and `val` are what the run kept. `everything` is the source's rows that are new to
-    it, and `new` as many of those as are worth comparing."""
+    """The sets of rows that are compared.
 
-    def __init__(self, predictor: Predictor, source: Any) -> None:
-        self.predictor, self.module, self.task = predictor, predictor.module, predictor.task
-        self.settings = predictor.run.recipe.data
-        self.findings: list[Finding] = []
-        self.left_out: dict[str, int] = {}
-        if not isinstance(self.module, Supervised):
+    `train` and `val` are what the run kept. `scored` is the run's answer to every row of the source
+    that is new to it, and `new` holds as many of those rows as are worth comparing.
+    """
+
+    def __init__(self, run: Run, source: Any) -> None:
+        self.run, self.settings = run, run.recipe.data
+        self.model = current = Predictor(run)
+        if (run.path / reference.CHECKPOINT).exists():
+            self.model = Predictor(run.path / reference.CHECKPOINT)
+        if not isinstance(current.module, Supervised):
             raise UserError(
-                f"{type(self.module).__name__} does not say how to score its outputs.\n"
+                f"{type(current.module).__name__} does not say how to score its outputs.\n"
                 "  To evaluate a run, derive its module from heldout.Module."
             )
-        self.rows = rows = predictor.read(source, all_columns=True)[0]
-        self.findings += rows.findings
+        self.rows = rows = current.read(source, all_columns=True)[0]
+        self.findings, self.left_out = list(rows.findings), dict[str, int]()
         self._load_reference()
         weights, usable = self._weights(self._unseen())
         targets, usable = self._targets(usable)
         index = np.flatnonzero(usable)
-        outputs = self._outputs(rows, index)
-        groups, self.in_time = self._groups(index)
-        targets = None if targets is None else targets[index]
-        self.everything = Sample(pd.DataFrame(), groups, weights[index], targets, None, outputs)
+        groups, in_time = self._groups(index)
+        targets, weights = None if targets is None else targets[index], weights[index]
+        outputs = _outputs(current, rows, index)
+        self.scored = _results(
+            current, Sample(pd.DataFrame(), groups, weights, targets, None, outputs), in_time
+        )
 
-        some = whole_groups(groups, reference.most_rows(predictor.encoder, rows, outputs.shape[1]))
-        columns = _frame(reference.compared_columns(predictor.encoder, rows, index[some]))
+        some = whole_groups(groups, reference.most_rows(current.encoder, rows, outputs.shape[1]))
+        columns = _frame(reference.compared_columns(self.model.encoder, rows, index[some]))
         # A text's words are described only where they are common.
         columns = columns.reindex(columns=self.val.columns.columns, fill_value=0.0)
-        targets = None if targets is None else targets[some]
-        new = Sample(columns, groups[some], weights[index[some]], targets)
-        self.new = self._with_outputs(new, outputs[some])
+        new = Sample(
+            columns, groups[some], weights[some], None if targets is None else targets[some]
+        )
+        same = current is self.model
+        self.new = self._with(
+            new, outputs[some] if same else _outputs(self.model, rows, index[some])
+        )
 
     def rerun(self, sample: Sample) -> Sample:
         """With the model's answers to the sample's columns as they now are."""
-        columns = [pa.array(sample.columns[field.name], from_pandas=True) for field in self.schema]
-        columns = [
-            c.cast(pa.int64(), safe=False).cast(f.type)
-            if pa.types.is_timestamp(f.type)
-            else c.cast(f.type)
-            for c, f in zip(columns, self.schema, strict=True)
-        ]
+        columns = []
+        for field in self.schema:
+            column = pa.array(sample.columns[field.name], from_pandas=True)
+            column = column.cast(pa.int64(), safe=False) if field.name in self.dates else column
+            columns.append(column.cast(field.type))
         rows = replace(self.rows, table=pa.table(columns, schema=self.schema))
-        return self._with_outputs(sample, self._outputs(rows, np.arange(len(rows.table))))
+        return self._with(sample, _outputs(self.model, rows, np.arange(len(rows.table))))
 
-    def results(self, sample: Sample, in_time: bool = False) -> RowResults:
-        """What scores the sample."""
-        target = torch.tensor(sample.targets)
-        if not self.task.labels:
-            target = (target - self.task.mean) / self.task.scale
-        outputs, target = (x.to(self.module.device) for x in (torch.tensor(sample.outputs), target))
-        weights = None if (sample.weights == 1).all() else sample.weights
-        return RowResults(sample.groups, in_time, {}, self.module, outputs, target, weights)
+    def results(self, sample: Sample) -> RowResults:
+        """What scores `val`, `new`, or a sample made from them."""
+        return _results(self.model, sample, self._in_time)
 
     def _load_reference(self) -> None:
-        run = self.predictor.run
+        run = self.run
         if (run.path / reference.FILE).exists():
             table = pq.ParquetFile(run.path / reference.FILE).read()
         else:
@@ -92,26 +95,25 @@ class Samples:
                 raise UserError(
                     f"{run} must score its validation rows again, but {error}"
                 ) from None
-        self.val_in_time = bool(table.schema.metadata[b"in_time"])
+        self._in_time = bool(table.schema.metadata[b"in_time"])
         self.schema = pa.schema(table.schema.field("columns").type)
+        self.dates = [field.name for field in self.schema if pa.types.is_timestamp(field.type)]
         self.train, self.val = (
             self._stored(table.filter(table["is_val"].to_numpy() == v)) for v in (False, True)
         )
 
     def _stored(self, table: pa.Table) -> Sample:
         def array(name: str) -> np.ndarray:
-            column = table[name].combine_chunks()
-            nested = pa.types.is_nested(column.type)
-            return (
-                column.flatten().to_numpy().reshape(len(table), -1) if nested else column.to_numpy()
-            )
+            if pa.types.is_nested((column := table[name].combine_chunks()).type):
+                return column.flatten().to_numpy().reshape(len(table), -1)
+            return column.to_numpy()
 
         columns = _frame(pa.Table.from_struct_array(table["columns"]))
         sample = Sample(columns, array("group"), array("weight"), array("target"))
-        return self._with_outputs(sample, array("outputs"))
+        return self._with(sample, array("outputs"))
 
     def _unseen(self) -> np.ndarray:
-        seen = seen_by(self.predictor.run.path, self.rows, self.settings.modality)
+        seen = seen_by(self.run.path, self.rows, self.settings.modality)
         if (own := seen != "").all():
             raise UserError(
                 f"all {len(own):,} rows are the run's own training, validation or test rows.\n"
@@ -138,10 +140,14 @@ class Samples:
         table, names = self.rows.table, target_columns(self.settings)
         if not all(n in table.column_names and table[n].null_count < len(table) for n in names):
             return None, usable
-        targets, present = known_targets(table, names, self.task)
+        targets, present = known_targets(table, names, self.model.task)
         if not (labelled := usable & present).any():
             return None, usable
-        if self.task.labels and targets.ndim == 1 and (unknown := labelled & (targets < 0)).any():
+        if (
+            self.model.task.labels
+            and targets.ndim == 1
+            and (unknown := labelled & (targets < 0)).any()
+        ):
             example = table[names[0]][int(unknown.argmax())].as_py()
             respelt = unknown.sum() > MOST_UNKNOWN * labelled.sum()
             message = f"{unknown.sum():,} rows have a label that the run lacks, as {example!r}. "
@@ -175,13 +181,25 @@ class Samples:
                 return np.ceil(ranks.to_numpy() * TIME_BLOCKS).astype(int), True
         return np.arange(len(index)), False
 
-    def _outputs(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        outputs = in_batches(self.module.evaluate, self.module, self.predictor.encoder, rows, index)
-        return outputs.reshape(len(index), -1).cpu().float().numpy()
+    def _with(self, sample: Sample, outputs: np.ndarray) -> Sample:
+        sample = replace(sample, outputs=outputs)
+        return replace(sample, predictions=self.results(sample).predictions)
 
-    def _with_outputs(self, sample: Sample, outputs: np.ndarray) -> Sample:
-        results = RowResults(sample.groups, module=self.module, outputs=torch.tensor(outputs))
-        return replace(sample, outputs=outputs, predictions=results.predictions)
+
+def _outputs(model: Predictor, rows: Rows, index: np.ndarray) -> np.ndarray:
+    outputs = in_batches(model.module.evaluate, model.module, model.encoder, rows, index)
+    return outputs.reshape(len(index), -1).cpu().float().numpy()
+
+
+def _results(model: Predictor, sample: Sample, in_time: bool) -> RowResults:
+    task, device, target = model.task, model.module.device, None
+    if sample.targets is not None:
+        target = torch.tensor(sample.targets)
+        target = target if task.labels else (target - task.mean) / task.scale
+        target = (target.float() if target.ndim > 1 else target).to(device)
+    outputs = torch.tensor(sample.outputs, device=device)
+    weights = None if (sample.weights == 1).all() else sample.weights
+    return RowResults(sample.groups, in_time, {}, model.module, outputs, target, weights)
 
 
 def note(check: str, message: str, fix: str = "") -> Finding:
