@@ -1,7 +1,10 @@
 """The LightningModule template in a plain Trainer, and the worked numbers of the method."""
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from lightning.pytorch import Callback, Trainer
 from sklearn import metrics as sk
 from torch import nn
@@ -11,6 +14,7 @@ from torchmetrics.classification import BinaryRecall
 from heldout import Module, Task, UserError
 from heldout.callbacks import Evaluation
 from heldout.config.schema import OptimizerSettings
+from heldout.results import RowResults
 from heldout_callbacks import GuardError, ValidationEarlyStopping
 
 REGRESSION = Task("regression")
@@ -220,3 +224,19 @@ def test_the_matched_score_cannot_select():
     with pytest.raises(GuardError) as raised:
         trainer.fit(Module(nn.Linear(1, 1), REGRESSION), rows, rows)
     assert raised.value.finding.kind == "selection"
+
+
+@given(scale=st.sampled_from([1e-9, 5e-4, 1.0, 1e7]), offset=st.sampled_from([0, -1e3, 1e12]))
+def test_no_score_depends_on_the_targets_scale_or_offset(scale, offset):
+    target, noise = torch.randn(2, 200, generator=torch.Generator().manual_seed(0))
+
+    def scores(task):
+        module = Module(nn.Identity(), task)
+        return RowResults(
+            np.arange(200), module=module, outputs=target + noise, target=target
+        ).scores
+
+    plain, moved = scores(REGRESSION), scores(Task("regression", (), offset * scale, scale))
+    moved |= {name: moved[name] / scale for name in ("rmse", "mae")}
+    assert moved == pytest.approx(plain, abs=1e-3)
+    assert plain["r2"] == pytest.approx(sk.r2_score(target, target + noise), abs=1e-5)

@@ -107,7 +107,7 @@ class Evaluation(LeanCallback):
                 if name + suffix not in own:
                     self.scores[f"{split}/{name}{suffix}"] = results.value(name)  # type: ignore[union-attr]
         # In a fit they go to the loggers in one row with the matched scores.
-        module.log_dict(self.scores, logger=trainer.state.fn != "fit")
+        module.log_dict(self.scores, logger=trainer.state.fn != "fit", add_dataloader_idx=False)
 
     def _train(self, trainer: Trainer) -> dict[str, float]:
         try:

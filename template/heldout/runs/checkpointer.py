@@ -49,6 +49,7 @@ class RunCheckpointer(LeanCallback):
         self.steps = 0  # as of last.ckpt
         self._saved: dict[str, Any] = {}  # the checkpoint that is being resumed
         self._resumable, self._max_steps = True, -1
+        self._lr: Any = None  # of the latest update; the scheduler has since moved on
         self._earlier = {"seconds": 0.0, "cpu_seconds": 0.0}
         self._clocks = (time.perf_counter(), time.process_time())
 
@@ -97,6 +98,8 @@ class RunCheckpointer(LeanCallback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.fit_loop.epoch_loop.max_steps = self._max_steps
         self.signals.listen()
+        for optimizer in trainer.optimizers[:1]:
+            optimizer.register_step_pre_hook(self._note_rate)
         self._poll = SignalPoll(self.signals, trainer)
         # A checkpoint of format 1 may hold no scheduler: its rate followed from the step.
         for config in () if self._saved.get("has_schedule", True) else trainer.lr_scheduler_configs:
@@ -147,13 +150,16 @@ class RunCheckpointer(LeanCallback):
             "random": from_all_ranks(randomness.state(module.device)),
         }
 
+    def _note_rate(self, optimizer: Any, *_: Any) -> None:
+        self._lr = optimizer.param_groups[0]["lr"]
+
     def _score(self, trainer: Trainer, is_best: bool) -> None:
         evaluation = Evaluation.of(trainer)
         row: dict[str, float] = {"epoch": trainer.current_epoch, "step": trainer.global_step}
         row |= {k: float(v) for k, v in trainer.callback_metrics.items() if v.numel() == 1}
         row |= evaluation.scores  # Lightning rounds to float32
-        if trainer.optimizers:
-            row["lr"] = float(trainer.optimizers[0].param_groups[0]["lr"])
+        if self._lr is not None:
+            row["lr"] = float(self._lr)
         self.history.append(row)
         if is_best:
             trainer.save_checkpoint(self.run.best, weights_only=True)
