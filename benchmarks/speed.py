@@ -1,7 +1,8 @@
 """Time the real `heldout` command beside the usual programs: `make bench`.
 
 The two sides take turns, each in a process of its own, on the CPU with torch's default threads.
-It needs Debian's dataset-fashion-mnist.
+It needs Debian's dataset-fashion-mnist, and `text` needs --banking77 and the accelerate package.
+On a busy machine, set OMP_NUM_THREADS=1 and add --cpu-seconds.
 """
 
 import argparse
@@ -15,14 +16,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import datasets
+import numpy as np
+import pyarrow.parquet as pq
 
 from benchmarks import fashion_data
-from benchmarks.made_up import write_table
 
-ACCURACY, CNN_EPOCHS = 0.92, 3
-FASHION = ["fashion", "--data.source=fashion", "--data.augment=false", "--trainer.accelerator=cpu"]
+CPU = "--trainer.accelerator=cpu"
+FASHION = ["--data.source=fashion", CPU]
+FIRST_FASHION = str(Path(__file__).with_name("first_fashion.yaml"))
 Sides = dict[str, Callable[[], list[float]]]
 folders = (f"run-{number}" for number in itertools.count())
 
@@ -43,7 +47,9 @@ def whole(*words: str) -> list[float]:
 
 def usual(program: str, *arguments: object) -> tuple[float, list[dict]]:
     started, printed = python("-m", "benchmarks.speed_usual", program, json.dumps(arguments))
-    return started, [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+    return started, [
+        json.loads(line) for line in printed.splitlines() if line.startswith('{"time"')
+    ]
 
 
 def ours(*words: str) -> tuple[float, list[dict]]:
@@ -70,42 +76,73 @@ def steady(timed: tuple[float, list[dict]]) -> list[float]:
     return [b["time"] - a["time"] for a, b in itertools.pairwise(timed[1])]
 
 
-def until_accurate(timed: tuple[float, list[dict]]) -> list[float]:
-    started, epochs = timed
-    print("  accuracy by epoch:", *(f"{epoch['accuracy']:.4f}" for epoch in epochs))
-    reached = [epoch["time"] - started for epoch in epochs if epoch["accuracy"] >= ACCURACY]
-    return reached[:1] or sys.exit(f"a CNN ended at {epochs[-1]['accuracy']:.4f}, below {ACCURACY}")
+def whole_fit(options: argparse.Namespace, fit: Callable[[], float]) -> list[float]:
+    """The seconds of a whole process. Its best validation accuracy is printed."""
+
+    def clock() -> float:
+        spent = os.times()
+        return spent.children_user + spent.children_system if options.cpu_seconds else spent.elapsed
+
+    started, accuracy = clock(), fit()
+    print(f"  validation accuracy {accuracy:.4f} after {(seconds := clock() - started):.1f} s")
+    return [seconds]
+
+
+def our_fit(options: argparse.Namespace, *words: str) -> Callable[[], list[float]]:
+    seeds = itertools.count()
+    return lambda: whole_fit(options, lambda: train(*words, f"--seed={next(seeds)}")[1])
+
+
+def usual_fit(options: argparse.Namespace, *arguments: Any) -> Callable[[], list[float]]:
+    return lambda: whole_fit(options, lambda: max(e["accuracy"] for e in usual(*arguments)[1]))
+
+
+def train(*words: str) -> tuple[Path, float]:
+    python("-m", "heldout", "train", *words, "--out", str(run := Path(next(folders))))
+    return run, json.loads((run / "summary.json").read_text())["val"]["accuracy"]
+
+
+def share_split(name: str, *words: str) -> None:
+    """Leave heldout's split for the other side. This run also decodes the images, once."""
+    splits = pq.read_table(train(*words, "--trainer.max_steps=1")[0] / "splits.parquet")
+    for split in ("train", "val"):
+        np.save(
+            f"{name}-{split}.npy", splits["row"].to_numpy()[splits["split"].to_numpy() == split]
+        )
 
 
 def dense(options: argparse.Namespace) -> Sides:
-    net = ["--model=benchmarks.speed_nets.Dense", "--trainer.max_epochs=8"]
+    net = ["--model=benchmarks.speed_nets.Dense", "--data.augment=false", "--trainer.max_epochs=8"]
     return {
-        "heldout": lambda: steady(ours(*FASHION, *net)),
+        "heldout": lambda: steady(ours(FIRST_FASHION, *FASHION, *net)),
         "Lightning, per-sample Dataset": lambda: steady(usual("per-sample", 3)),
+        "Lightning, lean per-sample Dataset": lambda: steady(usual("lean", 4)),
         "Lightning, TensorDataset": lambda: steady(usual("tensors", 5)),
         "bare PyTorch loop": lambda: steady(usual("bare", 8)),
     }
 
 
-def cnn(options: argparse.Namespace) -> Sides:
+def quick(options: argparse.Namespace) -> Sides:
     return {
-        "heldout": lambda: until_accurate(ours(*FASHION, f"--trainer.max_epochs={CNN_EPOCHS}")),
-        "usual Lightning": lambda: until_accurate(usual("cnn", CNN_EPOCHS)),
+        "heldout, fashion_quick": our_fit(options, "fashion_quick", *FASHION),
+        "usual Lightning, three epochs": usual_fit(options, "cnn", 3),
     }
 
 
-def study(options: argparse.Namespace) -> Sides:
-    keys = {
-        "data.source": options.table or write_table("table.csv", 32_561),
-        "data.target": options.target,
-    }
-    key, values = "model.dropout", [0.0, 0.3, 0.5]
-    flags = [f"--{name}={value}" for name, value in keys.items()]
-    flags += ["--trainer.accelerator=cpu", "--vary", f"{key}={','.join(map(str, values))}"]
-    arguments = json.dumps([keys, key, values, 5])
+def fashion(options: argparse.Namespace) -> Sides:
     return {
-        "heldout": lambda: whole("-m", "heldout", "study", "table", *flags),
-        "usual Lightning": lambda: whole("-m", "benchmarks.speed_usual", "study", arguments),
+        "heldout, fashion": our_fit(options, "fashion", *FASHION),
+        "heldout, its first recipe": our_fit(options, FIRST_FASHION, *FASHION),
+    }
+
+
+def text(options: argparse.Namespace) -> Sides:
+    words = ["text", f"--data.source={options.banking77}", "--data.target=category", CPU]
+    words.append("--data.test_share=0")
+    share_split("text", *words)
+    return {
+        "heldout, text": our_fit(options, *words),
+        "transformers' Trainer, five epochs": usual_fit(options, "text", options.banking77, 5),
     }
 
 
@@ -138,8 +175,9 @@ def interleaved(sides: Sides, rounds: int) -> dict[str, list[float]]:
 
 WORK = {
     "dense": ("A steady epoch of a small dense net", lambda o: interleaved(dense(o), o.rounds)),
-    "cnn": (f"A CNN, from start to {ACCURACY}", lambda o: interleaved(cnn(o), o.rounds)),
-    "study": ("A study of 4 arms and 5 seeds", lambda o: interleaved(study(o), o.rounds)),
+    "quick": ("Fashion-MNIST, quickly", lambda o: interleaved(quick(o), o.rounds)),
+    "fashion": ("Fashion-MNIST, accurately", lambda o: interleaved(fashion(o), o.rounds)),
+    "text": ("Fine-tuning on Banking77", lambda o: interleaved(text(o), o.rounds)),
     "guards": ("Guards: a steady epoch, dense", lambda o: guards("dense", 54_000, 6, 2 * o.rounds)),
     "guards-cnn": ("Guards: a steady epoch, CNN", lambda o: guards("cnn", 4_608, 5, 2 * o.rounds)),
     "start": ("From start to the first batch", lambda o: interleaved(start(o), 2 * o.rounds)),
@@ -150,23 +188,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"some of {', '.join(WORK)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--table", type=os.path.abspath, help="for the study; else a made-up one")
-    parser.add_argument("--target", default="y", help="its column of two classes")
+    parser.add_argument("--cpu-seconds", action="store_true", help="for quick, fashion and text")
+    parser.add_argument("--banking77", type=os.path.abspath, help="its training file, as CSV")
     options = parser.parse_args()
+    chosen = options.work or [name for name in WORK if name != "text" or options.banking77]
+    if "text" in chosen and not options.banking77:
+        sys.exit("text needs --banking77 FILE, with the columns text and category")
     if not fashion_data.DEBIAN.is_dir():
         sys.exit("The benchmark needs Fashion-MNIST: apt-get install dataset-fashion-mnist")
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(PYTHONPATH=str(Path(__file__).parents[1]), WANDB_MODE="offline")
+        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        os.environ.update(PYTHONPATH=os.pathsep.join(paths), WANDB_MODE="offline")
         os.environ.update(HELDOUT_LEDGER=f"{folder}/ledger.jsonl", XDG_CACHE_HOME=folder)
         os.chdir(folder)
         Path("pyproject.toml").touch()
-        datasets.disable_progress_bars()
-        fashion_data.save(Path("fashion"))
-        if {"dense", "cnn"} & {*(options.work or WORK)}:
-            # The other side reads raw pixels. heldout decodes its PNG files once, here.
-            first_use = whole("-m", "heldout", "train", *FASHION, "--trainer.max_steps=1")[0]
-            print(f"Decoding Fashion-MNIST, with one step and a validation: {first_use:.1f} s")
-        for title, measure in (WORK[name] for name in options.work or WORK):
+        if set(chosen) - {"text", "start"}:
+            datasets.disable_progress_bars()
+            fashion_data.save(Path("fashion"))
+            share_split("fashion", FIRST_FASHION, *FASHION)
+        for title, measure in (WORK[name] for name in chosen):
             times = measure(options)
             first = statistics.median(next(iter(times.values())))
             print(f"\n{title:38}{'median s':>9}{'least – most':>18}{'n':>4}{'× first':>9}")

@@ -6,13 +6,12 @@ Each validates and saves a checkpoint after every epoch, and prints one line of 
 import json
 import sys
 import time
-from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
@@ -20,8 +19,7 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from benchmarks.fashion_data import DEBIAN, read_idx
-from benchmarks.speed_nets import Dense
-from heldout.models.cnn import CNN
+from benchmarks.speed_nets import BaselineCNN, Dense
 
 BATCH, TRAINING_ROWS = 128, 54_000
 MEAN, SPREAD = 0.286, 0.353
@@ -43,6 +41,13 @@ class Pictures(Dataset):
         return x.float().div(255).sub_(mean).div_(spread), int(self.labels[index])
 
 
+class LeanPictures(Pictures):
+    """With no detour through Pillow."""
+
+    def __getitem__(self, index):
+        return (self.images[index, None] / 255 - MEAN) / SPREAD, int(self.labels[index])
+
+
 def tensors(images, labels):
     x = (torch.tensor(images)[:, None] / 255 - MEAN) / SPREAD
     return TensorDataset(x, torch.tensor(labels).long())
@@ -50,18 +55,13 @@ def tensors(images, labels):
 
 def fashion(kind, rows=TRAINING_ROWS):
     images, labels = read_idx(DEBIAN, "train")
-    parts = slice(rows), slice(TRAINING_ROWS, TRAINING_ROWS + rows // 9)
-    return [kind(images[part], labels[part]) for part in parts]
+    train, val = split_rows("fashion")
+    return [kind(images[part], labels[part]) for part in (train[:rows], val[: rows // 9])]
 
 
-class ContiguousCNN(CNN):
-    """heldout's CNN, in PyTorch's default memory layout."""
-
-    def __init__(self):
-        super().__init__((1, 28, 28), 10)
-
-    def forward(self, x):
-        return self.head(self.body(x))
+def split_rows(name):
+    """The rows that heldout trains and validates on, so that the accuracies compare."""
+    return [np.load(f"{name}-{split}.npy") for split in ("train", "val")]
 
 
 class Usual(pl.LightningModule):
@@ -95,6 +95,25 @@ class Usual(pl.LightningModule):
         optimizer, steps = torch.optim.AdamW(groups), self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, steps, pct_start=0.15)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class Lean(pl.LightningModule):
+    """The least that a user writes: no metric objects, no schedule, nothing logged in training."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        logits, y = self.net(batch[0]), batch[1]
+        self.log("val/loss", F.cross_entropy(logits, y))
+        self.log("val/acc", (logits.argmax(1) == y).float().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 4e-3)
 
 
 class Clock(pl.Callback):
@@ -135,23 +154,47 @@ def bare(epochs):
         say(accuracy=accuracy)
 
 
-def study(keys, key, values, seeds):
-    """The fits of a study, one after another, on heldout's own features, network and settings."""
-    from heldout import recipe
-    from heldout.data.prepare import prepare
-    from heldout.runs import parts
+def text(path, epochs, max_steps=-1):
+    """Banking77 under transformers' Trainer, padded by batch, with the first release's settings."""
+    import datasets
+    import transformers
 
-    base = recipe.load(["table"], keys)
-    prepared = prepare(base.data, Path.cwd())
-    encoded = (prepared.tensors(split) for split in ("train", "val"))
-    sets = [TensorDataset(x.take(torch.arange(len(y))), y) for x, y in encoded]
-    shape = {"task": vars(prepared.task), "arguments": {**prepared.encoder.arguments, "outputs": 2}}
-    for change in [{}, *({key: value} for value in values)]:
-        for seed in range(seeds):
-            arm = recipe.changed(base, change | {"seed": seed})
-            module = Usual(parts.new_module(arm, shape).net, 2, arm.optimizer.lr)
-            stop = EarlyStopping("val/loss", patience=arm.stopping.patience)
-            fit(module, sets, arm.trainer["max_epochs"], [stop], prepared.settings.batch_size)
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    rows = datasets.Dataset.from_csv(path).class_encode_column("category")
+    rows = rows.rename_column("category", "label")
+    rows = rows.map(lambda part: tokenizer(part["text"], truncation=True), batched=True)
+    train, val = map(rows.select, split_rows("text"))
+
+    def accuracy(scored):
+        say(accuracy=(right := float(np.mean(scored.predictions.argmax(1) == scored.label_ids))))
+        return {"accuracy": right}
+
+    settings = transformers.TrainingArguments(
+        "trainer",
+        num_train_epochs=epochs,
+        max_steps=max_steps,
+        per_device_train_batch_size=32,
+        per_device_eval_batch_size=128,
+        learning_rate=1e-4,
+        weight_decay=0.01,
+        warmup_steps=0.1,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        save_total_limit=1,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to=[],
+    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=77)
+    transformers.Trainer(
+        model,
+        settings,
+        train_dataset=train,
+        eval_dataset=val,
+        processing_class=tokenizer,
+        compute_metrics=accuracy,
+    ).train()
 
 
 def guarded(net, rows, epochs, rounds):
@@ -180,18 +223,19 @@ def guarded(net, rows, epochs, rounds):
     sets = fashion(tensors, rows)
     for turn in range(2 * rounds):
         guards = turn % 4 in (1, 2)
-        module = Usual({"dense": Dense, "cnn": ContiguousCNN}[net]())
+        module = Usual({"dense": Dense, "cnn": BaselineCNN}[net]())
         fit(module, sets, epochs, [*[Guards()] * guards, Epochs()])
 
 
 PROGRAMS = {
     "per-sample": lambda epochs: fit(Usual(Dense()), fashion(Pictures), epochs, [Clock()]),
+    "lean": lambda epochs: fit(Lean(Dense()), fashion(LeanPictures), epochs, [Clock()]),
     "tensors": lambda epochs: fit(Usual(Dense()), fashion(tensors), epochs, [Clock()]),
     "cnn": lambda epochs: fit(
-        Usual(ContiguousCNN(), smoothing=0.1), fashion(Pictures), epochs, [Clock()]
+        Usual(BaselineCNN(), smoothing=0.1), fashion(Pictures), epochs, [Clock()]
     ),
     "bare": bare,
-    "study": study,
+    "text": text,
     "guarded": guarded,
 }
 

@@ -47,5 +47,5 @@ def test_a_submodule_may_learn_faster():
     net[2].lr_multiplier = 10.0
     groups = built(net, weight_decay=0.5).param_groups
     rates = [(group["lr"], group["weight_decay"], len(group["params"])) for group in groups]
-    assert rates == [(0.1, 0.5, 1), (0.1, 0, 1), (1, 0.5, 1), (1, 0, 1)]
+    assert rates == [(0.1, 0.5, 1), (0.1, 0, 1), (1, 0.05, 1), (1, 0, 1)]
     assert groups[2]["params"][0] is net[2].weight

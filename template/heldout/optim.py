@@ -56,7 +56,7 @@ def build_optimizer(module: LightningModule, settings: OptimizerSettings, lr: fl
 
 
 def _with_own_rates(groups: list[Any], module: nn.Module, lr: float) -> list[Any]:
-    """The parameters of a submodule with an `lr_multiplier` get groups of their own."""
+    """The parameters of a submodule with an `lr_multiplier` learn faster, and decay as before."""
     factors: dict[Tensor, Any] = {
         weight: part.lr_multiplier
         for part in module.modules()
@@ -64,7 +64,9 @@ def _with_own_rates(groups: list[Any], module: nn.Module, lr: float) -> list[Any
         for weight in part.parameters()
     }
     return [
-        group | {"params": weights} | ({} if factor == 1 else {"lr": lr * factor})
+        group
+        | {"params": weights}
+        | {"lr": lr * factor, "weight_decay": group["weight_decay"] / (factor or 1)}
         for factor in dict.fromkeys([1, *factors.values()])
         for group in groups
         if (weights := [p for p in group["params"] if factors.get(p, 1) == factor])

@@ -22,6 +22,7 @@ from heldout.data.io.image_files import (
 )
 from heldout.data.io.names import match
 from heldout.data.rows import Rows
+from heldout.data.splits.appearance import Pictures
 from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models.pretrained import image_preprocessing
@@ -106,20 +107,26 @@ class ImageEncoder(Encoder):
         return table.set_column(table.column_names.index(name), name, hashes)
 
     @classmethod
+    def appearance(cls, rows: Rows, settings: DataSettings) -> Pictures:
+        column, index = rows.table[rows.features[0]], np.arange(len(rows.table))
+        # In the form that training will most likely want, so that images are decoded once.
+        form = _form(column, list(headers(column, _sample(index))), settings)
+        parts = np.array_split(index, 1 + len(index) * form.height * form.width // 2**21)
+        batches = map(Pixels(column, form).read, filter(len, parts))
+        return Pictures(batches, image_names(column).to_pylist())
+
+    @classmethod
     def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self:
         if not 0 <= settings.translate <= 0.5:
             raise UserError(
                 f"data.translate is {settings.translate}. It is a share of a side, from 0 to 0.5."
             )
         column = rows.table[rows.features[0]]
-        side, name = settings.image_size, settings.pretrained
-        seen = list(headers(column, _sample(train)))
-        form = Form.typical(column, seen, side)
+        seen, name = list(headers(column, _sample(train))), settings.pretrained
+        form = _form(column, seen, settings)
+        mean, scale, brightness = _statistics(Pixels(column, form), train)
         if name:
-            size, mean, scale = image_preprocessing(name)
-            form = replace(form, height=side or size[0], width=side or size[1], mode="RGB")
-        own_mean, own_scale, brightness = _statistics(Pixels(column, form), train)
-        mean, scale = (mean, scale) if name else (own_mean, own_scale)
+            _, mean, scale = image_preprocessing(name)
         options = settings.flip, settings.translate, settings.memory_mb
         return cls(form, mean, scale, *options, name, _depths(seen), brightness)
 
@@ -215,6 +222,14 @@ class ImageEncoder(Encoder):
         parts = np.array_split(index, 1 + len(index) // (4 * self.scoring_batch))
         batches = (self.inputs(rows, part).take(torch.arange(len(part))) for part in parts)
         return torch.cat([F.adaptive_avg_pool2d(images, THUMBNAIL) for images in batches])
+
+
+def _form(column: pa.ChunkedArray, seen: list[Header], settings: DataSettings) -> Form:
+    form = Form.typical(column, seen, side := settings.image_size)
+    if not settings.pretrained:
+        return form
+    height, width = image_preprocessing(settings.pretrained)[0]
+    return replace(form, height=side or height, width=side or width, mode="RGB")
 
 
 def _channels_first(x: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from heldout.config.data import DataSettings
 from heldout.data.encoders.base import Encoder
 from heldout.data.io.text_columns import PAIR, text_column, with_pair
 from heldout.data.rows import Rows
+from heldout.data.splits.appearance import Texts
 from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models.pretrained import extra, load
@@ -87,6 +88,10 @@ class TextEncoder(Encoder):
         cls, table: pa.Table, candidates: list[str], settings: DataSettings
     ) -> tuple[pa.Table, list[str]]:
         return table, [settings.input or text_column(table, candidates)]
+
+    @classmethod
+    def appearance(cls, rows: Rows, settings: DataSettings) -> Texts:
+        return Texts(rows.table[rows.features[0]])
 
     @classmethod
     def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self:
