@@ -17,7 +17,7 @@ from heldout.data.splits.hashing import hash_rows, mix
 from heldout.errors import UserError
 from tests.data.tables import SIDES, checks, prepared, sides, visits
 
-SHARES = [0.7, 0.15, 0.15]
+FRACTIONS = [0.7, 0.15, 0.15]
 SCHEMES = {
     "random": {},
     "id": {"id": "serial"},
@@ -32,41 +32,43 @@ def disjoint(sets):
     return all(not a & b for a, b in itertools.combinations(sets.values(), 2))
 
 
-def labelled_units(most_units):
-    pairs = st.lists(st.tuples(st.integers(0, most_units), st.integers(0, 4)), max_size=200)
+def labelled_groups(most_groups):
+    pairs = st.lists(st.tuples(st.integers(0, most_groups), st.integers(0, 4)), max_size=200)
     return pairs.map(lambda rows: np.array([(0, 0), (1, 0), (2, 1), *rows]).T)
 
 
-@given(labelled_units(40), st.randoms())
-def test_units_stay_whole_no_part_is_empty_and_order_does_not_matter(columns, random):
-    units, strata = mix(columns[0]), columns[1]
-    parts = partition.at_random(units, strata, SHARES)
+@given(labelled_groups(40), st.randoms())
+def test_groups_stay_whole_no_part_is_empty_and_order_does_not_matter(columns, random):
+    groups, strata = mix(columns[0]), columns[1]
+    parts = partition.at_random(groups, strata, FRACTIONS)
     assert set(parts) == {0, 1, 2}
-    assert len(set(zip(units, parts, strict=True))) == len(set(units))
-    order = random.sample(range(len(units)), len(units))
-    assert np.array_equal(partition.at_random(units[order], strata[order], SHARES), parts[order])
+    assert len(set(zip(groups, parts, strict=True))) == len(set(groups))
+    order = random.sample(range(len(groups)), len(groups))
+    assert np.array_equal(
+        partition.at_random(groups[order], strata[order], FRACTIONS), parts[order]
+    )
 
 
 @given(st.lists(st.integers(7, 200), min_size=1, max_size=8))
-def test_each_class_is_divided_in_the_shares_to_within_a_row(sizes):
+def test_each_class_is_divided_in_the_fractions_to_within_a_row(sizes):
     strata = np.repeat(np.arange(len(sizes)), sizes)
-    parts = partition.at_random(mix(np.arange(len(strata))), strata, SHARES)
-    assert np.abs(pd.crosstab(strata, parts).to_numpy() - np.outer(sizes, SHARES)).max() <= 1
+    parts = partition.at_random(mix(np.arange(len(strata))), strata, FRACTIONS)
+    assert np.abs(pd.crosstab(strata, parts).to_numpy() - np.outer(sizes, FRACTIONS)).max() <= 1
 
 
-@given(labelled_units(100), st.floats(0.01, 1), st.floats(0.01, 1))
-def test_fractions_are_nested_and_keep_units_whole(columns, a, b):
-    units, strata = mix(columns[0]), columns[1]
-    small, large = (partition.nested(units, strata, share, 0) for share in sorted([a, b]))
+@given(labelled_groups(100), st.floats(0.01, 1), st.floats(0.01, 1))
+def test_fractions_are_nested_and_keep_groups_whole(columns, a, b):
+    groups, strata = mix(columns[0]), columns[1]
+    small, large = (partition.nested(groups, strata, share, 0) for share in sorted([a, b]))
     assert small.any()
     assert large[small].all()
-    assert not set(units[small]) & set(units[~small])
+    assert not set(groups[small]) & set(groups[~small])
 
 
 @given(st.lists(st.integers(0, 30), max_size=100), st.integers(0, 3))
 def test_later_parts_lie_more_than_the_gap_later(times, gap):
     times = np.array([0, 10, 20, *times], float)
-    cuts = partition.time_cuts(times, SHARES)
+    cuts = partition.time_cuts(times, FRACTIONS)
     assert set(partition.by_time(times, cuts, 0)) == {0, 1, 2}
     parts = partition.by_time(times, cuts, gap)
     for earlier, later in [(0, 1), (1, 2), (0, 2)]:
@@ -91,11 +93,11 @@ def test_the_first_split_ignores_row_order_column_order_and_dropped_columns(sche
 def test_rewritten_row_numbers_do_not_hide_a_row():
     expected = sides(prepared(visits().to_csv()))
     result = prepared(visits().sample(frac=1, random_state=0, ignore_index=True).to_csv())
-    assert (sides(result), result.findings) == (expected, [])
+    assert (sides(result), checks(result)) == (expected, ["row-id"])
 
 
 @each_scheme
-def test_recorded_rows_keep_their_side_as_the_data_grows(scheme):
+def test_recorded_rows_keep_their_split_as_the_data_grows(scheme):
     before = sides(prepared(visits(), **scheme))
     grown = prepared(pd.concat([visits(40, start=300), visits()]), **scheme)
     after = sides(grown)
@@ -105,13 +107,13 @@ def test_recorded_rows_keep_their_side_as_the_data_grows(scheme):
 
 
 @each_scheme
-def test_a_renamed_and_shortened_copy_keeps_the_sides(scheme):
+def test_a_renamed_and_shortened_copy_keeps_the_splits(scheme):
     before = sides(prepared(visits(), **scheme))
     after = sides(prepared(visits()[::2], "copy.csv", **scheme))
     assert all(after[side] <= before[side] for side in SIDES)
 
 
-def test_rows_that_leave_and_come_back_keep_their_side():
+def test_rows_that_leave_and_come_back_keep_their_split():
     before = sides(prepared(visits()))
     prepared(visits()[:100])
     prepared(pd.concat([visits()[:100], visits(200, start=300)]))
@@ -122,20 +124,8 @@ def test_rows_that_leave_and_come_back_keep_their_side():
 def test_a_new_column_or_new_labels_change_neither_the_split_nor_the_row_ids():
     before = prepared(visits())
     after = prepared(visits().assign(extra=np.arange(300) / 7, y=visits(seed=1).y))
-    assert (sides(after), after.findings) == (sides(before), [])
+    assert (sides(after), checks(after)) == (sides(before), [])
     assert np.array_equal(after.row_ids("test"), before.row_ids("test"))
-
-
-def test_edited_rows_stop_the_split_and_leave_the_record_alone():
-    frame = visits()
-    before = sides(prepared(frame))
-    with pytest.raises(UserError, match=r"(\d+) of the \1 test rows .* cannot be recognized"):
-        prepared(frame.assign(dose=frame.dose * 2))
-    with pytest.raises(UserError, match="Put back the column 'dose'"):
-        prepared(frame.drop(columns="dose"))
-    assert sides(prepared(frame)) == before
-    few = frame.assign(dose=frame.dose + (frame.index < 40))
-    assert checks(prepared(few)) == ["test-rows-changed"]
 
 
 def test_an_id_can_be_named_later_and_then_survives_edits():
@@ -143,7 +133,7 @@ def test_an_id_can_be_named_later_and_then_survives_edits():
     before = prepared(frame)
     prepared(frame, id="serial")
     after = prepared(frame.assign(dose=frame.dose * 2), id="serial")
-    assert (sides(after), after.findings) == (sides(before), [])
+    assert (sides(after), checks(after)) == (sides(before), [])
     assert np.array_equal(after.row_ids("test"), before.row_ids("test"))
 
 
@@ -151,17 +141,17 @@ def test_long_ids_are_told_apart_and_can_be_named_later():
     frame = visits().assign(number=np.arange(300) + 2**62)
     before = prepared(frame)
     after = prepared(frame, id="number")
-    assert (sides(after), after.findings) == (sides(before), [])
+    assert (sides(after), checks(after)) == (sides(before), [])
     assert len(set(after.group_ids("train"))) == len(after.index("train"))
 
 
 def test_a_new_group_or_a_moved_time_cut_starts_a_new_test_set_and_says_so():
     first = prepared(visits())
-    assert "data.group changed" in prepared(None, group="patient").findings[0].message
-    assert "data.time changed" in prepared(None, time="day").findings[0].message
+    assert "data.group changed" in prepared(None, group="patient").findings[-1].message
+    assert "data.time changed" in prepared(None, time="day").findings[-1].message
     assert sides(prepared(None)) == sides(first)
     moved = prepared(visits(600), time="day")
-    assert "time cut has moved" in moved.findings[0].message
+    assert "the data changed" in moved.findings[-1].message
     assert len(moved.index("test")) == 90
 
 
@@ -193,7 +183,7 @@ def test_by_both_parts_groups_and_times_even_if_every_group_spans_all_time():
 
 
 @pytest.mark.parametrize("scheme", [{}, {"id": "serial"}, {"group": "patient"}])
-def test_copies_stay_on_one_side_even_under_new_ids(scheme):
+def test_copies_stay_on_one_split_even_under_new_ids(scheme):
     frame = visits()
     copies = frame.assign(serial="copy of " + frame.serial)
     if "group" in scheme:
@@ -299,7 +289,7 @@ def test_a_newer_or_damaged_record_is_refused():
     prepared(visits())
     (path,) = Path("splits").iterdir()
     table = pq.read_table(path)
-    header = json.loads(table.schema.metadata[b"heldout"]) | {"format": 2}
+    header = json.loads(table.schema.metadata[b"heldout"]) | {"format": 3}
     pq.write_table(table.replace_schema_metadata({"heldout": json.dumps(header)}), path)
     with pytest.raises(UserError, match="Upgrade heldout"):
         prepared(visits(301))

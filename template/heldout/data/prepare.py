@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,16 +20,20 @@ from heldout.data.io.names import target_columns
 from heldout.data.io.sources import locate, stamp
 from heldout.data.loading import Loaded, load, load_new
 from heldout.data.rows import Rows
-from heldout.data.splits.assign import SIDES, FirstSplit, first_split
+from heldout.data.splits import legacy
+from heldout.data.splits.assign import FirstSplit, first_split
 from heldout.data.splits.hashing import hash_rows, look_up, numbered
-from heldout.data.splits.partition import at_random, nested
+from heldout.data.splits.partition import LEFT_OUT, at_random, nested
+from heldout.data.splits.record import SPLITS as FIRST_SPLITS
+from heldout.data.splits.record import VAL, Header, Record
+from heldout.data.splits.relatives import Relatives
 from heldout.data.splits.splitter import Splitter
-from heldout.data.targets import is_covered, relabel, scaled
+from heldout.data.targets import is_covered, relabel, scaled, unknown_labels
 from heldout.errors import UserError, unknown
 from heldout.task import Task
 from heldout_callbacks import Finding, GuardWarning
 
-SPLITS = (*SIDES, "reserved")
+SPLITS = (*FIRST_SPLITS, "reserved")
 # Each draw has a salt of its own, so that none follows from another.
 _FOLDS, _STOPPING, _RESERVE, _FRACTION = 1, 2, 3, 4
 # Keys that change neither the rows nor their first split.
@@ -56,6 +61,8 @@ class DataCache:
 
     key: str | None = None
     split: FirstSplit | None = None
+    checks: list[Finding] | None = None  # what the checks before training found in this data
+    prepared: tuple[str, "Prepared"] | None = None  # the latest, and its settings
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Prepared:
     _index: dict[str, np.ndarray] = field(repr=False)
     _ids: np.ndarray = field(repr=False)
     _splitter: Splitter = field(repr=False)
+    _record: Record | None = field(repr=False, default=None)
 
     @property
     def loaded(self) -> Loaded:
@@ -111,6 +119,16 @@ class Prepared:
         return self._ids[self.index(split)]
 
     @cached_property
+    def record(self) -> Record:
+        """The rows as this run uses them, for `lineage`. Reserved rows count as validation rows."""
+        splits = np.full(len(self.targets), LEFT_OUT, np.int8)
+        for place, split in enumerate(SPLITS):
+            splits[self.index(split)] = VAL if split == "reserved" else place
+        sketch = self._record.sketch if self._record else Relatives.find(self.loaded).sketch
+        none = np.zeros_like(self._ids)
+        return Record(Header("", {}), sketch, none, none, none, splits, splits)
+
+    @cached_property
     def splits(self) -> pa.Table:
         """Where each row went, and what `prepare` needs to find it again."""
         places = np.full(len(self.targets), len(SPLITS))
@@ -120,7 +138,7 @@ class Prepared:
             {
                 "source": self.rows.origin["source"],
                 "row": self.rows.origin["row"],
-                "split": pa.array([*SIDES, "unused", "unused"]).take(places),
+                "split": pa.array([*FIRST_SPLITS, "unused", "unused"]).take(places),
                 "reserved": places == SPLITS.index("reserved"),
                 "checksum": _checksums(self.loaded),
                 "row_id": self._ids,
@@ -143,7 +161,8 @@ def prepare(
     recorded: that run's rows are found again, and it is an error if any has gone or changed.
     """
     root = Path(root).absolute()
-    settings = _checked(settings, root)
+    settings, cache = _checked(settings, root), cache or DataCache()
+    asked, news = repr(settings), []
     if fitted and fitted["modality"] != settings.modality:
         raise UserError(
             f"the earlier run was trained on {fitted['modality']}, not {settings.modality}.\n"
@@ -155,11 +174,16 @@ def prepare(
         loaded = load(replace(settings, task="multiclass" if kind == "binary" else kind), reading)
         loaded = replace(loaded, settings=replace(loaded.settings, task=settings.task))
         index, ids, splitter = _find_again(loaded, splits)
-        findings, full = loaded.findings, fitted["full_train_rows"]
+        findings, full, record = loaded.findings, fitted["full_train_rows"], None
     else:
-        first = _load_and_split(settings, root, reading, cache or DataCache())
-        loaded = first.splitter.loaded
-        ids, splitter, findings = first.ids, first.splitter, loaded.findings + first.findings
+        first = _load_and_split(settings, root, reading, cache)
+        if not fitted and cache.prepared and cache.prepared[0] == asked:
+            return cache.prepared[1]
+        splitter, record = first.splitter, first.record
+        loaded, ids, news = splitter.loaded, record.ids, first.news
+        rows = {name: np.flatnonzero(record.splits == n) for n, name in enumerate(FIRST_SPLITS)}
+        findings = loaded.findings + first.findings
+        findings += unknown_labels(loaded.task, loaded.targets, rows, loaded.settings)
         index, full = _hold_back(first, settings)
     settings = replace(loaded.settings, **{key: getattr(settings, key) for key in _LATER})
     settings = replace(settings, batch_size=settings.batch_size or _batch_size(full))
@@ -173,26 +197,18 @@ def prepare(
     else:
         encoder = encoder_class(settings.modality).fit(loaded.rows, index["train"], settings)
     findings = findings + encoder.findings(loaded.rows, index["train"])
-    fitted = {
+    state = {
         "modality": settings.modality,
         "task": asdict(task),
         "encoder": encoder.state(),
         "columns": loaded.reading,
         "full_train_rows": full,
     }
-    return Prepared(
-        loaded.rows,
-        settings,
-        task,
-        encoder,
-        [*findings],
-        targets,
-        full,
-        fitted,
-        index,
-        ids,
-        splitter,
-    )
+    parts = (targets, full, state, index, ids, splitter, record)
+    prepared = Prepared(loaded.rows, settings, task, encoder, findings, *parts)
+    if not fitted:
+        cache.prepared = asked, prepared
+    return replace(prepared, findings=findings + news) if news else prepared
 
 
 def restore(fitted: dict[str, Any]) -> tuple[Task, Encoder]:
@@ -200,9 +216,9 @@ def restore(fitted: dict[str, Any]) -> tuple[Task, Encoder]:
     return task, encoder_class(fitted["modality"]).from_state(fitted["encoder"])
 
 
-def encode(fitted: dict[str, Any], source: str) -> tuple[Inputs, pa.Table]:
+def encode(fitted: dict[str, Any], source: Any) -> tuple[Inputs, pa.Table]:
     """New rows, one for each in `source`, and the column that identifies them if there is one."""
-    rows, names = load_new(locate(str(source), Path.cwd()), fitted["modality"], fitted["columns"])
+    rows, names = load_new(source, fitted["modality"], fitted["columns"])
     encoder = restore(fitted)[1]
     for finding in (*rows.findings, *encoder.check_new(rows)):
         warnings.warn(GuardWarning(finding), stacklevel=2)
@@ -238,9 +254,12 @@ def _load_and_split(
         stamp(part or "") for part in (source.values() if isinstance(source, dict) else [source])
     ]
     key = repr([root, stamps, reading, {**asdict(settings), **dict.fromkeys(_LATER)}])
-    if cache.split and cache.key == key and (not cache.split.path or cache.split.path.exists()):
-        return cache.split
-    cache.split = None  # frees the earlier data first
+    if cache.split and cache.key == key and cache.split.path.exists():
+        return replace(cache.split, news=[])
+    cache.split = cache.checks = cache.prepared = None  # frees the earlier data first
+    for earlier in legacy.sources(root):
+        with suppress(UserError):  # gone or edited, which is said if the present data resembles it
+            first_split(load(_checked(earlier, root)), root)
     cache.key, cache.split = key, first_split(load(settings, reading), root)
     return cache.split
 
@@ -248,7 +267,7 @@ def _load_and_split(
 def _hold_back(first: FirstSplit, settings: DataSettings) -> tuple[dict[str, np.ndarray], int]:
     """The rows of each split after folds, reserve and fraction, and how many train before that."""
     splitter = first.splitter
-    train, val, test = (np.flatnonzero(first.sides == place) for place in range(len(SIDES)))
+    train, val, test = (np.flatnonzero(first.record.splits == place) for place in range(3))
     reserved = train[:0]
     if settings.validation == "train" or (settings.folds and settings.validation == "held_out"):
         train, val = np.union1d(train, val), val[:0]
@@ -290,7 +309,7 @@ def _find_again(
 ) -> tuple[dict[str, np.ndarray], np.ndarray, Splitter]:
     """A run's rows in that run's order, wherever they now lie in the source."""
     found = look_up(numbered(_checksums(loaded)), numbered(splits["checksum"].to_numpy()))
-    masks = {side: pc.equal(splits["split"], side).to_numpy() for side in SIDES}
+    masks = {name: pc.equal(splits["split"], name).to_numpy() for name in FIRST_SPLITS}
     masks["reserved"] = splits["reserved"].to_numpy()
     used = np.any(list(masks.values()), axis=0)
     if len(lost := np.flatnonzero(used & (found < 0))):

@@ -1,152 +1,179 @@
 """Train, validation and test: as the source gives them, as the project recorded them, or anew."""
 
-from dataclasses import dataclass, replace
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from heldout.data.io.names import plain, target_columns
 from heldout.data.loading import Loaded
-from heldout.data.splits import record
-from heldout.data.splits.hashing import count_distinct, hash_rows
-from heldout.data.splits.identity import (
-    column_keys,
-    find_copies,
-    find_groups,
-    is_counter,
-    own_columns,
-)
+from heldout.data.splits import legacy
+from heldout.data.splits.hashing import count_distinct, hash_rows, look_up
+from heldout.data.splits.identity import column_keys, content_ids, find_groups, told_apart
+from heldout.data.splits.near_duplicates import tie
 from heldout.data.splits.partition import LEFT_OUT
-from heldout.data.splits.recall import Earlier, hash_contents
-from heldout.data.splits.record import Entries, Header
+from heldout.data.splits.recall import Recall, nearness
+from heldout.data.splits.record import FOLDER, SPLITS, TEST, TRAIN, Header, Record, read_header
+from heldout.data.splits.relatives import Relatives
 from heldout.data.splits.splitter import Splitter, time_gap
 from heldout.errors import UserError
 from heldout_callbacks import Finding
 
-SIDES = ("train", "val", "test")
-
 
 @dataclass(frozen=True)
 class FirstSplit:
-    sides: np.ndarray  # of every row: a place in SIDES, or LEFT_OUT
-    ids: np.ndarray
+    """The split before folds, fractions and reserved rows."""
+
+    record: Record
+    path: Path
     splitter: Splitter
-    path: Path | None  # of the record; there is none if the source decides everything
-    findings: list[Finding]
+    news: list[Finding]  # what happened when it was recorded, which is said once
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [Finding(**finding) for finding in self.record.header.findings]  # type: ignore[arg-type]
 
 
 def first_split(loaded: Loaded, root: Path) -> FirstSplit:
+    """Data that is just as recorded is not looked at again. Any other gets a record of its own."""
+    header = _new_header(loaded, root)
+    path = _record_path(loaded, root, header)
+    news: list[Finding] = []
+    if path.exists():
+        record = Record.read(path)
+    else:
+        try:
+            record, news = _record(loaded, header, path)
+        except FileNotFoundError:  # another process has replaced a record meanwhile
+            record, news = _record(loaded, header, path)
+    return FirstSplit(record, path, Splitter.of(loaded, record.groups), news)
+
+
+def _record(loaded: Loaded, header: Header, path: Path) -> tuple[Record, list[Finding]]:
     settings = loaded.settings
-    sides, fractions, findings = _given_sides(loaded)
-    copies = find_copies(loaded)
-    header = _new_header(loaded, root, fractions, natural=copies is None)
-    path = record.record_path(root, header)
-    headers = record.headers(root) if len(fractions) > 1 else {}
-    if earlier := Earlier.find(loaded, path, header.scheme, headers):
-        header = earlier.continued(header, loaded)
-    if path not in headers and (
-        others := [h for h in headers.values() if h.source == header.source]
-    ):
-        findings.append(_new_test_set(path, _difference(header, others)))
-
-    ids, contents = hash_contents(loaded, header)
+    given, fractions = _given_splits(loaded)
+    relatives = Relatives.find(loaded)
+    sketch, natural = relatives.sketch, relatives.copies is None
+    ids = content_ids(loaded, natural)
     named_by = settings.id or settings.group
-    keys = column_keys(loaded, named_by, contents) if named_by else contents
-    splitter = Splitter.of(loaded, find_groups(loaded, keys, copies))
+    keys = column_keys(loaded, named_by, ids) if named_by else np.zeros_like(ids)
+
+    recall = Recall(header, sketch, ids, keys)
+    stored = {file: read_header(file) for file in sorted(path.parent.glob("*.split"))}
+    headers = {file: fields["header"] for file, fields in stored.items() if fields["format"] > 1}
+    outgrown = []
+    for file in sorted(headers, key=lambda file: nearness(header, headers[file])):
+        if (recall.assigned[given != LEFT_OUT] == LEFT_OUT).any():
+            recall.consult(file, earlier := Record.read(file))
+            same = (earlier.header.source, earlier.header.scheme) == (header.source, header.scheme)
+            if same and (look_up(sketch.checksums, earlier.sketch.checksums) >= 0).all():
+                outgrown.append(file)
+    for file in sorted(
+        stored.keys() - headers, key=lambda f: (stored[f]["source"] != header.source, f)
+    ):
+        legacy.consult(recall, loaded, file, stored[file], [h["source"] for h in headers.values()])
+    news, ids = recall.check(), recall.ids
+
+    chance = told_apart(loaded, ids) if natural and count_distinct(ids) < len(ids) else ids
+    if relatives.copies is not None and settings.input:  # inputs that repeat, but are no copies
+        chance = np.where(look_up(ids, ids) == np.arange(len(ids)), ids, told_apart(loaded, ids))
+    groups = column_keys(loaded, named_by, chance) if named_by else chance
+    groups = find_groups(loaded, groups, relatives.copies)
+    if not settings.group:  # which says better what belongs together
+        groups = tie(groups, relatives.likely)
+    assigned, splits, findings = _divide(Splitter.of(loaded, groups), given, fractions, recall)
+    findings += relatives.findings(loaded, splits)
+    header = replace(
+        header,
+        number=1 + max((fields["number"] for fields in headers.values()), default=0),
+        findings=[asdict(finding) for finding in findings],
+    )
+    record = Record(header, sketch, ids, keys, groups, assigned, splits)
+    record.write(path)
+    for file in outgrown:
+        if file != path:
+            file.unlink(missing_ok=True)
+    return record, news + recall.news(path, splits)
+
+
+def _divide(
+    splitter: Splitter, given: np.ndarray, fractions: dict[int, float], recall: Recall
+) -> tuple[np.ndarray, np.ndarray, list[Finding]]:
+    """The split that each row belongs to, and the one that it can be used in."""
+    # A row that has no target for now keeps its place.
+    assigned, splits = np.where(given == LEFT_OUT, recall.assigned, given), given.copy()
     if len(fractions) == 1:
-        return FirstSplit(sides, ids, splitter, None, findings)
-
-    index = np.flatnonzero(sides == 0)
-    now = Entries.of(contents[index], keys[index] if named_by else None)
-    cuts = splitter.cuts(index, list(fractions.values()))
-    if earlier and splitter.has_drifted(index, np.array(earlier.header.cuts), cuts):
-        earlier = None
-        findings.append(_new_test_set(path, "the data has changed so that the time cut has moved"))
-    if earlier:
-        cuts = np.array(earlier.header.cuts)
-        now, gone = earlier.recall(header, now)
-        # Under a split by time alone, an edited row keeps its side without being recognized.
-        if earlier.path == path and (settings.group or not settings.time):
-            findings += earlier.check_recognized(loaded, now, gone)
-        if settings.id and header.key == earlier.header.key and not header.numbered:
-            now = now._replace(contents=earlier.first_contents(now))
-            ids[index] = now.contents
-
-    fixed = now.side if earlier else None
-    assigned, parts = splitter.divide(index, list(fractions.values()), cuts=cuts, fixed=fixed)
-    splitter.require(index, parts, [f"{side} rows" for side in fractions])
-    sides[index] = np.array([*map(SIDES.index, fractions), LEFT_OUT])[parts]
-    findings += _left_out(int((parts == LEFT_OUT).sum()), loaded)
-    entries = now._replace(side=assigned).where(assigned != LEFT_OUT)
-    if earlier:
-        entries = entries.joined(earlier.entries._replace(gone=gone).where(gone))
-    record.write(path, replace(header, cuts=cuts.tolist()), entries)
-    return FirstSplit(sides, ids, splitter, path, findings)
-
-
-def _given_sides(loaded: Loaded) -> tuple[np.ndarray, dict[str, float], list[Finding]]:
-    """What the source decides, and the fractions in which its training rows are to be divided."""
-    settings, given = loaded.settings, loaded.rows.given
-    sides = np.zeros(len(loaded.usable), np.int8)
-    if given is not None:
-        sides = np.select([given == side for side in SIDES], range(3), LEFT_OUT).astype(np.int8)
-    sides[~loaded.usable] = LEFT_OUT
-    if not (sides == 0).any():
-        raise UserError(
-            "no row is left to train on.\n  Check data.split, data.time and the target."
-        )
-    wanted = {"val": settings.val_share, "test": settings.test_share}
-    carved = {s: share for s, share in wanted.items() if share and SIDES.index(s) not in sides}
-    findings = []
-    if given is not None and "test" in carved:
+        return assigned, splits, []
+    index, sizes = np.flatnonzero(given == TRAIN), list(fractions.values())
+    places = np.array([*fractions, LEFT_OUT], np.int8)
+    fixed, periods = (
+        look_up(places[:-1], known[index]) for known in (recall.assigned, recall.splits)
+    )
+    cuts = splitter.recorded_cuts(index, sizes, periods)
+    # Test rows kept from another kind of split may have relatives everywhere.
+    groups, kept = splitter.groups[index], fixed != LEFT_OUT
+    tangled = TRAIN not in fixed and np.isin(groups, groups[kept]).sum() > 1.5 * kept.sum()
+    anew = cuts is None or tangled or not kept.any()
+    belongs, parts = splitter.divide(index, sizes, cuts=cuts, fixed=None if anew else fixed)
+    splitter.require(index, parts, [f"{SPLITS[split]} rows" for split in fractions])
+    assigned[index], splits[index] = places[belongs], places[parts]
+    findings = _left_out(int((parts == LEFT_OUT).sum()), splitter.loaded)
+    if splitter.loaded.rows.given is not None and TEST in fractions:
         message = "the source has no labelled test rows, so some were taken from its training rows."
         fix = "to have no test set, pass --data.test_share=0"
         findings.append(Finding("no-test-split", "data", "note", "", message, fix))
-    return sides, {"train": 1 - sum(carved.values()), **carved}, findings
+    return assigned, splits, findings
 
 
-def _new_header(loaded: Loaded, root: Path, fractions: dict[str, float], natural: bool) -> Header:
+def _given_splits(loaded: Loaded) -> tuple[np.ndarray, dict[int, float]]:
+    """What the source decides, and the fractions in which its training rows are to be divided."""
+    settings, given = loaded.settings, loaded.rows.given
+    splits = np.zeros(len(loaded.usable), np.int8)
+    if given is not None:
+        splits = np.select([given == name for name in SPLITS], range(3), LEFT_OUT).astype(np.int8)
+    splits[~loaded.usable] = LEFT_OUT
+    if TRAIN not in splits:
+        raise UserError(
+            "no row is left to train on.\n  Check data.split, data.time and the target."
+        )
+    wanted = enumerate((settings.val_share, settings.test_share), 1)
+    taken = {split: share for split, share in wanted if share and split not in splits}
+    return splits, {TRAIN: 1 - sum(taken.values()), **taken}
+
+
+def _new_header(loaded: Loaded, root: Path) -> Header:
     settings, source = loaded.settings, loaded.settings.source
     if isinstance(source, dict):
         source = source[min(source, key=lambda name: "train" not in name.casefold())]
     path = Path(source or "")
-    scheme: dict[str, Any] = {
+    roles = {key: getattr(settings, key) for key in ("id", "group", "time")}
+    scheme = {
         "target": sorted(map(plain, target_columns(settings))),
-        **{key: plain(getattr(settings, key) or "") for key in ("group", "time", "split")},
-        "modality": settings.modality == "images",  # a table and its text share a test set
+        **{key: [plain(name)] if name else [] for key, name in roles.items()},
+        "split": loaded.rows.given is not None,
         "gap": time_gap(loaded),
-        **{f"{side}_share": fractions.get(side, 0.0) for side in SIDES[1:]},
+        "val_share": settings.val_share,
+        "test_share": settings.test_share,
     }
-    columns = own_columns(loaded)
-    if not natural:
-        columns = [name for name in columns if not is_counter(loaded.contents[name])] or columns
-    repeats = natural and count_distinct(hash_rows(loaded.contents, columns)) < len(loaded.usable)
     return Header(
-        source=(path.relative_to(root) if path.is_relative_to(root) else path).as_posix(),
-        scheme=scheme,
-        columns=columns,
-        numbered=repeats,
-        key=plain(settings.id or settings.group or "") or None,
-        cuts=[],
+        (path.relative_to(root) if path.is_relative_to(root) else path).as_posix(), scheme
     )
 
 
-def _difference(header: Header, others: list[Header]) -> str:
-    changes = [[k for k, v in header.scheme.items() if o.scheme.get(k) != v] for o in others]
-    return " and ".join(f"data.{key}" for key in min(changes, key=len) or ["source"]) + " changed"
-
-
-def _new_test_set(path: Path, reason: str) -> Finding:
-    message = (
-        f"{reason}, so a new test set was started, in {record.FOLDER}/{path.name}. "
-        "Earlier runs have other validation and test rows, and may have trained on these."
-    )
-    return Finding("new-test-set", "data", "note", "", message, "")
+def _record_path(loaded: Loaded, root: Path, header: Header) -> Path:
+    described = [header.source, header.scheme, loaded.settings.input]
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+    digest.update(hash_rows(loaded.contents, loaded.contents.column_names, exact=True))
+    digest.update(_given_splits(loaded)[0])
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", Path(header.source).stem)[:40].strip("-") or "data"
+    return root / FOLDER / f"{name}-{digest.hexdigest()[:12]}.split"
 
 
 def _left_out(count: int, loaded: Loaded) -> list[Finding]:
-    reason = "tie together rows that are recorded on different sides"
+    reason = "tie together rows that are recorded in different splits"
     if loaded.settings.time:
         reason = "lie outside their group's period" if loaded.settings.group else "lie in a gap"
     message = f"{count:,} rows are left unused, since they {reason}."

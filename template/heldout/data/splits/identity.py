@@ -4,20 +4,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from heldout.data.encoders import encoder_class
+from heldout.data.io.columns import is_text
 from heldout.data.io.names import target_columns
 from heldout.data.loading import Loaded
 from heldout.data.splits.hashing import (
     count_distinct,
     hash_column,
     hash_rows,
-    look_up,
+    numbered,
     repeats_are_natural,
 )
+from heldout.data.splits.near_duplicates import FEWEST, tie, too_frequent
 
 
 def own_columns(loaded: Loaded) -> list[str]:
     """A row's contents: neither its target nor its side, and whatever `data.drop` says."""
     aside = {*target_columns(loaded.settings), loaded.settings.split}
+    if loaded.settings.input:
+        aside.add("subfolder")  # where an image lies is not what it is
     return [name for name in loaded.contents.column_names if name not in aside]
 
 
@@ -40,16 +45,24 @@ def is_serial(column: pa.ChunkedArray) -> bool:
     return all(pc.count_distinct(part).as_py() == len(part) for part in (head, column))
 
 
+def content_ids(loaded: Loaded, natural: bool) -> np.ndarray:
+    """The ids of rows that no record knows. Row numbers count only if repeats are `natural`."""
+    columns = own_columns(loaded)
+    if not natural:
+        columns = [name for name in columns if not is_counter(loaded.contents[name])] or columns
+    return hash_rows(loaded.contents, columns)
+
+
+def told_apart(loaded: Loaded, ids: np.ndarray) -> np.ndarray:
+    """Distinct hashes for rows with equal ids, by their targets and then by their order."""
+    return numbered(ids + hash_rows(loaded.contents, target_columns(loaded.settings)))
+
+
 def find_copies(loaded: Loaded) -> np.ndarray | None:
     """A hash that copies of a row share, or None where repeats are natural."""
     settings, table = loaded.settings, loaded.contents
-    if settings.input and settings.modality != "table":
-        column = table[settings.input]
-        if settings.modality == "text":
-            words = pc.utf8_split_whitespace(pc.utf8_lower(column.cast(pa.string())))
-            column = pc.utf8_trim_whitespace(pc.binary_join(words, " "))
-        copies = hash_column(column)
-        return copies if count_distinct(copies) >= min(100, len(table) / 10) else None
+    if settings.input and not encoder_class(settings.modality).columnar:
+        return _copied_inputs(table[settings.input])
     # A copy is often given a new id, or filed under another group.
     names = [name for name in own_columns(loaded) if name not in (settings.id, settings.group)]
     names = [name for name in names if not is_serial(table[name])]
@@ -58,6 +71,20 @@ def find_copies(loaded: Loaded) -> np.ndarray | None:
     copies = hash_rows(table, names)
     few = count_distinct(copies) <= 0.8 * len(table)
     return None if few and repeats_are_natural(table, names) else copies
+
+
+def _copied_inputs(column: pa.ChunkedArray) -> np.ndarray | None:
+    """Empty inputs, and very frequent ones, will recur in new data: no copies."""
+    empty = np.zeros(len(column), bool)
+    if is_text(column.type):
+        words = pc.utf8_split_whitespace(pc.utf8_lower(column.cast(pa.string())))
+        column = pc.utf8_trim_whitespace(pc.binary_join(words, " ")).fill_null("")
+        empty = pc.equal(column, "").to_numpy()
+    copies = hash_column(column)
+    _, kind, counts = np.unique(copies, return_inverse=True, return_counts=True)
+    if len(counts) < min(FEWEST, len(copies) / 3):
+        return None
+    return np.where(too_frequent(counts)[kind] | empty, numbered(copies), copies)
 
 
 def column_keys(loaded: Loaded, name: str, contents: np.ndarray) -> np.ndarray:
@@ -70,10 +97,10 @@ def find_groups(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> 
     """One hash for all the rows that a key, a group or being copies ties together."""
     groups = keys
     if loaded.settings.group:
-        groups = _tie(groups, column_keys(loaded, loaded.settings.group, keys))
+        groups = tie(groups, column_keys(loaded, loaded.settings.group, keys))
     if copies is None or count_distinct(copies) == len(copies):
         return groups
-    tied = _tie(groups, copies)
+    tied = tie(groups, copies)
     # Chance repeats can chain many groups into one, which would leave nothing to split.
     if loaded.settings.group and _largest(tied) > max(2 * _largest(groups), len(groups) / 10):
         return groups
@@ -82,18 +109,3 @@ def find_groups(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> 
 
 def _largest(groups: np.ndarray) -> int:
     return int(np.unique(groups, return_counts=True)[1].max())
-
-
-def _tie(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
-    """Units merged wherever two of their rows share a link, each named by its lowest hash."""
-    linked = look_up(links, links)
-    if (groups[linked] == groups).all():
-        return groups
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    ranks, group = np.unique(groups, return_inverse=True)
-    graph = coo_array((np.ones(len(group), bool), (group, group[linked])), (len(ranks), len(ranks)))
-    _, component = connected_components(graph, directed=False)
-    _, lowest = np.unique(component, return_index=True)
-    return ranks[lowest][component][group]

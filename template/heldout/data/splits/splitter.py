@@ -14,7 +14,7 @@ from heldout.data.splits.partition import LEFT_OUT
 from heldout.errors import UserError
 
 BLOCKS = 20  # of time in a split, for resampling
-DRIFT = 2  # time is cut anew once a side is this many times too large or too small
+DRIFT = 2  # time is cut anew once a split is this many times too large or too small
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = r"(\d+\.?\d*) ?(s(?:ec(?:ond)?s?)?|min(?:ute)?s?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?)?"
 
@@ -59,15 +59,24 @@ class Splitter:
             np.empty(0) if self.times is None else partition.time_cuts(self.times[index], fractions)
         )
 
-    def has_drifted(self, index: np.ndarray, recorded: np.ndarray, fresh: np.ndarray) -> bool:
-        """Whether the recorded cuts now give some part far too many rows, or far too few."""
+    def recorded_cuts(
+        self, index: np.ndarray, fractions: Sequence[float], periods: np.ndarray
+    ) -> np.ndarray | None:
+        """The cuts between the `periods` that rows had, in the time column's present units.
+
+        None if they now give some part far too many rows, or far too few.
+        """
+        fresh = self.cuts(index, fractions)
         if self.times is None:
-            return False
+            return fresh
+        known = periods != LEFT_OUT
+        before = np.cumsum(np.bincount(periods[known], minlength=len(fractions)))[:-1]
+        recorded = np.append(np.sort(self.times[index][known]), np.inf)[before]
         old, new = (
-            np.bincount(partition.by_time(self.times[index], cuts, 0), minlength=len(cuts) + 1)
+            np.bincount(partition.by_time(self.times[index], cuts, 0), minlength=len(fractions))
             for cuts in (recorded, fresh)
         )
-        return bool(((old > DRIFT * new) | (new > DRIFT * old)).any())
+        return None if ((old > DRIFT * new) | (new > DRIFT * old)).any() else recorded
 
     def divide(
         self,
@@ -125,7 +134,7 @@ class Splitter:
 
 
 def _follow(groups: np.ndarray, fixed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """New rows take their group's side. If that lies on two sides they are torn, and get none."""
+    """New rows take their group's part. If that lies in two parts they are torn, and get none."""
     ranks, group = np.unique(groups, return_inverse=True)
     known = fixed != LEFT_OUT
     low, high = np.full(len(ranks), np.iinfo(np.int8).max), np.full(len(ranks), LEFT_OUT)

@@ -1,0 +1,128 @@
+"""Which column of one table became which of another, whatever their names, units and order."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from heldout.data.io.names import plain
+from heldout.data.splits.hashing import mix
+from heldout.data.splits.linkage import Field, Scale, score
+from heldout.data.splits.sketch import Column, Sketch
+
+CATEGORIES = 64  # at most, in a column that may have been recoded
+
+
+def by_name(known: Sketch, asked: Sketch) -> list[Field]:
+    """The guess that columns have kept their names and cells."""
+    named = {plain(column.name): column for column in asked.columns}
+    both = [(a, b) for a in known.columns if (b := named.get(plain(a.name)))]
+    return [Field.by_equality(a, b, a.hashes, b.hashes) for a, b in both]
+
+
+def by_shape(known: Sketch, asked: Sketch) -> list[Field]:
+    """The guess that columns have kept their cells, their names, their shapes or their places."""
+
+    def distance(a: Column, b: Column) -> float:
+        apart = np.abs(np.subtract(a.shape, b.shape)).mean() if a.shape and b.shape else 1
+        return float(np.log(apart + 0.003)) - 5 * (plain(a.name) == plain(b.name))
+
+    def filled(column: Column) -> np.ndarray:
+        counts = np.bincount(column.hashes, minlength=256)[1:]
+        return counts.clip(max=2 * np.median([1, *counts[counts > 0]]))  # else one value decides
+
+    # Chance fills the 255 hash values unevenly, and alike in two columns that share cells.
+    alike = _correlations(*(np.array([*map(filled, s.columns)]) for s in (known, asked)))
+    places = [np.linspace(0, 1, len(sketch.columns)) for sketch in (known, asked)]
+    merit = 4 * alike * (alike > 0.3) - np.abs(places[0][:, None] - places[1]) / 4
+    merit -= [[distance(a, b) for b in asked.columns] for a in known.columns]
+    fields = []
+    for i, j in _pair_off(merit):
+        a, b = known.columns[i], asked.columns[j]
+        if alike[i, j] > (0.3 if a.ranks.max() > CATEGORIES else 0.9) or not (a.shape and b.shape):
+            fields.append(Field.by_equality(a, b, a.hashes, b.hashes))
+        else:
+            fields.append(Field.by_order(a, b, b.ranks, None))
+    return fields
+
+
+def by_position(known: Sketch, asked: Sketch) -> Field:
+    """The guess that the rows are still in order, though some may have gone."""
+    return Field.by_order(known.position, asked.position, asked.position.ranks, None)
+
+
+def learn(known: Sketch, asked: Sketch, pairs: np.ndarray) -> list[Field]:
+    """The fields in which these pairs of rows agree."""
+    old, new = ([column for column in s.columns if column.shape] for s in (known, asked))
+    fields = [_fitted(known.position, asked.position, pairs)]
+    if old and new:
+        ranks = [c.ranks[pairs[0]] for c in old], [c.ranks[pairs[1]] for c in new]
+        quantiles = [[Scale.of(r, r).middle[r] for r in each] for each in ranks]
+        merit = np.abs(_correlations(*(np.nan_to_num(each, nan=0.5) for each in quantiles)))
+        named = np.equal.outer(*([plain(column.name) for column in each] for each in (old, new)))
+        tried = [place for place in _pair_off(merit + named / 10) if (merit + named)[place] > 0.25]
+        fields += [_fitted(old[i], new[j], pairs) for i, j in tried]
+    used = {field.columns[1].name for field in fields if field}
+    few = [[c for c in each if c.ranks.max() <= CATEGORIES][:32] for each in (old, new)]
+    for b in (column for column in few[1] if column.name not in used):
+        fields.append(next(filter(None, (_recoded(a, b, pairs) for a in few[0])), None))
+    signature = [field for field in by_name(known, asked) if not field.columns[0].shape]
+    return [*filter(None, fields), *signature * (agreement(signature, pairs) > 0.05)]
+
+
+def corresponds(old: Column, new: Column, pairs: np.ndarray) -> bool:
+    """Whether the new column is the old one in another form."""
+    return bool(_fitted(old, new, pairs, 0.9, 0.02) or _recoded(old, new, pairs))
+
+
+def agreement(fields: list[Field], pairs: np.ndarray, wrong: np.ndarray | None = None) -> float:
+    """Cohen's kappa: 1 if the fields agree in all pairs, 0 if no more than in `wrong` ones."""
+    least = 1.0 if wrong is None else max(1, len(fields) * pairs.shape[1] / 5)  # to tell by
+    if wrong is None:
+        wrong = np.stack([pairs[0], pairs[1][np.argsort(mix(pairs[1]))]])
+    real, chance = (score(fields, each)[1].sum() for each in (pairs, wrong))
+    return float((chance - real) / max(chance, least))
+
+
+def _fitted(
+    a: Column, b: Column, pairs: np.ndarray, least: float = 0.6, loosest: float = 1
+) -> Field | None:
+    ranks = b.ranks
+    if _correlations(a.ranks[None, pairs[0]], ranks[None, pairs[1]]).item() < 0:
+        ranks = np.where(ranks > 0, ranks.max() - ranks + 1, 0)
+    fields = [Field.by_order(a, b, ranks, pairs)]
+    if len(a.hashes):
+        fields.append(Field.by_equality(a, b, a.hashes, b.hashes))
+    loosest += 2 / pairs.shape[1]
+    agreeing = [f for f in fields if f.tolerance < loosest and agreement([f], pairs) > least]
+    return max(agreeing, key=lambda field: field.compare(*pairs)[1].mean(), default=None)
+
+
+def _recoded(a: Column, b: Column, pairs: np.ndarray) -> Field | None:
+    """Categories that were renamed, merged or made into columns of 0 and 1, or the reverse."""
+    sizes = int(a.ranks.max()) + 1, int(b.ranks.max()) + 1
+    if max(sizes) > min(CATEGORIES + 1, pairs.shape[1] / 8):
+        return None
+    cells = np.ravel_multi_index((a.ranks[pairs[0]], b.ranks[pairs[1]]), sizes)
+    counts = np.bincount(cells, minlength=sizes[0] * sizes[1]).reshape(sizes)
+    for table in (counts, counts.T):
+        guessed = table.sum(0).max()
+        if table.max(1).sum() - guessed > 0.9 * (table.sum() - guessed):
+            recode = table.argmax(1).astype(np.uint8)
+            codes = (recode[a.ranks], b.ranks) if table is counts else (a.ranks, recode[b.ranks])
+            return Field.by_equality(a, b, *codes)
+    return None
+
+
+def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    centred = [rows - rows.mean(1, keepdims=True) for rows in (first, second)]
+    a, b = (rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-9) for rows in centred)
+    return a @ b.T
+
+
+def _pair_off(merit: np.ndarray) -> Iterator[tuple[int, int]]:
+    """A column of the matrix for each row, the best first."""
+    merit = merit.astype(float)
+    for _ in range(min(merit.shape)):
+        i, j = divmod(int(merit.argmax()), merit.shape[1])
+        merit[i], merit[:, j] = -np.inf, -np.inf
+        yield i, j
