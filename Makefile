@@ -5,7 +5,7 @@ BENCH ?= $(BIN)/python -m benchmarks.speed
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: help install train resume final audit study tune diagnose compare test lint bench
+.PHONY: help install train resume final refit evaluate audit study tune diagnose compare test lint bench
 
 help: ## list the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "%-12s %s\n", $$1, $$2}'
@@ -23,7 +23,8 @@ $(READY): pyproject.toml $(wildcard constraints.txt)
 # The shell reads these from the environment, so quotes and $ in them stay text.
 export HELDOUT_RUN := $(value RUN)
 export HELDOUT_REASON := $(value REASON)
-unexport RUN REASON
+export HELDOUT_INPUT := $(value INPUT)
+unexport RUN REASON INPUT
 
 train: $(READY) ## train: RECIPE="table ddp" ARGS="--seed=1"
 	@$(BIN)/heldout train $(RECIPE) $(ARGS)
@@ -33,6 +34,12 @@ resume: $(READY) ## continue a stopped run: RUN=runs/...
 
 final: $(READY) ## the one look at the test set: RUN=runs/... [REASON="..."]
 	@$(BIN)/heldout final "$$HELDOUT_RUN" $${HELDOUT_REASON:+--reason="$$HELDOUT_REASON"}
+
+refit: $(READY) ## train a chosen run on its training and validation rows: RUN=runs/...
+	@$(BIN)/heldout refit "$$HELDOUT_RUN" $(ARGS)
+
+evaluate: $(READY) ## score new data, and explain a drop: RUN=runs/... INPUT=new.csv
+	@$(BIN)/heldout evaluate $${HELDOUT_RUN:+"$$HELDOUT_RUN"} $${HELDOUT_INPUT:+"$$HELDOUT_INPUT"} $(ARGS)
 
 audit: $(READY) ## check the data and the split, without training
 	@$(BIN)/heldout audit $(RECIPE) $(ARGS)

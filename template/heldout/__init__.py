@@ -6,23 +6,40 @@ Each verb of the command line is a function here. Torch is imported when one is 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from heldout.api import audit, compare, diagnose, final, load, predict, resume, study, train, tune
+from heldout.api import (
+    audit,
+    compare,
+    diagnose,
+    evaluate,
+    final,
+    load,
+    predict,
+    refit,
+    resume,
+    study,
+    train,
+    tune,
+)
 from heldout.errors import UserError
 
 if TYPE_CHECKING:
     from heldout.module import Module
+    from heldout.runs.predict import Predictor
     from heldout.task import Task
 
 __all__ = [
     "Module",
+    "Predictor",
     "Task",
     "UserError",
     "audit",
     "compare",
     "diagnose",
+    "evaluate",
     "final",
     "load",
     "predict",
+    "refit",
     "resume",
     "study",
     "train",
@@ -31,6 +48,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("Module", "Task"):
-        return getattr(import_module(f"heldout.{name.lower()}"), name)
+    homes = {"Module": "module", "Task": "task", "Predictor": "runs.predict"}
+    if name in homes:
+        return getattr(import_module(f"heldout.{homes[name]}"), name)
     raise AttributeError(f"module 'heldout' has no attribute {name!r}")

@@ -6,6 +6,7 @@ Each imports its machinery last, so that a mistake in a recipe is reported befor
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
     from heldout.analysis.compare import Comparison
     from heldout.analysis.diagnose import Diagnosis
+    from heldout.analysis.evaluate import Evaluated
     from heldout.analysis.study.arms import Vary
     from heldout.analysis.study.results import Study
     from heldout.config.schema import Recipe
@@ -52,8 +54,16 @@ def train(*recipes: Place, out: Place | None = None, **keys: Any) -> Run:
     return train(recipe, out, callbacks=instances)
 
 
-def resume(run: Place, **keys: Any) -> Run | Study:
-    """Continue a stopped run or study in its own folder."""
+def resume(run: Place, **keys: Any) -> Run | Study | Diagnosis:
+    """Continue a stopped run, study, search or diagnosis in its own folder.
+
+    Args:
+        run: Its folder.
+        keys: For a run: `data.source` if the data has moved, `allow`, and other devices.
+
+    Example:
+        >>> heldout.resume("runs/first", trainer={"devices": 1})
+    """
     if (Path(run) / "study.json").is_file():
         if keys:
             raise UserError("a study resumes as it was.\n  Leave the other flags out.")
@@ -69,30 +79,102 @@ def resume(run: Place, **keys: Any) -> Run | Study:
 
 
 def final(run: Place, reason: str | None = None, **keys: Any) -> Run:
-    """Score the test set, once."""
+    """Score the test set, once.
+
+    Args:
+        run: The chosen run, or its folder.
+        reason: Why a test set that has been used gets another look. It goes in the ledger.
+        keys: As for `resume`.
+
+    Example:
+        >>> heldout.final(run).summary["test"]
+    """
     found = _run(run)
     from heldout.runs.final import final
 
     return final(found, reason, _dotted(keys))
 
 
-def predict(run: Place, source: Place, out: Place | None = None) -> pa.Table:
-    """Label new rows."""
+def refit(run: Place, out: Place | None = None) -> Run:
+    """Train a chosen run again, on its training and validation rows together.
+
+    Args:
+        run: The chosen run, or its folder. It gives the recipe and the number of epochs.
+        out: The new run's folder.
+
+    Example:
+        >>> heldout.final(heldout.refit(run))
+    """
+    found = _run(run)
+    from heldout.runs.refit import refit
+
+    return refit(found, out)
+
+
+def predict(run: Place, source: Any, out: Place | None = None) -> pa.Table:
+    """Label new rows.
+
+    Args:
+        run: A run, or its folder.
+        source: A file, a folder of images, a DataFrame, an Arrow table, or records as dicts.
+        out: A .csv or .parquet file to write as well.
+
+    Example:
+        >>> heldout.predict(run, "new.csv").to_pandas()
+    """
     found = _run(run)
     from heldout.runs.predict import predict
 
     return predict(found, source, out)
 
 
-def load(run: Place) -> LightningModule:
-    """A run's best weights, or those of a checkpoint file, on the CPU and in eval mode."""
-    from heldout.runs.parts import load
+def evaluate(run: Place, source: Any, out: Place | None = None) -> Evaluated:
+    """Score new data, and say why the score has changed.
 
-    return load(run)
+    Args:
+        run: A run, or its folder.
+        source: As for `predict`, with or without labels.
+        out: A folder for the page.
+
+    Example:
+        >>> print(heldout.evaluate(run, "march.csv"))
+    """
+    found = _run(run)
+    from heldout.analysis.evaluate import evaluate
+
+    return evaluate(found, source, out)
+
+
+def load(run: Place) -> LightningModule:
+    """A run's best weights, on the CPU and in eval mode. Its `predict` takes raw rows.
+
+    Args:
+        run: A run, its folder, or one of its checkpoint files.
+
+    Example:
+        >>> heldout.load(run).predict({"age": 39, "plan": "Basic"})
+    """
+    from heldout.runs.parts import load
+    from heldout.runs.predict import Predictor
+
+    module = load(run)
+    if not hasattr(module, "predict"):
+        with suppress(UserError):  # heldout cannot read rows for an own data module
+            module.predict = Predictor(run, module).predict  # type: ignore[assignment]
+    return module
 
 
 def audit(*recipes: Place, **keys: Any) -> list[Finding]:
-    """Check the data and the split, without training."""
+    """Check the data and the split, without training.
+
+    Args:
+        recipes: As for `train`.
+        keys: As for `train`.
+
+    Example:
+        >>> for finding in heldout.audit("table", data={"source": "visits.csv", "target": "y"}):
+        ...     print(finding)
+    """
     recipe = _recipe(recipes, keys)
     from heldout.analysis.audit import audit
 
@@ -112,19 +194,31 @@ def study(
 ) -> Study:
     """Change one factor at a time, and say which changes help.
 
-    `vary` is `{"model.dropout": [0, 0.3]}`, or `"model.dropout=0,0.3"`, or a list of those strings.
-    `tune_lr` chooses the learning rate anew for each arm. docs/studies.md has the other arguments.
+    Args:
+        recipes: The baseline, as for `train`.
+        vary: `{"model.dropout": [0, 0.3]}`, `"model.dropout=0,0.3"`, or a list of such strings.
+        seeds: Runs for each arm.
+        folds: Cross-validate with this many.
+        out: A new folder, or that of a study to continue or extend.
+        metric: The score to judge by, if not the task's own.
+        workers: Runs at once. By default, one for each core or GPU.
+        tune_lr: Choose the learning rate anew for each arm.
+        keys: As for `train`.
+
+    Example:
+        >>> heldout.study("digits", vary={"model.dropout": [0, 0.5]}).winner
     """
     from heldout.analysis.study import arms
 
-    recipe, changes = _recipe(recipes, keys), arms.changes_of(vary)
+    callbacks: list[Any] = []
+    recipe, changes = _recipe(recipes, keys, callbacks), arms.changes_of(vary)
     for change in changes:
         arms.plan(recipe, change)
     from heldout.analysis.study.publish import publish
     from heldout.analysis.study.run import study
 
     options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers, "tune_lr": tune_lr}
-    return publish(study(recipe, changes, seeds=seeds, folds=folds, **options))
+    return publish(study(recipe, changes, seeds=seeds, folds=folds, callbacks=callbacks, **options))
 
 
 def tune(
@@ -140,18 +234,41 @@ def tune(
 ) -> Study:
     """Search for better settings, then test the winner against the baseline.
 
-    `search` is `{"optimizer.lr": "log:1e-4:0.1", "model.width": [64, 256]}`, or strings as in
-    `--search`. Unless given, it is the recipe's. docs/tuning.md has the other arguments.
+    Args:
+        recipes: The baseline, as for `train`.
+        search: `{"optimizer.lr": "log:1e-4:0.1", "model.width": [64, 256]}`, or strings as in
+            `--search`. Unless given, it is the recipe's.
+        trials: In all, so that a larger number extends a search.
+        seeds: Fresh seeds on which the winner meets the baseline.
+        folds: On which each trial is scored. By default 3 on few rows, else 1.
+        out: As for `study`, as are `metric`, `workers` and `keys`.
+
+    Example:
+        >>> heldout.tune("digits", search={"optimizer.lr": "log:1e-4:0.1"}, trials=20).final
     """
-    recipe = _recipe(recipes, keys)
+    callbacks: list[Any] = []
+    recipe = _recipe(recipes, keys, callbacks)
     from heldout.analysis.tune import tune
 
-    options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers}
+    options: dict[str, Any] = {
+        "out": out,
+        "metric": metric,
+        "workers": workers,
+        "callbacks": callbacks,
+    }
     return tune(recipe, search, trials=trials, seeds=seeds, folds=folds, **options)
 
 
 def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosis:
-    """Say why a model is poor on new data."""
+    """Say why a model is good on training data and poor on new data.
+
+    Args:
+        recipes: As for `train`, as are `keys`.
+        out: A new folder, or that of a diagnosis to continue.
+
+    Example:
+        >>> heldout.diagnose(module="mine.Seg", datamodule="mine.Data").causes
+    """
     recipe = _recipe(recipes, keys)
     from heldout.analysis.diagnose import diagnose
 
@@ -161,7 +278,17 @@ def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosi
 def compare(
     *runs: Place, wandb: str | None = None, out: Place | None = None, metric: str | None = None
 ) -> Comparison:
-    """Set runs side by side: what differs, their scores, gap, cost and curves."""
+    """Set runs side by side: what differs, their scores, gap, cost and curves.
+
+    Args:
+        runs: Runs, or folders of runs. With `wandb`: names, ids or groups.
+        wandb: `ENTITY/PROJECT`, to read the runs from W&B.
+        out: The page to write.
+        metric: The score to show, if not the first run's own.
+
+    Example:
+        >>> heldout.compare("runs").best
+    """
     from heldout.analysis.compare import compare
 
     return compare(runs, wandb, out, metric)

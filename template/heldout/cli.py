@@ -24,8 +24,8 @@ KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   model, model.width, model.depth, model.dropout, module, datamodule
   optimizer.lr, optimizer.weight_decay, optimizer.l1, optimizer.l2, stopping.patience
   trainer.max_epochs, and any other argument of Lightning's Trainer"""
-RECIPES = "a YAML file, or digits, table, images, fashion, text; then ddp, fsdp, multinode, slurm, cluster"
-
+RECIPES = "a YAML file, or digits, table, images, fashion, text; then overlays such as ddp or slurm"
+WITHOUT_KEYS = ("predict", "evaluate", "refit", "compare", "sbatch")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
@@ -64,10 +64,18 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     final = verb("final")
     final.add_argument("run", metavar="RUN")
     final.add_argument("--reason", help="why this test set gets another look; goes in the ledger")
+    refit = verb("refit")
+    refit.add_argument("run", metavar="RUN")
+    refit.add_argument("--out", metavar="RUN", help="absent or empty")
+    evaluate = verb("evaluate")
+    evaluate.add_argument("run", metavar="RUN")
+    evaluate.add_argument("source", metavar="INPUT", help="new rows, with or without labels")
+    evaluate.add_argument("--out", metavar="DIR", help="for its page")
+    as_json(evaluate)
     predict = verb("predict")
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("source", metavar="INPUT")
-    predict.add_argument("--out", metavar="FILE.csv", required=True)
+    predict.add_argument("--out", metavar="FILE", required=True, help=".csv or .parquet")
     as_json(verb("audit", recipes=True))
     study = verb("study", recipes=True)
     study.add_argument(
@@ -117,7 +125,7 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
         name, equals, value = word.partition("=")
         if not word.startswith("--") or name in options:
             own.append(word)
-        elif words[0] in ("predict", "compare", "sbatch") or _is_misspelt(name, options):
+        elif words[0] in WITHOUT_KEYS or _is_misspelt(name, options):
             raise unknown("option", name, options)
         elif not equals and (value := next(rest, "--")).startswith("--"):
             raise UserError(f"{name} has no value.\n  Write it as {name}=VALUE.")
@@ -160,6 +168,8 @@ def run(words: Sequence[str]) -> None:
         print("\n".join(map(str, result)) or "No findings.")
     elif as_json:
         print(json.dumps(result.to_json()))
+    elif verb == "evaluate":
+        print(result)
 
 
 def keep_freed_memory() -> None:

@@ -17,6 +17,7 @@ from torch import nn
 from heldout.config import classes
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
+from heldout.runs.devices import accelerator_for, gpus_for, is_double, named_devices, scoring_device
 from heldout.runs.strategies import DDP, FSDP
 
 REHEARSAL_PROCESSES = 2
@@ -41,7 +42,7 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     arguments = classes.checked("trainer", Trainer, given)
 
     if arguments.get("accelerator", "auto") == "auto":
-        arguments["accelerator"] = _accelerator(recipe) if world == 1 or gpus else "cpu"
+        arguments["accelerator"] = accelerator_for(recipe) if world == 1 or gpus else "cpu"
         if not gpus and torch.cuda.device_count():
             warnings.warn(OLD_DRIVER.format(torch.version.cuda), stacklevel=1)
     if strategy in ("auto", "ddp", "ddp_find_unused_parameters_true", "fsdp"):
@@ -54,7 +55,7 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
             if not launched()[1]:  # also in a SLURM job of one task
                 ours.cluster_environment = LightningEnvironment()
             arguments["strategy"] = ours
-            if strategy == "fsdp" and _is_double(recipe):
+            if strategy == "fsdp" and is_double(recipe):
                 # Lightning refuses the flag for this strategy, yet the plugin works.
                 ours.precision_plugin, arguments["precision"] = DoublePrecision(), None
     elif isinstance(strategy, str) and strategy.endswith(("spawn", "fork", "notebook")):
@@ -66,14 +67,6 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     return arguments
 
 
-def scoring_device(recipe: Recipe) -> torch.device:
-    """The first GPU that the recipe names, if this machine has it."""
-    if (accelerator := _accelerator(recipe)) != "cuda":
-        return torch.device(accelerator)
-    named = _named_devices(recipe.trainer.get("devices"))
-    return torch.device("cuda", named[0] if named and named[0] < gpus_for(recipe) else 0)
-
-
 def one_device(recipe: Recipe) -> dict[str, Any]:
     """A Trainer's arguments for scoring: one process, no logs, no files."""
     device = scoring_device(recipe)
@@ -81,7 +74,7 @@ def one_device(recipe: Recipe) -> dict[str, Any]:
         "accelerator": device.type,
         "devices": [device.index] if device.type == "cuda" else 1,
         "plugins": LightningEnvironment(),  # whatever launcher started this process
-        "precision": "64-true" if _is_double(recipe) else "32-true",
+        "precision": "64-true" if is_double(recipe) else "32-true",
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
@@ -115,29 +108,10 @@ def launched() -> tuple[int, int]:
     return 1, 0
 
 
-def gpus_for(recipe: Recipe) -> int:
-    """Under a driver that is too old, torch still counts the GPUs that it cannot use."""
-    usable = recipe.trainer.get("accelerator") != "cpu" and torch.cuda.device_count()
-    return usable if usable and torch.cuda.is_available() else 0
-
-
-def _accelerator(recipe: Recipe) -> str:
-    if gpus_for(recipe):
-        return "cuda"
-    wanted = recipe.trainer.get("accelerator") != "cpu" and not _is_double(recipe)
-    return "mps" if wanted and torch.backends.mps.is_available() else "cpu"  # it has no float64
-
-
-def _named_devices(devices: Any) -> list[int]:
-    if isinstance(devices, str) and "," in devices:
-        devices = devices.strip(",").split(",")
-    return list(map(int, devices)) if isinstance(devices, list) else []
-
-
 def processes(recipe: Recipe) -> int:
     nodes, devices = _layout(recipe)
     try:
-        count = len(_named_devices(devices)) or int(devices)
+        count = len(named_devices(devices)) or int(devices)
         return int(nodes) * (max(gpus_for(recipe), 1) if count == -1 else count)
     except (TypeError, ValueError):
         raise UserError(
@@ -160,10 +134,6 @@ def _layout(recipe: Recipe) -> tuple[Any, Any]:
     automatic = {"num_nodes": nodes, "devices": local or gpus_for(recipe) or REHEARSAL_PROCESSES}
     chosen = automatic | {key: value for key, value in recipe.trainer.items() if value != "auto"}
     return chosen["num_nodes"], chosen["devices"]
-
-
-def _is_double(recipe: Recipe) -> bool:
-    return recipe.trainer.get("precision") in (64, "64", "64-true")
 
 
 def _precision(gpus: int, module: nn.Module, batch_size: int) -> str:
