@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from lightning.pytorch import Callback
 
@@ -18,7 +17,7 @@ from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache, Prepared
 from heldout.errors import UserError
 from heldout.reports import terminal
-from heldout.runs import checkpoints, keys, parts
+from heldout.runs import ancestry, checkpoints, keys, parts
 from heldout.runs.checkpointer import resume_point
 from heldout.runs.folder import Run, require_empty
 from heldout.runs.parts import starting_point
@@ -40,7 +39,7 @@ def train(
     cache: DataCache | None = None,
 ) -> Run:
     """Train into the folder `out`, or into a new one under the project's runs/."""
-    root = project_root()
+    root, cache = project_root(), cache or DataCache()
     if out is not None:
         require_empty(Path(out))
     with no_chatter():
@@ -51,7 +50,7 @@ def train(
         if isinstance(data, Data):
             keys.refuse_idle(recipe, data.prepared)
             recipe = dataclasses.replace(recipe, data=data.prepared.settings)
-            findings = _checked(recipe, data.prepared)
+            findings = _checked(recipe, data.prepared, cache)
         training = Training(recipe, root, data, findings, callbacks, quiet)
         if weights:
             parts.load_weights(training.module, weights, f"init_from={recipe.init_from}")
@@ -82,7 +81,7 @@ def resume(
             weights, fitted = starting_point(recipe)
             data = parts.new_data(recipe, run.root, fitted)
             if isinstance(data, Data) and not run.has_begun:
-                summary["findings"] = map(vars, _checked(recipe, data.prepared))
+                summary["findings"] = map(vars, _checked(recipe, data.prepared, DataCache()))
             elif isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
                 raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
         findings = [Finding(**finding) for finding in summary["findings"]]
@@ -93,11 +92,13 @@ def resume(
         return training.resume(run)
 
 
-def _checked(recipe: Recipe, prepared: Prepared) -> list[Finding]:
+def _checked(recipe: Recipe, prepared: Prepared, cache: DataCache) -> list[Finding]:
     """What is wrong with the data. An error is raised."""
     reporter = Reporter(recipe.allow)
-    inherited = _seen_before(Run.open(recipe.init_from), prepared) if recipe.init_from else []
-    reporter.report_each([*prepared.findings, *cheap_checks(prepared), *inherited])
+    reporter.report_each([*prepared.findings, *ancestry.check(recipe, prepared)])
+    if cache.checks is None:  # they fit probe models, which a study pays for once
+        cache.checks = cheap_checks(prepared)
+    reporter.report_each(cache.checks)
     return reporter.findings
 
 
@@ -121,18 +122,3 @@ def _contained(value: Any, run: Run, key: str = "") -> Any:
 
 def _same_rows(now: pa.Table, then: pa.Table) -> bool:
     return all(now[column].equals(then[column]) for column in ("checksum", "split"))
-
-
-def _seen_before(earlier: Run, prepared: Prepared) -> list[Finding]:
-    """Weights that were fitted to rows which are now held out would inflate the score."""
-    if not (earlier.path / "splits.parquet").exists():
-        return []
-    splits = earlier.splits
-    ids, trained = splits["row_id"].to_numpy(), splits["split"].to_numpy() == "train"
-    held = np.concatenate([prepared.row_ids(split) for split in ("val", "test", "reserved")])
-    # A row that was on both sides then is a natural repeat.
-    if not (count := np.isin(held, np.setdiff1d(ids[trained], ids[~trained])).sum()):
-        return []
-    message = f"{earlier} was trained on {count:,} rows that are now held out."
-    fix = "start from a run with the same split"
-    return [Finding("init-from-leak", "leakage", "error", "", message, fix)]

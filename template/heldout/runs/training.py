@@ -19,6 +19,7 @@ from heldout.files import write_text, writing
 from heldout.models.building import Shape
 from heldout.reports import terminal
 from heldout.runs import (
+    ancestry,
     checkpoints,
     hardware,
     keys,
@@ -155,11 +156,13 @@ class Training(LeanCallback):
 
     def _describe(self, run: Run) -> None:
         write_text(run.path / "recipe.yaml", recipes.to_yaml(self.recipe))  # enough to resume
-        if isinstance(self.data, Data):
+        prepared = self.data.prepared if isinstance(self.data, Data) else None
+        ancestry.store(run.path, self.recipe, prepared)
+        if prepared:
             import pyarrow.parquet as pq
 
             with writing(run.path / "splits.parquet") as file:
-                pq.write_table(self.data.prepared.splits, file, write_page_checksum=True)
+                pq.write_table(prepared.splits, file, write_page_checksum=True)
 
     def _track(self, run: Run) -> None:
         settings, config = tracking.named(self.recipe, run.path), tracking.config_of(self.recipe)
