@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from lightning.pytorch import Callback
+
 from heldout import recipe as recipes
 from heldout.analysis.executors.jobs import Job
 from heldout.analysis.study import arms
@@ -31,6 +33,7 @@ def study(
     metric: str | None = None,
     workers: int | None = None,
     tune_lr: bool = False,
+    callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> Study:
     """`heldout.study`, without the page. Runs that `out` already holds are continued or kept."""
@@ -41,7 +44,9 @@ def study(
         raise UserError("--tune-lr would undo a change of the learning rate.\n  Leave one out.")
     recipe = recipes.changed(recipe, {"data.folds": folds, "data.fold": 0})
     request = {"verb": "study", "seeds": seeds, "metric": metric, "tune_lr": tune_lr}
-    runner = StudyRunner(recipe, out, request=request, workers=workers, quiet=quiet)
+    runner = StudyRunner(
+        recipe, out, request=request, callbacks=callbacks, workers=workers, quiet=quiet
+    )
     plans = [runner.setup.plan(change) for change in ({}, *changes)]
     scorer = runner.setup.scorer(metric, plans)
     runner.request["changes"] = [plan.change for plan in plans[1:]]

@@ -34,6 +34,7 @@ class StudyRunner:
         recipe: the baseline. Its `cluster` keys choose the executor.
         out: the folder. Unless given, the one in which this request was interrupted, or a new one.
         request: what was asked besides the recipe, with its `verb`. It goes into study.json.
+        callbacks: instances, of which every run gets a copy.
         workers: the number of runs at once on this machine.
         quiet: print no progress.
         cache: the data, if the caller has read it already.
@@ -49,13 +50,14 @@ class StudyRunner:
         out: str | os.PathLike[str] | None = None,
         *,
         request: Mapping[str, Any],
+        callbacks: Sequence[Callback] = (),
         workers: int | None = None,
         quiet: bool = False,
         cache: DataCache | None = None,
     ) -> None:
         at_least(1, workers=workers, **{"cluster.jobs": recipe.cluster.jobs})
         self.out, self.request = None if out is None else Path(out), dict(request)
-        self.workers, self.quiet = workers, quiet
+        self.callbacks, self.workers, self.quiet = callbacks, workers, quiet
         self.setup = StudySetup(recipe, cache or DataCache())
 
     def __enter__(self) -> Self:
@@ -122,6 +124,7 @@ class StudyRunner:
         """Side by side. Jobs with one folder are one run. `brief` prints no line for each."""
         self.folder.save()
         flat = [job for own in jobs for job in own]
+        flat = [dataclasses.replace(j, callbacks=[*self.callbacks, *j.callbacks]) for j in flat]
         outcomes = iter(self._executor.run(flat, self.quiet, brief))
         return [[next(outcomes) for _ in own] for own in jobs]
 

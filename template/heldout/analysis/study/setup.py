@@ -19,7 +19,7 @@ from heldout.data.prepare import DataCache
 from heldout.data.subsets import subsets_of
 from heldout.errors import UserError, unknown
 from heldout.module import Module
-from heldout.runs import parts
+from heldout.runs import keys, parts
 from heldout.runs.folder import Run
 from heldout.runs.quiet import no_chatter
 from heldout_callbacks.ledger import project_root
@@ -105,6 +105,7 @@ class StudySetup:
 
 
 def _check_keys(recipe: Recipe) -> None:
+    keys.refuse_idle(recipe)
     classes.checked("trainer", Trainer, {k: v for k, v in recipe.trainer.items() if v != "auto"})
     bases = {"model": nn.Module, "module": LightningModule, "datamodule": LightningDataModule}
     for key, base in bases.items():

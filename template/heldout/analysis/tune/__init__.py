@@ -1,12 +1,13 @@
 """A search for better settings, whose winner then has to beat the baseline in a study."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import optuna
+from lightning.pytorch import Callback
 from optuna.exceptions import ExperimentalWarning
 from optuna.trial import FrozenTrial, TrialState
 
@@ -54,13 +55,14 @@ def tune(
     out: Place | None = None,
     metric: str | None = None,
     workers: int | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Study:
     """`heldout.tune`. The trials that `out` already holds are kept."""
     at_least(1, trials=trials, seeds=seeds, folds=folds)
     folds = folds or recipe.data.folds
     recipe = recipes.changed(recipe, {"data.folds": None, "data.fold": 0})
     request = {"verb": "tune", "trials": trials, "seeds": seeds, "metric": metric}
-    runner = StudyRunner(recipe, out, request=request, workers=workers)
+    runner = StudyRunner(recipe, out, request=request, callbacks=callbacks, workers=workers)
     texts = spaces.as_texts(search) or _default_space(runner)
     values = arms.flat(recipe)
     space = {key: spaces.distribution(key, text, values.get(key)) for key, text in texts.items()}
@@ -99,13 +101,15 @@ def _default_space(runner: StudyRunner) -> dict[str, str]:
     """The recipe's, less the keys that a user's own classes do not take."""
     texts, usable = spaces.as_texts(runner.setup.baseline.search), {}
     for key, text in texts.items():
-        value = spaces.extremes(spaces.distribution(key, text, None))[0]
+        values = spaces.extremes(spaces.distribution(key, text, None))
         try:
-            runner.setup.plan({key: value})
+            for value in values:
+                runner.setup.plan({key: value})
             usable[key] = text
         except UserError as error:
             runner.say(f"Not searching {key}: {str(error).splitlines()[0]}")
-    return usable or ANY_MODULE
+    lost_lr = "optimizer.lr" in texts.keys() - usable.keys()
+    return usable | ANY_MODULE if lost_lr or not usable else usable
 
 
 def _search(
