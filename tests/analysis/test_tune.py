@@ -27,17 +27,17 @@ def rows_in(run, *names):
 
 def test_a_search_never_sees_the_validation_rows_and_extends_to_the_unbroken_one(project, capfd):
     write_table(rows=600)
-    words = ["tune", "table", *FLAGS, "--optimizer.lr=1e-6", "--trainer.max_epochs=5", "--json"]
-    words += ["--search=optimizer.lr=log:1e-6:0.1", "--folds=1", "--seeds=3", "--out=s"]
+    words = ["tune", "table", *FLAGS, "--optimizer.lr=0", "--model.depth=0", "--json"]
+    words += ["--search=optimizer.lr=log:1e-6:0.1", "--folds=1", "--seeds=2", "--out=s"]
 
     def tuned(trials):
         cli.main([*words, f"--trials={trials}"])
         return json.loads(capfd.readouterr().out)
 
-    result = tuned(11)
+    result = tuned(8)
     (baseline, winner), trials = result["arms"], result["trials"]
     best = max((t for t in trials if t["state"] == "complete"), key=lambda t: t["score"])
-    assert (len(trials), result["search"]["best_score"]) == (11, best["score"])
+    assert (len(trials), result["search"]["best_score"]) == (8, best["score"])
     assert (winner["change"], winner["verdict"]) == (best["change"], "better")
     assert result["final"] == winner["runs"][0]
     for trial in trials:
@@ -45,7 +45,7 @@ def test_a_search_never_sees_the_validation_rows_and_extends_to_the_unbroken_one
     assert Run.open(best["runs"][0]).recipe.seed not in range(3)
     pruned = [Run.open(t["runs"][0]).summary["epochs"] for t in trials if t["state"] == "pruned"]
     assert pruned
-    assert max(pruned) < 5
+    assert max(pruned) < 4
     assert "partly luck" in (project / "s/report.html").read_text()
 
     # As a kill leaves it: the journal ends within a wave, and a trial's folder is gone.
@@ -54,7 +54,7 @@ def test_a_search_never_sees_the_validation_rows_and_extends_to_the_unbroken_one
     shutil.rmtree(trials[-1]["runs"][0])
     saved = Path(trials[0]["runs"][0], "last.ckpt").stat().st_mtime_ns
     assert heldout.resume("s").trials == trials
-    assert tuned(12)["trials"][:11] == trials
+    assert tuned(9)["trials"][:8] == trials
     assert Path(trials[0]["runs"][0], "last.ckpt").stat().st_mtime_ns == saved
     with pytest.raises(SystemExit):
         cli.main([*words, "--search=model.width=4,8"])

@@ -110,10 +110,14 @@ def summarize(run: Any, summary: dict[str, Any]) -> None:
 
 def flat_scores(summary: dict[str, Any]) -> dict[str, Any]:
     """The best epoch's scores under the keys of the curves, for the runs table."""
-    groups = ("train", "val", "gap", "trivial", "test", "cost")
+    groups = ("train", "val", "gap", "trivial", "test", "test_trivial", "cost")
     flat = {f"{group}/{k}": v for group in groups for k, v in (summary.get(group) or {}).items()}
     flat |= {key: summary[key] for key in PLAIN if key in summary}
-    flat |= {f"interval/{k}": v for k, v in summary.get("intervals", {}).get("val", {}).items()}
+    for split, intervals in summary.get("intervals", {}).items():
+        for name, (low, high) in intervals.items():
+            flat |= {f"interval/{split}/{name}_low": low, f"interval/{split}/{name}_high": high}
+    if threshold := summary.get("threshold"):
+        flat["threshold"] = threshold["value"]
     # The ids alone: a finding's message may quote the data.
     return flat | {"findings": sorted({finding["check"] for finding in summary["findings"]})}
 

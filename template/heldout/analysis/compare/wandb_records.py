@@ -66,10 +66,15 @@ def _record(run: Any, unique: bool) -> Record:
         group, name = re.match(r"([^/_]*)[/_]?(.*)", key, re.DOTALL).groups()  # type: ignore[union-attr]
         if isinstance(value, dict) and len(value) == 1:  # as in {"min": 0.3}
             [value] = value.values()
-        if group == "interval" and isinstance(value, list):
-            summary.setdefault("intervals", {"val": {}})["val"][name] = value
         if group in GROUPS and name and _is_number(value):
             summary.setdefault(group, {})[name] = value
+    ends = {name: f"interval/val/{name}_" for name in summary.get("val", ())}
+    bounds = {
+        name: [logged.get(key + end) for end in ("low", "high")] for name, key in ends.items()
+    }
+    summary["intervals"] = {
+        "val": {name: pair for name, pair in bounds.items() if None not in pair}
+    }
     if "gap" not in summary:
         summary.pop("train", None)  # logged in train mode, so it does not compare
     name = run.name if unique and run.name else f"{run.name} ({run.id})"

@@ -48,6 +48,7 @@ class Slurm(Executor):
         self._open: dict[str, Job] = {}  # by the name of its file
         self._unsent: list[str] = []
         self._alive: set[str] = set()
+        self._sent: dict[str, submitit.Job[None]] = {}
         self._roll_call, self._progress, self._losses = 0.0, -1, 0
 
     def submit(self, job: Job) -> None:
@@ -114,10 +115,12 @@ class Slurm(Executor):
     def _send(self) -> str:
         workers = None if self.settings.gpus else self.settings.cpus
         try:
-            return self._submitter.submit(serve, self.queue, workers, sys.path).job_id
+            job = self._submitter.submit(serve, self.queue, workers, sys.path)
         except submitit.core.utils.FailedJobError as error:
             reason = str(error).strip().splitlines()[-1][:300]
             raise UserError(f"SLURM refused the job: {reason}\n  Check cluster.*") from None
+        self._sent[job.job_id] = job
+        return job.job_id
 
     def _replace_lost_jobs(self) -> None:
         known = {folder.name for folder in self.queue.glob("jobs/*")}
@@ -148,7 +151,6 @@ class Rehearsal(Slurm):
                 os.kill(int(id), signal.SIGTERM)
 
     def _new_submitter(self) -> submitit.Executor:
-        self._sent: dict[str, submitit.Job[None]] = {}
         submitter = submitit.LocalExecutor(self.queue / "logs")
         submitter.update_parameters(
             timeout_min=self.settings.minutes,
