@@ -32,7 +32,7 @@ def test_a_search_never_sees_the_validation_rows_and_extends_to_the_unbroken_one
 
     def tuned(trials):
         cli.main([*words, f"--trials={trials}"])
-        return json.loads(capfd.readouterr().out)
+        return json.loads(capfd.readouterr().out.splitlines()[-1])
 
     result = tuned(8)
     (baseline, winner), trials = result["arms"], result["trials"]
