@@ -16,6 +16,8 @@ from heldout_callbacks import Finding
 CHECK = "no-better-than-trivial"
 FAR_BELOW = {"auroc": 0.1, "r2": 1.0}  # the trivial model's score
 MOST_RANKED = 100  # with more classes, AUROC is slow to resample and accuracy tells as much
+LOOKS = 20  # the best of so many epochs must not pass for skill
+LARGE = 0.2  # a gain in AUROC, accuracy or R²
 GAIN = 0.01  # of the monitored score: less than this is no progress, and no loss
 
 
@@ -56,12 +58,14 @@ def _against_trivial(results: RowResults, trivial: RowResults) -> Iterator[Findi
     name = next(iter(usable), task.metric if task.metric in results.metrics else "loss")
     loss = _gain(results, trivial, "loss", higher=False)
     gain = loss if name == "loss" else _gain(results, trivial, name, higher=True)
+    # On a few rows nothing is certain, but luck seldom gives a large gain.
+    is_large = name != "loss" and gain.value > max(LARGE, 1.5 * gain.error)
     ours, theirs = results.value(name), trivial.value(name)
     both = f"validation {name} is {ours:.3f}, against {theirs:.3f} for ignoring the inputs"
     if _is_negative(gain) and -gain.value > FAR_BELOW.get(name, np.inf):
         fix = "check that the target means the same in training and in validation"
         yield _warning("below-chance", f"the model is far below chance: {both}.", fix)
-    elif not (gain.positive(2) or loss.positive(2)):
+    elif not (gain.positive(LOOKS) or loss.positive(LOOKS) or is_large):
         message = f"{both}. On {len(results):,} rows, that shows no skill."
         yield _warning(CHECK, message, "find out whether the data or the training is at fault")
     elif name == "r2" and ours <= 0:

@@ -24,6 +24,7 @@ from heldout.runs import (
     hardware,
     keys,
     outcome,
+    overhead,
     parts,
     processes,
     randomness,
@@ -140,6 +141,7 @@ class Training(LeanCallback):
         self.checkpointer.run = trainer.strategy.broadcast(self._run)  # type: ignore[assignment]
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        overhead.trim(trainer, module, self.data)
         self._add(keys.unread(self.recipe, trainer.optimizers))
         if not any(hasattr(optimizer, "penalty") for optimizer in trainer.optimizers):
             self.summary.pop("penalty", None)
