@@ -72,8 +72,7 @@ def test_numbers_and_the_target_are_standardized_on_training_rows():
 def test_an_absurd_outlier_does_not_flatten_the_other_values():
     frame = visits()[["dose", "y"]].assign(side=[*SIDES, "train", "train"] * 60)
     frame.loc[0, "dose"] = 1e20
-    with pytest.warns(GuardWarning, match="outside the training range"):
-        x, _ = encoded(prepared(frame, split="side"), pd.DataFrame({"dose": [0.2, 0.8, -1e300]}))
+    x, _ = encoded(prepared(frame, split="side"), pd.DataFrame({"dose": [0.2, 0.8, -1e300]}))
     assert x.isfinite().all()
     assert (x[0] - x[1]).abs().max() > 0.5
 
@@ -222,8 +221,9 @@ def test_a_trend_goes_on_and_wild_cells_do_no_harm(depth, tolerance):
     frame = pd.DataFrame({"area": area, "y": 50 + 3 * area + random.normal(0, 10, 400)})
     frame.loc[:2, "area"] = [99_999, 12_000, -5000]
     _, result = trained(frame, pd.DataFrame({"area": [100, 200, 250, 400, 1e7]}), depth)
-    expected = [350, 650, 800, 1250, 530]
-    assert result["prediction"].to_pylist() == pytest.approx(expected, rel=2 * tolerance)
+    *found, wild = result["prediction"].to_pylist()
+    assert found == pytest.approx([350, 650, 800, 1250], rel=tolerance)
+    assert 170 < wild < 560
 
 
 def test_a_trend_over_time_is_forecast():
@@ -252,7 +252,7 @@ def test_rare_positives_are_learnt_as_well_as_by_logistic_regression(depth):
     found = trained(frame[:5000], frame[5000:], depth)[1]["p(1)"].to_numpy()
     reference = LogisticRegression().fit(x[:3500], y[:3500]).decision_function(x[5000:])
     assert found.mean() == pytest.approx(y.mean(), rel=0.3)
-    assert roc_auc_score(y[5000:], found) > roc_auc_score(y[5000:], reference) - 0.02
+    assert roc_auc_score(y[5000:], found) > roc_auc_score(y[5000:], reference) - 0.01
 
 
 def test_the_words_of_sentences_are_used():

@@ -59,6 +59,8 @@ class MLP(nn.Module):
         dropout: The share of hidden units that are dropped in training.
         outputs: The number of logits.
         ramps: Where a table's piecewise-linear inputs start and stop.
+        pace: A factor on the hidden layers' learning rate. It is below 1 where a class has so
+            few rows that they would memorize those before the linear model has been fitted.
         initial_bias: The logits of the base rates, which training starts from.
 
     Example:
@@ -73,6 +75,7 @@ class MLP(nn.Module):
         depth: int = 2,
         dropout: float = 0.1,
         ramps: Sequence[int] | None = None,
+        pace: float = 1.0,
         initial_bias: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
@@ -88,6 +91,8 @@ class MLP(nn.Module):
         last = Shortcut(size, outputs, ramps) if ramps and not depth else nn.Linear(size, outputs)
         self.layers = nn.Sequential(*layers, last)
         self.shortcut = Shortcut(inputs, outputs, ramps, bias=False) if ramps and depth else None
+        for layer in self.layers[1:] if pace < 1 else ():
+            layer.lr_multiplier = pace  # type: ignore[assignment]
         if initial_bias is not None:
             last.bias.data.copy_(torch.as_tensor(initial_bias))
 

@@ -71,6 +71,7 @@ class TableEncoder(Encoder):
     empty: dict[str, float] = field(default_factory=dict)  # each column's share of empty cells
     time: str | None = None
     rows: int = 1000
+    balance: float = 1.0  # 4p(1 - p), where the target has two classes
 
     @classmethod
     def usual_target(cls, table: pa.Table) -> None:
@@ -90,7 +91,10 @@ class TableEncoder(Encoder):
         chosen[train] = True
         texts = [name for name in rows.features if pa.types.is_string(table[name].type)]
         statistics, flagged, found = [], [], []
-        ramp_counts = _ramp_counts(rows, chosen, settings)
+        outcome = scaling.outcomes(table[target_columns(settings)[0]].filter(chosen))
+        # Where a class is rare, it is that class's rows that limit what can be learnt.
+        balance = 4 * float(outcome[:, 0].var()) if outcome.shape[1] == 2 else 1.0
+        ramp_counts = _ramp_counts(rows, chosen, outcome, balance, settings.time)
         for place, ((name, part), count) in enumerate(ramp_counts.items()):
             values = date_part(table[name], part)[chosen]
             present = np.sort(values[~np.isnan(values)]) if count else values[:0]
@@ -125,6 +129,7 @@ class TableEncoder(Encoder):
             empty={name: pc.mean(cells).as_py() for name, cells in empty.items()},
             time=settings.time,
             rows=len(train),
+            balance=balance,
         )
 
     @classmethod
@@ -157,7 +162,9 @@ class TableEncoder(Encoder):
     @property
     def arguments(self) -> dict[str, Any]:
         ramps = (len(self.numbers), len(self.numbers) + len(self.ramp_of))
-        return {"input_shape": (self.width,)} | ({"ramps": ramps} if self.version > 1 else {})
+        pace = min(1.0, max(0.1, 2 * self.balance, self.balance * self.rows / 2000))
+        added = {"ramps": ramps, "pace": pace} if self.version > 1 else {}
+        return {"input_shape": (self.width,), **added}
 
     @property
     def scoring_batch(self) -> int:
@@ -289,7 +296,7 @@ class TableInputs:
 
 
 def _ramp_counts(
-    rows: Rows, train: np.ndarray, settings: DataSettings
+    rows: Rows, train: np.ndarray, outcome: np.ndarray, balance: float, by: str | None
 ) -> dict[tuple[str, str], int]:
     """How many ramps each number gets. With 1 it is only standardized, and with 0 held constant."""
     table = rows.table
@@ -299,18 +306,15 @@ def _ramp_counts(
         if not pa.types.is_string(table[name].type)
         for part in (_PERIODS if pa.types.is_timestamp(table[name].type) else [""])
     ]
-    outcome = scaling.outcomes(table[target_columns(settings)[0]].filter(train))
-    # Where a class is rare, it is that class's rows that limit what can be learnt.
-    size = len(outcome) * (min(1, 4 * outcome[:, 0].var()) if outcome.shape[1] == 2 else 1)
+    size = len(outcome) * balance
     count = max(1, int(min(MAX_RAMPS, size**0.5 / 4, ALL_RAMPS / max(1, len(numbers)))))
     counts = dict.fromkeys(numbers, count)
-    if parts := [part for name, part in numbers if name == settings.time]:
-        name = str(settings.time)
-        time = date_part(table[name], parts[0])[train]
+    if by and (parts := [part for name, part in numbers if name == by]):
+        time = date_part(table[by], parts[0])[train]
         seen = {part: np.ptp(time) >= _PERIODS.get(part, 0) for part in parts}
         years = time / (365.25 * DAY) * seen.get("month", 0)
         pieces, seen["month"] = scaling.time_effects(time, years, outcome)
-        counts |= {(name, part): count * seen[part] for part in parts} | {(name, parts[0]): pieces}
+        counts |= {(by, part): count * seen[part] for part in parts} | {(by, parts[0]): pieces}
     return counts
 
 
