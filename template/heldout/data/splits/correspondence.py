@@ -19,12 +19,8 @@ def by_name(known: Sketch, asked: Sketch) -> list[Field]:
     return [Field.by_equality(a, b, a.hashes, b.hashes) for a, b in both]
 
 
-def by_shape(known: Sketch, asked: Sketch) -> list[Field]:
-    """The guess that columns have kept their cells, their names, their shapes or their places."""
-
-    def distance(a: Column, b: Column) -> float:
-        apart = np.abs(np.subtract(a.shape, b.shape)).mean() if a.shape and b.shape else 1
-        return float(np.log(apart + 0.003)) - 5 * (plain(a.name) == plain(b.name))
+def by_cells(known: Sketch, asked: Sketch) -> list[Field]:
+    """The guess that columns have kept their cells or else their places, under other names."""
 
     def filled(column: Column) -> np.ndarray:
         counts = np.bincount(column.hashes, minlength=256)[1:]
@@ -33,16 +29,33 @@ def by_shape(known: Sketch, asked: Sketch) -> list[Field]:
     # Chance fills the 255 hash values unevenly, and alike in two columns that share cells.
     alike = _correlations(*(np.array([*map(filled, s.columns)]) for s in (known, asked)))
     places = [np.linspace(0, 1, len(sketch.columns)) for sketch in (known, asked)]
-    merit = 4 * alike * (alike > 0.3) - np.abs(places[0][:, None] - places[1]) / 4
-    merit -= [[distance(a, b) for b in asked.columns] for a in known.columns]
     fields = []
-    for i, j in _pair_off(merit):
+    for i, j in _pair_off(alike * (alike > 0.4) - np.abs(places[0][:, None] - places[1]) / 20):
         a, b = known.columns[i], asked.columns[j]
-        if alike[i, j] > (0.3 if a.ranks.max() > CATEGORIES else 0.9) or not (a.shape and b.shape):
+        if alike[i, j] > 0.4 or not (a.shape and b.shape):
             fields.append(Field.by_equality(a, b, a.hashes, b.hashes))
         else:
             fields.append(Field.by_order(a, b, b.ranks, None))
     return fields
+
+
+def by_shape(known: Sketch, asked: Sketch) -> list[Field]:
+    """The guess that columns have kept their names or their distributions, in other units."""
+    old, new = ([column for column in s.columns if column.shape] for s in (known, asked))
+    if not (old and new):
+        return []
+    first, second = (np.array([column.shape for column in each]) for each in (old, new))
+    apart, mirrored = (np.abs(first[:, None] - b).mean(2) for b in (second, -second[:, ::-1]))
+    falling = 3 * mirrored < apart
+    apart = np.where(falling, mirrored, apart)
+    named = _named_alike(old, new)
+    moved = np.abs(np.linspace(0, 1, len(old))[:, None] - np.linspace(0, 1, len(new)))
+    places = _pair_off(5 * named - np.log(apart + 0.003) - moved / 4)
+    close = 0.02 + 2 / np.sqrt(min(len(known), len(asked)))
+    return [
+        Field.by_order(old[i], new[j], _reversed(new[j]) if falling[i, j] else new[j].ranks, None)
+        for i, j in [place for place in places if named[place] or apart[place] < close][:24]
+    ]
 
 
 def by_position(known: Sketch, asked: Sketch) -> Field:
@@ -58,13 +71,13 @@ def learn(known: Sketch, asked: Sketch, pairs: np.ndarray) -> list[Field]:
         ranks = [c.ranks[pairs[0]] for c in old], [c.ranks[pairs[1]] for c in new]
         quantiles = [[Scale.of(r, r).middle[r] for r in each] for each in ranks]
         merit = np.abs(_correlations(*(np.nan_to_num(each, nan=0.5) for each in quantiles)))
-        named = np.equal.outer(*([plain(column.name) for column in each] for each in (old, new)))
+        named = _named_alike(old, new)
         tried = [place for place in _pair_off(merit + named / 10) if (merit + named)[place] > 0.25]
         fields += [_fitted(old[i], new[j], pairs) for i, j in tried]
     used = {field.columns[1].name for field in fields if field}
-    few = [[c for c in each if c.ranks.max() <= CATEGORIES][:32] for each in (old, new)]
+    few = [[c for c in each if c.ranks.max() <= CATEGORIES] for each in (old, new)]
     for b in (column for column in few[1] if column.name not in used):
-        fields.append(next(filter(None, (_recoded(a, b, pairs) for a in few[0])), None))
+        fields.append(next(filter(None, (_recoded(a, b, pairs) for a in few[0][:32])), None))
     signature = [field for field in by_name(known, asked) if not field.columns[0].shape]
     return [*filter(None, fields), *signature * (agreement(signature, pairs) > 0.05)]
 
@@ -86,10 +99,8 @@ def agreement(fields: list[Field], pairs: np.ndarray, wrong: np.ndarray | None =
 def _fitted(
     a: Column, b: Column, pairs: np.ndarray, least: float = 0.6, loosest: float = 1
 ) -> Field | None:
-    ranks = b.ranks
-    if _correlations(a.ranks[None, pairs[0]], ranks[None, pairs[1]]).item() < 0:
-        ranks = np.where(ranks > 0, ranks.max() - ranks + 1, 0)
-    fields = [Field.by_order(a, b, ranks, pairs)]
+    falling = _correlations(a.ranks[None, pairs[0]], b.ranks[None, pairs[1]]).item() < 0
+    fields = [Field.by_order(a, b, _reversed(b) if falling else b.ranks, pairs)]
     if len(a.hashes):
         fields.append(Field.by_equality(a, b, a.hashes, b.hashes))
     loosest += 2 / pairs.shape[1]
@@ -111,6 +122,14 @@ def _recoded(a: Column, b: Column, pairs: np.ndarray) -> Field | None:
             codes = (recode[a.ranks], b.ranks) if table is counts else (a.ranks, recode[b.ranks])
             return Field.by_equality(a, b, *codes)
     return None
+
+
+def _named_alike(old: list[Column], new: list[Column]) -> np.ndarray:
+    return np.equal.outer(*([plain(column.name) for column in each] for each in (old, new)))
+
+
+def _reversed(column: Column) -> np.ndarray:
+    return np.where(column.ranks > 0, column.ranks.max() - column.ranks + 1, 0)
 
 
 def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:

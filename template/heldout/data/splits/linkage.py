@@ -1,5 +1,6 @@
 """Comparing the rows of two tables, given which of their columns correspond."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -130,6 +131,12 @@ class Blocking:
             if (needed := needed + np.log((sample == sample[::-1]).mean() + 1e-3)) < 0:
                 break
         return keys
+
+    def twins(self, table: int) -> np.ndarray:
+        """A key that is equal for those rows of table 0 or 1 which the other cannot tell apart."""
+        scales = [each[table] for each in self.scales]
+        keys = [mix(s.middle.view(np.uint32), n)[s.codes] for n, s in enumerate(scales)]
+        return functools.reduce(np.add, keys)
 
     def pairs(self, number: int, known: np.ndarray, asked: np.ndarray) -> Iterator[np.ndarray]:
         """Pairs with equal keys. The first array pairs equal rows in their order."""

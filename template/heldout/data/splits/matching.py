@@ -79,8 +79,7 @@ def match(old: Sketch, new: Sketch) -> Match:
         certain = bool(pairs.size) or trial.chance <= 0.5
     found = np.full(len(new), -1)
     found[pairs[int(not swap)]] = pairs[int(swap)]
-    keys = Blocking(fields).keys(0, np.arange(len(known)), np.arange(len(asked)))
-    return _with_twins(found, keys[swap], certain)
+    return _with_twins(found, Blocking(fields).twins(swap) if fields else found, certain)
 
 
 def _with_twins(found: np.ndarray, twins: np.ndarray, certain: bool) -> Match:
@@ -89,11 +88,13 @@ def _with_twins(found: np.ndarray, twins: np.ndarray, certain: bool) -> Match:
     return Match(found, None if in_order else twins, certain)
 
 
-def resembles(old: Sketch, new: Sketch, targets: list[str], same_file: bool) -> bool:
-    """Whether tables that share no recognizable row still look too alike to be two samples."""
-    replaced = len(old.names & new.names) <= len(old.names) / 2
-    if len(old) != len(new) or (replaced and same_file):
-        return replaced and same_file
+def resembles(old: Sketch, new: Sketch, targets: list[str], suspect: bool) -> bool:
+    """Whether tables that share no recognizable row still look too alike to be two samples.
+
+    Where they are `suspect` anyway, equal counts of the old `targets` are enough.
+    """
+    if len(old) != len(new):
+        return False
     tallies = {tuple(np.sort(np.bincount(column.ranks)[1:])) for column in new.columns}
     shapes = np.array([column.shape for column in new.columns if column.shape] or [[np.inf]])
     coincidence = 0.0  # in nats
@@ -103,9 +104,10 @@ def resembles(old: Sketch, new: Sketch, targets: list[str], same_file: bool) -> 
             is_even = column.is_patterned or np.std(np.diff(column.shape)) < 0.01
             apart = np.abs(shapes - column.shape).mean(1).min() * np.sqrt(len(old))
             coincidence += 2 * SURE * (apart < 0.05 and not is_even)
-        elif tuple(counts) in tallies:  # even counts are so by design
+        elif tuple(counts) in tallies and counts[-1] - counts[0] > 1:  # even counts are by design
             coincidence += (len(set(counts)) - 1) * np.log(len(old) / len(counts)) / 2
-    return coincidence > 1.5 * SURE or (replaced and coincidence > 0 and new.names >= set(targets))
+            coincidence += 2 * SURE * (suspect and plain(column.name) in targets)
+    return coincidence > 1.5 * SURE
 
 
 def sample(count: int, salt: int = 0) -> np.ndarray:
@@ -118,6 +120,7 @@ def _best_trial(known: Sketch, asked: Sketch, in_place: list[Field], exact: np.n
         yield learn(known, asked, exact[:, sample(exact.shape[1])]) if exact.shape[1] >= 50 else []
         yield correspondence.by_name(known, asked)
         yield (fields := correspondence.by_shape(known, asked))
+        yield correspondence.by_cells(known, asked)
         yield [*fields, correspondence.by_position(known, asked)]
 
     best, most = Trial([], exact), 0.0
@@ -145,7 +148,7 @@ def _try(fields: list[Field], known: Sketch, asked: Sketch) -> Trial:
     def shares(evidence: np.ndarray, differing: np.ndarray, count: int) -> np.ndarray:
         """Of the rows, those matched with at most 0, 1, 2 ... fields that differ."""
         matched = differing[(evidence > floor) | (differing == 0)]
-        return np.cumsum(np.bincount(matched, minlength=len(fields))) / count
+        return np.cumsum(np.bincount(matched, minlength=len(fields) + 1)) / count
 
     pairs, evidence, differing, lead = nearest(fields, known.families, rows)
     own = [field.with_itself() for field in fields]
@@ -167,6 +170,8 @@ def _try(fields: list[Field], known: Sketch, asked: Sketch) -> Trial:
         clear &= differing <= allowed
     if not _speak_of_rows(fields, known, asked, pairs[:, differing <= allowed]):
         return Trial(fields, pairs[:, clear])
+    if matched > 0.75:  # the few rows left on each side are most likely each other's
+        allowed = max(allowed, len(fields) // 2)
     return Trial(fields, pairs[:, clear], excess, allowed, float(chance[0]))
 
 

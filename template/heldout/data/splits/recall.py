@@ -7,7 +7,7 @@ import numpy as np
 
 from heldout.data.io.names import plain
 from heldout.data.splits.correspondence import corresponds
-from heldout.data.splits.hashing import look_up, mix
+from heldout.data.splits.hashing import count_distinct, look_up, mix
 from heldout.data.splits.matching import Match, match, resembles, sample
 from heldout.data.splits.partition import LEFT_OUT
 from heldout.data.splits.record import FOLDER, TEST, Header, Record
@@ -54,7 +54,11 @@ class Recall:
         own = record.header.source == self.header.source
         gone = np.bincount(found[rows], minlength=len(record.ids)) == 0
         if rows.mean() < 0.05 and gone.mean() > 0.95:
-            plainly = resembles(record.sketch, self.sketch, then["target"], own)
+            names = record.sketch.names
+            replaced = len(names & self.sketch.names) <= len(names) / 2
+            suspect = replaced or not matched.certain
+            plainly = own and replaced
+            plainly |= resembles(record.sketch, self.sketch, then["target"], suspect)
         else:
             plainly = gone.sum() == (~rows).sum() or (own and not scheme["time"])
         if not (matched.certain or rows.any()) and record.sketch.names & self.sketch.names:
@@ -110,21 +114,23 @@ class Recall:
         return np.where(by_id >= 0, by_id, found)
 
     def _without_twins(self, path: Path, record: Record, matched: Match) -> np.ndarray:
-        """Where an edit has made rows of two splits alike, all are taken for the later one."""
-        found, rows = matched.found, np.flatnonzero(matched.found >= 0)
+        """Where an edit has made other rows equal to a test row, all are taken for that one."""
+        found = matched.found.copy()
         if matched.twins is None:
             return found
-        order = np.argsort(-record.assigned, kind="stable")
-        latest = order[look_up(matched.twins[order], matched.twins)]
-        unsure = rows[record.assigned[latest[found[rows]]] != record.assigned[found[rows]]]
-        if len(unsure) <= AMBIGUOUS * len(rows):
-            found = found.copy()
-            found[unsure] = latest[found[unsure]]
+        test = np.flatnonzero(record.assigned == TEST)
+        twin = np.append(test, -1)[look_up(matched.twins[test], matched.twins)]
+        unsure = np.flatnonzero(
+            (found >= 0) & (twin[found] >= 0) & (record.assigned[found] != TEST)
+        )
+        old, new = record.sketch.checksums[found[unsure]], self.sketch.checksums[unsure]
+        # Rows that were and are equal in every cell may trade places.
+        were_equal = (old == record.sketch.checksums[twin[found[unsure]]]).all()
+        if were_equal and count_distinct(old + new) == count_distinct(old):
             return found
-        # Rows that are equal in every cell can trade places. Others cannot.
-        kinds = (len(np.unique(a[unsure])) for a in (self.sketch.checksums, latest[found]))
-        if next(kinds) > next(kinds) + AMBIGUOUS * len(unsure):
+        if len(unsure) > AMBIGUOUS * (found >= 0).sum():
             raise unmatched(path, f"{len(unsure):,} rows could each be several of those recorded")
+        found[unsure] = twin[found[unsure]]
         return found
 
     def check(self) -> list[Finding]:

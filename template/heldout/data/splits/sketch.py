@@ -31,17 +31,20 @@ class Column:
     def of(cls, name: str, column: pa.ChunkedArray, levels: int) -> Self:
         values, hashes = _comparable(column)
         present = ~np.isnan(values)
-        ordered = np.sort(values[present])
-        edges = ordered[np.diff(ordered, prepend=-np.inf) != 0]
-        if len(edges) > levels:
-            edges = np.unique(ordered[np.arange(levels) * len(ordered) // levels])
-        ranks = np.searchsorted(edges, values, "right") * present
+        order = np.flatnonzero(present)[np.argsort(values[present])]
+        ordered = values[order]
+        starts = np.flatnonzero(np.diff(ordered, prepend=-np.inf))
+        if len(starts) > levels:
+            edges = ordered[np.arange(levels) * len(ordered) // levels]
+            starts = np.unique(np.searchsorted(ordered, edges))
+        ranks = np.zeros(len(values), np.uint16)
+        ranks[order] = np.arange(1, len(starts) + 1).repeat(np.diff(starts, append=len(order)))
         shape = np.zeros(len(QUANTILES))
-        if len(edges) > 1:
-            scaled = ordered / np.abs(edges[[0, -1]]).max()
+        if len(starts) > 1:
+            scaled = ordered / np.abs(ordered[[0, -1]]).max()
             shape = (scaled[(QUANTILES * len(scaled)).astype(int)] - scaled.mean()) / scaled.std()
         codes = ((mix(hashes) % 255 + 1) * present).astype(np.uint8)
-        return cls(name, codes, ranks.astype(np.uint16), np.nan_to_num(shape).round(3).tolist())
+        return cls(name, codes, ranks, np.nan_to_num(shape).round(3).tolist())
 
     @cached_property
     def is_patterned(self) -> bool:
