@@ -1,6 +1,6 @@
 """Time the real `heldout` command beside the usual programs: `make bench`.
 
-The two sides take turns, each in a process of its own, on the CPU with torch's default threads.
+The two sides take turns, each in a process of its own, on one device, with torch's default threads.
 It needs Debian's dataset-fashion-mnist, and `text` needs --banking77 and the accelerate package.
 On a busy machine, set OMP_NUM_THREADS=1 and add --cpu-seconds.
 """
@@ -24,8 +24,7 @@ import pyarrow.parquet as pq
 
 from benchmarks import fashion_data
 
-CPU = "--trainer.accelerator=cpu"
-FASHION = ["--data.source=fashion", CPU]
+FASHION = ["--data.source=fashion"]
 FIRST_FASHION = str(Path(__file__).with_name("first_fashion.yaml"))
 Sides = dict[str, Callable[[], list[float]]]
 folders = (f"run-{number}" for number in itertools.count())
@@ -52,11 +51,16 @@ def usual(program: str, *arguments: object) -> tuple[float, list[dict]]:
     ]
 
 
+def command(run: Path, *words: str) -> list[str]:
+    device = [f"--trainer.accelerator={os.environ['BENCH_ACCELERATOR']}", "--trainer.devices=1"]
+    return ["-m", "heldout", "train", *words, *device, "--out", str(run)]
+
+
 def ours(*words: str) -> tuple[float, list[dict]]:
     """As `usual`: when each epoch's save was seen, and the best accuracy by then."""
     summary, epochs = Path(next(folders), "summary.json"), {}
-    command = [sys.executable, "-m", "heldout", "train", *words, "--out", str(summary.parent)]
-    started, process = time.time(), subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    line = [sys.executable, *command(summary.parent, *words)]
+    started, process = time.time(), subprocess.Popen(line, stdout=subprocess.DEVNULL)
     seen = 0.0
     while process.poll() is None:
         time.sleep(0.05)
@@ -66,7 +70,7 @@ def ours(*words: str) -> tuple[float, list[dict]]:
             if read["epochs"] and read["status"] != "finished":
                 epochs.setdefault(read["epochs"], {"time": seen, **read["val"]})
     if process.returncode or list(epochs) != list(range(1, len(epochs) + 1)):
-        sys.exit(f"{' '.join(command)} failed, or one of its epochs was missed")
+        sys.exit(f"{' '.join(line)} failed, or one of its epochs was missed")
     if read["epochs"] > len(epochs):  # the last save was overwritten before it was seen
         epochs[0] = {"time": seen, **read["val"]}
     return started, list(epochs.values())
@@ -98,7 +102,7 @@ def usual_fit(options: argparse.Namespace, *arguments: Any) -> Callable[[], list
 
 
 def train(*words: str) -> tuple[Path, float]:
-    python("-m", "heldout", "train", *words, "--out", str(run := Path(next(folders))))
+    python(*command(run := Path(next(folders)), *words))
     return run, json.loads((run / "summary.json").read_text())["val"]["accuracy"]
 
 
@@ -137,7 +141,7 @@ def fashion(options: argparse.Namespace) -> Sides:
 
 
 def text(options: argparse.Namespace) -> Sides:
-    words = ["text", f"--data.source={options.banking77}", "--data.target=category", CPU]
+    words = ["text", f"--data.source={options.banking77}", "--data.target=category"]
     words.append("--data.test_share=0")
     share_split("text", *words)
     return {
@@ -188,6 +192,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", help=f"some of {', '.join(WORK)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--cpu-seconds", action="store_true", help="for quick, fashion and text")
     parser.add_argument("--banking77", type=os.path.abspath, help="its training file, as CSV")
     options = parser.parse_args()
@@ -200,6 +205,7 @@ def main() -> None:
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ.update(PYTHONPATH=os.pathsep.join(paths), WANDB_MODE="offline")
         os.environ.update(HELDOUT_LEDGER=f"{folder}/ledger.jsonl", XDG_CACHE_HOME=folder)
+        os.environ.update(BENCH_ACCELERATOR=options.accelerator)
         os.chdir(folder)
         Path("pyproject.toml").touch()
         if set(chosen) - {"text", "start"}:

@@ -4,6 +4,7 @@ Each validates and saves a checkpoint after every epoch, and prints one line of 
 """
 
 import json
+import os
 import sys
 import time
 
@@ -22,6 +23,7 @@ from benchmarks.fashion_data import DEBIAN, read_idx
 from benchmarks.speed_nets import BaselineCNN, Dense
 
 BATCH, TRAINING_ROWS = 128, 54_000
+ACCELERATOR = os.environ.get("BENCH_ACCELERATOR", "cpu")  # set by speed.py
 MEAN, SPREAD = 0.286, 0.353
 
 
@@ -128,7 +130,8 @@ def say(**values):
 def fit(module, sets, epochs, callbacks=(), batch=BATCH):
     trainer = pl.Trainer(
         max_epochs=epochs,
-        accelerator="cpu",
+        accelerator=ACCELERATOR,
+        devices=1,
         logger=CSVLogger("."),
         enable_progress_bar=False,
         callbacks=[*callbacks, ModelCheckpoint(monitor="val/loss", save_last=True)],
@@ -137,12 +140,12 @@ def fit(module, sets, epochs, callbacks=(), batch=BATCH):
 
 
 def bare(epochs):
-    (x, y), (val_x, val_y) = (rows.tensors for rows in fashion(tensors))
-    net = Dense()
+    x, y, val_x, val_y = (t.to(ACCELERATOR) for rows in fashion(tensors) for t in rows.tensors)
+    net = Dense().to(ACCELERATOR)
     optimizer = torch.optim.AdamW(net.parameters(), 4e-3, fused=True)
     for _ in range(epochs):
         net.train()
-        for rows in torch.randperm(len(x)).split(BATCH):
+        for rows in torch.randperm(len(x), device=x.device).split(BATCH):
             loss = F.cross_entropy(net(x.index_select(0, rows)), y.index_select(0, rows))
             optimizer.zero_grad()
             loss.backward()
@@ -182,7 +185,7 @@ def text(path, epochs, max_steps=-1):
         eval_strategy="epoch",
         save_strategy="epoch",
         save_total_limit=1,
-        use_cpu=True,
+        use_cpu=ACCELERATOR == "cpu",
         disable_tqdm=True,
         report_to=[],
     )
@@ -199,7 +202,8 @@ def text(path, epochs, max_steps=-1):
 
 def guarded(net, rows, epochs, rounds):
     """Pairs of fits in one process, with and without Guards, in alternating order."""
-    from heldout_callbacks import Guards, check, watch
+    from heldout_callbacks import Guards
+    from heldout_callbacks._internal import check, tracing
 
     inside = 0.0
 
@@ -207,13 +211,14 @@ def guarded(net, rows, epochs, rounds):
         def call(*args, **kwargs):
             nonlocal inside
             began = time.perf_counter()
-            method(*args, **kwargs)
+            result = method(*args, **kwargs)
             inside += time.perf_counter() - began
+            return result
 
         return call
 
     # Epochs vary by more than the guards cost, so their own code is timed as well.
-    for owner, name in [(watch._Watch, "_tell"), *((Guards, hook) for hook in check.HOOKS)]:
+    for owner, name in [(tracing._Watch, "_tell"), *((Guards, hook) for hook in check.HOOKS)]:
         setattr(owner, name, timed(getattr(owner, name)))
 
     class Epochs(pl.Callback):
