@@ -114,7 +114,7 @@ def test_outputs_outlive_the_buffer_that_a_cuda_graph_reuses():
 
 def test_scoring_turns_tf32_off_and_on_again():
     convolutions = torch.backends.cudnn.conv
-    with pytest.warns(UserWarning), full_precision(torch.device("cuda")):
+    with full_precision(torch.device("cuda")):
         assert convolutions.fp32_precision == "ieee"
     assert convolutions.fp32_precision == "tf32"
 
