@@ -36,9 +36,8 @@ def still_improving(summary: dict[str, Any], trained: Trained) -> Iterator[Findi
     history, epochs = trained.run.history, summary["epochs"]
     values = [row.get(summary["monitor"], np.nan) for row in history]
     before = values[min(len(values) * 4 // 5, len(values) - 1) - 1]
-    if summary["best_step"] == history[-1]["step"] and abs(values[-1] - before) > GAIN * abs(
-        before
-    ):
+    scale = max(abs(before), abs(values[0]))  # or a loss near 0 would improve for ever
+    if summary["best_step"] == history[-1]["step"] and abs(values[-1] - before) > GAIN * scale:
         message = (
             f"{summary['monitor']} was best at the last epoch, and went from {before:.4g} to "
             f"{values[-1]:.4g} near the end."
