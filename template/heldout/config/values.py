@@ -84,7 +84,9 @@ def _typed(kind: type, key: str, hint: Any, value: Any) -> Any:
             and not re.match(r"[\[{].*[\]}]$|null$", value)
         ):
             return value  # a column named `yes` or `a: b`
-    if type(value) is hint or (value is None and type(None) in options):
+    choices = [c for each in (hint, *options) for c in typing.get_args(each) if isinstance(c, str)]
+    plain = type(value) in (hint, *options) and not isinstance(value, str | list)
+    if plain or value in choices:  # a parser takes milliseconds to build
         return value
     if key in (*CLASSES, "trainer", "cluster.options") and isinstance(value, dict):
         return value  # checked against the class, once that is imported

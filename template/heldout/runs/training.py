@@ -226,5 +226,6 @@ class Training(LeanCallback):
             return
         if self.summary["status"] != "finished":
             self._record()
-        summaries.write_report(self.checkpointer.run)
+        if not (self.quiet and self.recipe.data.validation == "unused"):  # a search's trial
+            summaries.write_report(self.checkpointer.run)
         tracking.summarize(self._tracker, self.summary)
