@@ -118,7 +118,7 @@ def _recoded(a: Column, b: Column, pairs: np.ndarray) -> Field | None:
     for table in (counts, counts.T):
         guessed = table.sum(0).max()
         if table.max(1).sum() - guessed > 0.9 * (table.sum() - guessed):
-            recode = table.argmax(1).astype(np.uint8)
+            recode = (table + table.sum(0) / table.sum() / 2).argmax(1).astype(np.uint8)
             codes = (recode[a.ranks], b.ranks) if table is counts else (a.ranks, recode[b.ranks])
             return Field.by_equality(a, b, *codes)
     return None

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from heldout.data.splits.hashing import look_up, mix, occurrence
+from heldout.data.splits.hashing import count_distinct, look_up, mix, occurrence
 from heldout.data.splits.sketch import Column
 
 PASSES = 8
@@ -118,17 +118,17 @@ class Blocking:
         """A key for each of these rows. Pass 0 uses all fields, and later ones just enough."""
         random = np.random.default_rng(number)
         keys = [np.zeros(len(rows), np.uint64) for rows in (known, asked)]
-        needed = np.log(len(known)) + 2 if number else np.inf
+        # Enough is when a key is seldom found by chance, judged by the repeats among some rows.
+        tried = random.choice(len(known), count := min(len(known), 20_000), replace=False)
+        repeats = count * count / len(known) / 8
         order = random.permutation(len(self.fields))
         for place in order[number % 2 if len(order) > 1 else 0 :]:
             width = self.fields[place].tolerance * (random.uniform(2, 8) if number else 8) or 1e-9
             offset = random.random()
             for key, rows, scale in zip(keys, (known, asked), self.scales[place], strict=True):
                 cells = np.nan_to_num(scale.middle.astype(float) / width + offset + 1)
-                salted = mix(cells.astype(np.uint64), int(place))
-                key += salted[scale.codes[rows]]
-            sample = salted[scale.codes[:1000]]
-            if (needed := needed + np.log((sample == sample[::-1]).mean() + 1e-3)) < 0:
+                key += mix(cells.astype(np.uint64), int(place))[scale.codes[rows]]
+            if number and count_distinct(keys[0][tried]) > count - repeats:
                 break
         return keys
 

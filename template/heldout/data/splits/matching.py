@@ -130,7 +130,13 @@ def _best_trial(known: Sketch, asked: Sketch, in_place: list[Field], exact: np.n
             trial = _try(fields, known, asked)
             # A guess may hold fields that are wrong, so one that was learned is better.
             merit = trial.excess * (1 if number else 0.9) if trial.excess > FEW else 0
-            if (merit := merit or FEW * trial.chance * _are_exact(fields, len(asked))) > most:
+            if (
+                not merit
+                and len(fields) > len(asked.columns) / 2
+                and _are_exact(fields, len(asked))
+            ):
+                merit = FEW * trial.chance  # they fit, but so they would in fresh rows
+            if merit > most:
                 best, most = trial, merit
             if number and trial.excess > max(0.5, 0.97 - trial.chance):
                 return best

@@ -53,15 +53,14 @@ class Recall:
         changed = {key for key in scheme if not self._is_same(key, record, found)}
         own = record.header.source == self.header.source
         gone = np.bincount(found[rows], minlength=len(record.ids)) == 0
+        replaced = len(record.sketch.names & self.sketch.names) <= len(record.sketch.names) / 2
         if rows.mean() < 0.05 and gone.mean() > 0.95:
-            names = record.sketch.names
-            replaced = len(names & self.sketch.names) <= len(names) / 2
             suspect = replaced or not matched.certain
             plainly = own and replaced
             plainly |= resembles(record.sketch, self.sketch, then["target"], suspect)
         else:
             plainly = gone.sum() == (~rows).sum() or (own and not scheme["time"])
-        if not (matched.certain or rows.any()) and record.sketch.names & self.sketch.names:
+        if not (matched.certain or rows.any()) and not replaced:
             self.undecided = self.undecided or ("target" not in changed and path.name) or ""
         if plainly or own or rows.any():
             self.doubts.append((path, record, gone, plainly and "target" not in changed))
@@ -141,7 +140,7 @@ class Recall:
             lost = int((test & gone).sum())
             facts = (
                 f"{lost:,} of the {test.sum():,} recorded test rows cannot be recognized, "
-                f"and {new:,} rows are new"
+                f"and {new:,} of the present rows look new"
             )
             rows = min(len(gone), len(self.known))
             if plainly and lost > UNRECOGNIZED * test.sum() and new > UNRECOGNIZED * rows:
