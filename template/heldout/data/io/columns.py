@@ -114,7 +114,9 @@ def missing_codes(table: pa.Table, targets: list[str]) -> list[Finding]:
     for name, column in zip(table.column_names, table.columns, strict=True):
         if not pa.types.is_floating(column.type):
             continue
-        values, counts = np.unique(spread(column, SAMPLE).drop_null(), return_counts=True)
+        values, counts = np.unique(
+            spread(column, SAMPLE).drop_null().to_numpy(), return_counts=True
+        )
         if len(values) < 6:
             continue
         low, high = f"{values[0]:.15g}", f"{values[-1]:.15g}"
@@ -130,8 +132,8 @@ def missing_codes(table: pa.Table, targets: list[str]) -> list[Finding]:
             "data",
             "warning" if set(names) & set(targets) else "note",
             listed(names),
-            f"{code} recurs, far from the other values, and is likely a code for a missing one.",
-            f"if so, pass --data.missing={','.join(places)}",
+            f"{code} recurs, far from the other values, and is likely a code, as for a missing value.",
+            f"if it means missing, pass --data.missing={','.join(places)}",
         )
         for code, names in places.items()
     ]

@@ -179,7 +179,7 @@ class _File:
             if len(cells) != width or self.separator == header.SPACES:
                 cells = self._split(line)
             if len(cells) == width:
-                seen.update(_shapes(cells) if len(seen) < 100_000 else ())
+                seen.update(_shapes(cells) if number < 5000 or number % 64 == 0 else ())
                 yield [cell or None for cell in cells]
             elif any(map(str.strip, cells)):
                 raise UserError(
