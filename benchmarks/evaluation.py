@@ -125,9 +125,8 @@ def score(cases: Iterator[tuple[str, Run, str, Change]]) -> None:
     for keys in (["cause", "change"], ["cause"]):
         print(right.groupby(keys)["right"].agg(["sum", "count"]))
     for name, miss in zip(("expected", "validation's"), np.abs(misses).T, strict=True):
-        print(
-            f"{name} accuracy: off by {miss.mean():.3f}, within 0.02 in {(miss <= 0.02).sum()} of {len(miss)}"
-        )
+        close = f"within 0.02 in {(miss <= 0.02).sum()} of {len(miss)}"
+        print(f"{name} accuracy: off by {miss.mean():.3f} on average, {close}")
 
 
 def million() -> None:

@@ -56,7 +56,10 @@ def intervals(
 ) -> dict[str, list[float]]:
     """Of the scores that have one: a single group, say, shows nothing of how groups vary."""
     bounds, rarer = {}, max(_rarer(results), 1)
+    independent = results.weights is None and len(np.unique(results.groups)) == len(results)
     for name, estimate in (found or estimates(results)).items():
+        if name == "accuracy" and estimate.dof and independent:
+            estimate = replace(estimate, dof=np.inf)  # a binomial interval allows for few mistakes
         low, high = LIMITS.get(name, (-np.inf, np.inf))
         # An own score may bear a usual name and have another range.
         limits = (low, high) if low <= estimate.value <= high else (-np.inf, np.inf)

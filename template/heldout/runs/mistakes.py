@@ -144,23 +144,18 @@ def _subgroups(val: RowResults, columns: pd.DataFrame) -> list[list[str]]:
     name = name if name in val.names else "loss"
     rows = [["subgroup", "rows", name, "95% interval", "loss"]]
     for column, values in columns.items():
+        sign = "="
         if values.dtype.kind in "fM" and values.nunique() > SHOWN:
-            values = pd.qcut(values, 4, duplicates="drop", precision=1)
-        values = values.astype(object).fillna("(empty)")
-        for value in values.value_counts().index[
-            : SHOWN // 2 if len(columns.columns) > 1 else None
-        ][: 2 * SHOWN]:
-            part = subset(val, np.flatnonzero(values == value))
-            bounds = intervals(part, {name: (estimate := part.estimate(name))}).get(name)
-            rows.append(
-                [
-                    f"{column}: {_cell(value)}",
-                    f"{len(part):,}",
-                    number(estimate.value),
-                    span(bounds),
-                    number(part.value("loss")),
-                ]
-            )
+            edges = pd.Index(values.quantile([0.25, 0.5, 0.75, 1], "lower").unique())
+            tops = edges[edges.searchsorted(values).clip(max=len(edges) - 1)]
+            values, sign = pd.Series(tops).mask(values.isna()), "up to"
+        for value in values.value_counts(dropna=False).iloc[:SHOWN].sort_index().index:
+            empty = pd.isna(value)
+            part = subset(val, np.flatnonzero(values.isna() if empty else values == value))
+            bounds = intervals(part, {name: part.estimate(name)}).get(name)
+            score, loss = (number(part.value(each)) for each in (name, "loss"))
+            title = f"{column} empty" if empty else f"{column} {sign} {_cell(value)}"
+            rows.append([title, f"{len(part):,}", score, span(bounds), loss])
     return rows
 
 

@@ -25,6 +25,7 @@ from heldout.errors import UserError
 from heldout.files import writing
 from heldout.models.building import build_net
 from heldout.runs import checkpoints
+from heldout.runs.devices import scoring_device
 from heldout.runs.folder import Run
 from heldout.steps import full_precision
 from heldout.task import Task
@@ -63,7 +64,11 @@ class Predictor:
 
         if self._module is not None:
             return self._module
-        return parts.restored(self._checkpoint, self.run).to(_device())
+        return parts.restored(self._checkpoint, self.run).to(self._device)
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return scoring_device(self.run.recipe)
 
     def read(self, source: Any, all_columns: bool = False) -> tuple[Rows, pa.Table]:
         """The rows of a path or a table in memory, and the columns that identify them."""
@@ -96,7 +101,7 @@ class Predictor:
         net.load_state_dict(
             {k.removeprefix("net."): v.clone() for k, v in weights.items()}, assign=True
         )
-        net.eval().to(_device())
+        net.eval().to(self._device)
 
         def step(inputs: Tensor) -> Tensor:
             with full_precision(inputs.device):
@@ -210,10 +215,6 @@ def _holds_predictions(path: Path) -> bool:
         return False
     others = [name for name in names if name != "confidence" and not name.startswith("p(")]
     return others[-1:] == ["prediction"] and len(others) <= 2  # the other identifies the row
-
-
-def _device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _inert(table: pa.Table) -> pa.Table:

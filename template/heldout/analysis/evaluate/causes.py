@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from heldout.analysis.evaluate.broken import NOVEL, broken_columns, counts_up
+from heldout.analysis.evaluate.broken import counts_up, faults, outside
 from heldout.analysis.evaluate.regions import Region, changed_region, errors
 from heldout.analysis.evaluate.shifts import (
     Binned,
@@ -52,7 +52,7 @@ def explain(
     val: Sample,
     new: Sample,
     labels: tuple[str, ...] = (),
-    rerun: Callable[[Sample], Sample] | None = None,
+    rerun: Callable[[Sample, dict[str, Any]], Sample] | None = None,
     dates: Collection[str | None] = (),
 ) -> Explanation:
     """Compare new rows with a run's own.
@@ -62,7 +62,7 @@ def explain(
         val: Validation rows with their predictions.
         new: The new rows with their predictions, and with targets if they are known.
         labels: The classes' names, if each row is of one class.
-        rerun: Predicts from edited columns. None if the columns only describe the inputs.
+        rerun: Predicts with some columns replaced. None if the columns only describe the inputs.
         dates: Columns that are bound to move on.
     """
     known = _joined(train, val)
@@ -73,15 +73,12 @@ def explain(
     }
     names = [name for name in new.columns if name not in moving]
     causes, before, after, alike = [], val, new, val
-    if rerun and (broken := broken_columns(names, known, val, new, _label(known, new))):
-        faulty = [each.column for each in broken]
-        names = [name for name in names if name not in faulty]
-        alike = rerun(
-            replace(val, columns=val.columns.assign(**{b.column: b.like for b in broken}))
-        )
-        before, after = (rerun(_emptied(sample, faulty)) for sample in (val, new))
-        evidence = " ".join(f"{each.column} {each.how}." for each in broken[:5])
-        causes.append(Cause("broken_input", evidence, faulty, [(val, before), (after, new)]))
+    if rerun and (broken := faults(names, known, val, new, _label(known, new))):
+        names = [name for name in names if name not in broken]
+        alike = rerun(val, {name: fault.like for name, fault in broken.items()})
+        before, after = (rerun(sample, dict.fromkeys(broken)) for sample in (val, new))
+        evidence = " ".join([f"{name} {fault.how}." for name, fault in broken.items()][:5])
+        causes.append(Cause("broken_input", evidence, [*broken], [(val, before), (after, new)]))
 
     columns = [binned(name, val.columns[name], new.columns[name]) for name in names]
     outputs, moved = _outputs(before, after), drivers(columns, before, after)
@@ -106,7 +103,11 @@ def explain(
         labelled = new.targets is not None and supported.any()
         if labelled and (region := changed_region(columns, reweighted, common)):
             causes.append(_concept_shift(region, reweighted, common, labels))
-        if not rerun and named and (len(causes) > 1 or _unfamiliar(known, new)):
+        if (
+            not rerun
+            and named
+            and (len(causes) > 1 or any(outside(known.columns[n], new.columns[n]) for n in names))
+        ):
             # Pictures or texts that no selection of the known ones is like.
             evidence = f"The inputs are unlike any selection of the run's own: {named[0]}."
             causes = [Cause("broken_input", evidence, [named[0].column.name], [(val, new)])]
@@ -175,12 +176,6 @@ def _concept_shift(region: Region, old: Sample, new: Sample, labels: tuple[str, 
     return Cause("concept_shift", evidence, list(dict.fromkeys(region.columns)), [(old, new)])
 
 
-def _unfamiliar(known: Sample, new: Sample) -> bool:
-    low, high = (known.columns.quantile(q) for q in (0.005, 0.995))
-    outside = ((new.columns < low) | (new.columns > high)).mean().max()
-    return outside > NOVEL + sum(len(sample.groups) ** -0.5 for sample in (known, new))
-
-
 def _supported(moved: list[Shift], val: Sample, new: Sample) -> np.ndarray:
     """The new rows that some validation rows are like, in each of the columns that moved."""
     supported = np.ones(len(new.weights), bool)
@@ -216,12 +211,6 @@ def _joined(train: Sample, val: Sample) -> Sample:
         np.concatenate([train.weights, val.weights]),
         np.concatenate([train.targets, val.targets]),
     )
-
-
-def _emptied(sample: Sample, names: list[str]) -> Sample:
-    nowhere = np.zeros(len(sample.columns), bool)
-    empty = {name: sample.columns[name].where(nowhere) for name in names}
-    return replace(sample, columns=sample.columns.assign(**empty))
 
 
 def _error(sample: Sample) -> float:

@@ -17,6 +17,7 @@ from heldout.data.targets import known_targets
 from heldout.errors import UserError
 from heldout.results import RowResults, Supervised
 from heldout.runs import reference
+from heldout.runs.ancestry import records_of
 from heldout.runs.folder import Run
 from heldout.runs.intervals import whole_groups
 from heldout.runs.predict import Predictor, in_batches
@@ -69,11 +70,11 @@ class Samples:
             new, outputs[some] if same else _outputs(self.model, rows, index[some])
         )
 
-    def rerun(self, sample: Sample) -> Sample:
-        """With the model's answers to the sample's columns as they now are."""
-        columns = []
+    def rerun(self, sample: Sample, edits: dict[str, pd.Series | None]) -> Sample:
+        """With the model's answers when some columns are replaced, or emptied by None."""
+        columns, edited = [], sample.columns.assign(**edits)
         for field in self.schema:
-            column = pa.array(sample.columns[field.name], from_pandas=True)
+            column = pa.array(edited[field.name], from_pandas=True)
             column = column.cast(pa.int64(), safe=False) if field.name in self.dates else column
             columns.append(column.cast(field.type))
         rows = replace(self.rows, table=pa.table(columns, schema=self.schema))
@@ -113,7 +114,7 @@ class Samples:
         return self._with(sample, array("outputs"))
 
     def _unseen(self) -> np.ndarray:
-        seen = seen_by(self.run.path, self.rows, self.settings.modality)
+        seen = seen_by(records_of(self.run), self.rows, self.settings.modality)
         if (own := seen != "").all():
             raise UserError(
                 f"all {len(own):,} rows are the run's own training, validation or test rows.\n"

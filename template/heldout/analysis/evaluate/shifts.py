@@ -42,6 +42,7 @@ class Binned:
     new: np.ndarray
     rules: list[str]  # such as "age ≤ 30", and then the opposite of each
     holds: np.ndarray  # cells by rules
+    ordered: bool = False
 
     @property
     def cells(self) -> int:
@@ -69,7 +70,7 @@ class Shift:
 def binned(name: str, old: pd.Series, new: pd.Series, most: int = 24) -> Binned:
     """Numbers are cut at the old quantiles. Text keeps its `most` common values."""
     both = pd.concat([old, new], ignore_index=True)
-    if pd.api.types.is_float_dtype(both):
+    if ordered := pd.api.types.is_float_dtype(both):
         known = np.sort(old.dropna()) if old.notna().any() else np.zeros(1)
         # The quartiles of the distinct values still cut a column that is mostly zeros.
         edges = np.union1d(
@@ -86,7 +87,7 @@ def binned(name: str, old: pd.Series, new: pd.Series, most: int = 24) -> Binned:
     rules = [f"{name} {sign} {value}" for sign in signs for value in values]
     missing = np.arange(len(holds) + 1) == len(holds)
     holds = np.column_stack([np.pad(np.hstack([holds, 1 - holds]), ((0, 1), (0, 0))), missing])
-    return Binned(name, codes[: len(old)], codes[len(old) :], [*rules, f"{name} is empty"], holds)
+    return Binned(name, *np.split(codes, [len(old)]), [*rules, f"{name} is empty"], holds, ordered)
 
 
 def critical(tests: float, *samples: Sample) -> float:
