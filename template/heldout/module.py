@@ -93,10 +93,10 @@ class Module(LightningModule):
         return [*missing_from(self.trainer), *getattr(self.net, "configure_callbacks", list)()]
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """As Lightning's. A run's checkpoint supplies the arguments that are not given."""
         stored = stored_arguments(cls, checkpoint_path, given=kwargs)
-        return super().load_from_checkpoint(checkpoint_path, *args, **stored, **kwargs)
+        return super().load_from_checkpoint(checkpoint_path, *args, **stored | kwargs)
 
     @property
     def drops_padding(self) -> bool:

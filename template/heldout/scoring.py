@@ -53,10 +53,9 @@ class Gathered:
             # Row k of rank r is row k * world + r. Those beyond the last only even out the ranks.
             shards, rows = self.module.all_gather(columns), len(sampler.dataset)  # type: ignore[union-attr]
             columns = {name: x.transpose(0, 1).flatten(0, 1)[:rows] for name, x in shards.items()}
-        outputs, target, weights = (columns.get(name) for name in ("outputs", "target", "weights"))
-        weights = None if weights is None else weights.cpu().double().numpy()
-        groups = np.arange(len(columns["target"]))
-        return RowResults(groups, False, {}, self.module, outputs, target, weights)
+        outputs, target = columns["outputs"], columns["target"]
+        weights = columns["weights"].cpu().double().numpy() if "weights" in columns else None
+        return RowResults(np.arange(len(target)), False, {}, self.module, outputs, target, weights)
 
 
 @torch.no_grad()

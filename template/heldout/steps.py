@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,8 @@ def _running_statistics(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast and no TF32, so that a score is that of the saved weights on any machine."""
-    backends = torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    settings: Any = torch.backends
+    backends = settings.cudnn.conv, settings.cudnn.rnn, settings.cuda.matmul
     before = {backend: backend.fp32_precision for backend in backends if device.type == "cuda"}
     try:
         for backend in before:

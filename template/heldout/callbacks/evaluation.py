@@ -47,16 +47,16 @@ class Evaluation(LeanCallback):
         """The last validation's outputs, if they are all that its scores rest on."""
         return None if self._own else self.latest.get("val")
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._matched = None
 
-    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._gathered, self.scores = defaultdict(lambda: Gathered(module)), {}
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._gathered, self.scores = defaultdict(lambda: Gathered(pl_module)), {}
 
     def on_validation_batch_end(
         self,
         trainer: Trainer,
-        module: LightningModule,
+        pl_module: LightningModule,
         outputs: Any,
         batch: Any,
         batch_idx: int,
@@ -66,13 +66,13 @@ class Evaluation(LeanCallback):
 
     on_test_start, on_test_batch_end = on_validation_start, on_validation_batch_end
 
-    def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._log(trainer, module, "val", trainer.val_dataloaders)
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log(trainer, pl_module, "val", trainer.val_dataloaders)
 
-    def on_test_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._log(trainer, module, "test", trainer.test_dataloaders)
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._log(trainer, pl_module, "test", trainer.test_dataloaders)
 
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
         entries, metrics = logged(trainer), trainer.callback_metrics
@@ -95,7 +95,7 @@ class Evaluation(LeanCallback):
             logger.log_metrics(row, step=trainer.global_step)
         self.scores |= matched
 
-    def _log(self, trainer: Trainer, module: LightningModule, split: str, loaders: Any) -> None:
+    def _log(self, trainer: Trainer, pl_module: LightningModule, split: str, loaders: Any) -> None:
         own = {score_name(key, split) for e in logged(trainer) if e.per_batch for key in e.keys}
         gathered, self._gathered = self._gathered, {}
         for number, part in gathered.items():
@@ -107,7 +107,7 @@ class Evaluation(LeanCallback):
                 if name + suffix not in own:
                     self.scores[f"{split}/{name}{suffix}"] = results.value(name)  # type: ignore[union-attr]
         # In a fit they go to the loggers in one row with the matched scores.
-        module.log_dict(self.scores, logger=trainer.state.fn != "fit", add_dataloader_idx=False)
+        pl_module.log_dict(self.scores, logger=trainer.state.fn != "fit", add_dataloader_idx=False)
 
     def _train(self, trainer: Trainer) -> dict[str, float]:
         try:

@@ -28,7 +28,7 @@ def refuse_code_in(run: str | os.PathLike[str], tree: Mapping[str, Any]) -> None
     folder = Path(run).resolve()
     if not any((folder / name).exists() for name in ("summary.json", "recipe.yaml", "study.json")):
         return  # a checkpoint that was copied out by itself
-    places = {Path(place).resolve() for place in (*sys.path, ".", project_root())}
+    places = {Path(place).resolve() for place in (*sys.path, ".", str(project_root()))}
     for name in _strings([tree.get(key) for key in (*CLASSES, "trainer")]):
         parts = name.split(".")
         if len(parts) < 2 or not all(map(str.isidentifier, parts)):

@@ -133,7 +133,8 @@ class DatasetSubsets(Subsets):
     def train_dataloader(self) -> DataLoader:
         """Under `data.fraction`, with as many updates in an epoch as before."""
         loader, rows = self._source("train")
-        count, sampler = round(len(rows) / self.settings.fraction), loader.sampler
+        count = round(len(rows) / self.settings.fraction)
+        sampler: Any = loader.sampler
         if isinstance(sampler, WeightedRandomSampler):
             sampler = WeightedRandomSampler(sampler.weights[rows].tolist(), count)
         elif isinstance(sampler, SequentialSampler):
@@ -193,7 +194,7 @@ def _opened(make: Callable[[], Any], name: str) -> tuple[DataLoader, np.ndarray]
 def _groups(dataset: Any) -> np.ndarray:
     if isinstance(dataset, Subset):
         return _groups(dataset.dataset)[np.asarray(dataset.indices)]
-    groups = getattr(dataset, "groups", None)
+    groups: Any = getattr(dataset, "groups", None)
     return np.asarray(groups) if np.shape(groups) == (len(dataset),) else np.arange(len(dataset))
 
 

@@ -24,9 +24,9 @@ def trim(trainer: Any, module: Any, data: LightningDataModule) -> None:
     # `SignalPoll` does this job, without waiting for the GPU at every step.
     loop._broadcast_sigterm_tensor = lambda: None
     if type(trainer.profiler) is not PassThroughProfiler:
-        return
+        return  # a profile should show Lightning as it is
     nothing = nullcontext()
-    trainer.profiler.profile = lambda _: nothing
+    vars(trainer.profiler)["profile"] = lambda _: nothing
     for hook in STEP_HOOKS:
         if not is_overridden(hook, module, LightningModule):
             setattr(module, hook, None)  # Lightning passes over these

@@ -65,13 +65,13 @@ def resume(
     quiet: bool = False,
 ) -> Run:
     run = Run.open(path, begun=False)
-    summary = run.summary if run.has_begun else {"status": "interrupted", "findings": []}
-    if summary["status"] == "finished":
+    summary = run.summary if run.has_begun else {}
+    if summary.get("status") == "finished":
         if not quiet:
             terminal.say(f"{run} has finished: there is nothing to resume.")
         return run
-    recipe = run.relocated(overrides or {})
-    recipe.trainer = _contained(recipe.trainer, run)
+    recipe = to_train_again(run, overrides or {})
+    findings = [Finding(**f) for f in summary.get("findings", ()) if f["severity"] != "error"]
     with no_chatter():
         shape = None
         if point := resume_point(run):
@@ -81,11 +81,9 @@ def resume(
             weights, fitted = starting_point(recipe)
             data = parts.new_data(recipe, run.root, fitted)
             if isinstance(data, Data) and not run.has_begun:
-                summary["findings"] = map(vars, _checked(recipe, data.prepared, DataCache()))
+                findings = _checked(recipe, data.prepared, DataCache())
             elif isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
                 raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
-        findings = [Finding(**finding) for finding in summary["findings"]]
-        findings = [finding for finding in findings if finding.severity != "error"]
         training = Training(recipe, run.root, data, findings, callbacks, quiet, shape)
         if weights:
             parts.load_weights(training.module, weights, f"init_from={recipe.init_from}")
@@ -102,8 +100,13 @@ def _checked(recipe: Recipe, prepared: Prepared, cache: DataCache) -> list[Findi
     return reporter.findings
 
 
-def _contained(value: Any, run: Run, key: str = "") -> Any:
+def to_train_again(run: Run, overrides: Mapping[str, Any]) -> Recipe:
     """A stored recipe may send no logs or files outside the project. They go to the run folder."""
+    recipe = run.relocated(overrides)
+    return dataclasses.replace(recipe, trainer=_contained(recipe.trainer, run))
+
+
+def _contained(value: Any, run: Run, key: str = "") -> Any:
     if isinstance(value, dict):
         return {name: _contained(part, run, name) for name, part in value.items()}
     if isinstance(value, list):

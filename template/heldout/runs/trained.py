@@ -59,7 +59,9 @@ class Trained:
         module = self.module if checkpoint == "best" else self.load(checkpoint)
         if known:
             known.module = module
-        results = row_results(module, self.subsets, split, positions, known and (known, {}))
+        results = row_results(
+            module, self.subsets, split, positions, (known, {}) if known else None
+        )
         if positions is None:
             self._results[split, checkpoint] = results
         return results
