@@ -21,9 +21,17 @@ _STATE = ("best_score", "best_epoch", "wait_count", "_reference", "_weights")
 class ValidationEarlyStopping(Check):
     """Stops after `patience` validations without a gain of over `min_delta`; None never stops.
 
-    The fit ends at the best weights, whether or not it stopped early. With `restore_best=False`
-    no copy of them is held, and `improved` tells the caller when to save its own.
-    Without `monitor` it takes "val/loss" or "val_loss"; without `mode`, the metric's direction.
+    Args:
+        monitor: A key that only validation logs; by default "val/loss" or "val_loss".
+        patience: How many validations without a gain it waits for.
+        min_delta: The gain that renews patience. A smaller one still counts as the best.
+        mode: "min" or "max"; by default the metric object's direction, or the name's.
+        restore_best: End the fit at the best weights, whether or not it stopped early. Without
+            it no copy is held, and `improved` tells the caller when to save its own.
+        allow: Waivers, each a check's id or `id:place`.
+
+    Example:
+        Trainer(callbacks=[Guards(), ValidationEarlyStopping("val/accuracy", patience=5)])
     """
 
     observer = False
@@ -47,6 +55,9 @@ class ValidationEarlyStopping(Check):
         self.monitor, self.mode = self._given = monitor, mode
         self.patience, self.min_delta, self.restore_best = patience, min_delta, restore_best
         self._forget()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {k: v for k, v in vars(self).items() if k.startswith("_")}
 
     def _forget(self) -> None:
         self.monitor, self.mode = self._given

@@ -1,18 +1,46 @@
 """What a check has to say, and how it reaches the user."""
 
+import uuid
 import warnings
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import takewhile
-from typing import Literal
+from typing import Any, ClassVar, Literal, Self
 
-Kind = Literal["modes", "selection", "test_set", "decay", "leakage", "data"]
+from heldout_callbacks._internal import journal
+
+Kind = Literal["modes", "selection", "test_set", "decay", "leakage", "training", "data"]
 Severity = Literal["error", "warning", "note"]
+
+# Run folders keep their recipe's waivers, under the ids of the release that wrote them.
+_STORED_IDS = {
+    "validation-in-training": "copies-across-splits:val-train",
+    "test-in-training": "copies-across-splits:test-train",
+    "test-in-validation": "copies-across-splits:test-val",
+    "groups-across-splits": "undeclared-group:{}",
+}
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault, in one place.
+
+    Args:
+        check: The stable id of the check.
+        kind: The family that the check belongs to.
+        severity: "error" if the result is certainly wrong, "warning" if it is unless that was
+            meant, else "note".
+        where: The module, key, column or split, or "".
+        message: What was seen.
+        fix: What to do.
+
+    Example:
+        >>> Finding("near-copies", "leakage", "warning", "val", "...", "...").waiver
+        'near-copies:val'
+    """
+
     check: str
     kind: Kind
     severity: Severity
@@ -22,25 +50,42 @@ class Finding:
 
     @property
     def waiver(self) -> str:
+        """The entry for `allow` that waives this finding and no other."""
         return f"{self.check}:{self.where}" if self.where else self.check
 
     def waived_by(self, allow: Iterable[str]) -> bool:
         """A waiver names a check, or `check:place`, which also covers what lies inside."""
+        names = self.waiver, _STORED_IDS.get(self.check, self.waiver).replace("{}", self.where)
         return any(
-            entry in (self.check, self.waiver) or self.waiver.startswith(f"{entry}.")
+            entry in (name, name.partition(":")[0]) or name.startswith(f"{entry}.")
             for entry in allow
+            for name in names
         )
 
     def __str__(self) -> str:
+        return self.describe(f'allow=["{self.waiver}"]')
+
+    def describe(self, how_to_waive: str) -> str:
+        """The finding as it is printed."""
         place = f" {self.where}" if self.where else ""
         text = f"{self.severity} [{self.check}]{place}: {self.message}"
         if self.severity == "note":
             return f"{text}\n  fix: {self.fix}" if self.fix else text
-        return f'{text}\n  fix: {self.fix}, or waive it with allow=["{self.waiver}"]'
+        return f"{text}\n  fix: {self.fix}, or waive it with {how_to_waive}"
 
 
 class GuardError(RuntimeError):
-    """The result would certainly be wrong."""
+    """Raised where the result would certainly be wrong.
+
+    Args:
+        finding: The fault, which is kept as `.finding`.
+
+    Example:
+        try:
+            trainer.fit(model)
+        except GuardError as error:
+            print(error.finding.check)
+    """
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
@@ -48,7 +93,14 @@ class GuardError(RuntimeError):
 
 
 class GuardWarning(UserWarning):
-    """The result is wrong unless this was meant."""
+    """Issued where the result is wrong unless this was meant.
+
+    Args:
+        finding: The fault, which is kept as `.finding`.
+
+    Example:
+        warnings.simplefilter("error", GuardWarning)  # every warning is fatal
+    """
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
@@ -56,27 +108,56 @@ class GuardWarning(UserWarning):
 
 
 class Reporter:
-    """Passes each finding on once, unless it is waived, and keeps the list."""
+    """Raises, warns of or lists each finding once, unless it is waived.
+
+    Under `heldout check` it raises and warns of nothing, and writes to that command's journal.
+
+    Args:
+        allow: The waivers.
+
+    Example:
+        >>> reporter = Reporter(allow=["near-copies"])
+        >>> reporter.report(Finding("near-copies", "leakage", "error", "val", "...", "..."))
+        >>> reporter.findings
+        []
+    """
+
+    # Libraries train with a copy of their callbacks, and the user holds the original.
+    _originals: ClassVar[MutableMapping[str, "Reporter"]] = weakref.WeakValueDictionary()
 
     def __init__(self, allow: Iterable[str] = ()) -> None:
         self.allow = (allow,) if isinstance(allow, str) else tuple(allow)
         self.findings: list[Finding] = []
         self.not_checked: dict[str, str] = {}
-        # The reporter of a `Guards` on the same Trainer, which then speaks for both.
+        # The reporter of a `Guards` on the same Trainer, which then reports for both.
         self.bundle: Reporter | None = None
-        self._merged: set[str] = set()
+        self._warned: set[str] = set()
+        self._merged: dict[str, Finding] = {}
+        self._id = uuid.uuid4().hex
+        self._originals[self._id] = self
+        self.begin_fit()
+
+    def begin_fit(self) -> None:
+        """Start the tally for a fit's closing line."""
+        self.found_in_fit: dict[str, Finding] = {}
+        self.skipped_in_fit: dict[str, str] = {}
+        self.left_out: set[str] = set()
 
     def report(self, finding: Finding) -> None:
-        if self._waives(finding):
+        if self.waives(finding):
             return
-        new = all(finding.waiver != earlier.waiver for earlier in self.findings)
-        if new:
-            self.findings.append(finding)
+        self.found_in_fit[finding.waiver] = finding
+        for reporter in (self, self._originals.get(self._id, self)):
+            if not any(_is_same(finding, earlier) for earlier in reporter.findings):
+                reporter.findings.append(finding)
         if self.bundle:
             self.bundle.report(finding)
+        elif journal.is_open():
+            journal.write(finding=asdict(finding))
         elif finding.severity == "error":
             raise GuardError(finding)
-        elif finding.severity == "warning" and new:
+        elif finding.severity == "warning" and finding.waiver not in self._warned:
+            self._warned.add(finding.waiver)
             warnings.warn(GuardWarning(finding), stacklevel=2)
 
     def report_each(self, findings: Iterable[Finding | None]) -> None:
@@ -85,34 +166,75 @@ class Reporter:
 
     def report_merged(self, findings: Iterable[Finding]) -> None:
         """Report the places that share a fault as one finding, at the module that holds them."""
-        alike: dict[tuple[bool, str], dict[str, Finding]] = {}
+        alike: dict[tuple[bool, str, str], dict[str, Finding]] = {}
         for finding in findings:
-            if not self._waives(finding):
-                key = finding.severity == "error", finding.check  # errors last: they raise
+            if not self.waives(finding):  # errors sort last, since they raise
+                key = finding.severity == "error", finding.severity, finding.check
                 alike.setdefault(key, {}).setdefault(finding.where, finding)
-        for (error, _), places in sorted(alike.items()):
-            fresh = [f for f in places.values() if error or f.waiver not in self._merged]
-            self._merged.update(finding.waiver for finding in fresh)
-            if fresh:
-                self.report(_merge(fresh))
+        for (_, severity, _), places in sorted(alike.items()):
+            keys = {f"{severity} {finding.waiver}": finding for finding in places.values()}
+            if fresh := [key for key in keys if key not in self._merged]:
+                self._merged |= dict.fromkeys(fresh, _merge([keys[key] for key in fresh]))
+            self.report_each(dict.fromkeys(self._merged[key] for key in keys))
 
-    def skip(self, check: str, reason: str) -> None:
-        self.not_checked.setdefault(check, reason)
+    def skip(self, name: str, reason: str, covers: Iterable[str] = ()) -> None:
+        """List a check as not made, or under one name all the checks that it `covers`."""
+        for reporter in (self, self._originals.get(self._id, self)):
+            reporter.not_checked.setdefault(name, reason)
+        self.skipped_in_fit.setdefault(name, reason)
+        self.left_out.update([name, *covers])
         if self.bundle:
-            self.bundle.skip(check, reason)
+            self.bundle.skip(name, reason, covers)
+        elif journal.is_open():
+            journal.write(not_checked={name: reason})
 
     @contextmanager
-    def attempt(self, check: str) -> Iterator[None]:
+    def attempt(self, name: str, covers: Iterable[str] = ()) -> Iterator[None]:
         """List the check as not made if the block fails for any reason but a finding."""
         try:
             yield
         except (GuardError, GuardWarning):
             raise
         except Exception as error:
-            self.skip(check, f"the check failed with {type(error).__name__}: {error}")
+            self.skip(name, f"the check failed with {type(error).__name__}: {error}", covers)
 
-    def _waives(self, finding: Finding) -> bool:
-        return finding.waived_by(self.allow) or bool(self.bundle and self.bundle._waives(finding))
+    def waives(self, finding: Finding) -> bool:
+        return finding.waived_by(self.allow) or bool(self.bundle and self.bundle.waives(finding))
+
+    def state(self) -> dict[str, Any]:
+        """Plain values only, which `torch.load(weights_only=True)` accepts."""
+        return {
+            "id": self._id,
+            "allow": list(self.allow),
+            "findings": list(map(asdict, self.findings)),
+            "not_checked": dict(self.not_checked),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        reporter = cls(state["allow"])
+        reporter._id, reporter.not_checked = state["id"], dict(state["not_checked"])
+        reporter.findings = [Finding(**finding) for finding in state["findings"]]
+        return reporter
+
+
+def summary_line(checks: int, findings: Iterable[Finding], not_checked: dict[str, str]) -> str:
+    """How many checks ran, what they found, and what could not be checked and why."""
+    found = []
+    findings = list(findings)
+    for severity in ("error", "warning", "note"):
+        if ids := [finding.check for finding in findings if finding.severity == severity]:
+            plural = "s" * (len(ids) > 1)
+            found.append(f"{len(ids)} {severity}{plural} ({', '.join(dict.fromkeys(ids))})")
+    line = f"Guards: {checks} checks ran and found {', '.join(found) or 'nothing'}."
+    if not not_checked:
+        return line
+    skipped = "; ".join(f"{name} ({' '.join(why.split())})" for name, why in not_checked.items())
+    return f"{line} Not checked: {skipped}."
+
+
+def _is_same(finding: Finding, other: Finding) -> bool:
+    return (finding.waiver, finding.severity) == (other.waiver, other.severity)
 
 
 def _merge(findings: list[Finding]) -> Finding:

@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterable
 from os import PathLike
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
+from heldout_callbacks._internal import journal
 from heldout_callbacks._internal.check import HOOKS, Check
 from heldout_callbacks.decay.callback import WeightDecayGroups
+from heldout_callbacks.findings import summary_line
 from heldout_callbacks.fingerprints import Fingerprint
 from heldout_callbacks.leakage.callback import LeakageCheck
 from heldout_callbacks.lockout.callback import TestLockout
@@ -16,7 +20,9 @@ from heldout_callbacks.selection.accumulators import AccumulatorCheck
 from heldout_callbacks.selection.callback import SelectionCheck
 from heldout_callbacks.selection.checkpoints import CheckpointCheck
 from heldout_callbacks.selection.scores import ScoreCheck
+from heldout_callbacks.training.callback import TrainingCheck
 
+FABRIC = "nothing is checked under Fabric, since the guards need a Trainer's hooks"
 _EVERY_STEP = (
     *("on_before_zero_grad", "on_before_backward"),
     *("on_after_backward", "on_before_optimizer_step"),
@@ -26,7 +32,19 @@ _EVERY_STEP = (
 class Guards(Check):
     """Observes a run and refuses wrong ones. It never stops early, restores or regroups.
 
-    A check that is also on the Trainer by itself takes the place of the bundled one.
+    A check that is also on the Trainer by itself takes the place of the bundled one. Each fit
+    ends with a line that says what was found and what could not be checked.
+
+    Args:
+        unlock_test: Whether `trainer.test` may run.
+        allow: Waivers, each a check's id or `id:place`.
+        reason: Why other weights are scored on a test set that has had its look.
+        ledger: The file of test looks, if not the project's own.
+
+    Example:
+        guards = Guards(allow=["dropout-in-eval:decoder.prenet"])
+        Trainer(callbacks=[guards]).fit(model, datamodule=data)
+        print(guards.findings, guards.not_checked)
     """
 
     observer = False  # each member shields its own hooks
@@ -38,7 +56,10 @@ class Guards(Check):
         reason: str | None = None,
         ledger: str | PathLike[str] | None = None,
     ) -> None:
+        self.unlock_test, self.reason, self.ledger = unlock_test, reason, ledger
         super().__init__(allow)
+
+    def _reset(self) -> None:
         self._members: list[Check] = [
             ModeCheck(),
             SelectionCheck(),
@@ -46,12 +67,16 @@ class Guards(Check):
             AccumulatorCheck(),
             CheckpointCheck(),
             WeightDecayGroups(),
+            TrainingCheck(),
             LeakageCheck(),  # before the lock, so that a test which it refuses spends no look
-            TestLockout(unlock_test, reason, ledger=ledger),
+            TestLockout(self.unlock_test, self.reason, ledger=self.ledger),
         ]
         for member in self._members:
             member.reporter = self.reporter
-        self._enlist([])
+        self._beside: list[Check] = []
+        self._active: list[Check] = []  # none until a Trainer calls `setup`
+        self._listeners: dict[str, list[Callable[..., None]]] = {hook: [] for hook in HOOKS}
+        self._busy = self._validated = False
 
     @property
     def decay_groups(self) -> list[dict[str, Any]]:
@@ -70,16 +95,64 @@ class Guards(Check):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         others = [c for c in trainer.callbacks if isinstance(c, Check)]  # type: ignore[attr-defined]
-        # Of two bundles, as when a recipe adds its own, the first checks and the last speaks.
+        # Of two bundles, the first runs the checks; the last reports.
         earlier = [c for c in others[: others.index(self)] if isinstance(c, Guards)]
         beside = [check for check in others if not isinstance(check, Guards)]
         self.reporter.bundle = None
+        self.reporter.begin_fit()
         for check in earlier[-1:] or beside:
             check.reporter.bundle = self.reporter
-        beside += [member for guards in earlier for member in guards._members]
-        self._enlist(beside)
-        for member in self._listeners["setup"]:
-            member.setup(trainer, pl_module, stage)
+        self._beside = beside + [member for guards in earlier for member in guards._members]
+        self._active = [m for m in self._members if self._acting(type(m)) is m]
+        for hook in HOOKS:
+            own = (m for m in self._active if getattr(type(m), hook) is not getattr(Callback, hook))
+            self._listeners[hook] = [getattr(member, hook) for member in own]
+        for hook in _EVERY_STEP:  # Lightning passes over a hook that is None, at no cost
+            if not self._listeners[hook] and getattr(type(self), hook) is getattr(Guards, hook):
+                setattr(self, hook, None)
+        self._busy, self._validated = True, False
+        if journal.is_open():
+            journal.write(began=str(getattr(stage, "value", stage)))
+        self._relay("setup", trainer, pl_module, stage)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validated |= not trainer.sanity_checking
+        self._relay("on_validation_end", trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._relay("on_fit_end", trainer, pl_module)
+        reporter, members = self.reporter, [self._acting(type(m)) for m in self._members]
+        if reporter.bundle:
+            return
+        need_validation = [check for member in members for check in member.validation_checks]
+        if not self._validated:
+            reporter.skip("validation", "the fit ran no validation", need_validation)
+        checks = {*need_validation, *(check for member in members for check in member.fit_checks)}
+        ran = checks - reporter.left_out
+        if journal.is_open():
+            journal.write(ran=sorted(ran))
+        rank_zero_info(
+            summary_line(len(ran), reporter.found_in_fit.values(), reporter.skipped_in_fit)
+        )
+
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
+        """Fabric's only hook of its own."""
+        if "Fabric" not in self.not_checked:
+            self.reporter.skip("Fabric", FABRIC)
+            rank_zero_info(f"Guards: {FABRIC}.")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._busy = False
+        self._relay("teardown", trainer, pl_module, stage)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._busy = False
+        if journal.is_open():
+            reason = f"a run ended early with {type(exception).__name__}, before its last checks"
+            self.reporter.skip("unfinished", reason)
+        self._relay("on_exception", trainer, pl_module, exception)
 
     # Not `state_dict`: Lightning would refuse a second bundle, and miss this one on a resume.
     def on_save_checkpoint(
@@ -98,25 +171,18 @@ class Guards(Check):
             if state := checkpoint.get("heldout_guards", {}).get(member.state_key):
                 member.load_state_dict(state)
 
-    def _enlist(self, beside: list[Check]) -> None:
-        self._beside = beside
-        self._active = [m for m in self._members if self._acting(type(m)) is m]
-        self._listeners = {
-            hook: [m for m in self._active if getattr(type(m), hook) is not getattr(Callback, hook)]
-            for hook in HOOKS
-        }
-        for hook in _EVERY_STEP:  # Lightning passes over a hook that is None, at no cost
-            if not self._listeners[hook]:
-                setattr(self, hook, None)
+    def _relay(self, hook: str, *args: Any) -> None:
+        for listener in self._listeners[hook]:
+            listener(*args)
 
     def _acting(self, kind: type[Check]) -> Any:
         return next(check for check in self._beside + self._members if isinstance(check, kind))
 
 
-def _relay(hook: str) -> Callable[..., None]:
+def _relayed(hook: str) -> Callable[..., None]:
     def relay(self: Guards, *args: Any, **kwargs: Any) -> None:
-        for member in self._listeners[hook]:
-            getattr(member, hook)(*args, **kwargs)
+        for listener in self._listeners[hook]:
+            listener(*args, **kwargs)
 
     return relay
 
@@ -124,4 +190,8 @@ def _relay(hook: str) -> Callable[..., None]:
 # One callback that relays, because Lightning spends 8 µs a step on each callback it holds.
 for _hook in HOOKS:
     if _hook not in vars(Guards):
-        setattr(Guards, _hook, _relay(_hook))
+        setattr(Guards, _hook, _relayed(_hook))
+
+# A library may keep its callbacks among the hyperparameters, which Lightning loads safely.
+if hasattr(torch.serialization, "add_safe_globals"):
+    torch.serialization.add_safe_globals([Guards])

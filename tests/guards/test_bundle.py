@@ -198,8 +198,8 @@ def test_a_check_that_fails_is_listed_and_the_run_goes_on(monkeypatch):
         raise KeyError("surprise")
 
     monkeypatch.setattr(ModeUses, "hear", broken)
-    monkeypatch.setattr("heldout_callbacks.selection.logged", broken)
-    monkeypatch.setattr("heldout_callbacks.weight_decay.faults", broken)
+    monkeypatch.setattr("heldout_callbacks.selection.callback.logged", broken)
+    monkeypatch.setattr("heldout_callbacks.decay.callback.faults", broken)
     guards = Guards()
     assert fit([guards]).current_epoch == 3
     failed = {check for check, why in guards.not_checked.items() if "surprise" in why}

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
 from heldout_callbacks import LeakageCheck
-from heldout_callbacks.leakage.recorder import SAMPLE_VALUES, Seen
+from heldout_callbacks.leakage.recorder import SAMPLE_VALUES, Recorder
 from tests.guards.feeds import cut, feed, listed
 from tests.guards.programs import (
     ROWS,
@@ -548,10 +548,10 @@ def test_batches_that_cannot_be_read_are_listed_as_not_checked():
 
 
 def test_memory_is_bounded_and_the_sample_spans_the_pass():
-    seen = Seen()
+    seen = Recorder()
     for number in range(3000):
         seen.add(torch.full((16, 1000), number))
-    split = seen.split()
+    split = seen.record()
     sample = split.sample["batch"]
     assert sample.size <= SAMPLE_VALUES
     assert len(split) < 3000 * 16

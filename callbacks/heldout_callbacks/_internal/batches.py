@@ -1,4 +1,4 @@
-"""The rows of a batch of any shape, and a hash of each."""
+"""The rows of a batch of any shape."""
 
 import dataclasses
 import itertools
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 Fields = dict[str, np.ndarray]  # by place in the batch, such as "batch[0]"; rows come first
 TEXT = np.dtype(np.uint32)  # marks the fields that were strings
@@ -18,13 +19,19 @@ WORD = re.compile(rb"\S{1,16}")
 MOST_WORDS = 128
 
 
+class Flattened(Fields):
+    """Fields whose rows were laid end to end and padded, so that a column means nothing."""
+
+
 def fields_of(batch: Any, widest: int | None = None) -> Fields:
     """The parts of a batch that have an entry for each row.
 
     Rows of more than `widest` values are thinned, before they leave their device.
     """
-    leaves = _leaves(batch, "batch")
-    found = {name: _thinned(part, widest) for name, part in leaves if part.ndim and all(part.shape)}
+    parts = {name: part for name, part in leaves(batch) if part.ndim and all(part.shape)}
+    if graphs := _graphs(parts, widest):
+        return graphs
+    found = {name: _thinned(part, widest) for name, part in parts.items()}
     if not found:
         return {}
     lengths = Counter(len(array) for array in found.values())
@@ -37,6 +44,61 @@ def fields_of(batch: Any, widest: int | None = None) -> Fields:
     return {name: array for name, array in found.items() if len(array) == rows}
 
 
+def fields_of_items(items: list[Any], widest: int) -> Fields:
+    """A row for each item of a dataset, for when its batches cannot be taken apart."""
+    rows = [
+        {name: _plain(part).ravel()[:widest] for name, part in leaves(item, "item")}
+        for item in items
+    ]
+    names = [name for name in rows[0] if all(name in row for row in rows)]
+    if all(rows[0][name].size < 2 for name in names):
+        return {}  # only a position, which the collate function looks up
+    return Flattened({name: padded([row[name] for row in rows]) for name in names})
+
+
+def batch_rows(batch: Any) -> int:
+    """The length of a batch's first tensor."""
+    return next((len(part) for _, part in leaves(batch, tensors_only=True) if part.ndim), 0)
+
+
+def _graphs(parts: dict[str, Any], widest: int | None) -> Fields:
+    """Graphs that are stacked node by node, with a vector that gives each node's graph."""
+    lengths = {len(part) for part in parts.values()}
+    nodes = {len(part) for part in parts.values() if part.ndim > 1}
+    for name, part in parts.items() if len(lengths) > 1 else ():
+        if part.ndim > 1 or len(part) not in nodes or "int" not in str(part.dtype):
+            continue
+        owner = _plain(part).astype(np.int64)
+        count = int(owner[-1]) + 1
+        ordered = owner[0] == 0 and np.isin(np.diff(owner), (0, 1)).all()
+        if ordered and count + 1 < len(owner) and lengths & {count, count + 1}:
+            others = {key: _plain(value) for key, value in parts.items() if key != name}
+            return Flattened(_by_graph(others, owner, count, widest))
+    return {}
+
+
+def _by_graph(
+    parts: Fields, owner: np.ndarray, count: int, widest: int | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    starts = owner.searchsorted(np.arange(count))
+    for name, part in parts.items():
+        is_edges = part.ndim == 2 and len(part) == 2 and part.dtype.kind == "i"
+        if is_edges and 0 <= part.min() <= part.max() < len(owner):
+            graph = owner[part[0]]  # node numbers start anew in each graph
+            part, cuts = (part - starts[graph] + 1).T, graph.searchsorted(np.arange(1, count))
+        elif len(part) == len(owner):
+            cuts = starts[1:]
+        else:
+            if len(part) == count:
+                yield name, part
+            continue
+        yield name, padded([rows.ravel()[:widest] for rows in np.split(part, cuts)])
+
+
+def _plain(part: torch.Tensor | np.ndarray) -> np.ndarray:
+    return as_array(part.to_dense()) if isinstance(part, torch.Tensor) else part
+
+
 def _thinned(part: torch.Tensor | np.ndarray, widest: int | None) -> np.ndarray:
     if isinstance(part, torch.Tensor):
         part = part.detach().to_dense()
@@ -47,40 +109,60 @@ def _thinned(part: torch.Tensor | np.ndarray, widest: int | None) -> np.ndarray:
     return as_array(part) if isinstance(part, torch.Tensor) else part
 
 
-def _leaves(part: Any, name: str) -> Iterator[tuple[str, torch.Tensor | np.ndarray]]:
+def leaves(
+    part: Any, name: str = "batch", tensors_only: bool = False, depth: int = 0
+) -> Iterator[tuple[str, Any]]:
+    """Each tensor in a batch with its place; and as arrays, its strings and lists of numbers."""
     if isinstance(part, torch.Tensor):
         if not part.is_nested and not part.is_meta:
             yield name, part
     elif isinstance(part, np.ndarray):
-        if part.dtype.kind in "biuf":
+        if part.dtype.kind in "biuf" and not tensors_only:
             yield name, part
-        elif part.ndim == 1:
-            yield from _leaves(part.tolist(), name)
+        elif part.ndim == 1 and not tensors_only:
+            yield from leaves(part.tolist(), name)
+    elif not tensors_only and (rows := _as_rows(part)) is not None:
+        yield name, rows
     elif isinstance(part, Mapping):
         for key, value in part.items():
-            yield from _leaves(value, f"{name}[{key!r}]")
+            yield from leaves(value, f"{name}[{key!r}]", tensors_only, depth)
     elif isinstance(part, list | tuple):
-        if part and all(isinstance(item, str | bytes) for item in part):
-            yield name, words_of(part)
-        elif part and all(isinstance(item, int | float) for item in part):
-            yield name, np.asarray(part, dtype=np.float64)
-        elif _is_ragged(part):
-            yield name, _padded([as_array(row).ravel() for row in part])
-        else:
-            for position, item in enumerate(part):
-                yield from _leaves(item, f"{name}[{position}]")
+        for position, item in enumerate(part[:1024]):
+            yield from leaves(item, f"{name}[{position}]", tensors_only, depth)
     elif dataclasses.is_dataclass(part) and not isinstance(part, type):
         for field in dataclasses.fields(part):
-            yield from _leaves(getattr(part, field.name), f"{name}.{field.name}")
-    elif hasattr(part, "to") and hasattr(part, "__dict__"):  # how Lightning knows a custom batch
-        for key, value in vars(part).items():
-            if isinstance(value, torch.Tensor):
-                yield f"{name}.{key}", value
+            value = getattr(part, field.name, None)
+            yield from leaves(value, f"{name}.{field.name}", tensors_only, depth)
+    elif depth < 3 and not isinstance(part, type | torch.nn.Module | Dataset):
+        for key, value in _attributes(part).items():
+            yield from leaves(value, f"{name}.{key}", True, depth + 1)
+
+
+def _attributes(part: Any) -> dict[str, Any]:
+    if hasattr(part, "to") and hasattr(type(part), "to_dict"):  # a graph, without its bookkeeping
+        return part.to_dict()
+    slots = {name: getattr(part, name, None) for name in getattr(type(part), "__slots__", ())}
+    return slots | getattr(part, "__dict__", {})
+
+
+def _as_rows(part: Any) -> np.ndarray | None:
+    """A list that holds a string, a number or a tensor of its own length for each row."""
+    if not isinstance(part, list | tuple) or not part:
+        return None
+    if all(isinstance(item, str | bytes) for item in part):
+        return words_of(part)
+    if all(isinstance(item, int | float) for item in part):
+        return np.asarray(part, dtype=np.float64)
+    return padded([as_array(row).ravel() for row in part]) if _is_ragged(part) else None
 
 
 def _is_ragged(part: list | tuple) -> bool:
     """Whether this is one tensor for each row, left unstacked as their lengths differ."""
-    if len(part) < 3 or not all(isinstance(row, torch.Tensor) and row.ndim for row in part):
+    if (
+        len(part) < 3
+        or hasattr(part, "_fields")
+        or not all(isinstance(row, torch.Tensor) and row.ndim for row in part)
+    ):
         return False
     alike = len({(row.dtype, row.ndim) for row in part}) == 1
     return alike and len({len(row) for row in part}) > 1
@@ -102,10 +184,10 @@ def words_of(texts: Iterable[str | bytes]) -> np.ndarray:
         words = WORD.findall(text, 0, 1024)[:MOST_WORDS]
         rest = [text] if len(text) > 1024 or len(words) == MOST_WORDS else []
         rows.append(np.array([zlib.crc32(word) for word in words + rest], TEXT))
-    return _padded(rows)
+    return padded(rows)
 
 
-def _padded(rows: list[np.ndarray]) -> np.ndarray:
+def padded(rows: list[np.ndarray]) -> np.ndarray:
     """Every row ends in padding, so its hash does not depend on the rest of its batch."""
     padded = np.zeros((len(rows), 1 + max(map(len, rows))), rows[0].dtype)
     for target, row in zip(padded, rows, strict=True):

@@ -1,7 +1,7 @@
 """The base of every check: a callback that works alone or inside `Guards`."""
 
 import functools
-import sys
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -9,23 +9,33 @@ from lightning.pytorch import Callback
 
 from heldout_callbacks.findings import Finding, Reporter
 
+try:
+    # The same code under its older name, whose Trainer accepts only its own Callback class.
+    from pytorch_lightning import Callback as OlderCallback
+except ImportError:
+    OlderCallback = object  # type: ignore[assignment,misc]
+
 HOOKS = ("setup", "teardown", *(name for name in vars(Callback) if name.startswith("on_")))
 # How a program is wired shows in its first passes over the data. Later ones get cheap checks.
 EARLY_PASSES = 4
 
 
-class Check(Callback):
+class Check(Callback, OlderCallback):  # type: ignore[misc]
+    """Public attributes are settings and results. Private ones are set up by `_reset`."""
+
     # A failure in an observer's hook is listed under `not_checked`, and the run goes on.
     # A callback that acts on the run sets this to False: its failures must be heard.
     observer: ClassVar[bool] = True
+    # The ids that it can report in any fit, and those that need a validation loop.
+    fit_checks: ClassVar[tuple[str, ...]] = ()
+    validation_checks: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, allow: Iterable[str] = ()) -> None:
         self.reporter = Reporter(allow)
-        # `pytorch_lightning` is the same code under its older name, and its Trainer accepts
-        # only subclasses of its own Callback. It is not imported for those who don't use it.
-        older = getattr(sys.modules.get("pytorch_lightning"), "Callback", Callback)
-        if not isinstance(self, older):
-            Check.__bases__ += (older,)
+        self._reset()
+
+    def _reset(self) -> None:
+        """Forget what was seen of any run."""
 
     def __init_subclass__(cls, tests_too: bool = False) -> None:
         """With `tests_too`, each validation hook also serves as the matching test hook."""
@@ -36,8 +46,22 @@ class Check(Callback):
             for name in vars(cls).keys() & HOOKS:
                 setattr(cls, name, _shielded(vars(cls)[name]))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, and no data or model: libraries save callbacks and load them safely."""
+        state = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in vars(self).items()
+            if not name.startswith("_") and name not in (*HOOKS, "log", "log_dict")
+        }
+        return state | {"reporter": self.reporter.state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, reporter=Reporter.from_state(state["reporter"]))
+        self._reset()
+
     @property
     def findings(self) -> list[Finding]:
+        """Every finding so far that was not waived, those of this object's copies included."""
         return self.reporter.findings
 
     @property
@@ -53,7 +77,8 @@ def _shielded(hook: Callable[..., None]) -> Callable[..., None]:
             hook(self, *args, **kwargs)
         except Exception:
             # Entered only on failure: a context manager costs too much at every step.
-            with self.reporter.attempt(type(self).__name__):
+            covers = self.fit_checks + self.validation_checks
+            with self.reporter.attempt(type(self).__name__, covers):
                 raise
 
     return shielded

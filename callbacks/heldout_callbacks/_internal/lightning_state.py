@@ -21,6 +21,8 @@ class Logged:
     per_batch: bool
     metric: Metric | None  # the torchmetrics object, if one was logged
     batch_mean: bool  # the epoch's value is the mean of values logged batch by batch
+    value: torch.Tensor | None  # what Lightning has summed so far, if it is no metric object
+    times: int  # how often it was logged in this pass
 
 
 def logged(trainer: Trainer) -> list[Logged]:
@@ -47,6 +49,8 @@ def logged(trainer: Trainer) -> list[Logged]:
                     per_batch=per_batch,
                     metric=entry.value if meta.on_epoch and not entry.is_tensor else None,
                     batch_mean=per_batch and averaged,
+                    value=entry.value if entry.is_tensor else None,
+                    times=entry._update_count,
                 )
             )
     return found
@@ -55,3 +59,8 @@ def logged(trainer: Trainer) -> list[Logged]:
 def running_hook(module: LightningModule) -> str | None:
     """The name of the hook that Lightning is in, such as "validation_step"."""
     return module._current_fx_name
+
+
+def is_finetuning(trainer: Trainer) -> bool:
+    """Whether Lightning's `BaseFinetuning`, under either package name, freezes the model."""
+    return any(hasattr(c, "finetune_function") for c in trainer.callbacks)  # type: ignore[attr-defined]

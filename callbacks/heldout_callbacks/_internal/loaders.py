@@ -23,6 +23,11 @@ def each_loader(loaders: Any) -> list[Any]:
     return [loaders]
 
 
+def is_audited(trainer: Any) -> bool:
+    """Whether the data module vouches for its splits, having checked them itself."""
+    return bool(getattr(getattr(trainer, "datamodule", None), "audited", False))
+
+
 def samplers_of(loader: Any) -> list[Any]:
     """A loader's samplers, from the outermost inward."""
     found: list[Any] = []
@@ -39,7 +44,7 @@ def can_reread(loader: Any) -> bool:
     """Streams and home-made samplers may be used up, or moved on, by a pass of ours."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
-    makers = ("torch.utils.data", "lightning.")
+    makers = ("torch.utils.data", "lightning.", "pytorch_lightning.")
     return all(
         isinstance(sampler, list | tuple | range) or type(sampler).__module__.startswith(makers)
         for sampler in samplers_of(loader)
@@ -47,7 +52,9 @@ def can_reread(loader: Any) -> bool:
 
 
 @contextmanager
-def rereading(loader: DataLoader, batches: Iterable[Any] | None = None) -> Iterator[DataLoader]:
+def rereading(
+    loader: DataLoader, batches: Iterable[Any] | None = None, collate: Any = None
+) -> Iterator[DataLoader]:
     """A loader of the same batches, or of the given indices, that leaves no trace.
 
     It has workers of its own where the user's has any: a dataset that opens its files on first
@@ -63,7 +70,7 @@ def rereading(loader: DataLoader, batches: Iterable[Any] | None = None) -> Itera
         with isolate_rng(include_cuda=torch.cuda.is_initialized()):
             yield DataLoader(
                 loader.dataset,
-                collate_fn=loader.collate_fn,
+                collate_fn=collate or loader.collate_fn,
                 num_workers=min(loader.num_workers, 1) if batches else loader.num_workers,
                 worker_init_fn=loader.worker_init_fn,
                 multiprocessing_context=loader.multiprocessing_context,

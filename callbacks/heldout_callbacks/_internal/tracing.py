@@ -1,13 +1,9 @@
 """Shows listeners the torch operations of one real step, without changing what they compute."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import fields, is_dataclass
-from itertools import islice
-from pathlib import Path
-from types import FrameType
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +11,33 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
+from heldout_callbacks._internal.batches import leaves
 from heldout_callbacks._internal.lightning_state import running_hook
+from heldout_callbacks._internal.sources import is_stock
 
-_LIBRARIES = ("torch", "lightning", "pytorch_lightning", "heldout_callbacks", "contextlib")
-_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+STEPS = ("training_step", "validation_step", "test_step")
 # A step that generates text makes millions of calls, and shows all it has in the first few.
 MOST_CALLS = 30_000
+# Operations whose result holds the values of their first tensor, whatever others they take.
+COPIES = {
+    *("float", "double", "half", "long", "int", "to", "type", "type_as", "cpu", "detach", "clone"),
+    *("view", "view_as", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "expand_as"),
+    *("permute", "transpose", "data", "T", "tensor", "as_tensor"),
+}
+_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
+class Flow(NamedTuple):
+    """What a tensor was computed from."""
+
+    fields: frozenset[str] = frozenset()  # of the batch
+    predicted: bool = False  # from the weights
+
+    @property
+    def given(self) -> bool:
+        return bool(self.fields) and not self.predicted
 
 
 class Call(NamedTuple):
@@ -30,121 +46,191 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     result: Any
     tensors: list[Tensor]  # among the arguments
+    flows: list[Flow]  # one for each of them
+    modules: list[nn.Module]  # whose forward is running, the innermost last
 
     def argument(self, position: int, *names: str, default: Any = None) -> Any:
         if position < len(self.args):
             return self.args[position]
         return next((self.kwargs[name] for name in names if name in self.kwargs), default)
 
+    @property
+    def outputs(self) -> list[Tensor]:
+        result = self.args[0] if self.name == "setitem" else self.result
+        return [x for x in _members(result) if isinstance(x, Tensor)]
+
+    @property
+    def is_loss(self) -> bool:
+        return self.name.endswith("_loss") or "cross_entropy" in self.name or self.name == "kl_div"
+
 
 class Listener:
-    """Hears the calls made inside the given Lightning hooks, from `start` until `stop`."""
+    """Hears the calls made inside the given Lightning hooks, or all, from `start` until `stop`."""
 
-    def __init__(self, module: LightningModule, hooks: tuple[str, ...]) -> None:
+    def __init__(self, module: LightningModule, hooks: tuple[str, ...] | None = STEPS) -> None:
         self.module, self.hooks = module, hooks
-        self.failure: Exception | None = None
-        self.calls = 0
+        self.calls, self.is_listening = 0, False
+        self._failure: Exception | None = None
 
     def hear(self, call: Call) -> None:
         raise NotImplementedError
 
-    def start(self, trainer: Trainer) -> bool:
+    def entered(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        """A module's forward begins."""
+
+    def returned(self, layer: nn.Module, output: Any) -> None:
+        """A module's forward has ended."""
+
+    def start(self, trainer: Trainer, batch: Any = None, index: int = -1) -> bool:
         """False if compiled code hides this step."""
-        watch = _open.get(id(self.module))
-        if watch is None:
+        tracer = _Tracer.running.get(id(self.module))
+        if tracer is None:
             compiled = is_compiled(self.module)
             # Run eagerly, a compiled model would give other numbers. Only the sanity check
             # drops its results, and its second batch compiles as the first would have.
             if compiled and not (
-                trainer.sanity_checking and min(trainer.num_sanity_val_batches) > 1
+                trainer.sanity_checking
+                and index == 0
+                and min(trainer.num_sanity_val_batches) > 1
+                and hasattr(torch.compiler, "set_stance")
             ):
                 return False
-            watch = _open[id(self.module)] = _Watch(self.module, compiled, trainer.sanity_checking)
-        watch.listeners.append(self)
+            tracer = _Tracer(self.module, batch, compiled, trainer.sanity_checking)
+        tracer.listeners.append(self)
+        self.is_listening = True
         return True
 
     def stop(self) -> None:
-        watch = _open.get(id(self.module))
-        if watch and self in watch.listeners:
-            watch.listeners.remove(self)
-            if not watch.listeners:
-                _open.pop(id(self.module)).undo.close()
+        self.is_listening = False
+        tracer = _Tracer.running.get(id(self.module))
+        if tracer and self in tracer.listeners:
+            tracer.listeners.remove(self)
+            if not tracer.listeners:
+                tracer.undo.close()
+
+    def finish(self) -> None:
+        """Stop, and raise what went wrong in listening, now that the user's step is over."""
+        self.stop()
+        if self._failure:
+            raise self._failure
 
 
-class _Watch(TorchFunctionMode):
-    """One per model, shared by its listeners, which start and stop in no nested order."""
+class _Tracer(TorchFunctionMode):
+    """One for a model, shared by its listeners, which start and stop in no nested order."""
 
-    def __init__(self, module: LightningModule, compiled: bool, disposable: bool) -> None:
+    running: ClassVar[dict[int, "_Tracer"]] = {}
+
+    def __init__(
+        self, module: LightningModule, batch: Any, compiled: bool, disposable: bool
+    ) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.disposable = module, disposable
         self.listeners: list[Listener] = []
-        self.undo = ExitStack()
+        self.flows = WeakIdKeyDictionary()
+        for name, part in leaves(batch, tensors_only=True):
+            self.flows[part] = Flow(self.flows.get(part, Flow()).fields | {name})
+        self.stack: list[nn.Module] = []
+        self.pauses: list[tuple[nn.Module, ExitStack]] = []
+        self.undo = undo = ExitStack()
         if compiled:
-            self.undo.enter_context(torch.compiler.set_stance("force_eager"))
-        if not disposable:
-            self._spare_fast_paths()
-        self.undo.enter_context(self)
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", message=".*global hooks")
+        # The hooks are global because torch's transformers shun their fast path under any other.
+        undo.enter_context(torch_module.register_module_forward_pre_hook(self._before))
+        undo.enter_context(torch_module.register_module_forward_hook(self._after, always_call=True))
+        undo.enter_context(_l1_loss_keeping_its_weight())
+        undo.enter_context(self)
+        self.running[id(module)] = self
+        undo.callback(self.running.pop, id(module))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():  # a compiled function that no module shows
-            return func(*args, **kwargs)
-        if func is F.l1_loss and "weight" not in kwargs:  # torch drops it on the way to a mode
-            caller = next(frame for frame in frames() if frame.f_code is F.l1_loss.__code__)
-            kwargs = {**kwargs, "weight": caller.f_locals.get("weight")}
         result = func(*args, **kwargs)
+        if torch.compiler.is_compiling():  # a compiled function that no module shows
+            return result
         name = getattr(func, "__name__", "")
-        if name != "__get__":
-            self._tell(name, args, kwargs, result)
+        if name == "__get__":  # an attribute, such as `x.shape` or `x.data`
+            if not isinstance(result, Tensor):
+                return result
+            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+        if listeners := self._listening():
+            self._tell(listeners, "hear", self._call(name, args, kwargs, result))
         return result
 
-    def _tell(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        hook = running_hook(self.module)
-        listeners = [x for x in self.listeners if hook in x.hooks and x.calls < MOST_CALLS]
-        if not listeners:
-            return
-        flat = [x for a in (*args, *kwargs.values()) for x in _members(a)]
+    def _call(self, name: str, args: Any, kwargs: Any, result: Any) -> Call:
         name = name[3:-2] if name in ("__imul__", "__isub__", "__iadd__") else name.strip("_")
-        call = Call(name, args, kwargs, result, [x for x in flat if isinstance(x, Tensor)])
+        tensors = [
+            x for a in (*args, *kwargs.values()) for x in _members(a) if isinstance(x, Tensor)
+        ]
+        flows = [
+            Flow(predicted=True) if isinstance(x, nn.Parameter) else self.flows.get(x, Flow())
+            for x in tensors
+        ]
+        call = Call(name, args, kwargs, result, tensors, flows, self.stack)
+        sources = flows[:1] if name in COPIES else flows
+        if sources and not name.endswith("_like") and not name.startswith("new_"):
+            fields = frozenset().union(*(flow.fields for flow in sources))
+            flow = Flow(fields, any(flow.predicted for flow in sources))
+            for output in call.outputs:
+                self.flows[output] = flow
+        return call
+
+    def _listening(self) -> list[Listener]:
+        hook = running_hook(self.module)
+        awake = (x for x in self.listeners if x.calls < MOST_CALLS)
+        return [x for x in awake if x.hooks is None or hook in x.hooks]
+
+    def _tell(self, listeners: list[Listener], method: str, *args: Any) -> None:
         for listener in listeners:
             listener.calls += 1
             try:
-                listener.hear(call)
+                getattr(listener, method)(*args)
             except Exception as error:  # the user's step goes on; the listener's owner lists it
-                listener.failure = error
+                listener._failure = error
 
-    def _spare_fast_paths(self) -> None:
-        """Torch's fused transformer kernels give other numbers, and shun any mode: step aside.
+    def _before(self, layer: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self.stack.append(layer)
+        with torch._C.DisableTorchFunction():
+            self._tell(self._listening(), "entered", layer, args)
+        # Torch's fused transformer kernels give other numbers, and shun any mode: step aside.
+        fusable = isinstance(layer, _FAST_PATHS) and not self.disposable
+        if fusable and all(is_stock(inner) and not inner.training for inner in layer.modules()):
+            self.pauses.append((layer, pause := ExitStack()))
+            pause.enter_context(torch._C.DisableTorchFunction())
 
-        The hooks are global because these layers also shun hooks of their own.
-        """
-        stock = {
-            id(module)
-            for module in self.module.modules()
-            if isinstance(module, _FAST_PATHS) and all(map(is_stock, module.modules()))
-        }
-        pauses: list[ExitStack] = []
-
-        def before(module: nn.Module, args: Any) -> None:
-            if id(module) in stock:
-                pauses.append(pause := ExitStack())
-                if not any(inner.training for inner in module.modules()):
-                    pause.enter_context(torch._C.DisableTorchFunction())
-
-        def after(module: nn.Module, args: Any, output: Any) -> None:
-            if id(module) in stock and pauses:
-                pauses.pop().close()
-
-        if stock:
-            self.undo.enter_context(torch_module.register_module_forward_pre_hook(before))
-            self.undo.enter_context(
-                torch_module.register_module_forward_hook(after, always_call=True)
-            )
+    def _after(self, layer: nn.Module, args: Any, output: Any) -> None:
+        if torch.compiler.is_compiling() or not self.stack or self.stack[-1] is not layer:
+            return
+        self.stack.pop()
+        if self.pauses and self.pauses[-1][0] is layer:
+            self.pauses.pop()[1].close()
+            for part in _members(output):
+                if isinstance(part, Tensor):
+                    self.flows[part] = Flow(predicted=True)
+        with torch._C.DisableTorchFunction():
+            self._tell(self._listening(), "returned", layer, output)
 
 
-_open: dict[int, _Watch] = {}
+@contextmanager
+def _l1_loss_keeping_its_weight() -> Iterator[None]:
+    """`F.l1_loss` leaves out its `weight` when it hands over to a mode, which changes the loss."""
+    hand_over = F.handle_torch_function  # type: ignore[attr-defined]
+
+    def with_weight(function: Any, tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function is F.l1_loss and len(tensors) == 3:
+            kwargs.setdefault("weight", tensors[2])
+        return hand_over(function, tensors, *args, **kwargs)
+
+    F.handle_torch_function = with_weight  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        F.handle_torch_function = hand_over  # type: ignore[attr-defined]
 
 
 def is_compiled(root: nn.Module) -> bool:
@@ -157,51 +243,6 @@ def is_compiled(root: nn.Module) -> bool:
         for holder in {holder for m in root.modules() for holder in (m, type(m))}
         for value in vars(holder).values()
     )
-
-
-def is_stock(module: nn.Module) -> bool:
-    """Whether its `forward` is torch's own."""
-    author = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return author.__module__.startswith("torch.")
-
-
-def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def calling_modules() -> Iterator[nn.Module]:
-    """The modules whose methods are running, innermost first."""
-    for frame in frames():
-        if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module):
-                yield owner
-
-
-def source_line() -> str:
-    """The innermost line that is not torch's, Lightning's or ours."""
-    for frame in frames():
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-    return "unknown line"
-
-
-def batch_tensors(batch: Any) -> list[Tensor]:
-    if isinstance(batch, Tensor):
-        return [batch] if batch.ndim and not batch.is_nested else []
-    if is_dataclass(batch):
-        batch = [getattr(batch, field.name) for field in fields(batch)]
-    if not isinstance(batch, Mapping | list | tuple):
-        return []
-    members = batch.values() if isinstance(batch, Mapping) else batch
-    return [tensor for member in islice(members, 16) for tensor in batch_tensors(member)]
-
-
-def batch_rows(batch: Any) -> int:
-    return next(map(len, batch_tensors(batch)), 0)
 
 
 def _members(value: Any) -> Any:

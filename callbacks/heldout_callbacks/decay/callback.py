@@ -1,14 +1,17 @@
 """Checks what the live optimizers do to each parameter, and regroups them on request."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from heldout_callbacks._internal.check import Check
+from heldout_callbacks._internal.lightning_state import is_finetuning
 from heldout_callbacks._internal.tensors import moved, plain_name, snapshot
 from heldout_callbacks.decay.groups import Described, describe
 from heldout_callbacks.decay.optimizers import (
@@ -20,6 +23,7 @@ from heldout_callbacks.decay.optimizers import (
     scale_keys,
 )
 from heldout_callbacks.decay.regroup import regroup
+from heldout_callbacks.decay.unapplied import Penalties, decay_setting, decays, not_applied
 from heldout_callbacks.findings import Finding
 
 _EARLY_STEPS, _STEPS_BETWEEN = 32, 256
@@ -29,8 +33,21 @@ class WeightDecayGroups(Check):
     """Reads the optimizers at each epoch. `groups` lists what they hold, by decay and role.
 
     With `regroup=True` it first takes the decay off all that `decay_groups` would exempt.
+
+    Args:
+        regroup: Whether to move exempt parameters into groups without decay.
+        exempt: Shell-style patterns of further parameters or modules to exempt.
+        allow: Waivers, each a check's id or `id:place`.
+
+    Example:
+        Trainer(callbacks=[WeightDecayGroups(regroup=True, exempt=["head.*"])])
     """
 
+    fit_checks = (
+        *("exempt-decayed", "exemption-ignored", "coupled-decay", "decay-not-applied"),
+        *("ignored-group-key", "parameter-not-optimized", "parameter-listed-twice"),
+        "parameter-in-two-optimizers",
+    )
     observer = False  # a regrouping that fails, or a pattern that matches nothing, must be heard
 
     def __init__(
@@ -40,7 +57,10 @@ class WeightDecayGroups(Check):
         self.regroup = regroup
         self.exempt = (exempt,) if isinstance(exempt, str) else tuple(exempt)
         self.groups: list[dict[str, Any]] = []
+
+    def _reset(self) -> None:
         self._hooks: list[Any] = []
+        self._penalties: Penalties | None = None
         self._forget()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -60,13 +80,27 @@ class WeightDecayGroups(Check):
         self._steps += 1
         # An epoch's second step too, as the module's own hook for the first runs after this one.
         if index < 2 or self._steps <= _EARLY_STEPS or not self._steps % _STEPS_BETWEEN:
-            with self.reporter.attempt("WeightDecayGroups"):
-                self._inspect(trainer.optimizers, pl_module)
+            with self.reporter.attempt("WeightDecayGroups", self.fit_checks):
+                self._inspect(trainer, pl_module)
+                if self._steps == 2 and decay_setting(pl_module) and not decays(trainer.optimizers):
+                    self._penalties = Penalties(pl_module)
+                    self._penalties.start(trainer, batch)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if self._penalties and self._penalties.is_listening:
+            with self.reporter.attempt("decay-not-applied"):
+                self._penalties.finish()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not before, since a schedule may raise the decay from zero.
+        with self.reporter.attempt("decay-not-applied"):
+            if not self._decayed:
+                self.reporter.report_each([not_applied(trainer.optimizers, self._penalties)])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with self.reporter.attempt("parameter-not-optimized"):
             self.reporter.report_merged(
-                _not_optimized(entry, owner)
+                _not_optimized(entry, owner, is_finetuning(trainer))
                 for key, (entry, owner, values) in self._unheld.items()
                 if key in self._reached or entry.parameter.grad is not None
                 if not moved(entry.parameter, values)  # else something else updates it
@@ -79,13 +113,17 @@ class WeightDecayGroups(Check):
         self._forget()
 
     def _forget(self) -> None:
-        self._steps = 0
+        if self._penalties:
+            self._penalties.stop()
+        self._penalties = None
+        self._steps, self._decayed = 0, False
         self._layout: list[Any] = []
         self._unheld: dict[int, tuple[Described, nn.Module, Tensor]] = {}
         self._sharing: Sharing | None = None
         self._follow([])
 
-    def _inspect(self, optimizers: list[Optimizer], module: LightningModule) -> None:
+    def _inspect(self, trainer: Trainer, module: LightningModule) -> None:
+        optimizers = trainer.optimizers
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         layout = [
             [(id(p), p.requires_grad) for p in module.parameters()],
@@ -97,8 +135,8 @@ class WeightDecayGroups(Check):
         if shards - set(map(id, module.parameters())):
             return  # FSDP has left gathered copies in place since the last evaluation
         self._layout, known = layout, describe(module, self.exempt)
-        shares = [held(optimizer) for optimizer in optimizers]
-        anywhere = set().union(*shares)
+        holdings = [held(optimizer) for optimizer in optimizers]
+        anywhere = set().union(*holdings)
         if anywhere and not anywhere & known.keys():
             self.reporter.skip("exempt-decayed", "the optimizers hold copies of the weights")
         self._unheld = {
@@ -108,11 +146,14 @@ class WeightDecayGroups(Check):
             and entry.parameter.requires_grad
             and not nn.parameter.is_lazy(entry.parameter)
         }
-        self._sharing = Sharing(known, anywhere) if sum(map(len, shares)) > len(anywhere) else None
+        self._sharing = (
+            Sharing(known, anywhere) if sum(map(len, holdings)) > len(anywhere) else None
+        )
         in_doubt = self._unheld or self._sharing or any(map(scale_keys, optimizers))
         self._follow(optimizers if in_doubt else [])
         self.groups = _rows(groups, known)
-        self.reporter.report_merged(faults(optimizers, known))
+        self._decayed |= decays(optimizers)
+        self.reporter.report_merged(faults(optimizers, known, _planned_steps(trainer), module))
 
     def _follow(self, optimizers: list[Optimizer]) -> None:
         """Gradients are there only around a step, so hook the steps while there is a doubt."""
@@ -148,20 +189,23 @@ def _with_owners(root: nn.Module, known: Known) -> Iterator[tuple[Described, nn.
                         yield known.get(id(p), Described(name, p, "weight")), item
 
 
-def _not_optimized(entry: Described, owner: nn.Module) -> Finding:
+def _planned_steps(trainer: Trainer) -> float:
+    steps = trainer.estimated_stepping_batches
+    return steps if 0 < steps < math.inf else 100_000
+
+
+def _not_optimized(entry: Described, owner: nn.Module, finetuning: bool) -> Finding:
     if not owner.training:  # a teacher or a perceptual loss: meant to stay as it is
         message = "it is in eval mode and in no optimizer, yet its gradient is computed."
         fix = "save the time with requires_grad_(False)"
         return Finding("gradient-unused", "decay", "note", entry.name, message, fix)
-    return Finding(
-        "parameter-not-optimized",
-        "decay",
-        "warning",
-        entry.name,
-        "it gets gradients but is in no optimizer, so it never learns.",
-        "add it to the optimizer (layers in a plain list need nn.ModuleList), "
-        "or freeze it with requires_grad_(False)",
-    )
+    message = "it gets gradients but is in no optimizer, so it never learns."
+    fix = "add it to the optimizer (layers in a plain list need nn.ModuleList), "
+    fix += "or freeze it with requires_grad_(False)"
+    if finetuning and isinstance(owner, _BatchNorm):
+        fix = "Lightning's BaseFinetuning leaves BatchNorm trainable: pass train_bn=False to its "
+        fix += "freeze(), or add the layer to the optimizer"
+    return Finding("parameter-not-optimized", "decay", "warning", entry.name, message, fix)
 
 
 def _rows(groups: list[dict[str, Any]], known: Known) -> list[dict[str, Any]]:

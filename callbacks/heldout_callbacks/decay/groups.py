@@ -57,14 +57,29 @@ def describe(module: nn.Module, exempt: Iterable[str] = ()) -> dict[int, Describ
 
 
 def decay_groups(
-    module: nn.Module, weight_decay: float, exempt: Iterable[str] = ()
+    module: nn.Module,
+    weight_decay: float,
+    exempt: Iterable[str] = (),
+    only: Iterable[nn.Parameter] | None = None,
 ) -> list[dict[str, Any]]:
     """The trainable parameters as groups for any optimizer: the decayed, then the exempt.
 
-    Biases, gains, embeddings and whatever a `no_weight_decay()` method lists are exempt, as
-    are the parameters and modules whose names match a shell-style pattern in `exempt`.
+    Biases, gains, embeddings and whatever a `no_weight_decay()` method lists are exempt.
+
+    Args:
+        module: The network.
+        weight_decay: The decay of the first group.
+        exempt: Shell-style patterns of further parameters or modules to exempt.
+        only: The parameters that this optimizer is to hold, where another, such as Muon, takes
+            the rest.
+
+    Example:
+        >>> [len(group["params"]) for group in decay_groups(nn.Linear(4, 2), 0.05)]
+        [1, 1]
     """
-    trainable = [d for d in describe(module, exempt).values() if d.parameter.requires_grad]
+    known = describe(module, exempt)
+    chosen = known.keys() if only is None else set(map(id, only))
+    trainable = [d for key, d in known.items() if key in chosen and d.parameter.requires_grad]
     decayed = [d.parameter for d in trainable if d.role == "weight"]
     spared = [d.parameter for d in trainable if d.role != "weight"]
     groups = [(decayed, weight_decay), (spared, 0.0)]

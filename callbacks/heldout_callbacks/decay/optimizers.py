@@ -4,13 +4,17 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from heldout_callbacks._internal.sources import library_of
 from heldout_callbacks._internal.tensors import snapshot
 from heldout_callbacks.decay.groups import Described
+from heldout_callbacks.decay.unapplied import decay_setting
 from heldout_callbacks.findings import Finding, Severity
 
 Known = dict[int, Described]
@@ -19,6 +23,8 @@ _ADAMS = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax)
 # From this size up a coupled decay outweighs the gradient of most weights. Below it, it is
 # usually a deliberate L2 term.
 _ADAMW_SIZED = 1e-3
+# A decay that shrinks a value by less than this fraction over the whole run changes nothing.
+_LEAST_SHRINKAGE = 1e-4
 _SCALE = re.compile(r"(lr|wd|decay|weight_decay)_(scale|mult|multiplier)")
 _SYNONYMS = {
     "weight_decay": r"(weights?_?decay|wd|w_?decay|decay|l2)(_?(rate|factor|coef\w*|reg|value))?",
@@ -28,16 +34,36 @@ _SYNONYMS = {
 }
 
 
-def faults(optimizers: Sequence[Optimizer], known: Known) -> Iterator[Finding]:
+def faults(
+    optimizers: Sequence[Optimizer], known: Known, steps: float, module: LightningModule
+) -> Iterator[Finding]:
+    """`steps` is the length of the run, over which a decay adds up."""
     for optimizer in optimizers:
         yield from _listed_twice(optimizer, known)
         for group in optimizer.param_groups:
             members = _trainable(group, known)
             if members and _is_stock(optimizer):
                 yield from _ignored_keys(optimizer, group)
-            if members and group.get("weight_decay"):
-                yield from _decayed_exempt(members, float(group["weight_decay"]))
+            if members and (decay := float(group.get("weight_decay") or 0)):
+                matters = decay * _peak_rate(group) * steps >= _LEAST_SHRINKAGE
+                for finding in _decayed_exempt(members, decay, _regrouping(module, decay)):
+                    yield finding if matters else replace(finding, severity="note")
                 yield from _coupled(optimizer, group)
+
+
+def _peak_rate(group: dict[str, Any]) -> float:
+    rates = [float(group[key]) for key in ("lr", "initial_lr", "max_lr") if group.get(key)]
+    return max(rates, default=1.0)  # an optimizer may set its own rate
+
+
+def _regrouping(module: LightningModule, decay: float) -> str:
+    if library := library_of(type(module).configure_optimizers):
+        setting = decay_setting(module)
+        return (
+            f"{library} builds this optimizer: add the callback WeightDecayGroups(regroup=True), "
+            f"or set {setting[0] if setting else 'its weight decay'} to 0"
+        )
+    return f"give the optimizer decay_groups(self, {decay:g}) in place of the parameters"
 
 
 def held(optimizer: Optimizer) -> set[int]:
@@ -56,8 +82,7 @@ def _finding(check: str, severity: Severity, where: str, message: str, fix: str)
     return Finding(check, "decay", severity, where, message, fix)
 
 
-def _decayed_exempt(members: list[Described], decay: float) -> Iterator[Finding]:
-    fix = f"give the optimizer decay_groups(self, {decay:g}) in place of the parameters"
+def _decayed_exempt(members: list[Described], decay: float, fix: str) -> Iterator[Finding]:
     for entry in members:
         scale = entry.role in ("vector", "embedding") and _is_scale(entry)
         if entry.role == "embedding" and not scale:
@@ -83,7 +108,8 @@ def _is_scale(entry: Described) -> bool:
 
 
 def _coupled(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Finding]:
-    if isinstance(optimizer, _ADAMS) and not group.get("decoupled_weight_decay"):
+    adam = isinstance(optimizer, _ADAMS) and _is_stock(optimizer)  # a subclass has its own step
+    if adam and not group.get("decoupled_weight_decay"):
         decay = float(group["weight_decay"])
         yield _finding(
             "coupled-decay",

@@ -1,7 +1,8 @@
 """The check that held-out rows are really held out, and are each scored once, unchanged."""
 
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,22 +12,29 @@ from lightning.pytorch import LightningModule, Trainer
 from heldout_callbacks._internal.batches import as_array
 from heldout_callbacks._internal.check import Check
 from heldout_callbacks._internal.hashing import mix
-from heldout_callbacks._internal.loaders import can_reread, each_loader, from_all_ranks
+from heldout_callbacks._internal.loaders import can_reread, each_loader, from_all_ranks, is_audited
 from heldout_callbacks._internal.tensors import snapshot
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.leakage import compare, coverage
-from heldout_callbacks.leakage import splits as sides
-from heldout_callbacks.leakage.recorder import MOST_BATCHES, Seen, Split
-from heldout_callbacks.leakage.splits import Side
+from heldout_callbacks.leakage import compare, coverage, splits
+from heldout_callbacks.leakage.reads import Reads
+from heldout_callbacks.leakage.recorder import MOST_BATCHES, Record, Recorder
+from heldout_callbacks.leakage.splits import Split
+
+_BY_COLUMNS = ("near-copies", "groups-across-splits", "windows-overlap", "scale-differs")
+_BY_LABELS = ("class-missing", "label-shift")
+_BY_ROWS = (
+    *("validation-in-training", "split-redrawn", "rows-counted-twice", "evaluation-inputs-change"),
+    *("scaler-saw-held-out", *_BY_COLUMNS, *_BY_LABELS),
+)
 
 
 @dataclass
 class History:
     """The rows that a model was trained on and chosen by."""
 
-    train: Side | None = None
-    vals: list[Side] = field(default_factory=list)
-    weights: bytes = b""  # a glance at them when the fit ended
+    train: Split | None = None
+    vals: list[Split] = field(default_factory=list)
+    weights: bytes = b""  # a sample of them when the fit ended
     stored: dict[str, Any] = field(default_factory=dict)
 
 
@@ -37,22 +45,40 @@ class Run:
     stage: str = ""  # empty when there is nothing to watch
     restored: History | None = None
     history: History = field(default_factory=History)
-    earlier: Side | None = None  # what these weights were trained on before this fit
-    training: Seen | None = None  # while the first epoch is being watched
-    trained: Split | None = None
+    earlier: Split | None = None  # what these weights were trained on before this fit
+    training: Recorder | None = None  # while the first epoch is being watched
+    trained: Record | None = None
     first_step: int = 0
     passes: int = 0  # over the evaluation loaders, the sanity check aside
-    evaluating: list[Seen] = field(default_factory=list)
-    first: list[Split] = field(default_factory=list)  # the first pass
-    sanity: list[Seen] = field(default_factory=list)
+    evaluating: list[Recorder] = field(default_factory=list)
+    first: list[Record] = field(default_factory=list)  # the first pass
+    sanity: list[Recorder] = field(default_factory=list)
+    reads: dict[str, Reads] = field(default_factory=dict)  # of each loader's first step
+    listening: Reads | None = None
     judged: bool = False
 
 
 class LeakageCheck(Check):
-    """Watches the batches of the first epoch and of the test, and compares the splits."""
+    """Watches the batches of the first epoch and of the test, and compares the splits.
 
-    def __init__(self, allow: Iterable[str] = ()) -> None:
-        super().__init__(allow)
+    A data module with `audited = True` has checked its own splits, and is passed over.
+
+    Args:
+        allow: Waivers, each a check's id or `id:place`.
+
+    Example:
+        Trainer(callbacks=[LeakageCheck(allow=["near-copies"])])
+    """
+
+    fit_checks = (
+        "target-in-inputs",
+        "one-class-batches",
+        "ranks-overlap",
+        "ranks-split-differently",
+    )
+    validation_checks = (*_BY_ROWS, "rows-dropped", "padded-evaluation")
+
+    def _reset(self) -> None:
         self._run = Run()
         self._histories: weakref.WeakKeyDictionary[LightningModule, History]
         self._histories = weakref.WeakKeyDictionary()
@@ -60,26 +86,28 @@ class LeakageCheck(Check):
         self._only: History | None = None  # if there was one fit, a reloaded model came from it
         self._datamodule: weakref.ref | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Spawned processes get the waivers, and none of the data.
-        return type(self), (), {"reporter": self.reporter}
-
     def state_dict(self) -> dict[str, Any]:
         return (self._run.history.stored or getattr(self._run.restored, "stored", {})).copy()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("format") == 1:
-            train, *vals = map(Side.restored, state_dict["sides"])
+            train, *vals = map(Split.restored, state_dict["sides"])
             self._run.restored = History(train, vals, stored=state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         datamodule = getattr(trainer, "datamodule", None)
-        short = getattr(trainer, "fast_dev_run", False) or getattr(trainer, "overfit_batches", 0)
-        self._run = Run("" if short or getattr(datamodule, "audited", False) else stage)
+        short = next(
+            (k for k in ("fast_dev_run", "overfit_batches") if getattr(trainer, k, 0)), None
+        )
+        self._run = Run("" if short or is_audited(trainer) else stage)
+        if short:
+            self.reporter.skip(
+                "leakage", f"{short} is on", self.fit_checks + self.validation_checks
+            )
         if datamodule is not None:
             self._datamodule = weakref.ref(datamodule)
 
-    def _report(self, findings: Iterable[Finding]) -> None:
+    def _report(self, findings: Iterable[Finding | None]) -> None:
         with self.reporter.attempt("leakage"):
             self.reporter.report_each(findings)
 
@@ -88,7 +116,7 @@ class LeakageCheck(Check):
         restored = self._run.restored
         if restored is None:
             own = self._histories.get(module)
-            if own and own.train and self._fits > 1 and own.weights != _glance(module):
+            if own and own.train and self._fits > 1 and own.weights != _sample_of_weights(module):
                 return History()  # they may have been loaded from any of the fits
             return own or self._only or History()
         known = [*self._histories.values(), self._only]
@@ -102,27 +130,46 @@ class LeakageCheck(Check):
         run = self._run
         if not run.stage:
             return
-        run.training, run.first_step = Seen(trainer.world_size), trainer.global_step
-        drawn = None
+        run.training, run.first_step = Recorder(trainer.world_size), trainer.global_step
+        drawn = seed = None
         with self.reporter.attempt("leakage"):
             before = self._histories.get(pl_module)
-            if run.restored or (before and before.weights == _glance(pl_module) != b""):
+            if run.restored or (before and before.weights == _sample_of_weights(pl_module) != b""):
                 run.earlier = self._known(pl_module).train
             self._fits += 1
             self._histories[pl_module] = run.history
             self._only = run.history if self._fits == 1 else None
             loader = _train_loader(trainer)
+            seed = coverage.shuffling_seed(loader)
             if coverage.is_sharded(loader) and (chosen := coverage.selections(loader)):
-                drawn = [int(mix(part.rows.astype(np.uint64)).sum()) for part in chosen]
-        everyone = from_all_ranks(drawn)
-        if any(other != everyone[0] for other in everyone):
-            self.reporter.report(sides.ranks_differ())
+                drawn = tuple(int(mix(part.rows.astype(np.uint64)).sum()) for part in chosen)
+        selections, seeds = map(set, zip(*from_all_ranks((drawn, seed)), strict=True))
+        if len(selections) > 1:
+            self.reporter.report(splits.ranks_differ())
+        elif len(seeds) > 1:
+            self.reporter.report(splits.ranks_overlap(1 - (1 - 1 / len(seeds)) ** (len(seeds) - 1)))
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._run.training is not None:
             self._run.training.add(batch)
+            if self._run.training.batches == 1:
+                self._listen("train", trainer, batch, -1)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if reads := self._run.listening:
+            self._run.listening = None
+            reads.finish()
+
+    on_validation_batch_end = on_test_batch_end = on_exception = on_train_batch_end
+
+    def _listen(self, use: str, trainer: Trainer, batch: Any, index: int) -> None:
+        reads = Reads(trainer.lightning_module)
+        if self._run.listening:  # a step that was skipped
+            self._run.listening.stop()
+        if reads.start(trainer, batch, index):
+            self._run.listening = self._run.reads[use] = reads
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run
@@ -137,14 +184,18 @@ class LeakageCheck(Check):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run.stage:
-            self._run.history.weights = _glance(pl_module)
+            self._run.history.weights = _sample_of_weights(pl_module)
 
     def _stop_watching_training(self, trainer: Trainer) -> None:
         run = self._run
         if run.training is not None:
             limited = _limited(trainer.limit_train_batches) or not trainer.is_last_batch
             loader = _train_loader(trainer)
-            run.trained = sides.split_of(run.training, loader, limited, "train", self.reporter)
+            if run.training.batches == 1 and not getattr(loader, "batch_size", None):
+                # As with a graph, which goes whole into every split with a mask for each.
+                self._skip_rows("train", "its one batch need not be made of separate examples")
+            else:
+                run.trained = self._record("train", run.training, loader, limited)
             run.training = None
 
     def _judge_fit(self, trainer: Trainer) -> None:
@@ -153,18 +204,33 @@ class LeakageCheck(Check):
         run.judged, history = True, run.history
         history.train = train = self._gather("train", run.trained, _train_loader(trainer))
         history.vals = vals = self._gather_first("val", each_loader(trainer.val_dataloaders))
-        hashes = [values.sum() for s in (train, *vals) for values in s.split.hashes.values()]
-        stored = [side.stored() for side in (train, *vals)]
+        hashes = [values.sum() for s in (train, *vals) for values in s.record.hashes.values()]
+        stored = [split.stored() for split in (train, *vals)]
         history.stored = {"format": 1, "id": str(list(map(int, hashes))), "sides": stored}
 
-        self._report(sides.validation_findings(train, vals))
-        self._report(sides.repeats(vals, train))
-        if run.earlier and vals and not vals[0].share_in(train):
-            self._report(sides.redrawn(run.earlier, vals[0]))
-        if train.split.target is None:
-            self.reporter.skip("target-in-inputs", "no one field of a batch is plainly the target")
-        self._report(compare.target_in_inputs(train.split))
-        self._report(sides.preprocessing([train, *vals], self.reporter))
+        self._report(splits.validation_findings(train, vals, self.reporter))
+        self._report(splits.repeats(vals, train))
+        if run.earlier and vals and not vals[0].fraction_in(train):
+            self._report(splits.redrawn(run.earlier, vals[0]))
+        if len(train.record):
+            self._judge_training_rows(trainer, train, vals)
+            self._report(splits.preprocessing([train, *vals], self.reporter))
+
+    def _judge_training_rows(self, trainer: Trainer, train: Split, vals: list[Split]) -> None:
+        record, resampled = train.record, coverage.is_resampled(_train_loader(trainer))
+        if record.flattened:
+            reason = "rows are graphs or whole objects, so only exact copies are looked for"
+            self.reporter.skip("near-copies", reason, (*_BY_COLUMNS, "target-in-inputs"))
+        if record.target is None:
+            reason = "no one value of a row is plainly its target"
+            self.reporter.skip("target-in-inputs", reason, (*_BY_LABELS, "one-class-batches"))
+        self._report(compare.target_in_inputs(record))
+        self._report(compare.unmixed_batches(record, trainer.accumulate_grad_batches))
+        if not resampled:
+            self._report(splits.shared_between_ranks(train))
+        for val in vals[:1]:  # further loaders are often meant to be unlike training
+            self._report(compare.scale_mismatches(val.record, record, val.name))
+            self._report(compare.label_faults(val.record, record, val.name, resampled))
 
     # ---------------------------------------------------------------------- evaluation
 
@@ -187,21 +253,22 @@ class LeakageCheck(Check):
             _named("test", loaders), trainer.num_test_batches, strict=False
         ):
             # What the row numbers show is refused before anything is scored.
-            side = Side(name, Split({}), coverage.selections(loader))
-            self._report(sides.test_overlaps(side, run.history.train, run.history.vals))
+            test = Split(name, Record({}), coverage.selections(loader))
+            if not any(val.record.cuts for val in run.history.vals):
+                self._report(self._test_overlaps(test, by_number=True))
             if coverage.rows_in(loader) and batches < len(loader):
                 message = f"limit_test_batches scores only {batches} of {len(loader)} batches."
                 fix = "score the whole test set"
                 self._report([Finding("rows-dropped", "test_set", "warning", name, message, fix)])
             if can_reread(loader):
-                self._report(sides.reread_changes(loader, name))
+                self._report(splits.reread_changes(loader, name))
 
     def _start_pass(
         self, trainer: Trainer, module: LightningModule, use: str, loaders: list[Any]
     ) -> None:
         run = self._run
         batches = MOST_BATCHES if run.passes == 1 else 2
-        run.evaluating = [Seen(trainer.world_size, batches) for _ in loaders]
+        run.evaluating = [Recorder(trainer.world_size, batches) for _ in loaders]
         if run.passes == 1:
             for name, loader in _named(use, loaders):
                 drops_padding = getattr(module, "drops_padding", False)
@@ -215,8 +282,14 @@ class LeakageCheck(Check):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._run.evaluating:
-            self._run.evaluating[dataloader_idx].add(batch)
+        run = self._run
+        if run.evaluating:
+            run.evaluating[dataloader_idx].add(batch)
+            if batch_idx == 0 and run.passes <= 1:
+                name = _name(
+                    "test" if trainer.testing else "val", dataloader_idx, len(run.evaluating)
+                )
+                self._listen(name, trainer, batch, batch_idx)
 
     on_test_batch_start = on_validation_batch_start
 
@@ -235,8 +308,8 @@ class LeakageCheck(Check):
         for (name, loader), first, seen in zip(
             _named("val", loaders), run.first, again, strict=False
         ):
-            if sides.rereads_alike(loader, first, sanity=run.passes == 1):
-                self._report(sides.changes(first, seen.split(), name))
+            if splits.rereads_alike(loader, first, sanity=run.passes == 1):
+                self._report(splits.changes(first, seen.record(), name))
         if run.stage == "validate":
             self._judge_validate(pl_module, loaders)
         elif not run.judged and trainer.global_step - run.first_step >= MOST_BATCHES:
@@ -252,46 +325,75 @@ class LeakageCheck(Check):
         if train is None:
             self.reporter.skip("test-in-training", "nothing is known of these weights' training")
         for test in tests:
-            self._report(sides.test_overlaps(test, train, run.history.vals))
-        self._report(sides.repeats(tests, train))
-        if train and train.split.sample:
+            self._report(self._test_overlaps(test))
+        self._report(splits.repeats(tests, train))
+        if train and train.record.sample:
             said = {finding.check for finding in self.findings}
-            found = (compare.kinship(test.split, train.split, test.name) for test in tests)
+            fresh = [test for test in tests if not test.fraction_in(train)]
+            found = itertools.chain(
+                (compare.dependence(test.record, train.record, test.name) for test in fresh),
+                *(compare.scale_mismatches(t.record, train.record, t.name) for t in fresh[:1]),
+                *(compare.label_faults(t.record, train.record, t.name, True) for t in fresh[:1]),
+            )
             self._report(finding for finding in found if finding and finding.check not in said)
-            self._report(sides.preprocessing([train, *run.history.vals, *tests], self.reporter))
+            self._report(splits.preprocessing([train, *run.history.vals, *tests], self.reporter))
+
+    def _test_overlaps(self, test: Split, by_number: bool = False) -> Iterator[Finding | None]:
+        history = self._run.history
+        for other in filter(None, [history.train, *history.vals]):
+            # All the rows in both: whether the step cuts them by time is yet to be seen.
+            if not (by_number and other is history.train and test.fraction_in(other) == 1):
+                yield splits.overlaps(test, other, self.reporter)
 
     def _judge_validate(self, module: LightningModule, loaders: list[Any]) -> None:
         history = self._histories[module] = self._known(module)
         vals = self._gather_first("val", loaders)
-        self._report(sides.repeats(vals, history.train))
-        new = [val for val in vals if all(val.share_in(old) < 0.9 for old in history.vals)]
+        self._report(splits.repeats(vals, history.train))
+        new = [val for val in vals if all(val.fraction_in(old) < 0.9 for old in history.vals)]
         history.vals = history.vals[:8] + new
         owner = (self._datamodule and self._datamodule()) or module
         if new:
-            self._report(sides.validating_on_test(owner, new))
+            self._report(splits.validating_on_test(owner, new))
 
     def _finish_first(self, use: str, loaders: list[Any], limited: bool) -> None:
         run = self._run
         run.first = []
         for (name, loader), seen in zip(_named(use, loaders), run.evaluating, strict=False):
-            run.first.append(sides.split_of(seen, loader, limited, name, self.reporter))
+            run.first.append(self._record(name, seen, loader, limited))
             if seen.ranks == 1 and not limited and not seen.cut_short:
                 self._report(coverage.shortfall(loader, seen.rows, seen.first_rows, name))
         run.evaluating = []
 
-    def _gather_first(self, use: str, loaders: list[Any]) -> list[Side]:
-        named = list(zip(_named(use, loaders), self._run.first, strict=False))
-        return [self._gather(name, split, loader) for (name, loader), split in named]
+    def _record(self, name: str, recorder: Recorder, loader: Any, limited: bool) -> Record:
+        """It never fails, since the other ranks wait for it."""
+        with self.reporter.attempt(f"leakage:{name}", _BY_ROWS):
+            record = splits.record_of(recorder, self._run.reads.get(name), loader, limited)
+            if isinstance(record, Record):
+                return record
+            self._skip_rows(name, record)
+        return Record({})
 
-    def _gather(self, name: str, split: Split | None, loader: Any) -> Side:
-        shards = from_all_ranks(split or Split({}))
+    def _skip_rows(self, name: str, reason: str) -> None:
+        covers = _BY_ROWS + (self.fit_checks[:3] if name == "train" else ())
+        self.reporter.skip(f"leakage:{name}", reason, covers)
+
+    def _gather_first(self, use: str, loaders: list[Any]) -> list[Split]:
+        named = list(zip(_named(use, loaders), self._run.first, strict=False))
+        return [self._gather(name, record, loader) for (name, loader), record in named]
+
+    def _gather(self, name: str, record: Record | None, loader: Any) -> Split:
+        shards = from_all_ranks(record or Record({}))
         with self.reporter.attempt(f"leakage:{name}"):
-            return Side.of(name, shards, loader)
-        return Side(name, Split({}))
+            return Split.of(name, shards, loader)
+        return Split(name, Record({}))
+
+
+def _name(use: str, index: int, count: int) -> str:
+    return f"{use}.{index}" if count > 1 else use
 
 
 def _named(use: str, loaders: list[Any]) -> list[tuple[str, Any]]:
-    return [(f"{use}.{i}" if len(loaders) > 1 else use, loader) for i, loader in enumerate(loaders)]
+    return [(_name(use, index, len(loaders)), loader) for index, loader in enumerate(loaders)]
 
 
 def _train_loader(trainer: Trainer) -> Any:
@@ -304,7 +406,7 @@ def _limited(limit: float) -> bool:
     return not (isinstance(limit, float) and limit == 1)
 
 
-def _glance(module: LightningModule) -> bytes:
+def _sample_of_weights(module: LightningModule) -> bytes:
     """A few values of the last trained tensor: enough to tell that weights were reset."""
     last = [p for p in module.parameters() if p.requires_grad][-1:]
     return b"".join(as_array(snapshot(p)).tobytes() for p in last)

@@ -1,21 +1,24 @@
-"""The leakage statistics, applied to what was seen of two splits and put into words."""
+"""Picks from two splits' recorded batches the arrays that each leakage function takes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import among, evenly
+from heldout_callbacks._internal.arrays import evenly, independent_fraction
 from heldout_callbacks._internal.batches import TEXT
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.leakage import duplicates, near_duplicates, target_leakage
-from heldout_callbacks.leakage import windows as windowing
-from heldout_callbacks.leakage.duplicates import TOLERATED
-from heldout_callbacks.leakage.recorder import Split, stack
+from heldout_callbacks.leakage import labels, windows
+from heldout_callbacks.leakage.duplicates import FEWEST_ROWS
+from heldout_callbacks.leakage.groups import find_shared_groups, id_like_columns
+from heldout_callbacks.leakage.near_duplicates import find_near_duplicates
+from heldout_callbacks.leakage.recorder import TARGET, Record, stack
+from heldout_callbacks.leakage.rows import Rows
+from heldout_callbacks.leakage.shift import find_scale_mismatch
+from heldout_callbacks.leakage.target_leakage import find_target_leakage
 
-FEWEST_ROWS = 8
 
-
-def _paired(held: Split, other: Split) -> tuple[list[str], list[str]]:
+def _paired(held: Record, other: Record) -> tuple[list[str], list[str]]:
     """The fields that correspond. Batches of different make are compared by their widest."""
     if held.inputs and held.inputs[0] in other.hashes:
         names = [name for name in held.content if name in other.hashes]
@@ -23,192 +26,195 @@ def _paired(held: Split, other: Split) -> tuple[list[str], list[str]]:
     return held.inputs[:1], other.inputs[:1]
 
 
-def _matrices(held: Split, other: Split) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs of both samples, side by side in the same columns."""
-    pairs = [pair for pair in zip(*_paired(held, other), strict=False) if pair[0] in held.inputs]
+def as_rows(held: Record, other: Record, name: str = "val") -> tuple[Rows, Rows] | None:
+    """Both records with their inputs in the same columns, if they have any in common."""
+    mine, theirs = _paired(held, other)
+    if not mine or not theirs:
+        return None
     blocks = [
-        stack([held.sample[mine], other.sample.get(theirs, held.sample[mine][:1])])
-        for mine, theirs in pairs
+        stack([held.sample[ours], other.sample.get(its, held.sample[ours][:0])])
+        for ours, its in zip(mine, theirs, strict=True)
+        if ours in held.inputs
     ]
     # Bytes are pixels, which can be near each other; other whole numbers are codes, which cannot.
     real = any(block.dtype.kind == "f" or block.dtype == np.uint8 for block in blocks)
     kind = np.float32 if real else np.int64
     both = np.concatenate([block.reshape(len(block), -1).astype(kind) for block in blocks], axis=1)
-    return both[: len(held.sampled)], both[len(held.sampled) :]
-
-
-def copied_share(held: Split, other: Split) -> float:
-    """The share of `held` that is in `other`, or 0 if it is slight or chance explains it."""
-    mine, theirs = _paired(held, other)
-    if not mine or not theirs or min(len(held), len(other)) < FEWEST_ROWS:
-        return 0.0
-    ours, known = held.identity(mine), other.identity(theirs)
-    shared = among(ours, known)
-    # Having seen only part of the other split, we find only that part of the copies.
-    seen = len(other) / other.total
-    if shared.mean() <= TOLERATED * seen or (seen < 0.9 and shared.sum() < 5):
-        return 0.0
-    if duplicates.wholly_contained(ours, known):
-        return 1.0
-    if _recombined(held):
-        return 0.0
-    rows, more = _matrices(held, other)
-    tried = evenly(len(rows), 2048)
-    copies = duplicates.unlikely_copies(rows[tried], shared[held.sampled[tried]], more, len(known))
-    return float(shared.mean()) if copies.mean() > TOLERATED * seen else 0.0
-
-
-def _recombined(split: Split) -> bool:
-    """Whether rows are pairs drawn from a pool of parts, so that some pairs come up twice."""
-    wide = [name for name, rows in split.sample.items() if rows.ndim > 1]
-    parts = [len(np.unique(split.hashes[name])) for name in wide]
-    return len(wide) > 1 and len(np.unique(split.identity(wide))) > 1.25 * max(parts)
-
-
-def repeated_share(held: Split, train: Split) -> float:
-    """The share of a split that repeats an earlier row of it, beyond chance."""
-    if len(held) < FEWEST_ROWS or not held.inputs:
-        return 0.0
-    _, which, counts = np.unique(held.identity(list(held.hashes)), False, True, True)
-    share = 1 - len(counts) / len(held)
-    if share <= 2 * TOLERATED or _recombined(held):
-        return 0.0
-    if len(counts) >= 16 and counts.min() == counts.max():
-        return share
-    rows, more = _matrices(held, train if train.sample else held)
-    tried = evenly(len(rows), 2048)
-    repeats = (counts[which] > 1)[held.sampled[tried]]
-    copies = duplicates.unlikely_copies(
-        rows[tried], repeats, more if train.sample else more[:0], len(held)
+    ours, its = np.split(both, [len(held.sampled)])
+    return (
+        Rows(name, held.identity(mine), ours, held.sampled, held.total, held.recombined),
+        Rows("train", other.identity(theirs), its, other.sampled, other.total),
     )
-    return share if copies.mean() > 2 * TOLERATED else 0.0
 
 
-def kinship(held: Split, train: Split, where: str) -> Finding | None:
+def dependence(held: Record, train: Record, where: str) -> Finding | None:
     """Held-out rows that are no copies of training rows, but not independent of them either."""
-    mine, theirs = _paired(held, train)
-    if not train.sample or not mine or not theirs or len(held) < FEWEST_ROWS:
+    pair = as_rows(held, train)
+    if not pair or not train.sample or len(held) < FEWEST_ROWS or held.flattened:
         return None
-    sampled = len(train.sampled) / train.total
-    main = held.inputs[0]
-    windows, others = held.sample[main], train.sample[theirs[mine.index(main)]]
-    words = all(held.sample[name].dtype == TEXT for name in held.inputs)
-    if windows.shape[1:] == others.shape[1:] and not words:
-        found = windowing.continued(windows[evenly(len(windows), 1024)], others, sampled)
-        if found.any():
-            message = (
-                f"{_share(found)} of the windows end inside a training window, "
-                "so the model is trained on the very values that it is to predict."
-            )
-            fix = "split the series by time first, and then cut each part into windows"
-            return Finding("windows-overlap", "leakage", "warning", where, message, fix)
-        if windowing.slides(others, sampled):
-            return None  # split by time; a series that repeats itself is not leaking
-
-    fix = "split by what the rows have in common (patient, user, source), and only then"
-    fix += " augment or oversample"
-    if name := _shared_group(held, train):
-        message = f"{name} has the same values as in training, and each value has one label."
-        return Finding("groups-across-splits", "leakage", "warning", where, message, fix)
-    if _recombined(held):
-        return None
-    rows, pool = _matrices(held, train)
-    tried = evenly(len(rows), 256)
-    found = near_duplicates.near_copies(rows[tried], pool, _classes(train), sampled, words=words)
-    if not found.any() and windows.ndim > 2 and windows.shape[1:] == others.shape[1:]:
-        found = near_duplicates.rearranged(windows, others)
-    if not found.any():
-        return None
-    message = (
-        f"{_share(found)} of the rows are near copies or blends of a few training rows, "
-        "so the score rewards remembering them."
+    sampled, main = len(train.sampled) / train.total, held.inputs[0]
+    ours, theirs = (
+        held.sample[main],
+        train.sample[main if main in train.sample else train.inputs[0]],
     )
-    return Finding("near-copies", "leakage", "warning", where, message, fix)
+    words = all(held.sample[name].dtype == TEXT for name in held.inputs)
+    alike = ours.shape[1:] == theirs.shape[1:]
+    horizon = _horizon(held, train)
+    overlap = horizon and windows.find_overlapping_targets(
+        held.sample, train.sample, horizon, where
+    )
+    if overlap and overlap.severity == "warning":
+        return overlap
+    if alike and not words:
+        if found := windows.find_overlapping_windows(ours, theirs, where, sampled):
+            return found
+        if windows.slides(theirs, sampled):
+            return overlap or None  # split by time; a series that repeats itself is not leaking
+    if found := next(filter(None, _shared_groups(held, train)), None):
+        return found
+    if held.recombined or (horizon and windows.slides(train.sample[horizon], sampled)):
+        return overlap or None
+    if not (alike and ours.ndim > 2 and len(held.inputs) == 1):
+        ours, theirs = pair[0].values, pair[1].values  # type: ignore[assignment]
+    elif ours.dtype == np.uint8:
+        ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
+    return find_near_duplicates(ours, theirs, where, _classes(train), sampled, words=words)
 
 
-def _share(found: np.ndarray) -> str:
-    return f"{(found > 0).mean():.0%}"
+def _horizon(held: Record, train: Record) -> str | None:
+    """The field that would hold the values to forecast: the loss's, a named one, or the last."""
+    wide = [
+        k
+        for k, v in held.sample.items()
+        if v.ndim > 1 and v.dtype.kind == "f" and k in train.sample
+    ]
+    scored = [name for name in wide if name in train.loss_targets]
+    named = [name for name in wide if TARGET.search(name)]
+    last = [name for name in wide[1:] if name == list(held.sample)[-1]]
+    return next(reversed(scored or last or named), None)
 
 
-def _classes(train: Split) -> np.ndarray | None:
+def _classes(train: Record) -> np.ndarray | None:
     """The target if it is a class; where the target is in doubt, the field with fewest values."""
-    tags = [train.tags[train.target]] if train.target else train.tags.values()
-    return min(filter(is_class, tags), key=lambda labels: len(np.unique(labels)), default=None)
+    fields = [train.scalars[train.target]] if train.target else train.scalars.values()
+    return min(filter(_is_whole, fields), key=lambda y: len(np.unique(y)), default=None)
 
 
-def is_class(labels: np.ndarray) -> bool:
-    return labels.dtype.kind != "f" or bool((labels == labels.round()).all())
+def _is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or bool((values == values.round()).all())
 
 
-def _shared_group(held: Split, train: Split) -> str | None:
-    for name, ids in train.tags.items():
-        if name == train.target or name not in held.tags or not is_class(ids):
-            continue
-        targets = [train.target] if train.target else [tag for tag in train.tags if tag != name]
-        decides = any(
-            len(np.unique(train.tags[target])) < len(np.unique(ids)) / 2
-            and target_leakage.decides_label(ids, train.tags[target])
-            for target in targets
-        )
-        if decides and np.isin(held.tags[name], ids).mean() > 0.25:
-            return name
-    if train.target is None:
-        return None
-    for name in train.inputs:
-        x = train.sample[name]
+def _shared_groups(held: Record, train: Record) -> Iterator[Finding | None]:
+    for name, ids in train.scalars.items():
+        if name != train.target and name in held.scalars and _is_whole(ids):
+            for target in [train.target] if train.target else train.scalars.keys() - {name}:
+                yield find_shared_groups(name, held.scalars[name], ids, train.scalars[target])
+    for name in train.inputs if train.target else ():
+        x, y = train.sample[name], train.scalars[train.target or ""]
         if x.ndim == 2 and name in held.sample and held.sample[name].shape[1:] == x.shape[1:]:
-            for column in target_leakage.personal_columns(x[:, :128], train.tags[train.target]):
-                if np.isin(held.sample[name][:, column], x[:, column]).mean() > 0.25:
-                    return f"column {column} of {name}"
-    return None
+            for column in id_like_columns(x[:, :128], y):
+                ours = held.sample[name][:, column]
+                yield find_shared_groups(f"{name}[:, {column}]", ours, x[:, column], y)
 
 
-def target_in_inputs(train: Split) -> Iterator[Finding]:
-    if train.target is None:
+def target_in_inputs(train: Record) -> Iterator[Finding]:
+    inputs = [name for name in train.inputs if name in train.used or not train.used]
+    if train.target is None or not inputs or train.flattened:
         return
-    tried = evenly(len(train.sampled), 2048)
-    y = train.tags[train.target][tried]
-    classes = is_class(y) and len(np.unique(y)) <= len(y) / 4
-    blocks = [train.sample[name][tried].reshape(len(y), -1) for name in train.inputs]
-    if not blocks:
-        return
-    x = np.concatenate(blocks, axis=1)
-    rows = evenly(len(y), max(128, 2**19 // x.shape[1]))
-    columns = target_leakage.target_columns(x[rows], y[rows], classes)
-    starts = np.cumsum([0, *(block.shape[1] for block in blocks)])
-    for column in columns[:1]:
-        block = starts.searchsorted(column, "right") - 1
-        if column + 1 not in starts and windowing.slides(train.sample[train.inputs[block]]):
+    width = sum(train.sample[name][0].size for name in inputs)
+    rows = evenly(len(train.sampled), int(np.clip(2**19 // width, 128, 2048)))
+    y = train.scalars[train.target][rows]
+    blocks = {name: train.sample[name][rows].reshape(len(y), -1) for name in inputs}
+    places = {f"{name}[:, {i}]": (name, i) for name, x in blocks.items() for i in range(x.shape[1])}
+    classes = _is_whole(y) and len(np.unique(y)) <= len(y) / 4
+    x = np.concatenate(list(blocks.values()), axis=1)
+    for finding in find_target_leakage(x, y, list(places), classes)[:1]:
+        name, column = places[finding.where]
+        if column + 1 < blocks[name].shape[1] and windows.slides(train.sample[name]):
             continue  # an earlier value of a series that repeats itself
-        message = (
-            f"column {column - starts[block]} of {train.inputs[block]} is the target "
-            f"({train.target}) in another form, so the scores say nothing of new data."
-        )
-        fix = "drop whatever is not known at the time of prediction"
-        yield Finding("target-in-inputs", "leakage", "warning", train.inputs[block], message, fix)
+        # Which field is the target, and which columns the model reads, is only inferred.
+        message = f"column {column}: {finding.message} The target was taken to be {train.target}."
+        yield replace(finding, severity="warning", where=name, message=message)
 
 
-def series_of(splits: list[Split]) -> list[np.ndarray]:
+def scale_mismatches(held: Record, train: Record, where: str) -> Iterator[Finding | None]:
+    """Of the inputs and of a numeric target."""
+    for name in [*train.inputs, *filter(None, [train.target])]:
+        ours, theirs = held.sample.get(name), train.sample[name]
+        if ours is None or train.flattened or (train.used and name not in train.used):
+            continue
+        real = any(x.dtype.kind == "f" or x.dtype == np.uint8 for x in (ours, theirs))
+        if real and not (name == train.target and _holds_classes(train)):
+            yield (
+                None
+                if _arrive_alike(held, train, name)
+                else find_scale_mismatch(ours, theirs, name, where)
+            )
+
+
+def _arrive_alike(held: Record, train: Record, name: str) -> bool:
+    """Whether the steps bring a field to one scale themselves, before any weight sees it."""
+    if name not in held.first_layer or name not in train.first_layer:
+        return False
+    (mean, std), (other_mean, other_std) = held.first_layer[name], train.first_layer[name]
+    return abs(mean - other_mean) < 0.3 * other_std and 0.7 * other_std < std < 1.4 * other_std
+
+
+def _holds_classes(train: Record) -> bool:
+    y = train.scalars[train.target or ""]
+    if train.loss_targets and train.target in train.loss_targets:
+        return train.target in train.loss_classes and _is_whole(y)
+    return _is_whole(y) and len(np.unique(y)) <= (
+        2 if y.dtype.kind == "f" else min(100, len(y) / 8)
+    )
+
+
+def label_faults(
+    held: Record, train: Record, where: str, resampled: bool
+) -> Iterator[Finding | None]:
+    name = train.target or ""
+    if name not in held.scalars or not _has_classes(train) or not _is_whole(held.scalars[name]):
+        return
+    ours, theirs = held.scalars[name], train.scalars[name]
+    # Retrieval and few-shot tasks are scored on new classes on purpose, and by other means.
+    if (held.used and name not in held.used) or (
+        name not in held.loss_classes and not np.isin(ours, theirs).any()
+    ):
+        return
+    main = next((key for key in train.inputs if key in held.sample), None)
+    independent = independent_fraction(held.sample[main], ours) if main else 1.0
+    if held.whole or len(held.sampled) >= 1024:  # the start of a sorted split has few classes
+        complete = train.whole or not train.in_order
+        if complete and (
+            shift := labels.find_label_shift(ours, theirs, where, independent, resampled)
+        ):
+            yield shift
+    if (
+        main
+        and held.sample[main].shape[1:] == train.sample[main].shape[1:]
+        and len(np.unique(theirs)) <= 256
+    ):
+        guessed, fitted = labels.nearest_centroid(train.sample[main], theirs, held.sample[main])
+        yield labels.find_swapped_labels((guessed, ours), (fitted, theirs), where, independent)
+
+
+def unmixed_batches(train: Record, accumulated: int) -> Iterator[Finding | None]:
+    if _has_classes(train) and len(train.batches):
+        y = train.scalars[train.target or ""]
+        yield labels.find_unmixed_batches(y, train.batches // accumulated)
+
+
+def _has_classes(train: Record) -> bool:
+    return bool(
+        train.target and _holds_classes(train) and (train.target in train.used or not train.used)
+    )
+
+
+def series_of(records: list[Record]) -> list[np.ndarray]:
     """Each split's own values of the series that its windows and targets were cut from."""
     parts, known = [], np.zeros(0, np.float32)
-    for split in splits:
-        values = [rows.ravel() for rows in split.sample.values() if rows.dtype.kind == "f"]
+    for record in records:
+        values = [rows.ravel() for rows in record.sample.values() if rows.dtype.kind == "f"]
         parts.append(np.setdiff1d(np.concatenate([known, *values]), known)[:, None])
         known = np.append(known, parts[-1])
     return parts
-
-
-def preprocessing(train: np.ndarray, held: list[np.ndarray]) -> Finding | None:
-    """`train` and each of `held` are the same field of whole splits."""
-    fix = "fit the preprocessing on the training rows alone, and apply it to the others"
-    if any(map(target_leakage.fitted_on_itself, held)):
-        message = "held-out rows were standardized with their own mean and spread."
-        return Finding("scaler-saw-held-out", "leakage", "warning", "", message, fix)
-    for count in range(1, len(held) + 1):
-        if sign := target_leakage.fitted_on_all(train, np.concatenate(held[:count])):
-            message = (
-                f"{sign} over training and held-out rows together, but not over the training "
-                "rows: the preprocessing was fitted before the split."
-            )
-            return Finding("scaler-saw-held-out", "leakage", "warning", "", message, fix)
-    return None

@@ -24,9 +24,15 @@ class Selection:
 
 def selections(loader: Any) -> list[Selection]:
     """The rows that a loader draws from, traced through subsets and wrappers."""
+    rows = sure_rows(loader)
+    return [] if rows is None else list(_traced(loader.dataset, rows))
+
+
+def sure_rows(loader: Any) -> np.ndarray | None:
+    """The indices into its dataset that a loader draws from, if its samplers show them."""
     size = _size(loader)
     if size is None or size > MOST_INDICES:
-        return []
+        return None
     rows = np.arange(size)
     for sampler in samplers_of(loader):
         if isinstance(sampler, data.SubsetRandomSampler):
@@ -36,8 +42,8 @@ def selections(loader: Any) -> list[Selection]:
         elif isinstance(sampler, list | range) and loader.batch_size:
             rows = np.asarray(sampler)
         elif not _covers_dataset(sampler, size):
-            return []
-    return list(_traced(loader.dataset, rows))
+            return None
+    return rows
 
 
 def _size(loader: Any) -> int | None:
@@ -75,7 +81,7 @@ def _wrapped(dataset: Any) -> Any:
 def shared_rows(held: list[Selection], other: list[Selection]) -> int:
     """How many of the rows of `held` are also rows of `other`.
 
-    One whole dataset on both sides is left to the content: it may switch between splits itself.
+    One whole dataset in both splits is left to the content: it may switch between splits itself.
     """
     count = 0
     for mine in held:
@@ -129,15 +135,24 @@ def rows_in(loader: Any) -> int:
         return 0
 
 
-def first_rows(loader: Any, count: int) -> list[int]:
-    """Indices into the loader's dataset that it is sure to use."""
-    sampler = loader.sampler
-    if isinstance(sampler, data.SubsetRandomSampler):
-        return [int(row) for row in sampler.indices[:count]]
-    if isinstance(sampler, list | range):
-        return list(sampler[:count])
-    size = len(loader.dataset)
-    return list(range(min(count, size))) if _covers_dataset(sampler, size) else []
+def is_shuffled(loader: Any) -> bool:
+    return any(
+        isinstance(
+            sampler, data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
+        )
+        or getattr(sampler, "shuffle", False) is True
+        for sampler in samplers_of(loader)
+    )
+
+
+def is_resampled(loader: Any) -> bool:
+    """Whether a sampler draws some rows more often than others, or may."""
+    plain = (data.BatchSampler, data.SequentialSampler, data.SubsetRandomSampler, list, range)
+    return not all(
+        type(sampler) in (*plain, data.DistributedSampler)
+        or (type(sampler) is data.RandomSampler and not sampler.replacement)
+        for sampler in samplers_of(loader)
+    )
 
 
 def in_fixed_order(loader: Any) -> bool:
@@ -146,6 +161,12 @@ def in_fixed_order(loader: Any) -> bool:
         or (type(sampler) is data.DistributedSampler and not sampler.shuffle)
         for sampler in samplers_of(loader)
     )
+
+
+def shuffling_seed(loader: Any) -> int | None:
+    """The seed of a distributed sampler that shuffles, which every rank must share."""
+    samplers = (s for s in samplers_of(loader) if type(s) is data.DistributedSampler)
+    return next((sampler.seed for sampler in samplers if sampler.shuffle), None)
 
 
 def is_sharded(loader: Any) -> bool:
@@ -201,6 +222,6 @@ def shortfall(loader: Any, rows: int, batch: int, where: str) -> Iterator[Findin
 
 
 def _pads(sampler: data.DistributedSampler) -> bool:
-    """A subclass with its own way of dealing the rows may well not."""
+    """A subclass with its own way of assigning the rows may well not."""
     kind = type(sampler)
     return kind.__iter__ is data.DistributedSampler.__iter__ or "lightning" in kind.__module__

@@ -1,8 +1,4 @@
-"""Whether held-out rows are copies, near copies, blends or continuations of training rows.
-
-Plain functions on arrays with one row for each example. Each compares what it finds with what
-chance would give, and marks no row unless chance is ruled out.
-"""
+"""Whether held-out rows are exact copies of other rows, more often than chance explains."""
 
 import math
 
@@ -10,9 +6,110 @@ import numpy as np
 
 from heldout_callbacks._internal.arrays import among, evenly, value_counts
 from heldout_callbacks._internal.hashing import hash_rows
+from heldout_callbacks.findings import Finding
+from heldout_callbacks.leakage.rows import Rows, split_name
 
 TOLERATED = 0.01  # published data sets have a few copies across their own splits
+FEWEST_ROWS = 8
 LARGEST_GROUP = 32
+
+
+def find_duplicates(held: Rows, other: Rows) -> Finding | None:
+    """Rows of `held` that are in `other` too: an error, or a note if few or due to chance.
+
+    Args:
+        held: Validation or test rows.
+        other: Training or validation rows.
+
+    Example:
+        >>> find_duplicates(Rows("val", np.arange(50)), Rows("train", np.arange(25, 200))).check
+        'validation-in-training'
+    """
+    if not len(held.hashes) or not len(other.hashes):
+        return None
+    if fraction := duplicate_fraction(held, other):
+        return overlap_finding(held.name, other.name, fraction)
+    shared = among(held.hashes, other.hashes)
+    if not shared.any():
+        return None
+    message = (
+        f"{shared.sum():,} of {len(shared):,} {split_name(held.name)} rows ({shared.mean():.1%}) "
+        f"equal one of the {split_name(other.name)} rows."
+    )
+    check = _overlap_check(held.name, other.name)
+    if shared.mean() <= TOLERATED:
+        return Finding(check, "leakage", "note", held.name, message, "")
+    message += " With so few likely rows, new data will repeat them too."
+    return Finding(check, "data", "note", held.name, message, "")
+
+
+def _overlap_check(held: str, other: str) -> str:
+    return f"{split_name(held)}-in-{split_name(other)}"
+
+
+def overlap_finding(held: str, other: str, fraction: float) -> Finding:
+    """The error for an overlap between two splits, however it was measured."""
+    message = (
+        f"{fraction:.0%} of the {split_name(held)} rows are also {split_name(other)} rows, "
+        f"so the {split_name(held)} score is inflated."
+    )
+    fix = "remove copies before splitting, and oversample only after it"
+    if split_name(held) == "test":
+        fix = "keep the splits apart, and seed the split: setup() runs again before testing"
+    return Finding(_overlap_check(held, other), "leakage", "error", held, message, fix)
+
+
+def duplicate_fraction(held: Rows, other: Rows) -> float:
+    """The fraction of `held` that is in `other`, or 0 if it is slight or chance explains it."""
+    if min(len(held.hashes), len(other.hashes)) < FEWEST_ROWS:
+        return 0.0
+    shared = among(held.hashes, other.hashes)
+    # Having seen only part of the other split, we find only that part of the copies.
+    seen = len(other.hashes) / other.total
+    if shared.mean() <= TOLERATED * seen or (seen < 0.9 and shared.sum() < 5):
+        return 0.0
+    if wholly_contained(held.hashes, other.hashes):
+        return 1.0
+    unlikely = _beyond_chance(held, shared, other, len(other.hashes))
+    return float(shared.mean()) if unlikely > TOLERATED * seen else 0.0
+
+
+def find_repeats(held: Rows, other: Rows | None = None) -> Finding | None:
+    """Held-out rows that repeat an earlier row of their own split, beyond chance.
+
+    Args:
+        held: Validation or test rows.
+        other: More rows of the same kind, which sharpen the estimate of chance.
+
+    Example:
+        >>> find_repeats(Rows("val", np.arange(64) // 2)).check
+        'rows-counted-twice'
+    """
+    if len(held.hashes) < FEWEST_ROWS or held.repeats_naturally:
+        return None
+    _, which, counts = np.unique(held.hashes, return_inverse=True, return_counts=True)
+    fraction = 1 - len(counts) / len(which)
+    if fraction <= 2 * TOLERATED:
+        return None
+    all_alike = len(counts) >= 16 and counts.min() == counts.max()
+    repeated = counts[which] > 1
+    if not all_alike and _beyond_chance(held, repeated, other, len(which)) <= 2 * TOLERATED:
+        return None
+    message = f"{fraction:.0%} of the rows repeat an earlier one, and so count twice."
+    fix = "oversample training rows only, and give each worker and rank its own part of a stream"
+    return Finding("rows-counted-twice", "test_set", "warning", held.name, message, fix)
+
+
+def _beyond_chance(held: Rows, marked: np.ndarray, other: Rows | None, draws: int) -> float:
+    """The fraction of the rows that are `marked` as copies, and are no accident."""
+    if held.repeats_naturally:
+        return 0.0
+    if held.values is None:
+        return float(marked.mean())
+    tried = evenly(len(held.values), 2048)
+    known = held.values[:0] if other is None or other.values is None else other.values
+    copies = unlikely_copies(held.values[tried], marked[held.sampled[tried]], known, draws)
+    return float(copies.mean())
 
 
 def unlikely_copies(
@@ -41,8 +138,8 @@ def unlikely_copies(
     usual = (counts == counts.max(0)) & (counts > len(rows) / 4)
     # Where values seldom coincide at all, one that was seen once is rarer than one in len(rows).
     coincide = ((counts - 1).sum(0) + 10) / len(rows) ** 2
-    shares = np.where(counts > 1, counts / len(rows), np.minimum(1 / len(rows), 2 * coincide))
-    expected = draws * np.exp(np.where(usual, 0, np.log(shares)).sum(1))
+    chances = np.where(counts > 1, counts / len(rows), np.minimum(1 / len(rows), 2 * coincide))
+    expected = draws * np.exp(np.where(usual, 0, np.log(chances)).sum(1))
     rare = expected < 0.01
     if repeats.max() > 2:
         rare[repeats.argmax()] = False  # a blank or default row
@@ -54,9 +151,9 @@ def unlikely_copies(
     misses = np.stack([(rows != rows[row]) @ weights for row in tried])
     misses[np.arange(len(tried)), tried] = np.inf
     alone = misses.min(1) >= np.maximum(3, 0.2 * (~usual[tried]).sum(1))
-    share = (alone & rare[tried]).mean()
+    suspect = (alone & rare[tried]).mean()
     chance = 10 * expected[which][rare[which]].sum()
-    if share < 0.5 or _poisson_tail(share * len(matched), chance) > 1e-4:
+    if suspect < 0.5 or _poisson_tail(suspect * len(matched), chance) > 1e-4:
         return none
     return shared & rare[which]
 

@@ -7,10 +7,51 @@ import torch
 
 from heldout_callbacks._internal.arrays import evenly, value_counts
 from heldout_callbacks._internal.hashing import hash_rows
+from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage.duplicates import LARGEST_GROUP
+from heldout_callbacks.leakage.rows import split_name
 
 NEIGHBOURS = 64
 FEWEST_GROUPS = 22  # fewer clusters than this are taken for kinds of row, not for individuals
+
+
+def find_near_duplicates(
+    held: np.ndarray,
+    train: np.ndarray,
+    where: str = "val",
+    labels: np.ndarray | None = None,
+    sampled: float = 1.0,
+    most: int = 4096,
+    words: bool = False,
+) -> Finding | None:
+    """Held-out rows that are no exact copies of training rows, but not independent of them either.
+
+    Args:
+        held: Some held-out rows, as a matrix or as images.
+        train: Training rows of the same shape.
+        where: The name of the held-out split.
+        labels: The training rows' classes. A cluster that makes up its class is no leak.
+        sampled: The fraction of the training set that `train` holds.
+        most: How many rows of `train` to search.
+        words: Whether rows are texts as word codes, in which a word counts wherever it stands.
+
+    Example:
+        >>> train = np.random.default_rng(0).normal(size=(200, 8))
+        >>> find_near_duplicates(train[:50] + 0.01, train).check
+        'near-copies'
+    """
+    flat = [rows.reshape(len(rows), -1) for rows in (held, train)]
+    found = near_copies(flat[0][evenly(len(held), 512)], flat[1], labels, sampled, most, words)
+    if not found.any() and held.ndim > 2:
+        found = rearranged(held, train)
+    if not found.any():
+        return None
+    message = (
+        f"about {(found > 0).mean():.0%} of the {split_name(where)} rows are near copies or blends "
+        "of a few training rows, so the score rewards remembering them."
+    )
+    fix = "split by what the rows have in common (patient, user, source), and augment only then"
+    return Finding("near-copies", "leakage", "warning", where, message, fix)
 
 
 def near_copies(
@@ -21,12 +62,7 @@ def near_copies(
     most: int = 4096,
     words: bool = False,
 ) -> np.ndarray:
-    """For each held-out row, how many training rows lie close by, with a void around them.
-
-    `labels` are the training rows' classes: a cluster that makes up its class is no leak.
-    `sampled` is the share of the training set that `train` holds, of which `most` rows are used.
-    `words` says that the rows are texts, in which a word counts wherever it stands.
-    """
+    """For each held-out row, how many training rows lie close by, with a gap around them."""
     if len(train) < 2 * FEWEST_GROUPS:
         return np.zeros(len(held), int)
     kept = evenly(len(train), most)
@@ -40,12 +76,12 @@ def near_copies(
         np.full(len(train), np.inf) if labels is None else value_counts(labels[kept, None])[:, 0]
     )
     smooth = _continuous(train)
-    discrete = _word_voids if words else _token_voids
-    for measure, columns in ((_voids, smooth), (discrete, np.ones_like(smooth))):
+    discrete = _word_gaps if words else _token_gaps
+    for measure, columns in ((_neighbour_gaps, smooth), (discrete, np.ones_like(smooth))):
         if columns.sum() < 3:
             continue
         close, plain, nearest = measure(held[:, columns], train[:, columns])
-        inside = close.argmax(1) + 1  # how many training rows lie before the first void
+        inside = close.argmax(1) + 1  # how many training rows lie before the first gap
         mask = close.any(1)
         if not mask.any():
             continue
@@ -69,12 +105,12 @@ def _continuous(rows: np.ndarray) -> np.ndarray:
 
 
 def _standardized(held: np.ndarray, train: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    mean, spread = train.mean(0, dtype=np.float64), train.std(0, dtype=np.float64)
-    return torch.from_numpy((held - mean) / spread), torch.from_numpy((train - mean) / spread)
+    mean, std = train.mean(0, dtype=np.float64), train.std(0, dtype=np.float64)
+    return torch.from_numpy((held - mean) / std), torch.from_numpy((train - mean) / std)
 
 
-def _voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Where a void follows a row's j-th neighbour; whether it is unmistakable; the nearest row."""
+def _neighbour_gaps(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Where a gap follows a row's j-th neighbour; whether it is unmistakable; the nearest row."""
     rows, pool = _standardized(held, train)
     distances = torch.cdist(rows, pool)
     steps = np.diff(np.sort(pool[evenly(len(pool), 256)].numpy(), axis=0), axis=0)
@@ -97,25 +133,25 @@ def _voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
     return close, (close & (ratio > 8)).any(1), order[:, 0].numpy()
 
 
-def _token_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
-    """As `_voids`, by the number of columns that differ. Exact copies are not its business."""
+def _token_gaps(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
+    """As `_neighbour_gaps`, by the number of columns that differ, exact copies aside."""
     differing = np.zeros((len(held), len(train)), np.uint8)
     for column in evenly(train.shape[1], 128):
         differing += held[:, column, None] != np.ascontiguousarray(train[:, column])
-    return _count_voids(differing)
+    return _count_gaps(differing)
 
 
-def _word_voids(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
-    """As `_token_voids`, by the words that one text has beyond the other."""
+def _word_gaps(held: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, ...]:
+    """As `_token_gaps`, by the words that one text has beyond the other."""
     rows, pool = (
         torch.zeros(len(part), 1024).scatter_(1, torch.from_numpy(part).long() % 1024, 1.0)
         for part in (held, train)
     )
     longer = torch.maximum(rows.sum(1)[:, None], pool.sum(1))
-    return _count_voids((longer - rows @ pool.T).clamp(max=255).byte().numpy())
+    return _count_gaps((longer - rows @ pool.T).clamp(max=255).byte().numpy())
 
 
-def _count_voids(differing: np.ndarray) -> tuple[np.ndarray, ...]:
+def _count_gaps(differing: np.ndarray) -> tuple[np.ndarray, ...]:
     ordered = np.sort(differing, axis=1, kind="stable").astype(np.int16)
     near, typical = ordered[:, :NEIGHBOURS], ordered[:, ordered.shape[1] // 2, None]
     before, after = near[:, :-1], near[:, 1:]

@@ -2,12 +2,12 @@
 
 import functools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from heldout_callbacks._internal.batches import TEXT, Fields, fields_of
+from heldout_callbacks._internal.batches import TEXT, Fields, Flattened, fields_of
 from heldout_callbacks._internal.hashing import hash_rows, mix
 
 WIDEST = 4096  # wider rows are thinned to this many values
@@ -15,11 +15,11 @@ MOST_BATCHES = 512
 MOST_ROWS = 2**16
 MOST_VALUES = 2**26  # hashed
 SAMPLE_VALUES = 2**21  # kept
-TARGET = re.compile(r"[.']_?(y|labels?|targets?)('\])?$", re.IGNORECASE)
+TARGET = re.compile(r"[.'_](y|labels?|targets?)('\])?$", re.IGNORECASE)
 
 
 @dataclass
-class Split:
+class Record:
     """A hash of each field of each row that was seen, and an even sample of those rows."""
 
     hashes: Fields
@@ -28,6 +28,15 @@ class Split:
     total: int = 0  # rows in the whole split, where that is known
     whole: bool = False  # every row went by, once
     even: bool = True  # no field changed its shape between batches
+    batches: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # of the sampled rows
+    flattened: bool = False  # rows were laid end to end, so a column means nothing
+    in_order: bool = False
+    # What a watched step did with the fields; see `Reads`. No cuts at all means none was watched.
+    cuts: set[Any] | None = None
+    used: set[str] = field(default_factory=set)
+    loss_targets: set[str] = field(default_factory=set)
+    loss_classes: set[str] = field(default_factory=set)
+    first_layer: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.hashes.values()), ()))
@@ -49,13 +58,13 @@ class Split:
         return sorted(by_shape.values(), key=lambda name: -self.sample[name].size)
 
     @functools.cached_property
-    def tags(self) -> Fields:
+    def scalars(self) -> Fields:
         """The fields with one value a row, such as labels and ids."""
-        tags = {}
+        scalars = {}
         for name, rows in self.sample.items():
             if name not in self.inputs and (rows.ndim == 1 or _is_one_hot(rows)):
-                tags[name] = rows if rows.ndim == 1 else rows.argmax(1)
-        return tags
+                scalars[name] = rows if rows.ndim == 1 else rows.argmax(1)
+        return scalars
 
     @functools.cached_property
     def content(self) -> list[str]:
@@ -69,9 +78,17 @@ class Split:
     @functools.cached_property
     def target(self) -> str | None:
         """The target's field, unless that would be a guess."""
-        named = [name for name in self.tags if TARGET.search(name)]
-        candidates = named or [name for name in self.tags if name in self.content]
+        named = [name for name in self.scalars if TARGET.search(name)]
+        scored = [name for name in self.scalars if name in self.loss_targets]
+        candidates = scored or named or [name for name in self.scalars if name in self.content]
         return candidates[0] if len(candidates) == 1 else None
+
+    @functools.cached_property
+    def recombined(self) -> bool:
+        """Whether rows are pairs drawn from a pool of parts, so that some pairs come up twice."""
+        wide = [name for name, rows in self.sample.items() if rows.ndim > 1]
+        parts = [len(np.unique(self.hashes[name])) for name in wide]
+        return len(wide) > 1 and len(np.unique(self.identity(wide))) > 1.25 * max(parts)
 
     def identity(self, names: list[str]) -> np.ndarray:
         return mix(np.stack([self.hashes[name] for name in names]).sum(0))
@@ -85,7 +102,7 @@ def _is_row_number(rows: np.ndarray) -> bool:
     return rows.ndim == 1 and rows.dtype.kind != "f" and len(np.unique(rows)) == len(rows)
 
 
-class Seen:
+class Recorder:
     def __init__(self, ranks: int = 1, most_batches: int = MOST_BATCHES) -> None:
         # The ranks share the limits, since what they saw is joined.
         self.most_rows, self.room = MOST_ROWS // ranks, SAMPLE_VALUES // ranks
@@ -93,7 +110,8 @@ class Seen:
         self.batches = self.rows = self.first_rows = 0
         self.cut_short = False
         self._cost = self._kept_values = 0
-        self._stride = 1
+        self._stride, self._flattened = 1, False
+        self._names: list[str] = []
         self._hashes: list[Fields] = []
         self._kept: list[tuple[int, Fields]] = []  # each with the number of its first row
 
@@ -104,12 +122,17 @@ class Seen:
             or self.rows > self.most_rows
         ):
             self.cut_short = True
-            return
+        else:
+            self.add_fields(fields_of(batch, WIDEST))
+
+    def add_fields(self, fields: Fields) -> None:
         self.batches += 1
-        fields = fields_of(batch, WIDEST)
-        if not fields or (self._hashes and fields.keys() != self._hashes[0].keys()):
+        # A field that only some batches have is left out, unless that would leave too few.
+        names = [name for name in self._names or fields if name in fields]
+        if 2 * len(names) <= len(self._names) or not names:
             self.cut_short = True
             return
+        self._names, self._flattened = names, isinstance(fields, Flattened)
         rows, values = len(next(iter(fields.values()))), sum(v.size for v in fields.values())
         self._cost += sum(v.size * (40 if v.dtype == TEXT else 1) for v in fields.values())
         if len(self._hashes) % self._stride == 0:
@@ -123,23 +146,26 @@ class Seen:
         self.first_rows = self.first_rows or rows
         self.rows += rows
 
-    def split(self, total: int = 0, whole: bool = False) -> Split:
+    def record(self, total: int = 0, whole: bool = False) -> Record:
         if not self._hashes:
-            return Split({})
-        names, kept = self._hashes[0], [fields for _, fields in self._kept]
+            return Record({})
+        names, kept = self._names, [fields for _, fields in self._kept]
         places = [start + np.arange(len(next(iter(f.values())))) for start, f in self._kept]
-        return Split(
+        return Record(
             {name: np.concatenate([batch[name] for batch in self._hashes]) for name in names},
             {name: _tidy(stack([batch[name] for batch in kept])) for name in names},
             np.concatenate(places),
             total,
             whole and not self.cut_short,
             all(len({batch[name].shape[1:] for batch in kept}) == 1 for name in names),
+            np.repeat(np.arange(len(places)) * self._stride, list(map(len, places))),
+            self._flattened,
         )
 
 
 def stack(parts: list[np.ndarray]) -> np.ndarray:
     """Rows of several batches in one array, flattened and padded if their shapes differ."""
+    parts = [part for part in parts if len(part)]
     if len({part.shape[1:] for part in parts}) == 1:
         return np.concatenate(parts)
     flat = [part.reshape(len(part), -1) for part in parts]
@@ -161,18 +187,20 @@ def _tidy(rows: np.ndarray) -> np.ndarray:
     return rows.reshape(len(rows)) if rows.size == len(rows) else rows
 
 
-def join(shards: list[Split]) -> Split:
-    """One split from the parts that the ranks saw."""
+def join(shards: list[Record]) -> Record:
+    """One record from the parts that the ranks saw."""
     shards = [shard for shard in shards if len(shard)]
     if len(shards) < 2:
-        return shards[0] if shards else Split({})
+        return shards[0] if shards else Record({})
     names = [name for name in shards[0].hashes if all(name in s.hashes for s in shards)]
     starts = np.cumsum([0, *map(len, shards)])
-    return Split(
-        {name: np.concatenate([s.hashes[name] for s in shards]) for name in names},
-        {name: stack([s.sample[name] for s in shards]) for name in names},
-        np.concatenate([s.sampled + start for s, start in zip(shards, starts, strict=False)]),
-        sum(shard.total for shard in shards),
-        all(shard.whole for shard in shards),
-        all(shard.even for shard in shards),
+    return replace(
+        shards[0],
+        hashes={name: np.concatenate([s.hashes[name] for s in shards]) for name in names},
+        sample={name: stack([s.sample[name] for s in shards]) for name in names},
+        sampled=np.concatenate([s.sampled + at for s, at in zip(shards, starts, strict=False)]),
+        total=sum(shard.total for shard in shards),
+        whole=all(shard.whole for shard in shards),
+        even=all(shard.even for shard in shards),
+        batches=np.concatenate([shard.batches for shard in shards]),
     )

@@ -1,97 +1,146 @@
-"""A loader's rows as one side of a split, and the findings that two sides give."""
+"""One loader's rows over all ranks, and the findings that such splits give beside each other."""
 
+import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from heldout_callbacks._internal.arrays import among, evenly
+from heldout_callbacks._internal.batches import fields_of_items
 from heldout_callbacks._internal.loaders import can_reread, each_loader, rereading
 from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.leakage import compare, coverage
-from heldout_callbacks.leakage.duplicates import TOLERATED
-from heldout_callbacks.leakage.recorder import SAMPLE_VALUES, Seen, Split, join
+from heldout_callbacks.leakage.duplicates import (
+    TOLERATED,
+    duplicate_fraction,
+    find_repeats,
+    overlap_finding,
+)
+from heldout_callbacks.leakage.preprocessing import find_preprocessing_leak
+from heldout_callbacks.leakage.reads import Reads
+from heldout_callbacks.leakage.recorder import SAMPLE_VALUES, WIDEST, Record, Recorder, join
+from heldout_callbacks.leakage.rows import split_name
 from heldout_callbacks.leakage.windows import slides
 
 STORED_ROWS = 2048
+MOST_ITEMS = 2048  # that are read from a dataset whose batches cannot be taken apart
 
 
 @dataclass
-class Side:
+class Split:
     name: str  # such as "val", or "val.1" for a second loader
-    split: Split  # over all ranks
+    record: Record  # over all ranks
     selections: list[coverage.Selection] = field(default_factory=list)
-    shards: list[Split] = field(default_factory=list)  # rank by rank
-    sampled: bool = False  # dealt to the ranks by a sampler, unlike a stream
+    shards: list[Record] = field(default_factory=list)  # rank by rank
+    sampled: bool = False  # assigned to the ranks by a sampler, unlike a stream
 
     @classmethod
-    def of(cls, name: str, shards: list[Split], loader: Any) -> Self:
-        return cls(
-            name, join(shards), coverage.selections(loader), shards, coverage.rows_in(loader) > 0
-        )
+    def of(cls, name: str, shards: list[Record], loader: Any) -> Self:
+        sampled = coverage.rows_in(loader) > 0
+        return cls(name, join(shards), coverage.selections(loader), shards, sampled)
 
     def stored(self) -> dict[str, Any]:
         """Enough for a checkpoint to recognize some of these rows, and nothing of their values."""
         hashes = {
             name: torch.from_numpy(values[:STORED_ROWS].view(np.int64).copy())
-            for name, values in self.split.hashes.items()
+            for name, values in self.record.hashes.items()
         }
-        return {"name": self.name, "total": self.split.total, "hashes": hashes}
+        return {"name": self.name, "total": self.record.total, "hashes": hashes}
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> Self:
         hashes = {k: v.cpu().numpy().view(np.uint64) for k, v in state["hashes"].items()}
-        return cls(state["name"], Split(hashes, total=state["total"]))
+        return cls(state["name"], Record(hashes, total=state["total"]))
 
-    def share_in(self, other: "Side") -> float:
-        """The share of these rows that the other side has too: by number, or else by content."""
+    def fraction_in(self, other: "Split") -> float:
+        """The fraction of these rows that the other split has too: by number, or by content."""
         if shared := coverage.shared_rows(self.selections, other.selections):
-            share = shared / sum(len(selection.rows) for selection in self.selections)
-            if share > TOLERATED:
-                return share
-        return compare.copied_share(self.split, other.split)
+            fraction = shared / sum(len(selection.rows) for selection in self.selections)
+            if fraction > TOLERATED:
+                return fraction
+        return _copied(self.record, other.record)
+
+    def scores_other_parts(self, other: "Split") -> bool:
+        """Whether its step cuts or masks the rows in a way that the other split's does not."""
+        return bool((self.record.cuts or set()) - (other.record.cuts or set()))
 
 
-def split_of(seen: Seen, loader: Any, limited: bool, name: str, reporter: Reporter) -> Split:
-    """What this rank saw of a loader. It never fails, since the other ranks wait for it."""
-    with reporter.attempt(f"leakage:{name}"):
-        size = getattr(loader, "batch_size", None)
-        if not seen.rows:
-            reporter.skip(f"leakage:{name}", "no batch with tensors, arrays or strings was seen")
-        elif seen.first_rows > size if size else name == "train" and seen.batches == 1:
-            # As with a graph, which goes whole into every split with a mask for each.
-            reporter.skip(f"leakage:{name}", "the rows of a batch need not be separate examples")
-        else:
-            total = coverage.rows_in(loader)
-            return seen.split(total, seen.rows == total if total else not limited)
-    return Split({})
+def _copied(held: Record, other: Record) -> float:
+    pair = compare.as_rows(held, other)
+    return duplicate_fraction(*pair) if pair else 0.0
 
 
-def validation_findings(train: Side, vals: list[Side]) -> Iterator[Finding]:
-    shares = [val.share_in(train) for val in vals]
-    for val, share in zip(vals, shares, strict=True):
-        if share > 0.9 and min(shares) == 0:
+def record_of(recorder: Recorder, reads: Reads | None, loader: Any, limited: bool) -> Record | str:
+    """What this rank saw of a loader, or the reason why it has no rows to show."""
+    size, total = getattr(loader, "batch_size", None), coverage.rows_in(loader)
+    if recorder.rows and recorder.first_rows <= (size or recorder.first_rows):
+        record = recorder.record(total, recorder.rows == total if total else not limited)
+    elif size and can_reread(loader) and (rows := coverage.sure_rows(loader)) is not None:
+        record = _read_items(loader, rows)
+    else:
+        record = Record({})
+    if not len(record):
+        return "its batches could not be taken apart into rows"
+    record.in_order = not coverage.is_shuffled(loader)
+    if reads and reads.calls:
+        record.cuts, record.used, record.first_layer = reads.cuts, reads.used, reads.inputs
+        record.loss_targets, record.loss_classes = reads.targets, reads.classes
+    return record
+
+
+def _read_items(loader: Any, rows: np.ndarray) -> Record:
+    recorder, chosen = Recorder(), rows[evenly(len(rows), MOST_ITEMS)].tolist()
+    batches = [chosen[start : start + 64] for start in range(0, len(chosen), 64)]
+    with rereading(loader, batches, functools.partial(fields_of_items, widest=WIDEST)) as items:
+        for fields in items:
+            recorder.add_fields(fields)
+    return replace(recorder.record(len(rows), len(chosen) == len(rows)), batches=np.zeros(0, int))
+
+
+def overlaps(held: Split, other: Split, reporter: Reporter) -> Finding | None:
+    """An error only if the shared rows are surely what is scored."""
+    if not (fraction := held.fraction_in(other)):
+        return None
+    finding = overlap_finding(held.name, other.name, fraction)
+    if held.scores_other_parts(other) and fraction > 0.5:
+        reason = (
+            f"{split_name(held.name)} and {split_name(other.name)} load the same rows, and the "
+            "steps cut or mask them differently"
+        )
+        reporter.skip(finding.check, reason)
+        return None
+    hidden = bool(held.shards) and held.record.cuts is None and fraction > 0.5
+    return (
+        replace(finding, severity="warning")
+        if hidden or held.scores_other_parts(other)
+        else finding
+    )
+
+
+def validation_findings(
+    train: Split, vals: list[Split], reporter: Reporter
+) -> Iterator[Finding | None]:
+    fractions = [val.fraction_in(train) for val in vals]
+    for val, fraction in zip(vals, fractions, strict=True):
+        if fraction > 0.9 and min(fractions) == 0:
             continue  # training rows scored on purpose, beside a real validation set
-        if share and _only_across_ranks(val, train):
+        if fraction and _only_across_ranks(val, train):
             yield ranks_differ()
-        elif share:
-            message = (
-                f"{share:.0%} of the validation rows are also training rows, "
-                "so the validation score is partly a training score."
-            )
-            fix = "remove copies before splitting, and oversample only after it"
-            yield Finding("validation-in-training", "leakage", "error", val.name, message, fix)
-        elif finding := compare.kinship(val.split, train.split, val.name):
-            yield finding
+        elif fraction:
+            yield overlaps(val, train, reporter)
+        else:
+            yield compare.dependence(val.record, train.record, val.name)
 
 
-def _only_across_ranks(val: Side, train: Side) -> bool:
+def _only_across_ranks(val: Split, train: Split) -> bool:
     pairs = list(zip(val.shards, train.shards, strict=False))
     by_number = coverage.shared_rows(val.selections, train.selections)
-    return len(pairs) > 1 and not by_number and not any(compare.copied_share(*p) for p in pairs)
+    return len(pairs) > 1 and not by_number and not any(_copied(*pair) for pair in pairs)
 
 
 def ranks_differ() -> Finding:
@@ -100,76 +149,79 @@ def ranks_differ() -> Finding:
     return Finding("ranks-split-differently", "leakage", "error", "", message, fix)
 
 
-def test_overlaps(test: Side, train: Side | None, vals: list[Side]) -> Iterator[Finding]:
-    fix = "keep the splits apart, and seed the split: setup() runs again before testing"
-    uses = [("training", train), *(("validation", val) for val in vals)]
-    for use, side in uses:
-        if side and (share := test.share_in(side)):
-            message = f"{share:.0%} of the test rows were used in {use}, so they are not new data."
-            yield Finding(f"test-in-{use}", "test_set", "error", test.name, message, fix)
+def ranks_overlap(fraction: float) -> Finding:
+    message = (
+        f"about {fraction:.0%} of one process's training rows go to another too, so an epoch "
+        "repeats rows and may miss others."
+    )
+    fix = "give every rank a DistributedSampler with the same seed, or its own part of the stream"
+    return Finding("ranks-overlap", "training", "warning", "train", message, fix)
 
 
-def redrawn(earlier: Side, val: Side) -> Iterator[Finding]:
-    if share := val.share_in(earlier):
-        message = (
-            f"these weights were trained on {share:.0%} of the validation rows in an earlier fit."
-        )
+def shared_between_ranks(train: Split) -> Iterator[Finding]:
+    shards = [shard for shard in train.shards[:2] if len(shard) and shard.content]
+    if len(shards) == 2 and shards[0].hashes.keys() == shards[1].hashes.keys():
+        ours, theirs = (shard.identity(list(shard.hashes)) for shard in shards)
+        # Rows that repeat within a shard are in the other one as well, by no fault.
+        fraction, repeats = among(ours, theirs).mean(), 1 - len(np.unique(ours)) / len(ours)
+        if fraction > 0.1 + 3 * repeats and fraction * len(ours) >= 8:
+            yield ranks_overlap(fraction)
+
+
+def redrawn(earlier: Split, val: Split) -> Iterator[Finding]:
+    if fraction := val.fraction_in(earlier):
+        message = f"an earlier fit trained these weights on {fraction:.0%} of the validation rows."
         fix = "seed the split, or start each fold from new weights"
         yield Finding("split-redrawn", "test_set", "warning", val.name, message, fix)
 
 
-def repeats(held: list[Side], train: Side | None) -> Iterator[Finding]:
-    fix = "oversample training rows only, and give each worker and rank its own part of a stream"
-    for side in held:
+def repeats(held: list[Split], train: Split | None) -> Iterator[Finding | None]:
+    for split in held:
         # A sampler's padding repeats rows across ranks, and is a finding of its own.
-        split = side.shards[0] if side.sampled else side.split
-        if share := compare.repeated_share(split, train.split if train else Split({})):
-            message = f"{share:.0%} of the rows repeat an earlier one, and so count twice."
-            yield Finding("rows-counted-twice", "test_set", "warning", side.name, message, fix)
+        record = split.shards[0] if split.sampled else split.record
+        other = train.record if train and train.record.sample else None
+        if pair := compare.as_rows(record, other or record, split.name):
+            rows = replace(pair[0], hashes=record.identity(list(record.hashes)))
+            yield find_repeats(rows, pair[1] if other else None)
 
 
-def changes(first: Split, again: Split, where: str) -> Iterator[Finding]:
+def changes(first: Record, again: Record, where: str) -> Iterator[Finding]:
     """`again` is the start of another pass over rows that should all be in `first`."""
     names = [name for name in first.inputs if name in again.hashes]
     if not names:
         return
-    share = 1 - np.isin(again.identity(names), first.identity(names)).mean()
-    if share > 2 * TOLERATED:
+    fraction = 1 - np.isin(again.identity(names), first.identity(names)).mean()
+    if fraction > 2 * TOLERATED:
         message = (
-            f"{share:.0%} of the rows came out differently when read again, "
+            f"{fraction:.0%} of the rows came out differently when read again, "
             "so scores are noisy and cannot be compared."
         )
         fix = "augment training rows only, and seed whatever is drawn for evaluation"
         yield Finding("evaluation-inputs-change", "test_set", "warning", where, message, fix)
 
 
-def preprocessing(sides: list[Side], reporter: Reporter) -> Iterator[Finding]:
-    """The training side comes first. Only whole splits can show what a scaler was fitted on."""
+def preprocessing(splits: list[Split], reporter: Reporter) -> Iterator[Finding | None]:
+    """The training split comes first. Only whole splits can show what a scaler was fitted on."""
     candidates = []
-    sides = [sides[0], *(side for side in sides[1:] if not side.share_in(sides[0]))]
-    splits = [side.split for side in sides]
-    if all(split.whole and len(split.sampled) == len(split) for split in splits):
-        for name in splits[0].inputs:
-            arrays = [split.sample[name] for split in splits if name in split.sample]
-            if len({array.shape[1:] for array in arrays}) == 1 and arrays[0].dtype.kind == "f":
-                candidates.append(arrays)
-                if slides(arrays[0]):
-                    candidates.append(compare.series_of(splits))
-        checked = True
-    else:
-        checked = False
-    if stored := coverage.stored_inputs([side.selections for side in sides], SAMPLE_VALUES):
-        if not checked or len(stored) > len(sides):
+    splits = [splits[0], *(split for split in splits[1:] if not split.fraction_in(splits[0]))]
+    records = [split.record for split in splits]
+    whole = all(r.whole and len(r.sampled) == len(r) and not r.flattened for r in records)
+    for name in records[0].inputs if whole else ():
+        arrays = [record.sample[name] for record in records if name in record.sample]
+        if len({array.shape[1:] for array in arrays}) == 1 and arrays[0].dtype.kind == "f":
+            candidates.append(arrays)
+            if slides(arrays[0]):
+                candidates.append(compare.series_of(records))
+    if stored := coverage.stored_inputs([split.selections for split in splits], SAMPLE_VALUES):
+        if not whole or len(stored) > len(splits):
             candidates.append(stored)
-    elif not checked:
+    elif not whole:
         reporter.skip("scaler-saw-held-out", "the splits were not seen whole")
-    for train, *held in candidates:
-        if finding := compare.preprocessing(train, held):
-            yield finding
-            return
+    found = (find_preprocessing_leak(train, held) for train, *held in candidates)
+    yield next(filter(None, found), None)
 
 
-def rereads_alike(loader: Any, first: Split, sanity: bool) -> bool:
+def rereads_alike(loader: Any, first: Record, sanity: bool) -> bool:
     """Whether another pass can be expected to start with rows of the first one."""
     if coverage.rows_in(loader):
         if coverage.in_fixed_order(loader):
@@ -181,15 +233,15 @@ def rereads_alike(loader: Any, first: Split, sanity: bool) -> bool:
 
 def reread_changes(loader: Any, where: str) -> Iterator[Finding]:
     """A test set is read only once, so read its first rows twice more."""
-    if loader.batch_size and (rows := coverage.first_rows(loader, 16)):
-        passes = [Seen(), Seen()]
-        with rereading(loader, [rows, rows]) as batches:
-            for seen, batch in zip(passes, batches, strict=True):
-                seen.add(batch)
-        yield from changes(passes[0].split(), passes[1].split(), where)
+    if loader.batch_size and (rows := coverage.sure_rows(loader)) is not None and len(rows):
+        passes = [Recorder(), Recorder()]
+        with rereading(loader, [rows[:16].tolist()] * 2) as batches:
+            for recorder, batch in zip(passes, batches, strict=True):
+                recorder.add(batch)
+        yield from changes(passes[0].record(), passes[1].record(), where)
 
 
-def validating_on_test(owner: Any, vals: list[Side]) -> Iterator[Finding]:
+def validating_on_test(owner: Any, vals: list[Split]) -> Iterator[Finding]:
     """`owner` is the data module, or else the model."""
     try:
         with isolate_rng(include_cuda=torch.cuda.is_initialized()):
@@ -197,13 +249,13 @@ def validating_on_test(owner: Any, vals: list[Side]) -> Iterator[Finding]:
     except Exception:
         return  # there is none, or not before setup("test")
     for loader in filter(can_reread, loaders):
-        seen = Seen()
+        recorder = Recorder()
         with rereading(loader) as batches:
             for batch in itertools.islice(batches, 8):
-                seen.add(batch)
-        test = Side.of("test", [seen.split()], loader)
+                recorder.add(batch)
+        test = Split.of("test", [recorder.record()], loader)
         for val in vals:
-            if test.share_in(val) > 0.5 / len(val.shards or [val]):
+            if not val.record.cuts and test.fraction_in(val) > 0.5 / len(val.shards or [val]):
                 message = "validate() was given the test rows: a look that no ledger records."
                 fix = "score the test set with trainer.test, once"
                 yield Finding("test-in-validation", "test_set", "warning", val.name, message, fix)

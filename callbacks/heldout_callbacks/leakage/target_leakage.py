@@ -1,8 +1,41 @@
-"""Whether the inputs know the target, or know the held-out rows. Plain functions on arrays."""
+"""Whether an input column is the target in another form."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import evenly, value_counts
+from heldout_callbacks.findings import Finding, Severity
+
+
+def find_target_leakage(
+    x: np.ndarray, y: np.ndarray, names: Sequence[str], classes: bool
+) -> list[Finding]:
+    """An error for each column that is exactly the target, and a warning for one that nearly is.
+
+    Args:
+        x: A matrix of training rows.
+        y: The target of each.
+        names: The name of each column.
+        classes: Whether the target is a class, and not a quantity.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(100, 3))
+        >>> [f.where for f in find_target_leakage(x, 2 * x[:, 1], ["a", "b", "c"], classes=False)]
+        ['b']
+    """
+    findings = []
+    for column in target_columns(x, y, classes):
+        # Values that follow from the target alone are no measurement of anything else.
+        values, targets = x[:, column], len(np.unique(y))
+        exact = np.unique(np.stack([values, y]), axis=1).shape[1] == targets
+        exact = exact and (targets < len(y) / 4 or abs(np.corrcoef(values, y)[0, 1]) > 1 - 1e-9)
+        message = f"this column is {'' if exact else 'all but '}the target in another form."
+        fix = "if it is unknown at prediction time, drop it"
+        severity: Severity = "error" if exact else "warning"
+        findings.append(
+            Finding("target-in-inputs", "leakage", severity, names[column], message, fix)
+        )
+    return findings
 
 
 def target_columns(x: np.ndarray, y: np.ndarray, classes: bool) -> list[int]:
@@ -39,7 +72,7 @@ def _encoding_classes(x: np.ndarray, y: np.ndarray) -> list[int]:
     within = np.square(x - means[y]).sum(0) / (len(y) - len(sizes))
     explained = 1 - within / x.var(0, ddof=1)
     best = int(explained.argmax())
-    # In clusters the spread is alike in every column; a copy of the label has next to none.
+    # In clusters the variance is alike in every column; a copy of the label has next to none.
     tight = within[best] < np.median(within) / 4
     sole = _stands_alone(explained, len(y), 0.9, 0.5) or _stands_alone(explained, 0, 0.995, 0.5)
     return [best] if tight and sole and len(np.unique(x[:, best])) > 2 * len(sizes) else []
@@ -70,120 +103,3 @@ def _stands_alone(explained: np.ndarray, rows: int, least: float, most: float) -
     second, best = np.sort(explained)[-2:]
     informative = not rows or second > max(0.05, (12 + 2 * np.log(len(explained))) / rows)
     return bool(best > least and second < most and informative)
-
-
-def fitted_on_all(train: np.ndarray, held: np.ndarray) -> str | None:
-    """What was fitted on these two sets together, if anything. Each must be whole."""
-    if min(len(train), len(held)) < 8:
-        return None
-    pool = np.concatenate([train, held])
-    # A scaler may have had a statistic for each column, each channel, or only one.
-    others = set(range(1, pool.ndim))
-    for spanned in {(), tuple(others), tuple(others - {1}), tuple(others - {pool.ndim - 1})}:
-        axes = (0, *spanned)
-        centred, scaled = _standard(pool, axes)
-        offset = np.abs(train.mean(axes, dtype=np.float64)).ravel()
-        apart = offset > 30 * np.abs(pool.mean(axes, dtype=np.float64)).ravel() + 1e-5
-        if _enough(centred & scaled & apart):
-            return "the mean is 0 and the spread is 1"
-        if (centred & apart).sum() >= max(3, len(apart) / 2):
-            return "the mean is 0"
-    pool = pool.reshape(len(pool), -1)
-    pool = pool[:, evenly(pool.shape[1], 64)]
-    real = pool[:, (value_counts(pool[evenly(len(pool), 256)]) == 1).mean(0) > 0.5]
-    scaled_by = real.size and (
-        _range_fitted(real, len(train)) or _quartiles_fitted(real, len(train))
-    )
-    return scaled_by or _filled_in(pool, len(train))
-
-
-def fitted_on_itself(held: np.ndarray) -> bool:
-    """Whether a held-out set was standardized with statistics of its own."""
-    return len(held) >= 8 and _enough(np.logical_and(*_standard(held, (0,))))
-
-
-def _enough(columns: np.ndarray) -> bool:
-    return bool(columns.sum() >= 1 + len(columns) // 50)
-
-
-def _standard(rows: np.ndarray, axes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Where the mean is 0, and where the spread is 1, both far more exactly than by chance."""
-    count = np.prod([rows.shape[axis] for axis in axes])
-    mean = rows.mean(axes, dtype=np.float64)
-    variance = np.square(rows).mean(axes, dtype=np.float64) - mean**2
-    tolerance = min(2e-5, 2e-3 / np.sqrt(count))
-    # A grid or a whole period of a wave is centred by symmetry, not by a scaler.
-    lopsided = np.abs(rows.min(axes) + rows.max(axes)) > 1e-3 * rows.max(axes)
-    centred = (np.abs(mean) < tolerance * np.sqrt(variance.clip(0))) & lopsided
-    off = np.minimum(np.abs(variance - 1), np.abs(variance * count / (count - 1) - 1))
-    return centred.ravel(), (off < 5 * tolerance).ravel()
-
-
-def _range_fitted(pool: np.ndarray, trained: int) -> str | None:
-    """A min-max scaler puts just one row at each end of a column; clipping puts any number."""
-    if np.abs(pool).max() > 1 + 1e-6:
-        return None
-    steps = np.diff(np.sort(pool, axis=0), axis=0)
-    multiples = steps / np.where(steps > 1e-5, steps, 1).min(0)
-    if (np.abs(multiples - multiples.round()) < 0.02).all(0).any():
-        return None  # on a grid that has 0 and 1 anyway, like pixels
-    low = 0 if pool.min() > -1e-6 else -1
-    ends = np.concatenate([pool <= low + 1e-8, pool >= 1 - 1.3e-7], axis=1)
-    sizes = np.abs(pool) >= 1 - 1.3e-7
-    for sign, reached, least in (
-        (f"the range is exactly {low} to 1", ends, max(2, 0.6 * ends.shape[1])),
-        ("the largest size is exactly 1", sizes, max(4, pool.shape[1])),
-    ):
-        if reached.sum(0).max() == 1 and reached.sum() >= least and reached[trained:].any():
-            return sign
-    return None
-
-
-def _quartiles_fitted(pool: np.ndarray, trained: int) -> str | None:
-    def scaled(rows: np.ndarray) -> np.ndarray:
-        low, middle, high = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
-        return (np.abs(middle) < 1e-6) & (np.abs(high - low - 1) < 1e-5)
-
-    fitted = (scaled(pool) & ~scaled(pool[:trained])).mean() > 0.5
-    return "the median is 0 and the quartiles are 1 apart" if fitted else None
-
-
-def _filled_in(pool: np.ndarray, trained: int) -> str | None:
-    """Filling gaps with the mean leaves the mean where it was, as the commonest value."""
-    head = pool[evenly(len(pool), 1024)]
-    counts = value_counts(head)
-    commonest = head[counts.argmax(0), np.arange(head.shape[1])]
-    eligible = (
-        (counts.max(0) >= 4) & ((counts == 1).sum(0) > 16) & (commonest != commonest.round(3))
-    )
-    pooled, own = (np.abs(p.mean(0, dtype=np.float64) - commonest) for p in (pool, pool[:trained]))
-    filled = eligible & (pooled < 1e-6 * pool.std(0)) & (own > 100 * pooled + 1e-5 * pool.std(0))
-    return "the value that fills the gaps is the mean" if filled.any() else None
-
-
-def decides_label(groups: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether these are ids of many small groups, each of which has a single label."""
-    _, first, which = np.unique(groups, return_index=True, return_inverse=True)
-    if len(first) < 14 or not 2 <= len(groups) / len(first) <= 64:
-        return False
-    _, sizes = np.unique(labels, return_counts=True)
-    beyond_chance = (len(groups) - len(first)) * (1 - sizes.max() / len(labels)) > 15
-    return bool(beyond_chance and (labels == labels[first][which]).all())
-
-
-def personal_columns(x: np.ndarray, labels: np.ndarray) -> list[int]:
-    """The columns of real numbers that act as ids, like a patient's exact age at entry."""
-    if x.dtype.kind != "f":
-        return []
-    head = x[: 2**16 // x.shape[1]]
-    found = []
-    for column in np.flatnonzero((head != head.round()).any(0) & (value_counts(head) > 1).any(0)):
-        if decides_label(x[:, column], labels):
-            # A measurement would give neighbouring values the same label; a code is evenly spaced.
-            values, first = np.unique(x[:, column], return_index=True)
-            steps = np.diff(values)
-            if (
-                labels[first[1:]] != labels[first[:-1]]
-            ).mean() > 0.2 and steps.std() > steps.mean() / 2:
-                found.append(int(column))
-    return found

@@ -1,14 +1,109 @@
-"""Whether held-out windows of a series overlap training windows."""
+"""Whether held-out windows of a series overlap the training windows in time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from heldout_callbacks._internal.arrays import among, evenly
 from heldout_callbacks._internal.hashing import hash_rows, mix
+from heldout_callbacks.findings import Finding, Severity
+
+_FIX = "split the series by time first, and then cut each part into windows"
 
 
-def continued(held: np.ndarray, train: np.ndarray, sampled: float = 1.0) -> np.ndarray:
+def find_overlapping_windows(
+    held: np.ndarray, train: np.ndarray, where: str = "val", sampled: float = 1.0
+) -> Finding | None:
+    """Held-out input windows that end inside a training window, which so holds their future.
+
+    Args:
+        held: Held-out windows, with time on the second or third axis.
+        train: Training windows of the same shape.
+        where: The name of the held-out split.
+        sampled: The fraction of the training set that `train` holds.
+
+    Example:
+        >>> series = np.random.default_rng(0).normal(size=200)
+        >>> windows = np.lib.stride_tricks.sliding_window_view(series, 8)
+        >>> find_overlapping_windows(windows[::2], windows[1::2]).check
+        'windows-overlap'
+    """
+    found = _continued(held[evenly(len(held), 1024)], train, sampled)
+    if not found.any():
+        return None
+    message = (
+        f"{found.mean():.0%} of the windows end inside a training window, "
+        "so the model is trained on the very values that it is to predict."
+    )
+    return Finding("windows-overlap", "leakage", "warning", where, message, _FIX)
+
+
+def find_overlapping_targets(
+    held: Mapping[str, np.ndarray], train: Mapping[str, np.ndarray], target: str, where: str = "val"
+) -> Finding | None:
+    """Forecast targets that cover moments which are training targets too.
+
+    Args:
+        held: Each field of the held-out rows. Windows have time on the second axis.
+        train: The same fields of the training rows.
+        target: The field that holds the values to forecast.
+        where: The name of the held-out split.
+
+    Example:
+        >>> series = np.random.default_rng(0).normal(size=(20, 60))
+        >>> train = np.lib.stride_tricks.sliding_window_view(series[:, :58], 6, 1).reshape(-1, 6)
+        >>> find_overlapping_targets({"y": series[:, -6:]}, {"y": train}, "y").check
+        'windows-overlap'
+    """
+    fraction = _recurring(target, held, train)
+    if not fraction or fraction < 0.01:
+        return None
+    # A calendar recurs without any leak. In a leak, every series in the rows does.
+    others = (_recurring(name, held, train) for name in held if name != target and name in train)
+    if any(other is not None and other < fraction / 2 for other in others):
+        return None
+    message = (
+        f"about {fraction:.0%} of the values to forecast are training targets too, "
+        "so the score rewards remembering them."
+    )
+    # Windows that are split without a gap share a few moments at the seam.
+    severity: Severity = "warning" if fraction >= 0.15 else "note"
+    return Finding("windows-overlap", "leakage", severity, where, message, _FIX)
+
+
+def _recurring(
+    name: str, held: Mapping[str, np.ndarray], train: Mapping[str, np.ndarray]
+) -> float | None:
+    """The fraction of a field's stretches that training has too, or None if it is no series."""
+    ours, theirs = held[name], train[name]
+    if ours.dtype.kind != "f" or not 1 < ours.ndim < 5 or ours.shape[1:] != theirs.shape[1:]:
+        return None
+    tried = evenly(len(ours), 512)
+    steps, known = _steps(ours[tried], 1), _steps(theirs[evenly(len(theirs), 2**15)], 1)
+    # A target may begin with the end of its own input window, which is rightly in the past.
+    given = np.zeros(steps.shape, bool)
+    earlier = [rows[tried] for rows in list(held.values())[: list(held).index(name)]]
+    for rows in earlier:
+        if rows.ndim == ours.ndim and rows.shape[2:] == ours.shape[2:]:
+            window = _steps(rows, 1)
+            for count in range(1, min(steps.shape[1], window.shape[1] + 1)):
+                given[:, :count] |= (window[:, -count:] == steps[:, :count]).all()
+    steps = steps[:, ~given[0]]
+    for span in (span for span in (2, 3, 4, 6, 8, 12) if span <= steps.shape[1]):
+        forward, backward = _stretches(steps, span), _stretches(steps[:, ::-1], span)[:, ::-1]
+        moving = forward != backward  # a flat stretch recurs anywhere
+        pool = _stretches(known, span)
+        # Played backwards, a stretch recurs only by chance, as in rounded or periodic series.
+        if not moving.any() or among(backward[moving], pool.ravel()).mean() > 0.02:
+            continue
+        if len(np.unique(pool[:, 0])) > len(pool) / 2:
+            # An exact copy of a whole row is a duplicate, and shows no sliding.
+            copies = among(hash_rows(ours[tried]), hash_rows(theirs))
+            return float((among(forward, pool.ravel()) & ~copies[:, None])[moving].mean())
+    return None
+
+
+def _continued(held: np.ndarray, train: np.ndarray, sampled: float = 1.0) -> np.ndarray:
     """The held-out windows whose end lies inside a training window, which so holds their future."""
     for inside, by_chance in _recurrences(held, train):
         if inside.sum() >= max(8, 0.25 * sampled * len(held)) + 5 * by_chance:

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from heldout_callbacks import ledger as book
+from heldout_callbacks._internal import journal
 from heldout_callbacks._internal.batches import as_array, fields_of
 from heldout_callbacks._internal.check import Check
 from heldout_callbacks._internal.hashing import hash_fields, mix
@@ -27,7 +28,17 @@ REUSED = "test-set-reused"
 
 
 class TestLockout(Check):
-    """Refuses `trainer.test` until unlocked, and a second model on a test set without a reason."""
+    """Refuses `trainer.test` until unlocked, and a second model on a test set without a reason.
+
+    Args:
+        unlock: Whether `trainer.test` may run.
+        reason: Why other weights are scored on a test set that has had its look.
+        allow: Waivers, each a check's id or `id:place`.
+        ledger: The file of test looks, if not the project's own.
+
+    Example:
+        Trainer(callbacks=[TestLockout(unlock=True)]).test(model, datamodule=data)
+    """
 
     __test__ = False  # for pytest, which collects whatever is called Test*
     observer = False
@@ -45,15 +56,17 @@ class TestLockout(Check):
         self.ledger = ledger
         self.looks = 0
         self.test_set: Fingerprint | None = None
+
+    def _reset(self) -> None:
         self._weights = ""
         self._stream: Sketch | None = None  # the rows so far, where they cannot be read ahead
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # No later hook comes before test_dataloader().
-        if stage != "test" or self.unlock:
+        if stage != "test" or self.unlock or journal.is_open():
             return
-        keeper: Any = trainer.checkpoint_callback
-        saved = getattr(keeper, "best_model_path", "") or getattr(keeper, "last_model_path", "")
+        saver: Any = trainer.checkpoint_callback
+        saved = getattr(saver, "best_model_path", "") or getattr(saver, "last_model_path", "")
         message = "the test set is locked: each look at it makes it part of selection."
         way = UNLOCK
         if saved:
@@ -63,7 +76,7 @@ class TestLockout(Check):
         self.reporter.report(Finding("test-locked", "test_set", "error", "", message, fix))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.unlock:
+        if not self.unlock and not journal.is_open():
             way = _hint(trainer) or UNLOCK
             rank_zero_info(f"The test set is locked. For the final score, {way}.")
 
@@ -126,6 +139,8 @@ class TestLockout(Check):
         self.test_set = sketch.fingerprint()
         waived = any(r and REUSED in r.allow for r in (self.reporter, self.reporter.bundle))
         reason = self.reason or ("waived" if waived else None)
+        unexplained = not reason and journal.is_open()
+        reason = "heldout check" if unexplained else reason
         outcome: Any = None
         if trainer.is_global_zero:
             try:
@@ -137,11 +152,18 @@ class TestLockout(Check):
         if isinstance(outcome, str):
             message = f"the look cannot be entered in the ledger: {outcome}."
             fix = "put that right, or name another file in HELDOUT_LEDGER"
-            raise GuardError(Finding("ledger-unusable", "test_set", "error", "", message, fix))
+            unusable = Finding("ledger-unusable", "test_set", "error", "", message, fix)
+            if not journal.is_open():
+                raise GuardError(unusable)
+            self.test_set = None
+            self.reporter.report(unusable)
+            return
         entered, looks = outcome
         self.looks = len(looks)
         if not entered:
             self._refuse(trainer, looks)
+        elif unexplained and looks[0]["weights"] != self._weights:
+            self._refuse(trainer, [look for look in looks if look["weights"] != self._weights])
 
     def _refuse(self, trainer: Trainer, looks: list[book.Entry]) -> None:
         count = "once" if len(looks) == 1 else f"{len(looks)} times"

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from heldout_callbacks._internal.batches import leaves
 from heldout_callbacks._internal.lightning_state import running_hook
 from heldout_callbacks._internal.tensors import snapshot
-from heldout_callbacks._internal.tracing import batch_tensors
-from heldout_callbacks.modes.uses import STEPS
+from heldout_callbacks._internal.tracing import STEPS
 
 
 class BetweenSteps:
@@ -22,7 +22,8 @@ class BetweenSteps:
     def __init__(self, module: LightningModule, batch: Any) -> None:
         self.learners: list[nn.Module] = []
         self._module = module
-        self._first_rows = {t.shape[1:]: snapshot(t[0]) for t in batch_tensors(batch) if t.ndim > 1}
+        tensors = (t for _, t in leaves(batch, tensors_only=True) if t.ndim > 1 and len(t))
+        self._first_rows = {t.shape[1:]: snapshot(t[0]) for t in tensors}
         self._own = set(map(id, module.modules()))
         self._on_validation_rows = False
         self.close = register_module_forward_pre_hook(self._see).remove

@@ -1,6 +1,6 @@
 """Checks that dropout and BatchNorm behave as each phase requires, all through a run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -9,9 +9,11 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from heldout_callbacks._internal.batches import batch_rows
 from heldout_callbacks._internal.check import EARLY_PASSES, Check
+from heldout_callbacks._internal.sources import is_stock
 from heldout_callbacks._internal.tensors import moved, snapshot
-from heldout_callbacks._internal.tracing import MOST_CALLS, batch_rows, is_compiled, is_stock
+from heldout_callbacks._internal.tracing import MOST_CALLS, is_compiled
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.modes import messages as say
 from heldout_callbacks.modes.between_steps import BetweenSteps
@@ -54,10 +56,25 @@ class _Schedule:
 
 
 class ModeCheck(Check, tests_too=True):
-    """Watches the operations of a few real steps, and names the module that misbehaves."""
+    """Watches the operations of a few real steps, and names the module that misbehaves.
 
-    def __init__(self, allow: Iterable[str] = ()) -> None:
-        super().__init__(allow)
+    Args:
+        allow: Waivers, each a check's id or `id:place`.
+
+    Example:
+        Trainer(callbacks=[ModeCheck(allow=["dropout-in-eval:decoder.prenet"])])
+    """
+
+    fit_checks = (
+        *("dropout-off-in-training", "batchnorm-off-in-training", "frozen-statistics-move"),
+        *("mode-changed", "dropout-rate-changed"),
+    )
+    validation_checks = (
+        *("dropout-in-eval", "batchnorm-learns-in-eval", "batch-statistics-in-eval"),
+        *("autograd-in-eval", "weights-learn-in-eval"),
+    )
+
+    def _reset(self) -> None:
         self._step: ModeUses | None = None
         self._between: BetweenSteps | None = None
         self._forget()
@@ -90,7 +107,7 @@ class ModeCheck(Check, tests_too=True):
             self.on_train_epoch_start(trainer, pl_module)
         if self._training.picks(index == 0 or self._training.steps < OPENING_STEPS):
             self._flags = {id(module): module.training for module in self._training.modules}
-            self._start(trainer, ModeUses(pl_module, rows=None))
+            self._start(trainer, ModeUses(pl_module, rows=None), batch, index)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._step and self._history:
@@ -100,8 +117,6 @@ class ModeCheck(Check, tests_too=True):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
         self._judge_between(pl_module)
-        if not self._evaluation.passes:
-            self.reporter.skip("dropout-in-eval", "the fit had no validation to watch")
         if self._history:
             self.reporter.report_merged(self._history.judge_frozen(trainer))
 
@@ -113,7 +128,6 @@ class ModeCheck(Check, tests_too=True):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
     ) -> None:
-        # Never the sanity check's second batch, on which a compiled model has to compile.
         twice = self._evaluation.passes <= 2 and not trainer.sanity_checking
         if self._evaluation.picks(opening=index == 0 or (index == 1 and twice)):
             early = is_selecting(trainer) and self._evaluation.passes <= EARLY_PASSES
@@ -124,7 +138,7 @@ class ModeCheck(Check, tests_too=True):
                 self._running = list(statistics(Parts(pl_module)))
             weights = [p for p in pl_module.parameters() if not nn.parameter.is_lazy(p)]
             self._weights = [(p, snapshot(p)) for p in weights[-2:] + weights[:2]]
-            self._start(trainer, ModeUses(pl_module, batch_rows(batch)))
+            self._start(trainer, ModeUses(pl_module, batch_rows(batch)), batch, index)
 
     def on_validation_batch_end(
         self,
@@ -150,9 +164,9 @@ class ModeCheck(Check, tests_too=True):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._forget()
 
-    def _start(self, trainer: Trainer, step: ModeUses) -> None:
+    def _start(self, trainer: Trainer, step: ModeUses, batch: Any, index: int) -> None:
         self._stop()
-        self._step, self._seen = step, step.start(trainer)
+        self._step, self._seen = step, step.start(trainer, batch, index)
         scripted = any(isinstance(m, torch.jit.ScriptModule) for m in step.module.modules())
         if scripted or not self._seen:
             reason = "compiled code hides its operations, so only layers' flags are read"
@@ -164,10 +178,8 @@ class ModeCheck(Check, tests_too=True):
         self._step = None
 
     def _finish(self, step: ModeUses) -> list[Use]:
-        self._stop()
-        if step.failure:
-            with self.reporter.attempt("ModeCheck"):
-                raise step.failure
+        self._step = None
+        step.finish()
         uses = step.uses()
         if self._seen and not step.module.trainer.training:
             return uses
@@ -189,7 +201,7 @@ class ModeCheck(Check, tests_too=True):
             else:
                 yield say.batch_statistics_in_eval(use, where, stage)
         if step.graph_at and not step.differentiates and step.calls < MOST_CALLS:
-            yield say.autograd_in_eval(parts.name(step.module), stage, step.graph_at[1])
+            yield say.autograd_in_eval(parts.name(step.module), stage, step.graph_at)
         if step.differentiates and any(moved(*pair) for pair in self._weights):
             yield say.weights_learn_in_eval(parts.name(step.module), stage)
 

@@ -6,7 +6,7 @@ task, a loss over the batch. So what counts is where such a tensor is applied.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ _CASTS = {"to", "type_as", "expand_as", "view_as"}  # their second tensor only l
 class Suspect:
     kind: Literal["dropout", "batchnorm"]
     module: nn.Module
-    line: str
+    code: Any
     applied: list[Tensor] = field(default_factory=list)  # the mask or mean, at each application
     reached_layer: set[int] = field(default_factory=set)  # which applications fed further weights
     on_inputs: bool = False
@@ -53,27 +53,26 @@ class Suspect:
         return self.kind == "batchnorm" or self.rescaled or (in_layer and not self.on_inputs)
 
 
-class Handmade:
+class Handwritten:
     """Follows tensors from a random draw or a batch mean to where they are used."""
 
-    def __init__(self, rows: int, locate: Callable[[], tuple[nn.Module, str]]) -> None:
+    def __init__(self, rows: int, locate: Callable[[Call], tuple[nn.Module, Any]]) -> None:
         self._rows, self._locate = rows, locate
         self._suspects: list[Suspect] = []
-        self._hidden = WeakIdKeyDictionary()  # computed from weights
         self._sources = WeakIdKeyDictionary()  # -> (role, suspect)
         self._altered = WeakIdKeyDictionary()  # -> {(suspect, which application)}
 
     def confirmed(self) -> list[Suspect]:
         found: dict[tuple[int, str], Suspect] = {}
         for suspect in filter(Suspect.is_confirmed, self._suspects):
-            first = found.setdefault((id(suspect.module), suspect.line), suspect)
+            first = found.setdefault((id(suspect.module), suspect.kind), suspect)
             if first is not suspect and first.values is not None and suspect.values is not None:
                 first.repeated |= first.values.equal(suspect.values)
         return list(found.values())
 
     def hear(self, call: Call) -> None:
         weighted = any(isinstance(tensor, nn.Parameter) for tensor in call.tensors)
-        hidden = weighted or any(tensor in self._hidden for tensor in call.tensors)
+        hidden = any(flow.predicted for flow in call.flows)
         altered = set().union(*(self._altered.get(tensor, ()) for tensor in call.tensors))
         for suspect, application in altered:
             suspect.rescaled |= _rescales(call)
@@ -82,16 +81,12 @@ class Handmade:
         if weighted:
             altered = set()
         source = self._begin(call) or self._follow(call, hidden, altered)
-        result = call.args[0] if call.name == "setitem" else call.result
-        for output in result if isinstance(result, tuple) else (result,):
-            if not isinstance(output, Tensor) or isinstance(output, nn.Parameter):
+        for output in call.outputs:
+            if isinstance(output, nn.Parameter):
                 continue
             if source:
                 self._sources[output] = source
-                continue
-            if hidden:
-                self._hidden[output] = True
-            if altered:
+            elif altered:
                 self._altered[output] = altered
 
     def _begin(self, call: Call) -> tuple[Role, Suspect] | None:
@@ -100,7 +95,7 @@ class Handmade:
             return None  # a sample around given means
         if call.name == "bernoulli":
             # Probabilities that the network computed give a sample from it, not dropout.
-            computed = call.tensors[0] in self._hidden and len(call.args) + len(call.kwargs) == 1
+            computed = call.flows[0].predicted and len(call.args) + len(call.kwargs) == 1
             role = None if computed and len(snapshot(call.tensors[0]).unique()) > 1 else "mask"
         elif call.name in ("randint", "randint_like"):
             role = "mask" if [n for n in call.args if type(n) is int] in ([2], [0, 2]) else None
@@ -109,7 +104,7 @@ class Handmade:
         if role is None:
             return None
         self._suspects.append(
-            Suspect("batchnorm" if role == "mean" else "dropout", *self._locate())
+            Suspect("batchnorm" if role == "mean" else "dropout", *self._locate(call))
         )
         return role, self._suspects[-1]
 

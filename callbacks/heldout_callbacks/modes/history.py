@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from heldout_callbacks._internal.lightning_state import is_finetuning
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.modes import messages as say
 from heldout_callbacks.modes.parts import Parts, Statistics, statistics
@@ -62,7 +63,7 @@ class TrainingModes:
         earlier, self._frozen = self._frozen, list(statistics(parts, frozen_only=True))
         still = {id(layer.module) for layer in self._frozen}
         return [
-            say.frozen_statistics_move(parts.name(layer.module))
+            say.frozen_statistics_move(parts.name(layer.module), is_finetuning(trainer))
             for layer in earlier
             if trainer.global_step > 1 and id(layer.module) in still
             if layer.buffers_moved() and not layer.weights_moved()

@@ -1,5 +1,8 @@
 """The wording and severity of each finding about train and eval modes."""
 
+from typing import Any
+
+from heldout_callbacks._internal.sources import location
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.modes.uses import Use
 
@@ -11,11 +14,11 @@ def _finding(check: str, severity: Severity, where: str, message: str, fix: str)
 
 
 def _at(use: Use) -> str:
-    return f" ({use.line})" if use.line else ""
+    return f" ({location(use.code)})" if use.code else ""
 
 
 def _dropout(use: Use) -> str:
-    if use.handmade:
+    if use.handwritten:
         return "a random mask"
     return "a random activation" if use.rate is None else f"dropout (p={use.rate:g})"
 
@@ -26,7 +29,7 @@ def dropout_in_eval(use: Use, where: str, stage: str, sampling: bool) -> Finding
         return _finding("dropout-sampled-in-eval", "note", where, message, "")
     # A layer put into train mode may be meant, and a mask may be something else. An operation
     # that pays no heed to an eval-mode flag is neither.
-    certain = not use.in_train_mode and not use.handmade
+    certain = not use.in_train_mode and not use.handwritten
     return _finding(
         "dropout-in-eval",
         "error" if certain else "warning",
@@ -62,8 +65,10 @@ def batch_statistics_in_eval(use: Use, where: str, stage: str) -> Finding:
     )
 
 
-def autograd_in_eval(where: str, stage: str, line: str) -> Finding:
-    message = f"autograd records a graph during {stage} ({line}) that nothing differentiates."
+def autograd_in_eval(where: str, stage: str, code: Any) -> Finding:
+    message = (
+        f"autograd records a graph during {stage} ({location(code)}) that nothing differentiates."
+    )
     fix = "remove the enable_grad or set_grad_enabled(True); eval() does not turn autograd off"
     return _finding("autograd-in-eval", "warning", where, message, fix)
 
@@ -87,13 +92,16 @@ def idle_in_training(use: Use, where: str, epoch: int) -> Finding:
     return _finding("batchnorm-off-in-training", "warning", where, message, fix)
 
 
-def frozen_statistics_move(where: str) -> Finding:
+def frozen_statistics_move(where: str, finetuning: bool) -> Finding:
+    fix = "call eval() on the frozen part as well; requires_grad=False does not stop statistics"
+    if finetuning:
+        fix += "; for Lightning's BaseFinetuning, see the train_bn argument of freeze()"
     return _finding(
         "frozen-statistics-move",
         "warning",
         where,
         "its weights are frozen but its running statistics move, so its outputs drift.",
-        "call eval() on the frozen part as well; requires_grad=False does not stop statistics",
+        fix,
     )
 
 

@@ -5,7 +5,8 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
@@ -54,7 +55,7 @@ class Parts:
         norm = isinstance(use.module, _BatchNorm)
         part = self.around(self._parents.get(id(use.module), self.root) if norm else use.module)
         if id(part) not in self._sizes:
-            weights = (p for p in part.parameters() if not _is_lazy(p))
+            weights = (p for p in part.parameters() if not is_lazy(p))
             self._sizes[id(part)] = [(self.learns(p), p.numel()) for p in weights]
         sizes = self._sizes[id(part)]
         learning = sum(size for learns, size in sizes if learns)
@@ -96,17 +97,16 @@ def statistics(parts: Parts, frozen_only: bool = False) -> Iterator[Statistics]:
         buffers = {
             name: buffer
             for name, buffer in module.named_buffers(recurse=False)
-            if _STATISTIC.search(name) and not _is_lazy(buffer)
+            if _STATISTIC.search(name) and not is_lazy(buffer)
         }
         if not buffers:
             continue
-        weights = [p for p in parts.behind(module).parameters() if not _is_lazy(p)]
+        # Only torch's norm layers surely belong to the weights before them. Any other layer
+        # without weights may be a model of its own, fitted in closed form.
+        owner = parts.behind(module) if isinstance(module, _NormBase) else module
+        weights = [p for p in owner.parameters() if not is_lazy(p)]
         if frozen_only and (not weights or any(map(parts.learns, weights))):
             continue
         ends = weights[:2] + weights[2:][-2:] if frozen_only else []
         before = {name: snapshot(buffer) for name, buffer in buffers.items()}
         yield Statistics(module, before, [(weight, snapshot(weight)) for weight in ends])
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    return nn.parameter.is_lazy(tensor)

@@ -1,82 +1,74 @@
 """Records each use of dropout and batch statistics in one step."""
 
-import inspect
-import re
+import contextlib
+import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils.weak import WeakIdKeyDictionary
 
-from heldout_callbacks._internal.tensors import plain_name, snapshot
-from heldout_callbacks._internal.tracing import (
-    Call,
-    Listener,
-    calling_modules,
-    is_stock,
-    source_line,
-)
-from heldout_callbacks.modes.handwritten import Handmade
+from heldout_callbacks._internal.lightning_state import running_hook
+from heldout_callbacks._internal.sources import is_stock
+from heldout_callbacks._internal.tensors import snapshot
+from heldout_callbacks._internal.tracing import Call, Listener
+from heldout_callbacks.modes.handwritten import Handwritten
 
-STEPS = ("training_step", "validation_step", "test_step")
 _DROPOUTS = {
     *("dropout", "dropout1d", "dropout2d", "dropout3d", "native_dropout", "alpha_dropout"),
     *("feature_dropout", "feature_alpha_dropout"),
 }
-_RANDOM_CALLS = _DROPOUTS | {
-    "scaled_dot_product_attention",
-    "bernoulli",
-    "bernoulli_",
-    "rand",
-    "rand_like",
-}
-_RATE_NAME = re.compile(r"^p$|drop|keep|survival")
 
 
 @dataclass
 class Use:
     kind: Literal["dropout", "batchnorm"]
     module: nn.Module  # the innermost registered one
-    line: str
+    code: Any  # the function in which it happened, if that is known
     active: bool
+    number: int = 0  # among the uses in one call of the module
     rate: float | None = None
     in_train_mode: bool = False  # the module's flag at the time
     remedy: str = ""  # how to make this operation follow the mode
-    handmade: bool = False
+    handwritten: bool = False
     updates_statistics: bool = False
     after_trainable: bool = True  # gradients flow through it
     feeds: nn.Parameter | None = None  # the trainable weight that takes its output
-    first_input: Tensor | None = None
     repeated: bool = False  # it ran again on the same input
     tiled: bool = False  # its input held several copies of the batch
 
     @property
-    def site(self) -> tuple[str, int, str]:
-        return self.kind, id(self.module), self.line
+    def site(self) -> tuple[str, int, int]:
+        return self.kind, id(self.module), self.number
 
 
 class ModeUses(Listener):
     def __init__(self, module: LightningModule, rows: int | None) -> None:
-        super().__init__(module, STEPS)
-        self.names = {id(m): plain_name(name) for name, m in module.named_modules()}
-        self.graph_at: tuple[nn.Module, str] | None = None  # where autograd first recorded
+        super().__init__(module)
+        self._registered = set(map(id, module.modules()))
+        self._counts: Counter[int] = Counter()
+        self._first_inputs: dict[int, Tensor] = {}
+        self.graph_at: Any = None  # the code in which autograd first recorded
         self.differentiates = False
         self._uses: dict[tuple[object, bool], Use] = {}
         self._rows = rows or 0
         self._weight_calls: Counter[int] = Counter()
         self._passes = 0  # through the last layer that ran
         self._outputs = WeakIdKeyDictionary()
-        self._handmade = None if rows is None else Handmade(rows, self._locate)
+        self._handwritten = None if rows is None else Handwritten(rows, self._locate)
 
     def uses(self) -> list[Use]:
         found = list(self._uses.values())
-        for suspect in self._handmade.confirmed() if self._handmade else ():
-            use = Use(suspect.kind, suspect.module, suspect.line, active=True, handmade=True)
+        for suspect in self._handwritten.confirmed() if self._handwritten else ():
+            use = Use(suspect.kind, suspect.module, suspect.code, active=True, handwritten=True)
             use.remedy, use.repeated = "do it only if self.training", suspect.repeated
             found.append(use)
         return found
@@ -84,6 +76,16 @@ class ModeUses(Listener):
     def is_sampling(self, uses: list[Use]) -> bool:
         """Whether the step draws several predictions for each row, as Monte Carlo dropout does."""
         return any(use.tiled or (use.repeated and self._passes > 1) for use in uses)
+
+    def entered(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        called_before = id(layer) in self._counts
+        self._counts[id(layer)] = 0
+        idle = self._handwritten is None and not layer.training and not called_before
+        if idle and len(args) == 1 and getattr(args[0], "requires_grad", False):
+            leaf = id(layer) in self._registered and next(layer.children(), None) is None
+            if leaf and not is_stock(layer) and _is_random_in_training(layer, args):
+                use = Use("dropout", layer, layer.forward, active=False, handwritten=True)
+                self._uses[use.site, False] = use
 
     def hear(self, call: Call) -> None:
         self._match(call)
@@ -97,10 +99,10 @@ class ModeUses(Listener):
                 if tensor in self._outputs:
                     self._outputs[tensor].feeds = weights[0]
             if self.graph_at is None and getattr(call.result, "grad_fn", None) is not None:
-                self.graph_at = self._locate()
+                self.graph_at = self._locate(call)[1]
         self.differentiates |= call.name in ("backward", "grad")
-        if self._handmade:
-            self._handmade.hear(call)
+        if self._handwritten:
+            self._handwritten.hear(call)
 
     def _match(self, call: Call) -> None:
         name, at = call.name, call.argument
@@ -132,10 +134,10 @@ class ModeUses(Listener):
         given = call.tensors[0]
         # In place, the input is gone by now.
         if use.active and self._rows and given is not call.result and not given.is_nested:
-            if use.first_input is not None:
-                use.repeated |= snapshot(given).equal(use.first_input)
+            if id(use.module) in self._first_inputs:
+                use.repeated |= snapshot(given).equal(self._first_inputs[id(use.module)])
                 return
-            use.first_input = snapshot(given)
+            self._first_inputs[id(use.module)] = snapshot(given)
             if given.ndim and len(given) > self._rows and not len(given) % self._rows:
                 use.tiled = any(given[0].equal(given[row]) for row in (1, self._rows))
 
@@ -152,16 +154,24 @@ class ModeUses(Listener):
     def _record(
         self, call: Call, kind: Literal["dropout", "batchnorm"], active: bool, remedy: str
     ) -> Use:
-        module, line = self._locate()
-        if next(calling_modules(), module) is not module:
+        module, code = self._locate(call)
+        if call.modules and call.modules[-1] is not module:
             remedy = "make the layer once, in __init__, as an attribute or in an nn.ModuleList"
-        use = Use(kind, module, line, active, in_train_mode=module.training, remedy=remedy)
+        self._counts[id(module)] += 1
+        use = Use(kind, module, code, active, self._counts[id(module)], remedy=remedy)
+        # A method other than forward runs unseen, and may belong to any module inside.
+        use.in_train_mode = module.training or (
+            active and any(m.training for m in module.modules())
+        )
         use.after_trainable = call.tensors[0].requires_grad
         return self._uses.setdefault((use.site, active), use)
 
-    def _locate(self) -> tuple[nn.Module, str]:
-        registered = (module for module in calling_modules() if id(module) in self.names)
-        return next(registered, self.module), source_line()
+    def _locate(self, call: Call) -> tuple[nn.Module, Any]:
+        """The innermost registered module that is running, and the innermost code not torch's."""
+        running = call.modules[::-1]
+        module = next((m for m in running if id(m) in self._registered), self.module)
+        step = getattr(self.module, running_hook(self.module) or "forward")
+        return module, next((m.forward for m in running if not is_stock(m)), step)
 
 
 def declared_uses(root: nn.Module) -> Iterator[Use]:
@@ -169,10 +179,10 @@ def declared_uses(root: nn.Module) -> Iterator[Use]:
     for module in root.modules():
         flag = module.training
         if isinstance(module, _BatchNorm):
-            use = Use("batchnorm", module, "", flag or module.running_mean is None)
+            use = Use("batchnorm", module, None, flag or module.running_mean is None)
             use.updates_statistics = flag and module.track_running_stats
         elif rate := declared_rate(module):
-            use = Use("dropout", module, "", flag, rate)
+            use = Use("dropout", module, None, flag, rate)
         else:
             continue
         use.in_train_mode = flag
@@ -187,12 +197,17 @@ def declared_rate(module: nn.Module) -> float | None:
         return module.dropout
     if isinstance(module, nn.RNNBase):
         return module.dropout if module.num_layers > 1 else None
-    # Any other layer that asks for its mode and holds a rate, as stochastic depth does.
-    code = None if is_stock(module) else getattr(inspect.unwrap(module.forward), "__code__", None)
-    if code is None or "training" not in code.co_names:
-        return None
-    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
-    rates = [value for name, value in numbers.items() if _RATE_NAME.search(name)]
-    if not rates and _RANDOM_CALLS & set(code.co_names):
-        rates = [*(numbers[name] for name in code.co_names if name in numbers), *code.co_consts]
-    return next((rate for rate in rates if type(rate) is float and 0 < rate < 1), None)
+    return None
+
+
+def _is_random_in_training(layer: nn.Module, args: tuple[Any, ...]) -> bool:
+    """Tries a copy of a layer that holds only settings, as stochastic depth does, in both modes."""
+    settings = (value for name, value in vars(layer).items() if not name.startswith("_"))
+    if layer.state_dict() or not all(np.isscalar(v) or v is None or callable(v) for v in settings):
+        return False
+    twin, varies = copy.copy(layer), []
+    with contextlib.suppress(Exception), isolate_rng(torch.cuda.is_initialized()), torch.no_grad():
+        for twin.training in (False, True):
+            first, second = (twin.forward(args[0][:32].clone()) for _ in range(2))
+            varies.append(not first.equal(second))
+    return varies == [False, True]

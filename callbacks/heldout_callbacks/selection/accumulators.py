@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice, permutations
+from itertools import islice
 from numbers import Number
 from typing import Any
 
@@ -10,14 +10,15 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torchmetrics import MaxMetric, Metric, MinMetric, SumMetric
+from torchmetrics.metric import CompositionalMetric
 from torchmetrics.wrappers import Running
 
+from heldout_callbacks._internal.batches import batch_rows
 from heldout_callbacks._internal.check import EARLY_PASSES, Check
 from heldout_callbacks._internal.lightning_state import Logged, logged
 from heldout_callbacks._internal.tensors import plain_name
-from heldout_callbacks._internal.tracing import batch_tensors
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.selection.monitors import finding, is_selecting, monitors, scores
+from heldout_callbacks.selection.monitors import finding, is_selecting, monitors
 
 Levels = dict[str, float]
 _SPAN_THE_RUN = (MaxMetric, MinMetric, SumMetric, Running)
@@ -25,6 +26,8 @@ _SPAN_THE_RUN = (MaxMetric, MinMetric, SumMetric, Running)
 
 class AccumulatorCheck(Check, tests_too=True):
     """What was carried over is a fault only if it is then read."""
+
+    validation_checks = ("metric-shared", "metric-not-reset")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._passes = self._epochs = 0
@@ -98,16 +101,13 @@ class AccumulatorCheck(Check, tests_too=True):
             emptied = bool(at_end) and metric.update_count == 0
             return emptied or _was_computed(metric) or any(e.metric is metric for e in entries)
         steering = at_end & {m.key for m in monitors(trainer) if is_selecting(trainer)}
-        now, values = levels(trainer.lightning_module), scores(trainer)
-        if name in _lists(trainer.lightning_module):
-            # Beside something that is cleared, a list that grows is a history.
-            steering -= {key for entry in entries if entry.metric is not None for key in entry.keys}
-            return bool(steering) and all(now.get(other) for other in self._filled)
-        pairs = (pair for pair in permutations(self._carried, 2) if pair[0] == name)
-        ratios = [now[part] / now[whole] for part, whole in pairs if now[whole]]
-        return any(
-            abs(ratio - values[key]) < 1e-6 for ratio in ratios for key in at_end & values.keys()
-        )
+        steering -= {key for entry in entries if entry.metric is not None for key in entry.keys}
+        # Beside something that is cleared, a list that grows is a history.
+        now, lists = levels(trainer.lightning_module), _lists(trainer.lightning_module)
+        if not steering or not all(now.get(other) for other in self._filled):
+            return False
+        # One counter counts steps. A score takes two: a sum, and what it is divided by.
+        return name in lists or len(self._carried.keys() - lists.keys()) > 1
 
 
 def levels(module: LightningModule) -> Levels:
@@ -126,7 +126,8 @@ def levels(module: LightningModule) -> Levels:
 
 def levels_left(module: LightningModule, entries: list[Logged]) -> Levels:
     """The levels once a pass has ended, when Lightning resets the metric objects it logged."""
-    reset = [name for name, m in _metrics(module).items() if any(e.metric is m for e in entries)]
+    parts = {id(part) for e in entries if e.metric is not None for part in e.metric.modules()}
+    reset = [name for name, metric in _metrics(module).items() if id(metric) in parts]
     return levels(module) | dict.fromkeys(reset, 0)
 
 
@@ -153,6 +154,8 @@ def _metrics(module: LightningModule) -> dict[str, Metric]:
     for name, metric in (*module.named_modules(), *_in_dicts(module)):
         if isinstance(metric, _SPAN_THE_RUN):
             exempt.update(map(id, metric.modules()))
+        elif isinstance(metric, CompositionalMetric):
+            continue  # `a + b` holds nothing but its parts
         elif isinstance(metric, Metric) and id(metric) not in exempt:
             found[plain_name(name)] = metric
     return found
@@ -163,7 +166,7 @@ def _was_computed(metric: Metric) -> bool:
 
 
 def _is_output(item: object) -> bool:
-    return isinstance(item, Tensor | np.ndarray | Number | dict) or bool(batch_tensors(item))
+    return isinstance(item, Tensor | np.ndarray | Number | dict) or batch_rows(item) > 0
 
 
 def _shared(name: str, reason: str) -> Finding:

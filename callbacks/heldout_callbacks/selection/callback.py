@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from heldout_callbacks._internal.check import EARLY_PASSES, Check
-from heldout_callbacks._internal.lightning_state import Logged, logged
+from heldout_callbacks._internal.lightning_state import logged
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection import monitors as say
@@ -21,18 +20,26 @@ from heldout_callbacks.selection.monitors import (
     scores,
 )
 
-_MOST_LOSSES = 4096
-
 
 class SelectionCheck(Check):
     """Traces each monitored key to the loop that logged it."""
+
+    fit_checks = ("monitor-not-validation", "monitor-not-finite")
+    validation_checks = (
+        "monitor-missing",
+        "monitor-differs-between-ranks",
+        "patience-within-epoch",
+    )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validations = self._epochs = 0
         self._handed_on = False  # whether validation leaves its results for a later hook to log
         self._at_start = levels(pl_module)
-        self._collected = math.inf  # how many lists, counters and metrics training steps fill
-        self._losses: list[Any] = []
+        configs = trainer.lr_scheduler_configs
+        if any(isinstance(c.scheduler, ReduceLROnPlateau) and not c.monitor for c in configs):
+            reason = "the module steps ReduceLROnPlateau itself, with a value that is not seen"
+            self.reporter.skip("plateau-monitor", reason)
+        self._collected = True  # whether training steps fill a list, counter or metric
         if trainer.enable_validation:
             self.reporter.report_each(say.short_patience(trainer, m) for m in monitors(trainer))
 
@@ -41,15 +48,7 @@ class SelectionCheck(Check):
             self._validations += 1
             self._levels = levels(pl_module) if self._validations == 1 else {}
             if self._validations == 1:
-                self._collected = sum(n > self._at_start.get(k, 0) for k, n in self._levels.items())
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any
-    ) -> None:
-        if self._epochs == 1 and len(self._losses) < _MOST_LOSSES:
-            loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
-            if isinstance(loss, torch.Tensor) and loss.ndim == 0:
-                self._losses.append(loss.detach())
+                self._collected = any(n > self._at_start.get(k, 0) for k, n in self._levels.items())
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not is_selecting(trainer):
@@ -78,7 +77,6 @@ class SelectionCheck(Check):
         if 0 < self._epochs <= EARLY_PASSES:
             self.reporter.report_each(self._judge_sources(trainer))
         self._epochs += 1
-        self._losses = []
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.reporter.report_each(self._judge_sources(trainer))
@@ -101,37 +99,14 @@ class SelectionCheck(Check):
             if key not in values or (own and not trained):
                 continue
             # An epoch's hook in the training loop may pass on, or smooth, a validation score.
-            twins = _loops_with_the_same_value(key, entries, values)
             if len(own) == len(trained) and not any(entry.per_batch for entry in trained):
-                if "validation" in twins:
-                    continue
-                plausible = self._handed_on or metric_names.claims_validation(key)
-                losses = self._mean_losses(trainer, values)
-                if self._collected == 1 and losses - {key}:
-                    self._collected = 0  # it went into another key
-                plausible = plausible or not self._collected
-                betrayed = twins or "train" in key or key in losses
-                if not own or (plausible and not betrayed):
-                    reason = (
-                        f"{key} is not logged by a step or by validation, so its source is unknown"
-                    )
+                beside = [e for e in entries if e.loop == "training" and not e.per_batch]
+                collected = self._collected and not self._handed_on and len(beside) == 1
+                if not own or not (collected or "train" in metric_names.words(key)):
+                    reason = f"no step logs {key}, so the rows behind it are unknown"
                     self.reporter.skip("monitor-not-validation", reason)
                     continue
             yield say.not_from_validation(monitor.who, key, entries, _severity(trainer, monitor))
-
-    def _mean_losses(self, trainer: Trainer, values: dict[str, float]) -> set[str]:
-        """The keys that hold the mean of what training_step returned in the first epoch."""
-        if not self._losses:
-            return set()
-        mean = torch.stack(self._losses).double().mean().item() * trainer.accumulate_grad_batches
-        return {key for key, value in values.items() if math.isclose(value, mean, rel_tol=1e-6)}
-
-
-def _loops_with_the_same_value(
-    key: str, entries: list[Logged], values: dict[str, float]
-) -> set[str]:
-    others = (entry for entry in entries if key not in entry.keys)
-    return {e.loop for e in others if any(values.get(k) == values.get(key) for k in e.keys)}
 
 
 def _severity(trainer: Trainer, monitor: Monitor) -> Severity:

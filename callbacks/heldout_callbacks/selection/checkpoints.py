@@ -1,6 +1,5 @@
 """Checks that the best weights are the ones kept, and the ones tested."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -14,10 +13,12 @@ from heldout_callbacks.selection.monitors import Monitor, finding, is_selecting,
 
 
 class CheckpointCheck(Check):
-    def __init__(self, allow: Iterable[str] = ()) -> None:
-        super().__init__(allow)
+    fit_checks = ("best-lost-on-resume",)
+    validation_checks = ("monitor-stale",)
+
+    def _reset(self) -> None:
         self._saved_bests: dict[str, float] = {}
-        self._keepers: list[Monitor] = []
+        self._savers: list[Monitor] = []
         # Outlives the fit, since another Trainer may test: the last weights, and the case against.
         self._last: tuple[list[Tensor], Finding] | None = None
 
@@ -32,19 +33,19 @@ class CheckpointCheck(Check):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved, self._saved_bests = self._saved_bests, {}
-        self._keepers = _keepers(trainer)
-        self._paths = [keeper.owner.best_model_path for keeper in self._keepers]
+        self._savers = _savers(trainer)
+        self._paths = [saver.owner.best_model_path for saver in self._savers]
         self._validated_at: int | None = None
         self._weights: list[Tensor] = []
-        for keeper in self._keepers:
-            if keeper.key in saved and keeper.owner.best_model_score is None:
+        for saver in self._savers:
+            if saver.key in saved and saver.owner.best_model_score is None:
                 message = (
-                    f"the checkpoint's best score, {saved[keeper.key]:.4g}, was not restored, "
+                    f"the checkpoint's best score, {saved[saver.key]:.4g}, was not restored, "
                     "so the next epoch counts as the best however poor it is."
                 )
-                fix = f"resume with the same dirpath and settings for {keeper.who}"
+                fix = f"resume with the same dirpath and settings for {saver.who}"
                 self.reporter.report(
-                    finding("best-lost-on-resume", "warning", keeper.key, message, fix)
+                    finding("best-lost-on-resume", "warning", saver.key, message, fix)
                 )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -54,18 +55,18 @@ class CheckpointCheck(Check):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        for index, keeper in enumerate(self._keepers):
-            earlier, self._paths[index] = self._paths[index], keeper.owner.best_model_path
+        for index, saver in enumerate(self._savers):
+            earlier, self._paths[index] = self._paths[index], saver.owner.best_model_path
             unscored = self._validated_at not in (None, trainer.global_step)
-            if earlier != self._paths[index] and unscored and _validation_logs(trainer, keeper.key):
+            if earlier != self._paths[index] and unscored and _validation_logs(trainer, saver.key):
                 message = (
-                    f"{keeper.who} kept the weights of step {trainer.global_step} as the best, "
+                    f"{saver.who} kept the weights of step {trainer.global_step} as the best, "
                     f"on the score of step {self._validated_at}."
                 )
                 fix = (
                     "let it save after validation: drop every_n_train_steps or train_time_interval"
                 )
-                self.reporter.report(finding("monitor-stale", "warning", keeper.key, message, fix))
+                self.reporter.report(finding("monitor-stale", "warning", saver.key, message, fix))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at the fit's end, by when a callback may have put in better or averaged weights.
@@ -74,12 +75,12 @@ class CheckpointCheck(Check):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         values, self._last = scores(trainer), None
-        keepers, self._keepers = self._keepers, []
+        savers, self._savers = self._savers, []
         # Stochastic weight averaging ends on an epoch of its own, at the weights it means to test.
         if any("Averaging" in type(c).__name__ for c in trainer.callbacks):  # type: ignore[attr-defined]
             return
         stopped = [m for m in monitors(trainer) if getattr(m.owner, "stopped_epoch", 0)]
-        judges = [m for m in keepers or stopped if m.key in values and _best(m) is not None]
+        judges = [m for m in savers or stopped if m.key in values and _best(m) is not None]
         if judges and all(_is_worse(values[judge.key], judge) for judge in judges):
             judge = judges[0]
             message = (
@@ -87,7 +88,7 @@ class CheckpointCheck(Check):
                 f"ones were better ({_best(judge):.4g})."
             )
             fix = "EarlyStopping does not restore the best weights: use ValidationEarlyStopping"
-            if keepers:
+            if savers:
                 fix = f'pass ckpt_path="best", which is {judge.owner.best_model_path}'
             complaint = finding("last-weights-tested", "warning", judge.key, message, fix)
             self._last = self._weights, complaint
@@ -100,7 +101,7 @@ class CheckpointCheck(Check):
                 self.reporter.report(complaint)
 
 
-def _keepers(trainer: Trainer) -> list[Monitor]:
+def _savers(trainer: Trainer) -> list[Monitor]:
     return [monitor for monitor in monitors(trainer) if monitor.job == "keep"]
 
 

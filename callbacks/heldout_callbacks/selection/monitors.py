@@ -34,18 +34,9 @@ def monitors(trainer: Trainer) -> list[Monitor]:
         if hasattr(callback, "mode") and getattr(callback, "save_top_k", 1) != 0
     ]
     for config in trainer.lr_scheduler_configs:
-        if isinstance(plateau := config.scheduler, ReduceLROnPlateau):
-            keys = [config.monitor] if config.monitor else _stepped_with(trainer, plateau)
-            found += [Monitor("schedule", plateau, key) for key in keys]
+        if isinstance(config.scheduler, ReduceLROnPlateau) and config.monitor:
+            found.append(Monitor("schedule", config.scheduler, config.monitor))
     return [monitor for monitor in found if not metric_names.is_counter(monitor.key)]
-
-
-def _stepped_with(trainer: Trainer, plateau: ReduceLROnPlateau) -> list[str]:
-    """Where the module steps a scheduler itself, its best value tells which key it is given."""
-    if trainer.world_size > 1 or not trainer.training:  # all ranks must list the same monitors
-        return []
-    keys = [key for key, value in scores(trainer).items() if value == plateau.best]
-    return keys if len(keys) == 1 else []
 
 
 def is_selecting(trainer: Trainer) -> bool:
@@ -63,7 +54,7 @@ def on_each_rank(trainer: Trainer, values: list[float]) -> list[list[float]]:
     if trainer.world_size == 1 or not values:
         return [[value] for value in values]
     device = trainer.strategy.root_device
-    gathered = trainer.strategy.all_gather(torch.tensor(values, dtype=torch.float64, device=device))
+    gathered = trainer.strategy.all_gather(torch.tensor(values, dtype=torch.float32, device=device))
     return gathered.reshape(-1, len(values)).T.tolist()
 
 
@@ -87,7 +78,8 @@ def not_from_validation(who: str, key: str, entries: list[Logged], severity: Sev
 
 def wrong_direction(who: str, key: str, better: str, evidence: str, severity: Severity) -> Finding:
     seeks, means = ("lowest", "higher") if better == "max" else ("highest", "lower")
-    message = f"{who} seeks the {seeks} value, but {means} is better: {evidence}."
+    verb = "is" if severity == "error" else "seems"
+    message = f"{who} seeks the {seeks} value, but {means} {verb} better: {evidence}."
     return finding("monitor-wrong-direction", severity, key, message, f'set mode="{better}"')
 
 
@@ -102,7 +94,7 @@ def differs_between_ranks(key: str, values: list[float]) -> Finding | None:
     if all(math.isclose(v, first, rel_tol=1e-6) or (v != v and first != first) for v in values):
         return None
     shown = ", ".join(f"{value:.4g}" for value in values[:4])
-    message = f"the monitored value differs between ranks ({shown}): each scored its own share."
+    message = f"the monitored value differs between ranks ({shown}): each scored its own shard."
     fix = "log it with sync_dist=True, or log a torchmetrics object"
     return finding("monitor-differs-between-ranks", "warning", key, message, fix)
 

@@ -1,209 +1,186 @@
-"""Follows each value that one step logs back to the arithmetic that made it."""
+"""Follows the arithmetic of validation to each logged value.
 
-import re
-import sys
-from dataclasses import dataclass, replace
-from types import FrameType
-from typing import Any
+It shows which way a value improves, whether its batches can be averaged, and whether it rests on
+the last batch alone.
+"""
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
 
-from heldout_callbacks._internal.tracing import (
-    MOST_CALLS,
-    Call,
-    Listener,
-    batch_rows,
-    batch_tensors,
-)
-from heldout_callbacks.selection import metric_names
-from heldout_callbacks.selection.metric_names import Direction
+from heldout_callbacks._internal.batches import leaves
+from heldout_callbacks._internal.tracing import COPIES, Call, Listener
+from heldout_callbacks.selection.metric_names import Direction, declared_direction
 
-_HOOKS = ("validation_step", "test_step", "on_validation_epoch_end")
-_METRIC_LIBRARIES = ("torchmetrics.", "sklearn.metrics.", "scipy.stats.")
-_LOSSES = {"cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}
-_COPIES = {
-    *("float", "double", "half", "long", "int", "to", "type", "type_as", "cpu", "detach", "clone"),
-    *("item", "view", "reshape", "squeeze", "unsqueeze", "flatten", "contiguous", "getitem"),
-}
+_HOOKS = ("validation_step", "test_step", "on_validation_epoch_end", "on_test_epoch_end")
+_TOTALS = {"sum", "nansum", "mean", "nanmean", "bincount", "count_nonzero"}
 _CURVES = {"sqrt", "exp", "exp2", "log", "log2", "log10"}  # all rising
-_WHOLE_SET = {"median", "corrcoef"}
+_WHOLE_SET = {"median", "corrcoef", "cumsum", "std", "var"}
 _DIVISIONS = {"div", "truediv", "true_divide"}
 
 
-@dataclass(frozen=True)
-class Origin:
+class Form(IntEnum):
+    """How a value stands to the rows of its batch. A value for each row has no form."""
+
+    ONE_ROW = 0
+    TOTAL = 1  # a sum or mean, whose mean over batches is right
+    PER_LABEL = 2  # a total over a total of the labels, as recall is, and a masked mean too
+    RATIO = 3  # a total over one total of the predictions, as precision is
+    NONLINEAR = 4
+
+
+class Sense(NamedTuple):
     label: str
-    direction: Direction | None = None
-    averages: bool | None = None  # whether the mean over batches is the value for the whole set
-    from_library: bool = False
+    better: Direction | None
 
-    def flipped(self) -> "Origin":
+    def flipped(self, how: str = "minus") -> "Sense":
         turned: dict[Direction | None, Direction] = {"min": "max", "max": "min"}
-        return replace(self, label=f"minus {self.label}", direction=turned.get(self.direction))
+        return Sense(f"{how} {self.label}", turned.get(self.better))
 
 
-_RESIDUAL = Origin("a difference from the batch")
+_RESIDUAL = Sense("a difference from the batch", None)
 
 
 class Origins(Listener):
-    def __init__(self, module: LightningModule, batch: Any = None) -> None:
+    """Listens to a pass's first and last batch, and to its end."""
+
+    def __init__(self, module: LightningModule) -> None:
         super().__init__(module, _HOOKS)
-        self.logged: dict[str | int, Origin] = {}  # by name, or by the id of a MeanMetric
-        self._rows = batch_rows(batch)
-        self._tensors = WeakIdKeyDictionary()
-        self._numbers: dict[float, Origin] = {}
-        self._predicted = WeakIdKeyDictionary()  # depends on the weights
-        self._given = WeakIdKeyDictionary(dict.fromkeys(batch_tensors(batch), True))
+        self.senses, self.forms = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.latest = (
+            WeakIdKeyDictionary()
+        )  # -> whether the last batch went into it; none other did
+        self.exported = False  # predictions, or a score that does not average, left torch
+        self.rows = 0
+        self._metrics = [m for m in module.modules() if isinstance(m, Metric)]
 
-    def start(self, trainer: Trainer) -> bool:
-        # Calls to `self.log` and into metric libraries are no torch operations: a profile
-        # function sees them. There is one slot for it, which a profiler may hold.
-        if sys.getprofile() is not None or not super().start(trainer):
-            return False
-        sys.setprofile(self._profile)
-        return True
+    def begin_last_batch(self, batch: Any) -> None:
+        buffers = (buffer for buffer in self.module.buffers() if buffer.numel() > 1)
+        self.latest.update(dict.fromkeys(buffers, False))
+        self.latest.update({part: True for _, part in leaves(batch, tensors_only=True)})
 
-    def stop(self) -> None:
-        if sys.getprofile() == self._profile:
-            sys.setprofile(None)
-        super().stop()
-
-    def _profile(self, frame: FrameType, event: str, value: Any) -> None:
-        try:
-            if self.calls >= MOST_CALLS:
-                sys.setprofile(None)
-            elif event == "return" and isinstance(value, Tensor | float | tuple):
-                if frame.f_globals.get("__name__", "").startswith(_METRIC_LIBRARIES):
-                    self._returned(frame, value[0] if isinstance(value, tuple) and value else value)
-            elif event == "call" and frame.f_code.co_name in ("log", "update"):
-                given = frame.f_locals
-                owner, origin = given.get("self"), self.of(given.get("value"))
-                if origin and owner is self.module:
-                    self.logged[given["name"]] = origin
-                elif origin and isinstance(owner, MeanMetric):
-                    self.logged[id(owner)] = origin
-        except Exception as error:  # raised from here, it would surface in the user's step
-            self.failure = error
-
-    def _returned(self, frame: FrameType, value: Any) -> None:
-        """Outer functions return last, so the one that the user called has the last word."""
-        owner, name = frame.f_locals.get("self"), frame.f_code.co_name
-        if isinstance(owner, Metric):
-            if name not in ("forward", "wrapped_func"):
-                return
-            name, better = type(owner).__name__, metric_names.declared_direction(owner)
-        elif name.startswith(("_", "<")) or owner is not None:
-            return
-        else:
-            better = metric_names.direction(name)
-        options = frame.f_locals if owner is None else vars(owner)
-        origin = Origin(name, better, _averages(name, options), from_library=True)
-        if better is not None or not origin.averages:
-            with torch._C.DisableTorchFunction():
-                self._tag(value, origin)
+    def returned(self, layer: nn.Module, output: Any) -> None:
+        if isinstance(layer, Metric) and isinstance(output, Tensor):
+            self.senses[output] = _sense_of(layer)
 
     def hear(self, call: Call) -> None:
-        predicted = any(isinstance(t, nn.Parameter) or t in self._predicted for t in call.tensors)
-        origin = self._derive(call)
-        for output in call.result if isinstance(call.result, tuple) else (call.result,):
-            self._tag(output, origin)
-            if isinstance(output, Tensor) and predicted:
-                self._predicted[output] = True
-            elif isinstance(output, Tensor) and any(t in self._given for t in call.tensors):
-                self._given[output] = True
+        for metric in self._metrics:
+            if any(tensor is metric._computed for tensor in call.tensors):
+                self.senses[metric._computed] = _sense_of(metric)
+        sense, form = (self._sense(call), self._form(call)) if call.tensors else (None, None)
+        if call.name in ("numpy", "array"):
+            self.exported |= call.flows[0].predicted
+        elif call.name in ("item", "float") and not call.outputs:
+            self.exported |= (form or 0) > Form.TOTAL
+        inputs = (t for t in call.tensors if not isinstance(t, nn.Parameter))
+        latest = [self.latest.get(tensor) for tensor in inputs]
+        for output in call.outputs:
+            self.senses[output], self.forms[output] = sense, form
+            if self.latest:
+                self.latest[output] = None if None in latest else any(latest)
 
-    def _derive(self, call: Call) -> Origin | None:
-        name, tensors = call.name, call.tensors
-        if name in _LOSSES or name.endswith("_loss"):
-            return Origin(name, "min", averages=True)
-        if name in ("tensor", "as_tensor"):
-            return self.of(call.argument(0))
-        if not tensors:
+    def _form(self, call: Call) -> Form | None:
+        name, first = call.name, call.tensors[0]
+        count = 1 if name in COPIES else None
+        pairs = list(zip(call.tensors[:count], call.flows, strict=False))
+        forms = [self.forms.get(tensor) for tensor, _ in pairs]
+        known = [form for form in forms if form is not None]
+        per_row = any(
+            form is None and tensor.numel() > 1 and any(flow)
+            for form, (tensor, flow) in zip(forms, pairs, strict=True)
+        )
+        if not known or per_row:
+            if not per_row or not first.ndim or len(first) % max(self.rows, 2):
+                return None
+            if call.is_loss:
+                return Form.TOTAL if all(out.ndim == 0 for out in call.outputs) else None
+            index = call.argument(1)
+            index = index[0] if isinstance(index, tuple) and index else index
+            if name == "unbind" or (name == "getitem" and type(index) is int):
+                return Form.ONE_ROW
+            if _spans_rows(call):
+                return (
+                    Form.TOTAL
+                    if name in _TOTALS
+                    else Form.NONLINEAR
+                    if name in _WHOLE_SET
+                    else None
+                )
             return None
-        first = self._tensors.get(tensors[0])
-        if name in _COPIES:
-            return first
+        form = max(known)
+        if form == Form.ONE_ROW:
+            return form
+        if name in _CURVES or (name == "pow" and call.argument(1) != 1):
+            return Form.NONLINEAR
+        if name in _DIVISIONS and len(forms) == 2 and forms[1]:
+            divisor = call.tensors[1]
+            # Accuracy divides by a count of all rows, however that count was come by.
+            if divisor.numel() == 1 and (count := float(divisor)) and not count % self.rows:
+                return form
+            if not call.flows[1].predicted:
+                return max(form, Form.PER_LABEL)
+            return max(form, Form.RATIO) if divisor.numel() == 1 else Form.NONLINEAR
+        return form
+
+    def _sense(self, call: Call) -> Sense | None:
+        name, tensors = call.name, call.tensors
+        senses = [self.senses.get(tensor) for tensor in tensors]
+        if call.is_loss:
+            return Sense(name, "min")
+        if name in COPIES or name in ("getitem", "broadcast_to"):
+            return senses[0]
+        if name in ("stack", "cat"):  # what is unknown here comes from the batches in between
+            known = {sense for sense in senses if sense}
+            unheard = (not any(f) for f, s in zip(call.flows, senses, strict=True) if not s)
+            return known.pop() if len(known) == 1 and all(unheard) else None
         if len(tensors) == 1:
-            return self._transform(call, first)
+            return _transformed(call, senses[0], call.argument(1))
         if len(tensors) > 2:
             return None
-        second = self._tensors.get(tensors[1])
-        if any(t in self._predicted for t in tensors) and any(t in self._given for t in tensors):
+        if any(flow.predicted for flow in call.flows) and any(flow.given for flow in call.flows):
             if name in ("eq", "ne") and tensors[0].numel() == tensors[1].numel() > 1:
-                hits = Origin("a share of correct predictions", "max")
-                return hits if name == "eq" else Origin("a share of mistakes", "min")
+                hits = Sense("the fraction of correct predictions", "max")
+                return hits if name == "eq" else Sense("the fraction of mistakes", "min")
             if name == "sub":
                 return _RESIDUAL
-        if name in _DIVISIONS and tensors[1] in self._predicted and tensors[1].numel() == 1:
-            # Precision divides by a count of predictions; accuracy by the count of all rows.
-            every_row = self._rows and round(float(tensors[1])) % self._rows == 0
-            return None if every_row else Origin("a ratio of batch totals", averages=False)
-        if name == "add" and first and second and first.direction == second.direction:
-            return replace(first, averages=first.averages if first == second else None)
+        first, second = senses
+        if name == "add" and first and second:
+            return first if first.better == second.better else None
+        if name == "add" and second and not any(call.flows[0]):  # onto a running total
+            return second
+        constant = first and not any(call.flows[1]) and bool((tensors[1] > 0).all())
+        return _transformed(call, first, 1) if constant else None
+
+
+def _sense_of(metric: Metric) -> Sense | None:
+    better = declared_direction(metric)
+    return Sense(f"a {type(metric).__name__}", better) if better else None
+
+
+def _spans_rows(call: Call) -> bool:
+    dims = call.argument(1, "dim", "axis")
+    dims = dims if isinstance(dims, list | tuple) else [dims]
+    rank = call.tensors[0].ndim
+    return any(type(dim) is not int or dim % rank == 0 for dim in dims)
+
+
+def _transformed(call: Call, sense: Sense | None, number: Any) -> Sense | None:
+    """What an operation on one tensor, and perhaps a number, makes of its sense."""
+    name = call.name
+    if sense is _RESIDUAL:
+        distance = name in ("abs", "square") or (name == "pow" and number == 2)
+        return Sense("a prediction error", "min") if distance else None
+    if sense is None or name in _TOTALS or name in _CURVES:
+        return sense
+    if name in ("reciprocal", "rdiv", "rtruediv"):
+        return sense.flipped("the inverse of") if number is None or number > 0 else None
+    if name != "neg" and type(number) not in (int, float):
         return None
-
-    def _transform(self, call: Call, origin: Origin | None) -> Origin | None:
-        name, values, number = call.name, call.tensors[0], call.argument(1)
-        if origin is _RESIDUAL:
-            distance = name in ("abs", "square") or (name == "pow" and number == 2)
-            return Origin("a prediction error", "min") if distance else None
-        if name in ("mean", "nanmean", "sum"):
-            over_rows = values.numel() >= self._rows > 1 and (name != "sum" or origin is not None)
-            averages = origin.averages if origin and origin.averages is not None else None
-            base = origin or Origin("a mean")
-            return replace(base, averages=True) if over_rows and averages is None else origin
-        if name in _WHOLE_SET and values.numel() >= self._rows > 1:
-            return (
-                Origin(f"a {name}", averages=False)
-                if len(call.args) + len(call.kwargs) == 1
-                else None
-            )
-        if name in _CURVES or (name == "pow" and type(number) is float and number > 0):
-            inner = origin or Origin("a batch total")
-            curved = replace(inner, label=f"the {name} of {inner.label}", from_library=False)
-            return replace(curved, averages=False if values.numel() == 1 else None)
-        if origin and name in ("reciprocal", "rdiv", "rtruediv"):
-            return replace(origin.flipped(), label=f"the inverse of {origin.label}", averages=None)
-        if origin is None or not (name == "neg" or type(number) in (int, float)):
-            return None
-        scaled = name in ("mul", "rmul") or name in _DIVISIONS
-        if name in ("neg", "rsub") or (scaled and number < 0):
-            return origin.flipped()
-        return origin if scaled or name in ("add", "radd", "sub") else None
-
-    def _tag(self, value: Any, origin: Origin | None) -> None:
-        if isinstance(value, Tensor):
-            self._tensors[value] = origin
-        elif type(value) is int and origin and self._rows:  # a count, soon divided by the rows
-            self._tag(value / self._rows, origin)
-        elif isinstance(value, float) and origin:
-            # Plain numbers are known by value, so two that coincide say nothing.
-            agrees = self._numbers.get(value, origin).direction == origin.direction
-            self._numbers[value] = origin if agrees else Origin("a number")
-
-    def of(self, value: Any) -> Origin | None:
-        if isinstance(value, Tensor):
-            return self._tensors.get(value)
-        # A round figure such as 0.5 or 1.0 could be any score, or its complement.
-        if not isinstance(value, float) or value in (0.0, 0.5, 1.0):
-            return None
-        turned = (
-            origin for number, origin in self._numbers.items() if value in (-number, 1 - number)
-        )
-        return self._numbers.get(value) or next((origin.flipped() for origin in turned), None)
-
-
-def _averages(name: str, options: dict[str, Any]) -> bool:
-    """A library metric's options can change the answer that its name gives."""
-    average, task = options.get("average"), f"{name} {options.get('task', '')}".lower()
-    if "binary" not in task and average in ("macro", "weighted"):
-        return average == "weighted" and "accuracy" in task
-    if average == "samples" or options.get("multidim_average") == "samplewise":
-        return True
-    if average == "micro" and not re.search("binary|multilabel|auc|roc|jaccard|average", task):
-        return True  # it is plain accuracy
-    return options.get("squared") is not False and metric_names.averages(name)
+    scaled = name in ("mul", "rmul") or name in _DIVISIONS
+    if name in ("neg", "rsub") or (scaled and number < 0):
+        return sense.flipped()
+    return sense if scaled or name in ("add", "radd", "sub") else None

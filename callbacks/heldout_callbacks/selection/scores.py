@@ -1,13 +1,15 @@
-"""Checks what a logged score means: which way it improves, and whether its batches average."""
+"""Checks what a logged score means: which way it improves, and whether it covers every row."""
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torchmetrics import MeanMetric
 
+from heldout_callbacks._internal.batches import batch_rows
 from heldout_callbacks._internal.check import EARLY_PASSES, Check
 from heldout_callbacks._internal.lightning_state import Logged, logged
 from heldout_callbacks.findings import Finding, Severity
@@ -21,124 +23,188 @@ from heldout_callbacks.selection.monitors import (
     scores,
     wrong_direction,
 )
-from heldout_callbacks.selection.origins import Origin, Origins
+from heldout_callbacks.selection.origins import Form, Origins, Sense
 
 _TRACED_PASSES = 2
 _TREND = 6  # validations in a row that must move with a known score to show a direction
 
 
 class ScoreCheck(Check, tests_too=True):
-    def __init__(self, allow: Iterable[str] = ()) -> None:
-        super().__init__(allow)
+    validation_checks = ("monitor-wrong-direction", "batch-mean", "monitor-partial")
+
+    def _reset(self) -> None:
         self._trace: Origins | None = None
+        self._passes = self._epochs = self._batches = 0
+        self._senses: dict[str, Sense] = {}
+        self._unaveraged: dict[str, str] = {}  # the names of scores that do not average, and why
+        self._partial: dict[str, str] = {}  # the keys that cover a part of the rows, and which
+        self._first: dict[str, float] = {}
+        self._history: deque[dict[str, float]] = deque(maxlen=_TREND)
+        self._undecided: list[Monitor] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._passes = self._epochs = 0
-        self._origins: dict[str | int, Origin] = {}
-        self._listed: dict[tuple[str, Any], Origin] = {}  # what steps leave in the module's lists
-        self._history: deque[dict[str, float]] = deque(maxlen=_TREND)
-        self._undirected: list[Monitor] = []
+        self._reset()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._passes += 1
-        self._several_batches = False
-        self._list_means: list[tuple[float, Origin]] = []
+        self._passes, self._batches = self._passes + 1, 0
+        self._trace = Origins(pl_module) if self._passes <= _TRACED_PASSES else None
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
     ) -> None:
-        self._several_batches |= index > 0
-        if index == 0 and self._passes <= _TRACED_PASSES:
-            self._start(trainer, Origins(pl_module, batch))
+        self._batches = max(self._batches, index + 1)
+        if not (trace := self._trace):
+            return
+        last = is_selecting(trainer) and list(trainer.num_val_batches) == [index + 1] != [1]
+        if last:
+            trace.begin_last_batch(batch)
+        if index == 0 or last:
+            trace.rows, trace.calls = batch_rows(batch), 0
+            if not trace.start(trainer, batch, index) and self._passes == 1:
+                reason = "compiled code hides how scores are made"
+                self.reporter.skip("batch-mean", reason)
 
     def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *_: Any
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any
     ) -> None:
-        if trace := self._trace:
-            self._stop()
-            for place, values in _lists(pl_module):
-                if (origin := trace.of(values[-1])) and origin.averages is False:
-                    self._listed[place] = origin
+        if self._trace and self._trace.is_listening:
+            self._trace.finish()
+            if args[2] == 0:
+                self._read(self._trace, [e for e in _evaluated(trainer) if e.per_batch])
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for place, values in _lists(pl_module) if self._listed else ():
-            if place in self._listed:
-                mean = sum(map(float, values)) / len(values)
-                self._list_means.append((mean, self._listed[place]))
-        if self._passes <= _TRACED_PASSES and trainer.state.fn == "fit":
-            unnamed = [m for m in monitors(trainer) if not metric_names.direction(m.key)]
-            if unnamed:
-                self._start(trainer, Origins(pl_module))
+        # The module's own hook comes next, and may make its scores of what the steps have left.
+        if self._trace and not trainer.sanity_checking:
+            self._trace.calls = 0
+            self._trace.start(trainer)
+            for entry in _evaluated(trainer) if len(trainer.num_val_batches) == 1 else ():
+                if (
+                    entry.per_batch
+                    and entry.metric is None
+                    and 0 < 2 * entry.times <= self._batches
+                ):
+                    part = f"{entry.times} of the {self._batches} validation batches"
+                    self._partial |= dict.fromkeys(entry.keys, part)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop()
+        trace, self._trace = self._trace, None
+        if trace and trace.is_listening:
+            trace.finish()
+            self._read(trace, [entry for entry in _evaluated(trainer) if not entry.per_batch])
+        if self._passes <= EARLY_PASSES:
+            self._first = scores(trainer) | self._first
+        if trainer.sanity_checking:
+            return
         active = monitors(trainer) if is_selecting(trainer) else []
-        if self._passes <= EARLY_PASSES and not trainer.sanity_checking:
-            if self._several_batches:
-                self.reporter.report_each(self._batch_means(trainer, active))
+        if self._passes <= EARLY_PASSES:
+            self.reporter.report_each(self._judge_coverage(trainer, active))
             self.reporter.report_each(self._judge_directions(trainer, active))
-        if active and self._undirected:
+        if active and self._undecided:
             self._history.append(scores(trainer))
             self.reporter.report_each(self._judge_trends())
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if 0 < self._epochs <= EARLY_PASSES:  # for keys that are logged as an epoch ends
+            self._first = scores(trainer) | self._first
             self.reporter.report_each(self._judge_directions(trainer, monitors(trainer)))
         self._epochs += 1
 
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._history.append(scores(trainer))
+        self.reporter.report_each(self._judge_trends())
+        for monitor in self._undecided:
+            if named := metric_names.direction(monitor.key):
+                evidence = "so its name suggests, though its values have not shown it"
+                self.reporter.report(
+                    wrong_direction(monitor.who, monitor.key, named, evidence, "note")
+                )
+            elif not self._trend(monitor.key):
+                reason = f"nothing showed which way {monitor.key} improves"
+                self.reporter.skip("monitor-wrong-direction", reason)
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._stop()
+        if self._trace:
+            self._trace.stop()
 
-    def _start(self, trainer: Trainer, trace: Origins) -> None:
-        self._stop()
-        if trace.start(trainer):
-            self._trace = trace
-        elif not self._origins:
-            reason = "compiled code or a profiler hides how scores are made, so only names are read"
-            self.reporter.skip("batch-mean", reason)
+    def _read(self, trace: Origins, entries: list[Logged]) -> None:
+        for entry in entries:
+            value = entry.metric.mean_value if type(entry.metric) is MeanMetric else entry.value
+            if value is None:
+                continue
+            if sense := trace.senses.get(value):
+                self._senses[entry.name] = sense
+            if not entry.per_batch and trace.latest.get(value):
+                self._partial |= dict.fromkeys(entry.keys, "the last validation batch alone")
+            elif why := _why_unaveraged(entry, trace, value, sense):
+                self._unaveraged[entry.name] = why
 
-    def _stop(self) -> None:
-        trace, self._trace = self._trace, None
-        if trace:
-            trace.stop()
-            self._origins |= trace.logged
-            with self.reporter.attempt("ScoreCheck"):
-                if trace.failure:
-                    raise trace.failure
+    def _judge_coverage(self, trainer: Trainer, active: list[Monitor]) -> Iterator[Finding]:
+        for monitor in active:
+            if part := self._partial.get(monitor.key):
+                message = f"{monitor.who} monitors a value that covers {part}."
+                fix = "log it in every validation_step, and let Lightning take the mean"
+                yield finding("monitor-partial", "warning", monitor.key, message, fix)
+        for entry in _evaluated(trainer) if self._batches > 1 else ():
+            if why := self._unaveraged.get(entry.name):
+                # A loss is defined by the batch, whatever its form.
+                reported = entry.loop == "test" or any(m.key in entry.keys for m in active)
+                matters = reported and "loss" not in metric_names.words(entry.name)
+                message = f"it is a mean over batches of {why}, which is not its value on all rows."
+                fix = "update a torchmetrics object in each step and log the object"
+                severity: Severity = "warning" if matters else "note"
+                yield finding("batch-mean", severity, entry.name, message, fix)
 
     def _judge_directions(self, trainer: Trainer, active: list[Monitor]) -> Iterator[Finding]:
         entries, values = logged(trainer), scores(trainer)
-        for monitor in (monitor for monitor in active if monitor.key in values):
-            key = monitor.key
-            own = [entry for entry in entries if key in entry.keys]
-            better, evidence, severity = self._direction(key, own, values[key])
-            if better is None and monitor not in self._undirected:
-                self._undirected.append(monitor)
-                reason = f"nothing but a long trend can show which way {key} improves"
-                self.reporter.skip("monitor-wrong-direction", reason)
-            elif better and monitor.owner.mode not in (None, better):
-                yield wrong_direction(monitor.who, key, better, evidence, severity)
+        for monitor in active:
+            if (
+                monitor.key not in values
+                or monitor.owner.mode is None
+                or monitor in self._undecided
+            ):
+                continue
+            better, evidence, severity = self._direction(
+                [e for e in entries if monitor.key in e.keys]
+            )
+            if better and better != monitor.owner.mode:
+                yield wrong_direction(monitor.who, monitor.key, better, evidence, severity)
+            elif not better and metric_names.direction(monitor.key) != monitor.owner.mode:
+                self._undecided.append(monitor)
 
-    def _direction(
-        self, key: str, own: list[Logged], value: float
-    ) -> tuple[Direction | None, str, Severity]:
+    def _direction(self, own: list[Logged]) -> tuple[Direction | None, str, Severity]:
         for entry in own:
             if entry.metric is not None and (said := metric_names.declared_direction(entry.metric)):
                 return said, f"it is a {type(entry.metric).__name__}", "error"
-            origin = self._origins.get(id(entry.metric)) or self._origins.get(entry.name)
-            if origin and origin.direction:
-                return origin.direction, f"it is {origin.label}", "warning"
-        # Below zero, it may be a score that was negated under its old name.
-        return None if value < 0 else metric_names.direction(key), "its name says so", "warning"
+            if (sense := self._senses.get(entry.name)) and sense.better:
+                return sense.better, f"it is {sense.label}", "warning"
+        return None, "", "note"
 
     def _judge_trends(self) -> Iterator[Finding]:
-        known = filter(metric_names.claims_validation, self._history[-1])
+        """A name needs only to be borne out by training. A key that says nothing needs a trend."""
+        now = self._history[-1]
+        known = filter(metric_names.claims_validation, now)
         improving = [k for k in known if (t := self._trend(k)) and t == metric_names.direction(k)]
-        for monitor in self._undirected if improving else ():
-            trend = self._trend(monitor.key)
-            if trend and trend != monitor.owner.mode and monitor.key not in improving:
+        for monitor in list(self._undecided):
+            key = monitor.key
+            first, value = self._first.get(key, math.nan), now.get(key, math.nan)
+            named, better = metric_names.direction(key), self._trend(key) if improving else None
+            # Below zero, it may be a score that was negated under its old name.
+            if (
+                named
+                and min(first, value) >= 0
+                and (value > first if named == "max" else value < first)
+            ):
+                better = named
+                evidence = (
+                    f"its name suggests so, and training took it from {first:.3g} to {value:.3g}"
+                )
+            elif better:
                 evidence = f"it moved that way in {_TREND} validations as {improving[0]} improved"
-                yield wrong_direction(monitor.who, monitor.key, trend, evidence, "warning")
+            else:
+                continue
+            self._undecided.remove(monitor)
+            if better != monitor.owner.mode:
+                yield wrong_direction(monitor.who, key, better, evidence, "warning")
 
     def _trend(self, key: str) -> Direction | None:
         series = [values.get(key, math.nan) for values in self._history]
@@ -148,43 +214,28 @@ class ScoreCheck(Check, tests_too=True):
             return "max"
         return "min" if all(a > b for a, b in pairwise(series)) else None
 
-    def _averaged_over_batches(self, entry: Logged, values: dict[str, float]) -> Origin | None:
-        if entry.metric is not None:
-            return self._origins.get(id(entry.metric))
-        if entry.batch_mean:
-            origin = self._origins.get(entry.name)
-            if origin is None or origin.averages is None:
-                return Origin(entry.name, averages=metric_names.averages(entry.name))
-            return origin
-        value = values.get(entry.name, math.nan)
-        return next((o for mean, o in self._list_means if mean and abs(mean - value) < 1e-6), None)
 
-    def _batch_means(self, trainer: Trainer, active: list[Monitor]) -> Iterator[Finding]:
-        values = scores(trainer)
-        for entry in logged(trainer):
-            origin = self._averaged_over_batches(entry, values)
-            if origin is None or origin.averages is not False or entry.loop == "training":
-                continue
-            # A loss is defined by the batch, whatever its form.
-            steers = any(monitor.key in entry.keys for monitor in active)
-            steers = steers and "loss" not in metric_names.words(entry.name)
-            yield finding(
-                "batch-mean",
-                "warning" if steers or (entry.loop == "test" and origin.from_library) else "note",
-                entry.name,
-                f"it is the mean over batches of {origin.label}, which is not its value on the "
-                "whole set.",
-                "update a torchmetrics object in each step and log the object",
-            )
+def _evaluated(trainer: Trainer) -> list[Logged]:
+    return [entry for entry in logged(trainer) if entry.loop != "training"]
 
 
-def _lists(module: LightningModule) -> Iterator[tuple[tuple[str, Any], list[Any]]]:
-    """The module's lists of numbers, and each column of its lists of dicts."""
-    for name, items in vars(module).items():
-        if type(items) is list and items:
-            columns = {None: items}
-            if all(type(item) is dict for item in items):
-                columns = {key: [item[key] for item in items if key in item] for key in items[-1]}
-            for key, values in columns.items():
-                if isinstance(values[-1], float) or getattr(values[-1], "shape", None) == ():
-                    yield (name, key), values
+def _why_unaveraged(entry: Logged, trace: Origins, value: Any, sense: Sense | None) -> str | None:
+    """What a batch's value is, if the mean of such values is not the value on all rows."""
+    if entry.per_batch and not entry.batch_mean and entry.metric is None:
+        return None
+    form = trace.forms.get(value)
+    words = set(metric_names.words(f"{entry.name} {sense.label if sense else ''}"))
+    named = not metric_names.averages(f"{entry.name} {sense.label if sense else ''}")
+    if form == Form.NONLINEAR:
+        return "a nonlinear function of the batch's totals"
+    # Accuracy over the labelled rows has the form of a ratio, and averages well enough.
+    if (form == Form.RATIO and not words & {"acc", "accuracy"}) or (
+        form == Form.PER_LABEL and named
+    ):
+        return "a ratio of the batch's totals"
+    if form is None and named and trace.exported and entry.per_batch:
+        # Micro F1 is a count of rows over the number of rows, as accuracy is.
+        hits = float(value)
+        if not words & {"f1", "precision", "recall"} or abs(hits - round(hits)) > 1e-3:
+            return "what its name suggests is a score of the whole batch"
+    return None

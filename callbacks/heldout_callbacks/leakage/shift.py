@@ -1,0 +1,81 @@
+"""Whether held-out values are the training values on another scale, as when a scaler is missed."""
+
+import numpy as np
+
+from heldout_callbacks._internal.arrays import evenly, independent_fraction
+from heldout_callbacks.findings import Finding
+from heldout_callbacks.leakage.rows import split_name
+
+_LEVELS = np.linspace(0.1, 0.9, 9)
+
+
+def find_scale_mismatch(
+    held: np.ndarray, train: np.ndarray, name: str = "inputs", where: str = "val"
+) -> Finding | None:
+    """Held-out values that are distributed as in training, but stretched or moved.
+
+    Args:
+        held: One field of the held-out rows, in the order of their source.
+        train: The same field of the training rows.
+        name: What to call the field.
+        where: The name of the held-out split.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(300, 4))
+        >>> find_scale_mismatch(20 * x[200:] + 120, x[:200]).check
+        'scale-differs'
+    """
+    # A trend or a few groups wander off by themselves, and amount to few independent rows.
+    independent = independent_fraction(held)
+    if independent < 0.5 or min(independent * len(held), len(train)) < 16:
+        return None
+    table = held.ndim <= 2 and held.shape[1:] == train.shape[1:] and held[0].size <= 512
+    ours, theirs = (_columns(rows, table) for rows in (held, train))
+    varying = (ours.std(0) > 0) & (theirs.std(0) > 0)
+    if not varying.any():
+        return None
+    ours, theirs = ours[:, varying], theirs[:, varying]
+
+    ratios = np.log(_widths(ours) / _widths(theirs))
+    measured = np.isfinite(ratios).sum(0) > (1 if table else 0)
+    # The least of the stretches, and none if they disagree: augmentation moves only some.
+    stretch = np.fmin.reduce(ratios).clip(min=0) + np.fmax.reduce(ratios).clip(max=0)
+    offset = np.abs(np.median(ours, 0) - np.median(theirs, 0))
+    offset /= np.maximum(ours.std(0), theirs.std(0))
+    same_shape = np.abs(_shape(ours) - _shape(theirs)).mean(0) < 0.3
+    # All the pixels of a split measure a scale far more exactly than one column does.
+    least, far = (np.log(3), 4) if table else (np.log(1.8), 2)
+    differs = (same_shape & ((np.abs(stretch) > least) | (offset > far))) | (stretch > np.log(20))
+    differs |= not table and stretch < -np.log(20)
+    alone = measured & same_shape & (stretch > np.log(20))  # one column in other units
+    if not alone.any() and (not measured.any() or differs[measured].mean() < 0.5):
+        return None
+    column = int(np.argmax((differs & measured) * (np.abs(stretch) + offset)))
+    part = f"column {np.flatnonzero(varying)[column]} of {name}" if len(varying) > 1 else name
+    a, b = theirs[:, column], ours[:, column]
+    message = (
+        f"{part} has mean {a.mean():.3g} and standard deviation {a.std():.3g} in training, but "
+        f"{b.mean():.3g} and {b.std():.3g} in the {split_name(where)} rows, so the model is "
+        "scored on values unlike any that it learned from."
+    )
+    fix = "apply the training set's normalization and units to every split"
+    return Finding("scale-differs", "data", "warning", where, message, fix)
+
+
+def _columns(rows: np.ndarray, table: bool) -> np.ndarray:
+    if table:
+        return rows[evenly(len(rows), 1024)].reshape(-1, rows[0].size).astype(np.float64)
+    values = rows.ravel()
+    return np.random.default_rng(0).choice(values, min(len(values), 2**15))[:, None] * 1.0
+
+
+def _widths(columns: np.ndarray) -> np.ndarray:
+    """Three measures of each column's spread, NaN where one is blind, as in a sparse column."""
+    q = np.quantile(columns, [0.005, 0.1, 0.9, 0.995], axis=0)
+    widths = np.stack([columns.std(0), q[2] - q[1], q[3] - q[0]])
+    widths[2, widths[1] == 0] = 0
+    return np.where(widths > 0, widths, np.nan)
+
+
+def _shape(columns: np.ndarray) -> np.ndarray:
+    return (np.quantile(columns, _LEVELS, axis=0) - columns.mean(0)) / columns.std(0)
