@@ -35,16 +35,19 @@ def alarms(program, *callbacks):
         except GuardError as error:
             raised.append(error.finding)
     skipped = [why for c in callbacks for why in getattr(c, "not_checked", {}).values()]
-    assert not [why for why in skipped if why.startswith("the check failed")]
+    assert not [why for why in skipped if why.startswith("the check failed")], skipped
     return [w.message.finding for w in seen if isinstance(w.message, GuardWarning)] + raised
 
 
-def draws(*checks):
+def draws(*checks, unchecked=()):
     """Make a test of a program: it draws exactly these checks, or none if it is healthy."""
 
     def make_test(program):
         def test():
-            assert {finding.check for finding in alarms(program)} == set(checks)
+            guards = Guards(unlock_test=True)
+            found = alarms(program, guards)
+            assert set(unchecked) <= guards.not_checked.keys()
+            assert {finding.check for finding in found} == set(checks), found
 
         test.__doc__, test.program, test.checks = program.__doc__, program, checks
         return test

@@ -27,6 +27,7 @@ from heldout_callbacks import TestLockout as Lockout
 from heldout_callbacks.modes.uses import ModeUses
 from tests.guards.programs import (
     BATCH,
+    LR,
     WIDTH,
     Classifier,
     Data,
@@ -46,7 +47,7 @@ def leaky():
 
 
 def careless():
-    return Classifier(regularised().eval(), lambda module: AdamW(module.parameters()))
+    return Classifier(regularised().eval(), lambda module: AdamW(module.parameters(), LR))
 
 
 def outcome(program, callbacks):
@@ -140,10 +141,10 @@ def test_flags_of_a_compiled_model_are_still_read():
 def test_a_finding_names_the_module_the_line_and_the_waiver():
     with pytest.raises(GuardError) as refusal:
         fit([Guards()], Classifier(mlp(leaky())))
-    line = leaky.__code__.co_firstlineno + 1
+    line = Layer.forward.__code__.co_firstlineno
     assert str(refusal.value) == (
         "error [dropout-in-eval] net.1: dropout (p=0.3) ran during validation, so the scores are "
-        f"noisy and too poor.\n  fix: pass training=self.training (test_bundle.py:{line}), "
+        f"noisy and too poor.\n  fix: pass training=self.training (Layer.forward, programs.py:{line}), "
         'or waive it with allow=["dropout-in-eval:net.1"]'
     )
     assert not torch.overrides.has_torch_function((torch.ones(1),)) and sys.getprofile() is None
@@ -296,7 +297,7 @@ def test_the_older_package_name_works():
             self.log("val_loss", self.training_step(batch, batch_idx))
 
         def configure_optimizers(self):
-            return AdamW(self.parameters())
+            return AdamW(self.parameters(), LR)
 
     def program(guards):
         wrong = older.callbacks.EarlyStopping("val_loss", mode="max")

@@ -96,7 +96,7 @@ def test_groups_carry_labels_and_scales(guards):
         labels = {"name": "all", "lr_scale": 0.5, "layer_id": 3, "decay": True, "base_lr": LR}
         labels["weight_decay_end"] = 0.4
         adamw = AdamW([{**group, **labels} for group in ndim_groups(module)], lr=LR)
-        return [adamw], [torch.optim.lr_scheduler.OneCycleLR(adamw, LR, total_steps=12)]
+        return [adamw], [torch.optim.lr_scheduler.OneCycleLR(adamw, LR, total_steps=3)]
 
     fit(guards, Classifier(optimizer=optimizer))
 

@@ -543,7 +543,7 @@ def test_pairs_from_one_pool_are_not_taken_for_copies():
 
 def test_batches_that_cannot_be_read_are_listed_as_not_checked():
     check = LeakageCheck()
-    feed([check], *cut(*table()), collate=lambda rows: object())
+    feed([check], range(128), range(64), range(64), collate=lambda rows: object())
     assert {"leakage:train", "leakage:val", "leakage:test"} <= set(check.not_checked)
 
 

@@ -110,7 +110,9 @@ def test_reading_ahead_leaves_the_random_state_alone():
     generator = torch.Generator().manual_seed(0)
     states = []
     for lockout in (pl.Callback(), TestLockout(unlock=True)):
-        ledger.enter_look(ledger.ledger_path(), {"rows": 0, "smallest": "", "repeats": []}, "", None)
+        ledger.enter_look(
+            ledger.ledger_path(), {"rows": 0, "smallest": "", "repeats": []}, "", None
+        )
         torch.manual_seed(0)
         rows = DataLoader(ROWS, 10, shuffle=True, generator=generator.manual_seed(0))
         trainer(lockout).test(Model(), rows, verbose=False)

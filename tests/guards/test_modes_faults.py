@@ -305,7 +305,7 @@ def test_home_made_batch_standardization(guards):
     fit(guards, Classifier(mlp(Layer(lambda s, x: (x - x.mean(0)) / (x.std(0) + 1e-5)))))
 
 
-@draws("frozen-statistics-move")
+@draws("frozen-statistics-move", "parameter-never-learns")
 def test_backbone_frozen_by_no_grad_alone(guards):
     class Model(Classifier):
         def forward(self, x):
@@ -439,7 +439,7 @@ def test_multi_head_attention_left_in_eval(guards):
     fit(guards, Classifier(mlp(Layer(forward, attention=attention))))
 
 
-@draws("frozen-statistics-move")
+@draws("frozen-statistics-move", "parameter-never-learns")
 def test_backbone_frozen_by_a_zero_rate(guards):
     def optimizer(module):
         backbone, head = (part.parameters() for part in module.net)

@@ -400,7 +400,7 @@ def test_mask_token_swapped_in(guards):
         mask = (torch.rand_like(x) < 0.3).float()
         return x * (1 - mask) + layer.token * mask
 
-    fit(guards, Classifier(mlp(Layer(forward, token=nn.Parameter(torch.zeros(WIDTH))))))
+    fit(guards, Classifier(mlp(Layer(forward, token=nn.Parameter(torch.randn(WIDTH))))))
 
 
 @draws()

@@ -61,7 +61,7 @@ def test_plateau_minimises_accuracy(guards):
     fit(guards, Classifier(optimizer=optimizer))
 
 
-@draws("monitor-not-finite", "batch-mean")
+@draws("monitor-not-finite")
 def test_nan_monitor(guards):
     """The monitored value is the mean of an empty selection, so the first epoch stays best."""
 
@@ -144,7 +144,7 @@ def test_shared_step_logs_a_validation_name_in_training(guards):
     fit(guards, Model())
 
 
-@draws("monitor-not-validation")
+@draws(unchecked=["monitor-not-validation"])
 def test_training_mean_passed_on_under_a_validation_name(guards):
     class Model(Classifier):
         def on_train_epoch_end(self):
@@ -169,7 +169,7 @@ def test_accuracy_under_a_neutral_name_minimised(guards):
     fit(guards, model, callbacks=[keep_best("val_figure")])
 
 
-@draws("monitor-wrong-direction")
+@draws(unchecked=["monitor-wrong-direction"])
 def test_error_rate_under_a_neutral_name_maximised(guards):
     model = Scored(lambda predicted, y: 1 - accuracy_score(y.numpy(), predicted.numpy()))
     fit(guards, model, callbacks=[keep_best("val_figure", "max")])
@@ -204,7 +204,7 @@ def test_opaque_score_minimised_as_the_loss_falls(guards):
     fit(guards, model, callbacks=[keep_best("val_figure")], max_epochs=6)
 
 
-@draws("monitor-wrong-direction")
+@draws(unchecked=["plateau-monitor"])
 def test_plateau_stepped_by_hand_on_accuracy(guards):
     class Model(Classifier):
         automatic_optimization = False
@@ -301,7 +301,7 @@ def test_counters_never_zeroed(guards):
     fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
 
 
-@draws("batch-mean")
+@draws(unchecked=["batch-mean"])
 def test_scikit_learn_auc_per_batch_under_a_neutral_name(guards):
     model = Scored(lambda predicted, y: roc_auc_score(y.numpy(), predicted.numpy()))
     fit(guards, model, callbacks=[keep_best("val_figure", "max")])
@@ -374,7 +374,7 @@ def test_early_stopping_does_not_restore(guards):
     fit(guards, model, data, callbacks, max_epochs=6).test(model, data, verbose=False)
 
 
-@draws("monitor-not-validation")
+@draws(unchecked=["monitor-not-validation"])
 def test_mean_training_loss_under_a_validation_name(guards):
     losses = []
 
@@ -407,3 +407,34 @@ def test_dict_of_predictions_never_cleared(guards):
             self.log("val_acc", accuracy_score(self.outputs["y"], self.outputs["predicted"]))
 
     fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
+
+
+@draws("batch-mean", "monitor-wrong-direction")
+def test_scikit_learn_auc_per_batch_minimised(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.record("val_auc", roc_auc_score(batch[1], self(batch[0])[:, 1].numpy()), batch[1])
+
+    fit(guards, Model(), callbacks=[keep_best("val_auc")])
+
+
+@draws("monitor-partial")
+def test_logged_in_the_first_batch_only(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx == 0:
+                self.step(batch, "val")
+
+    fit(guards, Model())
+
+
+@draws("monitor-partial")
+def test_last_batch_stands_for_the_epoch(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.latest = F.cross_entropy(self(batch[0]), batch[1])
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", self.latest)
+
+    fit(guards, Model())

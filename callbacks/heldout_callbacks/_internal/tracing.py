@@ -156,7 +156,7 @@ class _Tracer(TorchFunctionMode):
             if not isinstance(result, Tensor):
                 return result
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        if listeners := self._listening():
+        if (listeners := self._listening()) and not any(map(nn.parameter.is_lazy, args)):
             self._tell(listeners, "hear", self._call(name, args, kwargs, result))
         return result
 

@@ -38,6 +38,7 @@ class ScoreCheck(Check, tests_too=True):
         self._senses: dict[str, Sense] = {}
         self._unaveraged: dict[str, str] = {}  # the names of scores that do not average, and why
         self._partial: dict[str, str] = {}  # the keys that cover a part of the rows, and which
+        self._opaque: set[str] = set()  # the keys whose values were computed outside torch
         self._first: dict[str, float] = {}
         self._history: deque[dict[str, float]] = deque(maxlen=_TREND)
         self._undecided: list[Monitor] = []
@@ -137,6 +138,8 @@ class ScoreCheck(Check, tests_too=True):
                 self._partial |= dict.fromkeys(entry.keys, "the last validation batch alone")
             elif why := _why_unaveraged(entry, trace, value, sense):
                 self._unaveraged[entry.name] = why
+            elif entry.batch_mean and trace.exported and trace.forms.get(value) is None:
+                self._opaque |= entry.keys
 
     def _judge_coverage(self, trainer: Trainer, active: list[Monitor]) -> Iterator[Finding]:
         for monitor in active:
@@ -144,6 +147,8 @@ class ScoreCheck(Check, tests_too=True):
                 message = f"{monitor.who} monitors a value that covers {part}."
                 fix = "log it in every validation_step, and let Lightning take the mean"
                 yield finding("monitor-partial", "warning", monitor.key, message, fix)
+            if monitor.key in self._opaque and self._batches > 1:
+                self.reporter.skip("batch-mean", f"{monitor.key} is computed outside torch")
         for entry in _evaluated(trainer) if self._batches > 1 else ():
             if why := self._unaveraged.get(entry.name):
                 # A loss is defined by the batch, whatever its form.
