@@ -144,7 +144,8 @@ def test_a_finding_names_the_module_the_line_and_the_waiver():
     line = Layer.forward.__code__.co_firstlineno
     assert str(refusal.value) == (
         "error [dropout-in-eval] net.1: dropout (p=0.3) ran during validation, so the scores are "
-        f"noisy and too poor.\n  fix: pass training=self.training (Layer.forward, programs.py:{line}), "
+        "noisy and too poor.\n  fix: pass training=self.training "
+        f"(Layer.forward, programs.py:{line}), "
         'or waive it with allow=["dropout-in-eval:net.1"]'
     )
     assert not torch.overrides.has_torch_function((torch.ones(1),)) and sys.getprofile() is None

@@ -56,7 +56,7 @@ def guards_change_nothing():
         fit(guards, models[-1], **DDP)
 
     guards = Guards()
-    assert alarms(program, guards) == [], guards.findings
+    assert checks(program, guards) == [] and "ranks-same-noise" in str(guards.findings)
     torch.manual_seed(torch.initial_seed())
     program([])
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)

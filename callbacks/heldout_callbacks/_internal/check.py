@@ -1,11 +1,14 @@
 """The base of every check: a callback that works alone or inside `Guards`."""
 
 import functools
+import logging
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from lightning.pytorch import Callback
+from lightning_utilities.core import rank_zero
 
 from heldout_callbacks.findings import Finding, Reporter
 
@@ -14,6 +17,13 @@ try:
     from pytorch_lightning import Callback as OlderCallback
 except ImportError:
     OlderCallback = object  # type: ignore[assignment,misc]
+
+# Importing either package sends the messages of both to its own logger. Give them back to the
+# one that the program imported first, which is the one whose logger it has configured.
+_first = next(
+    name for name in list(sys.modules) if name in ("lightning.pytorch", "pytorch_lightning")
+)
+rank_zero.log = logging.getLogger(f"{_first}.utilities.rank_zero")
 
 HOOKS = ("setup", "teardown", *(name for name in vars(Callback) if name.startswith("on_")))
 # How a program is wired shows in its first passes over the data. Later ones get cheap checks.

@@ -77,11 +77,16 @@ class Origins(Listener):
         elif call.name in ("item", "float") and not call.outputs:
             self.exported |= (form or 0) > Form.TOTAL
         inputs = (t for t in call.tensors if not isinstance(t, nn.Parameter))
-        latest = [self.latest.get(tensor) for tensor in inputs]
+        latest = [self._is_latest(tensor) for tensor in inputs] if self.latest else []
         for output in call.outputs:
             self.senses[output], self.forms[output] = sense, form
             if self.latest:
                 self.latest[output] = None if None in latest else any(latest)
+
+    def _is_latest(self, tensor: Tensor) -> bool | None:
+        if tensor not in self.latest and tensor.ndim == 0 and not tensor.any():
+            return False  # a total that holds nothing yet
+        return self.latest.get(tensor)
 
     def _form(self, call: Call) -> Form | None:
         name, first = call.name, call.tensors[0]

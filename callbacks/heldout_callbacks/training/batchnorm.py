@@ -66,7 +66,7 @@ def stale_statistics(
             fix = (
                 f"momentum is the weight of the new batch, unlike in Keras: try {1 - momentum:.2g}"  # type: ignore[operator]
             )
-        elif initial > 0.5 and (off > 1 or momentum == 0):
+        elif initial > 0.5 and momentum < 0.05 and (off > 1 or momentum == 0):
             severity = "warning" if worse or initial > 0.95 else "note"
             fix = f"raise momentum={momentum:g}: {updates} updates have hardly moved the statistics"
         elif off > 1 and scatter > 1:
