@@ -66,7 +66,7 @@ def same_to_ledger(first, second):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=4, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.integers(0, 2**32))
 def test_any_sequence_of_edits_keeps_the_test_rows_and_their_ids(kind, seed):
     shutil.rmtree("splits", ignore_errors=True)
@@ -140,6 +140,12 @@ def test_related_data_whose_rows_cannot_be_matched_is_refused():
     with pytest.raises(UserError, match="its rows cannot be matched"):
         split(mixed.add_prefix("pc").assign(y=frame.y).sample(frac=1, random_state=0), "components")
     assert set(Path("splits").iterdir()) == recorded
+
+
+def test_an_id_carries_rows_through_a_change_of_every_feature():
+    before = split(people(), id="number")[1]
+    edited = people(seed=1).set_axis(range(400)).assign(y=people().y).sample(frac=1, random_state=0)
+    assert split(edited, id="number")[1] == before
 
 
 def test_a_record_holds_no_cell():

@@ -56,8 +56,7 @@ def _record(loaded: Loaded, header: Header, path: Path) -> tuple[Record, list[Fi
     settings = loaded.settings
     given, fractions = _given_splits(loaded)
     relatives = Relatives.find(loaded)
-    sketch, natural = relatives.sketch, relatives.copies is None
-    ids = content_ids(loaded, natural)
+    sketch, ids = relatives.sketch, content_ids(loaded, natural=relatives.copies is None)
     named_by = settings.id or settings.group
     keys = column_keys(loaded, named_by, ids) if named_by else np.zeros_like(ids)
 
@@ -77,9 +76,11 @@ def _record(loaded: Loaded, header: Header, path: Path) -> tuple[Record, list[Fi
         legacy.consult(recall, loaded, file, stored[file], [h["source"] for h in headers.values()])
     news, ids = recall.check(), recall.ids
 
-    chance = told_apart(loaded, ids) if natural and count_distinct(ids) < len(ids) else ids
-    if relatives.copies is not None and settings.input:  # inputs that repeat, but are no copies
-        chance = np.where(look_up(ids, ids) == np.arange(len(ids)), ids, told_apart(loaded, ids))
+    chance = ids
+    if count_distinct(ids) < len(ids):  # equal rows that are no copies each get their own draw
+        copies = relatives.copies
+        copied = copies is not None and copies == copies[look_up(ids, ids)]
+        chance = np.where(copied, ids, told_apart(loaded, ids))
     groups = column_keys(loaded, named_by, chance) if named_by else chance
     groups = find_groups(loaded, groups, relatives.copies)
     if not settings.group:  # which says better what belongs together

@@ -12,6 +12,7 @@ from heldout.data.io.names import match
 from heldout.data.loading import Loaded
 from heldout.data.splits.hashing import hash_rows, look_up
 from heldout.data.splits.identity import own_columns, told_apart
+from heldout.data.splits.matching import FEW
 from heldout.data.splits.partition import LEFT_OUT
 from heldout.data.splits.recall import UNRECOGNIZED, Recall, unmatched
 from heldout.data.splits.record import FOLDER, TEST, TRAIN, VAL, read_arrays, read_header
@@ -66,7 +67,7 @@ def consult(
         if not own and rows.sum() <= min(len(rows), present.sum()) / 2:
             return
     # Rows that the source put into a split of its own were not recorded.
-    fresh = ~recall.named & (rows | (loaded.rows.given is not None))
+    fresh = ~recall.named & (rows | (loaded.rows.given is not None and rows.mean() > FEW))
     recall.ids[fresh] = ids[fresh]
     recall.named |= fresh
     recall.known |= rows

@@ -49,21 +49,20 @@ def match(old: Sketch, new: Sketch) -> Match:
         match(Sketch.of(before), Sketch.of(after)).found
     """
     found = look_up(numbered(old.checksums), numbered(new.checksums))
-    exact = np.stack([found, np.arange(len(new))])[:, found >= 0]
-    if exact.shape[1] == min(len(old), len(new)):
+    if (found >= 0).sum() == min(len(old), len(new)):
         certain = len(old) == len(new) or count_distinct(old.checksums) > len(old) / 2
         return _with_twins(found, old.checksums, certain)
     if not (old.columns and new.columns):
         return Match(np.full(len(new), -1))
     swap = len(new) > len(old)  # a sample of the smaller table holds more of the shared rows
     known, asked = (new, old) if swap else (old, new)
-    in_place = np.tile(sample(len(asked)), (2, 1))
+    in_place = np.tile(_sample(len(asked)), (2, 1))
     fields = learn(known, asked, in_place)
     unmoved = len(old) == len(new) and _speak_of_rows(fields, known, asked, in_place, unmoved=True)
     if unmoved and (score(fields, in_place)[1] == 0).mean() > 0.9:
         return Match(np.arange(len(new)))
 
-    trial = _best_trial(known, asked, fields, exact[::-1] if swap else exact)
+    trial = _best_trial(known, asked, fields, pairs_of(found)[:: -1 if swap else 1])
     if unmoved and trial.excess < 0.5:
         return Match(np.arange(len(new)))
     fields, certain = trial.fields, trial.excess > FEW
@@ -110,14 +109,21 @@ def resembles(old: Sketch, new: Sketch, targets: list[str], suspect: bool) -> bo
     return coincidence > 1.5 * SURE
 
 
-def sample(count: int, salt: int = 0) -> np.ndarray:
+def pairs_of(found: np.ndarray) -> np.ndarray:
+    """A sample of the pairs (old row, new row) that `found` stands for."""
+    rows = np.flatnonzero(found >= 0)
+    rows = rows[_sample(len(rows))]
+    return np.stack([found[rows], rows])
+
+
+def _sample(count: int, salt: int = 0) -> np.ndarray:
     return np.sort(np.random.default_rng(salt).choice(count, min(count, SAMPLE), replace=False))
 
 
 def _best_trial(known: Sketch, asked: Sketch, in_place: list[Field], exact: np.ndarray) -> Trial:
     def guesses() -> Iterator[list[Field]]:
         yield in_place if len(in_place) > 1 else []
-        yield learn(known, asked, exact[:, sample(exact.shape[1])]) if exact.shape[1] >= 50 else []
+        yield learn(known, asked, exact) if exact.shape[1] >= 50 else []
         yield correspondence.by_name(known, asked)
         yield (fields := correspondence.by_shape(known, asked))
         yield correspondence.by_cells(known, asked)
@@ -149,7 +155,7 @@ def _best_trial(known: Sketch, asked: Sketch, in_place: list[Field], exact: np.n
 
 
 def _try(fields: list[Field], known: Sketch, asked: Sketch) -> Trial:
-    rows, decoys, floor = sample(len(asked), 1), sample(len(known), 2), np.log(len(known))
+    rows, decoys, floor = _sample(len(asked), 1), _sample(len(known), 2), np.log(len(known))
 
     def shares(evidence: np.ndarray, differing: np.ndarray, count: int) -> np.ndarray:
         """Of the rows, those matched with at most 0, 1, 2 ... fields that differ."""

@@ -51,7 +51,7 @@ class Relatives:
         if self.close is None or self.copies is None:
             return []
         settings, given = loaded.settings, loaded.rows.given is not None
-        fix = "delete the project's record of this split in splits/, to have it drawn anew"
+        fix = "delete this data's records in splits/, to have the split drawn anew"
         if given:
             fix = "give the rows as one source with no splits, for heldout to divide"
         elif settings.time or settings.group:
