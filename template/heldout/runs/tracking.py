@@ -34,8 +34,6 @@ def tracked(
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    if isinstance(earlier, str):  # until the callers pass the whole reference
-        earlier = {"id": earlier}
     theirs, earlier = wandb.run, earlier or {}
     if theirs and (theirs.id == earlier.get("id") or not (earlier or theirs.id in _used_ids)):
         run = theirs

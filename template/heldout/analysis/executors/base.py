@@ -44,7 +44,8 @@ class Executor(ABC):
         def say(text: str) -> None:
             nonlocal spoke
             spoke = time.monotonic()
-            print(f"[{len(outcomes)}/{len(by_folder)}] {text}", file=sys.stderr, flush=True)
+            counter = "" if brief else f"[{len(outcomes)}/{len(by_folder)}] "
+            print(counter + text, file=sys.stderr, flush=True)
 
         with Signals() as signals:
             for job in by_folder.values():

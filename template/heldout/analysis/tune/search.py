@@ -59,8 +59,8 @@ def propose(
     return seen[len(earlier) :]
 
 
-class MedianRule:
-    """Optuna's median pruner, against the complete trials of earlier waves.
+class PruningRule:
+    """Prunes a trial that is not among the best quarter of the earlier waves' complete trials.
 
     A step is a validation or, `by_fold`, a fold.
     """
@@ -72,7 +72,7 @@ class MedianRule:
         # A trial that stopped early keeps its best score for the steps that it left out.
         padded = [curve + curve[-1:] * (steps - len(curve)) for curve in curves]
         warm_up = 0 if by_fold else max(1, int(WARM_UP * steps))
-        pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=warm_up)
+        pruner = optuna.pruners.PercentilePruner(25, n_startup_trials=3, n_warmup_steps=warm_up)
         trials = [create_trial(value=0, intermediate_values=dict(enumerate(c))) for c in padded]
         self.study, self.steps = _in_memory(trials, higher, pruner=pruner), steps
 

@@ -14,7 +14,7 @@ from heldout.analysis.study import arms
 from heldout.analysis.study.nested import mean_score, trial_jobs
 from heldout.analysis.study.runner import StudyRunner
 from heldout.analysis.study.scorer import Scorer
-from heldout.analysis.tune.search import MedianRule
+from heldout.analysis.tune.search import PruningRule
 from heldout.analysis.tune.space import Space
 from heldout.errors import UserError
 from heldout.runs import checkpoints
@@ -24,7 +24,7 @@ from heldout.scoring import score_name
 class Pruning(Callback):
     """Ends a run whose best `metric` so far the `rule` prunes. It keeps every score's curve."""
 
-    def __init__(self, rule: MedianRule, metric: str | None, higher: bool | None) -> None:
+    def __init__(self, rule: PruningRule, metric: str | None, higher: bool | None) -> None:
         self.rule, self.metric, self.higher = rule, metric, higher
         self.state: dict[str, Any] = {"curves": {}, "pruned": False}
 
@@ -81,7 +81,7 @@ def train_wave(
     scorer: Scorer,
 ) -> list[Trial]:
     """With folds, a trial is pruned between them. Without, it is pruned between validations."""
-    rule = MedianRule(earlier, scorer.higher_is_better, by_fold=folds > 1)
+    rule = PruningRule(earlier, scorer.higher_is_better, by_fold=folds > 1)
     callbacks = [] if folds > 1 else [Pruning(rule, scorer.metric, scorer.higher_is_better)]
     trials = [Trial(values) for values in wave.values()]
     for name, trial in zip(wave, trials, strict=True):
