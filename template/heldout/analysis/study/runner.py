@@ -135,7 +135,7 @@ class StudyRunner:
     def _new_executor(self) -> Executor:
         settings = self.setup.baseline.cluster
         if settings.executor == "pool":
-            return Pool(self.workers, self.setup.cache)
+            return Pool(self.workers, self.setup.filled_cache())
         from heldout.analysis.executors.cluster import Rehearsal, Slurm
 
         return (Slurm if settings.executor == "slurm" else Rehearsal)(settings, self.path)

@@ -14,6 +14,7 @@ from heldout.analysis.study import arms
 from heldout.analysis.study.scorer import Scorer, targets_hash
 from heldout.config import classes
 from heldout.config.schema import Recipe
+from heldout.data.checks.leakage import cheap_checks
 from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache
 from heldout.data.subsets import subsets_of
@@ -52,6 +53,14 @@ class StudySetup:
         checksums = prepared.splits["checksum"].to_numpy()
         splits = (checksums[prepared.index(split)] for split in SPLITS)
         return hashlib.sha256(b"|".join(rows.tobytes() for rows in splits)).hexdigest()[:16]
+
+    def filled_cache(self) -> DataCache:
+        """With the baseline's data and its checks, which forked workers then need not repeat."""
+        if isinstance(self.data, Data):
+            data: Any = self._data(self.baseline)  # an arm may have read other data since
+            if self.cache.checks is None:
+                self.cache.checks = cheap_checks(data.prepared)
+        return self.cache
 
     def has_the_rows_of(self, run: Run) -> bool:
         """Whether that run's rows are unchanged, and are in the same splits as the baseline's."""
