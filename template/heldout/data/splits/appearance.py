@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 
 from heldout.data.splits.hashing import hash_cells, mix
 
-SIGNATURE = 24  # bytes. Projects store signatures, so a change to them needs a new record format.
+SIGNATURE = 48  # codes. Projects store signatures, so a change to them needs a new record format.
 SIDE = 24  # of a thumbnail
 WAVES = 10  # cosines along each side
+UNCHANGED = (1, 0, 1, 0, 0)  # a view: mirrored if -1, angle, scale, and the centre's x and y
 
 
 class Appearance(ABC):
@@ -26,7 +27,7 @@ class Appearance(ABC):
 
     @abstractmethod
     def signatures(self) -> np.ndarray:
-        """For each row, `SIGNATURE` bytes above 0. Most stay the same under a small change."""
+        """For each row, `SIGNATURE` codes from 1 to 255. Most stay the same under a small change."""
 
     @abstractmethod
     def vectors(self, index: np.ndarray, view: tuple[float, ...] | None = None) -> np.ndarray:
@@ -42,7 +43,7 @@ class Appearance(ABC):
 
 
 def _grid() -> list[tuple[float, ...]]:
-    """(mirrored, angle, scale, x, y): turns in steps of 10°, and crops down to two thirds."""
+    """Views: turns in steps of 10°, and crops down to two thirds."""
     turns = [(np.radians(angle), 1.0, 0.0, 0.0) for angle in range(0, 360, 10)]
     crops = [
         (0.0, scale, x, y)
@@ -68,24 +69,29 @@ class Pictures(Appearance):
         thumbnails = []
         for batch in batches:
             luma = [0.299, 0.587, 0.114] if batch.shape[3] == 3 else [1]
-            grey = batch.astype(np.float32) @ np.float32(luma)
+            grey = batch.astype(np.float32) @ np.array(luma, np.float32)
             small = _shrink(grey.shape[1]) @ grey @ _shrink(grey.shape[2]).T
             small = small.reshape(len(small), -1) - small.mean((1, 2))[:, None]
             contrast = np.abs(small).max(1, keepdims=True)
             blank = contrast <= 1e-5 * np.abs(grey).max((1, 2))[:, None]
             thumbnails.append((small / np.where(blank, np.inf, contrast)).astype(np.float16))
         self.thumbnails = np.concatenate(thumbnails)
-        self.blank = ~self.thumbnails.any(1)
+        self.blank = np.asarray(~self.thumbnails.any(1))
 
     def signatures(self) -> np.ndarray:
-        """A perceptual hash: the signs of random sums of the lowest cosine coefficients."""
-        planes = _waves((1, 0, 1, 0, 0), tapered=False) @ _signs(WAVES**2 - 1, 8 * SIGNATURE)
+        """A perceptual hash: the signs of the lowest cosine coefficients, and of sums of them.
+
+        The first differ among pictures that share a strong pattern. The second hold in smooth ones.
+        """
+        waves, bits = _waves(UNCHANGED, tapered=False), 2 * SIGNATURE
         parts = np.array_split(self.thumbnails, 1 + len(self.thumbnails) // 4096)
-        bits = np.concatenate([part.astype(np.float32) @ planes > 0 for part in parts])
-        return np.packbits(bits, axis=1).clip(min=1)
+        found = np.concatenate([part.astype(np.float32) @ waves for part in parts])[:, :bits]
+        sums = (found / np.sqrt(np.abs(found) + 1e-9)) @ _signs(bits, bits)
+        signs = np.hstack([found > 1e-4, sums > 0]).reshape(len(found), SIGNATURE, 4)
+        return (signs @ np.array([1, 2, 4, 8], np.uint8) + 1).astype(np.uint8)
 
     def vectors(self, index: np.ndarray, view: tuple[float, ...] | None = None) -> np.ndarray:
-        return self.thumbnails[index].astype(np.float32) @ _waves(view or (1, 0, 1, 0, 0))
+        return self.thumbnails[index].astype(np.float32) @ _waves(view or UNCHANGED)
 
     def folders(self) -> list[np.ndarray]:
         parts = (path.parts[:-1] for path in self.paths)
@@ -151,7 +157,7 @@ class Texts(Appearance):
         self.pairs[self.starts[1:] - 1] = mix(self.words[self.starts[1:] - 1])
 
     def signatures(self) -> np.ndarray:
-        """MinHash: two texts agree in as large a share of the bytes as of their words."""
+        """MinHash: two texts agree in as large a share of the codes as of their words."""
         parts = [(hashes >> 32).astype(np.uint32) for hashes in (self.words, self.pairs)]
         factors = enumerate(mix(np.arange(SIGNATURE)).astype(np.uint32) | 1)
         least = [np.minimum.reduceat(parts[n % 3 == 2] * f, self.starts[:-1]) for n, f in factors]

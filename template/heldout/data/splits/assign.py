@@ -167,8 +167,8 @@ def _new_header(loaded: Loaded, root: Path) -> Header:
 def _record_path(loaded: Loaded, root: Path, header: Header) -> Path:
     described = [header.source, header.scheme, loaded.settings.input]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
-    digest.update(hash_rows(loaded.contents, loaded.contents.column_names, exact=True))
-    digest.update(_given_splits(loaded)[0])
+    digest.update(hash_rows(loaded.contents, loaded.contents.column_names, exact=True).data)
+    digest.update(_given_splits(loaded)[0].data)
     name = re.sub(r"[^A-Za-z0-9_]+", "-", Path(header.source).stem)[:40].strip("-") or "data"
     return root / FOLDER / f"{name}-{digest.hexdigest()[:12]}.split"
 

@@ -165,7 +165,8 @@ def _try(fields: list[Field], known: Sketch, asked: Sketch) -> Trial:
     pairs, evidence, differing, lead = nearest(fields, known.families, rows)
     own = [field.with_itself() for field in fields]
     real = shares(evidence, differing, len(rows))
-    chance = shares(*nearest(own, known.families, decoys, itself=True)[1:3], len(decoys))
+    within = nearest(own, known.families, decoys, itself=True)
+    chance = shares(within[1], within[2], len(decoys))
     if len(free := [field for field in own if not field.is_patterned]) < len(own):
         # Fresh data has the same row numbers and dates. It would match as the next row does.
         beside = score(free, np.stack([known.next_stranger(decoys), decoys]))

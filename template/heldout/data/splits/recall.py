@@ -49,9 +49,8 @@ class Link:
             )
 
         if scheme["id"] and then["id"]:  # a row is then known however much it was edited
-            by_id = _by_key(record, now.keys, found)
-            if own and (found < 0).all() and is_same("target", look_up(record.keys, now.keys)):
-                by_id = look_up(record.keys, now.keys)
+            trusted = own and is_same("target", look_up(record.keys, now.keys))
+            by_id = _by_key(record, now.keys, found, trusted)
             found = np.where(by_id >= 0, by_id, found)
         changed = {key for key in scheme if scheme[key] != then[key]} - {"id"}
         changed -= {key for key in changed & ROLES if is_same(key, found)}
@@ -98,7 +97,7 @@ class Recall:
         if link.changed & ROLES or scheme["test_share"] < then["test_share"]:
             return
         if scheme["group"] and not (scheme["id"] or then["id"]):  # new rows of an old group
-            found = np.where(rows, found, _by_key(record, self.keys, found))
+            found = np.where(rows, found, _by_key(record, self.keys, found, link.own))
         decided = (found >= 0) & (self.assigned == LEFT_OUT)
         if link.changed - {"gap"}:  # the other rows are divided anew
             decided &= record.assigned[found] == TEST
@@ -159,12 +158,12 @@ class Recall:
         return [Finding("test-rows-changed", "data", "warning", "", message, fix)] if moved else []
 
 
-def _by_key(record: Record, keys: np.ndarray, found: np.ndarray) -> np.ndarray:
-    """Rows with the same id or group, unless those were numbered anew."""
+def _by_key(record: Record, keys: np.ndarray, found: np.ndarray, trusted: bool) -> np.ndarray:
+    """Rows with the same id or group, unless the rows that were `found` show new numbers."""
     rows = found >= 0
-    if rows.any() and (record.keys[found[rows]] == keys[rows]).mean() > 0.9:
-        return look_up(record.keys, keys)
-    return np.full(len(found), -1)
+    if rows.any():
+        trusted = (record.keys[found[rows]] == keys[rows]).mean() > 0.9
+    return look_up(record.keys, keys) if trusted else np.full(len(found), -1)
 
 
 def _without_twins(path: Path, record: Record, sketch: Sketch, matched: Match) -> np.ndarray:
