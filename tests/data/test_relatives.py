@@ -87,6 +87,13 @@ def test_a_patients_folder_stays_together():
     assert "relatives-together" in checks(data)
 
 
+def test_names_tie_frames_that_have_drifted_too_far_to_be_near_copies():
+    walks = [zip(scenes(4, seed), scenes(4, seed)[1:], strict=False) for seed in range(20)]
+    frames = [Image.blend(a, b, part) for walk in walks for a, b in walk for part in (0, 0.5)]
+    path = "{label}/video{family}_{number}.png"
+    assert not parted(saved("frames", frames, np.arange(120) // 6, path)[1])
+
+
 def test_texts_are_known_after_cleaning_and_others_are_not():
     first, before = texts(sentences(200))
     cleaned = sentences(200).sample(frac=1, random_state=0)

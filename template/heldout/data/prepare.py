@@ -67,6 +67,8 @@ class DataCache:
 
 @dataclass(frozen=True)
 class Prepared:
+    """Rows that are split and ready to encode, as `prepare` returns them."""
+
     rows: Rows
     settings: DataSettings  # resolved: an absolute source, real column names, a batch size
     task: Task
@@ -92,9 +94,7 @@ class Prepared:
     def index(self, split: str) -> np.ndarray:
         """The rows of `rows.table` in train, val, test, reserved (a fold, say) or unused."""
         if split == "unused":
-            used = np.zeros(len(self.targets), bool)
-            used[np.concatenate(list(self._index.values()))] = True
-            return np.flatnonzero(~used)
+            return np.flatnonzero(self._places == LEFT_OUT)
         if split not in self._index:
             raise unknown("split", split, [*SPLITS, "unused"])
         return self._index[split]
@@ -118,12 +118,18 @@ class Prepared:
         """Hashes of the raw rows without their targets."""
         return self._ids[self.index(split)]
 
+    @property
+    def _places(self) -> np.ndarray:
+        """Each row's place in SPLITS, or LEFT_OUT."""
+        places = np.full(len(self.targets), LEFT_OUT, np.int8)
+        for place, split in enumerate(SPLITS):
+            places[self._index[split]] = place
+        return places
+
     @cached_property
     def record(self) -> Record:
         """The rows as this run uses them, for `lineage`. Reserved rows count as validation rows."""
-        splits = np.full(len(self.targets), LEFT_OUT, np.int8)
-        for place, split in enumerate(SPLITS):
-            splits[self.index(split)] = VAL if split == "reserved" else place
+        splits = np.array([*range(3), VAL, LEFT_OUT], np.int8)[self._places]
         sketch = self._record.sketch if self._record else Relatives.find(self.loaded).sketch
         none = np.zeros_like(self._ids)
         return Record(Header("", {}), sketch, none, none, none, splits, splits)
@@ -131,9 +137,7 @@ class Prepared:
     @cached_property
     def splits(self) -> pa.Table:
         """Where each row went, and what `prepare` needs to find it again."""
-        places = np.full(len(self.targets), len(SPLITS))
-        for place, split in enumerate(SPLITS):
-            places[self.index(split)] = place
+        places = self._places % (len(SPLITS) + 1)
         return pa.table(
             {
                 "source": self.rows.origin["source"],
@@ -155,10 +159,18 @@ def prepare(
     splits: pa.Table | None = None,
     cache: DataCache | None = None,
 ) -> Prepared:
-    """`root` is the user's project, where the split is recorded.
+    """Read the data, split it, and fit its preprocessing on the training rows.
 
-    Given `fitted`, its preprocessing is kept. Given a run's `splits` as well, nothing is fitted or
-    recorded: that run's rows are found again, and it is an error if any has gone or changed.
+    Args:
+        settings: A recipe's `data` section.
+        root: The user's project, where the split is recorded.
+        fitted: An earlier run's preprocessing, to be kept.
+        splits: With `fitted`, that run's `splits`. Nothing is then fitted or recorded: its rows
+            are found again, and it is an error if any has gone or changed.
+        cache: Keeps the data for the next call.
+
+    Example:
+        inputs, targets = prepare(recipe.data, Path.cwd()).tensors("val")
     """
     root = Path(root).absolute()
     settings, cache = _checked(settings, root), cache or DataCache()

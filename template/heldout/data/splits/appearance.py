@@ -27,7 +27,7 @@ class Appearance(ABC):
 
     @abstractmethod
     def signatures(self) -> np.ndarray:
-        """For each row, `SIGNATURE` codes from 1 to 255. Most stay the same under a small change."""
+        """For each row, `SIGNATURE` codes from 1 to 255, most of which outlast a small change."""
 
     @abstractmethod
     def vectors(self, index: np.ndarray, view: tuple[float, ...] | None = None) -> np.ndarray:

@@ -17,6 +17,7 @@ from heldout.data.splits.partition import LEFT_OUT
 from heldout.data.splits.record import SPLITS, TRAIN, Record
 from heldout.data.splits.sketch import Sketch
 from heldout_callbacks import Finding
+from heldout_callbacks.findings import Severity
 
 FOLDER = "rows"
 
@@ -60,7 +61,9 @@ def inherited_leaks(ancestors: Sequence[Record], now: Record, name: str) -> list
             return []
         message = f"{name} was trained on related data, whose rows cannot be matched with these."
     fix = "start from a run with the same split"
-    return [Finding("init-from-leak", "leakage", "error", "", message, fix)]
+    # Real data has a few rows that are equal by chance.
+    severity: Severity = "note" if 0 < count <= held.sum() / 100 else "error"
+    return [Finding("init-from-leak", "leakage", severity, "", message, fix)]
 
 
 def _earliest_split(records: Sequence[Record], sketch: Sketch, lenient: bool = False) -> np.ndarray:
