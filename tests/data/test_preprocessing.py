@@ -110,12 +110,12 @@ def test_every_new_row_is_kept_however_empty_or_unfamiliar():
     assert torch.equal(x[0], x[3])
 
 
-def test_what_training_never_saw_is_encoded_as_the_nearest_that_it_did():
+def test_a_wild_number_is_the_median_and_an_unseen_category_the_mix():
     frame = pd.DataFrame({"x": np.arange(100) / 3, "c": [*"aaab"] * 25, "y": [0, 1] * 50})
     result = prepared(frame.assign(side=["train"] * 80 + ["val", "test"] * 10), split="side")
     with pytest.warns(GuardWarning):
-        x, _ = encoded(result, pd.DataFrame({"x": [79 / 3, 1e6], "c": ["b", "z"]}))
-    assert torch.equal(x[0, :-3], x[1, :-3])
+        x, _ = encoded(result, pd.DataFrame({"x": [39.5 / 3, 1e6], "c": ["b", "z"]}))
+    assert torch.allclose(x[0, :-3], x[1, :-3], atol=1e-6)
     assert x[:, -3:].tolist() == [[0, 1, 0], [0.75, 0.25, 1]]
 
 
@@ -223,7 +223,7 @@ def test_a_trend_goes_on_and_wild_cells_do_no_harm(depth, tolerance):
     _, result = trained(frame, pd.DataFrame({"area": [100, 200, 250, 400, 1e7]}), depth)
     *found, wild = result["prediction"].to_pylist()
     assert found == pytest.approx([350, 650, 800, 1250], rel=tolerance)
-    assert 170 < wild < 560
+    assert 200 < wild < 500
 
 
 def test_a_trend_over_time_is_forecast():

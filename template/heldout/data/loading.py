@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings, Modality
 from heldout.data.encoders import encoder_class
-from heldout.data.io.columns import Kind, convert, infer_kind, missing_codes, numbers_as_text
+from heldout.data.io.columns import Kind, convert, infer_kind
 from heldout.data.io.conventions import sizes
 from heldout.data.io.frames import is_in_memory
 from heldout.data.io.identifiers import without_identifiers
 from heldout.data.io.names import listed, match, resolve, target_columns
 from heldout.data.io.nested import widen
 from heldout.data.io.sources import DIGITS, SPLIT_NAMES, join, locate, read_frame
+from heldout.data.io.suspect import suspect_columns
 from heldout.data.rows import Rows
 from heldout.data.targets import check_size, read_targets, target_kind
 from heldout.errors import UserError, unknown
@@ -77,9 +78,7 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: An
         features, left_out = without_identifiers(table, features, settings)
         findings += left_out
     typed = table.select([name for name in features if kinds[name] != "verbatim"])
-    for name in (name for name in features if kinds[name] == "text"):
-        findings += numbers_as_text(name, table[name])
-    findings += missing_codes(table.select([*typed.column_names, *names]), names)
+    findings += suspect_columns(table.select([*typed.column_names, *names]), names)
 
     given = _given(table[settings.split], settings.split) if settings.split else raw.given
     table, labelled = _labelled(table, names, given)
@@ -98,9 +97,7 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: An
         findings += _left_out("zero-weight", settings.weight, ~usable | (weights > 0), "weight")
         usable = usable & (weights > 0)
 
-    marks = {name: mark for name, mark in hints["decimal"].items() if name in needed}
-    mark = settings.decimal or max(("point", "comma"), key=[*marks.values()].count)
-    hints["sizes"] = hints["sizes"] or sizes(typed, marks, mark)
+    hints["sizes"] = hints["sizes"] or sizes(typed, hints["decimal"], settings.decimal)
     reading = {
         "features": {name: kinds[name] for name in features},
         "others": {name: kinds[name] for name in table.drop_columns(features).column_names},

@@ -1,5 +1,7 @@
 """Whether a target of whole numbers is a quantity, or numbers classes."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
@@ -60,7 +62,7 @@ def _dependence(ranks: np.ndarray, features: pa.Table, rows: np.ndarray) -> tupl
     curves = np.linalg.qr(np.vander(place, degree + 1) * roots[:, None])[0]
     between = smooth = used = 0.0
     for cells in (cells for cells in columns if cells.min() < cells.max()):
-        means = np.bincount(ranks, (cells - cells.mean()) / cells.std()) / roots
+        means: Any = np.bincount(ranks, (cells - cells.mean()) / cells.std()) / roots
         between, smooth = between + means @ means, smooth + ((means @ curves) ** 2).sum()
         used += 1
     # Less what chance alone gives, which is 1 for each degree of freedom.

@@ -1,7 +1,5 @@
 """The kind of task, the names of its labels, and each row's target."""
 
-import re
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +8,14 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
 from heldout.data.io.columns import Kind, clean, infer_kind, is_list, is_text
-from heldout.data.io.names import listed, spelling, target_columns
-from heldout.data.io.numbers import is_placeholder, matches
+from heldout.data.io.names import listed, natural, spelling, target_columns
+from heldout.data.io.numbers import is_placeholder
+from heldout.data.multilabel import MAX_CLASSES, has_several_labels, label_columns, label_lists
 from heldout.data.ordered import FEW_CLASSES, is_quantity
 from heldout.errors import UserError, unknown
 from heldout.task import Task
 from heldout_callbacks.findings import Finding, Severity
 
-MAX_CLASSES = 25_000
 MAX_SCORES = 150_000_000  # classes times the rows of a held-out split, which are scored at once
 _YES = {"1", "true", "yes", "y", "t", "positive", "pos"}
 
@@ -46,14 +44,14 @@ def read_targets(
     """The task (not yet scaled), each row's target, whether the row has one, and any doubts."""
     names = target_columns(settings)
     if len(names) > 1:
-        return *_label_columns(table.select(names), settings), []
+        return *label_columns(table.select(names), settings), []
     name, column = names[0], table[names[0]]
     present = column.is_valid().to_numpy()
     if not present.any():
         what = "numbers" if settings.task == "regression" else "values"
         raise UserError(f"the target {name!r} holds no {what}.\n  Check data.target and data.task.")
-    if is_list(column.type) or _has_several_labels(column, settings):
-        return *_label_lists(column, name), np.ones_like(present), []  # an empty cell has none
+    if is_list(column.type) or has_several_labels(column, settings):
+        return *label_lists(column, name), np.ones_like(present), []  # an empty cell has none
     if pa.types.is_nested(column.type):
         raise UserError(f"the target {name!r} holds {column.type}.\n  Name numbers or labels.")
     numeric = pa.types.is_floating(column.type)
@@ -83,7 +81,7 @@ def read_targets(
         raise UserError(
             f"data.task is binary, but {name!r} has {len(distinct)} labels.\n  Leave data.task out."
         )
-    ordered = sorted(distinct.to_pylist(), key=None if numeric else _natural)
+    ordered = sorted(distinct.to_pylist(), key=None if numeric else natural)
     codes = pc.index_in(column, pa.array(ordered, column.type)).fill_null(0).to_numpy()
     labels = tuple(f"{label:.15g}" if numeric else label for label in ordered)
     kind = settings.task or ("binary" if len(labels) == 2 else "multiclass")
@@ -125,9 +123,9 @@ def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.nda
     if task.kind == "regression":
         return column.to_numpy(), present
     if len(names) > 1:
-        return _label_columns(table.select(names), DataSettings())[1:]
+        return label_columns(table.select(names), DataSettings())[1:]
     if task.kind == "multilabel":
-        found, targets = _label_lists(column, names[0], least=0)
+        found, targets = label_lists(column, names[0], least=0)
         return relabel(targets, found, task), present | present.any()
     coded = column.combine_chunks().dictionary_encode()
     labels = [f"{v:.15g}" if isinstance(v, float) else v for v in coded.dictionary.to_pylist()]
@@ -218,73 +216,3 @@ def relabel(targets: np.ndarray, found: Task, fitted: Task) -> np.ndarray:
     result = np.zeros((len(targets), len(places)), targets.dtype)
     result[:, moved[moved >= 0]] = targets[:, moved >= 0]
     return result
-
-
-def _natural(label: str) -> tuple[list, str]:
-    """Sorts class_2 before class_10, and no before Yes."""
-    parts = re.split(r"([0-9]+)", label.casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], label
-
-
-def _has_several_labels(column: pa.ChunkedArray, settings: DataSettings) -> bool:
-    """As in `news|sport`: the parts recur in other combinations."""
-    if settings.task or not is_text(column.type):
-        return settings.task == "multilabel"
-    distinct = pc.unique(column).drop_null()
-    lists = _split_labels(distinct)
-    # `Lyon, France` is one label, and the others beside it have two parts as well.
-    uniform = len(pc.unique(pc.list_value_length(lists))) == 1
-    if uniform and not pc.any(pc.match_substring_regex(distinct, r"[|;]|^\[")).as_py():
-        return False
-    return len(pc.unique(lists.flatten())) < len(distinct) + (not uniform and column.null_count > 0)
-
-
-def _split_labels(cells: pa.Array) -> pa.Array:
-    """`a|b`, `a; b` or `a, b`, or a list as Python, NumPy or JSON writes it."""
-    separator = "[|;]" if pc.any(pc.match_substring_regex(cells, "[|;]")).as_py() else ","
-    if matches(cells, r"(?s)\[.*\]|\{.*\}").true_count == len(cells) - cells.null_count:
-        quoted = pc.any(pc.match_substring_regex(cells, "['\"]")).as_py()
-        separator = r"""['"],?\s*['"]""" if quoted else r",|\s"
-        cells = pc.replace_substring_regex(cells, r"""^.\s*['"]?|['"]?\s*.$""", "")
-    return pc.split_pattern_regex(cells, rf"\s*(?:{separator})\s*")
-
-
-def _label_lists(column: pa.ChunkedArray, name: str, least: int = 2) -> tuple[Task, np.ndarray]:
-    cells = column.combine_chunks()
-    cells = cells if is_list(cells.type) else _split_labels(clean(cells))
-    rows = np.repeat(np.arange(len(cells)), pc.list_value_length(cells).fill_null(0).to_numpy())
-    values = clean(cells.flatten())
-    labels = sorted(pc.unique(values).drop_null().to_pylist(), key=_natural)
-    widths = Counter(pc.list_value_length(cells).drop_null().to_pylist())
-    if set(labels) in ({"0", "1"}, {"False", "True"}) and len(widths) == 1:  # rows of 0 and 1
-        (width,) = widths
-        on = pc.equal(values, labels[1]).fill_null(False).to_numpy(zero_copy_only=False)
-        labels, codes = list(map(str, range(width))), np.where(on, np.arange(len(on)) % width, -1)
-    else:
-        codes = pc.index_in(values, pa.array(labels, pa.string())).fill_null(-1).to_numpy()
-    if not least <= len(labels) <= MAX_CLASSES:
-        raise UserError(
-            f"the lists in the target {name!r} hold {len(labels):,} different labels.\n"
-            f"  A multilabel task needs from 2 to {MAX_CLASSES:,}."
-        )
-    targets = np.zeros((len(cells), len(labels)), np.uint8)
-    targets[rows[codes >= 0], codes[codes >= 0]] = 1
-    return Task("multilabel", tuple(labels)), targets
-
-
-def _label_columns(table: pa.Table, settings: DataSettings) -> tuple[Task, np.ndarray, np.ndarray]:
-    spellings = pa.array(["0", "1", "no", "yes", "n", "y", "false", "true", "-", "x"])
-    targets = np.zeros((len(table), table.num_columns), np.uint8)
-    present = np.ones(len(table), bool)
-    for place, name in enumerate(table.column_names):
-        column = table[name]
-        found = pc.index_in(pc.utf8_lower(column.cast(pa.string())), spellings)
-        if found.null_count > column.null_count or settings.task not in (None, "multilabel"):
-            raise UserError(
-                f"several target columns make a multilabel task, so each must hold 0 and 1, or yes "
-                f"and no.\n  Check {name!r} and data.task, or predict one column at a time."
-            )
-        targets[:, place] = found.fill_null(0).to_numpy() % 2
-        if not targets[column.is_valid().to_numpy(), place].all():  # else only yes is marked
-            present &= column.is_valid().to_numpy()
-    return Task("multilabel", tuple(table.column_names)), targets, present

@@ -91,8 +91,8 @@ class MLP(nn.Module):
         last = Shortcut(size, outputs, ramps) if ramps and not depth else nn.Linear(size, outputs)
         self.layers = nn.Sequential(*layers, last)
         self.shortcut = Shortcut(inputs, outputs, ramps, bias=False) if ramps and depth else None
-        for layer in self.layers[1:] if pace < 1 else ():
-            layer.lr_multiplier = pace  # type: ignore[assignment]
+        for layer in [*layers[1:], last] if depth and pace < 1 else []:
+            vars(layer)["lr_multiplier"] = pace
         if initial_bias is not None:
             last.bias.data.copy_(torch.as_tensor(initial_bias))
 

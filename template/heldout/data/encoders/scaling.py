@@ -4,6 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from heldout.data.io.dates import date_part
+from heldout.data.rows import Rows
+
+MAX_RAMPS, ALL_RAMPS = 32, 512  # for one number, and for all together
+DAY = 86_400e6
+# The span of time after which every value of a date's part has been seen.
+_PERIODS = {"time": 0, "month": 360 * DAY, "day": 30 * DAY, "weekday": 6 * DAY, "hour": DAY}
 WILD = 4  # a value is wild if it lies this many times the others' range beyond them all
 
 
@@ -28,10 +35,10 @@ def statistics(ordered: np.ndarray) -> tuple[float, ...]:
         constant = ordered[0] if len(ordered) else 0.0
         return constant, constant, 1.0, constant, constant, constant, constant, 0.0
     low, high = tame_range(ordered)
-    tame = ordered.clip(low, high)
+    tame = ordered[(ordered >= low) & (ordered <= high)]
     nonzero = tame[tame != 0]
     usual = nonzero[len(nonzero) // 20], nonzero[-1 - len(nonzero) // 20]
-    return np.median(tame), tame.mean(), tame.std(), low, high, *usual, np.mean(tame != ordered)
+    return np.median(tame), tame.mean(), tame.std(), low, high, *usual, 1 - len(tame) / len(ordered)
 
 
 def ramps(ordered: np.ndarray, count: int) -> list[tuple[float, float, float]]:
@@ -62,7 +69,30 @@ def outcomes(target: pa.ChunkedArray) -> np.ndarray:
     return codes[:, None] == np.argsort(-np.bincount(codes), kind="stable")[:10]
 
 
-def time_effects(time: np.ndarray, years: np.ndarray, outcome: np.ndarray) -> tuple[int, bool]:
+def ramp_counts(
+    rows: Rows, train: np.ndarray, outcome: np.ndarray, balance: float, by: str | None
+) -> dict[tuple[str, str], int]:
+    """How many ramps each number gets. With 1 it is only standardized, and with 0 held constant."""
+    table = rows.table
+    numbers = [
+        (name, part)
+        for name in rows.features
+        if not pa.types.is_string(table[name].type)
+        for part in (_PERIODS if pa.types.is_timestamp(table[name].type) else [""])
+    ]
+    size = len(outcome) * balance
+    count = max(1, int(min(MAX_RAMPS, size**0.5 / 4, ALL_RAMPS / max(1, len(numbers)))))
+    counts = dict.fromkeys(numbers, count)
+    if by and (parts := [part for name, part in numbers if name == by]):
+        time = date_part(table[by], parts[0])[train]
+        seen = {part: np.ptp(time) >= _PERIODS.get(part, 0) for part in parts}
+        years = time / (365.25 * DAY) * seen.get("month", 0)
+        pieces, seen["month"] = _time_effects(time, years, outcome)
+        counts |= {(by, part): count * seen[part] for part in parts} | {(by, parts[0]): pieces}
+    return counts
+
+
+def _time_effects(time: np.ndarray, years: np.ndarray, outcome: np.ndarray) -> tuple[int, bool]:
     """How many straight pieces the target's course over time has, and whether it has seasons.
 
     `years` is the time in years, or constant if there can be no seasons.

@@ -1,7 +1,7 @@
 """A table's rows as one float tensor, by rules fitted on training rows alone.
 
 In order, a row becomes:
-- each number, standardized. A missing one is the median, and a wild one the nearest in training;
+- each number, standardized. A missing or wild one is the median;
 - ramps, which each rise from 0 to 1 over one stretch of one number. They let a dense layer bend
   at a threshold, as a tree does (Gorishniy et al. 2022, piecewise-linear encoding);
 - a flag for each number that was ever missing or wild in training;
@@ -37,11 +37,7 @@ from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout_callbacks import Finding
 
-MAX_RAMPS, ALL_RAMPS = 32, 512  # for one number, and for all together
 MAX_CATEGORIES, ALL_CATEGORIES, ALL_WORDS = 1024, 4096, 4096
-DAY = 86_400e6
-# The span of time after which every value of a date's part has been seen.
-_PERIODS = {"time": 0, "month": 360 * DAY, "day": 30 * DAY, "weekday": 6 * DAY, "hour": DAY}
 
 
 @dataclass(frozen=True)
@@ -94,16 +90,16 @@ class TableEncoder(Encoder):
         outcome = scaling.outcomes(table[target_columns(settings)[0]].filter(chosen))
         # Where a class is rare, it is that class's rows that limit what can be learnt.
         balance = 4 * float(outcome[:, 0].var()) if outcome.shape[1] == 2 else 1.0
-        ramp_counts = _ramp_counts(rows, chosen, outcome, balance, settings.time)
+        ramp_counts = scaling.ramp_counts(rows, chosen, outcome, balance, settings.time)
         for place, ((name, part), count) in enumerate(ramp_counts.items()):
             values = date_part(table[name], part)[chosen]
             present = np.sort(values[~np.isnan(values)]) if count else values[:0]
             statistics.append(scaling.statistics(present))
             median, _, scale, low, high, *_ = statistics[-1]
-            flagged.append(0 < ((present >= low) & (present <= high)).sum() < len(values))
-            standard = (present.clip(low, high) - median) / scale
+            standard = (present[(present >= low) & (present <= high)] - median) / scale
+            flagged.append(0 < len(standard) < len(values))
             found += [(place, *ramp) for ramp in scaling.ramps(standard, count)]
-        columns = torch.from_numpy(np.reshape(statistics, (-1, 8))).T
+        columns: Any = torch.from_numpy(np.reshape(statistics, (-1, 8))).T
         places, starts, slopes, levels = torch.tensor(found, dtype=torch.float32).reshape(-1, 4).T
         limit = min(MAX_CATEGORIES, max(16, ALL_CATEGORIES // max(1, len(texts))))
         common = {name: _common(table[name].filter(chosen), limit + 1) for name in texts}
@@ -112,8 +108,8 @@ class TableEncoder(Encoder):
         words = {n: fit_words(table[n].filter(chosen), ALL_WORDS // len(prose)) for n in prose}
         empty = {name: table[name].is_null().filter(chosen) for name in rows.features}
         return cls(
-            list(ramp_counts),
-            *columns[:5],
+            numbers=list(ramp_counts),
+            **dict(zip(("median", "mean", "scale", "low", "high"), columns, strict=False)),
             ramp_of=places.long(),
             ramp_start=starts.contiguous(),
             ramp_slope=slopes.contiguous(),
@@ -147,6 +143,11 @@ class TableEncoder(Encoder):
             Finding("many-categories", "data", "note", name, message.format(len(values)), fix)
             for name, values in self.categories.items()
             if name in self.crowded
+        ] + [
+            Finding(
+                "text-column", "data", "note", name, f"{len(words):,} of its words are used.", ""
+            )
+            for name, words in self.words.items()
         ]
 
     def check_new(self, rows: Rows) -> list[Finding]:
@@ -156,8 +157,8 @@ class TableEncoder(Encoder):
 
     @cached_property
     def width(self) -> int:
-        parts = (self.numbers, self.ramp_of, self.flagged, self.shares, *self.words.values())
-        return sum(map(len, parts))
+        words = sum(map(len, self.words.values()))
+        return len(self.numbers) + len(self.ramp_of) + len(self.flagged) + len(self.shares) + words
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -220,12 +221,12 @@ class TableEncoder(Encoder):
     def expand(self, compact: Tensor) -> Tensor:
         widths = [len(self.numbers), len(self.categories), *[ROW_WORDS] * len(self.words)]
         numbers, codes, *ids = compact.split(widths, 1)
-        low, mean, high, at_mean = self._landmarks
+        low, mean, high, at_mean, held = self._landmarks
         edge = numbers.clamp(low, high)
         reach = scaling.WILD * (high - low) * (self.version > 1)
         tame = (numbers - edge).abs() <= reach
         flags = (~tame if self.version > 1 else numbers.isnan())[:, self.flagged]
-        numbers = torch.where(tame, numbers, edge).nan_to_num_(0.0)
+        numbers = torch.where(tame, numbers, edge * held).nan_to_num_(0.0)
         ramps = numbers.index_select(1, self.ramp_of).sub_(self.ramp_start).mul_(self.ramp_slope)
         # Beyond the training range, the ramps go on along the line from the mean to the edge.
         beyond = torch.maximum((numbers - mean) / (high - mean), (numbers - mean) / (low - mean))
@@ -242,9 +243,13 @@ class TableEncoder(Encoder):
 
     @cached_property
     def _landmarks(self) -> tuple[Tensor, ...]:
-        """Each number's lowest value, mean and highest value, and each ramp's level at the mean."""
+        """Each number's lowest, mean and highest value, each ramp's level at the mean, and which
+        numbers are held at the edge of their range when wild: a far-off time is still a late one.
+        """
         marks = ((torch.stack([self.low, self.mean, self.high]) - self.median) / self.scale).float()
-        return *marks, ((marks[1, self.ramp_of] - self.ramp_start) * self.ramp_slope).clamp(0, 1)
+        at_mean = ((marks[1, self.ramp_of] - self.ramp_start) * self.ramp_slope).clamp(0, 1)
+        held = [self.version == 1 or name == self.time for name, _ in self.numbers]
+        return *marks, at_mean, marks.new_tensor(held)
 
     @cached_property
     def _places(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -293,29 +298,6 @@ class TableInputs:
             return self
         encoder = self.encoder and TableEncoder.from_state(self.encoder.state(), device)
         return replace(self, values=self.values.to(device), encoder=encoder)
-
-
-def _ramp_counts(
-    rows: Rows, train: np.ndarray, outcome: np.ndarray, balance: float, by: str | None
-) -> dict[tuple[str, str], int]:
-    """How many ramps each number gets. With 1 it is only standardized, and with 0 held constant."""
-    table = rows.table
-    numbers = [
-        (name, part)
-        for name in rows.features
-        if not pa.types.is_string(table[name].type)
-        for part in (_PERIODS if pa.types.is_timestamp(table[name].type) else [""])
-    ]
-    size = len(outcome) * balance
-    count = max(1, int(min(MAX_RAMPS, size**0.5 / 4, ALL_RAMPS / max(1, len(numbers)))))
-    counts = dict.fromkeys(numbers, count)
-    if by and (parts := [part for name, part in numbers if name == by]):
-        time = date_part(table[by], parts[0])[train]
-        seen = {part: np.ptp(time) >= _PERIODS.get(part, 0) for part in parts}
-        years = time / (365.25 * DAY) * seen.get("month", 0)
-        pieces, seen["month"] = scaling.time_effects(time, years, outcome)
-        counts |= {(by, part): count * seen[part] for part in parts} | {(by, parts[0]): pieces}
-    return counts
 
 
 def _common(column: pa.ChunkedArray, limit: int) -> dict[str | None, int]:

@@ -1,6 +1,5 @@
 """What each column holds (numbers, dates or text), and its cells converted to that."""
 
-import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -11,7 +10,6 @@ import pyarrow.compute as pc
 from heldout.config.data import DataSettings
 from heldout.data.io.conventions import contradictions, day_orders, decimal_marks, parse_as_trained
 from heldout.data.io.dates import DATE, parse_dates
-from heldout.data.io.names import listed
 from heldout.data.io.numbers import (
     NOTHING,
     is_error,
@@ -95,48 +93,6 @@ def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:
     some = distinct[:GLANCE]  # 18.00.00 and 1.20.15 look like dates, and are none
     either = pc.coalesce(parse_dates(some, True), parse_dates(some, False))
     return "date" if either.null_count <= max(1, len(some) / 2) else "text"
-
-
-def numbers_as_text(name: str, column: pa.ChunkedArray) -> list[Finding]:
-    """Measurements that would become categories, such as `12.5 kg`."""
-    distinct = pc.unique(spread(column, GLANCE)).drop_null()
-    measured = distinct.filter(matches(distinct, r"[<>~]?-?\d+([.,]\d+ ?\D{0,8}| \D{1,8})"))
-    if len(measured) <= max(2 * FEW, len(distinct) / 2):
-        return []
-    message = f"cells such as {measured[0].as_py()!r} are taken as categories, not as numbers."
-    fix = "if they are amounts, write them as bare numbers in one unit"
-    return [Finding("numbers-as-text", "data", "warning", name, message, fix)]
-
-
-def missing_codes(table: pa.Table, targets: list[str]) -> list[Finding]:
-    """A number such as -200 or 999 that recurs, far from all the others of its column."""
-    places: dict[str, list[str]] = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if not pa.types.is_floating(column.type):
-            continue
-        values, counts = np.unique(
-            spread(column, SAMPLE).drop_null().to_numpy(), return_counts=True
-        )
-        if len(values) < 6:
-            continue
-        low, high = f"{values[0]:.15g}", f"{values[-1]:.15g}"
-        lone = values[0] <= -9 and values[1] >= 0 and len(values) > FEW
-        apart = np.diff(values)[[0, -1]] > values[-2] - values[1]
-        if counts[0] > 2 and (apart[0] or lone) and re.fullmatch(r"-\d+|-9+\.9+", low):
-            places.setdefault(low, []).append(name)
-        if counts[-1] > 2 and apart[1] and re.fullmatch(r"9+\.?9+", high):
-            places.setdefault(high, []).append(name)
-    return [
-        Finding(
-            "missing-code",
-            "data",
-            "warning" if set(names) & set(targets) else "note",
-            listed(names),
-            f"{code} recurs, far from the other values, and is likely a code, as for a missing value.",
-            f"if it means missing, pass --data.missing={','.join(places)}",
-        )
-        for code, names in places.items()
-    ]
 
 
 def _sample(column: pa.ChunkedArray) -> pa.Array:

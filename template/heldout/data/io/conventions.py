@@ -73,9 +73,10 @@ def day_orders(columns: Columns, given: bool | None, earlier: dict[str, bool]) -
     return proven
 
 
-def sizes(table: pa.Table, marks: dict[str, str], usual: str) -> dict[str, tuple]:
+def sizes(table: pa.Table, marks: dict[str, str], given: str | None) -> dict[str, tuple]:
     """For each column of numbers: its decimal mark, and its least and greatest size but for 0."""
-    found = {}
+    found, shown = {}, [marks.get(name) for name in table.column_names]
+    usual = given or max(_OTHER, key=shown.count)
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_floating(column.type):
             values = np.abs(column.to_numpy())
@@ -105,24 +106,18 @@ def contradictions(columns: Columns, hints: dict[str, dict]) -> list[Finding]:
     for name, column in columns.items():
         cells = pc.unique(spread(column, SAMPLE)).drop_null()
         if name in hints["sizes"]:
-            mark = hints["sizes"][name][0]
+            mark, *size = hints["sizes"][name]
             either = cells.filter(matches(cells, r"\D*[1-9]\d{0,2}[.,]\d{3}\D*"))
-            if not len(either) or decimal_evidence(cells)[0] != _OTHER[mark]:
-                continue
-            if (
-                parse_as_trained(either, *hints["sizes"][name])
-                == parse_numbers(either, _OTHER[mark])
-            ).all():
-                continue
-            example, then = either[0].as_py(), f"a decimal {mark}"
+            if len(either):
+                read = parse_as_trained(either, mark, *size)
+                either = either.filter(read != parse_numbers(either, _OTHER[mark]))
+            differs = len(either) and decimal_evidence(cells)[0] == _OTHER[mark]
+            example, way = differs and either[0].as_py(), f"a decimal {mark}"
         else:
             (orders, example), dayfirst = day_order(cells), hints["dayfirst"][name]
-            if not example or not orders - {dayfirst}:
-                continue
-            then = f"the {'day' if dayfirst else 'month'} first"
-        message = (
-            f"cells such as {example!r} are read as in training, with {then}, but others differ."
-        )
+            differs, way = orders - {dayfirst}, f"the {'day' if dayfirst else 'month'} first"
+        message = f"{example!r} is read as in training, with {way}, but other cells differ."
         fix = "write the column as it was written in training"
-        findings.append(Finding("written-differently", "data", "warning", name, message, fix))
+        if differs and example:
+            findings.append(Finding("written-differently", "data", "warning", name, message, fix))
     return findings

@@ -14,7 +14,7 @@ from heldout.data.io.storage import SAMPLE, spread
 from heldout_callbacks import Finding
 
 _ID_WORDS = {"id", "uid", "uuid", "idx", "unnamed", "rownames", "rowid", "rownum", "serial"}
-_ID_NAMES = r"index|key|(row|record|case|obs|s|sr|sl)? ?(no|nr|num|number)?"
+_ID_NAMES = r"index|key|(row|record|case|obs|s|sr|sl) ?(no|nr|num|number)?|no|nr"
 
 
 def without_identifiers(
@@ -28,10 +28,16 @@ def without_identifiers(
         message = "it looks like a row counter or an id, and is used only as nothing else is left."
         fix = "if it is a time, name it as data.time"
         return features, [Finding("row-id", "data", "warning", listed(found), message, fix)]
-    message = "it counts or names the rows, and is left out of the features."
-    fix = "if it is a time, pass --data.time={0}; to learn from it, --data.keep={0}"
-    notes = [Finding("row-id", "data", "note", n, message, fix.format(quote(n))) for n in found]
+    message, notes = "it counts or names the rows, and is left out of the features.", []
+    for name in found:
+        as_time = f", or if it is a time, --data.time={quote(name)}" * (not _is_id_name(name))
+        fix = f"to learn from it, pass --data.keep={quote(name)}{as_time}"
+        notes.append(Finding("row-id", "data", "note", name, message, fix))
     return [name for name in features if name not in found], notes
+
+
+def _is_id_name(name: str) -> bool:
+    return bool(_ID_WORDS & set(words(name)) or re.fullmatch(_ID_NAMES, " ".join(words(name))))
 
 
 def is_identifier(name: str, column: pa.ChunkedArray) -> bool:
@@ -44,8 +50,12 @@ def is_identifier(name: str, column: pa.ChunkedArray) -> bool:
         return False
     if textual:
         cells = spread(column, SAMPLE).drop_null()
-        unique = len(pc.unique(cells)) == len(cells) and pc.all(matches(cells, "[!-~]+")).as_py()
-        return bool(unique) and pc.count_distinct(column).as_py() > 0.9 * len(column)
+        one_word = _is_id_name(name) or matches(cells, "[!-~]+").false_count == 0
+        return (
+            one_word
+            and len(pc.unique(cells)) == len(cells)
+            and pc.count_distinct(column).as_py() > 0.9 * len(column)
+        )
     head = column[:100].drop_null().to_numpy()
     if (head % 1).any() or len(np.unique(head)) < len(head) / 4:
         return False
@@ -55,7 +65,7 @@ def is_identifier(name: str, column: pa.ChunkedArray) -> bool:
     distinct, steps = np.unique(values), np.diff(values)
     repeats = len(values) - len(distinct)
     counts_up = np.mean(steps == 1) > 0.9
-    if _ID_WORDS & set(words(name)) or re.fullmatch(_ID_NAMES, " ".join(words(name))):
+    if _is_id_name(name):
         return bool(repeats < len(values) / 4 or (counts_up and len(distinct) > len(values) / 20))
     if not repeats and ((steps > 0).all() or (steps < 0).all()):
         one_width = len(f"{distinct[0]:.0f}") == len(f"{distinct[-1]:.0f}")

@@ -22,6 +22,12 @@ def spelling(label: str) -> str:
     return re.sub(r"^['\"]|[.!'\"]+$|(?<=[^\W\d])[-_ ]+(?=\w)| (?!\d)|(?<!\d) ", "", label) or label
 
 
+def natural(label: str) -> tuple[list, str]:
+    """Sorts class_2 before class_10, and no before Yes."""
+    parts = re.split(r"([0-9]+)", label.casefold())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], label
+
+
 def words(name: str) -> list[str]:
     """The words of `customer_id`, `CustomerID` or `Customer Id 2`, in lower case."""
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())

@@ -99,6 +99,8 @@ def tables_in(folder: Path, pattern: str) -> list[Path]:
 def _from_file(path: Path, settings: DataSettings, every_row: bool = False) -> Rows:
     """A file of no known kind is read as delimited text."""
     kind, findings = format_of(path), list[Finding]()
+    if settings.sheet and kind not in SPREADSHEETS and not every_row:
+        raise UserError(f"data.sheet is set, but {path} is no spreadsheet.\n  Leave it out.")
     if kind in PARQUET:
         table = _read_parquet(path, settings)
     elif kind in JSON:
