@@ -65,7 +65,7 @@ def test_a_stopped_run_ends_where_the_unbroken_one_did():
 def test_a_study_is_read_without_training_again():
     saved = Path("runs/study/baseline/seed-0/last.ckpt").read_bytes()
     study = heldout.resume("runs/study")
-    assert [arm.mean for arm in study.arms] == pytest.approx([0.5629, 0.5475], abs=1e-4)
+    assert [arm.mean for arm in study.arms] == pytest.approx([0.8607, 0.8249], abs=1e-4)
     assert Path("runs/study/baseline/seed-0/last.ckpt").read_bytes() == saved
     assert len(heldout.compare("runs/study", "runs/churn").runs) == 5
 

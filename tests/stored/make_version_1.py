@@ -76,10 +76,15 @@ def main():
     Path("pyproject.toml").touch()
     sources()
     brief = {"trainer.max_epochs": 3, "trainer.precision": "32-true"}
-    small = brief | {"data.source": "customers.csv", "model.width": 4}
+    small = brief | {"data.source": "customers.csv", "model.width": 12, "optimizer.lr": 0.02}
     churn = small | {"data.target": "churn", "data.drop": "price"}
     price = small | {"data.target": "price", "data.drop": "churn", "data.time": "day"}
-    pictures = brief | {"data.source": "pictures", "model.width": 2, "model.depth": 1}
+    pictures = brief | {
+        "data.source": "pictures",
+        "model.width": 4,
+        "model.depth": 1,
+        "data.batch_size": 8,
+    }
     texts = brief | {"data.source": "texts.csv", "data.pretrained": "tiny"}
     for name, task, keys, new in [
         ("churn", "table", churn, "new.csv"),
