@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import inf
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from markupsafe import Markup
@@ -59,7 +59,9 @@ def by_setting(
     """
     values = [value for pairs in points.values() for value, _ in pairs]
     numeric = all(type(value) in (int, float) for value in values)
-    distinct = sorted(set(values)) if numeric else sorted({brief(value) for value in values})
+    distinct: list[Any] = (
+        sorted(set(values)) if numeric else sorted({brief(value) for value in values})
+    )
     continuous = numeric and len(distinct) > CATEGORIES
     scores = sorted(score for pairs in points.values() for _, score in pairs)
     # One run that diverged would squeeze the others into a line. It is drawn at the edge.
@@ -76,7 +78,7 @@ def by_setting(
             names = [brief(value) for value in distinct]
             axes.set_xticks(range(len(names)), names, rotation=20 * (len("".join(names)) > 40))
             axes.set_xlim(-0.5, len(names) - 0.5)
-        elif distinct[0] > 0 and distinct[-1] > 20 * distinct[0]:
+        elif 0 < 10 * distinct[0] < distinct[-1] > 4 * median(distinct):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()

@@ -26,18 +26,16 @@ def luck(tuned: Tuned) -> str:
     """What the search promised, beside what the study found."""
     search, states = tuned["search"], [trial["state"] for trial in tuned["trials"]]
     ended = [f"{states.count(state)} {state}" for state in ("pruned", "failed") if state in states]
-    rows = f"{search['folds']} folds of" if search["folds"] > 1 else "a part of"
     text = f"The best of {len(states)} trials" + f" ({', '.join(ended)})" * bool(ended)
-    text += f" scored {number(search['best_score'])} on {rows} the training rows"
+    text += f" scored {number(search['best_score'])} on rows set aside from training"
     if search["baseline_score"] is not None:
         gain = number(search["best_score"] - search["baseline_score"], signed=True)
-        text += f", {gain} against the baseline"
-    if (winner := tuned["arms"][1])["difference"] is None:
-        return f"{text}."
-    return (
-        f"{text}. Those rows chose it, so that is partly luck. On the validation rows, with fresh "
-        f"seeds, it scores {number(winner['mean'])}, {number(winner['difference'], signed=True)}."
-    )
+        text += f" ({gain} against the baseline)"
+    text += ".\nThose rows chose it, so that is partly luck."
+    if (winner := tuned["arms"][1])["difference"] is not None:
+        found = f"{number(winner['mean'])} ({number(winner['difference'], signed=True)})"
+        text += f" On the validation rows, with fresh seeds, it scores {found}."
+    return text
 
 
 def flags(tuned: Tuned) -> str:

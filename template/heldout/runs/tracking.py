@@ -57,7 +57,7 @@ def detach() -> None:
     import wandb
 
     wandb.run = None
-    for name in ("RUN_ID", "RESUME", "SWEEP_ID", "SWEEP_PARAM_PATH"):
+    for name in ("RUN_ID", "RESUME", "SWEEP_ID", "SWEEP_PARAM_PATH", "SERVICE"):
         os.environ.pop(f"WANDB_{name}", None)
 
 

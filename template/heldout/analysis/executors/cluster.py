@@ -72,8 +72,8 @@ class Slurm(Executor):
         claimed = {file.suffix for file in self.queue.glob("jobs/*/*")} if self._unsent else ()
         for name in [name for name in self._unsent if Path(name).suffix not in claimed]:
             self._unsent.remove(name)
-            if job := self._open.get(name):
-                job = dataclasses.replace(job, folder=job.folder.absolute())
+            if name in self._open:
+                job = dataclasses.replace(job := self._open[name], folder=job.folder.absolute())
                 _write(self.queue / "todo" / name, job)
         return ended
 

@@ -31,7 +31,7 @@ class Job:
 
     @property
     def run(self) -> Run | None:
-        return Run(self.folder) if (self.folder / "summary.json").exists() else None
+        return run if (run := Run(self.folder)).has_begun else None
 
     @property
     def epochs(self) -> int:
@@ -53,16 +53,14 @@ class Outcome:
 def perform(job: Job, cache: DataCache, measuring: bool = True) -> Outcome:
     """Train, or continue, or find the run finished. A failure is returned, not raised."""
     try:
-        if job.run:
+        if (job.folder / "recipe.yaml").exists():
             run = resume(job.folder, callbacks=job.callbacks, quiet=True)
         else:
-            for name in ("recipe.yaml", "splits.parquet", "rows.parquet", "metrics.csv"):
-                (job.folder / name).unlink(missing_ok=True)  # of a run killed as it began
             run = train(job.recipe, job.folder, callbacks=job.callbacks, quiet=True, cache=cache)
         measured = job.measure(run, cache) if job.measure and measuring else None
     except (UserError, GuardError) as error:
         return Outcome(job.run, error=str(error))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         log = job.folder.with_name(f"{job.folder.name}.log")
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_text(traceback.format_exc(), "utf-8")

@@ -16,11 +16,13 @@ from collections import deque
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
 import torch
 import wandb  # noqa: F401  (every run needs it, and forked workers inherit it)
 from joblib.externals import loky
+from threadpoolctl import threadpool_limits
 
 from heldout.analysis.executors.base import Executor
 from heldout.analysis.executors.jobs import Job, Outcome, perform
@@ -33,6 +35,7 @@ from heldout.runs.signals import Interrupted
 
 GRACE_SECONDS = 60  # for a worker to save its run and leave
 DIED = "its process was killed or crashed, perhaps for want of memory.\n  Try fewer --workers."
+UNSENT = "a callback cannot be pickled.\n  Name its class in trainer.callbacks instead."
 SPAWN = "loky_init_main"  # which imports the user's script, as the recipe may name its classes
 _worker = threading.local()  # in a worker: what it was started with
 
@@ -110,23 +113,22 @@ class WorkerGroup:
         self._pids: list[Future[int]] = []
 
     def give(self, job: Job) -> None:
+        self._pools = self._pools or self._start()
         try:
-            self._pools = self._pools or self._start()
             self._pids = [pool.submit(os.getpid) for pool in self._pools]
+            self.futures = [pool.submit(_work, job, rank) for rank, pool in enumerate(self._pools)]
+            self.job = job
         except BrokenExecutor:  # it died while it was idle
             self.shutdown()
-            return self.give(job)
-        self.futures = [pool.submit(_work, job, rank) for rank, pool in enumerate(self._pools)]
-        self.job = job
-        return None
+            self.give(job)
 
     def collect(self) -> Outcome | None:
         """The job's outcome, once every process has finished or one has failed."""
         assert self.job
         try:
             outcomes = [future.result() for future in self.futures if future.done()]
-        except BrokenExecutor:
-            outcome = Outcome(self.job.run, error=DIED)
+        except (BrokenExecutor, PicklingError) as error:
+            outcome = Outcome(self.job.run, error=UNSENT if type(error) is PicklingError else DIED)
             self.shutdown()
             return outcome
         except Interrupted:
@@ -208,10 +210,12 @@ def _begin(env: dict[str, str], cache: DataCache | None) -> None:
     os.environ.pop("SLURM_NTASKS", None)  # or Lightning takes each run for the whole SLURM job
     tracking.detach()
     multiprocessing.set_start_method(None, force=True)  # loky's own is no use to a DataLoader
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on
+    for name in ("SIGINT", "SIGUSR2"):  # Ctrl-C, and SLURM's time limit: the parent passes them on
+        signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _leave)
     os.dup2(2, 1)  # standard output is the study's
     torch.set_num_threads(1)
+    threadpool_limits(1)  # OpenMP also hangs in a fork, if the parent has used more
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
 
 

@@ -65,10 +65,13 @@ class StudySetup:
     def has_the_rows_of(self, run: Run) -> bool:
         """Whether that run's rows are unchanged, and are in the same splits as the baseline's."""
         try:
-            both: Any = parts.data_of(run, run.relocated({})), self.data
+            then: Any = parts.data_of(run, run.relocated({}))
         except (UserError, OSError):
             return False
-        return all(np.array_equal(*(np.sort(d.prepared.index(s)) for d in both)) for s in SPLITS)
+        now: Any = self.data
+        return not any(
+            np.setxor1d(now.prepared.index(s), then.prepared.index(s)).size for s in SPLITS
+        )
 
     def plan(self, change: arms.Change, label: str | None = None) -> arms.Plan:
         """A misspelt key, or a change of the evaluation rows, is a mistake and not a failed arm."""

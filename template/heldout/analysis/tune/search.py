@@ -51,7 +51,7 @@ def propose(
     study, seen = _in_memory(earlier, higher, sampler=sampler), [each.params for each in earlier]
     at_random = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
     for _ in range(count):
-        for source in itertools.chain([study], itertools.repeat(at_random)):
+        for source in itertools.chain([study], itertools.repeat(at_random, 10_000)):
             values = {k: rounded(v, space[k]) for k, v in source.ask(space).params.items()}
             if values not in seen:
                 break
@@ -103,5 +103,5 @@ def _in_memory(trials: Sequence[FrozenTrial], higher: bool | None, **parts: Any)
     return study
 
 
-def _direction(higher: bool | None) -> str:
+def _direction(higher: bool | None) -> Any:
     return "maximize" if higher else "minimize"

@@ -31,9 +31,11 @@ class Pruning(Callback):
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        for key, value in trainer.callback_metrics.items():
-            if value.numel() == 1:
-                self.state["curves"].setdefault(score_name(key), []).append(float(value))
+        logged = trainer.callback_metrics
+        # `val_loss` comes last, and so stands for "loss" where a training step logs that too.
+        keys = {score_name(key): key for key in sorted(logged, key=len) if logged[key].numel() == 1}
+        for name, key in keys.items():
+            self.state["curves"].setdefault(name, []).append(float(logged[key]))
         curve = best_so_far(self.state["curves"].get(self.metric, []), self.higher)
         behind = bool(curve) and self.rule.prunes(len(curve) - 1, curve[-1])
         if trainer.strategy.broadcast(behind):
