@@ -15,7 +15,7 @@ from heldout.data.encoders.table import MAX_CATEGORIES
 from heldout.data.loading import load_new
 from heldout.data.prepare import encode, prepare
 from heldout.errors import UserError
-from heldout.models.mlp import MLP
+from heldout.models.mlp import MLP, FastDropout
 from heldout_callbacks import GuardWarning
 from tests.data.tables import SIDES, checks, prepared, visits, whole
 
@@ -156,6 +156,14 @@ def test_a_run_started_from_another_keeps_its_preprocessing_and_labels(project):
 @pytest.mark.parametrize("depth", [0, 2])
 def test_the_mlp_takes_any_shape(depth):
     assert MLP((3, 4, 4), 5, depth=depth)(torch.zeros(2, 3, 4, 4)).shape == (2, 5)
+
+
+def test_the_mlps_dropout_keeps_the_mean_and_is_off_in_eval_mode():
+    torch.manual_seed(0)
+    dropout, h = FastDropout(0.25), torch.full((40_000,), 3.0)
+    assert dropout(h).unique().tolist() == [0, 4]
+    assert dropout(h).mean() == pytest.approx(3, abs=0.05)
+    assert torch.equal(dropout.eval()(h), h)
 
 
 def test_the_table_recipe_matches_boosted_trees_among_useless_columns():

@@ -165,6 +165,8 @@ BROKEN = {
     "the limit is 20,000": ",".join(f"c{n}" for n in range(20_001)) + "\n" + "1," * 20_000 + "1\n",
     "in every row": FRAME.assign(y="no").to_csv(index=False),
     "Classes must repeat": FRAME.assign(y=FRAME.serial).to_csv(index=False),
+    "only row ids are left": FRAME[["y"]].to_csv(),
+    "fit in memory": "x,y\n" + "".join(f"{n}.5,c{n // 3}\n" for n in range(39_000)),
     "only 2 distinct rows": "x,y\n1,a\n2,b\n",
 }
 

@@ -36,9 +36,10 @@ def statistics(ordered: np.ndarray) -> tuple[float, ...]:
         return constant, constant, 1.0, constant, constant, constant, constant, 0.0
     low, high = tame_range(ordered)
     tame = ordered[(ordered >= low) & (ordered <= high)]
+    std = (tame / (high - low)).std() * (high - low)  # whose squares cannot overflow
     nonzero = tame[tame != 0]
     usual = nonzero[len(nonzero) // 20], nonzero[-1 - len(nonzero) // 20]
-    return np.median(tame), tame.mean(), tame.std(), low, high, *usual, 1 - len(tame) / len(ordered)
+    return np.median(tame), tame.mean(), std, low, high, *usual, 1 - len(tame) / len(ordered)
 
 
 def ramps(ordered: np.ndarray, count: int) -> list[tuple[float, float, float]]:

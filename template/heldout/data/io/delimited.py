@@ -97,7 +97,9 @@ class _File:
         if self.settings.header is False:
             self.skip = ends[place] - 1
             return [f"column{number}" for number in range(1, len(rows[place]) + 1)]
-        if not (self.settings.header or self.every_row) and header.holds_data(rows[place:]):
+        if not (self.settings.header or self.every_row) and header.holds_data(
+            rows[place:], expected
+        ):
             cells = [plain(cell) for cell in rows[place]]
             target = len(cells) - (cells[::-1].index(expected) if expected in cells else 0)
             raise UserError(
@@ -109,7 +111,9 @@ class _File:
             self._note("units-row", "the row below its header holds units, and is left out.")
         self.skip = ends[place + units]
         check_header([name for name in rows[place] if name], self.name)
-        return rows[place]
+        # R's write.table gives the column of row names no name.
+        short = self.separator == header.SPACES and len(rows[-1]) == len(rows[place]) + 1
+        return [""] * short + rows[place]
 
     def _collect(self, pieces: Iterator[pa.Table]) -> pa.Table:
         pieces = itertools.chain([self.schema.empty_table()], pieces)

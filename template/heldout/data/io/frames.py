@@ -1,5 +1,6 @@
 """Data that is already in memory: a DataFrame, an Arrow table, or records."""
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -22,13 +23,14 @@ def to_table(data: Any) -> pa.Table:
     """A DataFrame, an Arrow table, a dict (of cells, or of columns) or a list of dicts."""
     if isinstance(data, pa.Table):
         return data
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) or (hasattr(data, "iloc") and data.ndim == 1):
+        data = dict(data)
         single = any(isinstance(c, str | Mapping) or not np.iterable(c) for c in data.values())
         columns = [(name, [cells] if single else cells) for name, cells in data.items()]
     elif isinstance(data, Sequence) and all(isinstance(record, Mapping) for record in data):
         names = dict.fromkeys(name for record in data for name in record)
         columns = [(name, [record.get(name) for record in data]) for name in names]
-    elif hasattr(data, "iloc") and data.ndim == 2:
+    elif hasattr(data, "iloc"):
         named = [name for name in data.index.names if name is not None and name not in data]
         columns = list((data.reset_index(named) if named else data).items())
     elif hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):  # Polars, say
@@ -56,9 +58,11 @@ def save_frame(data: Any, folder: Path) -> str:
 
 
 def _array(cells: Any) -> pa.Array:
-    try:
-        return pa.array(cells, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # of mixed types, so read as a file's text is
-        import pandas as pd
+    """Mixed types, and pandas' periods and intervals, are read as a file's text would be."""
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        array = pa.array(cells, from_pandas=True)
+        if not isinstance(getattr(array.type, "value_type", array.type), pa.ExtensionType):
+            return array
+    import pandas as pd
 
-        return pa.array([None if pd.isna(cell) is True else str(cell) for cell in cells])
+    return pa.array([None if pd.isna(cell) is True else str(cell) for cell in cells])

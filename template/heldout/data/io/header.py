@@ -33,7 +33,9 @@ def find_separator(head: list[str], expected: str) -> str:
         rows = [cells for cells, _ in records(head, separator) if len(cells) > 1]
         widths = [len(cells) for cells in rows]
         naming = [len(cells) for cells in rows if expected and expected in map(plain, cells)]
-        alike = max(map(widths.count, naming or widths), default=0)
+        alike = max(
+            map(widths.count, widths if separator == SPACES else naming or widths), default=0
+        )
         if separator == SPACES and alike < max(2, 0.9 * len(records(head, SINGLE))):
             alike = 0  # prose has spaces too
         return bool(naming and alike), alike > 1 and separator != SPACES, alike
@@ -65,11 +67,11 @@ def holds_units(rows: Sequence[list[str]]) -> bool:
     return len(words) > 1 and not known and not any(map(_DIGITS.search, above))
 
 
-def holds_data(rows: Sequence[list[str]]) -> bool:
+def holds_data(rows: Sequence[list[str]], expected: str) -> bool:
     """Whether the first row is like the others. Names may be numbers too: years, wavelengths."""
     above, known = _first_row(rows)
     if not above:
-        return len(rows) > 10 and any([*column].count(column[0]) > 2 for column in zip(*rows))  # noqa: B905
+        return known and expected not in map(plain, rows[0])
     if not all(map(_DIGITS.fullmatch, above)):
         return False
     try:

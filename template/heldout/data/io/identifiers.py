@@ -11,10 +11,11 @@ from heldout.config.data import DataSettings
 from heldout.data.io.names import listed, words
 from heldout.data.io.numbers import matches
 from heldout.data.io.storage import SAMPLE, spread
+from heldout.errors import UserError
 from heldout_callbacks import Finding
 
 _ID_WORDS = {"id", "uid", "uuid", "idx", "unnamed", "rownames", "rowid", "rownum", "serial"}
-_ID_NAMES = r"index|key|(row|record|case|obs|s|sr|sl) ?(no|nr|num|number)?|no|nr"
+_ID_NAMES = r"index|key|row|obs|(row|record|case|s|sr|sl)? ?(no|nr)|(row|record|case) number"
 
 
 def without_identifiers(
@@ -25,6 +26,10 @@ def without_identifiers(
     if not found:
         return features, []
     if len(found) == len(features):
+        if all(map(_is_id_name, found)):
+            raise UserError(
+                f"only row ids are left to learn from: {listed(found)}.\n  Check data.drop."
+            )
         message = "it looks like a row counter or an id, and is used only as nothing else is left."
         fix = "if it is a time, name it as data.time"
         return features, [Finding("row-id", "data", "warning", listed(found), message, fix)]
