@@ -1,13 +1,10 @@
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
 
 import heldout
-from heldout.data.checks.leakage import cheap_checks
+from heldout.data.checks import cheap_checks
 from heldout.data.prepare import prepare
 from heldout.recipe import load
 from heldout_callbacks import GuardError
@@ -99,30 +96,30 @@ def rng():
 
 # Each case: the rows, the data keys, and what must be among the errors and warnings.
 FAULTS = {
-    "patients": (patients, {}, {"undeclared-group:person": "error"}),
+    "patients": (patients, {}, {"groups-across-splits:person": "error"}),
     "patients, column dropped": (
         patients,
         {"drop": "person"},
-        {"undeclared-group:person": "error"},
+        {"groups-across-splits:person": "error"},
     ),
     "patients numbered by outcome": (
         lambda r: (p := patients(r).sort_values(["y", "person"])).assign(
             person=pd.factorize(p.person)[0]
         ),
         {},
-        {"undeclared-group:person": "error"},
+        {"groups-across-splits:person": "error"},
     ),
     "patients measured anew": (
         lambda r: (p := patients(r)).assign(
             y=3 * r.normal(size=100).repeat(6) + r.normal(size=len(p))
         ),
         {},
-        {"undeclared-group:person": "warning"},
+        {"groups-across-splits:person": "warning"},
     ),
     "a dozen patients": (
         lambda r: patients(r, 12, 50).assign(y=np.arange(ROWS) // 50 % 2),
         {},
-        {"undeclared-group:person": "error"},
+        {"groups-across-splits:person": "error"},
     ),
     "patients with no column": (
         lambda r: patients(r, noise=0.05).drop(columns="person"),
@@ -144,12 +141,12 @@ FAULTS = {
     "copies in the test split": (
         lambda r: copied(r, 6),
         {},
-        {"copies-across-splits:test-train": "error"},
+        {"test-in-training:test": "error"},
     ),
     "copies in validation": (
         lambda r: copied(r, 30, "val"),
         {},
-        {"copies-across-splits:val-train": "error"},
+        {"validation-in-training:val": "error"},
     ),
     "every row twice": (
         lambda r: pd.concat([table(r)] * 2),
@@ -186,10 +183,27 @@ FAULTS = {
         {"target-in-inputs:gross": "error"},
     ),
     "shift": (shifted, {}, {"shift": "warning"}),
-    "row numbers": (
-        lambda r: with_column(r, number=np.arange(ROWS)),
+    "the sign of one column": (
+        lambda r: with_column(r, y=lambda t: (t.a > 0).astype(int)),
         {},
-        {"row-id-column:number": "warning"},
+        {"target-in-inputs:a": "warning"},
+    ),
+    "two columns that differ by the target": (
+        lambda r: with_column(r, asked=r.normal(0, 9, ROWS), paid=lambda t: t.asked + t.y),
+        {},
+        {"target-in-inputs": "warning"},
+    ),
+    "numbered people with nothing else in common": (
+        lambda r: with_column(r, nr=np.arange(ROWS) // 6 * 7, y=r.normal(size=100).repeat(6)).eval(
+            "y = y + a / 2"
+        ),
+        {},
+        {"groups-across-splits:nr": "warning"},
+    ),
+    "labels numbered differently": (
+        lambda r: (t := sides(table(r))).assign(y=t.y.mask(t.side == "val", 1 - t.y)),
+        {},
+        {"labels-swapped:val": "warning"},
     ),
     "a class only in validation": (
         lambda r: (
@@ -220,7 +234,15 @@ HEALTHY = {
     "few answers, own split": (lambda r: sides(answers(r)), {}),
     "one copy in the test split": (lambda r: copied(r, 1), {}),
     "a cluster for each class": (blobs, {}),
-    "one threshold": (lambda r: with_column(r, y=lambda t: (t.a > 0).astype(int)), {}),
+    "a duration": (lambda r: with_column(r, time=lambda t: np.exp(t.y + t.f).round(1)), {}),
+    "the day of the month": (
+        lambda r: with_column(r, day=np.arange(ROWS) % 30 + 1, y=lambda t: t.a + t.day**2 / 200),
+        {},
+    ),
+    "patients with a new label at each visit": (
+        lambda r: (p := patients(r, noise=0.05)).assign(y=r.integers(2, size=len(p))),
+        {},
+    ),
     "a rounded cause": (
         lambda r: with_column(r, a=lambda t: t.a.round(1), y=lambda t: t.a + t.b / 3),
         {},
@@ -243,7 +265,9 @@ HEALTHY = {
 def test_a_fault_is_reported_and_stops_training_only_if_certain(name, rng, project):
     make, keys, expected = FAULTS[name]
     frame = make(rng)
-    assert grave(audited(frame, **keys)).items() >= expected.items()
+    found = audited(frame, **keys)
+    for waiver, severity in expected.items():
+        assert any(f.waived_by([waiver]) and f.severity == severity for f in found), found
     stops = {f.waiver for f in before_training(frame, project, **keys) if f.severity == "error"}
     assert stops == {waiver for waiver, severity in expected.items() if severity == "error"}
 
@@ -252,7 +276,8 @@ def test_a_fault_is_reported_and_stops_training_only_if_certain(name, rng, proje
 def test_healthy_data_draws_notes_at_most(name, rng, project):
     make, keys = HEALTHY[name]
     frame = make(rng)
-    assert grave(audited(frame, **keys)) == grave(before_training(frame, project, **keys)) == {}
+    found = grave([*audited(frame, **keys), *before_training(frame, project, **keys)])
+    assert found.keys() <= ({"copies-within-split:train"} if "each visit" in name else set())
 
 
 def test_digits_draw_nothing_before_training(project):
@@ -267,7 +292,7 @@ def test_training_stops_with_the_flag_and_the_waiver(rng):
     assert "--data.group='case no'" in str(stop.value)
     assert stop.value.finding.waiver in str(stop.value)
     waived = heldout.audit("table", **keys, allow=[stop.value.finding.waiver])
-    assert "undeclared-group" not in {finding.check for finding in waived}
+    assert "groups-across-splits" not in {finding.check for finding in waived}
 
 
 def test_findings_give_their_numbers(rng):
@@ -300,55 +325,39 @@ def test_test_labels_make_no_difference(make, rng):
     assert audited(frame) == before != []
 
 
-def pictures(rng, project, change):
-    for side, count in (("train", 120), ("val", 40)):
+@pytest.mark.parametrize(("light", "expected"), [(1, {}), (0.5, {"shift": "warning"})])
+def test_darker_validation_images_are_a_shift(light, expected, rng, project):
+    for side, count, factor in (("train", 120, 1), ("val", 40, light)):
         for number in range(count):
-            own = np.random.default_rng([number, side == "val"]).integers(40, 200, (6, 6))
-            trained = np.random.default_rng([number, 0]).integers(40, 200, (6, 6))
-            pixels = own if side == "train" else change(own, trained)
             folder = project / "images" / side / "ab"[number % 2]
             folder.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels.astype(np.uint8)).resize((24, 24)).save(folder / f"{number}.png")
-    return heldout.audit("images", **{"data.source": "images", "data.test_share": 0})
+            pixels = (factor * rng.integers(40, 200, (6, 6))).astype(np.uint8)
+            Image.fromarray(pixels).resize((24, 24)).save(folder / f"{number}.png")
+    found = heldout.audit("images", **{"data.source": "images", "data.test_share": 0})
+    assert grave(found) == expected
 
 
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        (lambda own, trained: own, {}),
-        (lambda own, trained: trained, {"copies-across-splits:val-train": "error"}),
-        (lambda own, trained: trained + own // 30, {"near-copies:val": "warning"}),
-        (lambda own, trained: own // 2, {"shift": "warning"}),
-    ],
-)
-def test_images(change, expected, rng, project):
-    assert grave(pictures(rng, project, change)) == expected
-
-
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        (lambda own, trained: own, {}),
-        (lambda own, trained: f" {trained.upper()}", {"copies-across-splits:val-train": "error"}),
-        (
-            lambda own, trained: f"{trained.rpartition(' ')[0]} {own.split()[0]}",
-            {"near-copies:val": "warning"},
-        ),
-        (lambda own, trained: own[:20], {"shift": "warning"}),
-    ],
-)
-def test_text(change, expected, rng):
+@pytest.mark.parametrize(("length", "expected"), [(None, {}), (20, {"shift": "warning"})])
+def test_shorter_validation_texts_are_a_shift(length, expected, rng):
     pytest.importorskip("tokenizers")
-    texts = [
-        " ".join(f"w{n}" for n in rng.integers(400, size=rng.integers(8, 20))) for _ in range(ROWS)
-    ]
+    texts = [" ".join(f"w{n}" for n in rng.integers(400, size=12)) for _ in range(ROWS)]
     frame = sides(pd.DataFrame({"text": texts, "y": rng.integers(2, size=ROWS)}))
-    val = frame.index[frame.side == "val"]
-    frame.loc[val, "y"] = frame.y[val - 1].to_numpy()
-    frame.loc[val, "text"] = [change(texts[row], texts[row - 1]) for row in val]
+    frame["text"] = frame.text.mask(frame.side == "val", frame.text.str[:length])
     assert grave(audited(frame, "text", pretrained=None)) == expected
 
 
-def test_the_cheap_checks_import_no_scikit_learn():
-    code = "import sys, heldout.data.checks.leakage; sys.exit('sklearn' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_a_label_written_into_the_text_is_named(rng):
+    pytest.importorskip("tokenizers")
+    y = rng.choice(["refund", "login", "billing", "other"], ROWS)
+    texts = [f"[{each}] " + " ".join(f"w{n}" for n in rng.integers(99, size=9)) for each in y]
+    found = audited(pd.DataFrame({"text": texts, "y": y}), "text", pretrained=None)
+    assert found[0].check == "target-in-inputs" and "the word refund" in found[0].message
+
+
+def test_a_class_that_the_resolution_gives_away(rng, project):
+    for number in range(80):
+        (folder := project / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray(rng.integers(256, size=(6, 6), dtype=np.uint8))
+        picture.resize((24 + 8 * (number % 2),) * 2).save(folder / f"{number}.png")
+    found = heldout.audit("images", **{"data.source": "images"})
+    assert grave(found) == {"target-in-inputs:resolution": "warning"}

@@ -9,12 +9,12 @@ import pytest
 from torch import nn
 
 import heldout
-from benchmarks import planted
+from benchmarks import own_modules, planted
 from heldout import cli
 from heldout import recipe as recipes
 from heldout.analysis.diagnose.faults import faults
-from heldout.analysis.diagnose.gather import Gathering
 from heldout.analysis.diagnose.memorize import clean_batch, memorize
+from heldout.analysis.study.runner import StudyRunner
 from heldout.data.datamodule import Data
 from heldout.data.prepare import Prepared, prepare
 from heldout.errors import UserError
@@ -26,7 +26,7 @@ QUICK = {"data.batch_size": 64, "trainer.max_epochs": 8, "model.width": 32, "opt
 @pytest.fixture(autouse=True)
 def short_and_untracked(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    monkeypatch.setattr("heldout.analysis.diagnose.plan.LEAST_UPDATES", 0)
+    monkeypatch.setattr("heldout.analysis.diagnose.changes.LEAST_UPDATES", 0)
 
 
 def saved(frame, name="rows.csv"):
@@ -86,25 +86,55 @@ def test_the_test_rows_are_never_encoded_or_scored(monkeypatch, project):
     assert not (project / "test-ledger.jsonl").exists()
 
 
-def test_what_is_measured_before_training_ignores_the_test_targets():
-    frame = planted.parted(planted.linear(random(), 300), random())
-    measured = []
-    for each in (frame, planted.altered(frame, lambda f: f.part == "test", y=planted.flipped)):
-        keys = {**saved(each, f"{len(measured)}.csv"), "data.split": "part"}
-        evidence = Gathering(recipes.load(["table"], keys), quiet=True).evidence
-        errors = [arm["fits"][0]["kept"] for arm in evidence["arms"].values()]
-        measured.append([evidence["samples"], evidence["association"], errors])
-    assert measured[0] == measured[1]
+def own(name):
+    return next(own_modules.keys(*each[2:]) for each in own_modules.PROBLEMS if each[1] == name)
 
 
-def test_a_run_on_fewer_rows_is_scored_in_the_baselines_units():
-    frame = planted.curved(random(), 300)
-    frame["y"] = random().lognormal(0, 1.5, 300)  # so that half the rows have another spread
-    recipe = recipes.load(["table"], {**saved(frame), **QUICK, "trainer.max_epochs": 1})
-    evidence = Gathering(recipe, quiet=True).train(Path("runs"))
-    kept = evidence["arms"]["half the rows"]["fits"][0]["kept"]
-    rmse = np.mean(kept["errors"]["val"]) ** 0.5 * evidence["scale"]
-    assert rmse == pytest.approx(kept["scores"]["val"]["rmse"], rel=1e-4)
+@pytest.mark.parametrize(
+    ("problem", "cause", "said"),
+    [
+        ("bottleneck", "underfitting", "module.latent=8"),
+        ("fixed low rate", "optimization", "optimizer.lr_scale"),
+        ("stale statistics", "optimization", "BatchNorm's statistics recomputed"),
+    ],
+)
+def test_own_classes_are_diagnosed_and_the_remedy_is_tried(problem, cause, said):
+    found = heldout.diagnose(**own(problem) | {"trainer.max_epochs": 5})
+    assert found.causes[0]["cause"] == cause and said in found.causes[0]["evidence"]
+    assert any("data.source" in each for each in found.untried)
+
+
+def test_a_rare_event_has_signal_and_a_healthy_table_costs_one_run():
+    frame = planted.linear(random(), 12_000, noise=2.5, positive=0.015)
+    found = heldout.diagnose("table", **saved(frame), **{"trainer.max_epochs": 5})
+    assert found.causes == []
+    assert len(list(found.folder.glob("*/*/summary.json"))) == 1
+
+
+def test_a_subgroup_fails_by_its_errors_and_not_by_its_wider_targets():
+    frame = planted.tagged(planted.linear(random(), 1500), random())
+    frame["y"] = frame.x0 * np.where(frame.site == "a", 3, 1) + frame.x1 / 2
+    frame = planted.relabelled(frame, random(), 1, planted.in_c(frame))
+    found = heldout.diagnose("table", **saved(frame), **QUICK, **{"data.subgroups": "site"})
+    (cause,) = (each for each in found.causes if each["cause"] == "subgroup")
+    assert "site=c" in cause["evidence"] and "site=a" not in cause["evidence"]
+
+
+def test_an_interrupted_diagnosis_continues(monkeypatch):
+    keys, execute = own("bottleneck") | {"trainer.max_epochs": 2}, StudyRunner.execute
+
+    def once(runner, jobs):
+        if list(runner.path.glob("*/*/best.ckpt")):
+            raise KeyboardInterrupt
+        return execute(runner, jobs)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(StudyRunner, "execute", once)
+        heldout.diagnose(**keys)
+    (best,) = Path("runs").glob("*/*/*/best.ckpt")
+    written = best.stat().st_mtime_ns
+    assert heldout.diagnose(**keys).folder.name == best.parents[2].name
+    assert best.stat().st_mtime_ns == written
 
 
 class Noisy(nn.Module):
@@ -123,8 +153,6 @@ def test_a_network_that_a_guard_refuses_is_still_diagnosed(capfd):
 
 
 def test_a_mistake_leaves_no_folder(project):
-    with pytest.raises(UserError, match="heldout study"):
-        heldout.diagnose("digits", module="lightning.pytorch.demos.boring_classes.BoringModel")
     with pytest.raises(UserError, match=r"model\.width"):
         heldout.diagnose("digits", **{"model.widht": 3})
     assert not (project / "runs").exists()
@@ -133,7 +161,8 @@ def test_a_mistake_leaves_no_folder(project):
 def memorized(project, frame, **keys):
     recipe = recipes.load(["table"], {**saved(frame), **keys})
     with no_chatter():
-        return memorize(recipe, Data(prepare(recipe.data, project)), None)
+        memorizing = memorize(recipe, Data(prepare(recipe.data, project)))
+    return {"memorizing": memorizing, "findings": []}
 
 
 @pytest.mark.parametrize(
@@ -146,7 +175,6 @@ def memorized(project, frame, **keys):
         ("Zeros", "start equal"),
         ("Huge", "explode"),
         ("DeepSigmoid", "vanish"),
-        ("Squashed", "softmax"),
         ("Scrambled", "place in the batch"),
     ],
 )
@@ -158,18 +186,17 @@ def test_memorizing_says_what_is_broken(project, network, said):
 def test_memorizing_turns_regularization_off(project):
     keys = {"model.dropout": 0.99, "optimizer.weight_decay": 300, "optimizer.l1": 1}
     found = memorized(project, planted.blobs(random(), 200), **keys)
-    assert [attempt["memorized"] for attempt in found["attempts"]] == [True]
+    assert [attempt["memorized"] for attempt in found["memorizing"]["attempts"]] == [True]
     assert faults(found) == []
 
 
 def test_a_narrow_network_is_not_called_broken(project):
-    found = memorized(project, planted.blobs(random(), 200), **{"model.width": 1})
-    assert not found["attempts"][-1]["memorized"]
+    found = memorized(project, planted.blobs(random(), 200), model=planted.network("Bottleneck"))
+    assert not found["memorizing"]["attempts"][-1]["memorized"]
     assert faults(found) == []
 
 
 def test_the_tiny_batch_holds_no_contradiction(project):
     frame = planted.table(random().integers(2, size=(400, 2)), random().integers(2, size=400))
-    (inputs, _), contradictory = clean_batch(prepare(recipes.load([], saved(frame)).data, project))
+    inputs, _ = clean_batch(Data(prepare(recipes.load([], saved(frame)).data, project)))
     assert len(inputs) == len(inputs.unique(dim=0)) <= 4
-    assert contradictory > 100

@@ -1,4 +1,4 @@
-"""The reading, on evidence that is drawn at random with known skills."""
+"""The reading and the plan, on evidence that is drawn at random with known skills."""
 
 import shlex
 from pathlib import Path
@@ -6,70 +6,58 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from heldout import recipe as recipes
+from heldout import stats
 from heldout.analysis.diagnose import evidence as arm
+from heldout.analysis.diagnose.changes import Changes
 from heldout.analysis.diagnose.details import doubts
-from heldout.analysis.diagnose.estimates import ratio
+from heldout.analysis.diagnose.plan import plan
 from heldout.analysis.diagnose.reading import causes
+from heldout.metrics import mean
 from heldout.reports.diagnosis import command
 
 ANATOMY = {
-    **{key: {} for key in ("frozen", "no_gradient", "no_optimizer", "gradients")},
+    **{key: {} for key in ("frozen", "unmoved", "gradients")},
+    "lr": 3e-3,
+    "usual_lr": 3e-3,
     "parameters": 100,
     "narrowest": 64,
     "dead": 0.4,
     "saturated": 0.0,
+    "largest": 1.0,
     "clones": [],
-    "squashed": None,
     "mixes_rows": False,
 }
 
 
-def drawn(arms, rows=600, seed=0, split="random", memorizes=True, site=None, **more):
-    """A regression. `arms` has each one's skill on training, reserved and validation rows.
+def drawn(arms, rows=600, seed=0, split="random", **more):
+    """A regression. `arms` has each one's skill on training, reserved and validation rows."""
+    targets, noise = np.random.default_rng(seed).normal(size=(2, 3, rows))
 
-    `site` is the spread of the targets in a fifth of the rows, and the factor on their errors.
-    """
-    random = np.random.default_rng(seed)
-    inside = np.arange(rows) < rows // 5
-    spread, factor = (np.where(inside, each, 1) for each in site or (1, 1))
-    targets, noise = random.normal(size=(2, 3, rows)) * spread
-    samples = {
-        name: {
-            "blocks": (np.arange(rows) % 64).tolist(),
-            "targets": y.tolist(),
-            "trivial": (y**2).tolist(),
-            "levels": {"site": np.where(inside, "c", "a").tolist()},
-        }
-        for name, y in zip(arm.SPLITS, targets, strict=True)
-    }
-
-    def fit(skills):
-        errors, scores = {}, {}
+    def losses(skills):
+        found = {}
         for name, y, luck, skill in zip(arm.SPLITS, targets, noise, skills, strict=True):
-            missed = (1 - skill) * y + np.sqrt(skill * (1 - skill)) * luck
-            errors[name] = (missed**2 * factor).tolist()
-            scores[name] = {"r2": 1 - sum(errors[name]) / (y @ y)}
-        scored = {"errors": errors, "scores": scores, "fitted": scores["train"]["r2"]}
-        return {"kept": scored, "last": scored}
+            errors = ((1 - skill) * y + np.sqrt(skill * (1 - skill)) * luck) ** 2
+            found[name] = stats.jackknife(lambda w, e=errors: mean(e, w), np.arange(rows) % 64)
+        return found
 
-    attempts = [{"lr": 1e-5, "losses": [1.0, 0.5], "memorized": memorizes, "dead": 0.4}]
-    attempts += [{**attempts[0], "lr": 3e-3, "memorized": True}] * (not memorizes)
+    def trained(name):
+        skills = {split: 1 - values for split, values in losses(arms[name]).items()}
+        fit = {"kept": skills, "last": skills, "steps": 800, "best_step": 800}
+        return {"change": {name.replace(" ", "_"): 1}, "fits": [fit], "error": None}
+
+    attempts = [{"scale": 1, "losses": [1.0, 0.05], "memorized": True, "dead": 0.4}]
+    baseline = {"metric": "r2", "trivial": 0, "perfect": 1, "relabelled": []}
+    baseline |= {"shuffled_loss": {}, "recomputed_loss": {}}
     return {
-        "task": "regression",
-        "labels": [],
-        "scale": 1.0,
-        "metric": "r2",
         "split": split,
-        "subgroups": ["site"],
-        "samples": samples,
+        "rows": dict.fromkeys(arm.SPLITS, rows),
         "findings": [],
-        "association": 0.002,
-        "regularized": True,
-        "memorizing": {"rows": 16, "trivial": 1.0, "attempts": attempts, "anatomy": ANATOMY},
-        "arms": {
-            name: {"change": {name.replace(" ", "_"): 1}, "fits": [fit(skills)], "error": None}
-            for name, skills in arms.items()
-        },
+        "association": 0.005,
+        "subgroups": [],
+        "baseline": baseline | {"loss": losses(arms[arm.BASELINE])},
+        "memorizing": {"rows": 16, "attempts": attempts, "anatomy": ANATOMY},
+        "arms": {name: trained(name) for name in arms},
         **more,
     }
 
@@ -96,29 +84,14 @@ def test_the_reserved_rows_tell_shift_from_overfitting():
 
 def test_the_larger_cause_comes_first():
     both = ["shift", "overfitting"]
-    assert named(drawn({arm.BASELINE: (0.99, 0.7, 0.1)}, 2000, split="given")) == both
+    assert named(drawn({arm.BASELINE: (0.99, 0.6, 0.05)}, 2000, split="given")) == both
     assert named(drawn({arm.BASELINE: (0.99, 0.4, 0.15)}, 2000, split="given")) == both[::-1]
-
-
-def test_a_decline_that_early_stopping_prevents_counts_only_without_regularization():
-    evidence = drawn({arm.BASELINE: (0.52, 0.5, 0.5), "later": (0.99, 0.2, 0.2)})
-    evidence["arms"][arm.BASELINE]["fits"][0]["last"] = evidence["arms"].pop("later")["fits"][0][
-        "last"
-    ]
-    assert named(evidence) == []
-    assert named({**evidence, "regularized": False}) == ["overfitting"]
 
 
 def test_a_low_score_is_underfitting_only_if_something_does_better():
     assert named(drawn({arm.BASELINE: even(0.3), arm.CAPACITY: even(0.31)})) == []
     (cause,) = causes(drawn({arm.BASELINE: even(0.3), arm.CAPACITY: even(0.8)}))
-    assert (cause.cause, cause.flags) == ("underfitting", ["--vary", "more_capacity=1"])
-
-
-def test_the_tiny_batch_tells_a_low_rate_from_few_updates():
-    arms = {arm.BASELINE: even(0.2), arm.UPDATES: even(0.8), arm.HIGHER_RATE: even(0.8)}
-    assert named(drawn(arms, memorizes=False)) == ["optimization"]
-    assert named(drawn(arms, memorizes=True)) == ["underfitting"]
+    assert (cause.cause, cause.change) == ("underfitting", {"more_capacity": 1})
 
 
 def test_memorized_noise_is_no_signal_unless_some_model_finds_one():
@@ -127,30 +100,40 @@ def test_memorized_noise_is_no_signal_unless_some_model_finds_one():
     assert named(drawn({**arms, arm.ALL_DATA: even(0.5)}, association=0.5)) == ["overfitting"]
 
 
-def test_a_subgroup_whose_targets_vary_more_has_not_failed():
-    assert named(drawn({arm.BASELINE: even(0.85)}, site=(3, 1))) == []
-    (cause,) = causes(drawn({arm.BASELINE: even(0.85)}, site=(1, 6)))
-    assert cause.cause == "subgroup" and "site=c" in cause.evidence[0]
-
-
 def test_few_rows_are_said_to_be_too_few():
     assert doubts(drawn({arm.BASELINE: even(0.5)})) == []
-    assert any("too few" in doubt for doubt in doubts(drawn({arm.BASELINE: even(0.5)}, rows=10)))
+    assert any("too few" in doubt for doubt in doubts(drawn({arm.BASELINE: even(0.3)}, rows=8)))
 
 
-def test_a_leak_comes_first_and_its_flag_is_taken_whole():
-    fix = "pass --data.drop='a,it'\"'\"'s paid'"
-    leak = {"check": "x", "kind": "leakage", "severity": "error", "where": "", "message": "m"}
-    found = causes(drawn({arm.BASELINE: (0.95, 0.4, 0.4)}, findings=[{**leak, "fix": fix}]))
+def test_a_suspected_leak_comes_before_overfitting_but_after_shift():
+    leak = {"check": "x", "kind": "leakage", "severity": "warning", "where": "", "message": "m"}
+    leak |= {"fix": "drop it", "remedy": {"data.drop": ["it's paid"]}}
+    found = causes(drawn({arm.BASELINE: (0.95, 0.4, 0.4)}, findings=[leak]))
     assert [each.cause for each in found] == ["leakage", "overfitting"]
-    assert found[0].flags == ["--data.drop=a,it's paid"]
+    assert found[0].change == leak["remedy"]
+    later = drawn({arm.BASELINE: (0.95, 0.95, 0.4)}, split="time", findings=[leak])
+    assert named(later) == ["shift", "leakage"]
 
 
-def test_intervals_cover_when_rows_come_in_groups():
-    random, blocks = np.random.default_rng(0), np.repeat(np.arange(20), 10)
-    draws = (random.normal(size=20)[blocks] + random.normal(size=200) for _ in range(1000))
-    estimates = [ratio(values, 1.0, blocks) for values in draws]
-    assert 0.93 < np.mean([abs(each.value) < each.reach() for each in estimates]) < 0.97
+@pytest.mark.parametrize(
+    ("truth", "trained"),
+    [
+        ({arm.TREES: even(0.3)}, []),
+        ({arm.TREES: even(0.8), arm.CAPACITY: even(0.8)}, [arm.CAPACITY]),
+        ({arm.TREES: even(0.8), arm.LOOSER: even(0.8)}, [arm.CAPACITY, arm.LOOSER]),
+        ({arm.TOGETHER: even(0.8), arm.CAPACITY: even(0.8)}, [arm.TOGETHER, arm.CAPACITY]),
+    ],
+)
+def test_the_plan_ends_when_the_evidence_is_decisive(truth, trained):
+    every = drawn(dict.fromkeys((arm.BASELINE, arm.CAPACITY), even(0.3)) | truth)
+    known = {
+        name: each for name, each in every["arms"].items() if name in (arm.BASELINE, arm.TREES)
+    }
+    evidence, tried = every | {"arms": known}, []
+    for name, _ in plan(evidence, Changes(recipes.load(["table"])), 25):
+        known[name] = every["arms"][name]
+        tried.append(name)
+    assert tried == trained
 
 
 def test_under_make_the_next_command_is_a_make_command(monkeypatch):

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from heldout.reports import page, terminal
-from heldout.reports.plots import COLOURS, GREY, name_rows, plot
+from heldout.reports.plots import COLOURS, name_rows, plot
 from heldout_callbacks import Finding
 
 Diagnosis = dict[str, Any]
@@ -27,7 +27,6 @@ MEANINGS = {
     "subgroup": "it fails on one part of the data",
     "no_signal": "the inputs do not predict the target",
 }
-SKILL = "Skill is the share of the trivial model's squared error that is removed: 1 is perfect."
 
 
 def command(verb: str, recipe: Path, flags: Sequence[str]) -> str:
@@ -49,9 +48,17 @@ def conclusion(diagnosis: Diagnosis) -> str:
     return "No cause found: this run looks healthy."
 
 
+def _skill(diagnosis: Diagnosis) -> str:
+    (trivial, perfect), metric = diagnosis["limits"], diagnosis["metric"]
+    return (
+        f"Skill is the {metric} on a scale from 0 (trivial: {trivial:z.3g}) to 1 ({perfect:z.3g})."
+    )
+
+
 def text(diagnosis: Diagnosis) -> str:
     lines = [_wrapped(said, f"{step + ':':<10}") for step, said in diagnosis["steps"].items()]
-    lines += ["", terminal.table([[row[0], *row[2:]] for row in _arms(diagnosis)]), SKILL, ""]
+    arms = terminal.table([[row[0], *row[2:]] for row in _arms(diagnosis)])
+    lines += ["", arms, _skill(diagnosis), ""]
     shown = [f for f in diagnosis["findings"] if f["severity"] != "note" and f["kind"] != "leakage"]
     lines += [f"{Finding(**finding)}\n" for finding in shown]
     lines.append(conclusion(diagnosis))
@@ -59,6 +66,7 @@ def text(diagnosis: Diagnosis) -> str:
         lines += [f"{number}. {each['cause']}", _wrapped(each["evidence"], "   ")]
         lines.append(f"   Next: {each['next']}")
     lines += [_wrapped(doubt, "Unsure: ") for doubt in diagnosis["doubts"]]
+    lines += [_wrapped(each, "Not tried: ") for each in diagnosis["untried"]]
     lines.append(f"Page: {Path(diagnosis['folder']) / 'report.html'}")
     return "\n".join(lines + [f"Next: {diagnosis['train']}"] * (not diagnosis["causes"]))
 
@@ -68,7 +76,7 @@ def render(diagnosis: Diagnosis) -> str:
         "diagnosis.html",
         diagnosis=diagnosis,
         conclusion=conclusion(diagnosis),
-        skill=SKILL,
+        skill=_skill(diagnosis),
         arms=_arms(diagnosis),
         plots=_plots(diagnosis),
     )
@@ -88,7 +96,7 @@ def _arms(diagnosis: Diagnosis) -> list[list[str]]:
             cells = [
                 f"{arm['score']:z.3f}".replace("nan", "–"),
                 *(f"{arm[key]:.3g}" if arm[key] < -9 else f"{arm[key]:z.2f}" for key in SKILLS),
-                f"{arm['gain']:+z.2f} ± {arm['reach']:z.2f}" * (arm["name"] != "baseline"),
+                f"{arm['gain']:+z.2f} ± {arm['half_width']:z.2f}" * (arm["name"] != "baseline"),
                 str(arm["seeds"]),
                 f"{arm['cpu_seconds']:,.1f}",
             ]
@@ -100,7 +108,7 @@ def _plots(diagnosis: Diagnosis) -> list[Markup]:
     drawn: dict[Callable[[Any, Axes], None], Any] = {
         _splits: diagnosis["splits"],
         _gains: [arm for arm in diagnosis["arms"][1:] if arm["seeds"]],
-        _training: diagnosis["history"],
+        _training: [row for row in diagnosis["history"] if "gap/loss" in row],
         _learning: diagnosis["learning"][1:] and diagnosis["learning"],
         _subgroups: diagnosis["subgroups"],
         _memorizing: diagnosis["memorizing"],
@@ -116,9 +124,9 @@ def _around_zero(axes: Axes) -> None:
     axes.set_xlim(max(low, -1.5), min(high, 1.5))
 
 
-def _splits(splits: list[dict[str, Any]], axes: Axes) -> None:
-    skills, reaches = ([each[key] for each in splits] for key in ("skill", "reach"))
-    axes.barh(range(3), skills, 0.55, xerr=reaches, color=[COLOURS[n] for n in (0, 2, 1)])
+def _splits(splits: list[tuple[float, float]], axes: Axes) -> None:
+    skills, widths = zip(*splits, strict=True)
+    axes.barh(range(3), skills, 0.55, xerr=widths, color=[COLOURS[n] for n in (0, 2, 1)])
     name_rows(axes, ["training", "reserved from\ntraining", "validation"])
     axes.set(title="Where the skill is lost", xlabel="skill (0 is the trivial model)")
     _around_zero(axes)
@@ -127,16 +135,17 @@ def _splits(splits: list[dict[str, Any]], axes: Axes) -> None:
 def _gains(arms: list[dict[str, Any]], axes: Axes) -> None:
     for place, arm in enumerate(arms):
         ink = COLOURS[2] if arm["helps"] else "#666666"
-        axes.errorbar(arm["gain"], place, xerr=arm["reach"], fmt="o", color=ink, linewidth=2)
+        axes.errorbar(arm["gain"], place, xerr=arm["half_width"], fmt="o", color=ink, linewidth=2)
     name_rows(axes, [arm["name"] for arm in arms])
     axes.set(title="What helps", xlabel="gain in held-out skill")
     _around_zero(axes)
 
 
 def _training(history: list[dict[str, float]], axes: Axes) -> None:
-    steps, marker = [row["step"] for row in history], "." * (len(history) < 9)
-    for key, label in (("train/loss", "train (matched)"), ("val/loss", "validation")):
-        axes.plot(steps, [row.get(key) for row in history], label=label, marker=marker)  # type: ignore[arg-type]
+    steps, train, gap = ([row[k] for row in history] for k in ("step", "train/loss", "gap/loss"))
+    marker = "." * (len(history) < 9)
+    axes.plot(steps, train, label="train (matched)", marker=marker)
+    axes.plot(steps, [*map(sum, zip(train, gap, strict=True))], label="validation", marker=marker)
     axes.set(title="Training curve: loss", xlabel="updates")
     axes.legend()
 
@@ -161,8 +170,10 @@ def _subgroups(subgroups: list[dict[str, Any]], axes: Axes) -> None:
 
 def _memorizing(memorizing: dict[str, Any], axes: Axes) -> None:
     for attempt in memorizing["attempts"]:
-        axes.plot(attempt["losses"], label=f"lr {attempt['lr']:g}")
-    axes.axhline(memorizing["trivial"], color=GREY, linestyle=":", label="a constant answer")
+        axes.plot(
+            attempt["losses"], label=f"lr {memorizing['anatomy']['lr'] * attempt['scale']:.2g}"
+        )
     axes.set(title=f"Memorizing {memorizing['rows']} rows: loss", xlabel="updates")
-    axes.set_ylim(0, 2 * memorizing["trivial"] or 1)
+    if (first := next(iter(memorizing["attempts"][0]["losses"]), 0) or 0) > 0:
+        axes.set_ylim(0, 2 * first)
     axes.legend()

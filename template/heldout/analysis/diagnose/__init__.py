@@ -9,53 +9,81 @@ from typing import Any
 from heldout import recipe as recipes
 from heldout.analysis.diagnose.details import details, doubts
 from heldout.analysis.diagnose.gather import Gathering
-from heldout.analysis.diagnose.reading import causes
+from heldout.analysis.diagnose.reading import Cause, causes, keys_of
+from heldout.analysis.study.folder import StudyFolder
 from heldout.config.schema import Recipe
+from heldout.files import write_text
 from heldout.reports import diagnosis as report
 from heldout.reports import terminal
-from heldout.runs.folder import FORMAT, Run, require_empty, write_text
-from heldout.runs.signals import Interrupted
-from heldout_callbacks.ledger import project_root
+from heldout.runs.folder import FORMAT
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    causes: list[dict[str, str]]  # cause, evidence and next; strongest first
-    doubts: list[str]  # where the evidence is not enough
+    """What `heldout.diagnose` returns.
+
+    Args:
+        causes: each with its `cause`, `evidence` and `next` command, the strongest first.
+        doubts: where the evidence is not enough.
+        untried: what could not be tried, and what to add so that it can.
+        folder: holds the page, the evidence and the runs.
+
+    Example:
+        for each in heldout.diagnose("digits").causes:
+            print(each["cause"], each["next"])
+    """
+
+    causes: list[dict[str, str]]
+    doubts: list[str]
+    untried: list[str]
     folder: Path
 
     def to_json(self) -> dict[str, Any]:
-        return {"causes": self.causes, "doubts": self.doubts, "folder": str(self.folder)}
+        return {**vars(self), "folder": str(self.folder)}
 
 
 def diagnose(
     recipe: Recipe, out: str | os.PathLike[str] | None = None, *, quiet: bool = False
 ) -> Diagnosis:
-    """Into the folder `out`, or into a new one under the project's runs/."""
-    place = None if out is None else Path(out)
-    if place:
-        require_empty(place)
-    gathering = Gathering(recipe, quiet)
-    parent = Path(os.path.relpath(project_root() / "runs"))
-    folder = Run.create(place, parent, f"{recipe.name}-diagnosis").path
-    try:
-        evidence = gathering.train(folder)
-    except Interrupted:
-        raise KeyboardInterrupt from None  # unlike a run or a study, it cannot be resumed
-    # The next commands name this file, and so need none of the flags again.
-    saved = folder / f"{Path(recipe.name).name}.yaml"
-    write_text(saved, recipes.to_yaml(recipe))
-    waived = [key for key in gathering.recipe.allow if key not in recipe.allow]
-    found = []
-    for each in causes(evidence):
-        allow = [f"--allow+={key}" for key in waived] if each.verb == "study" else []
-        command = report.command(each.verb, saved, [*each.flags, *allow])
-        found.append({"cause": each.cause, "evidence": " ".join(each.evidence), "next": command})
-    diagnosis = Diagnosis(found, doubts(evidence), folder)
-    text = json.dumps({"format": FORMAT, **diagnosis.to_json()}, indent=2, ensure_ascii=False)
-    write_text(folder / "diagnosis.json", text + "\n")
-    shown = diagnosis.to_json() | details(evidence) | {"train": report.command("train", saved, [])}
-    write_text(folder / "report.html", report.render(shown))
+    """Into `out`, else where this diagnosis was interrupted, else a new folder under runs/."""
+    gathering = Gathering(recipe, out, quiet)
+    with gathering.runner as runner:
+        evidence, folder = gathering.gather(), runner.path
+        # The next commands name this file, and so need none of the flags again.
+        saved = folder / f"{Path(recipe.name).name}.yaml"
+        write_text(saved, recipes.to_yaml(recipe))
+        found = [
+            {
+                "cause": each.cause,
+                "evidence": " ".join(each.evidence),
+                "next": _next(each, saved, gathering.allow),
+            }
+            for each in causes(evidence)
+        ]
+        diagnosis = Diagnosis(found, doubts(evidence), evidence["untried"], folder)
+        text = json.dumps({"format": FORMAT, **diagnosis.to_json()}, indent=2, ensure_ascii=False)
+        write_text(folder / "diagnosis.json", text + "\n")
+        write_text(folder / "evidence.json", json.dumps(evidence))
+        train = report.command("train", saved, [])
+        shown = diagnosis.to_json() | details(evidence) | {"train": train}
+        write_text(folder / "report.html", report.render(shown))
     if not quiet:
         terminal.say(report.text(shown))
     return diagnosis
+
+
+def resume(folder: StudyFolder) -> Diagnosis:
+    """Continue the diagnosis in this folder."""
+    return diagnose(folder.recipe, folder.path)
+
+
+def _next(cause: Cause, recipe: Path, waived: list[str]) -> str:
+    """A study varies one key at a time, so a remedy of several is simply trained."""
+    keys, verb = keys_of(cause.change), cause.verb
+    flags = [f"--{key}" for key in keys]
+    if verb == "study" and "data.folds" in cause.change:
+        flags = ["--folds", str(cause.change["data.folds"])]
+    elif verb == "study":
+        verb, flags = ("study", ["--vary", *keys]) if len(keys) == 1 else ("train", flags)
+    allow = [f"--allow+={check}" for check in waived if verb != "diagnose"]
+    return report.command(verb, recipe, [*flags, *allow])

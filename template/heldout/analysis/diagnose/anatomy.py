@@ -1,16 +1,19 @@
-"""Look inside a network during one forward and backward pass."""
+"""Look inside a network as it scores one batch."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
-from heldout.analysis.diagnose.evidence import NARROW, Anatomy
-from heldout.module import Module
+from heldout.analysis.diagnose.evidence import NARROW
+from heldout.analysis.diagnose.samples import rolled
+from heldout.runs import randomness
+from heldout.scoring import run_pass
 
 _RECTIFIERS = ("relu", "relu6", "gelu", "silu", "mish", "hardswish")
 _BOUNDED = {"sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
@@ -22,23 +25,21 @@ class Units(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.dead = self.saturated = 0.0
+        self.dead = self.saturated = self.largest = 0.0
         self.widths: list[int] = []
-        self.latest: tuple[str, Tensor] | None = None  # the last activation, and what it gave
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").rstrip("_")
-        if not (isinstance(result, Tensor) and result.ndim > 1):
+        if not (isinstance(result, Tensor) and result.ndim > 1 and result.numel() > 1):
             return result
         # Channels come second in an image, and features last in a table or a sequence.
         values = result.detach().movedim(1 if result.ndim > 3 or name == "conv1d" else -1, 0)
         if name in _LAYERS:
             self.widths.append(len(values))
-        if name in (*_RECTIFIERS, *_BOUNDED, "softmax"):
-            self.latest = name, result
+            self.largest = float(values.float().std())
         if len(values) >= NARROW and name in _RECTIFIERS:
             silent = values.flatten(1).abs().amax(1) < 1e-6
             self.dead = max(self.dead, float(silent.float().mean()))
@@ -58,54 +59,24 @@ def without_dropout(module: nn.Module) -> None:
         part.training = isinstance(part, _NormBase | nn.RNNBase)
 
 
-@torch.no_grad()
-def watch(module: Module, inputs: Tensor) -> tuple[Units, Tensor]:
+def watch(module: LightningModule, batch: Any) -> Units:
     with Units() as units:
-        return units, module(inputs)
+        run_pass(module, [batch], epoch_hooks=False)
+    return units
 
 
-def examine(
-    module: Module, batch: tuple[Tensor, Tensor], optimizers: Sequence[torch.optim.Optimizer]
-) -> Anatomy:
-    inputs, target = batch
-    units, outputs = watch(module, inputs)
-    rolled = watch(module, inputs.roll(1, 0))[1]
-    noisy = not torch.equal(watch(module, inputs)[1], outputs)
-    steady = torch.allclose(rolled, outputs.roll(1, 0), rtol=0.02, atol=0.02 * float(outputs.std()))
-    last, made = units.latest or ("", None)
-
-    named = dict(module.named_parameters())
-    loss = module.loss(module(inputs).reshape(len(target), -1), target)
-    reached = set(_leaves(loss))
-    if reached:
-        loss.backward()
-    strays = reached - set(named.values())
-    stepped = {p for each in optimizers for group in each.param_groups for p in group["params"]}
-    trainable = {name: p for name, p in named.items() if p.requires_grad}
-    unstepped = {n: p.numel() for n, p in trainable.items() if p in reached and p not in stepped}
-    if strays:
-        unstepped["layers that are no submodule (kept in a plain list?)"] = sum(
-            p.numel() for p in strays
-        )
-    norms = {n: float(p.grad.norm()) for n, p in named.items() if p.grad is not None and p.ndim > 1}
-    module.zero_grad()
-    hidden = [(n, p) for n, p in trainable.items() if p.ndim > 1 and len(p) >= NARROW]
-    return {
-        "parameters": sum(p.numel() for p in (*named.values(), *strays)),
-        "frozen": {n: p.numel() for n, p in named.items() if not p.requires_grad},
-        "no_gradient": {n: p.numel() for n, p in trainable.items() if p not in reached},
-        "no_optimizer": unstepped,
-        "gradients": {name: norm if math.isfinite(norm) else None for name, norm in norms.items()},
-        "narrowest": min(units.widths[:-1], default=0),
-        "dead": units.dead,
-        "saturated": units.saturated,
-        "clones": [n for n, p in hidden if len(p) != module.task.outputs and (p == p[:1]).all()],
-        "squashed": last if made is not None and made.data_ptr() == outputs.data_ptr() else None,
-        "mixes_rows": not (steady or noisy),
-    }
+def mixes_rows(module: LightningModule, batch: Any) -> bool:
+    """Whether the loss depends on the order of the rows, and on no random numbers."""
+    losses = []
+    for seed, each in enumerate((batch, batch, rolled(batch))):
+        with randomness.kept():
+            torch.manual_seed(seed)
+            results, logged = run_pass(module, [each], epoch_hooks=False)
+        losses.append(results.value("loss") if results else logged.get("loss", 0.0))
+    return losses[0] == losses[1] and not math.isclose(*losses[1:], rel_tol=0.02, abs_tol=1e-4)
 
 
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
+def leaves(loss: Tensor) -> Iterator[Tensor]:
     """The parameters that the loss depends on, registered or not."""
     waiting, seen = [loss.grad_fn], set()
     while waiting:

@@ -1,11 +1,14 @@
-"""Read the memorizing step: what, if anything, keeps this network from learning."""
+"""What, if anything, keeps this network from learning: from the tiny batch, and from the guards."""
 
 from dataclasses import dataclass
 
-from heldout.analysis.diagnose.evidence import NARROW, Anatomy, Attempt, Memorizing
+from heldout.analysis.diagnose.evidence import NARROW, Anatomy, Evidence, Memorizing
 
 MOST = 0.9  # of a layer's units. In a sound network, about half are silent on a few rows
-VANISHING, EXPLODING = 1e-4, 100  # a ratio of gradient norms, and of losses
+VANISHING, EXPLODING = 1e-4, 100  # a ratio of gradient norms, and the size of the outputs
+FAR = 20  # times the usual learning rate, or that part of it
+# The guards' checks whose faults no setting can mend.
+WIRING = ("loss-broadcasts", "loss-wrong-input", "one-class-batches")
 
 
 @dataclass(frozen=True)
@@ -14,73 +17,88 @@ class Fault:
     wiring: bool = False  # no setting can mend it, even if a wider network hides it
 
 
-def diverged(error: str) -> bool:
-    return "the training loss became" in error or "[monitor-not-finite]" in error
+def other_scales(anatomy: Anatomy) -> list[float]:
+    """Factors on the rate: to the usual one or, if the recipe is near that, one to each side."""
+    to_usual = anatomy["usual_lr"] / anatomy["lr"] if anatomy["lr"] else 1e3
+    return [0.1, 10] if FAR / 4 > to_usual > 4 / FAR else [to_usual]
 
 
-def unlearnable(anatomy: Anatomy) -> bool:
-    still = anatomy["frozen"] | anatomy["no_gradient"] | anatomy["no_optimizer"]
-    return sum(still.values()) == anatomy["parameters"]
+def rate_scales(memorizing: Memorizing | None) -> tuple[list[float], list[float]]:
+    """The factors that the tiny batch or common practice speak for, and the others."""
+    if memorizing is None:
+        return [], [0.1, 10]
+    scales = other_scales(memorizing["anatomy"])
+    better = [each["scale"] for each in memorizing["attempts"][1:] if each["memorized"]]
+    suspected = better or [scale for scale in scales if not 1 / FAR < scale < FAR]
+    return suspected, [scale for scale in scales if scale not in suspected]
 
 
-def cut_off(anatomy: Anatomy) -> float:
-    """The share of parameters that are meant to learn, and cannot."""
-    count = sum((anatomy["no_gradient"] | anatomy["no_optimizer"]).values())
-    return count / max(anatomy["parameters"], 1)
+def cut_off(memorizing: Memorizing | None) -> bool:
+    """Whether most of the parameters are meant to learn, and do not."""
+    anatomy = memorizing and memorizing["anatomy"]
+    return bool(anatomy and sum(anatomy["unmoved"].values()) > anatomy["parameters"] / 2)
 
 
-def lowest(attempt: Attempt) -> float | None:
-    return min((loss for loss in attempt["losses"] if loss is not None), default=None)
-
-
-def outcome(memorizing: Memorizing) -> str:
-    own, *others = memorizing["attempts"]
-    rows, updates = f"{memorizing['rows']} rows", len(own["losses"])
+def outcome(memorizing: Memorizing | None) -> str:
+    if memorizing is None:
+        return "The tiny batch could not be tried."
+    (own, *others), lr = memorizing["attempts"], memorizing["anatomy"]["lr"]
+    rows, losses = f"{memorizing['rows']} rows", own["losses"]
     if own["memorized"]:
-        return f"With regularization off it memorizes {rows} in {updates} updates."
-    if not updates:
+        return f"With regularization off it memorizes {rows} in {len(losses)} updates."
+    if not losses:
         return f"It cannot memorize {rows}: no update can be made."
-    last, trivial = own["losses"][-1], memorizing["trivial"]
-    loss = "not finite" if last is None else f"{last:.3g}, against {trivial:.3g} for a constant"
-    text = (
-        f"At lr {own['lr']:g} it cannot memorize {rows} in {updates} updates: the loss is {loss}."
+    loss = (
+        "is not finite" if losses[-1] is None else f"goes from {losses[0]:.3g} to {losses[-1]:.3g}"
     )
-    if others[-1]["memorized"]:
-        return f"{text} At lr {others[-1]['lr']:g} it does, in {len(others[-1]['losses'])}."
-    tried = " or ".join(f"{attempt['lr']:g}" for attempt in others)
-    return f"{text} Nor can it at {tried}."
+    text = f"At lr {lr:.2g} it does not memorize {rows} in {len(losses)} updates: the loss {loss}."
+    if others and others[-1]["memorized"]:
+        return (
+            f"{text} At lr {lr * others[-1]['scale']:.2g} it does, in {len(others[-1]['losses'])}."
+        )
+    tried = " or ".join(f"{lr * attempt['scale']:.2g}" for attempt in others)
+    return f"{text} Nor does it at {tried}." if others else text
 
 
-def faults(memorizing: Memorizing) -> list[Fault]:
+def faults(evidence: Evidence) -> list[Fault]:
+    found = [
+        Fault(f"{each['message'][:1].upper()}{each['message'][1:]} Fix: {each['fix']}", wiring=True)
+        for each in evidence["findings"]
+        if each["check"] in WIRING and each["severity"] != "note"
+    ]
+    if (memorizing := evidence["memorizing"]) is None:
+        return found
     anatomy, attempts = memorizing["anatomy"], memorizing["attempts"]
     failed = not any(attempt["memorized"] for attempt in attempts)
-    found = [*_wiring(anatomy, failed), *map(Fault, _signals(memorizing))]
-    floors = [floor for attempt in attempts if (floor := lowest(attempt)) is not None]
-    stuck = min(floors, default=0) > 0.8 * memorizing["trivial"]
-    if not found and stuck and anatomy["narrowest"] >= NARROW:
+    found += [Fault(text, wiring=True) for text in _wiring(anatomy, failed)]
+    found += map(Fault, _signals(memorizing))
+    losses = [loss for attempt in attempts for loss in attempt["losses"] if loss is not None]
+    if (
+        not found
+        and losses
+        and min(losses) > 0.8 * losses[0] > 0
+        and anatomy["narrowest"] >= NARROW
+    ):
         found.append(Fault("The loss hardly falls, though no layer is narrow"))
     return found
 
 
-def _wiring(anatomy: Anatomy, failed: bool) -> list[Fault]:
+def _wiring(anatomy: Anatomy, failed: bool) -> list[str]:
     states = {
-        "get no gradient, as after a detach()": anatomy["no_gradient"],
-        "are in no optimizer": anatomy["no_optimizer"],
+        "get no gradient (a detach()?) or are in no optimizer": anatomy["unmoved"],
         "are frozen": anatomy["frozen"] if failed else {},  # else it may well be meant
     }
     texts = []
     for state, counts in states.items():
-        if counts:
+        if sum(counts.values()) > 0.1 * anatomy["parameters"]:
             names = ", ".join(list(counts)[:3]) + ", …" * (len(counts) > 3)
-            share = f"{sum(counts.values()):,} of {anatomy['parameters']:,}"
-            texts.append(f"{share} parameters {state}: {names}")
-    if anatomy["squashed"] and failed:
-        texts.append(f"The outputs come out of {anatomy['squashed']}, and the loss needs them raw")
+            fraction = f"{sum(counts.values()):,} of {anatomy['parameters']:,}"
+            texts.append(f"{fraction} parameters {state}: {names}")
     if anatomy["mixes_rows"]:
-        texts.append("A row's output depends on its place in the batch: look for a wrong reshape")
+        texts.append("A row's loss depends on its place in the batch: look for a wrong reshape")
     if anatomy["clones"]:
         texts.append(f"The units of {anatomy['clones'][0]} all start equal: draw them at random")
-    return [Fault(text, wiring=True) for text in texts]
+    return texts
 
 
 def _signals(memorizing: Memorizing) -> list[str]:
@@ -95,10 +113,10 @@ def _signals(memorizing: Memorizing) -> list[str]:
         texts.append(f"{anatomy['saturated']:.0%} of one layer's activations start saturated")
     if None in anatomy["gradients"].values():
         texts.append("The first gradients are not finite")
-    elif (first := next(iter(own["losses"]), 0) or 0) > EXPLODING * memorizing["trivial"]:
+    elif anatomy["largest"] > EXPLODING:
         texts.append(
-            f"The weights start too large: the first loss is {first:.3g}, and gradients "
-            f"explode to a norm of {max(norms.values(), default=0):.3g}"
+            f"Weights or inputs are too large: the first outputs are {anatomy['largest']:.2g}, "
+            f"and gradients explode to a norm of {max(norms.values(), default=0):.3g}"
         )
     elif norms and not own["memorized"]:
         small, large = (pick(norms, key=norms.__getitem__) for pick in (min, max))

@@ -1,171 +1,177 @@
-"""Score weights on fixed samples of the training, reserved and validation rows."""
+"""Score a run's weights on the fixed rows, through the module's own validation step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from lightning.pytorch import LightningModule
+from scipy.optimize import linear_sum_assignment
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from heldout import stats
-from heldout.analysis.diagnose.evidence import SPLITS, Fit, Sample, Scored
-from heldout.analysis.study.jobs import Trained, outputs_of
-from heldout.callbacks.matched import sample
-from heldout.data.datamodule import Data
-from heldout.data.prepare import Prepared
-from heldout.module import Module
-from heldout.runs import parts, randomness
-from heldout.runs.quiet import no_chatter
-from heldout.task import Task
+from heldout.analysis.diagnose.evidence import HELD_OUT, SPLITS, Baseline, BySplit, Fit
+from heldout.analysis.diagnose.samples import Shuffled, positions
+from heldout.data.checks.probes import SMALLEST
+from heldout.data.subsets import Subsets
+from heldout.metrics import decide
+from heldout.results import RowResults
+from heldout.runs.trained import Trained
+from heldout.scoring import row_results, run_pass
+from heldout_callbacks.selection.metric_names import direction
 
-HELD_OUT_ROWS = 10_000  # of each split: more would narrow no interval that matters
-MAX_LEVELS = 30  # in a column that is searched for subgroups without being declared
-WORST = 1e6  # the error of a prediction that is not finite
-
-
-def positions(prepared: Prepared, split: str) -> Tensor:
-    rows = len(prepared.index(split))
-    if split == "train":
-        return sample(rows)
-    order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
-    return order[:HELD_OUT_ROWS].sort().values
+Results = dict[str, RowResults]
+CHANCE = {"auroc": 0.5, "auc": 0.5, "r2": 0.0}
+WORST = -1e3  # the skill of a model whose score is not finite
 
 
-def sampled(prepared: Prepared, split: str) -> np.ndarray:
-    """The same rows, as an index into the whole table."""
-    return prepared.index(split)[positions(prepared, split).numpy()]
+class Yardstick:
+    """What all arms are measured by: one metric, its range, and the blocks of rows.
 
+    Args:
+        trained: the first run that finished, which is the baseline unless that failed.
+        may_shift: whether the validation rows can be of another kind than the training rows.
+    """
 
-def split_kind(prepared: Prepared) -> str:
-    settings, given = prepared.settings, prepared.rows.given
-    if given is not None and (given[prepared.index("val")] == "val").any():
-        return "given"
-    return "time" if settings.time else "group" if settings.group else "random"
+    def __init__(self, trained: Trained, may_shift: bool) -> None:
+        self.trained, self.may_shift = trained, may_shift
+        self._best = results = _results(trained.module, trained.subsets)
+        self.metric = _metric(trained, results["train"])
+        self.blocks = {split: _blocks(each) for split, each in results.items()}
+        module, subsets = trained.module, trained.subsets
+        rows = positions(subsets, "train")
+        shuffled = _scores(module, Shuffled(subsets), rows)
+        untrained = trained.load("initial")
+        before, mixed = (_scores(untrained, each, rows) for each in (subsets, Shuffled(subsets)))
+        # If no score depends on which target a row has, there is none, as in an autoencoder.
+        same = _alike(before, mixed) and _alike(results["train"].scores, shuffled)
+        self.has_targets = results["train"].targets is not None or not same
 
+        name, reached = self.metric, results["train"].value(self.metric)
+        higher = direction(name) == "max"
+        if constant := trained.trivial(results["train"]):
+            self.trivial = constant.value(name)
+        elif higher:
+            self.trivial = CHANCE.get(name, (shuffled if self.has_targets else before)[name])
+        else:  # an untrained network can be far worse than a constant answer
+            self.trivial = min(before[name], shuffled[name] if self.has_targets else np.inf)
+        self.perfect = float(higher)
+        if (reached > 1) if higher else (min(reached, self.trivial) < 0):  # it has no known limit
+            self.perfect = self.trivial + (higher * 2 - 1) * 1.25 * abs(reached - self.trivial)
+        if not abs(self.perfect - self.trivial) > 1e-12:
+            self.trivial = 1 - self.perfect
 
-def truth(task: Task, targets: np.ndarray) -> np.ndarray:
-    """What a perfect model would predict, a row for each target."""
-    if task.kind == "multiclass":
-        return (targets[:, None] == np.arange(task.outputs)).astype(float)
-    return targets.reshape(len(targets), -1).astype(float)
+    def skill(self, score: Callable[[np.ndarray], np.ndarray], block: np.ndarray) -> list[float]:
+        values = (stats.jackknife(score, block) - self.trivial) / (self.perfect - self.trivial)
+        return values.tolist()
 
-
-def errors(task: Task, prediction: np.ndarray, targets: np.ndarray) -> list[float]:
-    squares = (prediction.reshape(-1, task.outputs) - truth(task, targets)) ** 2
-    return np.nan_to_num(squares.sum(1) / task.scale**2, nan=WORST).clip(max=WORST).tolist()
-
-
-def trivial_errors(prepared: Prepared, split: str) -> list[float]:
-    task, train = prepared.task, prepared.targets[prepared.index("train")]
-    if task.kind == "multiclass":
-        usual = np.bincount(train, minlength=task.outputs) / len(train)
-    else:
-        usual = truth(task, train).mean(0)
-    return errors(task, usual, prepared.targets[sampled(prepared, split)])
-
-
-def fitted(prepared: Prepared, train_errors: list[float]) -> float:
-    return 1 - sum(train_errors) / max(sum(trivial_errors(prepared, "train")), 1e-12)
-
-
-def samples(prepared: Prepared) -> dict[str, Sample]:
-    table = prepared.rows.table
-    found: dict[str, Sample] = {}
-    columns = _subgroup_columns(prepared)
-    for split in SPLITS:
-        chosen, index = positions(prepared, split).numpy(), sampled(prepared, split)
-        found[split] = {
-            "blocks": stats.blocks(prepared.units(split)[chosen]).tolist(),
-            "targets": prepared.targets[index].tolist(),
-            "trivial": trivial_errors(prepared, split),
-            "levels": {name: _levels(table[name], index, cuts) for name, cuts in columns.items()},
-        }
-    return found
-
-
-def measure(scale: float, trained: Trained) -> Fit:
-    """Runs in the worker. `scale` is the baseline's: a run on other rows has fitted its own."""
-    data: Any = trained.data
-    run, summary = trained.run, trained.run.summary
-    module: Any = trained.module
-    with no_chatter():
-        kept = last = _scored(module.to(trained.device), data, scale)
+    def fit(self, trained: Trained) -> tuple[Fit, LightningModule, Results]:
+        """A run's skills. And the weights that it is judged by, with their results."""
+        summary, module = trained.run.summary, trained.module
+        results = self._best if trained is self.trained else _results(module, trained.subsets)
+        kept = last = self.skills(results)
         if summary["best_step"] != summary["cost"]["steps"]:
-            final: Any = parts.load(run.last)
-            last = _scored(final.to(trained.device), data, scale)
+            last = self.skills(latest := _results(final := trained.load("last"), trained.subsets))
             # Validation rows of another kind may choose weights that have learnt nothing yet.
-            better = sum(last["errors"]["reserved"]) < sum(kept["errors"]["reserved"])
-            if better and split_kind(data.prepared) in ("given", "time"):
-                module, kept = final, last
-        with _dropout_on(module):
-            noisy = _outputs(module, data, "train")
-    history = [
-        {k: v for k, v in row.items() if k.endswith(("step", "loss"))} for row in run.history
-    ]
-    return {
-        "rows": summary["rows"]["train"],
-        "kept": kept,
-        "last": last,
-        "train_mode_loss": float(module.loss(*noisy)),
-        "history": history,
-        "cost": summary["cost"],
-    }
+            if self.may_shift and np.mean(last["reserved"]) > np.mean(kept["reserved"]) + SMALLEST:
+                kept, module, results = last, final, latest
+        curves = ("step", "train/loss", "gap/loss")
+        fit = Fit(
+            rows=trained.subsets.size("train"),
+            kept=kept,
+            last=last,
+            history=[{k: row[k] for k in curves if k in row} for row in trained.run.history],
+            steps=summary["cost"]["steps"],
+            best_step=summary["best_step"],
+            cpu_seconds=summary["cost"]["cpu_seconds"],
+        )
+        return fit, module, results
+
+    def skills(self, results: Results) -> BySplit:
+        found = {}
+        for split, each in results.items():
+            block = _blocks(each) if split == "train" else self.blocks[split]
+            found[split] = self.skill(partial(each.score, self.metric), block)
+            if not np.isfinite(each.losses if each.losses is not None else 0).all():
+                found[split] = [WORST] * len(found[split])
+        return found
+
+    def losses(self, results: Results) -> BySplit:
+        """Of the baseline's rows. Where no loss is logged, the metric stands in."""
+        name = "loss" if "loss" in self._best["val"].names else self.metric
+        sign = -1 if direction(name) == "max" else 1
+        return {
+            split: (sign * stats.jackknife(partial(each.score, name), self.blocks[split])).tolist()
+            for split, each in results.items()
+        }
+
+    def baseline(self, module: LightningModule, results: Results) -> Baseline:
+        subsets = self.trained.subsets
+        shuffled = _results(module, Shuffled(subsets), HELD_OUT) if self.has_targets else {}
+        for part in module.modules():
+            part.training = not isinstance(part, _NormBase)
+        noisy = _scores(module, subsets, positions(subsets, "train")).get("loss")
+        module.eval()
+        return Baseline(
+            metric=self.metric,
+            trivial=self.trivial,
+            perfect=self.perfect,
+            loss=self.losses(results),
+            shuffled_loss=self.losses(shuffled),
+            recomputed_loss={},
+            train_mode_loss=noisy,
+            relabelled=_relabelled(results["val"]),
+        )
+
+    def recomputed(self) -> Results | None:
+        """With BatchNorm's statistics taken anew. Stale ones may have chosen the wrong weights."""
+        subsets, found = self.trained.subsets, []
+        if not any(isinstance(part, _BatchNorm) for part in self.trained.module.modules()):
+            return None
+        batches = list(subsets.loader("train", positions(subsets, "train")))
+        for module in map(self.trained.load, ("best", "last")):
+            for norm in (part for part in module.modules() if isinstance(part, _BatchNorm)):
+                norm.reset_running_stats()
+                norm.training, norm.momentum = True, None  # the plain mean over batches
+            run_pass(module, batches[:-1] or batches)  # the last may hold a single row
+            found.append(_results(module.eval(), subsets))
+        return min(found, key=lambda results: np.mean(self.losses(results)["reserved"]))
 
 
-def _scored(module: Module, data: Data, scale: float) -> Scored:
-    prepared, found, scores = data.prepared, {}, {}
-    for split in SPLITS:
-        outputs, target = _outputs(module, data, split)
-        targets = prepared.targets[sampled(prepared, split)]
-        prediction = module.prediction(outputs.double()).cpu().numpy()
-        found[split] = errors(prepared.task, prediction, targets)
-        # torchmetrics refuses R² for one row.
-        named = module.scores(outputs, target) if len(target) > 1 else {}
-        scores[split] = {name: float(value) for name, value in named.items()}
-    factor = (prepared.task.scale / scale) ** 2
-    common = {split: [error * factor for error in each] for split, each in found.items()}
-    return {"errors": common, "scores": scores, "fitted": fitted(prepared, found["train"])}
+def _results(module: Any, subsets: Subsets, splits: tuple[str, ...] = SPLITS) -> Results:
+    return {s: row_results(module, subsets, s, positions(subsets, s)) for s in splits}
 
 
-def _outputs(module: Module, data: Data, split: str) -> tuple[Tensor, Tensor]:
-    return outputs_of(module, data.batches(split, positions(data.prepared, split)))
+def _scores(module: LightningModule, subsets: Subsets, rows: np.ndarray) -> dict[str, float]:
+    results, logged = run_pass(module, subsets.loader("train", rows))
+    return (results.scores if results else {}) | logged
 
 
-@contextmanager
-def _dropout_on(module: nn.Module) -> Iterator[None]:
-    for part in module.modules():
-        part.training = not isinstance(part, _NormBase)
-    with randomness.kept():
-        randomness.seed(0)
-        yield
-    module.eval()
+def _alike(first: dict[str, float], second: dict[str, float]) -> bool:
+    return np.allclose([*first.values()], [second[name] for name in first], 1e-6, equal_nan=True)
 
 
-def _subgroup_columns(prepared: Prepared) -> dict[str, np.ndarray | None]:
-    """The declared columns, and a table's categories. Many numbers are cut at their quartiles."""
-    table, settings, train = prepared.rows.table, prepared.settings, prepared.index("train")
-    features = prepared.rows.features if settings.modality == "table" else []
-    texts = [name for name in features if pa.types.is_string(table[name].type)]
-    columns: dict[str, np.ndarray | None] = {}
-    for name in (*settings.subgroups, *texts):
-        values = table[name].take(train)
-        few = pc.count_distinct(values).as_py() <= MAX_LEVELS
-        if not few and pa.types.is_floating(values.type):
-            columns[name] = np.unique(np.nanquantile(values.to_numpy(), [0.25, 0.5, 0.75]))
-        elif few or name in settings.subgroups:
-            columns[name] = None
-    return columns
+def _metric(trained: Trained, results: RowResults) -> str:
+    """The task's headline score. Of logged ones, a score up to 1 comes before a loss."""
+    usual = trained.run.summary["metric"]
+    bounded = [n for n in results.names if direction(n) == "max" and results.value(n) <= 1]
+    return usual if usual in bounded or not bounded else bounded[0]
 
 
-def _levels(column: pa.ChunkedArray, index: np.ndarray, cuts: np.ndarray | None) -> list[str]:
-    values = column.take(index)
-    if cuts is None:
-        return values.cast(pa.string()).fill_null("missing").to_pylist()
-    edges = [f"{edge:.4g}" for edge in (-np.inf, *cuts, np.inf)]
-    names = np.array([f"{edges[n]} to {edges[n + 1]}" for n in range(len(cuts) + 1)])
-    numbers = values.to_numpy()
-    return np.where(np.isnan(numbers), "missing", names[np.searchsorted(cuts, numbers)]).tolist()
+def _blocks(results: RowResults) -> np.ndarray:
+    """The question is about these periods, not future ones, so their rows count one by one."""
+    by_row = results.in_time and not results.logged
+    return stats.blocks(np.arange(len(results)) if by_row else results.groups)
+
+
+def _relabelled(results: RowResults) -> list[float]:
+    predictions, targets = results.predictions, results.targets
+    if predictions is None or targets is None or targets.ndim > 1 or targets.dtype.kind == "f":
+        return []
+    decided = decide(predictions, targets, 0.5)
+    classes, codes = np.unique([decided, targets], return_inverse=True)
+    if len(classes) > 256:
+        return []
+    confusion = np.zeros((len(classes),) * 2)
+    np.add.at(confusion, tuple(codes.reshape(2, -1)), 1 / len(targets))
+    return [float(confusion.trace()), float(confusion[linear_sum_assignment(-confusion)].sum())]

@@ -1,123 +1,146 @@
-"""The first step of debugging: can the network learn a few clean rows by heart?"""
+"""The first step of debugging: can the module's own training step learn a few rows by heart?"""
 
 import math
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from torch import Tensor
 
 from heldout import recipe as recipes
 from heldout.analysis.diagnose import anatomy
-from heldout.analysis.diagnose.evidence import Anatomy, Attempt, Memorizing
-from heldout.analysis.diagnose.faults import unlearnable
-from heldout.analysis.diagnose.plan import UNREGULARIZED, other_rates
+from heldout.analysis.diagnose.changes import Changes
+from heldout.analysis.diagnose.evidence import NARROW, Anatomy, Attempt, Memorizing
+from heldout.analysis.diagnose.faults import other_scales
+from heldout.analysis.diagnose.samples import as_table, positions, tensors
 from heldout.config.schema import Recipe
-from heldout.data.datamodule import Data
-from heldout.data.prepare import Prepared
-from heldout.errors import UserError
+from heldout.data.subsets import Subsets, subsets_of
 from heldout.runs import hardware, parts
 
 ROWS, CANDIDATES, UPDATES = 16, 512, 200
-MEMORIZED = 0.1  # of the loss of the best constant answer
+MEMORIZED = 0.1  # of the first loss
+LARGE = 10**7  # with so many parameters, a network is usually fine-tuned, at a low rate
 
-Batch = tuple[Tensor, Tensor]
 
-
-def memorize(recipe: Recipe, data: Data, weights: dict[str, Tensor] | None) -> Memorizing:
-    """At the recipe's learning rate and, if that fails, at others. `weights` are to start from."""
-    batch, contradictory = clean_batch(data.prepared)
-    plain = {**UNREGULARIZED, "optimizer.warmup": 0, "optimizer.schedule": "constant"}
-    watchers = []
-    for lr in (recipe.optimizer.lr, *other_rates(recipe)):
-        changed = recipes.changed(recipe, {**plain, "optimizer.lr": lr})
-        module: Any = parts.new_module(changed, parts.shape_of(changed, data))
-        if weights:
-            parts.load_weights(module, weights, f"init_from={recipe.init_from}")
-        trivial = _constant_loss(module, batch[1])
-        watchers.append(_attempt(changed, module, batch, trivial))
-        if watchers[-1].attempt["memorized"]:
-            break
+def memorize(recipe: Recipe, data: LightningDataModule) -> Memorizing:
+    """At the recipe's learning rate and, if that fails, at others."""
+    recipe = recipes.changed(recipe, Changes(recipe).looser())
+    batch = clean_batch(subsets_of(data))
+    watchers = [_attempt(recipe, data, batch, 1)]
+    for scale in other_scales(watchers[0].anatomy) if watchers[0].attempt["losses"] else ():
+        if not watchers[-1].attempt["memorized"]:
+            watchers.append(_attempt(recipe, data, batch, scale))
     return {
-        "rows": len(batch[1]),
-        "contradictory": contradictory,
-        "trivial": trivial,
+        "rows": len(next(iter(tensors(batch)), range(ROWS))),
         "attempts": [watcher.attempt for watcher in watchers],
         "anatomy": watchers[0].anatomy,
     }
 
 
-def clean_batch(prepared: Prepared) -> tuple[Batch, int]:
-    """Distinct training rows, from each class in turn. And how many contradict another."""
-    inputs, targets = prepared.tensors("train")
-    order = torch.randperm(len(targets), generator=torch.Generator().manual_seed(0))
-    classes = targets.ndim == 1 and not targets.is_floating_point()
-    if classes:
-        turn = torch.zeros(len(order), dtype=torch.int64)
-        for label in targets.unique():
-            members = targets[order] == label
-            turn[members] = torch.arange(int(members.sum()))
-        order = order[turn.argsort(stable=True)]
-    copies: dict[int, list[int]] = {}
-    for row in order[:CANDIDATES]:
-        copies.setdefault(hash(inputs.take(row[None]).numpy().tobytes()), []).append(int(row))
-    torn = [rows for rows in copies.values() if (targets[rows] != targets[rows[0]]).any()]
-    chosen = torch.tensor([rows[0] for rows in copies.values()][:ROWS])
-    if len(chosen) < 2:
-        raise UserError(
-            "the training rows all have the same inputs, so there is nothing to learn from.\n"
-            "  Check data.drop, and the columns of the source."
-        )
-    return (inputs.take(chosen), targets[chosen]), sum(map(len, torn))
-
-
-def _constant_loss(module: Any, target: Tensor) -> float:
-    answer = torch.zeros(module.task.outputs)  # the classes come in equal shares
-    if target.is_floating_point():
-        answer = target.mean(0) if module.task.kind == "regression" else target.mean(0).logit(1e-3)
-    return float(module.loss(answer.expand(len(target), module.task.outputs), target))
-
-
-class _Watcher(Callback):
-    anatomy: Anatomy
-
-    def __init__(self, lr: float, goal: float) -> None:
-        self.goal = goal
-        self.attempt: Attempt = {"lr": lr, "losses": [], "memorized": False, "dead": 0.0}
-
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        if index:
-            return
-        anatomy.without_dropout(module)
-        self.anatomy = anatomy.examine(module, batch, trainer.optimizers)
-        if unlearnable(self.anatomy):
-            raise _Over  # there is no backward pass to make
-
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int
-    ) -> None:
-        loss = float(outputs["loss"])
-        self.attempt["losses"].append(loss if math.isfinite(loss) else None)
-        self.attempt["memorized"] = loss <= self.goal
-        if self.attempt["memorized"] or not math.isfinite(loss) or index + 1 == UPDATES:
-            self.attempt["dead"] = anatomy.watch(module, batch[0])[0].dead
-            raise _Over
+def clean_batch(subsets: Subsets) -> Any:
+    """Training rows with distinct inputs, from each class in turn where there are classes."""
+    rows = positions(subsets, "train", CANDIDATES)
+    if table := as_table(subsets.loader("train", rows)):
+        distinct = np.sort(np.unique(table[0], axis=0, return_index=True)[1])
+        y = table[1][distinct]
+        turn = np.tril(y == y[:, None]).sum(1)
+        rows = rows[distinct[np.argsort(turn, kind="stable")]]
+    return next(iter(subsets.loader("train", rows[:ROWS])))
 
 
 class _Over(Exception):
     """The attempt has its answer."""
 
 
-def _attempt(recipe: Recipe, module: Any, batch: Batch, trivial: float) -> _Watcher:
-    watcher = _Watcher(recipe.optimizer.lr, MEMORIZED * trivial)
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        anatomy.without_dropout(module)
-        watcher.anatomy = anatomy.examine(module, batch, [])  # no optimizer can even be built
-        return watcher
+class _Watcher(Callback):
+    """Holds the rates constant, turns dropout and decay off, and looks at the first update."""
+
+    def __init__(self, module: LightningModule, data: Any, scale: float, recipe: Recipe) -> None:
+        self.data, self.factor = data, scale * recipe.optimizer.lr_scale
+        self.attempt: Attempt = {"scale": scale, "losses": [], "memorized": False, "dead": 0.0}
+        self.named, self.reached = dict(module.named_parameters()), set[Tensor]()
+        hidden = [(n, p) for n, p in self.named.items() if p.ndim > 1 and p.requires_grad][:-1]
+        clones = [n for n, p in hidden if len(p) >= NARROW and (p == p[:1]).all()]
+        self.anatomy: Anatomy = {
+            **dict.fromkeys(("lr", "usual_lr", "dead", "saturated", "largest"), 0.0),  # type: ignore[typeddict-item]
+            "parameters": sum(p.numel() for p in self.named.values()),
+            "frozen": {n: p.numel() for n, p in self.named.items() if not p.requires_grad},
+            "unmoved": {},
+            "gradients": {},
+            "narrowest": 0,
+            # One layer of zeros among others is a method, as in LoRA or a residual branch.
+            "clones": clones if len(clones) > len(hidden) / 2 else [],
+            "mixes_rows": False,
+        }
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        trainer.datamodule = self.data  # type: ignore[attr-defined]
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.groups = [group for each in trainer.optimizers for group in each.param_groups]
+        self.rates = [g.get("max_lr", g.get("initial_lr", g["lr"])) for g in self.groups]
+        usual = 1e-4 if self.anatomy["parameters"] > LARGE else 3e-3
+        plain = isinstance(trainer.optimizers[0], torch.optim.SGD)
+        main = np.argmax([sum(p.numel() for p in group["params"]) for group in self.groups])
+        self.anatomy["lr"] = float(self.rates[main]) * self.factor
+        self.anatomy["usual_lr"] = 0.03 if plain else usual
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
+        for group, rate in zip(self.groups, self.rates, strict=True):
+            group.update(lr=rate * self.factor, weight_decay=0.0)
+        if not index:
+            anatomy.without_dropout(module)
+            units = anatomy.watch(module, batch)
+            self.anatomy.update(dead=units.dead, saturated=units.saturated, largest=units.largest)  # type: ignore[call-arg]
+            self.anatomy["narrowest"] = min(units.widths[:-1], default=0)
+
+    def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
+        if len(self.attempt["losses"]) < 2:
+            self.reached |= set(anatomy.leaves(loss))
+
+    def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
+        if not self.attempt["losses"]:
+            for name, p in self.named.items():
+                if p.grad is not None and p.ndim > 1 and not p.grad.is_sparse:
+                    norm = float(p.grad.norm())
+                    self.anatomy["gradients"][name] = norm if math.isfinite(norm) else None
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        loss, losses = float(outputs["loss"]), self.attempt["losses"]
+        losses.append(loss if math.isfinite(loss) else None)
+        self.attempt["memorized"] = index > 0 and loss <= MEMORIZED * (losses[0] or 0)
+        if self.attempt["memorized"] or not math.isfinite(loss) or index + 1 == UPDATES:
+            self.attempt["dead"] = anatomy.watch(module, batch).dead
+            self.anatomy["mixes_rows"] = anatomy.mixes_rows(module, batch)
+            self._count_unmoved()
+            raise _Over
+
+    def _count_unmoved(self) -> None:
+        moving = self.reached & {p for group in self.groups for p in group["params"]}
+        unmoved = self.anatomy["unmoved"]
+        unmoved |= {
+            n: p.numel() for n, p in self.named.items() if p.requires_grad and p not in moving
+        }
+        if strays := sum(p.numel() for p in self.reached - set(self.named.values())):
+            unmoved["layers that are no submodule (kept in a plain list?)"] = strays
+            self.anatomy["parameters"] += strays
+
+
+def _attempt(recipe: Recipe, data: LightningDataModule, batch: Any, scale: float) -> _Watcher:
+    module = parts.new_module(recipe, parts.shape_of(recipe, data))
+    if weights := parts.starting_point(recipe)[0]:
+        parts.load_weights(module, weights, f"init_from={recipe.init_from}")
+    watcher = _Watcher(module, data, scale, recipe)
+    if len(watcher.anatomy["frozen"]) == len(watcher.named):
+        return watcher  # no optimizer can even be built
     clipping = {k: v for k, v in recipe.trainer.items() if k.startswith("gradient_clip")}
-    trainer = Trainer(**hardware.one_device(recipe), **clipping, max_epochs=1, callbacks=[watcher])
+    limits: dict[str, Any] = {"max_epochs": 1, "max_steps": 4 * UPDATES, "limit_val_batches": 0}
+    trainer = Trainer(**hardware.one_device(recipe), **clipping, **limits, callbacks=[watcher])
     with suppress(_Over):
         trainer.fit(module, repeat(batch))
     return watcher

@@ -3,32 +3,31 @@
 A cause needs an effect that is both beyond chance and large enough to matter.
 """
 
-import re
-import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from heldout.analysis.diagnose import evidence as arm
 from heldout.analysis.diagnose import faults
-from heldout.analysis.diagnose.estimates import MATERIAL, SMALLEST, TINY, Scores
 from heldout.analysis.diagnose.evidence import BASELINE, Evidence
-from heldout.analysis.diagnose.subgroups import CLASS, subgroups
+from heldout.analysis.diagnose.scores import MOST, Scores
+from heldout.analysis.diagnose.subgroups import failing, name_of
+from heldout.data.checks.probes import MATERIAL, SMALLEST
 from heldout.reports.labels import as_typed
+from heldout.stats import Estimate
 
-FITTING = (arm.UPDATES, arm.CAPACITY, arm.LOOSER, arm.TOGETHER)
+FITTING = (arm.CAPACITY, arm.LOOSER, arm.UPDATES, arm.TOGETHER)
 RATES = (arm.LOWER_RATE, arm.HIGHER_RATE)
-MOST = 0.7  # an arm explains a shortfall if it makes up this much of it
-CHANCE = 0.01
+REFERENCES = (arm.LINEAR, arm.TREES)
 
 
 @dataclass(frozen=True)
 class Cause:
+    """`verb` and `change` make the next command. A study tries the change against the baseline."""
+
     cause: str
     evidence: list[str]  # sentences
-    verb: str  # of the next command
-    flags: list[str] = field(default_factory=list)
+    verb: str
+    change: dict[str, Any] = field(default_factory=dict)
     size: float = 0.0  # in skill
 
 
@@ -36,214 +35,210 @@ def causes(evidence: Evidence) -> list[Cause]:
     """Strongest first. What makes the scores meaningless comes before what makes them low."""
     scores = Scores(evidence)
     optimization, leakage = _optimization(scores), _leakage(scores)
-    if optimization or not has_signal(scores):
+    if optimization or not scores.has_signal:
         ordered = (optimization, leakage) if optimization else (leakage, _no_signal(scores))
         return [cause for cause in ordered if cause]
-    shift, subgroup = _shift(scores), _subgroup(scores)
-    sized = filter(None, (shift, subgroup, _underfitting(scores), _overfitting(scores)))
-    found = sorted(sized, key=lambda cause: -cause.size)
+    sized = (_shift(scores), _subgroup(scores), _underfitting(scores), _overfitting(scores))
+    found = sorted(filter(None, sized), key=lambda cause: -cause.size)
     if leakage:
         # A mere suspicion that the validation score is too high cannot explain why it is too low.
-        certain = any(each["severity"] == "error" for each in leaks(evidence))
-        found.insert(found.index(shift) + 1 if shift and not certain else 0, leakage)
+        certain = leaks(evidence)[0]["severity"] == "error"
+        low = [n for n, each in enumerate(found, 1) if each.cause == "shift" or _is_low(each)]
+        found.insert(0 if certain else max(low, default=0), leakage)
     return found
 
 
-def has_signal(scores: Scores) -> bool:
-    # A sliver of skill is no signal: a constant nearer the held-out rows' mean has that.
-    skills = (scores.skill(name) for name in scores.arms)
-    beaten = any(each.value >= SMALLEST and each.positive(len(scores.arms)) for each in skills)
-    return beaten or scores.evidence["association"] <= CHANCE or bool(scores.best())
+def leaks(evidence: Evidence) -> list[dict[str, Any]]:
+    found = [f for f in evidence["findings"] if f["kind"] == "leakage" and f["severity"] != "note"]
+    return sorted(found, key=lambda each: (each["severity"] != "error", -each.get("size", 0)))
 
 
-def closes(scores: Scores, name: str) -> bool:
-    """Whether this arm makes up most of what the baseline falls short by."""
-    best = scores.best()
-    return bool(best and scores.helps(name) and _gain(scores, name) >= MOST * _gain(scores, best))
+def memorizes(scores: Scores) -> bool:
+    """Whether the gap is wide enough to look into."""
+    gap, final = scores.gap(), scores.gap("last")
+    wide = gap.positive() and gap.value >= 1.5 * MATERIAL
+    return wide or (final.positive() and final.value >= 4 * MATERIAL)
 
 
 def keys_of(change: dict[str, Any]) -> list[str]:
     return [f"{key}={as_typed(value)}" for key, value in change.items()]
 
 
-def _wrong_rate(scores: Scores) -> str | None:
-    """The arm with another learning rate, if that and no other setting is what is wrong.
+def _is_low(cause: Cause) -> bool:
+    return cause.cause == "underfitting" and cause.size >= 0.5
 
-    More updates do the work of a higher rate, and less decay that of a lower one. The tiny batch,
-    which has updates to spare and no decay, tells which is at fault.
-    """
-    if not (rate := scores.best(RATES)):
-        return None
-    own, *others = scores.evidence["memorizing"]["attempts"]
-    rival = _gain(scores, fitting) if (fitting := scores.best(FITTING)) else 0
-    if not scores.trained or (not own["memorized"] and others[-1]["memorized"]):
-        far = not scores.trained or not 0.05 < own["lr"] / max(others[-1]["lr"], TINY) < 20
-        wrong = (far or closes(scores, rate)) and _gain(scores, rate) > MOST * rival
-    else:
-        # A rate that helps by fitting less is a regularizer.
-        fits_more = scores.most_fitted(rate) - scores.most_fitted(BASELINE) >= SMALLEST
-        tie = SMALLEST if rate == arm.LOWER_RATE else -SMALLEST
-        wrong = fits_more and closes(scores, rate) and _gain(scores, rate) + tie > rival
-    return rate if wrong else None
+
+def _wrong_rate(scores: Scores) -> str | None:
+    """The arm with another learning rate, if that and no other setting is what is wrong."""
+    if not (rate := scores.best(RATES)) or not scores.trained:
+        return rate
+    rival = scores.gain(fitting).value if (fitting := scores.best(FITTING)) else 0
+    # A rate that helps by fitting less is a regularizer.
+    fits_more = scores.fitted(rate) - scores.fitted(BASELINE) >= SMALLEST
+    enough = scores.closes(rate) or scores.gain(rate).value >= 3 * MATERIAL
+    return rate if fits_more and enough and scores.gain(rate).value > MOST * rival else None
 
 
 def _optimization(scores: Scores) -> Cause | None:
-    memorizing, error = scores.evidence["memorizing"], scores.evidence["arms"][BASELINE]["error"]
-    rate, best = _wrong_rate(scores), scores.best()
-    mended = not rate and any(closes(scores, name) for name in FITTING)
-    found = [each for each in faults.faults(memorizing) if each.wiring or not mended]
-    poor = best or not has_signal(scores)
-    if not (error or rate or (found and poor) or faults.cut_off(memorizing["anatomy"]) > 0.5):
+    evidence, mend = scores.evidence, "Mend that, then diagnose again."
+    if scores.stale:
+        before, after = scores.loss().mean(), scores.loss(kind="recomputed_loss").mean()
+        said = [
+            "BatchNorm's running statistics do not describe the training rows, so the same weights "
+            "score badly in eval mode. Check its momentum, which is the weight of each new batch.",
+            f"Recomputing them takes the held-out loss from {before:.3g} to {after:.3g}.",
+            *_remedy(scores, arm.RECOMPUTED),
+            *_remedy(scores, arm.MOMENTUM),
+        ]
+        if arm.MOMENTUM in scores.arms:
+            return Cause("optimization", said, "study", _change(scores, arm.MOMENTUM))
+        return Cause("optimization", [*said, mend], "diagnose")
+    rate, best, error = _wrong_rate(scores), scores.best(), evidence["arms"][BASELINE]["error"]
+    mended = not rate and any(map(scores.closes, FITTING))
+    found = [each for each in faults.faults(evidence) if each.wiring or not mended]
+    unknown = not any(name in scores.arms for name in REFERENCES)
+    poor = best or not scores.has_signal or (unknown and scores.fitted(BASELINE) < 0.5)
+    if not (error or rate or (found and poor) or faults.cut_off(evidence["memorizing"])):
         return None
     said = [f"{each.text}." for each in found]
-    if error and faults.diverged(error):
-        said.append(f"Training fails: {error.splitlines()[0]}")
-    setting = rate or (None if found else scores.best(FITTING))
-    said += [faults.outcome(memorizing), *_remedy(scores, setting or best)]
-    if setting and not any(each.wiring for each in found):
-        return Cause("optimization", said, "study", _vary(scores, setting))
-    return Cause("optimization", [*said, "Mend the network, then diagnose again."], "diagnose")
-
-
-def leaks(evidence: Evidence) -> list[dict[str, str]]:
-    found = [f for f in evidence["findings"] if f["kind"] == "leakage" and f["severity"] != "note"]
-    return sorted(found, key=lambda finding: finding["severity"] != "error")
+    said += [f"Training fails: {error.splitlines()[0]}"] if error else []
+    said += [faults.outcome(evidence["memorizing"])]
+    if rate and not any(each.wiring for each in found):
+        return Cause("optimization", said + _remedy(scores, rate), "study", _change(scores, rate))
+    said += _remedy(scores, scores.best([arm.BUILT_IN]) or best)
+    return Cause("optimization", [*said, mend], "diagnose")
 
 
 def _leakage(scores: Scores) -> Cause | None:
     if not (found := leaks(scores.evidence)):
         return None
     said = [": ".join(filter(None, (leak["where"], leak["message"]))) for leak in found[:3]]
-    fix = found[0]["fix"]
-    said.append(f"To mend it, {fix}.")
-    flag = re.search(r"""--data\.\w+=(?:'[^']*'|"[^"]*"|[^\s'"])+""", fix)
-    # A source that brings its own split cannot be split anew by a flag.
-    if flag and (scores.evidence["split"] != "given" or flag[0].startswith("--data.drop")):
-        return Cause("leakage", said, "diagnose", shlex.split(flag[0]))
-    return Cause("leakage", said, "audit")
+    if scores.trained and arm.DROPPED in scores.arms:
+        before, after = (scores.score(name) for name in (BASELINE, arm.DROPPED))
+        said.append(
+            f"Without them the network goes from {scores.metric} {before:z.3f} to {after:z.3f}."
+        )
+    said.append(f"{found[0]['fix'][:1].upper()}{found[0]['fix'][1:]}.")
+    return Cause("leakage", said, "diagnose", found[0].get("remedy", {}))
 
 
 def _no_signal(scores: Scores) -> Cause:
     best = max(scores.arms, key=lambda name: scores.skill(name).value)
+    p = scores.evidence["association"]
     said = [
-        f"None of {len(scores.arms)} models beats the trivial one on "
-        f"{scores.rows(scores.held_out):,} held-out rows: the best skill is {scores.skill(best)}.",
-        "Shuffled targets follow the inputs as closely as the real ones "
-        f"(p = {scores.evidence['association']:z.2f}).",
+        f"No model clearly beats the trivial one on {scores.rows():,} held-out rows: the best "
+        f"skill, of {len(scores.arms)}, is {scores.skill(best)}.",
+        "Shuffled targets fit about as well as the real ones" + (f" (p = {p:.2f})." if p else "."),
         faults.outcome(scores.evidence["memorizing"]),
-        *_audited(scores, "conflict"),
+        *_also(scores, "conflicting-labels"),
         "Check that the targets belong to these rows, and look for better inputs.",
     ]
-    return Cause("no_signal", said, "audit")
+    return Cause("no_signal", said, "diagnose")
 
 
 def _shift(scores: Scores) -> Cause | None:
-    if not scores.shifted():
+    if not scores.shifted or not (baseline := scores.evidence["baseline"]):
         return None
-    drop, metric = scores.drop(), scores.metric
     train, reserved, val = (scores.score(BASELINE, [split]) for split in arm.SPLITS)
     in_time = scores.evidence["split"] == "time"
     said = [
-        f"{metric} is {train:z.3f} on training rows and {reserved:z.3f} on rows held out from "
-        f"among them, but {val:z.3f} on the {'later ' * in_time}validation rows: "
-        f"a loss of {drop} in skill that memorizing does not explain.",
-        *_audited(scores, "shift"),
-        "Train on rows like those it will meet, or drop the inputs that change.",
+        f"The {scores.metric} is {train:z.3f} on training rows and {reserved:z.3f} on rows held "
+        f"out from among them, but {val:z.3f} on the {'later ' * in_time}validation rows: "
+        f"a loss of {scores.drop()} in skill that memorizing does not explain."
     ]
-    verb, flags = ("study", ["--folds", "3"]) if in_time else ("audit", [])
-    return Cause("shift", said, verb, flags, drop.value)
+    swapped, (before, after) = _also(scores, "labels-swapped"), baseline["relabelled"] or (0, 0)
+    if after - before >= 3 * MATERIAL:
+        swapped += [f"Matching the labels up anew takes accuracy from {before:.3f} to {after:.3f}."]
+    if swapped and scores.skill(BASELINE, ["val"]).value < 0.5 * scores.skill(BASELINE).value:
+        said += ["The labels are coded differently in the two splits.", *swapped]
+        said.append("Give each class the same label everywhere, then diagnose again.")
+        return Cause("shift", said, "diagnose", size=scores.drop().value)
+    said += _also(scores, "shift", "target-shift", "label-shift", "scale-differs")
+    said.append("Train on rows like those that it will meet, or make the inputs comparable.")
+    # Folds in time show whether every period falls as far.
+    verb, change = ("study", {"data.folds": 3}) if in_time else ("diagnose", {})
+    return Cause("shift", said, verb, change, scores.drop().value)
 
 
 def _subgroup(scores: Scores) -> Cause | None:
-    failing = [each for each in subgroups(scores) if each.fails]
-    if not failing:
+    if not (found := failing(scores.evidence["subgroups"])):
         return None
-    worst = failing[0]
-    size = worst.rest - worst.skill
-    if worst.column == CLASS:  # any poor model has a worst class, so it counts by its share
-        size *= float(worst.members.mean())
-    if scores.shifted():
+    worst = found[0]
+    size = worst["rest"] - worst["skill"]
+    if worst["column"] is None:  # any poor model has a worst class, so it counts by its frequency
+        size *= worst["val_fraction"]
+    if scores.shifted:
         # It is the subgroup's fault only if most validation rows lie outside it, and do well.
-        failed = np.any([each.members for each in failing if each.column == worst.column], axis=0)
-        others = ~failed[scores.rows(["reserved"]) :]
-        if others.mean() < 0.5 or scores.shifted(others):
+        if worst["val_fraction"] > 0.5 or worst["rest_drop"] > 1.5 * MATERIAL:
             return None
         size += scores.drop().value
-    share = worst.members[scores.rows(["reserved"]) :].mean()
     said = [
-        f"Skill is {worst.skill:z.2f} on {worst.members.sum():,} held-out rows of {worst.name}, "
-        f"and {worst.rest:z.2f} on the others: its error is higher by {worst.excess} of the "
-        "trivial model's.",
-        f"It is {worst.train_share:.1%} of training rows and {share:.1%} of validation rows.",
-        *[f"Also failing: {', '.join(each.name for each in failing[1:6])}."] * (len(failing) > 1),
-        "Check its labels, and add rows of it.",
+        f"Skill is {worst['skill']:z.2f} on {worst['rows']:,} held-out rows of {name_of(worst)}, "
+        f"and {worst['rest']:z.2f} on the others: its error is higher by "
+        f"{Estimate(*worst['excess'])} of the trivial model's.",
+        f"It is {worst['train_fraction']:.1%} of training rows and "
+        f"{worst['val_fraction']:.1%} of validation rows.",
+        *[f"Also failing: {', '.join(map(name_of, found[1:6]))}."] * (len(found) > 1),
+        "Check its labels and add rows of it, then diagnose again.",
     ]
-    return Cause("subgroup", said, "audit", size=size)
+    watched = (
+        {} if worst["declared"] or not worst["column"] else {"data.subgroups": worst["column"]}
+    )
+    return Cause("subgroup", said, "diagnose", watched, size)
 
 
 def _underfitting(scores: Scores) -> Cause | None:
     """Something does better on held-out rows, and the baseline falls short on its own rows too."""
     if not (best := scores.best()):
         return None
-    half, fitted = _gain(scores, best) / 2, scores.most_fitted(BASELINE)
-    remedy = scores.best((*FITTING, arm.BUILT_IN))
-    fits_better = remedy and closes(scores, remedy) and scores.most_fitted(remedy) - fitted >= half
+    half, fitted = scores.gain(best).value / 2, scores.fitted(BASELINE)
+    remedy = next(filter(scores.closes, (*FITTING, arm.BUILT_IN)), None)
+    fits_better = remedy and scores.fitted(remedy) - fitted >= half
     if not (fits_better or scores.skill(best).value - fitted >= half):
         return None
-    single = scores.best(FITTING[:-1])
-    remedy = single if single and closes(scores, single) else remedy
+    remedy = remedy or scores.best((*FITTING, arm.BUILT_IN, *RATES))
     said = [
-        f"Even on its training rows the skill is only {fitted:z.2f} "
-        f"({scores.metric} {scores.score(BASELINE, ['train']):z.3f}).",
+        f"Even on its training rows the {scores.metric} is only "
+        f"{scores.score(BASELINE, ['train']):z.3f}, a skill of {fitted:z.2f}.",
         *_remedy(scores, remedy or best),
     ]
-    flags = _vary(scores, remedy or arm.TOGETHER) or _vary(scores, arm.UPDATES)
-    return Cause("underfitting", said, "study", flags, _gain(scores, best))
+    if not remedy:
+        said.append("No setting makes that up: change the network, then diagnose again.")
+    verb = "study" if remedy else "diagnose"
+    return Cause("underfitting", said, verb, _change(scores, remedy), scores.gain(best).value)
 
 
 def _overfitting(scores: Scores) -> Cause | None:
-    """Every model has some gap. It is a cause if it is large, or if it is seen to cost something.
-
-    The checkpoint that the run keeps is judged. A later decline counts only where nothing but
-    early stopping holds it back.
-    """
-    gap, final, metric = scores.gap(), scores.gap("last"), scores.metric
-    train, held_out = scores.score(BASELINE, ["train"]), scores.score(BASELINE)
-    seen = scores.in_range(train - held_out)
+    """Every model has some gap. It is a cause if it is large, or is seen to cost something."""
+    gap, final, best = scores.gap(), scores.gap("last"), scores.best()
     half = scores.gain(arm.HALF_DATA) if arm.HALF_DATA in scores.arms else None
-    rising = half and -half.value > max(half.reach(), MATERIAL)
+    rising = half and -half.value > max(half.half_width(), MATERIAL)
     kept, last = scores.skill(BASELINE).value, scores.skill(BASELINE, None, "last").value
-    sure = gap.positive() and gap.value >= MATERIAL
-    by_heart = final.positive() and final.value >= 0.5
-    declines = by_heart and kept - last >= MATERIAL
-    # Weights kept from the first epochs are timid, which hides a gap in skill but not in ranking.
-    large = seen >= 2 * MATERIAL and (by_heart or (sure and gap.value >= 2 * MATERIAL))
-    # Near 1, the headline metric has little room to show a gap that is wide in skill.
-    harmful = rising or scores.best() or gap.value >= 4 * MATERIAL
-    costly = scores.helps(arm.ALL_DATA) or (seen >= MATERIAL and harmful)
-    unchecked = declines and not scores.evidence["regularized"]
+    # Weights kept from the first epochs hide a gap that the last ones show.
+    by_heart = final.positive() and final.value >= 5 * MATERIAL
+    large = gap.positive() and gap.value >= (2 if by_heart else 3) * MATERIAL
+    costly = memorizes(scores) and (best or (rising and gap.value >= 2 * MATERIAL))
+    declines = by_heart and kept - last >= MATERIAL and scores.fitted(BASELINE) >= 0.9
     # Shifted validation rows cannot stop a run in time, so some gap is the shift's own doing.
-    if not (large or (not scores.shifted() and ((sure and costly) or unchecked))):
+    if not (large or (not scores.shifted and (costly or declines))):
         return None
+    train, held_out = scores.score(BASELINE, ["train"]), scores.score(BASELINE)
     said = [
-        f"{metric} is {train:z.3f} on training rows, and {held_out:z.3f} on "
-        f"{scores.rows(scores.held_out):,} held-out rows like them: a gap of {gap} in skill."
+        f"The {scores.metric} is {train:z.3f} on training rows, and {held_out:z.3f} on "
+        f"{scores.rows():,} held-out rows like them: a gap of {gap} in skill."
     ]
-    if declines:
+    if kept - last >= SMALLEST:
         said.append(
             f"After the best epoch, held-out skill falls from {kept:z.2f} to {last:z.2f} while "
-            f"training skill rises to {scores.fitted(BASELINE, 'last'):z.2f}."
+            f"training skill rises to {scores.fitted(BASELINE):z.2f}."
         )
-    remedy = scores.best((arm.TIGHTER, arm.ALL_DATA, arm.BUILT_IN))
-    said += _remedy(scores, remedy or scores.best())
+    remedy = scores.best((arm.ALL_DATA, arm.TIGHTER)) or arm.TIGHTER
+    said += _remedy(scores, remedy) + _remedy(scores, scores.best(REFERENCES))
     if half:
-        trend = "more rows should help" if -half.value > half.reach() else "no clear trend"
+        trend = "more rows should help" if -half.value > half.half_width() else "no clear trend"
         said.append(f"Half the rows change the skill by {half}: {trend}.")
-    return Cause("overfitting", said, "study", _vary(scores, remedy or arm.TIGHTER), gap.value)
-
-
-def _gain(scores: Scores, name: str) -> float:
-    return scores.gain(name).value
+    change = _change(scores, remedy) or _change(scores, arm.HALF_DATA)
+    return Cause("overfitting", said, "study", change, gap.value)
 
 
 def _change(scores: Scores, name: str | None) -> dict[str, Any]:
@@ -251,21 +246,22 @@ def _change(scores: Scores, name: str | None) -> dict[str, Any]:
 
 
 def _remedy(scores: Scores, name: str | None) -> list[str]:
-    if name is None:
+    """What an arm did to the score, if it was tried."""
+    if name is None or name not in scores.arms:
         return []
     keys = ", ".join(keys_of(_change(scores, name)))
-    before, after = (scores.skill(each).value for each in (BASELINE, name))
-    what = "a " * (name in RATES) + name + f" ({keys})" * bool(keys)
+    # A model of another kind has a skill, but perhaps no score in the module's own terms.
+    in_units = scores.trained and name not in REFERENCES
+    before, after = (
+        scores.score(n) if in_units else scores.skill(n).value for n in (BASELINE, name)
+    )
     return [
-        f"With {what}, held-out skill goes from {before:z.2f} to "
-        f"{after:z.2f}, a gain of {scores.gain(name)}."
+        f"With {name}{f' ({keys})' * bool(keys)}, the held-out "
+        f"{scores.metric if in_units else 'skill'} goes from {before:z.3f} to {after:z.3f}: "
+        f"a gain of {scores.gain(name)} in skill."
     ]
 
 
-def _vary(scores: Scores, name: str | None) -> list[str]:
-    return [word for key in keys_of(_change(scores, name)) for word in ("--vary", key)]
-
-
-def _audited(scores: Scores, word: str) -> list[str]:
-    found = [each for each in scores.evidence["findings"] if word in each["check"]]
-    return [f"The audit adds: {each['message']}" for each in found[:2]]
+def _also(scores: Scores, *checks: str) -> list[str]:
+    found = [each for each in scores.evidence["findings"] if each["check"] in checks]
+    return [f"A check adds: {each['message']}" for each in found[:2]]

@@ -1,0 +1,82 @@
+"""The fixed rows on which every arm is scored, and their batches taken apart."""
+
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from heldout.analysis.diagnose.evidence import HELD_OUT
+from heldout.data.subsets import MATCHED_ROWS, Subsets
+
+HELD_OUT_ROWS = 10_000  # of each split: more would narrow no interval that matters
+COLUMNS = 512
+
+
+def positions(subsets: Subsets, split: str, most: int | None = None) -> np.ndarray:
+    """Some of a split's rows in a random order, always the same. Fewer are a prefix of more."""
+    if most is None and split == "train":
+        most = int(np.clip(sum(map(subsets.size, HELD_OUT)), 512, MATCHED_ROWS))
+    return np.random.default_rng(0).permutation(subsets.size(split))[: most or HELD_OUT_ROWS]
+
+
+def tensors(batch: Any) -> list[Tensor]:
+    """Those of any batch that have an entry for each row. The first is taken for the inputs."""
+    found: list[Tensor] = []
+    apply_to_collection(batch, Tensor, lambda each: found.append(each) or each)  # type: ignore[func-returns-value]
+    found = [each for each in found if each.ndim]
+    return [each for each in found if len(each) == len(found[0])]
+
+
+def rolled(batch: Any, first: int = 0) -> Any:
+    """The batch with its rows moved on by one, in its tensors from the `first` on."""
+    number, each_row = count(), {id(each) for each in tensors(batch)}
+    return apply_to_collection(
+        batch, Tensor, lambda x: x.roll(1, 0) if id(x) in each_row and next(number) >= first else x
+    )
+
+
+class Shuffled(Subsets):
+    """The same rows, each input with the target of another row of its batch."""
+
+    def __init__(self, subsets: Subsets) -> None:
+        self.subsets = subsets
+
+    def size(self, split: str) -> int:
+        return self.subsets.size(split)
+
+    def groups(self, split: str) -> np.ndarray:
+        return self.subsets.groups(split)
+
+    def in_time(self, split: str) -> bool:
+        return self.subsets.in_time(split)
+
+    def loader(self, split: str, positions: np.ndarray | None = None) -> Iterator[Any]:
+        return (rolled(batch, 1) for batch in self.subsets.loader(split, positions))
+
+
+def as_table(batches: Iterable[Any]) -> tuple[np.ndarray, np.ndarray, bool] | None:
+    """The inputs as a matrix, one target for each row, and whether the inputs were a matrix."""
+    inputs, targets = [], []
+    for batch in batches:
+        x, *others = tensors(batch) or [torch.empty(0)]
+        if (y := next((each for each in others if each.numel() == len(x)), None)) is None:
+            return None
+        inputs.append(_columns(x.cpu()))
+        targets.append(y.cpu().flatten())
+    if len({part.shape[1] for part in inputs}) != 1:
+        return None
+    is_table = x.ndim <= 2 and x.is_floating_point() and x[0].numel() <= COLUMNS
+    return torch.cat(inputs).nan_to_num().numpy(), torch.cat(targets).double().numpy(), is_table
+
+
+def _columns(x: Tensor) -> Tensor:
+    if x.ndim == 2 and not x.is_floating_point():  # tokens, as a bag
+        return torch.zeros(len(x), 4 * COLUMNS).scatter_(1, x.long() % (4 * COLUMNS), 1.0)
+    x = F.adaptive_avg_pool2d(x.float(), 12) if x.ndim == 4 else x.float()
+    x = x.reshape(len(x), -1)
+    return F.adaptive_avg_pool1d(x, COLUMNS) if x.shape[1] > COLUMNS else x
