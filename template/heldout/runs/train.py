@@ -12,7 +12,7 @@ import pyarrow as pa
 from lightning.pytorch import Callback
 
 from heldout.config.schema import Recipe
-from heldout.data.checks.leakage import cheap_checks
+from heldout.data.checks import cheap_checks
 from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache, Prepared
 from heldout.errors import UserError

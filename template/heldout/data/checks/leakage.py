@@ -1,1 +1,0 @@
-from heldout.data.checks import cheap_checks as cheap_checks
