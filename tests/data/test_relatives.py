@@ -125,12 +125,10 @@ def test_empty_and_stock_texts_are_split_like_any_rows(filler):
 
 
 @pytest.mark.parametrize(
-    ("prefix", "check"), [("", "copies-across-splits"), ("RE: ", "near-copies")]
+    ("prefix", "check"), [("", "validation-in-training"), ("RE: ", "near-copies")]
 )
 def test_a_given_split_is_checked(prefix, check):
     frame = sentences(100).assign(part="train")
     replies = frame[:30].assign(text=prefix + frame.text, part="val")
     data, _ = texts(pd.concat([frame, replies]), split="part", test_share=0)
-    assert [(f.check, f.where) for f in data.findings if f.severity != "note"] == [
-        (check, "val-train")
-    ]
+    assert [(f.check, f.where) for f in data.findings if f.severity != "note"] == [(check, "val")]

@@ -24,7 +24,7 @@ def stored(project, monkeypatch):
 
 def train(recipe, source, start=None, **keys):
     keys = {f"data.{key}": value for key, value in keys.items()} | {"data.source": source}
-    start = {"init_from": str(start), "model.width": 4} if start else {}
+    start = {"init_from": str(start), "model.width": 12} if start else {}
     return heldout.train(recipe, trainer={"max_epochs": 1}, **keys, **start)
 
 

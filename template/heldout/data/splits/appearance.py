@@ -65,7 +65,7 @@ class Pictures(Appearance):
     views = _grid()
 
     def __init__(self, batches: Iterable[np.ndarray], paths: Sequence[str | None]) -> None:
-        self.paths = [PurePath(path or "") for path in paths]
+        self.paths = [PurePath(path or "") for path in paths] if any(paths) else []
         thumbnails = []
         for batch in batches:
             luma = [0.299, 0.587, 0.114] if batch.shape[3] == 3 else [1]
@@ -99,7 +99,9 @@ class Pictures(Appearance):
 
     def stems(self) -> list[np.ndarray]:
         words = [re.split(r"[\W_]+", path.stem) for path in self.paths]
-        return [np.array([" ".join(each[:end]) for each in words]) for end in (1, 2, 3, -1)]
+        return [
+            np.array([" ".join(each[:end]) for each in words]) for end in (1, 2, 3, -1) if words
+        ]
 
 
 def _shrink(size: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from heldout.data.splits.appearance import Appearance
-from heldout.data.splits.hashing import look_up, mix
+from heldout.data.splits.hashing import look_up, mix, occurrence
 
 NEIGHBOURS = 8
 FEWEST = 15  # fewer clusters than this are kinds of row, not families
@@ -139,13 +139,39 @@ def _links(appearance: Appearance, index: np.ndarray) -> tuple[np.ndarray, ...]:
     views = list(appearance.views)
     if views and len(index) > 1000:  # most data has no such copies, which a few rows can show
         found = under(views, rows[:PROBES])[2].reshape(len(views), -1)
-        usual = links[0][2].reshape(len(rows), -1)[:PROBES, -1]
-        best = np.argsort(-(found < usual / GAP).sum(1), kind="stable")
-        promising = (found.min(0) < usual / GAP**2).mean() > 0.04
-        views = [views[n] for n in best[: max(8, QUERIES // len(index)) * promising]]
-    step = max(1, 100_000 // len(index))
-    links += [under(views[first : first + step], rows) for first in range(0, len(views), step)]
+        plain = links[0][2].reshape(len(rows), -1)[:PROBES]
+        best = np.argsort(-(found < plain[:, -1] / GAP).sum(1), kind="stable")
+        promising = found.min(0) < np.minimum(plain[:, 0] / GAP, plain[:, -1] / GAP**2)
+        common = promising.mean() > (0.03 if len(index) < 5000 else 0.15)  # a large set is slow
+        views = [views[n] for n in best[: max(8, QUERIES // len(index))] if common]
+    if views:
+        step = max(1, 100_000 // len(index))
+        parts = [under(views[first : first + step], rows) for first in range(0, len(views), step)]
+        start, end, distance = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(distance)
+        best = order[occurrence(end[order]) < NEIGHBOURS]
+        for number in np.unique(best // len(index)):
+            link = best[best // len(index) == number]
+            distance[link] = _aligned(
+                appearance, index[start[link]], views[number], centre, search.vectors[end[link]]
+            )
+        links.append((start[best], end[best], distance[best]))
     return tuple(map(np.concatenate, zip(*links, strict=True)))
+
+
+def _aligned(
+    appearance: Appearance,
+    rows: np.ndarray,
+    view: tuple[float, ...],
+    centre: np.ndarray,
+    to: np.ndarray,
+) -> np.ndarray:
+    """The tangent distance: what is left once the view has been nudged to fit each pair."""
+    nudges = 0.03 * np.eye(len(view))[1:]
+    seen = appearance.vectors(rows, view)
+    slopes = [appearance.vectors(rows, tuple(view + nudge)) - seen for nudge in nudges]
+    basis = np.linalg.qr(np.stack([seen - centre, *slopes], 2))[0]
+    return np.sqrt((1 - np.linalg.norm(to[:, None] @ basis, axis=(1, 2))).clip(0))
 
 
 class _Search:

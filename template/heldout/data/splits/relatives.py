@@ -15,6 +15,7 @@ from heldout.data.splits.record import SPLITS, TEST, TRAIN, VAL
 from heldout.data.splits.sketch import Sketch
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
+from heldout_callbacks.leakage.rows import SPLIT_NAMES
 
 # Of a held-out split. Published data sets have a few copies, and more rows that are much alike.
 TOLERATED_COPIES, TOLERATED_RELATIVES = 0.01, 0.1
@@ -75,8 +76,8 @@ class Relatives:
             severity: Severity = "error" if exact and (given or not settings.time) else "warning"
             if not exact and (related.mean() <= TOLERATED_RELATIVES or related.sum() < 4):
                 severity = "note"
-            check = "copies-across-splits" if exact else "near-copies"
-            where = f"{SPLITS[held]}-{SPLITS[other]}"
+            where, names = SPLITS[held], [SPLIT_NAMES[SPLITS[each]] for each in (held, other)]
+            check = "-in-".join(names) if exact else "near-copies"
             findings.append(Finding(check, "leakage", severity, where, message, fix))
         if "subfolder" in loaded.contents.column_names and given:
             folders = hash_cells(loaded.contents["subfolder"])
