@@ -112,8 +112,6 @@ class Prepared:
         """For each row, the number of its group, its block of time, or its set of copies."""
         return self._splitter.resampled_together(self.index(split))
 
-    units = group_ids
-
     def row_ids(self, split: str) -> np.ndarray:
         """Hashes of the raw rows without their targets."""
         return self._ids[self.index(split)]
