@@ -17,5 +17,5 @@ def span(bounds: Sequence[float] | None) -> str:
     """An interval, as in [0.681, 0.812], with a digit more if it is narrow."""
     if not bounds:
         return "–"
-    digits = 3 if bounds[1] - bounds[0] >= 0.005 else 4
+    digits = 3 if bounds[1] - bounds[0] >= 0.002 else 4
     return f"[{', '.join(number(end, digits=digits) for end in bounds)}]"

@@ -44,7 +44,7 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     for split, title in splits.items():
         rows.append([title, *(number(summary[split].get(n), split == "gap") for n in names)])
         if bounds := summary.get("intervals", {}).get(split):
-            rows.append(["  95%", *(span(bounds.get(name)) for name in names)])
+            rows.append(["  95% interval", *(span(bounds.get(name)) for name in names)])
     return [["", *names], *rows] if rows else []
 
 

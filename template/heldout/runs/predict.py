@@ -105,7 +105,7 @@ class Predictor:
 
         def step(inputs: Tensor) -> Tensor:
             with full_precision(inputs.device):
-                return self.task.prediction(net(inputs).double())
+                return self.task.prediction(widened(net(inputs)))
 
         return step, net
 
@@ -127,6 +127,11 @@ def predict(
     return result
 
 
+def widened(outputs: Tensor) -> Tensor:
+    """In float32, confident rows would all get a probability of 1. MPS has no float64."""
+    return (outputs.cpu() if outputs.is_mps else outputs).double()
+
+
 @torch.no_grad()
 def in_batches(
     step: Callable[[Tensor], Tensor],
@@ -146,8 +151,8 @@ def in_batches(
 
 def prediction_columns(task: Task, prediction: np.ndarray) -> dict[str, Any]:
     """`prediction` in the target's own labels or units, and the probabilities behind it."""
-    if task.kind == "regression":
-        return {"prediction": prediction}
+    if not task.labels or prediction.dtype.kind == "i":
+        return {"prediction": label_column(task, prediction)}
     chosen = (
         prediction.argmax(1) if task.kind == "multiclass" else 1 * (prediction > task.threshold)
     )
@@ -169,28 +174,37 @@ def label_column(task: Task, targets: np.ndarray) -> Any:
 
 
 def _predict_step(module: Any, task: Task) -> Callable[[Tensor], Tensor]:
-    """A module's own `predict_step`, whose answers must be as `heldout.Module`'s are."""
+    """A module's own `predict_step`, which gives probabilities, class indices or values."""
     from heldout.module import Module
 
-    name, owner = type(module).__name__, type(module).predict_step.__module__
-    wanted = "values in the target's units" if task.kind == "regression" else "probabilities"
-    fix = f"Give it a predict_step that takes a batch of inputs and returns {wanted}."
-    if owner.startswith(("lightning.", "pytorch_lightning.")):
-        raise UserError(f"{name} has no predict_step.\n  {fix}")
+    owner = type(module).predict_step.__module__
     if owner == Module.__module__:  # the same, without rounding confident rows to 1
-        return lambda inputs: module.prediction(module.evaluate(inputs).double())
+        return lambda inputs: module.prediction(widened(module.evaluate(inputs)))
+    wanted = "probabilities or a class index" if task.labels else "a value"
+    refusal = UserError(
+        f"{type(module).__name__} needs a predict_step that returns {wanted} for each row.\n"
+        "  Give it one, or load the run in Python with heldout.load."
+    )
+    if owner.startswith(("lightning.", "pytorch_lightning.")):
+        raise refusal
 
     def step(inputs: Tensor) -> Tensor:
-        answer = module.predict_step(inputs, 0)
-        if (
-            not torch.is_tensor(answer)
-            or answer.numel() != len(inputs) * task.outputs
-            or (task.labels and ((answer < 0) | (answer > 1)).any())
+        try:  # as in training, with a stand-in for the target
+            answer = module.predict_step([inputs, inputs.new_zeros(len(inputs))], 0)
+        except (TypeError, AttributeError):
+            answer = module.predict_step(inputs, 0)
+        if not torch.is_tensor(answer) or answer.shape[:1] != inputs.shape[:1]:
+            raise refusal
+        answer = answer.reshape(len(inputs), -1).squeeze(1)
+        if task.labels and not answer.is_floating_point():
+            return answer.long()
+        if answer[0].numel() != task.outputs or (
+            task.labels and (answer.clamp(0, 1) != answer).any()
         ):
-            raise UserError(
-                f"{name}.predict_step does not return {task.outputs} {wanted} a row.\n  {fix}"
-            )
-        return answer.double().reshape(len(inputs), -1).squeeze(1)
+            raise refusal
+        # A module that was not given the task knows only the standardized targets.
+        knows_units = task.labels or isinstance(getattr(module, "task", None), Task)
+        return widened(answer) if knows_units else task.prediction(widened(answer))
 
     return step
 
