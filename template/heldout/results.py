@@ -40,8 +40,8 @@ class RowResults:
     in_time: bool = False  # whether the groups are successive periods
     logged: dict[str, np.ndarray] = field(default_factory=dict)  # the score is each one's mean
     module: Any = field(default=None, repr=False)  # in eval mode, whenever a score is asked for
-    outputs: Tensor | None = None  # these two as in a batch, and on the module's device
-    target: Tensor | None = None
+    outputs: Any = None  # these two are tensors as in a batch, and on the module's device
+    target: Any = None
     weights: np.ndarray | None = None  # data.weight
 
     def __len__(self) -> int:
@@ -62,7 +62,7 @@ class RowResults:
 
     @cached_property
     @torch.no_grad()
-    def predictions(self) -> np.ndarray | None:
+    def predictions(self) -> Any:
         if (outputs := self.outputs) is None:
             return None
         # In float32, confident rows all round to a probability of 1, and tie.
@@ -74,13 +74,13 @@ class RowResults:
         return self.module.prediction(wide).cpu().numpy()
 
     @cached_property
-    def targets(self) -> np.ndarray | None:
+    def targets(self) -> Any:
         """Class indices, rows of 0 and 1, or values in the target's units."""
         return None if self.target is None else self.module.task.truth(self.target.cpu()).numpy()
 
     @cached_property
     @torch.no_grad()
-    def losses(self) -> np.ndarray | None:
+    def losses(self) -> Any:
         """None for a module that logs no `loss`."""
         if "loss" in self.logged or self.outputs is None or self.target is None:
             return self.logged.get("loss")
@@ -98,9 +98,9 @@ class RowResults:
         if name in self.logged:
             return mean(self.logged[name], weights)
         if isinstance(metric := self.metrics.get(name), Score):
-            return metric.function(self.predictions, self.targets, weights)  # type: ignore[arg-type]
+            return metric.function(self.predictions, self.targets, weights)
         if name == "loss" and (self.weights is not None or self._loss_is_a_mean):
-            return mean(self.losses, weights)  # type: ignore[arg-type]
+            return mean(self.losses, weights)
         return np.array([self._on_rows(name, _repeated(draw)) for draw in weights])
 
     def estimate(self, name: str) -> stats.Estimate:
@@ -110,13 +110,13 @@ class RowResults:
     @cached_property
     def _loss_is_a_mean(self) -> bool:
         """Class weights, for one, make it something else."""
-        return bool(np.isclose(np.mean(self.losses), self.value("loss"), rtol=1e-3))  # type: ignore[arg-type]
+        return bool(np.isclose(np.mean(self.losses), self.value("loss"), rtol=1e-3))
 
     @torch.no_grad()
     def _on_rows(self, name: str, rows: Any) -> float:
         if name == "loss":
-            return float(self.module.loss(self.outputs[rows], self.target[rows]))  # type: ignore[index]
-        prediction, truth = (torch.from_numpy(x[rows]) for x in (self.predictions, self.targets))  # type: ignore[index]
+            return float(self.module.loss(self.outputs[rows], self.target[rows]))
+        prediction, truth = (torch.from_numpy(x[rows]) for x in (self.predictions, self.targets))
         metric = self.metrics[name].cpu().set_dtype(torch.float64)
         metric.distributed_available_fn = lambda: False  # every process holds all the rows
         metric.reset()

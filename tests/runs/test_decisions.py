@@ -99,7 +99,7 @@ def test_a_record_gets_the_files_answer_and_only_predictions_are_replaced():
         assert loaded.predict(record).to_pylist() == [pytest.approx(whole[7])]
     heldout.predict(run, [record], "out.parquet")
     assert len(pd.read_parquet("out.parquet")) == 1
-    for out in ("rows.csv", "run/metrics.csv", "run/best.ckpt", "run/validation.parquet"):
+    for out in ("rows.csv", "run/metrics.csv", "run/best.ckpt", "run/splits.parquet"):
         with pytest.raises(UserError, match="no earlier predictions"):
             heldout.predict(run, record, out)
 

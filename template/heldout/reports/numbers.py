@@ -8,9 +8,9 @@ def number(value: float | None, signed: bool = False, digits: int = 4) -> str:
     if value is None or not math.isfinite(value):
         return "–"
     sign, size = "+" * signed, abs(value)
-    if size >= 1e9 or (0 < size < 1e-3 and not signed):
+    if size >= 1e9 or (0 < value < 1e-3 and not signed):  # a tiny negative R² is as good as 0
         return f"{value:{sign}.2e}"
-    return f"{value:{sign},.{digits if size < 10 else 2 if size < 1000 else 0}f}"
+    return f"{value:{sign}z,.{digits if size < 10 else 2 if size < 1000 else 0}f}"
 
 
 def span(bounds: Sequence[float] | None) -> str:

@@ -65,10 +65,10 @@ def final(
             "test_set": guards.test_set,
         }
         run.write_summary(summary)  # the look is spent, whatever happens next
-        if results := _results(trainer, data, batches, summary["test"]):
-            summaries.add_intervals(summary, "test", results)
-            if results.outputs is not None:
-                trivial = trivial_results(results, subsets_of(parts.set_up(recipe, data)))
+        if rows := _results(trainer, data, batches, summary["test"]):
+            summaries.add_intervals(summary, "test", rows)
+            if rows.outputs is not None:
+                trivial = trivial_results(rows, subsets_of(parts.set_up(recipe, data)))
                 summary["test_trivial"] = trivial.scores if trivial else {}
         run.write_summary(summary)
         summaries.write_report(run)
@@ -100,7 +100,7 @@ def _log_batches(module: LightningModule) -> dict[str, list[float]]:
 
 def _results(
     trainer: Trainer,
-    data: LightningDataModule,
+    data: Any,
     batches: dict[str, list[float]],
     scores: dict[str, float],
 ) -> RowResults | None:
@@ -115,7 +115,7 @@ def _results(
     logged, count = {}, sum(trainer.num_test_batches)
     for key, entries in batches.items():
         if (name := score_name(key, "test")) in scores and len(entries) == count > 1:
-            logged[name] = entries - np.mean(entries) + scores[name]
+            logged[name] = np.array(entries) - np.mean(entries) + scores[name]
     # Batches follow the data's order, in which neighbours are often of one group or time.
     return RowResults(np.arange(count), True, logged) if logged else None
 

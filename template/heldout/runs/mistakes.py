@@ -22,94 +22,88 @@ PERMUTED_ROWS = 16_000  # over all the columns together
 
 
 def mistakes(val: RowResults, prepared: Prepared | None) -> dict[str, Any]:
-    """`tables` by title, `curves` by title, and `pictures`. Without `prepared`, no row is shown."""
-    task, weights = val.module.task, np.ones(len(val)) if val.weights is None else val.weights
-    found: dict[str, Any] = {"tables": {}, "curves": {}, "pictures": []}
-    if task.labels:
-        _classes(found, val, weights)
-    else:
-        some = np.random.default_rng(0).permutation(len(val))[:400]
-        found["curves"]["residuals"] = [
-            val.predictions[some].tolist(),
-            (val.targets - val.predictions)[some].tolist(),
-        ]
-    if prepared is None:
-        return found
-    index, table = prepared.index("val")[: len(val)], prepared.rows.table
-    leaned_on = _importances(val, prepared, index) if prepared.encoder.columnar else {}
-    if leaned_on:
-        rows = [[name, number(rise, True)] for name, rise in leaned_on.items()][:SHOWN]
-        found["tables"]["Columns that the model leans on"] = [
-            ["column", "loss gained by shuffling it"],
-            *rows,
-        ]
-    if names := prepared.settings.subgroups or list(leaned_on)[:3]:
-        found["tables"]["Scores by subgroup"] = _subgroups(
-            val, table.select(names).take(index).to_pandas()
-        )
-    worst = np.argsort(-val.losses * weights)[:SHOWN]
-    _worst(found, val, prepared, worst, list(leaned_on)[:8] or prepared.rows.features[:8])
-    return found
-
-
-def _classes(found: dict[str, Any], val: RowResults, weights: np.ndarray) -> None:
-    task, probabilities, targets = val.module.task, val.predictions, val.targets
-    labels, decided = task.labels, metrics.decide(probabilities, targets, task.threshold)
-    if targets.ndim == 1:
-        pairs = pd.Series(weights).groupby([targets, decided]).sum()
-        if len(labels) <= SHOWN:
-            rows = [
-                [label, *(f"{pairs.get((i, j), 0):,.0f}" for j in range(len(labels)))]
-                for i, label in enumerate(labels)
-            ]
-            found["tables"]["Confusion matrix"] = [["true ↓  predicted →", *labels], *rows]
-        else:
-            wrong = [
-                (i, j, n) for (i, j), n in pairs.sort_values(ascending=False).items() if i != j
-            ]
-            rows = [[labels[i], labels[j], f"{n:,.0f}"] for i, j, n in wrong[:SHOWN]]
-            found["tables"]["Commonest confusions"] = [["true", "predicted", "rows"], *rows]
-        hits, true, said = (
-            np.bincount(c, w, len(labels))
-            for c, w in (
-                (targets, weights * (decided == targets)),
-                (targets, weights),
-                (decided, weights),
+    """`tables` and `curves` by title, and `pictures`. Without `prepared`, no row is shown."""
+    weights = np.ones(len(val)) if val.weights is None else val.weights
+    tables, pictures = _by_class(val, weights) if val.module.task.labels else {}, []
+    if prepared:
+        index, rows = prepared.index("val")[: len(val)], prepared.rows
+        rises = _importances(val, prepared, index) if prepared.encoder.columnar else {}
+        leaned_on = {"column": list(rises), "loss gained by shuffling it": list(rises.values())}
+        tables["Columns that the model leans on"] = pd.DataFrame(leaned_on)[:SHOWN]
+        if names := prepared.settings.subgroups or list(rises)[:3]:
+            columns = rows.table.select(names).take(index).to_pandas()
+            tables["Scores by subgroup"] = _by_subgroup(val, columns)
+        worst = np.argsort(-val.losses * weights)[:SHOWN]
+        table, index = _answers(subset(val, worst), prepared, index[worst]), index[worst]
+        inputs = prepared.encoder.inputs(rows, index).take(torch.arange(len(index)))
+        if inputs.ndim == 4:
+            captions = (
+                f"{r.target}, taken for {r.prediction} (row {r.row})" for r in table.itertuples()
             )
+            pictures = list(zip(map(_png, inputs), captions, strict=True))
+        else:
+            for name in (list(rises) or rows.features)[:8]:
+                cells = [_cell(rows.table[name][row].as_py()) for row in index.tolist()]
+                table.insert(len(table.columns), name, cells, allow_duplicates=True)
+            tables["The rows with the highest loss"] = table
+    plain = {title: _plain(table) for title, table in tables.items() if len(table)}
+    curves = {title: np.array(xy).tolist() for title, xy in _curves(val, weights).items()}
+    return {"tables": plain, "curves": curves, "pictures": pictures}
+
+
+def _by_class(val: RowResults, weights: np.ndarray) -> dict[str, pd.DataFrame]:
+    labels, targets = np.array(val.module.task.labels, object), val.targets
+    decided = metrics.decide(val.predictions, targets, val.module.task.threshold)
+    weights, tables = weights / weights.mean(), {}
+
+    def count(classes: np.ndarray, each: np.ndarray = weights) -> np.ndarray:
+        return each @ classes if classes.ndim > 1 else np.bincount(classes, each, len(labels))
+
+    if targets.ndim > 1:
+        hits = count(decided * targets)
+    elif len(labels) <= SHOWN:
+        matrix = np.array([count(decided, weights * (targets == i)) for i in range(len(labels))])
+        table = pd.DataFrame(matrix.round().astype(int), labels, labels)
+        tables["Confusion matrix"], hits = (
+            table.reset_index(names="true ↓  predicted →"),
+            matrix.diagonal(),
         )
     else:
-        hits, true, said = (weights @ each for each in (decided * targets, targets, decided))
-    order = sorted(np.flatnonzero(true), key=lambda i: hits[i] / (true[i] + said[i]))[:SHOWN]
-    rows = [
-        [
-            labels[i],
-            f"{true[i]:,.0f}",
-            number(hits[i] / said[i] if said[i] else None),
-            number(hits[i] / true[i]),
-        ]
-        for i in order
-    ]
-    found["tables"]["Precision and recall, the weakest class first"] = [
-        ["class", "rows", "precision", "recall"],
-        *rows,
-    ]
+        pairs = pd.DataFrame({"true": labels[targets], "predicted": labels[decided]})
+        wrong = pairs[targets != decided].value_counts().reset_index(name="rows")
+        tables["Commonest confusions"] = wrong[:SHOWN]
+        hits = count(targets, weights * (decided == targets))
+    true, said = pd.Series(count(targets)), pd.Series(count(decided))
+    table = pd.DataFrame(
+        {
+            "class": labels,
+            "rows": true.round().astype(int),
+            "precision": hits / said,
+            "recall": hits / true,
+        }
+    )
+    weakest = (hits / (true + said))[true > 0].nsmallest(SHOWN).index
+    return tables | {"Precision and recall, the weakest class first": table.loc[weakest]}
 
-    if probabilities.ndim > targets.ndim:  # how sure it is of the class that it names
-        probabilities, targets = probabilities.max(1), decided == targets
-    weights = np.repeat(weights, probabilities.size // len(weights))
-    order = np.argsort(-probabilities.ravel(), kind="stable")
-    stated, right, weights = probabilities.ravel()[order], targets.ravel()[order], weights[order]
-    bins = np.array_split(np.arange(len(order)), int(np.clip(len(order) // 30, 1, 15)))
-    found["curves"]["calibration"] = [
-        [float(np.average(v[b], weights=weights[b])) for b in bins] for v in (stated, right)
-    ]
-    if task.kind != "multiclass" and right.any():
-        hits, cuts = np.cumsum(weights * right), np.flatnonzero(right)
-        cuts = cuts[:: 1 + len(cuts) // 200]
-        found["curves"]["precision and recall"] = [
-            (hits / hits[-1])[cuts].tolist(),
-            (hits / weights.cumsum())[cuts].tolist(),
-        ]
+
+def _curves(val: RowResults, weights: np.ndarray) -> dict[str, list]:
+    stated, right = val.predictions, val.targets
+    if not val.module.task.labels:
+        some = np.random.default_rng(0).permutation(len(val))[:400]
+        return {"residuals": [stated[some], (right - stated)[some]]}
+    if multiclass := stated.ndim > right.ndim:  # how sure it is of the class that it names
+        stated, right = stated.max(1), stated.argmax(1) == right
+    order = np.argsort(-stated.ravel())
+    weights = np.repeat(weights, stated.size // len(weights))[order]
+    stated, right = stated.ravel()[order], right.ravel()[order]
+    bins = np.array_split(np.arange(len(order)), np.clip(len(order) // 30, 1, 15))
+    curves = {
+        "calibration": [[np.average(x[b], 0, weights[b]) for b in bins] for x in (stated, right)]
+    }
+    if not multiclass and right.any():
+        hits, cuts = np.cumsum(weights * right), np.flatnonzero(right)[:: 1 + right.sum() // 200]
+        curves["precision and recall"] = [hits[cuts] / hits[-1], (hits / weights.cumsum())[cuts]]
+    return curves
 
 
 def _importances(val: RowResults, prepared: Prepared, index: np.ndarray) -> dict[str, float]:
@@ -120,29 +114,21 @@ def _importances(val: RowResults, prepared: Prepared, index: np.ndarray) -> dict
     some = np.sort(random.permutation(len(index))[:count])
     table, part = prepared.rows.table.select(names).take(index[some]), subset(val, some)
     # One table holds a copy of the rows for each column, so that the encoder runs once.
-    plain, shuffled = np.tile(np.arange(count), len(names)), random.permutation(count)
-    copy = np.repeat(np.arange(len(names)), count)
+    copy, row = np.divmod(every := np.arange(len(names) * count), count)
+    other = random.permutation(count)[row]
     columns = {
-        name: table[name].take(np.where(copy == i, shuffled[plain], plain))
-        for i, name in enumerate(names)
+        name: table[name].take(np.where(copy == i, other, row)) for i, name in enumerate(names)
     }
     rows = replace(prepared.rows, table=table.from_pydict(columns))
-    outputs = in_batches(
-        val.module.evaluate, val.module, prepared.encoder, rows, np.arange(len(plain))
-    )
-    losses = [
-        replace(part, outputs=each.reshape(part.outputs.shape)).value("loss")
-        for each in outputs.split(count)
-    ]
-    rises = pd.Series(losses, names) - part.value("loss")
-    return rises.sort_values(ascending=False).to_dict()
+    outputs = in_batches(val.module.evaluate, val.module, prepared.encoder, rows, every)
+    each = outputs.reshape(len(names), *part.outputs.shape)
+    losses = pd.Series([replace(part, outputs=shuffled).value("loss") for shuffled in each], names)
+    return (losses - part.value("loss")).sort_values(ascending=False).to_dict()
 
 
-def _subgroups(val: RowResults, columns: pd.DataFrame) -> list[list[str]]:
+def _by_subgroup(val: RowResults, columns: pd.DataFrame) -> pd.DataFrame:
     # A subgroup's AUROC or R² also depends on how its targets vary, so it would not compare.
-    name = "accuracy" if val.module.task.labels else "mae"
-    name = name if name in val.names else "loss"
-    rows = [["subgroup", "rows", name, "95% interval", "loss"]]
+    name, rows = next(n for n in ("accuracy", "mae", "loss") if n in val.names), []
     for column, values in columns.items():
         sign = "="
         if values.dtype.kind in "fM" and values.nunique() > SHOWN:
@@ -152,42 +138,23 @@ def _subgroups(val: RowResults, columns: pd.DataFrame) -> list[list[str]]:
         for value in values.value_counts(dropna=False).iloc[:SHOWN].sort_index().index:
             empty = pd.isna(value)
             part = subset(val, np.flatnonzero(values.isna() if empty else values == value))
-            bounds = intervals(part, {name: part.estimate(name)}).get(name)
-            score, loss = (number(part.value(each)) for each in (name, "loss"))
+            bounds = span(intervals(part, {name: part.estimate(name)}).get(name))
             title = f"{column} empty" if empty else f"{column} {sign} {_cell(value)}"
-            rows.append([title, f"{len(part):,}", score, span(bounds), loss])
-    return rows
+            rows.append([title, len(part), part.value(name), bounds, part.value("loss")])
+    return pd.DataFrame(rows, columns=["subgroup", "rows", name, "95% interval", "loss"])
 
 
-def _worst(
-    found: dict[str, Any], val: RowResults, prepared: Prepared, worst: np.ndarray, names: list[str]
-) -> None:
-    index, task = prepared.index("val")[worst], val.module.task
-    columns = {
-        "row": prepared.rows.origin["row"].take(index),
-        "target": label_column(task, val.targets[worst]),
-    }
-    columns |= {
-        k: v
-        for k, v in prediction_columns(task, val.predictions[worst]).items()
-        if k in ("prediction", "confidence")
-    }
-    cells = [[_cell(cell) for cell in pd.Series(column).tolist()] for column in columns.values()]
-    inputs = prepared.encoder.inputs(prepared.rows, index).take(torch.arange(len(index)))
-    if inputs.ndim == 4:
-        captions = [
-            f"{true}, taken for {said} (row {row})"
-            for row, true, said in zip(*cells[:3], strict=True)
-        ]
-        found["pictures"] = list(zip(map(_png, inputs), captions, strict=True))
-        return
-    cells += [
-        [_cell(prepared.rows.table[name][i].as_py()) for i in index.tolist()] for name in names
-    ]
-    found["tables"]["The rows with the highest loss"] = [
-        [*columns, *names],
-        *map(list, zip(*cells, strict=True)),
-    ]
+def _answers(part: RowResults, prepared: Prepared, index: np.ndarray) -> pd.DataFrame:
+    task, row = part.module.task, prepared.rows.origin["row"].take(index).to_pylist()
+    said = pd.DataFrame(prediction_columns(task, part.predictions))
+    truth = pd.DataFrame({"row": map(str, row), "target": label_column(task, part.targets)})
+    return truth.join(said.filter(["prediction", "confidence"]))
+
+
+def _plain(table: pd.DataFrame) -> list[list[str]]:
+    formats: dict[type, Any] = {float: number, int: "{:,}".format}
+    rows = table.astype(object).to_numpy().tolist()
+    return [list(table.columns), *([formats.get(type(c), str)(c) for c in row] for row in rows)]
 
 
 def _cell(value: Any) -> str:

@@ -7,13 +7,13 @@ from heldout import recipe as recipes
 from heldout.errors import UserError
 from heldout.runs import reference
 from heldout.runs.folder import Run
-from heldout.runs.train import train
+from heldout.runs.train import to_train_again, train
 
 
 def refit(path: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Run:
     """A new run of as many epochs as this one needed to reach its best, with its threshold."""
     run = Run.open(path)
-    summary, recipe = run.summary, run.relocated({})
+    summary, recipe = run.summary, to_train_again(run, {})
     if summary["status"] != "finished":
         raise UserError(f"{run} has not finished.\n  Continue it with: heldout resume {run}")
     if recipe.datamodule or not summary["val"]:

@@ -104,7 +104,7 @@ def conclude(summary: dict[str, Any], trained: Trained, quiet: bool) -> None:
         results = scored = trained.results("val")
         trivial = trained.trivial(results)
         summary["trivial"] = trivial.scores if trivial else {}
-        if supervised and trained.module.task.kind == "binary":
+        if supervised and results.module.task.kind == "binary":
             scored = _set_threshold(summary, trained, results)
         if not quiet:
             add_intervals(summary, "val", scored)
@@ -119,7 +119,8 @@ def add_intervals(summary: dict[str, Any], split: str, results: RowResults) -> N
 
 def _set_threshold(summary: dict[str, Any], trained: Trained, val: RowResults) -> RowResults:
     """Choose it, store it, and score by it. Returns results that the choice does not flatter."""
-    module, aim = trained.module, trained.recipe.threshold
+    module: Any = trained.module
+    aim: Any = trained.recipe.threshold
     weights = np.ones(len(val)) if val.weights is None else val.weights
     if val.targets is None or val.predictions.shape != val.targets.shape:
         return val
@@ -144,7 +145,7 @@ def _set_threshold(summary: dict[str, Any], trained: Trained, val: RowResults) -
     crossed.metrics.update({name: ours[name] for name in names})
     summary["val"] |= {name: crossed.value(name) for name in names}
     if names := [name for name in names if name in summary["train"]]:
-        train = run_pass(module, trained.subsets.matched())[0]
+        train: Any = run_pass(module, trained.subsets.matched())[0]
         summary["train"] |= {name: train.value(name) for name in names}
         summary["gap"] |= {name: summary["val"][name] - summary["train"][name] for name in names}
     return crossed
@@ -154,7 +155,8 @@ def _store_threshold(summary: dict[str, Any], trained: Trained, value: float) ->
     """In best.ckpt, so that every way of loading the model gets it."""
     aim = trained.recipe.threshold
     summary["threshold"] = {"value": value, "aim": "f1" if aim == "auto" else aim}
-    trained.module.task = replace(trained.module.task, threshold=value)
+    module: Any = trained.module
+    module.task = replace(module.task, threshold=value)
     checkpoint = checkpoints.read(trained.run.best)
     checkpoint["heldout"]["shape"]["task"]["threshold"] = value
     with writing(trained.run.best) as file:
@@ -163,7 +165,7 @@ def _store_threshold(summary: dict[str, Any], trained: Trained, value: float) ->
 
 def _keep_rows(trained: Trained, val: RowResults) -> None:
     """What the page and `evaluate` need of the validation rows."""
-    task = getattr(val.module, "task", None)
+    task: Any = getattr(val.module, "task", None)
     if (
         val.outputs is None
         or val.predictions.size != len(val) * task.outputs

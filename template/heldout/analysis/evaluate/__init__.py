@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout import stats
-from heldout.analysis.evaluate.causes import Cause, explain
+from heldout.analysis.evaluate.causes import Cause, Explanation, explain
 from heldout.analysis.evaluate.samples import Samples, note
 from heldout.analysis.evaluate.shifts import effective_n
 from heldout.data.io.frames import is_in_memory
@@ -94,9 +94,8 @@ def _measure(samples: Samples, source: str) -> dict[str, Any]:
     )
     before, alike = samples.results(samples.val), samples.results(why.alike)
     # The summary has all the validation rows, and a threshold that was not chosen on them.
-    val = {
-        k: replace(e, value=summary["val"].get(k) or e.value) for k, e in estimates(before).items()
-    }
+    stored = summary["val"] if "intervals" in summary else {}
+    val = {k: replace(e, value=stored.get(k) or e.value) for k, e in estimates(before).items()}
     # The new rows' score also varies by chance about what is expected of them.
     wider = (1 + effective_n(why.alike.weights) / len(scored)) ** 0.5
     expected = {k: replace(e, error=e.error * wider) for k, e in estimates(alike).items()}
@@ -115,7 +114,7 @@ def _measure(samples: Samples, source: str) -> dict[str, Any]:
         "left_out": samples.left_out,
         "shifts": [{"rule": s.rule, "before": s.before, "after": s.after} for s in why.shifts],
     }
-    findings = [*samples.findings, *_limits(len(scored), why.unlike, samples)]
+    findings = [*samples.findings, *_limits(len(scored), why, samples)]
     return found | {
         "causes": [_described(cause, samples, found, source) for cause in why.causes],
         "findings": [vars(f) for f in findings if not f.waived_by(samples.run.recipe.allow)],
@@ -133,7 +132,7 @@ def _change(change: stats.Estimate, name: str, results: RowResults) -> dict[str,
 def _described(
     cause: Cause, samples: Samples, found: dict[str, Any], source: str
 ) -> dict[str, Any]:
-    """With its part in the drop of the headline score, or of another if that alone has dropped."""
+    """With its part in the drop of the headline score, or else of another that has dropped."""
     worse = [name for name, change in found["changes"].items() if change["verdict"] == "worse"]
     name = found["metric"] if found["metric"] in worse or not worse else worse[-1]
     change = share = None
@@ -163,7 +162,7 @@ def _described(
     }
 
 
-def _limits(rows: int, unlike: float, samples: Samples) -> Iterator[Finding]:
+def _limits(rows: int, why: Explanation, samples: Samples) -> Iterator[Finding]:
     """What this comparison could not see."""
     if samples.new.targets is None:
         yield note(
@@ -173,11 +172,14 @@ def _limits(rows: int, unlike: float, samples: Samples) -> Iterator[Finding]:
         )
     if (fewest := min(rows, len(samples.val.groups))) < FEW_ROWS:
         yield note("few-rows", f"with {fewest} rows on one side, only a large change can be seen.")
-    if unlike > UNLIKE:
+    for name in why.misleading:
+        message = f"the model would do better here if {name} still had its earlier values."
+        yield note("misleading-date", message, f"train it with --data.drop={shlex.quote(name)}")
+    if why.unlike > UNLIKE:
         yield note(
             "unlike-rows",
-            f"{unlike:.0%} of the rows are like no validation row. The expected scores, and the "
-            "search for a changed rule, cover only the others.",
+            f"{why.unlike:.0%} of the rows are like no validation row. The expected scores, and "
+            "the search for a changed rule, cover only the others.",
         )
 
 

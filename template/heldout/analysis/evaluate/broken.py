@@ -25,11 +25,13 @@ class Fault:
     certain: bool = False  # no selection of rows would look like this
 
 
-def counts_up(known: pd.Series, new: pd.Series) -> bool:
+def moves_on(known: pd.Series, new: pd.Series, is_date: bool) -> bool:
     """Whether the column is an id or a date, for which new values are no change."""
-    known, new = known.dropna(), new.dropna()
-    if not (len(known) and len(new)):
+    if not known.count() or new.isna().mean() > known.isna().mean() + NOVEL or not new.count():
         return False
+    known, new = known.dropna(), new.dropna()
+    if is_date:
+        return True
     if not is_float_dtype(known):
         shares = known.value_counts(normalize=True)
         return len(shares) > 50 and shares.iloc[0] < 0.02 and new.isin(known).mean() < 0.5
@@ -59,7 +61,7 @@ def faults(
         selected = set(shifted) - {name} and (name in fitting or not is_float_dtype(before))
         if name in misfit:
             how = "no longer fits the other columns, as if recoded, rescaled or out of order"
-            found[name] = fault or Fault(how, _drawn(after, own))
+            found[name] = fault or Fault(how, drawn(after, own))
         elif fault and (fault.certain or not selected):
             found[name] = fault
     for a, b in permutations([name for name in shifted if name in names][:12], 2):
@@ -79,7 +81,7 @@ def _empty(before: pd.Series, after: pd.Series, own: pd.Series) -> Fault | None:
     if now - was < NOVEL and (now < 0.05 + 10 * was or now * len(after) < FEWEST):
         return None
     how = f"is empty in {now:.0%} of the rows, against {was:.0%} before"
-    return Fault(how, own.mask(_drawn(after, own).isna()), was < 0.01 or now > 0.99)
+    return Fault(how, own.mask(drawn(after, own).isna()), was < 0.01 or now > 0.99)
 
 
 def _filled(before: pd.Series, after: pd.Series, own: pd.Series) -> Fault | None:
@@ -92,7 +94,7 @@ def _filled(before: pd.Series, after: pd.Series, own: pd.Series) -> Fault | None
         return None
     how = f"holds {value!r} in {now:.0%} of the rows, against {was:.0%} before"
     return Fault(
-        how, own.mask(_drawn(after, own) == value, value), numbers and before.nunique() > 50
+        how, own.mask(drawn(after, own) == value, value), numbers and before.nunique() > 50
     )
 
 
@@ -118,7 +120,8 @@ def _recoded(before: pd.Series, after: pd.Series, own: pd.Series) -> Fault | Non
     return Fault(how, own.mask(own.isin(gone.index), unseen.index[0]), kept > 0.7)
 
 
-def _drawn(values: pd.Series, like: pd.Series) -> pd.Series:
+def drawn(values: pd.Series, like: pd.Series) -> pd.Series:
+    """Values drawn at random, one for each row of `like`."""
     return pd.Series(values.sample(len(like), replace=True, random_state=0).array, like.index)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from heldout.analysis.evaluate.broken import counts_up, faults, outside
-from heldout.analysis.evaluate.regions import Region, changed_region, errors
+from heldout.analysis.evaluate.broken import drawn, faults, moves_on, outside
+from heldout.analysis.evaluate.regions import MATERIAL, Region, changed_region, errors
 from heldout.analysis.evaluate.shifts import (
     Binned,
     Sample,
@@ -45,6 +45,7 @@ class Explanation:
     alike: Sample  # the validation rows, made like the new ones without using the new labels
     unlike: float  # the share of new rows that no validation row is like
     shifts: list[Shift]
+    misleading: list[str]  # dates or ids whose new values make the model worse
 
 
 def explain(
@@ -66,58 +67,77 @@ def explain(
         dates: Columns that are bound to move on.
     """
     known = _joined(train, val)
-    moving = {
-        n
-        for n, c in new.columns.items()
-        if (n in dates and c.notna().mean() > 0.5) or counts_up(known.columns[n], c)
-    }
+    moving = [
+        name
+        for name in new.columns
+        if moves_on(known.columns[name], new.columns[name], name in dates)
+    ]
     names = [name for name in new.columns if name not in moving]
-    causes, before, after, alike = [], val, new, val
-    if rerun and (broken := faults(names, known, val, new, _label(known, new))):
-        names = [name for name in names if name not in broken]
+    broken = faults(names, known, val, new, _label(known, new)) if rerun else {}
+    causes, before, after, alike, misleading = [], val, new, val, []
+    if rerun and broken:
         alike = rerun(val, {name: fault.like for name, fault in broken.items()})
         before, after = (rerun(sample, dict.fromkeys(broken)) for sample in (val, new))
         evidence = " ".join([f"{name} {fault.how}." for name, fault in broken.items()][:5])
         causes.append(Cause("broken_input", evidence, [*broken], [(val, before), (after, new)]))
+    if rerun and moving:
+        # What the model makes of a later date is no change in the rows, unless the labels agree.
+        earlier = {name: drawn(val.columns[name], new.columns[name]) for name in moving}
+        undated = rerun(new, earlier | dict.fromkeys(broken))
+        harm = 0 if new.targets is None else _error(after) - _error(undated)
+        after, misleading = (
+            undated if harm >= 0 else after,
+            moving * (harm > MATERIAL * _error(val)),
+        )
 
-    columns = [binned(name, val.columns[name], new.columns[name]) for name in names]
-    outputs, moved = _outputs(before, after), drivers(columns, before, after)
-    supported = _supported(moved, val, new)
-    common = replace(after, weights=new.weights * supported if supported.any() else new.weights)
-    weights = raked([*(shift.column for shift in moved), *outputs], val.weights, common.weights)
-    reweighted = replace(before, weights=weights)
-    # Where few rows carry those weights, the estimate leans on the model's own confidence.
-    trust = effective_n(weights) / (effective_n(weights) + 300)
-    weights = trust * weights + (1 - trust) * raked(outputs, val.weights, common.weights)
-
-    if labels and (found := _label_shift(columns, outputs, before, after, labels)):
-        causes.append(found)
-        weights = found.steps[0][1].weights if new.targets is None else weights
-    else:
-        if not (moving or any(shift.material for shift in moved)):
-            moved = shifts(outputs, before, after, val.weights)
-        if named := [shift for shift in moved if shift.material][:3]:
-            evidence = f"The rows are of other kinds: {'; '.join(map(str, named))}."
-            steps = [(before, reweighted), (common, after)]
-            causes.append(Cause("covariate_shift", evidence, [s.column.name for s in named], steps))
-        labelled = new.targets is not None and supported.any()
-        if labelled and (region := changed_region(columns, reweighted, common)):
-            causes.append(_concept_shift(region, reweighted, common, labels))
-        if (
-            not rerun
-            and named
-            and (len(causes) > 1 or any(outside(known.columns[n], new.columns[n]) for n in names))
-        ):
-            # Pictures or texts that no selection of the known ones is like.
-            evidence = f"The inputs are unlike any selection of the run's own: {named[0]}."
-            causes = [Cause("broken_input", evidence, [named[0].column.name], [(val, new)])]
+    columns = [binned(n, val.columns[n], new.columns[n]) for n in names if n not in broken]
+    found, weights, unlike = _shifted(columns, before, after, labels, after is new and bool(moving))
+    # Pictures or texts that no selection of the known ones is like are damaged.
+    damaged = not rerun and found and found[0].cause == "covariate_shift"
+    if damaged and (found[1:] or any(outside(known.columns[n], new.columns[n]) for n in names)):
+        evidence = f"{found[0].evidence} No selection of the run's own rows is like them."
+        found = [Cause("broken_input", evidence, found[0].columns, [(val, new)])]
+    causes += found
     if new.targets is not None:
         # A fault leads unless another cause does clearly more harm.
-        lead = {"broken_input": 0.1 * _error(val)}
+        lead = {"broken_input": MATERIAL * _error(val)}
         causes.sort(key=lambda cause: -max(cause.change(_error), 0) - lead.get(cause.cause, 0))
-    unlike = 1 - float(np.average(supported, weights=new.weights))
     moved = [shift for shift in shifts(columns, val, new, val.weights)[:12] if shift.size]
-    return Explanation(causes, replace(alike, weights=weights), unlike, moved)
+    return Explanation(causes, replace(alike, weights=weights), unlike, moved, misleading)
+
+
+def _shifted(
+    columns: list[Binned], old: Sample, new: Sample, labels: tuple[str, ...], trending: bool
+) -> tuple[list[Cause], np.ndarray, float]:
+    """The shifts, the weights that foresee the new scores, and the share of rows without a like."""
+    outputs, moved = _outputs(old, new), drivers(columns, old, new)
+    supported = _supported(moved, old, new)
+    unlike = 1 - float(np.average(supported, weights=new.weights))
+    common = replace(new, weights=new.weights * supported) if supported.any() else new
+    matched = raked([*(shift.column for shift in moved), *outputs], old.weights, common.weights)
+    # Where few rows carry those weights, the estimate leans on the model's own confidence.
+    trust = effective_n(matched) / (effective_n(matched) + 300)
+    weights = trust * matched + (1 - trust) * raked(outputs, old.weights, common.weights)
+    if labels and (cause := _label_shift(columns, outputs, old, new, labels)):
+        return [cause], cause.steps[0][1].weights if new.targets is None else weights, unlike
+
+    causes, expected = [], replace(old, weights=weights)
+    if not (trending or any(shift.material for shift in moved)):
+        moved = shifts(outputs, old, new, old.weights)
+    if named := [shift for shift in moved if shift.material][:3]:
+        evidence = f"The rows are of other kinds: {'; '.join(map(str, named))}."
+        steps = [(old, expected), (common, new)]
+        causes.append(Cause("covariate_shift", evidence, [s.column.name for s in named], steps))
+    alike = replace(old, weights=matched)
+    if (
+        new.targets is not None
+        and unlike < 1
+        and (region := changed_region(columns, alike, common))
+    ):
+        evidence = _changed_outcomes(region, alike, common, labels)
+        named_columns = [name for name in dict.fromkeys(region.columns) if name]
+        causes.append(Cause("concept_shift", evidence, named_columns, [(expected, common)]))
+    return causes, weights, unlike
 
 
 def _label_shift(
@@ -127,40 +147,38 @@ def _label_shift(
     label = _label(old, new)
     lead = shifts([label] if label else outputs, old, new, old.weights)[0]
     # What is selected moves more than anything that follows from it.
-    if not lead.material or any(
-        s.size > 1.2 * lead.size for s in shifts(columns, old, new, old.weights)
-    ):
+    followers = shifts(columns, old, new, old.weights)
+    if not lead.material or any(shift.size > 1.2 * lead.size for shift in followers):
         return None
-    if label:
-        weights = raked([label], old.weights, new.weights)
-    else:
-        weights = old.weights
-        for _ in range(100):  # expectation maximization, from the predictions alone
-            fitted = np.bincount(old.targets, raked(outputs[:1], weights, new.weights), len(labels))
-            weights = (
-                old.weights
-                * fitted[old.targets]
-                / np.bincount(old.targets, old.weights).clip(1e-12)[old.targets]
-            )
-    reweighted = replace(old, weights=weights)
+
+    def shares(weights: np.ndarray) -> np.ndarray:
+        return np.bincount(old.targets, weights, len(labels)) / weights.sum()
+
+    was, weights = (
+        shares(old.weights),
+        raked([label], old.weights, new.weights) if label else old.weights,
+    )
+    for _ in range(0 if label else 100):  # expectation maximization, from the predictions alone
+        ratios = shares(raked(outputs[:1], weights, new.weights)) / was.clip(1e-12)
+        weights = old.weights * ratios[old.targets]
+    reweighted, now = replace(old, weights=weights), shares(weights)
     if shifts(columns + outputs, old, new, weights)[0].size > lead.size / 3:
         return None
     if label and changed_region(columns, reweighted, new, within_classes=True):
         return None
-    was, now = (np.bincount(old.targets, w, len(labels)) / w.sum() for w in (old.weights, weights))
     most = np.argsort(-np.abs(now - was))[:3] if len(labels) > 2 else [1]
-    shares = "; ".join(f"{labels[i]!r} from {was[i]:.1%} to {now[i]:.1%}" for i in most)
+    listed = "; ".join(f"{labels[i]!r} from {was[i]:.1%} to {now[i]:.1%}" for i in most)
     verb = "have moved" if label else "seem to have moved"
-    evidence = f"The classes' shares {verb}, and nothing within a class: {shares}."
+    evidence = f"The classes' shares {verb}, and nothing within a class: {listed}."
     return Cause("label_shift", evidence, [], [(old, reweighted)])
 
 
-def _concept_shift(region: Region, old: Sample, new: Sample, labels: tuple[str, ...]) -> Cause:
+def _changed_outcomes(region: Region, old: Sample, new: Sample, labels: tuple[str, ...]) -> str:
     def means(values: Callable[[Sample], Any]) -> list[float]:
-        sides = (old, region.old), (new, region.new)
+        sides = zip((old, new), region.rows, strict=True)
         return [np.average(values(s)[rows], weights=s.weights[rows]) for s, rows in sides]
 
-    where, share = "Throughout", np.average(region.new, weights=new.weights)
+    where, share = "Throughout", np.average(region.rows[1], weights=new.weights)
     if region.rules:
         where = f"Where {' and '.join(region.rules)} ({share:.0%} of the rows)"
     was, now = means(errors)
@@ -172,8 +190,7 @@ def _concept_shift(region: Region, old: Sample, new: Sample, labels: tuple[str, 
             if labels
             else f", and the mean target is {now:.4g}, against {was:.4g}"
         )
-    evidence = f"{where}, like rows have other outcomes: {how}."
-    return Cause("concept_shift", evidence, list(dict.fromkeys(region.columns)), [(old, new)])
+    return f"{where}, like rows have other outcomes: {how}."
 
 
 def _supported(moved: list[Shift], val: Sample, new: Sample) -> np.ndarray:
@@ -193,7 +210,7 @@ def _outputs(old: Sample, new: Sample) -> list[Binned]:
     if first.ndim == 1:
         return [binned("the prediction", pd.Series(first), pd.Series(second))]
     return [
-        binned("the likeliest class", *(pd.Series(p.argmax(1)) for p in (first, second)), most=200),
+        binned("the likeliest class", pd.Series(first.argmax(1)), pd.Series(second.argmax(1)), 200),
         binned("the confidence", *(pd.Series(p.max(1)) for p in (first, second))),
     ]
 

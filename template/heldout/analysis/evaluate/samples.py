@@ -90,7 +90,7 @@ class Samples:
             table = pq.ParquetFile(run.path / reference.FILE).read()
         else:
             try:
-                trained = Trained(run)
+                trained: Any = Trained(run)
                 table = reference.build(trained.data.prepared, trained.results("val"))
             except UserError as error:
                 raise UserError(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,9 +25,9 @@ class Sample:
     columns: pd.DataFrame
     groups: np.ndarray
     weights: np.ndarray
-    targets: np.ndarray | None = None
-    predictions: np.ndarray | None = None
-    outputs: np.ndarray | None = None  # the network's, from which the predictions follow
+    targets: Any = None
+    predictions: Any = None
+    outputs: Any = None  # the network's, from which the predictions follow
 
     @cached_property
     def blocks(self) -> np.ndarray:
@@ -87,7 +88,8 @@ def binned(name: str, old: pd.Series, new: pd.Series, most: int = 24) -> Binned:
     rules = [f"{name} {sign} {value}" for sign in signs for value in values]
     missing = np.arange(len(holds) + 1) == len(holds)
     holds = np.column_stack([np.pad(np.hstack([holds, 1 - holds]), ((0, 1), (0, 0))), missing])
-    return Binned(name, *np.split(codes, [len(old)]), [*rules, f"{name} is empty"], holds, ordered)
+    rules.append(f"{name} is empty")
+    return Binned(name, codes[: len(old)], codes[len(old) :], rules, holds, ordered)
 
 
 def critical(tests: float, *samples: Sample) -> float:
