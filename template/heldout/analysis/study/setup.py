@@ -10,6 +10,7 @@ import numpy as np
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
+from heldout import recipe as recipes
 from heldout.analysis.study import arms
 from heldout.analysis.study.scorer import Scorer, targets_hash
 from heldout.config import classes
@@ -33,6 +34,7 @@ class StudySetup:
 
     def __init__(self, recipe: Recipe, cache: DataCache) -> None:
         self.root, self.cache = project_root(), cache
+        recipe = recipes.changed(recipe, {})  # typed as its runs are, to share their cache
         _check_keys(recipe)
         self.data = self._data(recipe)
         self.baseline = _resolved(recipe, self.data)
