@@ -30,7 +30,7 @@ def from_folders(paths: Iterable[str | os.PathLike[str]]) -> list[Record]:
     """A folder that is no run, such as runs/ or a study's, stands for all the runs within it."""
     runs: dict[Path, Run] = {}
     for path in paths:
-        is_run = (Path(path) / "summary.json").exists() or not os.fspath(path)
+        is_run = Run(Path(path)).has_begun or not os.fspath(path)
         for run in (not is_run and _within(Path(path))) or [Run.open(path)]:
             runs.setdefault(run.path.resolve(), run)
     if not runs:
@@ -43,7 +43,7 @@ def from_folders(paths: Iterable[str | os.PathLike[str]]) -> list[Record]:
 def _within(folder: Path) -> list[Run]:
     """The others are set against the first, so that is a baseline, or has the commonest rows."""
     runs = [Run(file.parent) for file in sorted(folder.rglob("recipe.yaml"))]
-    rows = {r: r.summary.get("val_fingerprint") for r in runs if (r.path / "summary.json").exists()}
+    rows = {r: r.summary.get("val_fingerprint") for r in runs if r.has_begun}
     counts = Counter(rows.values())
     return sorted(
         rows, key=lambda run: (run.path.parent != folder / "baseline", -counts[rows[run]])
@@ -58,8 +58,5 @@ def _record(run: Run, name: str) -> Record:
         except ledger.LedgerError as error:
             raise UserError(str(error)) from None
         summary["looks"] = max(looks, summary["looks"])
-    try:
-        config, history = recipes.flatten(recipes.to_tree(run.recipe)), run.history
-    except (OSError, ValueError) as error:
-        raise UserError(f"{run} is damaged: {error}.\n  Restore it, or leave it out.") from None
-    return Record(name, str(run), config, summary, lambda: history)
+    config = recipes.flatten(recipes.to_tree(run.recipe))  # an older run's has today's keys too
+    return Record(name, str(run), config, summary, lambda: run.history)

@@ -1,7 +1,7 @@
 """From `--vary` to the recipes of a study's arms, refusing those that could not be compared."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,18 +33,22 @@ class Plan:
 
 def changes_of(vary: Vary) -> list[Change]:
     """An arm for each value of each `KEY=V1,V2`, or of each key's list."""
-    if isinstance(vary, Mapping):
-        listed = {k: v if isinstance(v, list | tuple | range) else [v] for k, v in vary.items()}
-        return [{key: value} for key, values in listed.items() for value in values]
-    changes: list[Change] = []
-    for text in [vary] if isinstance(vary, str) else vary:
+    return [{key: value} for key, values in values_of(vary, "--vary") for value in values]
+
+
+def values_of(given: Vary, flag: str) -> Iterator[tuple[str, Sequence[Any]]]:
+    if isinstance(given, Mapping):
+        yield from (
+            (k, v if isinstance(v, list | tuple | range) else [v]) for k, v in given.items()
+        )
+        return
+    for text in [given] if isinstance(given, str) else given:
         key, _, values = text.removeprefix("--").partition("=")
         if not key or not all(parts := split_values(values)):
             raise UserError(
-                f"--vary {text} lacks a key or a value.\n  Write it as --vary model.dropout=0,0.3"
+                f"{flag} {text} lacks a key or a value.\n  Write it as {flag} model.dropout=0,0.3"
             )
-        changes += [{key: part} for part in parts]
-    return changes
+        yield key, parts
 
 
 def plan(baseline: Recipe, change: Change, label: str | None = None) -> Plan:

@@ -13,7 +13,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from heldout import stats
 from heldout.callbacks.evaluation import Evaluation
-from heldout.data.subsets import NoSubsets
 from heldout.results import RowResults
 from heldout.scoring import score_name
 from heldout_callbacks import ValidationEarlyStopping
@@ -34,7 +33,7 @@ class CrossFit(Callback):
             return
         try:
             results = Evaluation.of(trainer).results(trainer)
-        except NoSubsets:
+        except Exception:  # a stream, or hooks that run only in a fit. The study notes it.
             return
         state = self.state = self.state or _opening(results)
         if results.target is not None and not torch.equal(state["target"], results.target.cpu()):

@@ -97,7 +97,7 @@ def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, np.ndarray]) 
             notes.append(f"{arm.label} scored exactly as the baseline did. Is that key in use?")
         elif not all(rows.flat):
             notes.append(
-                "The validation rows cannot be read one by one and in order, so the intervals "
+                "The validation rows could not be scored one by one, so the intervals "
                 "cover the seeds alone, and not the luck of those rows."
                 + " Each epoch was scored on the rows that chose it, which favours noisy arms."
                 * (not study.folds)

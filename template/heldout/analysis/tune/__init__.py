@@ -47,7 +47,7 @@ class Tuned(Study):
 
 def tune(
     recipe: Recipe,
-    search: spaces.Search = (),
+    search: arms.Vary = (),
     *,
     trials: int = 40,
     seeds: int = 5,
@@ -147,11 +147,10 @@ def _search(
 
 
 def _plain(runner: StudyRunner, trial: FrozenTrial) -> dict[str, Any]:
-    baseline = runner.setup.baseline
-    typed = [arms.plan(baseline, {key: value}).change for key, value in trial.params.items()]
+    typed = [arms.plan(runner.setup.baseline, {k: v}).change[k] for k, v in trial.params.items()]
     return {
         "number": trial.number,
-        "change": {key: value for change in typed for key, value in change.items()},
+        "change": dict(zip(trial.params, typed, strict=True)),
         "state": STATES[trial.state],
         "score": trial.value,
         "runs": [str(runner.path / run) for run in trial.user_attrs["runs"]],

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from optuna.distributions import (
@@ -12,34 +11,27 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from heldout.analysis.study.arms import split_values
+from heldout.analysis.study.arms import Vary, split_values, values_of
 from heldout.errors import UserError
 from heldout.reports.labels import as_typed
 
-Search = str | Iterable[str] | Mapping[str, Any]
 Space = dict[str, BaseDistribution]
 FORMS = "Write it as KEY=A,B,C or KEY=LOW:HIGH or KEY=log:LOW:HIGH."
 
 
-def as_texts(search: Search) -> dict[str, str]:
+def as_texts(search: Vary) -> dict[str, str]:
     """By key. A mapping may give a list of choices in place of the text."""
-    if isinstance(search, Mapping):
-        listed = {k: v if isinstance(v, list | tuple | range) else [v] for k, v in search.items()}
-        return {key: ",".join(map(as_typed, values)) for key, values in listed.items()}
     texts: dict[str, str] = {}
-    for text in [search] if isinstance(search, str) else search:
-        key, _, values = text.removeprefix("--").partition("=")
+    for key, values in values_of(search, "--search"):
         if key in texts:
             raise UserError(f"--search names {key} twice.\n  Give all its values at once.")
-        texts[key] = values
+        texts[key] = ",".join(map(as_typed, values))
     return texts
 
 
 def distribution(key: str, text: str, current: Any) -> BaseDistribution:
     """Whole bounds give whole numbers, unless they are 0:1 or the `current` value is a float."""
     choices = split_values(text)
-    if not key or not all(choices):
-        raise UserError(f"--search {key}={text} lacks a key or a value.\n  {FORMS}")
     if len(choices) > 1 or ":" not in text:
         return CategoricalDistribution(list(dict.fromkeys(choices)))
     log, bounds = text.startswith("log:"), text.removeprefix("log:").split(":")
