@@ -15,7 +15,7 @@ from heldout.analysis.study import arms
 from heldout.analysis.study.scorer import Scorer, targets_hash
 from heldout.config import classes
 from heldout.config.schema import Recipe
-from heldout.data.checks.leakage import cheap_checks
+from heldout.data.checks import cheap_checks
 from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache
 from heldout.data.subsets import subsets_of
