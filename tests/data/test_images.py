@@ -109,10 +109,11 @@ def test_what_was_taken_as_classes_and_splits_is_said():
         "train/a/1.png train/b/1.png new/1.png",
     ],
 )
-def test_a_layout_with_two_readings_is_refused_until_the_target_is_named(names):
+def test_a_layout_with_two_readings_is_refused_until_one_is_chosen(names):
     folder = folder_of(names.split())
     with pytest.raises(UserError, match=r"(?s)two ways.*data\.target=subfolder"):
-        read_folder(folder)
+        read_folder(folder, target="label")
+    assert "a, b" not in read_folder(folder, drop=["subfolder"]).findings[0].message
     assert read_folder(folder, target="subfolder").findings[0].message == "Classes: a, b."
     assert len(read_folder(folder, every_row=True).table) == len(names.split())
 

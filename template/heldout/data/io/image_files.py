@@ -78,18 +78,19 @@ def read_folder(folder: Path, settings: DataSettings, every_row: bool = False) -
         rows = _as_listed(rows, listings, settings, every_row)
     if every_row:
         return rows
-    if not listings and not settings.target:
-        layout.require_one_reading()
     if listings:
         said = f"Labels are from {listing([str(file.relative_to(folder)) for file in listings])}."
     else:
-        target = columns.get(str(settings.target), columns["label"])
-        said = f"Classes: {listing(sorted(target.dictionary.to_pylist())) or 'none'}."
-    if not listings and given is not None and not len(columns["label"].dictionary):
-        raise UserError(
-            f"{folder} has split folders, but no class folders in them.\n  If a table gives "
-            "the labels, name that as data.source, with paths relative to it."
-        )
+        roles = [settings.target, settings.group, *settings.drop, *settings.subgroups]
+        if "subfolder" not in roles and not settings.input:  # a run's own recipe names its input
+            layout.require_one_reading()
+        classes = columns.get(str(settings.target), columns["label"]).dictionary.to_pylist()
+        if not classes and given is not None:
+            raise UserError(
+                f"{folder} has split folders, but no class folders in them.\n  If a table gives "
+                "the labels, name that as data.source, with paths relative to it."
+            )
+        said = f"Classes: {listing(sorted(classes)) or 'none'}."
     splits = [f"{name}/ is {split}" for name, split in layout.split_folders.items()]
     said += f" Splits: {listing(splits)}." if splits else ""
     note = Finding("images-read", "data", "note", folder.name, said, "")

@@ -108,8 +108,9 @@ class Layout:
             raise UserError(
                 f"{self.folder} can be read in two ways: the classes are {listing(tops)}, or else "
                 f"the folders in them, {listing(sorted(parents))}.\n"
-                "  Choose the first with --data.target=label, or the second with "
-                f"--data.target=subfolder.\n  If the first are splits, name them: {_NAME_THEM}"
+                "  For the first, add --data.drop=subfolder, or --data.group=subfolder if those "
+                "are people or objects.\n  For the second, add --data.target=subfolder, or name "
+                f"the splits: {_NAME_THEM}"
             )
 
 
