@@ -109,8 +109,8 @@ def image_preprocessing(name: str) -> tuple[tuple[int, int], list[float], list[f
         path = extra("transformers").utils.cached_file(name, "preprocessor_config.json")
         own = json.loads(Path(path or Path(name, "preprocessor_config.json")).read_text())
     size = (own.get("do_center_crop", True) and own.get("crop_size")) or own.get("size", 224)
-    size = size if isinstance(size, dict) else {"shortest_edge": size}
-    height, width = (size.get(key, size.get("shortest_edge", 224)) for key in ("height", "width"))
+    sides: Any = size if isinstance(size, dict) else {"shortest_edge": size}
+    height, width = (sides.get(key, sides.get("shortest_edge", 224)) for key in ("height", "width"))
     unit = own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 1
     values = own.get("image_mean", 0.5), own.get("image_std", 0.5)
     values = values if own.get("do_normalize", True) else (0, 1)

@@ -1,6 +1,5 @@
 """Images as a network sees them: one size, standardized, and moved about in training."""
 
-from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -71,9 +70,8 @@ class ImageEncoder(Encoder):
     translate: float
     memory_mb: float
     pretrained: str | None = None
-    # What the training images were like: how many of each depth, and the darkest and brightest.
-    depths: dict[str, int] | None = None
-    brightness: tuple[float, float] = (-np.inf, np.inf)
+    depths: tuple[str, ...] = ()  # of the training images
+    brightness: tuple[float, float] = (-np.inf, np.inf)  # the darkest and the brightest one's mean
 
     @classmethod
     def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
@@ -128,7 +126,8 @@ class ImageEncoder(Encoder):
         if name:
             _, mean, scale = image_preprocessing(name)
         options = settings.flip, settings.translate, settings.memory_mb
-        return cls(form, mean, scale, *options, name, _depths(seen), brightness)
+        depths = tuple(sorted({DEPTHS[each.mode] for each in seen}))
+        return cls(form, mean, scale, *options, name, depths, brightness)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -140,7 +139,8 @@ class ImageEncoder(Encoder):
     @property
     def arguments(self) -> dict[str, Any]:
         height, width, channels = self.form.shape
-        return {"input_shape": (channels, height, width), "pretrained": self.pretrained}
+        backbone = {"pretrained": self.pretrained} if self.pretrained else {}
+        return {"input_shape": (channels, height, width), **backbone}
 
     @property
     def scoring_batch(self) -> int:
@@ -174,34 +174,28 @@ class ImageEncoder(Encoder):
         return _channels_first(pixels.view(count, height, width, channels))
 
     def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
-        if len(self.depths or {}) < 2:
-            return []
-        mixed = " and ".join(f"{count:,} {depth}" for depth, count in (self.depths or {}).items())
-        message = f"of the training images looked at, {mixed} were brought to one scale."
-        fix = "if they were scaled in some other way, export all at one depth"
-        return [Finding("mixed-bit-depths", "data", "note", rows.features[0], message, fix)]
+        message = f"{' and '.join(self.depths)} images were brought to one scale."
+        fix = "if they were exported on other scales, export all at one depth"
+        note = Finding("mixed-bit-depths", "data", "note", rows.features[0], message, fix)
+        return [note] if len(self.depths) > 1 else []
 
     def check_new(self, rows: Rows) -> list[Finding]:
         name, index = rows.features[0], _sample(np.arange(len(rows.table)))
-        trained = self.depths or (
-            ["16-bit", "floating-point"] if self.form.mode == "F" else ["8-bit"]
-        )
-        faults = {
-            f"are {depth}, unlike the {' and '.join(trained)} training images": count
-            for depth, count in _depths(list(headers(rows.table[name], index))).items()
-            if depth not in trained
-        }
-        pixels, (dark, bright) = Pixels(rows.table[name], self.form), self.brightness
-        parts = np.array_split(index, 1 + len(index) // self.scoring_batch)
-        levels = np.concatenate([pixels.read(part).mean((1, 2, 3)) for part in parts])
+        # The first release kept no depths, but chose mode F for any above 8 bits.
+        known = self.depths or [DEPTHS[mode] for mode in ("IF" if self.form.mode == "F" else "L")]
+        pixels, (dark, bright) = Pixels(column := rows.table[name], self.form), self.brightness
+        unknown = np.mean([DEPTHS[each.mode] not in known for each in headers(column, index)])
+        levels = np.array([pixels.read(row).mean() for row in index[:, None]])
         margin = (bright - dark) / 4
-        if (count := ((levels < dark - margin) | (levels > bright + margin)).sum()) > len(
-            index
-        ) / 10:
-            faults["are far darker or brighter than any training image"] = count
-        said = "; ".join(f"{n / len(index):.0%} of the images {what}" for what, n in faults.items())
+        outside = np.mean((levels < dark - margin) | (levels > bright + margin))
+        if unknown:
+            message = f"{unknown:.0%} of the images have a bit depth that no training image had."
+        elif outside > 0.1:
+            message = f"{outside:.0%} of the images are far darker or brighter than in training."
+        else:
+            return []
         fix = "export them as the training images were"
-        return [Finding("unfamiliar-images", "data", "warning", name, f"{said}.", fix)] * bool(said)
+        return [Finding("unfamiliar-images", "data", "warning", name, message, fix)]
 
     def metadata(self, rows: Rows, index: np.ndarray) -> dict[str, np.ndarray]:
         sizes = [(each.width, each.height) for each in headers(rows.table[rows.features[0]], index)]
@@ -242,10 +236,6 @@ def _sample(index: np.ndarray) -> np.ndarray:
     return index[:: max(1, len(index) // 2000)]
 
 
-def _depths(seen: list[Header]) -> dict[str, int]:
-    return dict(Counter(DEPTHS[each.mode] for each in seen))
-
-
 def _statistics(
     pixels: Pixels, index: np.ndarray
 ) -> tuple[list[float], list[float], tuple[float, float]]:
@@ -262,8 +252,5 @@ def _statistics(
     mean, square = np.reshape([sums, squares], (2, width, -1)).mean(axis=1) / (len(index) * height)
     variance = square - mean**2
     varies = variance > 1e-12 * square
-    return (
-        mean.tolist(),
-        np.sqrt(np.where(varies, variance, 1)).tolist(),
-        (min(levels), max(levels)),
-    )
+    scale = np.sqrt(np.where(varies, variance, 1))
+    return mean.tolist(), scale.tolist(), (min(levels), max(levels))

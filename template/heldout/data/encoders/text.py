@@ -148,11 +148,9 @@ class TextEncoder(Encoder):
 
     def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
         name = rows.features[0]
-        others = [
-            other for other in rows.table.column_names if other not in (name, *name.split(","))
-        ]
-        message = "this is the text. No other column is a feature."
-        fix = "to read another, or a pair, add --data.input=FIRST,SECOND" if others[1:] else ""
+        message, fix = "this is the text, and the only feature.", ""
+        if rows.table.num_columns > 2 and not self.pair:
+            fix = "to read another column, or a pair, add --data.input=FIRST,SECOND"
         note = Finding("text-column", "data", "note", name, message, fix)
         return [note, *self._lost(name, self.losses, {})]
 

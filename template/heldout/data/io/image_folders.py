@@ -84,7 +84,7 @@ class Layout:
 
     def _clear_unlabelled(self) -> None:
         """Loaders demand a class folder, so unlabelled images lie in `test/unknown` or the like."""
-        classes = defaultdict(set)
+        classes: dict[str, set[str]] = defaultdict(set)
         for place, parts in self.below.items():
             classes[self.split[place]].update(parts[:1])
         for place, parts in self.below.items():
