@@ -176,7 +176,7 @@ class TextEncoder(Encoder):
             ids = np.array(encoding.ids)[np.equal(encoding.special_tokens_mask, 0)].tolist()
             size, cut = len(text.encode()), len(encoding) >= self.max_tokens
             # A known language takes 3 bytes a token or more. Digits and code take fewer in any.
-            spelt = size > 1.5 * len(text) and (len(ids) > size / 2.2)
+            spelt = size > 1.5 * len(text) and len(ids) > size / 2.5
             flags.append([not ids, ids.count(unknown) > len(ids) / 2 or spelt, cut])
         return dict(zip(LOSSES, np.mean(flags, axis=0).tolist(), strict=True))
 
