@@ -24,7 +24,7 @@ KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   model, model.width, model.depth, model.dropout, module, datamodule
   optimizer.lr, optimizer.weight_decay, optimizer.l1, optimizer.l2, stopping.patience
   trainer.max_epochs, and any other argument of Lightning's Trainer"""
-RECIPES = "a YAML file, or digits, table, images, fashion, text; then overlays such as ddp or slurm"
+RECIPES = "a YAML file, or digits, table, images, text, fashion, fashion_quick; then ddp and so on"
 WITHOUT_KEYS = ("predict", "evaluate", "refit", "compare", "sbatch")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 

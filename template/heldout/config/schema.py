@@ -34,7 +34,7 @@ class OptimizerSettings:
 
 @dataclass
 class StoppingSettings:
-    monitor: str | None = None  # chooses best.ckpt; unless given, the validation loss
+    monitor: str | None = None  # chooses best.ckpt: a logged key, "metric", or else the val loss
     patience: int | None = 10  # validations without a new best; null never stops
     min_delta: float = 0.0
     mode: Literal["min", "max"] | None = None  # taken from the metric unless given

@@ -70,7 +70,9 @@ class Training(LeanCallback):
             "fitted": data.prepared.fitted if isinstance(data, Data) else None,
         }
         self.guards = Guards(allow=recipe.allow)
-        stopping = vars(recipe.stopping)
+        stopping = dict(vars(recipe.stopping))
+        if stopping["monitor"] == "metric":
+            stopping["monitor"] = self.summary["metric"] and f"val/{self.summary['metric']}"
         self.stopper = ValidationEarlyStopping(**stopping, restore_best=False, allow=recipe.allow)
         stoppers = [self.stopper] * (recipe.data.validation != "train")
         self.checkpointer = RunCheckpointer(next(iter(stoppers), None), recipe.seed, about)
