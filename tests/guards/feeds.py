@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.guards.programs import BATCH
+from tests.guards.programs import BATCH, DEVICE
 
 
 class Idle(pl.LightningModule):
@@ -26,7 +26,7 @@ class Idle(pl.LightningModule):
 
 
 def trainer(guards, **options):
-    defaults = {"max_epochs": 2, "enable_checkpointing": False, "accelerator": "cpu"}
+    defaults = {"max_epochs": 2, "enable_checkpointing": False, **DEVICE}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return pl.Trainer(callbacks=list(guards), **quiet, **defaults | options)
 

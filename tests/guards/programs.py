@@ -21,6 +21,7 @@ FEATURES, WIDTH, BATCH = 8, 16, 32
 SIZES = (128, 64, 64)
 ROWS = sum(SIZES)
 LR, DECAY = 0.02, 0.05
+DEVICE = {"accelerator": "cpu"}  # benchmarks/faults.py may choose another
 
 
 def alarms(program, *callbacks):
@@ -50,6 +51,7 @@ def draws(*checks, unchecked=()):
             assert {finding.check for finding in found} == set(checks), found
 
         test.__doc__, test.program, test.checks = program.__doc__, program, checks
+        test.unchecked = unchecked
         return test
 
     return make_test
@@ -326,7 +328,7 @@ class Preview(pl.Callback):
     def on_train_epoch_end(self, trainer, pl_module):
         pl_module.eval()
         with torch.no_grad():
-            pl_module(torch.ones(4, FEATURES))
+            pl_module(torch.ones(4, FEATURES, device=pl_module.device))
         if self.restore:
             pl_module.train()
 
@@ -344,11 +346,10 @@ def fit(guards, model=None, data=None, callbacks=(), ckpt_path=None, **options):
     if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
         callbacks.append(keep_best())
     trainer = pl.Trainer(
-        accelerator="cpu",
         callbacks=[*callbacks, *guards],
         enable_model_summary=False,
         enable_progress_bar=False,
-        **{"max_epochs": 3, "devices": 1, "logger": False, **options},
+        **{**DEVICE, "max_epochs": 3, "devices": 1, "logger": False, **options},
     )
     model = Classifier() if model is None else model
     data = Data(*splits()) if data is None else data

@@ -1,15 +1,18 @@
 """`Guards` as a whole: it changes nothing, says each thing once, and survives its own faults."""
 
 import copy
+import logging
 import pickle
 import sys
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.fabric import Fabric
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.optim import AdamW
@@ -36,6 +39,7 @@ from tests.guards.programs import (
     alarms,
     evaluate_best,
     fit,
+    keep_best,
     mlp,
     regularised,
     splits,
@@ -307,3 +311,34 @@ def test_the_older_package_name_works():
 
     found = alarms(program, Guards(), ValidationEarlyStopping())
     assert {finding.check for finding in found} == {"exempt-decayed", "monitor-wrong-direction"}
+
+
+def test_the_original_lists_what_a_safely_loaded_copy_finds():
+    guards = Guards(allow=["exempt-decayed"], ledger=Path("ledger.jsonl"))
+    fit([guards], max_epochs=1)
+    torch.save({"callbacks": [guards]}, "saved.pt")
+    found = alarms(lambda g: fit(g, careless()), *torch.load("saved.pt")["callbacks"])
+    assert len(found) == 2 and guards.findings == found
+
+
+def test_each_fit_ends_with_one_line(caplog):
+    guards, data = Guards(), Data(*splits())
+    with caplog.at_level(logging.INFO):
+        fit([Guards(), guards], careless(), data, max_epochs=1)
+        fit([guards], data=data, callbacks=[keep_best(None)], limit_val_batches=0, max_epochs=1)
+    lines = [r.getMessage() for r in caplog.records if r.getMessage().startswith("Guards:")]
+    first, second = dict.fromkeys(lines)
+    assert "found 3 warnings (" in first and "Not checked" not in first
+    assert second.endswith("found nothing. Not checked: validation (the fit ran no validation).")
+    assert int(first.split()[1]) > int(second.split()[1]) > 0
+
+
+def test_under_fabric_it_says_that_nothing_is_checked(caplog):
+    guards = Guards()
+    fabric = Fabric(accelerator="cpu", callbacks=[guards])
+    with caplog.at_level(logging.INFO):
+        fabric.setup(mlp())
+        fabric.call("on_train_batch_end", loss=1.0)
+    assert "nothing is checked under Fabric" in caplog.text and list(guards.not_checked) == [
+        "Fabric"
+    ]

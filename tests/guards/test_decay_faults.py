@@ -168,7 +168,7 @@ def test_learning_rate_spelt_out(guards):
 
 @draws("parameter-not-optimized")
 def test_layers_in_a_plain_list(guards):
-    block = Layer(lambda s, x: s.layers[0](x), layers=[nn.Linear(WIDTH, WIDTH)])
+    block = Layer(lambda s, x: s.layers[0].to(x)(x), layers=[nn.Linear(WIDTH, WIDTH)])
     fit(guards, Classifier(mlp(block)))
 
 
@@ -176,7 +176,7 @@ def test_layers_in_a_plain_list(guards):
 def test_head_replaced_after_the_optimizer_was_built(guards):
     class Model(Classifier):
         def on_train_start(self):
-            self.net[-1] = nn.Linear(WIDTH, 2)
+            self.net[-1] = nn.Linear(WIDTH, 2).to(self.device)
 
     fit(guards, Model())
 

@@ -64,12 +64,12 @@ def test_gan_with_two_optimizers(guards):
         def update(self, optimizer, loss_of):
             self.toggle_optimizer(optimizer)
             optimizer.zero_grad()
-            self.manual_backward(loss_of(self.generator(torch.randn(BATCH, 4))))
+            self.manual_backward(loss_of(self.generator(torch.randn(BATCH, 4).to(self.device))))
             optimizer.step()
             self.untoggle_optimizer(optimizer)
 
         def verdict(self, x, label):
-            return F.cross_entropy(self.critic(x), torch.full((len(x),), label))
+            return F.cross_entropy(self.critic(x), torch.full((len(x),), label).to(x.device))
 
         def training_step(self, batch, batch_idx):
             for_generator, for_critic = self.optimizers()

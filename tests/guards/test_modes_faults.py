@@ -84,7 +84,7 @@ def test_drop_path_ignores_mode(guards):
             self.branch = nn.Linear(WIDTH, WIDTH)
 
         def forward(self, x):
-            keep = torch.rand(len(x), 1) < 0.7
+            keep = torch.rand_like(x[:, :1]) < 0.7
             return x + self.branch(x) * keep / 0.7
 
     fit(guards, Classifier(mlp(Block())))
@@ -131,7 +131,7 @@ def recurrent(layer, x):
 @draws("dropout-in-eval")
 def test_lstm_hidden_in_a_list(guards):
     rnn = nn.LSTM(4, 4, num_layers=2, dropout=0.3, batch_first=True).requires_grad_(False)
-    block = Layer(lambda s, x: s.rnns[0](x.view(len(x), 4, -1))[0].flatten(1), rnns=[rnn])
+    block = Layer(lambda s, x: s.rnns[0].to(x)(x.view(len(x), 4, -1))[0].flatten(1), rnns=[rnn])
     fit(guards, Classifier(mlp(block)))
 
 
@@ -169,13 +169,13 @@ def test_bernoulli_mask_in_every_mode(guards):
 
 @draws("dropout-in-eval")
 def test_floored_mask_in_every_mode(guards):
-    block = Layer(lambda s, x: x.div(0.8) * (0.8 + torch.rand(len(x), 1)).floor_())
+    block = Layer(lambda s, x: x.div(0.8) * (0.8 + torch.rand_like(x[:, :1])).floor_())
     fit(guards, Classifier(mlp(block)))
 
 
 @draws("dropout-in-eval")
 def test_mask_from_a_distribution_on_the_inputs(guards):
-    block = Layer(lambda s, x: x * torch.distributions.Bernoulli(0.8).sample(x.shape) / 0.8)
+    block = Layer(lambda s, x: x * torch.distributions.Bernoulli(0.8).sample(x.shape).to(x) / 0.8)
     fit(guards, Classifier(nn.Sequential(block, mlp())))
 
 
@@ -241,7 +241,7 @@ def test_stochastic_depth_left_in_eval(guards):
             self.drop_prob = 0.2
 
         def forward(self, x):
-            return x * (torch.rand(len(x), 1) > self.drop_prob) if self.training else x
+            return x * (torch.rand_like(x[:, :1]) > self.drop_prob) if self.training else x
 
     fit(guards, Classifier(mlp(DropPath()).eval()))
 
@@ -392,7 +392,9 @@ def test_callback_scores_validation_rows_in_train_mode(guards):
     class Scores(pl.Callback):
         @torch.no_grad()
         def on_train_epoch_end(self, trainer, pl_module):
-            self.logits = [pl_module(x) for x, _ in trainer.datamodule.val_dataloader()]
+            self.logits = [
+                pl_module(x.to(pl_module.device)) for x, _ in trainer.datamodule.val_dataloader()
+            ]
 
     fit(guards, callbacks=[Scores()])
 

@@ -151,7 +151,7 @@ def test_monte_carlo_dropout_averaged_in_validation(guards):
 def test_callback_samples_with_dropout_between_validation_steps(guards):
     class Samples(pl.Callback):
         def on_validation_batch_end(self, trainer, pl_module, *_):
-            pl_module.train()(torch.ones(4, FEATURES))
+            pl_module.train()(torch.ones(4, FEATURES).to(pl_module.device))
             pl_module.eval()
 
     fit(guards, Classifier(mlp(nn.Dropout(0.2))), callbacks=[Samples()])
@@ -341,7 +341,7 @@ def test_gan_that_puts_the_resting_side_in_eval(guards):
             self.generator.train(turn == 1)
             optimizer = self.optimizers()[turn]
             optimizer.zero_grad()
-            fake = self.generator(torch.randn(BATCH, 4))
+            fake = self.generator(torch.randn(BATCH, 4).to(self.device))
             self.manual_backward(self(fake).mean() * (1 - 2 * turn) - self(batch[0]).mean())
             optimizer.step()
 
@@ -358,9 +358,11 @@ def test_statistics_recomputed_on_training_rows_after_a_look_at_validation(guard
     class Recomputes(pl.Callback):
         @torch.no_grad()
         def on_train_epoch_end(self, trainer, pl_module):
-            pl_module.eval()(next(iter(trainer.datamodule.val_dataloader()))[0])
+            pl_module.eval()(
+                next(iter(trainer.datamodule.val_dataloader()))[0].to(pl_module.device)
+            )
             torch.optim.swa_utils.update_bn(
-                trainer.datamodule.train_dataloader(), pl_module.train()
+                trainer.datamodule.train_dataloader(), pl_module.train(), pl_module.device
             )
 
     fit(guards, callbacks=[Recomputes()])
@@ -383,8 +385,8 @@ def test_diffusion_drops_its_condition_at_random(guards):
     class Model(Classifier):
         def step(self, batch, stage):
             x, y = batch
-            time, noise = torch.rand(len(x), 1), torch.randn_like(x)
-            condition = self.labels(y) * (torch.rand(len(x), 1) > 0.1)
+            time, noise = torch.rand_like(x[:, :1]), torch.randn_like(x)
+            condition = self.labels(y) * (torch.rand_like(x[:, :1]) > 0.1)
             loss = F.mse_loss(self(x * (1 - time) + noise * time + condition), noise)
             self.record(f"{stage}_loss", loss, y)
             return loss

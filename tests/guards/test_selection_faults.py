@@ -13,6 +13,7 @@ from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
 from torchmetrics.functional.classification import binary_f1_score
 
 from tests.guards.programs import (
+    DEVICE,
     Accumulating,
     Classifier,
     Data,
@@ -171,7 +172,9 @@ def test_accuracy_under_a_neutral_name_minimised(guards):
 
 @draws(unchecked=["monitor-wrong-direction"])
 def test_error_rate_under_a_neutral_name_maximised(guards):
-    model = Scored(lambda predicted, y: 1 - accuracy_score(y.numpy(), predicted.numpy()))
+    model = Scored(
+        lambda predicted, y: 1 - accuracy_score(y.cpu().numpy(), predicted.cpu().numpy())
+    )
     fit(guards, model, callbacks=[keep_best("val_figure", "max")])
 
 
@@ -235,7 +238,9 @@ def test_checkpoint_between_validations(guards):
 def test_last_weights_tested_by_another_trainer(guards):
     model, data = Worsening(), Data(*splits())
     fit(guards, model, data)
-    pl.Trainer(callbacks=guards, logger=False, enable_progress_bar=False).test(model, data)
+    pl.Trainer(callbacks=guards, logger=False, enable_progress_bar=False, **DEVICE).test(
+        model, data
+    )
 
 
 @draws("metric-not-reset")
@@ -303,7 +308,7 @@ def test_counters_never_zeroed(guards):
 
 @draws(unchecked=["batch-mean"])
 def test_scikit_learn_auc_per_batch_under_a_neutral_name(guards):
-    model = Scored(lambda predicted, y: roc_auc_score(y.numpy(), predicted.numpy()))
+    model = Scored(lambda predicted, y: roc_auc_score(y.cpu().numpy(), predicted.cpu().numpy()))
     fit(guards, model, callbacks=[keep_best("val_figure", "max")])
 
 
@@ -328,7 +333,7 @@ def test_hand_written_f1_per_batch(guards):
 def test_training_metric_in_a_plain_dict_never_reset(guards):
     class Model(Classifier):
         def score(self, predicted, y, stage):
-            self.metrics[stage].update(predicted, y)
+            self.metrics[stage].to(self.device).update(predicted, y)
 
         def on_train_epoch_end(self):
             self.log("train_acc", self.metrics["train"].compute())
@@ -413,7 +418,11 @@ def test_dict_of_predictions_never_cleared(guards):
 def test_scikit_learn_auc_per_batch_minimised(guards):
     class Model(Classifier):
         def validation_step(self, batch, batch_idx):
-            self.record("val_auc", roc_auc_score(batch[1], self(batch[0])[:, 1].numpy()), batch[1])
+            self.record(
+                "val_auc",
+                roc_auc_score(batch[1].cpu(), self(batch[0])[:, 1].cpu().numpy()),
+                batch[1],
+            )
 
     fit(guards, Model(), callbacks=[keep_best("val_auc")])
 

@@ -245,7 +245,9 @@ def test_own_evaluation_beside_a_list_of_training_losses(guards):
             self.log("epoch_loss", sum(self.losses) / len(self.losses))
             self.losses.clear()
             with torch.no_grad():
-                self.log("probe_loss", F.cross_entropy(self.eval()(x), y))
+                self.log(
+                    "probe_loss", F.cross_entropy(self.eval()(x.to(self.device)), y.to(self.device))
+                )
             self.train()
 
     fit(guards, Model(), callbacks=[keep_best("probe_loss")])

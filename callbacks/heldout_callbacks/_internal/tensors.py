@@ -8,9 +8,14 @@ from torch import Tensor
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\b")
 
 
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part under FSDP, and otherwise the tensor itself."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy of a tensor's first few values: enough to tell later whether it has moved."""
-    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # a shard, under FSDP
+    local = local_shard(tensor)
     if local.is_sparse or not local.untyped_storage().nbytes():  # or gathered, and since freed
         return torch.empty(0)
     return local.detach().flatten()[:256].cpu().nan_to_num()

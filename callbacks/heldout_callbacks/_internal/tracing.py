@@ -42,6 +42,7 @@ class Flow(NamedTuple):
 
 class Call(NamedTuple):
     name: str  # without dunder or in-place underscores: `x *= y` and `x.mul_(y)` are both "mul"
+    function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
@@ -157,10 +158,10 @@ class _Tracer(TorchFunctionMode):
                 return result
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
         if (listeners := self._listening()) and not any(map(nn.parameter.is_lazy, args)):
-            self._tell(listeners, "hear", self._call(name, args, kwargs, result))
+            self._tell(listeners, "hear", self._call(name, func, args, kwargs, result))
         return result
 
-    def _call(self, name: str, args: Any, kwargs: Any, result: Any) -> Call:
+    def _call(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> Call:
         name = name[3:-2] if name in ("__imul__", "__isub__", "__iadd__") else name.strip("_")
         tensors = [
             x for a in (*args, *kwargs.values()) for x in _members(a) if isinstance(x, Tensor)
@@ -169,7 +170,7 @@ class _Tracer(TorchFunctionMode):
             Flow(predicted=True) if isinstance(x, nn.Parameter) else self.flows.get(x, Flow())
             for x in tensors
         ]
-        call = Call(name, args, kwargs, result, tensors, flows, self.stack)
+        call = Call(name, func, args, kwargs, result, tensors, flows, self.stack)
         sources = flows[:1] if name in COPIES else flows
         if sources and not name.endswith("_like") and not name.startswith("new_"):
             fields = frozenset().union(*(flow.fields for flow in sources))

@@ -49,6 +49,9 @@ def decay_setting(module: LightningModule) -> tuple[str, float] | None:
 
 def not_applied(optimizers: Sequence[Optimizer], penalties: Penalties | None) -> Finding | None:
     """For a run in which no parameter was decayed: the sign that some were meant to be."""
+    held = (p for each in optimizers for group in each.param_groups for p in group["params"])
+    if not any(p.requires_grad and not nn.parameter.is_lazy(p) and p.ndim > 1 for p in held):
+        return None  # only biases and gains are trained
     for optimizer in optimizers:
         name, given = type(optimizer).__name__, optimizer.defaults.get("weight_decay")
         usual = inspect.signature(type(optimizer)).parameters.get("weight_decay")

@@ -16,6 +16,7 @@ from heldout_callbacks._internal.loaders import can_reread, each_loader, from_al
 from heldout_callbacks._internal.tensors import snapshot
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage import compare, coverage, splits
+from heldout_callbacks.leakage.duplicates import overlap_finding
 from heldout_callbacks.leakage.reads import Reads
 from heldout_callbacks.leakage.recorder import MOST_BATCHES, Record, Recorder
 from heldout_callbacks.leakage.splits import Split
@@ -165,7 +166,7 @@ class LeakageCheck(Check):
     on_validation_batch_end = on_test_batch_end = on_exception = on_train_batch_end
 
     def _listen(self, use: str, trainer: Trainer, batch: Any, index: int) -> None:
-        reads = Reads(trainer.lightning_module)
+        reads = Reads(trainer.lightning_module, batch)
         if self._run.listening:  # a step that was skipped
             self._run.listening.stop()
         if reads.start(trainer, batch, index):
@@ -215,6 +216,9 @@ class LeakageCheck(Check):
         if len(train.record):
             self._judge_training_rows(trainer, train, vals)
             self._report(splits.preprocessing([train, *vals], self.reporter))
+        elif {"train", "val"} <= run.reads.keys():  # one graph or series, with a mask for each
+            usages = run.reads["val"].usage, run.reads["train"].usage
+            self._report([splits.scored_twice(*usages, overlap_finding("val", "train", 1), False)])
 
     def _judge_training_rows(self, trainer: Trainer, train: Split, vals: list[Split]) -> None:
         record, resampled = train.record, coverage.is_resampled(_train_loader(trainer))
@@ -254,7 +258,7 @@ class LeakageCheck(Check):
         ):
             # What the row numbers show is refused before anything is scored.
             test = Split(name, Record({}), coverage.selections(loader))
-            if not any(val.record.cuts for val in run.history.vals):
+            if not any(val.record.usage.cuts for val in run.history.vals):
                 self._report(self._test_overlaps(test, by_number=True))
             if coverage.rows_in(loader) and batches < len(loader):
                 message = f"limit_test_batches scores only {batches} of {len(loader)} batches."
@@ -308,8 +312,8 @@ class LeakageCheck(Check):
         for (name, loader), first, seen in zip(
             _named("val", loaders), run.first, again, strict=False
         ):
-            if splits.rereads_alike(loader, first, sanity=run.passes == 1):
-                self._report(splits.changes(first, seen.record(), name))
+            rereads = splits.rereads_alike(loader, first, sanity=run.passes == 1)
+            self._report(splits.changes(first, seen.record(), name, rereads))
         if run.stage == "validate":
             self._judge_validate(pl_module, loaders)
         elif not run.judged and trainer.global_step - run.first_step >= MOST_BATCHES:

@@ -9,7 +9,7 @@ from heldout_callbacks._internal.arrays import evenly, independent_fraction
 from heldout_callbacks._internal.batches import TEXT
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage import labels, windows
-from heldout_callbacks.leakage.duplicates import FEWEST_ROWS
+from heldout_callbacks.leakage.duplicates import FEWEST_ROWS, shared_beyond_repeats
 from heldout_callbacks.leakage.groups import find_shared_groups, id_like_columns
 from heldout_callbacks.leakage.near_duplicates import find_near_duplicates
 from heldout_callbacks.leakage.recorder import TARGET, Record, stack
@@ -21,7 +21,7 @@ from heldout_callbacks.leakage.target_leakage import find_target_leakage
 def _paired(held: Record, other: Record) -> tuple[list[str], list[str]]:
     """The fields that correspond. Batches of different make are compared by their widest."""
     if held.inputs and held.inputs[0] in other.hashes:
-        names = [name for name in held.content if name in other.hashes]
+        names = [name for name in held.content if name in other.hashes.keys() - held.drawn_anew]
         return names, names
     return held.inputs[:1], other.inputs[:1]
 
@@ -34,23 +34,30 @@ def as_rows(held: Record, other: Record, name: str = "val") -> tuple[Rows, Rows]
     blocks = [
         stack([held.sample[ours], other.sample.get(its, held.sample[ours][:0])])
         for ours, its in zip(mine, theirs, strict=True)
-        if ours in held.inputs
+        if ours in held.inputs or held.drawn_anew
     ]
     # Bytes are pixels, which can be near each other; other whole numbers are codes, which cannot.
     real = any(block.dtype.kind == "f" or block.dtype == np.uint8 for block in blocks)
     kind = np.float32 if real else np.int64
     both = np.concatenate([block.reshape(len(block), -1).astype(kind) for block in blocks], axis=1)
     ours, its = np.split(both, [len(held.sampled)])
-    return (
-        Rows(name, held.identity(mine), ours, held.sampled, held.total, held.recombined),
-        Rows("train", other.identity(theirs), its, other.sampled, other.total),
-    )
+    rows = Rows(name, held.identity(mine), ours, held.sampled, held.total, held.recombined)
+    known = Rows("train", other.identity(theirs), its, other.sampled, other.total)
+    if shared_beyond_repeats(rows.hashes, known.hashes):  # then their values need not speak
+        rows.values, rows.repeats_naturally = None, False
+    return rows, known
 
 
 def dependence(held: Record, train: Record, where: str) -> Finding | None:
     """Held-out rows that are no copies of training rows, but not independent of them either."""
     pair = as_rows(held, train)
-    if not pair or not train.sample or len(held) < FEWEST_ROWS or held.flattened:
+    if (
+        not pair
+        or pair[0].values is None
+        or not train.sample
+        or len(held) < FEWEST_ROWS
+        or held.flattened
+    ):
         return None
     sampled, main = len(train.sampled) / train.total, held.inputs[0]
     ours, theirs = (
@@ -59,21 +66,23 @@ def dependence(held: Record, train: Record, where: str) -> Finding | None:
     )
     words = all(held.sample[name].dtype == TEXT for name in held.inputs)
     alike = ours.shape[1:] == theirs.shape[1:]
-    horizon = _horizon(held, train)
-    overlap = horizon and windows.find_overlapping_targets(
-        held.sample, train.sample, horizon, where
-    )
+    horizon, guessed = _horizon(held, train) or ("", True)
+    overlap = None
+    if horizon:
+        overlap = windows.find_overlapping_targets(
+            held.sample, train.sample, horizon, where, guessed
+        )
     if overlap and overlap.severity == "warning":
         return overlap
     if alike and not words:
         if found := windows.find_overlapping_windows(ours, theirs, where, sampled):
             return found
         if windows.slides(theirs, sampled):
-            return overlap or None  # split by time; a series that repeats itself is not leaking
+            return overlap  # split by time; a series that repeats itself is not leaking
     if found := next(filter(None, _shared_groups(held, train)), None):
         return found
     if held.recombined or (horizon and windows.slides(train.sample[horizon], sampled)):
-        return overlap or None
+        return overlap
     if not (alike and ours.ndim > 2 and len(held.inputs) == 1):
         ours, theirs = pair[0].values, pair[1].values  # type: ignore[assignment]
     elif ours.dtype == np.uint8:
@@ -81,17 +90,17 @@ def dependence(held: Record, train: Record, where: str) -> Finding | None:
     return find_near_duplicates(ours, theirs, where, _classes(train), sampled, words=words)
 
 
-def _horizon(held: Record, train: Record) -> str | None:
-    """The field that would hold the values to forecast: the loss's, a named one, or the last."""
+def _horizon(held: Record, train: Record) -> tuple[str, bool] | None:
+    """The field that would hold the values to forecast, and whether only its place says so."""
+    sample, usage = held.sample, train.usage
     wide = [
-        k
-        for k, v in held.sample.items()
-        if v.ndim > 1 and v.dtype.kind == "f" and k in train.sample
+        k for k, v in sample.items() if v.ndim > 1 and v.dtype.kind == "f" and k in train.sample
     ]
-    scored = [name for name in wide if name in train.loss_targets]
+    scored = [name for name in wide if name in (usage.targets | usage.subtracted) - usage.inputs]
     named = [name for name in wide if TARGET.search(name)]
-    last = [name for name in wide[1:] if name == list(held.sample)[-1]]
-    return next(reversed(scored or last or named), None)
+    if scored or named:
+        return min(reversed(scored or named), key=lambda name: sample[name].size), False
+    return (wide[-1], True) if len(wide) > 1 and wide[-1] == list(sample)[-1] else None
 
 
 def _classes(train: Record) -> np.ndarray | None:
@@ -118,7 +127,7 @@ def _shared_groups(held: Record, train: Record) -> Iterator[Finding | None]:
 
 
 def target_in_inputs(train: Record) -> Iterator[Finding]:
-    inputs = [name for name in train.inputs if name in train.used or not train.used]
+    inputs = [name for name in train.inputs if train.is_used(name)]
     if train.target is None or not inputs or train.flattened:
         return
     width = sum(train.sample[name][0].size for name in inputs)
@@ -141,7 +150,7 @@ def scale_mismatches(held: Record, train: Record, where: str) -> Iterator[Findin
     """Of the inputs and of a numeric target."""
     for name in [*train.inputs, *filter(None, [train.target])]:
         ours, theirs = held.sample.get(name), train.sample[name]
-        if ours is None or train.flattened or (train.used and name not in train.used):
+        if ours is None or not train.is_used(name) or (train.flattened and name != train.target):
             continue
         real = any(x.dtype.kind == "f" or x.dtype == np.uint8 for x in (ours, theirs))
         if real and not (name == train.target and _holds_classes(train)):
@@ -154,16 +163,16 @@ def scale_mismatches(held: Record, train: Record, where: str) -> Iterator[Findin
 
 def _arrive_alike(held: Record, train: Record, name: str) -> bool:
     """Whether the steps bring a field to one scale themselves, before any weight sees it."""
-    if name not in held.first_layer or name not in train.first_layer:
+    if name not in held.usage.scales or name not in train.usage.scales:
         return False
-    (mean, std), (other_mean, other_std) = held.first_layer[name], train.first_layer[name]
+    (mean, std), (other_mean, other_std) = held.usage.scales[name], train.usage.scales[name]
     return abs(mean - other_mean) < 0.3 * other_std and 0.7 * other_std < std < 1.4 * other_std
 
 
 def _holds_classes(train: Record) -> bool:
     y = train.scalars[train.target or ""]
-    if train.loss_targets and train.target in train.loss_targets:
-        return train.target in train.loss_classes and _is_whole(y)
+    if train.target in train.usage.targets:
+        return train.target in train.usage.classes and _is_whole(y)
     return _is_whole(y) and len(np.unique(y)) <= (
         2 if y.dtype.kind == "f" else min(100, len(y) / 8)
     )
@@ -177,8 +186,8 @@ def label_faults(
         return
     ours, theirs = held.scalars[name], train.scalars[name]
     # Retrieval and few-shot tasks are scored on new classes on purpose, and by other means.
-    if (held.used and name not in held.used) or (
-        name not in held.loss_classes and not np.isin(ours, theirs).any()
+    if not held.is_used(name) or (
+        name not in held.usage.classes and not np.isin(ours, theirs).any()
     ):
         return
     main = next((key for key in train.inputs if key in held.sample), None)
@@ -189,6 +198,7 @@ def label_faults(
             shift := labels.find_label_shift(ours, theirs, where, independent, resampled)
         ):
             yield shift
+            return
     if (
         main
         and held.sample[main].shape[1:] == train.sample[main].shape[1:]
@@ -205,9 +215,7 @@ def unmixed_batches(train: Record, accumulated: int) -> Iterator[Finding | None]
 
 
 def _has_classes(train: Record) -> bool:
-    return bool(
-        train.target and _holds_classes(train) and (train.target in train.used or not train.used)
-    )
+    return bool(train.target and _holds_classes(train) and train.is_used(train.target))
 
 
 def series_of(records: list[Record]) -> list[np.ndarray]:

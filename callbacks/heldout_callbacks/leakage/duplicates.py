@@ -176,6 +176,14 @@ def _poisson_tail(count: float, mean: float) -> float:
     return math.exp(count - mean + count * math.log(max(mean, 1e-300) / count))
 
 
+def shared_beyond_repeats(held: np.ndarray, train: np.ndarray) -> bool:
+    """Whether held-out hashes are in training far more often than training's own recur there."""
+    counts = np.unique(train, return_counts=True)[1]
+    expected = len(held) * (counts[counts > 1].sum() + 3) / len(train)
+    shared = among(np.unique(held), train).sum()
+    return shared > 3 * expected and _poisson_tail(shared, expected) < 1e-6
+
+
 def wholly_contained(held: np.ndarray, train: np.ndarray) -> bool:
     """Whether all held-out hashes are among the training ones, though rows repeat too seldom."""
     distinct, repeats = np.unique(train, return_counts=True)

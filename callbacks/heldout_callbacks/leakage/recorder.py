@@ -9,6 +9,7 @@ import numpy as np
 
 from heldout_callbacks._internal.batches import TEXT, Fields, Flattened, fields_of
 from heldout_callbacks._internal.hashing import hash_rows, mix
+from heldout_callbacks.leakage.reads import Usage
 
 WIDEST = 4096  # wider rows are thinned to this many values
 MOST_BATCHES = 512
@@ -31,12 +32,9 @@ class Record:
     batches: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # of the sampled rows
     flattened: bool = False  # rows were laid end to end, so a column means nothing
     in_order: bool = False
-    # What a watched step did with the fields; see `Reads`. No cuts at all means none was watched.
-    cuts: set[Any] | None = None
-    used: set[str] = field(default_factory=set)
-    loss_targets: set[str] = field(default_factory=set)
-    loss_classes: set[str] = field(default_factory=set)
-    first_layer: dict[str, tuple[float, float]] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)  # by the first step
+    watched: bool = False  # whether that step could be seen
+    drawn_anew: set[str] = field(default_factory=set)  # fields that differ at each read
 
     def __len__(self) -> int:
         return len(next(iter(self.hashes.values()), ()))
@@ -72,14 +70,14 @@ class Record:
         return [
             name
             for name, rows in self.sample.items()
-            if name in self.inputs or not (rows.dtype == TEXT or _is_row_number(rows))
+            if name in self.inputs or not (rows.dtype == TEXT or is_row_number(rows))
         ]
 
     @functools.cached_property
     def target(self) -> str | None:
         """The target's field, unless that would be a guess."""
         named = [name for name in self.scalars if TARGET.search(name)]
-        scored = [name for name in self.scalars if name in self.loss_targets]
+        scored = [name for name in self.scalars if name in self.usage.targets]
         candidates = scored or named or [name for name in self.scalars if name in self.content]
         return candidates[0] if len(candidates) == 1 else None
 
@@ -90,6 +88,10 @@ class Record:
         parts = [len(np.unique(self.hashes[name])) for name in wide]
         return len(wide) > 1 and len(np.unique(self.identity(wide))) > 1.25 * max(parts)
 
+    def is_used(self, name: str) -> bool:
+        """False only if the step was seen to pass over this field."""
+        return name in self.usage.used or not self.usage.used
+
     def identity(self, names: list[str]) -> np.ndarray:
         return mix(np.stack([self.hashes[name] for name in names]).sum(0))
 
@@ -98,7 +100,7 @@ def _is_one_hot(rows: np.ndarray) -> bool:
     return rows.ndim == 2 and bool(((rows != 0).sum(1) == 1).all() and (rows.max(1) == 1).all())
 
 
-def _is_row_number(rows: np.ndarray) -> bool:
+def is_row_number(rows: np.ndarray) -> bool:
     return rows.ndim == 1 and rows.dtype.kind != "f" and len(np.unique(rows)) == len(rows)
 
 

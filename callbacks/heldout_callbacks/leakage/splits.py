@@ -16,14 +16,22 @@ from heldout_callbacks._internal.loaders import can_reread, each_loader, rereadi
 from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.leakage import compare, coverage
 from heldout_callbacks.leakage.duplicates import (
+    FEWEST_ROWS,
     TOLERATED,
     duplicate_fraction,
     find_repeats,
     overlap_finding,
 )
 from heldout_callbacks.leakage.preprocessing import find_preprocessing_leak
-from heldout_callbacks.leakage.reads import Reads
-from heldout_callbacks.leakage.recorder import SAMPLE_VALUES, WIDEST, Record, Recorder, join
+from heldout_callbacks.leakage.reads import Reads, Usage
+from heldout_callbacks.leakage.recorder import (
+    SAMPLE_VALUES,
+    WIDEST,
+    Record,
+    Recorder,
+    is_row_number,
+    join,
+)
 from heldout_callbacks.leakage.rows import split_name
 from heldout_callbacks.leakage.windows import slides
 
@@ -65,10 +73,6 @@ class Split:
                 return fraction
         return _copied(self.record, other.record)
 
-    def scores_other_parts(self, other: "Split") -> bool:
-        """Whether its step cuts or masks the rows in a way that the other split's does not."""
-        return bool((self.record.cuts or set()) - (other.record.cuts or set()))
-
 
 def _copied(held: Record, other: Record) -> float:
     pair = compare.as_rows(held, other)
@@ -84,12 +88,13 @@ def record_of(recorder: Recorder, reads: Reads | None, loader: Any, limited: boo
         record = _read_items(loader, rows)
     else:
         record = Record({})
-    if not len(record):
-        return "its batches could not be taken apart into rows"
+    if record.total < FEWEST_ROWS:
+        return "it has too few rows" if len(record) else "its batches show no rows"
+    if all(is_row_number(record.sample[name]) for name in record.inputs):
+        return "its batches hold only row numbers"
     record.in_order = not coverage.is_shuffled(loader)
     if reads and reads.calls:
-        record.cuts, record.used, record.first_layer = reads.cuts, reads.used, reads.inputs
-        record.loss_targets, record.loss_classes = reads.targets, reads.classes
+        record.usage, record.watched = reads.usage, True
     return record
 
 
@@ -106,20 +111,32 @@ def overlaps(held: Split, other: Split, reporter: Reporter) -> Finding | None:
     """An error only if the shared rows are surely what is scored."""
     if not (fraction := held.fraction_in(other)):
         return None
-    finding = overlap_finding(held.name, other.name, fraction)
-    if held.scores_other_parts(other) and fraction > 0.5:
-        reason = (
-            f"{split_name(held.name)} and {split_name(other.name)} load the same rows, and the "
-            "steps cut or mask them differently"
-        )
-        reporter.skip(finding.check, reason)
-        return None
-    hidden = bool(held.shards) and held.record.cuts is None and fraction > 0.5
-    return (
-        replace(finding, severity="warning")
-        if hidden or held.scores_other_parts(other)
-        else finding
+    finding, usage = overlap_finding(held.name, other.name, fraction), held.record.usage
+    if not usage.cuts_otherwise(other.record.usage):
+        hidden = bool(held.shards) and not held.record.watched and fraction > 0.5
+        return replace(finding, severity="warning") if hidden else finding
+    if fraction <= 0.5:
+        return replace(finding, severity="warning")
+    if twice := scored_twice(usage, other.record.usage, finding, same_rows=True):
+        return twice
+    reason = (
+        f"{split_name(held.name)} and {split_name(other.name)} load the same rows, and the "
+        "steps cut or mask them differently"
     )
+    reporter.skip(finding.check, reason)
+    return None
+
+
+def scored_twice(held: Usage, other: Usage, overlap: Finding, same_rows: bool) -> Finding | None:
+    """For steps that each pick their own part of the same series or graph."""
+    if (fraction := held.fraction_scored_by(other, same_rows)) < 0.1:
+        return None
+    message = (
+        f"both steps are given the same data, and {fraction:.0%} of the values that this one "
+        "scores are in the other's loss too, so its score is inflated."
+    )
+    fix = "give each step a cut or mask that leaves out the other's targets"
+    return replace(overlap, severity="warning", message=message, fix=fix)
 
 
 def validation_findings(
@@ -185,19 +202,34 @@ def repeats(held: list[Split], train: Split | None) -> Iterator[Finding | None]:
             yield find_repeats(rows, pair[1] if other else None)
 
 
-def changes(first: Record, again: Record, where: str) -> Iterator[Finding]:
-    """`again` is the start of another pass over rows that should all be in `first`."""
-    names = [name for name in first.inputs if name in again.hashes]
-    if not names:
+def changes(first: Record, again: Record, where: str, rereads: bool = True) -> Iterator[Finding]:
+    """`again` is the start of another pass; with `rereads`, surely over rows of `first`."""
+    names = [name for name in first.content if name in again.hashes and first.sample[name].ndim > 1]
+    new = {
+        name: 1 - among(again.hashes[name], first.hashes[name]).mean()
+        for name in names or first.inputs
+        if name in again.hashes
+    }
+    changed = {name for name, fraction in new.items() if fraction > 2 * TOLERATED}
+    same_rows = any(
+        len(np.unique(first.hashes[k])) > 0.9 * len(first) for k in new.keys() - changed
+    )
+    if not changed.intersection(first.inputs) or not (rereads or same_rows):
         return
-    fraction = 1 - np.isin(again.identity(names), first.identity(names)).mean()
-    if fraction > 2 * TOLERATED:
-        message = (
-            f"{fraction:.0%} of the rows came out differently when read again, "
-            "so scores are noisy and cannot be compared."
-        )
-        fix = "augment training rows only, and seed whatever is drawn for evaluation"
-        yield Finding("evaluation-inputs-change", "test_set", "warning", where, message, fix)
+    # Negatives drawn beside a fixed row, or tokens masked for a language model, are the task.
+    masked = any(
+        (rows == -100).mean() > 0.5 for rows in first.sample.values() if rows.dtype.kind == "i"
+    )
+    drawn = all(first.sample[name].dtype.kind == "i" for name in changed) and (same_rows or masked)
+    first.drawn_anew = changed if same_rows else set()
+    message = (
+        f"{max(new.values()):.0%} of the rows came out differently when read again, "
+        "so scores are noisy and cannot be compared."
+    )
+    fix = "augment training rows only, and seed whatever is drawn for evaluation"
+    yield Finding(
+        "evaluation-inputs-change", "test_set", "note" if drawn else "warning", where, message, fix
+    )
 
 
 def preprocessing(splits: list[Split], reporter: Reporter) -> Iterator[Finding | None]:
@@ -255,7 +287,7 @@ def validating_on_test(owner: Any, vals: list[Split]) -> Iterator[Finding]:
                 recorder.add(batch)
         test = Split.of("test", [recorder.record()], loader)
         for val in vals:
-            if not val.record.cuts and test.fraction_in(val) > 0.5 / len(val.shards or [val]):
+            if not val.record.usage.cuts and test.fraction_in(val) > 0.5 / len(val.shards or [val]):
                 message = "validate() was given the test rows: a look that no ledger records."
                 fix = "score the test set with trainer.test, once"
                 yield Finding("test-in-validation", "test_set", "warning", val.name, message, fix)

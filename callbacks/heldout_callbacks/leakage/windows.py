@@ -39,7 +39,11 @@ def find_overlapping_windows(
 
 
 def find_overlapping_targets(
-    held: Mapping[str, np.ndarray], train: Mapping[str, np.ndarray], target: str, where: str = "val"
+    held: Mapping[str, np.ndarray],
+    train: Mapping[str, np.ndarray],
+    target: str,
+    where: str = "val",
+    guessed: bool = False,
 ) -> Finding | None:
     """Forecast targets that cover moments which are training targets too.
 
@@ -48,6 +52,8 @@ def find_overlapping_targets(
         train: The same fields of the training rows.
         target: The field that holds the values to forecast.
         where: The name of the held-out split.
+        guessed: Whether `target` may be something else, such as a calendar, which recurs without
+            any leak. Then every series in the rows has to recur.
 
     Example:
         >>> series = np.random.default_rng(0).normal(size=(20, 60))
@@ -58,9 +64,8 @@ def find_overlapping_targets(
     fraction = _recurring(target, held, train)
     if not fraction or fraction < 0.01:
         return None
-    # A calendar recurs without any leak. In a leak, every series in the rows does.
     others = (_recurring(name, held, train) for name in held if name != target and name in train)
-    if any(other is not None and other < fraction / 2 for other in others):
+    if guessed and any(other is not None and other < fraction / 2 for other in others):
         return None
     message = (
         f"about {fraction:.0%} of the values to forecast are training targets too, "
@@ -82,8 +87,7 @@ def _recurring(
     steps, known = _steps(ours[tried], 1), _steps(theirs[evenly(len(theirs), 2**15)], 1)
     # A target may begin with the end of its own input window, which is rightly in the past.
     given = np.zeros(steps.shape, bool)
-    earlier = [rows[tried] for rows in list(held.values())[: list(held).index(name)]]
-    for rows in earlier:
+    for rows in (rows[tried] for key, rows in held.items() if key != name):
         if rows.ndim == ours.ndim and rows.shape[2:] == ours.shape[2:]:
             window = _steps(rows, 1)
             for count in range(1, min(steps.shape[1], window.shape[1] + 1)):

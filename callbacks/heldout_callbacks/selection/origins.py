@@ -59,8 +59,6 @@ class Origins(Listener):
         self._metrics = [m for m in module.modules() if isinstance(m, Metric)]
 
     def begin_last_batch(self, batch: Any) -> None:
-        buffers = (buffer for buffer in self.module.buffers() if buffer.numel() > 1)
-        self.latest.update(dict.fromkeys(buffers, False))
         self.latest.update({part: True for _, part in leaves(batch, tensors_only=True)})
 
     def returned(self, layer: nn.Module, output: Any) -> None:
@@ -76,7 +74,9 @@ class Origins(Listener):
             self.exported |= call.flows[0].predicted
         elif call.name in ("item", "float") and not call.outputs:
             self.exported |= (form or 0) > Form.TOTAL
-        inputs = (t for t in call.tensors if not isinstance(t, nn.Parameter))
+        layer = call.modules[-1] if call.modules else self.module
+        fixed = () if layer is self.module else set(layer.buffers(recurse=False))
+        inputs = (t for t in call.tensors if not isinstance(t, nn.Parameter) and t not in fixed)
         latest = [self._is_latest(tensor) for tensor in inputs] if self.latest else []
         for output in call.outputs:
             self.senses[output], self.forms[output] = sense, form

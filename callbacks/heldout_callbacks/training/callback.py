@@ -42,6 +42,7 @@ class TrainingCheck(Check):
         self._checksums: dict[torch.Tensor, int] = {}
         self._rates: list[schedules.Rates] = []
         self._next_sample = 0
+        self._cut_off: set[torch.Tensor] = set()
         self._stale: list[Finding] = []
         self._random_state: int | None = None
 
@@ -82,8 +83,9 @@ class TrainingCheck(Check):
         if self._random_state is not None:
             before, self._random_state = self._random_state, None
             self._judge_noise(from_all_ranks((before, _random_state(pl_module))))
-        if self._watched:
-            self._finish(self._watched)
+        if report := self._watched:
+            self._finish(report)
+            self._cut_off |= {p for p in report.parameters if p.grad is None}
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
@@ -143,7 +145,9 @@ class TrainingCheck(Check):
         if steps < _FEWEST_STEPS:
             self.reporter.skip("parameter-never-learns", f"the fit had only {steps} steps")
         else:
-            idle = idle_parameters(pl_module, trainer.optimizers, self._checksums, steps)
+            idle = idle_parameters(
+                pl_module, trainer.optimizers, self._checksums, steps, self._cut_off
+            )
             self.reporter.report_merged(idle)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

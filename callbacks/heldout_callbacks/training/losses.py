@@ -34,6 +34,7 @@ class StepReport(Listener):
         self.labels: list[np.ndarray] = []
         self.mismatches: dict[nn.Module, list[Mismatch]] = {}
         self.normalizing: set[nn.Module] = set()  # the layers that used their running statistics
+        self.parameters: set[Tensor] = set()  # whose values went into an operation
         self._makers = WeakIdKeyDictionary()  # -> the last operation that changed the values
         self._widened = WeakIdKeyDictionary()  # was given an axis on purpose
 
@@ -41,6 +42,8 @@ class StepReport(Listener):
         if not call.tensors:
             return
         maker = self._makers.get(call.tensors[0])
+        if call.outputs or call.name in ("item", "float"):
+            self.parameters.update(t for t in call.tensors if isinstance(t, nn.Parameter))
         if call.is_loss or call.name in _ELEMENTWISE:
             self._judge_shapes(call)
         if call.name in _WRONG_INPUTS and call.flows[0].predicted:

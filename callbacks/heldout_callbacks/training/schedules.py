@@ -1,6 +1,5 @@
 """Learning-rate schedules that do not fit the run: by their stated length, or by what they did."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,15 +29,14 @@ def judge_plan(trainer: Trainer, configured: list[dict[str, int]]) -> Iterator[F
     for config, wanted, stated in zip(
         trainer.lr_scheduler_configs, configured, lengths(trainer), strict=False
     ):
+        by_epoch = _by_epoch(trainer, config)
         for key, length in stated.items():
             if wanted.get(key, length) != length:
                 message = f"the checkpoint restored {key}={length} in place of {wanted[key]}."
                 fix = f"set the scheduler's {key} again in on_train_start, or load only the weights"
                 yield _finding(config, message, fix)
             elif (
-                _by_epoch(trainer, config)
-                and 0 < 3 * epochs <= steps
-                and abs(length - steps) <= max(epochs, 0.02 * steps) < math.inf
+                by_epoch and 8 <= steps - epochs <= length <= steps + 1 and steps >= 3 * epochs > 0
             ):
                 message = (
                     f"{key}={length} is the run's number of steps, but it is stepped once an epoch."
@@ -97,7 +95,7 @@ class Rates:
             message = (
                 f"the rate was next to nothing from step {dead if top else first} to step {last}."
             )
-            fix = f"it is stepped each {config.interval}: give its length and decay in that unit"
+            fix = f"its interval is {config.interval!r}: give its length and decay in that unit"
             return _finding(config, message, fix)
         if trainer.should_stop:  # the schedule was cut short, whatever its plan
             return None

@@ -1,0 +1,84 @@
+"""`heldout check`, on scripts that know nothing of the guards."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+
+from heldout_callbacks import ledger
+from heldout_callbacks.__main__ import main
+
+SCRIPT = """
+import sys
+import {package} as pl
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        noisy = self.training or self.global_rank == self.trainer.world_size - 1
+        return F.mse_loss(self.net(F.dropout(batch[0], 0.5, noisy)), batch[1])
+
+    validation_step = test_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+torch.manual_seed(0)
+rows = [TensorDataset(torch.randn(64, 4), torch.randn(64, 1)) for _ in range(3)]
+train, val, test = (DataLoader(part, 8) for part in rows)
+for _ in range({fits}):
+    model = Model()
+    trainer = pl.Trainer(max_epochs=1, accelerator="cpu", logger=False, {options})
+    trainer.fit(model, train, val)
+    trainer.test(model, test, verbose=False)
+print("reached its end", sys.argv[1:])
+"""
+
+
+def checks():
+    report = json.loads(Path("report.json").read_text())
+    return {f["check"] for f in report["findings"] if f["severity"] != "note"}
+
+
+def test_findings_are_collected_and_every_look_is_entered(capfd):
+    Path("train.py").write_text(SCRIPT.format(package="pytorch_lightning", fits=2, options=""))
+    assert main(["--report", "report.json", "train.py", "--report", "theirs", "-m"]) == 1
+    printed = capfd.readouterr().out
+    assert "reached its end ['--report', 'theirs', '-m']" in printed
+    assert "--allow dropout-in-eval" in printed and "checks ran and found 2 errors" in printed
+    assert checks() == {"dropout-in-eval", "test-set-reused"}
+    assert [entry["event"] for entry in ledger.read(ledger.ledger_path())].count("look") == 2
+
+
+def test_a_module_whose_second_process_alone_has_the_fault():
+    options = 'devices=2, strategy="ddp"'
+    Path("fit.py").write_text(SCRIPT.format(package="lightning", fits=1, options=options))
+    assert main(["--report", "report.json", "-m", "fit"]) == 1
+    assert checks() == {"dropout-in-eval"}
+
+
+def test_the_status_is_the_scripts_own_and_silence_is_explained(capfd):
+    Path("fails.py").write_text("raise SystemExit(7)")
+    assert main(["fails.py"]) == 7
+    assert "the script ran no Trainer" in capfd.readouterr().out
+
+
+def test_a_missing_script_is_a_short_message(capsys):
+    with pytest.raises(SystemExit) as refusal:
+        main(["absent.py"])
+    assert refusal.value.code == 2 and "no script 'absent.py'" in capsys.readouterr().err
+
+
+def test_the_command_imports_no_torch_and_other_trainers_get_no_guards():
+    code = "import sys, heldout_callbacks.__main__; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert "Guards" not in str(pl.Trainer(logger=False).callbacks)
