@@ -102,7 +102,7 @@ def main():
         command = [venv / "bin/python", "-m", __package__, *sys.argv[1:]]
         return subprocess.run(command, env=os.environ | path).returncode
 
-    from benchmarks.libraries import forecasting, graphs, language, tables  # noqa: F401
+    from benchmarks.libraries import forecasting, graphs, language, later, tables  # noqa: F401
     from benchmarks.libraries.cases import PROGRAMS
 
     logging.disable(logging.WARNING)

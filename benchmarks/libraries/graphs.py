@@ -120,7 +120,11 @@ def molecules(callbacks, fault):
     return model
 
 
-@program("pykeen", triples_in_both_splits="validation-in-training")
+@program(
+    "pykeen",
+    triples_in_both_splits="validation-in-training",
+    last_batch_dropped="evaluation-inputs-change",
+)
 def knowledge_graph(callbacks, fault):
     import pytorch_lightning as pl
     from pykeen.contrib.lightning import SLCWALitModule
@@ -136,7 +140,8 @@ def knowledge_graph(callbacks, fault):
         dataset=EagerDataset(train, source.testing, val),
         model="distmult",
         model_kwargs={"embedding_dim": 16, "random_seed": 0},
-        batch_size=256,
+        # It shuffles validation too, and drops a short last batch: 163 divides the 652 triples.
+        batch_size=256 if fault == "last_batch_dropped" else 163,
     )
     pl.Trainer(max_epochs=2, callbacks=callbacks, **QUIET).fit(model)
     return model

@@ -107,13 +107,28 @@ class Guards(Check):
         for hook in HOOKS:
             own = (m for m in self._active if getattr(type(m), hook) is not getattr(Callback, hook))
             self._listeners[hook] = [getattr(member, hook) for member in own]
-        for hook in _EVERY_STEP:  # Lightning passes over a hook that is None, at no cost
-            if not self._listeners[hook] and getattr(type(self), hook) is getattr(Guards, hook):
-                setattr(self, hook, None)
+        for hook in _EVERY_STEP:
+            self._switch(hook, bool(self._listeners[hook]))
         self._busy, self._validated = True, False
         if journal.is_open():
             journal.write(began=str(getattr(stage, "value", stage)))
         self._relay("setup", trainer, pl_module, stage)
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        for listener in self._listeners["on_train_batch_start"]:
+            listener(*args, **kwargs)
+        awaited = False
+        for member in self._active:
+            awaited, member._awaits_batch_end = awaited or member._awaits_batch_end, False
+        if self._active:  # not under Fabric, which warns of a hook that is None
+            self._switch("on_train_batch_end", awaited)
+
+    def _switch(self, hook: str, on: bool) -> None:
+        """Lightning passes over a hook that is None, at no cost. A subclass's own always runs."""
+        if on:
+            vars(self).pop(hook, None)
+        elif getattr(type(self), hook) is getattr(Guards, hook):
+            setattr(self, hook, None)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated |= not trainer.sanity_checking

@@ -124,6 +124,22 @@ def test_one_graph_with_a_mask_for_each_split(start, found):
     assert [finding.check for finding in alarms(program, LeakageCheck())] == found
 
 
+@pytest.mark.parametrize(("start", "found"), [(50, ["validation-in-training"]), (70, [])])
+def test_one_batch_whose_rows_the_steps_divide(start, found):
+    class Model(Idle):
+        def training_step(self, batch):
+            rows = slice(70) if self.training else slice(start, None)
+            return F.cross_entropy(batch[0][rows] @ self.weight, batch[1][rows])
+
+        validation_step = training_step
+
+    def program(guards):
+        loader = DataLoader(TensorDataset(torch.randn(100, 2), torch.randint(2, (100,))), 100)
+        trainer(guards).fit(Model(), loader, loader)
+
+    assert [finding.check for finding in alarms(program, LeakageCheck())] == found
+
+
 def forecasts(series, late, lookback=0):
     """Windows of 30 values and 10 targets; training runs `late` moments into the last 10."""
     train, val = series[:, : 90 + late].unfold(1, 40, 1).flatten(0, 1), series[:, -40:]

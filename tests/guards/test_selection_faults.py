@@ -207,8 +207,8 @@ def test_opaque_score_minimised_as_the_loss_falls(guards):
     fit(guards, model, callbacks=[keep_best("val_figure")], max_epochs=6)
 
 
-@draws(unchecked=["plateau-monitor"])
-def test_plateau_stepped_by_hand_on_accuracy(guards):
+@draws("parameter-never-learns", unchecked=["plateau-monitor"])
+def test_plateau_stepped_by_hand_and_the_optimizer_not_at_all(guards):
     class Model(Classifier):
         automatic_optimization = False
 

@@ -31,14 +31,18 @@ def independent_fraction(x: np.ndarray, labels: np.ndarray | None = None) -> flo
 
     It is near 1 for independent rows, and low for a smooth series or for a few groups in a row.
     """
+    if len(x) < 2:
+        return 1.0
     x = x.reshape(len(x), -1)
     x = x[:, evenly(x.shape[1], 64)].astype(np.float64)
     x /= x.std(0) + 1e-12
     first = evenly(len(x) - 1, 512)
-    if not len(first):
-        return 1.0
     order = np.random.default_rng(0).permutation(len(x))
     if labels is not None:
         order = order[np.argsort(labels[order], kind="stable")]
     typical = np.median(np.linalg.norm(x[order[first]] - x[order[first + 1]], axis=1))
     return float((np.linalg.norm(x[first] - x[first + 1], axis=1) >= typical / 2).mean())
+
+
+def is_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or bool((values == values.round()).all())

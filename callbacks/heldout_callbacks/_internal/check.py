@@ -40,6 +40,9 @@ class Check(Callback, OlderCallback):  # type: ignore[misc]
     fit_checks: ClassVar[tuple[str, ...]] = ()
     validation_checks: ClassVar[tuple[str, ...]] = ()
 
+    # Set as a batch starts by a check that needs its end. `Guards` skips that hook otherwise.
+    _awaits_batch_end = False
+
     def __init__(self, allow: Iterable[str] = ()) -> None:
         self.reporter = Reporter(allow)
         self._reset()

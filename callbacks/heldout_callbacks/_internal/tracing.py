@@ -98,7 +98,7 @@ class Listener:
                 return False
             tracer = _Tracer(self.module, batch, compiled, trainer.sanity_checking)
         tracer.listeners.append(self)
-        self.is_listening = True
+        self.calls, self.is_listening = 0, True
         return True
 
     def stop(self) -> None:

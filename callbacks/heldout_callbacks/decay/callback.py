@@ -83,7 +83,7 @@ class WeightDecayGroups(Check):
             with self.reporter.attempt("WeightDecayGroups", self.fit_checks):
                 self._inspect(trainer, pl_module)
                 if self._steps == 2 and decay_setting(pl_module) and not decays(trainer.optimizers):
-                    self._penalties = Penalties(pl_module)
+                    self._penalties, self._awaits_batch_end = Penalties(pl_module), True
                     self._penalties.start(trainer, batch)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

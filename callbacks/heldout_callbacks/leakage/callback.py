@@ -6,37 +6,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
-from heldout_callbacks._internal.batches import as_array
 from heldout_callbacks._internal.check import Check
-from heldout_callbacks._internal.hashing import mix
-from heldout_callbacks._internal.loaders import can_reread, each_loader, from_all_ranks, is_audited
-from heldout_callbacks._internal.tensors import snapshot
+from heldout_callbacks._internal.loaders import each_loader, from_all_ranks, is_audited
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.leakage import compare, coverage, splits
+from heldout_callbacks.leakage import compare, coverage, ranks, rereads, splits
 from heldout_callbacks.leakage.duplicates import overlap_finding
+from heldout_callbacks.leakage.history import Histories, History, sample_of_weights
 from heldout_callbacks.leakage.reads import Reads
 from heldout_callbacks.leakage.recorder import MOST_BATCHES, Record, Recorder
 from heldout_callbacks.leakage.splits import Split
 
 _BY_COLUMNS = ("near-copies", "groups-across-splits", "windows-overlap", "scale-differs")
 _BY_LABELS = ("class-missing", "label-shift")
+_BY_TRAINING_ROWS = ("target-in-inputs", "one-class-batches", "ranks-overlap")
 _BY_ROWS = (
     *("validation-in-training", "split-redrawn", "rows-counted-twice", "evaluation-inputs-change"),
     *("scaler-saw-held-out", *_BY_COLUMNS, *_BY_LABELS),
 )
-
-
-@dataclass
-class History:
-    """The rows that a model was trained on and chosen by."""
-
-    train: Split | None = None
-    vals: list[Split] = field(default_factory=list)
-    weights: bytes = b""  # a sample of them when the fit ended
-    stored: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -71,20 +59,12 @@ class LeakageCheck(Check):
         Trainer(callbacks=[LeakageCheck(allow=["near-copies"])])
     """
 
-    fit_checks = (
-        "target-in-inputs",
-        "one-class-batches",
-        "ranks-overlap",
-        "ranks-split-differently",
-    )
+    fit_checks = (*_BY_TRAINING_ROWS, "ranks-split-differently")
     validation_checks = (*_BY_ROWS, "rows-dropped", "padded-evaluation")
 
     def _reset(self) -> None:
         self._run = Run()
-        self._histories: weakref.WeakKeyDictionary[LightningModule, History]
-        self._histories = weakref.WeakKeyDictionary()
-        self._fits = 0
-        self._only: History | None = None  # if there was one fit, a reloaded model came from it
+        self._histories = Histories()
         self._datamodule: weakref.ref | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,38 +72,20 @@ class LeakageCheck(Check):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("format") == 1:
-            train, *vals = map(Split.restored, state_dict["sides"])
-            self._run.restored = History(train, vals, stored=state_dict)
+            self._run.restored = History.restored(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         datamodule = getattr(trainer, "datamodule", None)
-        short = next(
-            (k for k in ("fast_dev_run", "overfit_batches") if getattr(trainer, k, 0)), None
-        )
+        short = [key for key in ("fast_dev_run", "overfit_batches") if getattr(trainer, key, 0)]
         self._run = Run("" if short or is_audited(trainer) else stage)
         if short:
-            self.reporter.skip(
-                "leakage", f"{short} is on", self.fit_checks + self.validation_checks
-            )
+            self.reporter.skip("leakage", f"{short[0]} is on", _BY_ROWS + self.fit_checks)
         if datamodule is not None:
             self._datamodule = weakref.ref(datamodule)
 
     def _report(self, findings: Iterable[Finding | None]) -> None:
         with self.reporter.attempt("leakage"):
             self.reporter.report_each(findings)
-
-    def _known(self, module: LightningModule) -> History:
-        """The fullest account there is of where the module's weights come from."""
-        restored = self._run.restored
-        if restored is None:
-            own = self._histories.get(module)
-            if own and own.train and self._fits > 1 and own.weights != _sample_of_weights(module):
-                return History()  # they may have been loaded from any of the fits
-            return own or self._only or History()
-        known = [*self._histories.values(), self._only]
-        return next(
-            (h for h in known if h and h.stored.get("id") == restored.stored["id"]), restored
-        )
 
     # ------------------------------------------------------------------------ training
 
@@ -132,23 +94,11 @@ class LeakageCheck(Check):
         if not run.stage:
             return
         run.training, run.first_step = Recorder(trainer.world_size), trainer.global_step
-        drawn = seed = None
+        plan: ranks.Plan = (), None
         with self.reporter.attempt("leakage"):
-            before = self._histories.get(pl_module)
-            if run.restored or (before and before.weights == _sample_of_weights(pl_module) != b""):
-                run.earlier = self._known(pl_module).train
-            self._fits += 1
-            self._histories[pl_module] = run.history
-            self._only = run.history if self._fits == 1 else None
-            loader = _train_loader(trainer)
-            seed = coverage.shuffling_seed(loader)
-            if coverage.is_sharded(loader) and (chosen := coverage.selections(loader)):
-                drawn = tuple(int(mix(part.rows.astype(np.uint64)).sum()) for part in chosen)
-        selections, seeds = map(set, zip(*from_all_ranks((drawn, seed)), strict=True))
-        if len(selections) > 1:
-            self.reporter.report(splits.ranks_differ())
-        elif len(seeds) > 1:
-            self.reporter.report(splits.ranks_overlap(1 - (1 - 1 / len(seeds)) ** (len(seeds) - 1)))
+            run.earlier = self._histories.begin(pl_module, run.history, run.restored)
+            plan = ranks.plan_of(_train_loader(trainer))
+        self._report(ranks.judge_plans(from_all_ranks(plan)))
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -156,6 +106,7 @@ class LeakageCheck(Check):
         if self._run.training is not None:
             self._run.training.add(batch)
             if self._run.training.batches == 1:
+                self._awaits_batch_end = True
                 self._listen("train", trainer, batch, -1)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -185,14 +136,16 @@ class LeakageCheck(Check):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run.stage:
-            self._run.history.weights = _sample_of_weights(pl_module)
+            self._run.history.weights = sample_of_weights(pl_module)
 
     def _stop_watching_training(self, trainer: Trainer) -> None:
         run = self._run
         if run.training is not None:
             limited = _limited(trainer.limit_train_batches) or not trainer.is_last_batch
             loader = _train_loader(trainer)
-            if run.training.batches == 1 and not getattr(loader, "batch_size", None):
+            usage = run.reads["train"].usage if "train" in run.reads else None
+            single = run.training.batches == 1 and not getattr(loader, "batch_size", None)
+            if single and (usage is None or usage.cuts or not usage.used):
                 # As with a graph, which goes whole into every split with a mask for each.
                 self._skip_rows("train", "its one batch need not be made of separate examples")
             else:
@@ -202,12 +155,10 @@ class LeakageCheck(Check):
     def _judge_fit(self, trainer: Trainer) -> None:
         run = self._run
         self._stop_watching_training(trainer)
-        run.judged, history = True, run.history
-        history.train = train = self._gather("train", run.trained, _train_loader(trainer))
-        history.vals = vals = self._gather_first("val", each_loader(trainer.val_dataloaders))
-        hashes = [values.sum() for s in (train, *vals) for values in s.record.hashes.values()]
-        stored = [split.stored() for split in (train, *vals)]
-        history.stored = {"format": 1, "id": str(list(map(int, hashes))), "sides": stored}
+        run.judged = True
+        train = self._gather("train", run.trained, _train_loader(trainer))
+        vals = self._gather_first("val", each_loader(trainer.val_dataloaders))
+        run.history.record(train, vals)
 
         self._report(splits.validation_findings(train, vals, self.reporter))
         self._report(splits.repeats(vals, train))
@@ -225,16 +176,11 @@ class LeakageCheck(Check):
         if record.flattened:
             reason = "rows are graphs or whole objects, so only exact copies are looked for"
             self.reporter.skip("near-copies", reason, (*_BY_COLUMNS, "target-in-inputs"))
-        if record.target is None:
+        if not record.target:
             reason = "no one value of a row is plainly its target"
             self.reporter.skip("target-in-inputs", reason, (*_BY_LABELS, "one-class-batches"))
-        self._report(compare.target_in_inputs(record))
-        self._report(compare.unmixed_batches(record, trainer.accumulate_grad_batches))
-        if not resampled:
-            self._report(splits.shared_between_ranks(train))
-        for val in vals[:1]:  # further loaders are often meant to be unlike training
-            self._report(compare.scale_mismatches(val.record, record, val.name))
-            self._report(compare.label_faults(val.record, record, val.name, resampled))
+        accumulated = trainer.accumulate_grad_batches
+        self._report(splits.training_findings(train, vals, accumulated, resampled))
 
     # ---------------------------------------------------------------------- evaluation
 
@@ -250,7 +196,7 @@ class LeakageCheck(Check):
         run = self._run
         if not run.stage:
             return
-        run.passes, run.history = 1, self._known(pl_module)
+        run.passes, run.history = 1, self._histories.known(pl_module, run.restored)
         loaders = each_loader(trainer.test_dataloaders)
         self._start_pass(trainer, pl_module, "test", loaders)
         for (name, loader), batches in zip(
@@ -264,8 +210,7 @@ class LeakageCheck(Check):
                 message = f"limit_test_batches scores only {batches} of {len(loader)} batches."
                 fix = "score the whole test set"
                 self._report([Finding("rows-dropped", "test_set", "warning", name, message, fix)])
-            if can_reread(loader):
-                self._report(splits.reread_changes(loader, name))
+            self._report(rereads.changes_ahead(loader, name))
 
     def _start_pass(
         self, trainer: Trainer, module: LightningModule, use: str, loaders: list[Any]
@@ -290,9 +235,8 @@ class LeakageCheck(Check):
         if run.evaluating:
             run.evaluating[dataloader_idx].add(batch)
             if batch_idx == 0 and run.passes <= 1:
-                name = _name(
-                    "test" if trainer.testing else "val", dataloader_idx, len(run.evaluating)
-                )
+                use = "test" if trainer.testing else "val"
+                name = _named(use, run.evaluating)[dataloader_idx][0]
                 self._listen(name, trainer, batch, batch_idx)
 
     on_test_batch_start = on_validation_batch_start
@@ -312,8 +256,8 @@ class LeakageCheck(Check):
         for (name, loader), first, seen in zip(
             _named("val", loaders), run.first, again, strict=False
         ):
-            rereads = splits.rereads_alike(loader, first, sanity=run.passes == 1)
-            self._report(splits.changes(first, seen.record(), name, rereads))
+            same_rows = rereads.starts_alike(loader, first, sanity=run.passes == 1)
+            self._report(rereads.changes(first, seen.record(), name, same_rows))
         if run.stage == "validate":
             self._judge_validate(pl_module, loaders)
         elif not run.judged and trainer.global_step - run.first_step >= MOST_BATCHES:
@@ -336,8 +280,7 @@ class LeakageCheck(Check):
             fresh = [test for test in tests if not test.fraction_in(train)]
             found = itertools.chain(
                 (compare.dependence(test.record, train.record, test.name) for test in fresh),
-                *(compare.scale_mismatches(t.record, train.record, t.name) for t in fresh[:1]),
-                *(compare.label_faults(t.record, train.record, t.name, True) for t in fresh[:1]),
+                splits.unlike_training(train, fresh, resampled=True),
             )
             self._report(finding for finding in found if finding and finding.check not in said)
             self._report(splits.preprocessing([train, *run.history.vals, *tests], self.reporter))
@@ -350,7 +293,7 @@ class LeakageCheck(Check):
                 yield splits.overlaps(test, other, self.reporter)
 
     def _judge_validate(self, module: LightningModule, loaders: list[Any]) -> None:
-        history = self._histories[module] = self._known(module)
+        history = self._histories.of[module] = self._histories.known(module, self._run.restored)
         vals = self._gather_first("val", loaders)
         self._report(splits.repeats(vals, history.train))
         new = [val for val in vals if all(val.fraction_in(old) < 0.9 for old in history.vals)]
@@ -378,7 +321,7 @@ class LeakageCheck(Check):
         return Record({})
 
     def _skip_rows(self, name: str, reason: str) -> None:
-        covers = _BY_ROWS + (self.fit_checks[:3] if name == "train" else ())
+        covers = _BY_ROWS + (_BY_TRAINING_ROWS if name == "train" else ())
         self.reporter.skip(f"leakage:{name}", reason, covers)
 
     def _gather_first(self, use: str, loaders: list[Any]) -> list[Split]:
@@ -392,12 +335,8 @@ class LeakageCheck(Check):
         return Split(name, Record({}))
 
 
-def _name(use: str, index: int, count: int) -> str:
-    return f"{use}.{index}" if count > 1 else use
-
-
 def _named(use: str, loaders: list[Any]) -> list[tuple[str, Any]]:
-    return [(_name(use, index, len(loaders)), loader) for index, loader in enumerate(loaders)]
+    return [(f"{use}.{i}" if len(loaders) > 1 else use, loader) for i, loader in enumerate(loaders)]
 
 
 def _train_loader(trainer: Trainer) -> Any:
@@ -408,9 +347,3 @@ def _train_loader(trainer: Trainer) -> Any:
 
 def _limited(limit: float) -> bool:
     return not (isinstance(limit, float) and limit == 1)
-
-
-def _sample_of_weights(module: LightningModule) -> bytes:
-    """A few values of the last trained tensor: enough to tell that weights were reset."""
-    last = [p for p in module.parameters() if p.requires_grad][-1:]
-    return b"".join(as_array(snapshot(p)).tobytes() for p in last)

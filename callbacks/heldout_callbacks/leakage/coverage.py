@@ -163,12 +163,6 @@ def in_fixed_order(loader: Any) -> bool:
     )
 
 
-def shuffling_seed(loader: Any) -> int | None:
-    """The seed of a distributed sampler that shuffles, which every rank must share."""
-    samplers = (s for s in samplers_of(loader) if type(s) is data.DistributedSampler)
-    return next((sampler.seed for sampler in samplers if sampler.shuffle), None)
-
-
 def is_sharded(loader: Any) -> bool:
     return any(isinstance(sampler, data.DistributedSampler) for sampler in samplers_of(loader))
 

@@ -16,7 +16,6 @@ _CUTS = {"narrow", "unfold", "gather", "index_select", "masked_select", "split",
 _MOVES = _CUTS | {"getitem", "view", "reshape", "squeeze", "unsqueeze", "flatten", "permute"}
 _MOVES |= {"transpose", "chunk", "select"}
 _KEEPS = COPIES | {"abs", "square", "pow", "sub", "rsub", "div", "truediv", "add", "mul"}
-_WHOLE = {repr(part) for part in (None, ..., slice(None))}
 _MOST_VALUES = 2**20  # of a field whose positions are followed
 
 
@@ -43,6 +42,13 @@ class Usage:
     def cuts_otherwise(self, other: "Usage | None") -> bool:
         """Whether this step cuts or masks its rows in a way that the other one does not."""
         return bool(self.cuts - (other.cuts if other else set()))
+
+    def brings_to_scale_of(self, other: "Usage", name: str) -> bool:
+        """Whether a field has one scale in both steps by the time that it reaches any weight."""
+        if name not in self.scales or name not in other.scales:
+            return False
+        (mean, std), (other_mean, other_std) = self.scales[name], other.scales[name]
+        return abs(mean - other_mean) < 0.3 * other_std and 0.7 * other_std < std < 1.4 * other_std
 
     def fraction_scored_by(self, other: "Usage", same_rows: bool) -> float:
         """The fraction of this step's targets that the other step's loss takes too.
@@ -136,15 +142,13 @@ class Reads(Listener):
 
 
 def _cut(call: Call) -> str:
-    """The arguments of an operation that picks a part of each row, or "" for any other."""
+    """The arguments of an operation that picks a part of a batch, or "" for any other."""
     if call.name in _CUTS:
         picks = (*call.args[1:], *call.kwargs.values())
     elif call.name == "getitem":
         picks = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
-        rows, *rest = picks or [None]
-        by_field = isinstance(rows, Tensor) and call.flows[1].given
-        whole = all(not isinstance(part, Tensor) and repr(part) in _WHOLE for part in rest)
-        if type(rows) is int or (whole and not by_field):
+        # One row picked out, as to be shown, is no cut; nor is a new order or a new axis.
+        if not picks or type(picks[0]) is int or call.result.numel() == call.tensors[0].numel():
             return ""
     else:
         return ""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from heldout_callbacks._internal.arrays import is_whole
 from heldout_callbacks._internal.batches import TEXT, Fields, Flattened, fields_of
 from heldout_callbacks._internal.hashing import hash_rows, mix
 from heldout_callbacks.leakage.reads import Usage
@@ -74,12 +75,23 @@ class Record:
         ]
 
     @functools.cached_property
-    def target(self) -> str | None:
-        """The target's field, unless that would be a guess."""
+    def target(self) -> str:
+        """The target's field, or "" where that would be a guess."""
         named = [name for name in self.scalars if TARGET.search(name)]
         scored = [name for name in self.scalars if name in self.usage.targets]
         candidates = scored or named or [name for name in self.scalars if name in self.content]
-        return candidates[0] if len(candidates) == 1 else None
+        return candidates[0] if len(candidates) == 1 else ""
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray | None:
+        """The target, if the step uses it and it is a class."""
+        y = self.scalars.get(self.target)
+        if y is None or not self.is_used(self.target) or not is_whole(y):
+            return None
+        if self.target in self.usage.targets:
+            return y if self.target in self.usage.classes else None
+        most = 2 if y.dtype.kind == "f" else min(100, len(y) / 8)
+        return y if len(np.unique(y)) <= most else None
 
     @functools.cached_property
     def recombined(self) -> bool:

@@ -25,9 +25,7 @@ def find_scale_mismatch(
         >>> find_scale_mismatch(20 * x[200:] + 120, x[:200]).check
         'scale-differs'
     """
-    # A trend or a few groups wander off by themselves, and amount to few independent rows.
-    independent = independent_fraction(held)
-    if independent < 0.5 or min(independent * len(held), len(train)) < 16:
+    if min(len(held), len(train)) < 8:
         return None
     table = held.ndim <= 2 and held.shape[1:] == train.shape[1:] and held[0].size <= 512
     ours, theirs = (_columns(rows, table) for rows in (held, train))
@@ -45,8 +43,11 @@ def find_scale_mismatch(
     same_shape = np.abs(_shape(ours) - _shape(theirs)).mean(0) < 0.3
     # All the pixels of a split measure a scale far more exactly than one column does.
     least, far = (np.log(3), 4) if table else (np.log(1.8), 2)
-    differs = (same_shape & ((np.abs(stretch) > least) | (offset > far))) | (stretch > np.log(20))
-    differs |= not table and stretch < -np.log(20)
+    differs = same_shape & ((np.abs(stretch) > least) | (offset > far))
+    # A trend or a few groups wander off by themselves, and amount to few independent rows.
+    independent = independent_fraction(held)
+    differs &= independent >= 0.5 and independent * len(held) >= 16
+    differs |= np.maximum(stretch if table else np.abs(stretch), np.log1p(offset)) > np.log(20)
     alone = measured & same_shape & (stretch > np.log(20))  # one column in other units
     if not alone.any() and (not measured.any() or differs[measured].mean() < 0.5):
         return None

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from heldout_callbacks._internal.arrays import among, evenly
+from heldout_callbacks._internal.arrays import evenly
 from heldout_callbacks._internal.batches import fields_of_items
 from heldout_callbacks._internal.loaders import can_reread, each_loader, rereading
 from heldout_callbacks.findings import Finding, Reporter
-from heldout_callbacks.leakage import compare, coverage
+from heldout_callbacks.leakage import compare, coverage, labels, ranks
 from heldout_callbacks.leakage.duplicates import (
     FEWEST_ROWS,
     TOLERATED,
@@ -35,7 +35,6 @@ from heldout_callbacks.leakage.recorder import (
 from heldout_callbacks.leakage.rows import split_name
 from heldout_callbacks.leakage.windows import slides
 
-STORED_ROWS = 2048
 MOST_ITEMS = 2048  # that are read from a dataset whose batches cannot be taken apart
 
 
@@ -51,19 +50,6 @@ class Split:
     def of(cls, name: str, shards: list[Record], loader: Any) -> Self:
         sampled = coverage.rows_in(loader) > 0
         return cls(name, join(shards), coverage.selections(loader), shards, sampled)
-
-    def stored(self) -> dict[str, Any]:
-        """Enough for a checkpoint to recognize some of these rows, and nothing of their values."""
-        hashes = {
-            name: torch.from_numpy(values[:STORED_ROWS].view(np.int64).copy())
-            for name, values in self.record.hashes.items()
-        }
-        return {"name": self.name, "total": self.record.total, "hashes": hashes}
-
-    @classmethod
-    def restored(cls, state: dict[str, Any]) -> Self:
-        hashes = {k: v.cpu().numpy().view(np.uint64) for k, v in state["hashes"].items()}
-        return cls(state["name"], Record(hashes, total=state["total"]))
 
     def fraction_in(self, other: "Split") -> float:
         """The fraction of these rows that the other split has too: by number, or by content."""
@@ -90,7 +76,7 @@ def record_of(recorder: Recorder, reads: Reads | None, loader: Any, limited: boo
         record = Record({})
     if record.total < FEWEST_ROWS:
         return "it has too few rows" if len(record) else "its batches show no rows"
-    if all(is_row_number(record.sample[name]) for name in record.inputs):
+    if record.inputs and all(is_row_number(record.sample[name]) for name in record.inputs):
         return "its batches hold only row numbers"
     record.in_order = not coverage.is_shuffled(loader)
     if reads and reads.calls:
@@ -147,7 +133,7 @@ def validation_findings(
         if fraction > 0.9 and min(fractions) == 0:
             continue  # training rows scored on purpose, beside a real validation set
         if fraction and _only_across_ranks(val, train):
-            yield ranks_differ()
+            yield ranks.different_splits()
         elif fraction:
             yield overlaps(val, train, reporter)
         else:
@@ -160,29 +146,22 @@ def _only_across_ranks(val: Split, train: Split) -> bool:
     return len(pairs) > 1 and not by_number and not any(_copied(*pair) for pair in pairs)
 
 
-def ranks_differ() -> Finding:
-    message = "the processes drew different splits, so each trains on the others' held-out rows."
-    fix = "give the split a generator with a fixed seed"
-    return Finding("ranks-split-differently", "leakage", "error", "", message, fix)
+def training_findings(
+    train: Split, vals: list[Split], accumulated: int, resampled: bool
+) -> Iterator[Finding | None]:
+    record = train.record
+    yield from compare.target_in_inputs(record)
+    if record.labels is not None and len(record.batches):
+        yield labels.find_unmixed_batches(record.labels, record.batches // accumulated)
+    if not resampled:
+        yield from ranks.judge_shards(train.shards)
+    yield from unlike_training(train, vals, resampled)
 
 
-def ranks_overlap(fraction: float) -> Finding:
-    message = (
-        f"about {fraction:.0%} of one process's training rows go to another too, so an epoch "
-        "repeats rows and may miss others."
-    )
-    fix = "give every rank a DistributedSampler with the same seed, or its own part of the stream"
-    return Finding("ranks-overlap", "training", "warning", "train", message, fix)
-
-
-def shared_between_ranks(train: Split) -> Iterator[Finding]:
-    shards = [shard for shard in train.shards[:2] if len(shard) and shard.content]
-    if len(shards) == 2 and shards[0].hashes.keys() == shards[1].hashes.keys():
-        ours, theirs = (shard.identity(list(shard.hashes)) for shard in shards)
-        # Rows that repeat within a shard are in the other one as well, by no fault.
-        fraction, repeats = among(ours, theirs).mean(), 1 - len(np.unique(ours)) / len(ours)
-        if fraction > 0.1 + 3 * repeats and fraction * len(ours) >= 8:
-            yield ranks_overlap(fraction)
+def unlike_training(train: Split, held: list[Split], resampled: bool) -> Iterator[Finding | None]:
+    for split in held[:1]:  # further loaders are often meant to be unlike training
+        yield from compare.scale_mismatches(split.record, train.record, split.name)
+        yield compare.label_faults(split.record, train.record, split.name, resampled)
 
 
 def redrawn(earlier: Split, val: Split) -> Iterator[Finding]:
@@ -200,36 +179,6 @@ def repeats(held: list[Split], train: Split | None) -> Iterator[Finding | None]:
         if pair := compare.as_rows(record, other or record, split.name):
             rows = replace(pair[0], hashes=record.identity(list(record.hashes)))
             yield find_repeats(rows, pair[1] if other else None)
-
-
-def changes(first: Record, again: Record, where: str, rereads: bool = True) -> Iterator[Finding]:
-    """`again` is the start of another pass; with `rereads`, surely over rows of `first`."""
-    names = [name for name in first.content if name in again.hashes and first.sample[name].ndim > 1]
-    new = {
-        name: 1 - among(again.hashes[name], first.hashes[name]).mean()
-        for name in names or first.inputs
-        if name in again.hashes
-    }
-    changed = {name for name, fraction in new.items() if fraction > 2 * TOLERATED}
-    same_rows = any(
-        len(np.unique(first.hashes[k])) > 0.9 * len(first) for k in new.keys() - changed
-    )
-    if not changed.intersection(first.inputs) or not (rereads or same_rows):
-        return
-    # Negatives drawn beside a fixed row, or tokens masked for a language model, are the task.
-    masked = any(
-        (rows == -100).mean() > 0.5 for rows in first.sample.values() if rows.dtype.kind == "i"
-    )
-    drawn = all(first.sample[name].dtype.kind == "i" for name in changed) and (same_rows or masked)
-    first.drawn_anew = changed if same_rows else set()
-    message = (
-        f"{max(new.values()):.0%} of the rows came out differently when read again, "
-        "so scores are noisy and cannot be compared."
-    )
-    fix = "augment training rows only, and seed whatever is drawn for evaluation"
-    yield Finding(
-        "evaluation-inputs-change", "test_set", "note" if drawn else "warning", where, message, fix
-    )
 
 
 def preprocessing(splits: list[Split], reporter: Reporter) -> Iterator[Finding | None]:
@@ -251,26 +200,6 @@ def preprocessing(splits: list[Split], reporter: Reporter) -> Iterator[Finding |
         reporter.skip("scaler-saw-held-out", "the splits were not seen whole")
     found = (find_preprocessing_leak(train, held) for train, *held in candidates)
     yield next(filter(None, found), None)
-
-
-def rereads_alike(loader: Any, first: Record, sanity: bool) -> bool:
-    """Whether another pass can be expected to start with rows of the first one."""
-    if coverage.rows_in(loader):
-        if coverage.in_fixed_order(loader):
-            return True
-    elif sanity:
-        return False  # which may have used up the start of a stream
-    return first.whole and first.even and not coverage.is_sharded(loader)
-
-
-def reread_changes(loader: Any, where: str) -> Iterator[Finding]:
-    """A test set is read only once, so read its first rows twice more."""
-    if loader.batch_size and (rows := coverage.sure_rows(loader)) is not None and len(rows):
-        passes = [Recorder(), Recorder()]
-        with rereading(loader, [rows[:16].tolist()] * 2) as batches:
-            for recorder, batch in zip(passes, batches, strict=True):
-                recorder.add(batch)
-        yield from changes(passes[0].record(), passes[1].record(), where)
 
 
 def validating_on_test(owner: Any, vals: list[Split]) -> Iterator[Finding]:

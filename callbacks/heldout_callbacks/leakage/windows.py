@@ -61,7 +61,7 @@ def find_overlapping_targets(
         >>> find_overlapping_targets({"y": series[:, -6:]}, {"y": train}, "y").check
         'windows-overlap'
     """
-    fraction = _recurring(target, held, train)
+    fraction = _recurring(target, held, train) if target in held.keys() & train.keys() else None
     if not fraction or fraction < 0.01:
         return None
     others = (_recurring(name, held, train) for name in held if name != target and name in train)

@@ -106,6 +106,7 @@ class ModeCheck(Check, tests_too=True):
         if not self._training.passes:  # a resume in mid-epoch starts no epoch
             self.on_train_epoch_start(trainer, pl_module)
         if self._training.picks(index == 0 or self._training.steps < OPENING_STEPS):
+            self._awaits_batch_end = True
             self._flags = {id(module): module.training for module in self._training.modules}
             self._start(trainer, ModeUses(pl_module, rows=None), batch, index)
 

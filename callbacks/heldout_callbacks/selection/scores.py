@@ -60,7 +60,7 @@ class ScoreCheck(Check, tests_too=True):
         if last:
             trace.begin_last_batch(batch)
         if index == 0 or last:
-            trace.rows, trace.calls = batch_rows(batch), 0
+            trace.rows = batch_rows(batch)
             if not trace.start(trainer, batch, index) and self._passes == 1:
                 reason = "compiled code hides how scores are made"
                 self.reporter.skip("batch-mean", reason)
@@ -76,7 +76,6 @@ class ScoreCheck(Check, tests_too=True):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The module's own hook comes next, and may make its scores of what the steps have left.
         if self._trace and not trainer.sanity_checking:
-            self._trace.calls = 0
             self._trace.start(trainer)
             for entry in _evaluated(trainer) if len(trainer.num_val_batches) == 1 else ():
                 if (

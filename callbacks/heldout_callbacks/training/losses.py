@@ -1,16 +1,21 @@
 """What one step hands to its loss, and the mistakes that show in that."""
 
+from itertools import zip_longest
+
 import numpy as np
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.weak import WeakIdKeyDictionary
 
+from heldout_callbacks._internal.arrays import independent_fraction
 from heldout_callbacks._internal.batches import as_array
 from heldout_callbacks._internal.lightning_state import running_hook
 from heldout_callbacks._internal.sources import location
 from heldout_callbacks._internal.tracing import COPIES, Call, Listener
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.training.batchnorm import Mismatch, mismatch
+from heldout_callbacks.leakage.labels import find_swapped_labels
+from heldout_callbacks.training.batchnorm import Statistics
 
 _ELEMENTWISE = {"sub", "rsub", "mul", "eq", "ne"}
 # For each loss: the operations whose output it must not be given, and what it takes.
@@ -32,7 +37,7 @@ class StepReport(Listener):
         self.losses: dict[str, list[float]] = {}  # by the name of the function
         self.scores: list[np.ndarray] = []  # a classifier's outputs, and the labels that they met
         self.labels: list[np.ndarray] = []
-        self.mismatches: dict[nn.Module, list[Mismatch]] = {}
+        self.statistics: dict[nn.Module, Statistics] = {}
         self.normalizing: set[nn.Module] = set()  # the layers that used their running statistics
         self.parameters: set[Tensor] = set()  # whose values went into an operation
         self._makers = WeakIdKeyDictionary()  # -> the last operation that changed the values
@@ -54,8 +59,8 @@ class StepReport(Listener):
             layer = call.modules[-1]
             if not call.kwargs["training"]:
                 self.normalizing.add(layer)
-            elif found := mismatch(layer, call.tensors[0]):
-                self.mismatches.setdefault(layer, []).append(found)
+            elif isinstance(layer, _BatchNorm) and call.argument(1) is not None:
+                self.statistics.setdefault(layer, Statistics(layer)).add(call.tensors[0])
         keeps = call.name in COPIES or call.name in ("getitem", "dropout", "clamp")
         for output in call.outputs:
             self._makers[output] = maker if keeps else call.name
@@ -69,17 +74,10 @@ class StepReport(Listener):
         if not predicted or not given or predicted[0] in self._widened:
             return
         a, b = predicted[0], given[0]
-        if (
-            a.ndim == b.ndim
-            or not 1 < a.numel() == b.numel()
-            or a.squeeze().shape != b.squeeze().shape
-        ):
+        if a.ndim == b.ndim or a.squeeze().shape != b.squeeze().shape or a.numel() < 2:
             return
-        try:
-            shape = np.broadcast_shapes(a.shape, b.shape)
-        except ValueError:
-            return  # a loss that takes the two in different shapes
-        if np.prod(shape) > a.numel() and "cross_entropy" != call.name != "nll_loss":
+        shape = tuple(map(max, zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1)))[::-1]
+        if np.prod(shape) > a.numel() and call.name not in ("cross_entropy", "nll_loss"):
             message = (
                 f"predictions of shape {tuple(a.shape)} meet values of shape {tuple(b.shape)} in "
                 f"{call.name}, which broadcasts to {shape}: each row is compared with every other."
@@ -119,8 +117,22 @@ class StepReport(Listener):
             self.scores.append(values if width > 1 else np.c_[middle - values, values - middle])
             self.labels.append(as_array(target.reshape(-1)[:512]))
 
-    def classified(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scores and the label of each row that met a classification loss."""
+    def is_far_worse_than(self, training: "StepReport") -> bool:
+        """By any loss that both phases compute. A cross-entropy near 0 doubles by chance."""
+        return any(
+            np.mean(self.losses[name]) > 1.5 * np.mean(losses) + 0.1 * bool(training.scores)
+            for name, losses in training.losses.items()
+            if name in self.losses
+        )
+
+    def swapped_labels(self, training: "StepReport") -> Finding | None:
+        if not self.scores or not training.scores:
+            return None
+        (scores, given), (fitted, taught) = self._classified(), training._classified()
+        pairs = (scores.argmax(1), given), (fitted.argmax(1), taught)
+        return find_swapped_labels(*pairs, "val", independent_fraction(scores, given))
+
+    def _classified(self) -> tuple[np.ndarray, np.ndarray]:
         scores, labels = np.concatenate(self.scores), np.concatenate(self.labels)
         real = (labels >= 0) & (labels == labels.round())
         return scores[real], labels[real].astype(int)

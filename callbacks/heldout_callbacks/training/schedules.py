@@ -1,6 +1,6 @@
 """Learning-rate schedules that do not fit the run: by their stated length, or by what they did."""
 
-from collections.abc import Iterator
+import math
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,134 +8,92 @@ from torch.optim import lr_scheduler
 
 from heldout_callbacks.findings import Finding
 
-_LENGTHS = ("T_max", "total_steps", "total_iters")
-
-
-def lengths(trainer: Trainer) -> list[dict[str, int]]:
-    """The lengths that each scheduler states, those of its parts added up."""
-    return [_lengths(config.scheduler) for config in trainer.lr_scheduler_configs]
-
-
-def _lengths(scheduler: Any) -> dict[str, int]:
-    if isinstance(scheduler, lr_scheduler.SequentialLR):
-        start = scheduler._milestones[-1] if scheduler._milestones else 0
-        return {key: start + n for key, n in _lengths(scheduler._schedulers[-1]).items()}
-    return {key: n for key in _LENGTHS if type(n := getattr(scheduler, key, None)) is int}
-
-
-def judge_plan(trainer: Trainer, configured: list[dict[str, int]]) -> Iterator[Finding]:
-    """As training starts. `configured` holds the lengths from before a checkpoint was restored."""
-    steps, epochs = trainer.estimated_stepping_batches, trainer.max_epochs or -1
-    for config, wanted, stated in zip(
-        trainer.lr_scheduler_configs, configured, lengths(trainer), strict=False
-    ):
-        by_epoch = _by_epoch(trainer, config)
-        for key, length in stated.items():
-            if wanted.get(key, length) != length:
-                message = f"the checkpoint restored {key}={length} in place of {wanted[key]}."
-                fix = f"set the scheduler's {key} again in on_train_start, or load only the weights"
-                yield _finding(config, message, fix)
-            elif (
-                by_epoch and 8 <= steps - epochs <= length <= steps + 1 and steps >= 3 * epochs > 0
-            ):
-                message = (
-                    f"{key}={length} is the run's number of steps, but it is stepped once an epoch."
-                )
-                yield _finding(config, message, _EACH_STEP)
-
-
 _EACH_STEP = 'return it with "interval": "step"'
 
 
-class Rates:
-    """The rates that one scheduler's optimizer ran at, sampled through the fit."""
+class Schedule:
+    """One scheduler, from before a checkpoint restores its state to the end of the fit."""
 
-    def __init__(self, config: Any) -> None:
-        self.config, self.scheduler = config, config.scheduler
-        self.began = getattr(self.scheduler, "last_epoch", None)
-        self.samples: list[tuple[int, float]] = []
-        groups = self.scheduler.optimizer.param_groups
-        self.peak = max(float(g.get("max_lr") or g.get("initial_lr") or 0) for g in groups)
+    def __init__(self, config: Any, automatic: bool) -> None:
+        self.scheduler, self.interval = config.scheduler, config.interval
+        self.automatic, self.by_epoch = automatic, automatic and config.interval == "epoch"
+        self._configured = _lengths(self.scheduler)
+        self._samples: list[tuple[int, float]] = []  # steps, and the rates at them
 
-    def sample(self, step: int) -> None:
-        rate = max(float(group["lr"] or 0) for group in self.scheduler.optimizer.param_groups)
-        self.samples.append((step, rate))
+    def judge_plan(self, trainer: Trainer) -> Finding | None:
+        """As training starts."""
+        self._began = getattr(self.scheduler, "last_epoch", None)
+        steps, epochs = trainer.estimated_stepping_batches, trainer.max_epochs or -1
+        counts_epochs = self.by_epoch and steps >= max(3 * epochs, 8) and epochs > 0
+        for key, length in _lengths(self.scheduler).items():
+            if (wanted := self._configured.get(key, length)) != length:
+                message = f"the checkpoint restored {key}={length} in place of {wanted}."
+                return self._finding(message, f"set {key} again in on_train_start")
+            # A length in steps may leave out each epoch's last, short batch.
+            if counts_epochs and steps - epochs <= length <= steps + 1:
+                message = f"{key}={length} is the run's length in steps, but it counts epochs."
+                return self._finding(message, _EACH_STEP)
+        return None
 
-    def overrun(self) -> Finding | None:
-        """A cosine does not stop at its end: it climbs back."""
-        length = _lengths(self.scheduler).get("T_max")
-        if not length or len(self.samples) < 2:
+    def sample(self, step: int) -> Finding | None:
+        """Notes the rate. A cosine does not stop at its end, but climbs back."""
+        rate = self._largest("lr")
+        self._samples.append((step, rate))
+        length = _lengths(self.scheduler).get("T_max", math.inf)
+        stepped = getattr(self.scheduler, "last_epoch", 0)
+        # Only a rate that still moves: something else may have taken over at the cosine's end.
+        if stepped <= 1.2 * length + 1 or math.isclose(rate, self._samples[-2:][0][1]):
             return None
-        (_, before), (_, rate) = self.samples[-2:]
-        if self.scheduler.last_epoch <= 1.2 * length + 1 or abs(rate - before) < 1e-3 * self.peak:
-            return None
-        message = (
-            f"it has been stepped {self.scheduler.last_epoch} times, past its T_max={length}, "
-        )
-        message += "so the rate climbs back up."
-        fix = f"set T_max to the run's length in {self.config.interval}s, or change the interval"
-        return _finding(self.config, message, fix)
+        message = f"it was stepped {stepped} times, past T_max={length}, so the rate climbs back."
+        return self._finding(message, f"set T_max to the run's length in {self.interval}s")
 
     def judge_run(self, trainer: Trainer) -> Finding | None:
         """When the fit has ended."""
-        config, rates = self.config, [rate for _, rate in self.samples]
-        if (
-            len(rates) < 3
-            or not self.peak
-            or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
-        ):
+        if len(self._samples) < 3 or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
             return None
-        (first, _), (last, _) = self.samples[0], self.samples[-1]
-        top, by_epoch = max(rates), _by_epoch(trainer, config)
-        alive = max(
-            step for step, rate in self.samples if rate >= top * (1e-4 if by_epoch else 0.01)
-        )
-        dead = next((step for step, _ in self.samples if step > alive), last)
-        if not top or last - dead >= (last - first) / 2 > 0:
-            message = (
-                f"the rate was next to nothing from step {dead if top else first} to step {last}."
-            )
-            fix = f"its interval is {config.interval!r}: give its length and decay in that unit"
-            return _finding(config, message, fix)
+        steps, rates = map(list, zip(*self._samples, strict=True))
+        top, full = max(rates), self._largest("max_lr") or self._largest("initial_lr")
+        late = [rate for step, rate in self._samples if 2 * step >= steps[0] + steps[-1]]
+        if full and max(late) <= top * (1e-4 if self.by_epoch else 0.01):
+            message = "the rate was next to nothing for the whole second half of the run."
+            return self._finding(message, f"give its length and decay in {self.interval}s")
         if trainer.should_stop:  # the schedule was cut short, whatever its plan
             return None
-        unmoved = self.began is not None and self.scheduler.last_epoch == self.began
-        if unmoved and len(set(rates)) == 1 and not trainer.lightning_module.automatic_optimization:
+        stepped = getattr(self.scheduler, "last_epoch", 0)
+        if not self.automatic and stepped == self._began and len(set(rates)) == 1:
             fix = "under manual optimization, call self.lr_schedulers().step() yourself"
-            return _finding(config, "it was never stepped.", fix)
-        if rates == sorted(rates) and rates[0] < top < self.peak / 2 and not self._has_peaked():
-            message = f"the run ended in its warm-up, at {top / self.peak:.0%} of the full rate."
-            return _finding(config, message, _EACH_STEP if by_epoch else "shorten the warm-up")
-        if by_epoch and last >= 3 * trainer.current_epoch and self._ends_at(last + 1):
-            message = (
-                "its function ends at the run's number of steps, but it is stepped once an epoch."
-            )
-            return _finding(config, message, _EACH_STEP)
+            return self._finding("it was never stepped.", fix)
+        # A function, such as Noam's, may have peaked far below the rate that it multiplies.
+        peaked = self._factor(2 * stepped + 2) <= self._factor(stepped + 1)
+        if rates == sorted(rates) and rates[0] < top < full / 2 and not peaked:
+            message = f"the run ended in its warm-up, at {top / full:.0%} of the full rate."
+            return self._finding(message, _EACH_STEP if self.by_epoch else "shorten the warm-up")
+        end = trainer.global_step
+        ends_there = self._factor(end) < 0.01 and self._factor(end // 2) > 0.25
+        if self.by_epoch and end >= 3 * trainer.current_epoch and ends_there:
+            message = "its function ends at the run's length in steps, but it counts epochs."
+            return self._finding(message, _EACH_STEP)
         return None
 
-    def _factor(self, step: int) -> float | None:
-        functions = getattr(self.scheduler, "lr_lambdas", None)
-        return (
-            float(functions[0](step))
-            if isinstance(self.scheduler, lr_scheduler.LambdaLR) and functions
-            else None
-        )
+    def _largest(self, key: str) -> float:
+        return max(float(group.get(key) or 0) for group in self.scheduler.optimizer.param_groups)
 
-    def _has_peaked(self) -> bool:
-        """A function, such as Noam's, may peak far below the rate that it multiplies."""
-        now, later = (self._factor(n * (self.scheduler.last_epoch + 1)) for n in (1, 2))
-        return now is not None and later is not None and later <= now
+    def _factor(self, step: int) -> float:
+        """What the scheduler's function gives, or NaN if it has none or that ends earlier."""
+        try:
+            return float(self.scheduler.lr_lambdas[0](step))
+        except Exception:
+            return math.nan
 
-    def _ends_at(self, steps: int) -> bool:
-        half, end = self._factor(steps // 2), self._factor(steps)
-        return half is not None and end is not None and end < 0.01 and half > 0.25
+    def _finding(self, message: str, fix: str) -> Finding:
+        name = type(self.scheduler).__name__
+        return Finding("schedule-mismatch", "training", "warning", name, message, fix)
 
 
-def _by_epoch(trainer: Trainer, config: Any) -> bool:
-    return config.interval == "epoch" and trainer.lightning_module.automatic_optimization
-
-
-def _finding(config: Any, message: str, fix: str) -> Finding:
-    return Finding(
-        "schedule-mismatch", "training", "warning", type(config.scheduler).__name__, message, fix
-    )
+def _lengths(scheduler: Any) -> dict[str, int]:
+    """The lengths that a scheduler states, counted from the start of the run."""
+    if isinstance(scheduler, lr_scheduler.SequentialLR):
+        start = max(scheduler._milestones, default=0)
+        return {key: start + n for key, n in _lengths(scheduler._schedulers[-1]).items()}
+    keys = ("T_max", "total_steps", "total_iters")
+    return {key: n for key in keys if type(n := getattr(scheduler, key, None)) is int}

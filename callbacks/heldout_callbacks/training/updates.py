@@ -14,8 +14,47 @@ from heldout_callbacks.findings import Finding, Severity
 
 Shapes = tuple[torch.Size, ...]
 
+_CHECK = "parameter-never-learns"
+_FIX = (
+    "look for a detach(), no_grad, a learning rate of 0 or a layer that forward skips; "
+    "if it is meant, freeze it with requires_grad_(False)"
+)
 
-def checksums(optimizers: list[Optimizer]) -> dict[Tensor, int]:
+
+class Updates:
+    def __init__(self, root: LightningModule, optimizers: list[Optimizer]) -> None:
+        self._root, self._optimizers, self._before = root, optimizers, _checksums(optimizers)
+        self.cut_off: set[Tensor] = set()  # they took part in a step, and got no gradient
+
+    def judge(self, steps: int) -> Iterator[Finding]:
+        root, before, now = self._root, self._before, _checksums(self._optimizers)
+        tracked = [p for p in root.parameters() if p in before and p in now]
+        states = {p: state for each in self._optimizers for p, state in each.state.items()}
+        idle = {p for p in tracked if now[p] == before[p] or _only_decayed(states.get(p, {}))}
+        if not idle:
+            return
+        if len(idle) == len(tracked):
+            message = f"no weight has learned anything in {steps} steps."
+            fix = "check the learning rate, the loss, and that optimizer.step() is called"
+            yield Finding(_CHECK, "training", "warning", "", message, fix)
+            return
+        total = sum(p.numel() for p in tracked)
+        learning = {_shapes(m) for m in root.modules() if not idle.intersection(m.parameters())}
+        for name, weights, author in _idle_parts(root, "", root, idle, learning):
+            fraction = sum(p.numel() for p in weights) / total
+            message = (
+                f"it is in the optimizer, but has learned nothing in {steps} steps "
+                f"({fraction:.0%} of the trainable values)."
+            )
+            if library_of(type(author)):  # which carries layers for options that are not in use
+                matters = fraction >= 0.5
+            else:
+                matters = fraction >= 0.05 or self.cut_off.issuperset(weights)
+            severity: Severity = "warning" if matters else "note"
+            yield Finding(_CHECK, "training", severity, plain_name(name), message, _FIX)
+
+
+def _checksums(optimizers: list[Optimizer]) -> dict[Tensor, int]:
     """A number for each trainable parameter, which changes with any of its values."""
     held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
     held = [p for p in held if p.requires_grad and not is_lazy(p) and p.is_floating_point()]
@@ -24,46 +63,9 @@ def checksums(optimizers: list[Optimizer]) -> dict[Tensor, int]:
 
 def _bits(local: Tensor) -> Tensor:
     kind = torch.int16 if local.element_size() == 2 else torch.int32
-    return local.detach().reshape(-1).view(kind).sum(dtype=torch.int32)
-
-
-def idle_parameters(
-    root: LightningModule,
-    optimizers: list[Optimizer],
-    before: dict[Tensor, int],
-    steps: int,
-    cut_off: set[Tensor],
-) -> Iterator[Finding]:
-    """`before` holds the checksums from the start; `cut_off` ran in a step and got no gradient."""
-    now = checksums(optimizers)
-    tracked = [p for p in root.parameters() if p in before and p in now]
-    states = {p: state for each in optimizers for p, state in each.state.items()}
-    idle = {p for p in tracked if now[p] == before[p] or _only_decayed(states.get(p, {}))}
-    if not idle:
-        return
-    if len(idle) == len(tracked):
-        message = f"no weight has learned anything in {steps} steps."
-        fix = "check the learning rate, that the loss depends on the weights, and optimizer.step()"
-        yield Finding("parameter-never-learns", "training", "warning", "", message, fix)
-        return
-    total = sum(p.numel() for p in tracked)
-    learning = {_shapes(m) for m in root.modules() if not idle.intersection(m.parameters())}
-    for name, weights, author in _idle_parts(root, "", root, idle, learning):
-        fraction = sum(p.numel() for p in weights) / total
-        message = (
-            f"it is in the optimizer, but has learned nothing in {steps} steps "
-            f"({fraction:.0%} of the trainable values)."
-        )
-        fix = "look for a detach(), no_grad, a learning rate of 0 or a layer that forward skips; "
-        fix += "if it is meant, freeze it with requires_grad_(False)"
-        if library_of(type(author)):  # which carries layers for options that are not in use
-            matters = fraction >= 0.5
-        else:
-            matters = fraction >= 0.05 or cut_off.issuperset(weights)
-        severity: Severity = "warning" if matters else "note"
-        yield Finding(
-            "parameter-never-learns", "training", severity, plain_name(name), message, fix
-        )
+    bits = local.detach().reshape(-1).view(kind)
+    # Not a plain sum, in which two classes' equal and opposite updates would cancel.
+    return (bits * (bits | 1)).sum(dtype=torch.int32)
 
 
 def _only_decayed(state: dict[str, Tensor]) -> bool:
@@ -84,12 +86,15 @@ def _idle_parts(
             yield f"{path}.{name}", [parameter], author
     for name, child in module.named_children():
         weights: list[Tensor] = [p for p in child.parameters() if p.requires_grad]
-        # A teacher is in eval mode. A target network is the twin of a part that learns, and so
-        # is the last of a row of blocks, some of whose outputs lead nowhere.
-        twin = next(child.children(), None) is not None and _shapes(child) in learning
-        if twin or not child.training or not idle.intersection(weights):
+        if not child.training or not idle.intersection(weights):  # a teacher is in eval mode
             continue
-        if idle.issuperset(weights):
+        # A target network is the twin of a part that learns. So is the last of a row of blocks,
+        # some of whose outputs lead nowhere; but no block of such a row should be wholly idle.
+        twin = next(child.children(), None) is not None and _shapes(child) in learning
+        whole = idle.issuperset(weights)
+        if twin and not (whole and isinstance(module, nn.Sequential | nn.ModuleList)):
+            continue
+        if whole:
             yield f"{path}.{name}", weights, author
         else:
             inner = author if library_of(type(child)) == "torch" else child

@@ -1,0 +1,86 @@
+"""Which rows a model's weights were trained on and chosen by, across fits and checkpoints."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+
+from heldout_callbacks._internal.batches import as_array
+from heldout_callbacks._internal.tensors import snapshot
+from heldout_callbacks.leakage.recorder import Record
+from heldout_callbacks.leakage.splits import Split
+
+STORED_ROWS = 2048
+
+
+@dataclass
+class History:
+    train: Split | None = None
+    vals: list[Split] = field(default_factory=list)
+    weights: bytes = b""  # a sample of them when the fit ended
+    stored: dict[str, Any] = field(default_factory=dict)  # the form that a checkpoint keeps
+
+    def record(self, train: Split, vals: list[Split]) -> None:
+        """A checkpoint gets enough to recognize some of the rows, and nothing of their values."""
+        self.train, self.vals = train, vals
+        splits = [train, *vals]
+        sums = [int(values.sum()) for split in splits for values in split.record.hashes.values()]
+        self.stored = {"format": 1, "id": str(sums), "sides": list(map(_stored, splits))}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> Self:
+        train, *vals = map(_restored, stored["sides"])
+        return cls(train, vals, stored=stored)
+
+
+def _stored(split: Split) -> dict[str, Any]:
+    hashes = {
+        name: torch.from_numpy(values[:STORED_ROWS].view(np.int64).copy())
+        for name, values in split.record.hashes.items()
+    }
+    return {"name": split.name, "total": split.record.total, "hashes": hashes}
+
+
+def _restored(state: dict[str, Any]) -> Split:
+    hashes = {k: v.cpu().numpy().view(np.uint64) for k, v in state["hashes"].items()}
+    return Split(state["name"], Record(hashes, total=state["total"]))
+
+
+class Histories:
+    """Those of all the fits that one callback has seen."""
+
+    def __init__(self) -> None:
+        self.of: weakref.WeakKeyDictionary[LightningModule, History] = weakref.WeakKeyDictionary()
+        self._fits = 0
+        self._only: History | None = None  # if there was one fit, a reloaded model came from it
+
+    def begin(
+        self, module: LightningModule, history: History, restored: History | None
+    ) -> Split | None:
+        """Starts a fit, and returns what its weights were trained on before, if anything."""
+        before = self.of.get(module)
+        goes_on = restored or (before and before.weights == sample_of_weights(module) != b"")
+        earlier = self.known(module, restored).train if goes_on else None
+        self._fits += 1
+        self.of[module] = history
+        self._only = history if self._fits == 1 else None
+        return earlier
+
+    def known(self, module: LightningModule, restored: History | None) -> History:
+        """The fullest account there is of where the module's weights come from."""
+        if restored:
+            seen = filter(None, [*self.of.values(), self._only])
+            return next((h for h in seen if h.stored.get("id") == restored.stored["id"]), restored)
+        own = self.of.get(module)
+        if own and own.train and self._fits > 1 and own.weights != sample_of_weights(module):
+            return History()  # they may have been loaded from any of the fits
+        return own or self._only or History()
+
+
+def sample_of_weights(module: LightningModule) -> bytes:
+    """A few values of the last trained tensor: enough to tell that weights were reset."""
+    last = [p for p in module.parameters() if p.requires_grad][-1:]
+    return b"".join(as_array(snapshot(p)).tobytes() for p in last)

@@ -1,0 +1,59 @@
+"""Whether an evaluation loader gives the same rows each time that it is read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from heldout_callbacks._internal.arrays import among
+from heldout_callbacks._internal.loaders import can_reread, rereading
+from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.leakage import coverage
+from heldout_callbacks.leakage.duplicates import TOLERATED
+from heldout_callbacks.leakage.recorder import Record, Recorder
+
+
+def changes(first: Record, again: Record, where: str, same_rows: bool) -> Iterator[Finding]:
+    """`again` starts another pass; with `same_rows`, surely over rows that `first` has.
+
+    Fields that are drawn anew beside a fixed one are marked in `first`.
+    """
+    wide = [name for name in first.content if first.sample[name].ndim > 1]
+    names = again.hashes.keys() & {*wide, *first.inputs}
+    new = {name: 1 - among(again.hashes[name], first.hashes[name]).mean() for name in names}
+    changed = {name for name in names if new[name] > 2 * TOLERATED}
+    anchored = any(len(np.unique(first.hashes[k])) > 0.9 * len(first) for k in names - changed)
+    if not changed.intersection(first.inputs) or not (same_rows or anchored):
+        return
+    first.drawn_anew = changed if anchored else set()
+    # Negatives drawn beside a fixed row, or tokens masked for a language model, are the task.
+    codes = {name: rows for name, rows in first.sample.items() if rows.dtype.kind == "i"}
+    masked = any((rows.astype(int) == -100).mean() > 0.5 for rows in codes.values())
+    severity: Severity = "note" if changed <= codes.keys() and (anchored or masked) else "warning"
+    message = (
+        f"{max(new.values()):.0%} of the rows came out differently when read again, "
+        "so scores are noisy and cannot be compared."
+    )
+    fix = "augment training rows only, and seed whatever is drawn for evaluation"
+    yield Finding("evaluation-inputs-change", "test_set", severity, where, message, fix)
+
+
+def starts_alike(loader: Any, first: Record, sanity: bool) -> bool:
+    """Whether another pass can be expected to start with rows of the first one."""
+    if coverage.rows_in(loader):
+        if coverage.in_fixed_order(loader):
+            return True
+    elif sanity:
+        return False  # which may have used up the start of a stream
+    return first.whole and first.even and not coverage.is_sharded(loader)
+
+
+def changes_ahead(loader: Any, where: str) -> Iterator[Finding]:
+    """A test set is read only once, so read its first rows twice more."""
+    rows = coverage.sure_rows(loader) if can_reread(loader) and loader.batch_size else None
+    if rows is not None and len(rows):
+        passes = [Recorder(), Recorder()]
+        with rereading(loader, [rows[:16].tolist()] * 2) as batches:
+            for recorder, batch in zip(passes, batches, strict=True):
+                recorder.add(batch)
+        yield from changes(passes[0].record(), passes[1].record(), where, same_rows=True)
