@@ -177,7 +177,9 @@ def test_a_split_that_is_drawn_from_the_seed_is_pointed_out():
 
 
 def test_such_a_module_is_cross_validated_by_its_own_validation_step():
-    result = small_study(keys={"module": f"{HERE}.Plain"}, folds=2, seeds=1)
+    keys = {"data.source": write_table(), "data.target": "y", "trainer.max_epochs": 3}
+    baseline = recipe.load(["table"], keys | {"module": f"{HERE}.Plain"})
+    result = study(baseline, folds=2, seeds=1, workers=1, quiet=True)
     (arm,) = result.arms
     assert result.metric == "accuracy"
     assert 0.7 < arm.mean != np.mean([run.summary["val"]["accuracy"] for run in arm.runs])
