@@ -97,12 +97,14 @@ def test_a_mistake_is_refused_before_anything_is_trained(project, capsys, flags,
 
 
 def test_dropping_a_column_keeps_the_rows_and_one_seed_is_unclear():
-    result = small_study([{"data.drop": "[a,b]"}], seeds=1)
+    result = small_study([{"data.drop": "[a,b,c]"}], seeds=1)
     baseline, blind = result.arms
     assert blind.runs[0].splits["split"] == baseline.runs[0].splits["split"]
     assert blind.difference < -0.1
     assert (blind.verdict, blind.interval, blind.spread) == ("unclear", None, None)
     assert result.final == baseline.runs[0]
+    (trivial,) = (f for f in result.findings if f["check"] == "no-better-than-trivial")
+    assert trivial["message"].startswith("in data.drop=[a,b,c]: ")
 
 
 def panel():

@@ -26,11 +26,9 @@ def judge(study: Study, plans: Sequence[Plan], outcomes: Sequence[list[Outcome]]
         arm, scores = study.arms[number], _table(grid, by_row=False)[:, 0]
         arm.scores, arm.mean = scores.tolist(), float(scores.mean())
         arm.spread = float(scores.std(ddof=1)) if study.seeds > 1 else None
-    summaries = [run.summary for number in grids for run in study.arms[number].runs]
-    found = {(f["check"], f["where"]): f for summary in summaries for f in summary["findings"]}
-    study.findings = list(found.values())
-    if not study.folds:
-        first = summaries[: study.seeds]
+    study.findings = _findings([study.arms[number] for number in grids])
+    if grids and not study.folds:
+        first = (run.summary for run in study.arms[min(grids)].runs)
         study.trivial = _mean(summary["trivial"].get(study.metric) for summary in first)
     if 0 in grids:
         _compare(study, plans, grids)
@@ -60,6 +58,20 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     if gpus := outcomes[0].measured.gpus:
         arm.cost["gpu_seconds"] = arm.cost["seconds"] * gpus
     return arm
+
+
+def _findings(arms: list[Arm]) -> list[dict[str, str]]:
+    """Each once. One that only some arms have names them."""
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for arm in arms:
+        for finding in (each for run in arm.runs for each in run.summary["findings"]):
+            found.setdefault((finding["check"], finding["where"]), {})[arm.label] = finding
+    merged = []
+    for by_arm in found.values():
+        finding = next(iter(by_arm.values()))
+        opening = f"in {', '.join(by_arm)}: " * (len(by_arm) < len(arms))
+        merged.append(finding | {"message": opening + finding["message"]})
+    return merged
 
 
 def _scorable(study: Study, grids: dict[int, np.ndarray]) -> dict[int, np.ndarray]:

@@ -106,10 +106,11 @@ def _default_space(runner: StudyRunner) -> dict[str, str]:
             for value in values:
                 runner.setup.plan({key: value})
             usable[key] = text
-        except UserError as error:
-            runner.say(f"Not searching {key}: {str(error).splitlines()[0]}")
-    lost_lr = "optimizer.lr" in texts.keys() - usable.keys()
-    return usable | ANY_MODULE if lost_lr or not usable else usable
+        except UserError:
+            continue
+    if lost := [key for key in texts if key not in usable]:
+        runner.say(f"Not searching {', '.join(lost)}, which this recipe's classes do not take.")
+    return usable | ANY_MODULE if "optimizer.lr" in lost or not usable else usable
 
 
 def _search(
@@ -142,7 +143,9 @@ def _search(
             runner.say(f"[{trial.number + 1}/{count}] {report.trial_line(_plain(runner, trial))}")
     assert store
     if not store.get_trials(states=[TrialState.COMPLETE]):
-        raise UserError(f"every trial failed. The first: {store.trials[0].user_attrs['error']}")
+        first = store.trials[0].user_attrs["error"]
+        journal.unlink()  # so that they are tried again, once the cause is mended
+        raise UserError(f"every trial failed. The first: {first}")
     return store.user_attrs["baseline_score"], store.trials
 
 
