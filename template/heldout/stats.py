@@ -151,7 +151,7 @@ def from_pseudo_values(values: np.ndarray, in_time: bool = False) -> Estimate:
     dof = count - 1
     if squares.var() > 0:
         # A variance that a few blocks make, as with rare positives, is known less well.
-        dof = min(dof, 2 * count * squares.mean() ** 2 / squares.var())
+        dof = min(dof, 2 * len(values) * squares.mean() ** 2 / squares.var())
     return Estimate(mean, float(squares.mean() / (count - 1)) ** 0.5, max(float(dof), 1))
 
 

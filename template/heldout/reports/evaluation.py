@@ -83,9 +83,7 @@ def no_cause(found: dict[str, Any]) -> str:
         return ""
     if any(change["verdict"] == "worse" for change in found["changes"].values()):
         return "No change in the columns, the classes or the rule is both sure and large."
-    return "Nothing that matters has changed" + (
-        " in the inputs." if found["scores"] is None else "."
-    )
+    return f"No change that matters was found{' in the inputs' * (found['scores'] is None)}."
 
 
 def _intervals(found: dict[str, Any], axes: Any) -> None:

@@ -109,6 +109,9 @@ def conclude(summary: dict[str, Any], trained: Trained, quiet: bool) -> None:
         if not quiet:
             add_intervals(summary, "val", scored)
             _keep_rows(trained, results)
+        elif trained.recipe.data.validation != "unused":  # as it is in a search's trials
+            headline = {summary["metric"]: scored.estimate(summary["metric"])}
+            summary["intervals"] = {"val": intervals(scored, headline)}
 
 
 def add_intervals(summary: dict[str, Any], split: str, results: RowResults) -> None:

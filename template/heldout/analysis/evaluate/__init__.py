@@ -122,8 +122,7 @@ def _measure(samples: Samples, source: str) -> dict[str, Any]:
 
 
 def _change(change: stats.Estimate, name: str, results: RowResults) -> dict[str, Any]:
-    # Any of the scores may raise the alarm, so each is held to a stricter level.
-    half_width = change.half_width(len(results.names))
+    half_width = change.half_width(2)  # the scores move together, as about two would
     ends = (change.value - half_width, change.value + half_width) if half_width < math.inf else None
     higher = bool(getattr(results.metrics.get(name), "higher_is_better", False))
     return {"difference": change.value, "interval": ends, "verdict": stats.verdict(ends, higher)}
@@ -171,7 +170,7 @@ def _limits(rows: int, why: Explanation, samples: Samples) -> Iterator[Finding]:
             "assume that like rows still have like outcomes.",
         )
     if (fewest := min(rows, len(samples.val.groups))) < FEW_ROWS:
-        yield note("few-rows", f"with {fewest} rows on one side, only a large change can be seen.")
+        yield note("few-rows", f"one set has only {fewest} rows, so smaller changes go unseen.")
     for name in why.misleading:
         message = f"the model would do better here if {name} still had its earlier values."
         yield note("misleading-date", message, f"train it with --data.drop={shlex.quote(name)}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+from scipy.special import chdtrc, stdtrit
 
 from heldout import stats
 
@@ -113,9 +113,16 @@ def shifts(columns: Sequence[Binned], old: Sample, new: Sample, weights: np.ndar
         pooled = (before * n_old + after * n_new) / (n_old + n_new)
         variance = sum(np.maximum(own, pooled * (1 - pooled) / n) for _, own, n in sides)
         real = np.abs(after - before) > np.maximum(limit * np.sqrt(variance), MATERIAL_SHARE)
-        sizes = 2 * (np.arcsin(after**0.5) - np.arcsin(before**0.5)) * real
-        best = np.argmax(np.abs(sizes) + 1e-6 * np.sign(sizes))  # name the rule that has grown
-        found.append(Shift(column, column.rules[best], before[best], after[best], abs(sizes[best])))
+        sizes = 2 * (np.arcsin(after**0.5) - np.arcsin(before**0.5))
+        best = np.argmax((np.abs(sizes) + 1e-6 * np.sign(sizes)) * (real + 1e-3))  # one that grew
+        size = abs(sizes[best]) * real[best]
+        if not column.ordered and (dof := len(column.rules) // 2 - 1) > 4:
+            # Many categories may each move a little. Pearson's test sees them together.
+            chance = 1 / n_old + 1 / n_new
+            chi2 = ((after - before) ** 2 / pooled.clip(1e-12))[: dof + 1].sum() / chance
+            if chdtrc(dof, chi2) < ALPHA / 2 / len(columns):
+                size = max(size, ((chi2 - dof) * chance) ** 0.5)
+        found.append(Shift(column, column.rules[best], before[best], after[best], size))
     return sorted(found, key=lambda shift: -shift.size)
 
 
