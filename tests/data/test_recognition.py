@@ -91,7 +91,7 @@ def test_any_sequence_of_edits_keeps_the_test_rows_and_their_ids(kind, seed):
 def test_other_rows_with_the_same_columns_are_a_new_test_set(kind, name):
     first, second = split(people(), kind=kind)[0], split(people(seed=1), name, kind)[0]
     assert not set(first.row_ids("test")) & set(second.row_ids("test"))
-    assert ("new-test-set" in checks(second)) == (name == "data")
+    assert "new-test-set" in checks(second)
 
 
 def test_fresh_rows_sorted_by_class_are_not_taken_for_the_same():

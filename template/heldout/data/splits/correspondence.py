@@ -49,9 +49,10 @@ def by_shape(known: Sketch, asked: Sketch) -> list[Field]:
     falling = 3 * mirrored < apart
     apart = np.where(falling, mirrored, apart)
     named = _named_alike(old, new)
+    noise = 1 / np.sqrt(min(len(known), len(asked)))
     moved = np.abs(np.linspace(0, 1, len(old))[:, None] - np.linspace(0, 1, len(new)))
-    places = _pair_off(5 * named - np.log(apart + 0.003) - moved / 4)
-    close = 0.02 + 2 / np.sqrt(min(len(known), len(asked)))
+    places = _pair_off(5 * named - np.log(apart + noise / 20) - moved / 4)
+    close = 0.02 + 2 * noise
     return [
         Field.by_order(old[i], new[j], _reversed(new[j]) if falling[i, j] else new[j].ranks, None)
         for i, j in [place for place in places if named[place] or apart[place] < close][:24]

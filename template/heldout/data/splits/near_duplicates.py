@@ -128,7 +128,7 @@ def _completed(families: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.n
 def _links(appearance: Appearance, index: np.ndarray) -> tuple[np.ndarray, ...]:
     """From each row to its nearest, and to the nearest under each view that finds anything."""
     vectors, rows = appearance.vectors(index), np.arange(len(index))
-    centre = vectors.mean(0) if len(index) > 200 else 0
+    centre = vectors.mean(0) * (len(index) > 200)
     search = _Search(vectors - centre)
     links = [search.nearest(vectors - centre, rows, NEIGHBOURS)]
 

@@ -31,6 +31,7 @@ class Link:
     certain: bool  # as in `Match`
     own: bool  # whether the record is of the same file
     changed: set[str]  # the settings that differ
+    replaced: bool  # whether most of its columns' names are gone
 
     @classmethod
     def of(cls, path: Path, record: Record, now: "Recall") -> Self:
@@ -54,7 +55,8 @@ class Link:
             found = np.where(by_id >= 0, by_id, found)
         changed = {key for key in scheme if scheme[key] != then[key]} - {"id"}
         changed -= {key for key in changed & ROLES if is_same(key, found)}
-        return cls(path, record, found, matched.certain, own, changed)
+        replaced = len(record.sketch.names & now.sketch.names) <= len(record.sketch.names) / 2
+        return cls(path, record, found, matched.certain, own, changed, replaced)
 
     @property
     def gone(self) -> np.ndarray:
@@ -116,10 +118,10 @@ class Recall:
                 f"and {new:,} of the present rows look new"
             )
             if link.is_slight:
-                replaced = len(old.names & self.sketch.names) <= len(old.names) / 2
-                suspect = replaced or not link.certain
-                related = (link.own and replaced) or resembles(old, self.sketch, targets, suspect)
-                if not (link.certain or replaced or self.known.any()):
+                suspect = link.replaced or not link.certain
+                related = resembles(old, self.sketch, targets, suspect)
+                related |= link.own and link.replaced
+                if not (link.certain or link.replaced or self.known.any()):
                     doubt = f"these rows repeat too much to be told from those of {link.path.name}"
             else:  # under a split by time, old rows are often replaced by later ones
                 related = gone.sum() == new or (link.own and not self.header.scheme["time"])
@@ -137,10 +139,10 @@ class Recall:
 
     def news(self, path: Path, splits: np.ndarray) -> list[Finding]:
         """Whether these splits start a new test set, as the ledger will see it."""
-        links = [link for link in self.links if link.own or not link.is_slight]
+        links = [link for link in self.links if link.own or not (link.is_slight and link.replaced)]
         if not links or TEST not in splits:
             return []
-        nearest = min(links, key=lambda link: len(link.changed))
+        nearest = min(links, key=lambda link: (link.is_slight, len(link.changed)))
         was_test = (nearest.found >= 0) & (nearest.record.splits[nearest.found] == TEST)
         moved = int((was_test & (splits != TEST) & (splits != LEFT_OUT)).sum())
         earlier = [link.record.ids[link.record.splits == TEST] for link in links]
@@ -149,9 +151,10 @@ class Recall:
         )
         reason = " and ".join(f"data.{key}" for key in sorted(nearest.changed)) or "the data"
         if not any(map(ours.is_same_set, theirs)):
-            message = f"{reason} changed, so a new test set was started, in {FOLDER}/{path.name}."
-            if not nearest.is_slight:
-                message += " Earlier runs have other test rows, and may have trained on these."
+            started = f"a new test set was started, in {FOLDER}/{path.name}"
+            message = f"{reason} changed, so {started}. Earlier runs may have trained on its rows."
+            if nearest.is_slight:
+                message = f"these rows do not match those of {nearest.path.name}, so {started}."
             return [Finding("new-test-set", "data", "note", "", message, "")]
         message = f"{reason} changed, and {moved:,} earlier test rows are now in other splits."
         fix = "undo the change if it was not meant; to the ledger, this is still the same test set"

@@ -15,7 +15,7 @@ from heldout.data.io.names import plain
 from heldout.data.splits.hashing import hash_cells, hash_column, hash_rows, mix
 
 CELLS = 2**22  # a larger table is known by some of its columns, though never by fewer than 16
-QUANTILES = np.linspace(0.02, 0.98, 25)
+SLICES = 25
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Column:
     name: str
     hashes: np.ndarray  # a byte for each cell, which survives whatever happens to other rows
     ranks: np.ndarray  # each cell's place in the column, which survives a change of units
-    shape: list[float]  # standardized quantiles, to find it under another name; none in a signature
+    shape: list[float]  # the mean z-score in each slice of the sorted cells; none in a signature
 
     @classmethod
     def of(cls, name: str, column: pa.ChunkedArray, levels: int) -> Self:
@@ -39,12 +39,14 @@ class Column:
             starts = np.unique(np.searchsorted(ordered, edges))
         ranks = np.zeros(len(values), np.uint16)
         ranks[order] = np.arange(1, len(starts) + 1).repeat(np.diff(starts, append=len(order)))
-        shape = np.zeros(len(QUANTILES))
+        shape = np.zeros(SLICES)
         if len(starts) > 1:
             scaled = ordered / np.abs(ordered[[0, -1]]).max()
-            shape = (scaled[(QUANTILES * len(scaled)).astype(int)] - scaled.mean()) / scaled.std()
+            sums = np.append(0, np.cumsum((scaled - scaled.mean()) / scaled.std())) / len(scaled)
+            ends = np.linspace(0, len(scaled), SLICES + 1)
+            shape = np.diff(np.interp(ends, np.arange(len(sums)), sums)) * SLICES
         codes = ((mix(hashes) % 255 + 1) * present).astype(np.uint8)
-        return cls(name, codes, ranks, np.nan_to_num(shape).round(3).tolist())
+        return cls(name, codes, ranks, np.nan_to_num(shape).round(5).tolist())
 
     @cached_property
     def is_patterned(self) -> bool:
