@@ -150,7 +150,7 @@ def test_a_new_group_or_a_moved_time_cut_starts_a_new_test_set_and_says_so():
     assert "data.group changed" in prepared(None, group="patient").findings[-1].message
     assert "data.time changed" in prepared(None, time="day").findings[-1].message
     assert sides(prepared(None)) == sides(first)
-    moved = prepared(visits(600), time="day")
+    moved = prepared(pd.concat([visits(), visits(start=300)]), time="day")
     assert "the data changed" in moved.findings[-1].message
     assert len(moved.index("test")) == 90
 
