@@ -119,6 +119,9 @@ def test_a_mistake_in_the_space_is_refused_before_anything_is_trained(project, t
     write_table()
     with pytest.raises(UserError, match=message):
         heldout.tune("table", search=text, **KEYS)
+    Path("own.yaml").write_text(f"search: ['{text}']")
+    with pytest.raises(UserError, match=message):
+        heldout.tune("table", "own.yaml", **KEYS)
     assert not (project / "runs").exists()
 
 

@@ -98,8 +98,11 @@ def resume(folder: StudyFolder) -> Study:
 
 
 def _default_space(runner: StudyRunner) -> dict[str, str]:
-    """The recipe's, less the keys that a user's own classes do not take."""
-    texts, usable = spaces.as_texts(runner.setup.baseline.search), {}
+    """The recipe's. A shipped one loses the keys that a user's own classes do not take."""
+    recipe = runner.setup.baseline
+    texts, usable = spaces.as_texts(recipe.search), {}
+    if texts and all(recipe.search != own.search for own in recipes.shipped(recipe.data.modality)):
+        return texts
     for key, text in texts.items():
         values = spaces.extremes(spaces.distribution(key, text, None))
         try:
