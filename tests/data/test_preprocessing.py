@@ -234,6 +234,16 @@ def test_a_trend_goes_on_and_wild_cells_do_no_harm(depth, tolerance):
     assert 200 < wild < 500
 
 
+@pytest.mark.parametrize("depth", [0, 2])
+def test_only_the_linear_model_goes_past_the_end_of_a_long_tail(depth):
+    frame = visits()[["y"]].assign(x=np.random.default_rng(0).lognormal(size=300))
+    result = prepared(frame)
+    net = MLP(outputs=1, depth=depth, **result.encoder.arguments).eval()
+    torch.nn.init.ones_((net.shortcut or net.layers[0]).weight)
+    near, far = net(new_rows(result, {"x": [frame.x.max(), 2 * frame.x.max()]})[1])
+    assert (far == near) == bool(depth)
+
+
 def test_a_trend_over_time_is_forecast():
     day = np.arange(830)
     sales = 100 + 0.3 * day + np.random.default_rng(0).normal(0, 4, 830)

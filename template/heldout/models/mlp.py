@@ -61,6 +61,7 @@ class MLP(nn.Module):
         ramps: Where a table's piecewise-linear inputs start and stop.
         pace: A factor on the hidden layers' learning rate. It is below 1 where a class has so
             few rows that they would memorize those before the linear model has been fitted.
+        limits: The least and greatest value of each of a table's numbers, unless `depth` is 0.
         initial_bias: The logits of the base rates, which training starts from.
 
     Example:
@@ -76,6 +77,7 @@ class MLP(nn.Module):
         dropout: float = 0.1,
         ramps: Sequence[int] | None = None,
         pace: float = 1.0,
+        limits: Sequence[Sequence[float]] | None = None,
         initial_bias: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
@@ -93,11 +95,17 @@ class MLP(nn.Module):
         self.shortcut = Shortcut(inputs, outputs, ramps, bias=False) if ramps and depth else None
         for layer in [*layers[1:], last] if depth and pace < 1 else []:
             vars(layer)["lr_multiplier"] = pace
+        self.limits: Tensor | None
+        self.register_buffer("limits", None, persistent=False)
+        if limits and depth:
+            self.limits = torch.tensor([[-1e30], [1e30]]).repeat(1, inputs)
+            self.limits[:, : len(limits[0])] = torch.tensor(limits)
         if initial_bias is not None:
             last.bias.data.copy_(torch.as_tensor(initial_bias))
 
     def forward(self, x: Tensor) -> Tensor:
         first, *rest = self.layers
+        x = x if self.limits is None else x.clamp(*self.limits)
         x = gained = first(x.flatten(1))
         for layer in rest:
             x = layer(x)

@@ -11,6 +11,7 @@ MAX_RAMPS, ALL_RAMPS = 32, 512  # for one number, and for all together
 DAY = 86_400e6
 # The span of time after which every value of a date's part has been seen.
 _PERIODS = {"time": 0, "month": 360 * DAY, "day": 30 * DAY, "weekday": 6 * DAY, "hour": DAY}
+LONG_TAIL = 4  # standard deviations from the mean
 WILD = 4  # a value is wild if it lies this many times the others' range beyond them all
 
 

@@ -164,7 +164,8 @@ class TableEncoder(Encoder):
     def arguments(self) -> dict[str, Any]:
         ramps = (len(self.numbers), len(self.numbers) + len(self.ramp_of))
         pace = min(1.0, max(0.1, 2 * self.balance, self.balance * self.rows / 2000))
-        added = {"ramps": ramps, "pace": pace} if self.version > 1 else {}
+        limits = (self._limits - self._landmarks[1]).tolist()
+        added = {"ramps": ramps, "pace": pace, "limits": limits} if self.version > 1 else {}
         return {"input_shape": (self.width,), **added}
 
     @property
@@ -229,7 +230,8 @@ class TableEncoder(Encoder):
         numbers = torch.where(tame, numbers, edge * held).nan_to_num_(0.0)
         ramps = numbers.index_select(1, self.ramp_of).sub_(self.ramp_start).mul_(self.ramp_slope)
         # Beyond the training range, the ramps go on along the line from the mean to the edge.
-        beyond = torch.maximum((numbers - mean) / (high - mean), (numbers - mean) / (low - mean))
+        distance = numbers.clamp(*self._limits) - mean
+        beyond = torch.maximum(distance / (high - mean), distance / (low - mean))
         ramps = at_mean.lerp(ramps.clamp_(0, 1), beyond.clamp_(min=1).index_select(1, self.ramp_of))
         standard = numbers - mean if self.version > 1 else (numbers - mean).clamp_(-6, 6)
         sizes, starts, column_of = self._places
@@ -250,6 +252,14 @@ class TableEncoder(Encoder):
         at_mean = ((marks[1, self.ramp_of] - self.ramp_start) * self.ramp_slope).clamp(0, 1)
         held = [self.version == 1 or name == self.time for name, _ in self.numbers]
         return *marks, at_mean, marks.new_tensor(held)
+
+    @cached_property
+    def _limits(self) -> Tensor:
+        """A trend stops at the end of a long tail, where few rows bear it out and errors lie."""
+        low, mean, high, _, held = self._landmarks
+        ends = torch.stack([low, high])
+        long = ((ends - mean).abs() > scaling.LONG_TAIL) & (held == 0)
+        return torch.where(long, ends, ends.new_tensor([[-1e30], [1e30]]))
 
     @cached_property
     def _places(self) -> tuple[Tensor, Tensor, Tensor]:
