@@ -52,6 +52,7 @@ def drawn(arms, rows=600, seed=0, split="random", **more):
     return {
         "split": split,
         "rows": dict.fromkeys(arm.SPLITS, rows),
+        "audited": True,
         "findings": [],
         "association": 0.005,
         "subgroups": [],

@@ -34,12 +34,14 @@ def examine(prepared: Prepared, allow: list[str]) -> list[Leak]:
     probe, copies = Probe.of(prepared), Copies(prepared)
     found = [*prepared.findings, *conflicts(copies), *missing_classes(prepared)]
     found += [*_missing_subgroups(prepared), *_constant_columns(prepared)]
+    measured = [*leaks(probe, thorough=True), *near_duplicates(copies)]
     if probe.has_enough_rows:
-        found += [*swapped_labels(probe), *shift(prepared)]
+        found += swapped_labels(probe)
+        measured += shift(prepared)
     else:
         message = "there are too few rows to look for shift, or for a leak through a column."
         found.append(Finding("not-probed", "data", "note", "", message, ""))
-    measured = [*leaks(probe, thorough=True), *near_duplicates(copies), *map(Leak, found)]
+    measured += map(Leak, found)
     once: dict[str, Leak] = {}
     for each in sorted(measured, key=lambda each: (ORDER.index(each.finding.severity), -each.size)):
         if not each.finding.waived_by(allow):

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from heldout.data.checks.probes import ROWS, Probe, development_rows, sample
+from heldout.data.checks.probes import ROWS, Leak, Probe, development_rows, sample
 from heldout.data.checks.wording import listed
 from heldout.data.prepare import Prepared
 from heldout_callbacks import Finding
 from heldout_callbacks.leakage.labels import find_swapped_labels
 
 
-def shift(prepared: Prepared) -> Iterator[Finding]:
+def shift(prepared: Prepared) -> Iterator[Leak]:
     """A probe tries to tell the two splits apart, and each column's distributions are compared."""
     index, groups = development_rows(prepared)
     in_val = np.isin(index, prepared.index("val"))
@@ -27,7 +27,7 @@ def shift(prepared: Prepared) -> Iterator[Finding]:
     y = prepared.targets[probe.index].reshape(len(chosen), -1).astype(float)
     if (moved := _distances(y, in_val).max()) > max(0.15, 2 * noise):
         message = f"the target's distribution differs by {moved:.0%} between the two splits."
-        yield Finding("target-shift", "data", "warning", "", message, fix)
+        yield Leak(Finding("target-shift", "data", "warning", "", message, fix))
     x, names = probe.described
     x, names = x[:, (kept := names != prepared.settings.time)], names[kept]
     if not len(names):
@@ -37,12 +37,14 @@ def shift(prepared: Prepared) -> Iterator[Finding]:
     plain = distances.max() > max(0.2, noise * np.sqrt(np.log(2000 * len(names)) / 2))
     if plain or told.value > max(0.2, 4 * told.error, 2.8 * noise):
         carrying = names[np.argsort(-distances)[: (distances > distances.max() / 2).sum()]]
-        most = listed([*dict.fromkeys(carrying.tolist())])
+        most = [*dict.fromkeys(carrying.tolist())]
         message = (
             "validation rows differ from training rows (a probe model tells them apart with "
-            f"{probe.shown(told.value)}), most of all in {most}."
+            f"{probe.shown(told.value)}), most of all in {listed(most)}."
         )
-        yield Finding("shift", "data", "warning", "", message, fix)
+        droppable = set(most) < set(prepared.rows.features)
+        remedy = {"data.drop": [*prepared.settings.drop, *most]} if droppable else {}
+        yield Leak(Finding("shift", "data", "warning", "", message, fix), remedy)
 
 
 def swapped_labels(probe: Probe) -> Iterator[Finding]:

@@ -78,12 +78,9 @@ def resume(folder: StudyFolder) -> Diagnosis:
 
 
 def _next(cause: Cause, recipe: Path, waived: list[str]) -> str:
-    """A study varies one key at a time, so a remedy of several is simply trained."""
     keys, verb = keys_of(cause.change), cause.verb
     flags = [f"--{key}" for key in keys]
-    if verb == "study" and "data.folds" in cause.change:
-        flags = ["--folds", str(cause.change["data.folds"])]
-    elif verb == "study":
-        verb, flags = ("study", ["--vary", *keys]) if len(keys) == 1 else ("train", flags)
-    allow = [f"--allow+={check}" for check in waived if verb != "diagnose"]
+    if verb == "study" and "data.folds" not in cause.change:
+        flags = [word for key in keys for word in ("--vary", key)]
+    allow = [f"--allow+={check}" for check in waived if verb in ("study", "train")]
     return report.command(verb, recipe, [*flags, *allow])

@@ -23,7 +23,7 @@ from heldout.analysis.study.runner import StudyRunner
 from heldout.config.schema import Recipe
 from heldout.data.checks.probes import MATERIAL
 from heldout.data.prepare import DataCache, Prepared
-from heldout.data.subsets import subsets_of
+from heldout.data.subsets import NoSubsets, subsets_of
 from heldout.errors import UserError
 from heldout.runs import parts
 from heldout.runs.folder import Run
@@ -67,6 +67,7 @@ class Gathering:
         self.evidence: Evidence = {
             "name": recipe.name,
             "split": _split_kind(raw),
+            "audited": raw is not None,
             "rows": {split: len(positions(self.subsets, split)) for split in SPLITS},
             "findings": [
                 {**asdict(e.finding), "remedy": e.remedy, "size": e.size} for e in audited
@@ -83,6 +84,11 @@ class Gathering:
                 "The audit and subgroups, which need columns: give the rows as data.source. "
                 "The guards looked for leaks in the batches."
             )
+
+        try:
+            self.subsets.matched()
+        except NoSubsets as error:
+            self._untried(f"A matched gap, as {error}".replace("\n ", ""))
 
     def gather(self) -> Evidence:
         """Call it inside `with self.runner`."""

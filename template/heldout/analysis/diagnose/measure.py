@@ -48,7 +48,7 @@ class Yardstick:
         self.has_targets = results["train"].targets is not None or not same
 
         name, reached = self.metric, results["train"].value(self.metric)
-        higher = direction(name) == "max"
+        higher = (direction(name) or trained.recipe.stopping.mode) == "max"
         if constant := trained.trivial(results["train"]):
             self.trivial = constant.value(name)
         elif higher:
@@ -99,7 +99,7 @@ class Yardstick:
     def losses(self, results: Results) -> BySplit:
         """Of the baseline's rows. Where no loss is logged, the metric stands in."""
         name = "loss" if "loss" in self._best["val"].names else self.metric
-        sign = -1 if direction(name) == "max" else 1
+        sign = 1 if name == "loss" else np.sign(self.trivial - self.perfect)
         return {
             split: (sign * stats.jackknife(partial(each.score, name), self.blocks[split])).tolist()
             for split, each in results.items()

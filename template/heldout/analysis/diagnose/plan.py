@@ -26,8 +26,9 @@ def plan(evidence: Evidence, changes: Changes, epochs: int) -> Iterator[tuple[st
             if not mended():
                 yield RATES[scale > 1], changes.rate(scale)
 
-    for leak in leaks(evidence)[:1]:
-        yield arm.DROPPED, {k: v for k, v in leak.get("remedy", {}).items() if k == "data.drop"}
+    moved = [each for each in evidence["findings"] if each["check"] == "shift" and now().shifted]
+    for finding in (leaks(evidence) or moved)[:1]:
+        yield arm.DROPPED, {k: v for k, v in finding.get("remedy", {}).items() if k == "data.drop"}
     if now().stale:
         yield arm.MOMENTUM, changes.momentum()
         return

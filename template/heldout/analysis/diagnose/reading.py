@@ -119,7 +119,8 @@ def _leakage(scores: Scores) -> Cause | None:
             f"Without them the network goes from {scores.metric} {before:z.3f} to {after:z.3f}."
         )
     said.append(f"{found[0]['fix'][:1].upper()}{found[0]['fix'][1:]}.")
-    return Cause("leakage", said, "diagnose", found[0].get("remedy", {}))
+    remedy = found[0].get("remedy", {})
+    return Cause("leakage", said, "diagnose" if remedy else _recheck(scores), remedy)
 
 
 def _no_signal(scores: Scores) -> Cause:
@@ -133,7 +134,7 @@ def _no_signal(scores: Scores) -> Cause:
         *_also(scores, "conflicting-labels"),
         "Check that the targets belong to these rows, and look for better inputs.",
     ]
-    return Cause("no_signal", said, "diagnose")
+    return Cause("no_signal", said, _recheck(scores))
 
 
 def _shift(scores: Scores) -> Cause | None:
@@ -151,12 +152,18 @@ def _shift(scores: Scores) -> Cause | None:
         swapped += [f"Matching the labels up anew takes accuracy from {before:.3f} to {after:.3f}."]
     if swapped and scores.skill(BASELINE, ["val"]).value < 0.5 * scores.skill(BASELINE).value:
         said += ["The labels are coded differently in the two splits.", *swapped]
-        said.append("Give each class the same label everywhere, then diagnose again.")
-        return Cause("shift", said, "diagnose", size=scores.drop().value)
+        said.append("Give each class the same label everywhere, then check again.")
+        return Cause("shift", said, _recheck(scores), size=scores.drop().value)
     said += _also(scores, "shift", "target-shift", "label-shift", "scale-differs")
+    if arm.DROPPED in scores.arms and not leaks(scores.evidence):
+        after = scores.score(arm.DROPPED, ["val"])
+        said.append(f"Without those columns the validation rows score {after:z.3f}.")
+        gain = scores.skill(arm.DROPPED, ["val"]).value - scores.skill(BASELINE, ["val"]).value
+        if gain >= scores.drop().value / 2:
+            return Cause("shift", said, "study", _change(scores, arm.DROPPED), scores.drop().value)
     said.append("Train on rows like those that it will meet, or make the inputs comparable.")
     # Folds in time show whether every period falls as far.
-    verb, change = ("study", {"data.folds": 3}) if in_time else ("diagnose", {})
+    verb, change = ("study", {"data.folds": 3}) if in_time else (_recheck(scores), {})
     return Cause("shift", said, verb, change, scores.drop().value)
 
 
@@ -204,7 +211,8 @@ def _underfitting(scores: Scores) -> Cause | None:
     ]
     if not remedy:
         said.append("No setting makes that up: change the network, then diagnose again.")
-    verb = "study" if remedy else "diagnose"
+    # A study tries each key by itself, so a remedy of several is simply trained.
+    verb = {0: "diagnose", 1: "study"}.get(len(_change(scores, remedy)), "train")
     return Cause("underfitting", said, verb, _change(scores, remedy), scores.gain(best).value)
 
 
@@ -239,6 +247,11 @@ def _overfitting(scores: Scores) -> Cause | None:
         said.append(f"Half the rows change the skill by {half}: {trend}.")
     change = _change(scores, remedy) or _change(scores, arm.HALF_DATA)
     return Cause("overfitting", said, "study", change, gap.value)
+
+
+def _recheck(scores: Scores) -> str:
+    """The quickest verb that shows whether the data has been mended."""
+    return "audit" if scores.evidence["audited"] else "diagnose"
 
 
 def _change(scores: Scores, name: str | None) -> dict[str, Any]:

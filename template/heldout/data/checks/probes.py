@@ -22,7 +22,7 @@ METRIC_NAMES = {"accuracy": "accuracy", "auroc": "AUROC", "f1": "F1", "r2": "R²
 
 @dataclass(frozen=True)
 class Leak:
-    """A finding, the change to the recipe that would stop it, and the skill that rests on it."""
+    """A finding, the change to the recipe that may mend it, and the skill that rests on it."""
 
     finding: Finding
     remedy: dict[str, Any] = field(default_factory=dict)
