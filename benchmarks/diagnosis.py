@@ -27,7 +27,7 @@ CAUSES = {"column": "leakage", "group": "leakage", "time": "leakage", "none": No
 
 
 def public(seed):
-    """A suite yields: name, cause, columns for the remedy to name, recipe maker, set aside."""
+    """A suite yields: name, cause, columns for the evidence to name, recipe maker, set aside."""
 
     def build(source, keys):
         public_tables.read(source).to_csv("rows.csv", index=False)
@@ -97,7 +97,7 @@ def main():
             evidence = evidence_of(make, arguments.cache and arguments.cache / file)
             found = causes(evidence)
             hit = (found[0].cause if found else None) == cause
-            hit = hit and all(column in str(found[0].change) for column in columns if column)
+            hit = hit and all(repr(each) in " ".join(found[0].evidence) for each in columns if each)
             kind = "troubled" if cause else "healthy"
             tried[kind], right[kind] = tried[kind] + 1, right[kind] + hit
             costs += filter(None, [spent := cost(evidence)])

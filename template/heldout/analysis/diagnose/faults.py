@@ -8,7 +8,8 @@ MOST = 0.9  # of a layer's units. In a sound network, about half are silent on a
 VANISHING, EXPLODING = 1e-4, 100  # a ratio of gradient norms, and the size of the outputs
 FAR = 20  # times the usual learning rate, or that part of it
 # The guards' checks whose faults no setting can mend.
-WIRING = ("loss-broadcasts", "loss-wrong-input", "one-class-batches")
+WRONG_LOSS = ("loss-broadcasts", "loss-wrong-input")
+WIRING = (*WRONG_LOSS, "one-class-batches")
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,13 @@ def rate_scales(memorizing: Memorizing | None) -> tuple[list[float], list[float]
     return suspected, [scale for scale in scales if scale not in suspected]
 
 
-def cut_off(memorizing: Memorizing | None) -> bool:
-    """Whether most of the parameters are meant to learn, and do not."""
-    anatomy = memorizing and memorizing["anatomy"]
+def is_broken(evidence: Evidence) -> bool:
+    """Whatever the score: the loss is not the one meant, or most parameters cannot learn."""
+    if any(
+        each["check"] in WRONG_LOSS and each["severity"] != "note" for each in evidence["findings"]
+    ):
+        return True
+    anatomy = evidence["memorizing"] and evidence["memorizing"]["anatomy"]
     return bool(anatomy and sum(anatomy["unmoved"].values()) > anatomy["parameters"] / 2)
 
 

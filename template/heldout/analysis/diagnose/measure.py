@@ -36,30 +36,35 @@ class Yardstick:
     def __init__(self, trained: Trained, may_shift: bool) -> None:
         self.trained, self.may_shift = trained, may_shift
         self._best = results = _results(trained.module, trained.subsets)
-        self.metric = _metric(trained, results["train"])
         self.blocks = {split: _blocks(each) for split, each in results.items()}
-        module, subsets = trained.module, trained.subsets
-        rows = positions(subsets, "train")
-        shuffled = _scores(module, Shuffled(subsets), rows)
-        untrained = trained.load("initial")
-        before, mixed = (_scores(untrained, each, rows) for each in (subsets, Shuffled(subsets)))
+        train, subsets, untrained = results["train"], trained.subsets, trained.load("initial")
+        shuffled = _scores(trained.module, Shuffled(subsets))
+        before, mixed = (_scores(untrained, each) for each in (subsets, Shuffled(subsets)))
         # If no score depends on which target a row has, there is none, as in an autoencoder.
-        same = _alike(before, mixed) and _alike(results["train"].scores, shuffled)
-        self.has_targets = results["train"].targets is not None or not same
+        same = _alike(before, mixed) and _alike(train.scores, shuffled)
+        self.has_targets = train.targets is not None or not same
+        constant = trained.trivial(train)
 
-        name, reached = self.metric, results["train"].value(self.metric)
-        higher = (direction(name) or trained.recipe.stopping.mode) == "max"
-        if constant := trained.trivial(results["train"]):
-            self.trivial = constant.value(name)
-        elif higher:
-            self.trivial = CHANCE.get(name, (shuffled if self.has_targets else before)[name])
-        else:  # an untrained network can be far worse than a constant answer
-            self.trivial = min(before[name], shuffled[name] if self.has_targets else np.inf)
-        self.perfect = float(higher)
-        if (reached > 1) if higher else (min(reached, self.trivial) < 0):  # it has no known limit
-            self.perfect = self.trivial + (higher * 2 - 1) * 1.25 * abs(reached - self.trivial)
-        if not abs(self.perfect - self.trivial) > 1e-12:
-            self.trivial = 1 - self.perfect
+        def limits(name: str) -> tuple[float, float]:
+            reached, chance = train.value(name), (shuffled if self.has_targets else before)[name]
+            higher = (direction(name) or trained.recipe.stopping.mode) == "max"
+            # An untrained network's loss can be far worse than a constant answer's.
+            trivial = CHANCE.get(name, chance) if higher else min(before[name], chance)
+            trivial = constant.value(name) if constant else trivial
+            perfect = float(higher)
+            if (reached > 1) if higher else (min(reached, trivial) < 0):  # it has no known limit
+                perfect = trivial + (1.25 if higher else -1.25) * abs(reached - trivial)
+            return (trivial if abs(perfect - trivial) > 1e-12 else 1 - perfect), perfect
+
+        def skill(name: str) -> float:
+            trivial, perfect = limits(name)
+            return (train.value(name) - trivial) / (perfect - trivial)
+
+        self.metric = name = _metric(trained, train)
+        # Rows can be ranked well by outputs that have hardly moved, or that have blown up.
+        if "loss" in train.names and skill(name) > 0.3 and skill("loss") < 0.1 * skill(name) ** 2:
+            self.metric = "loss"
+        self.trivial, self.perfect = limits(self.metric)
 
     def skill(self, score: Callable[[np.ndarray], np.ndarray], block: np.ndarray) -> list[float]:
         values = (stats.jackknife(score, block) - self.trivial) / (self.perfect - self.trivial)
@@ -110,7 +115,7 @@ class Yardstick:
         shuffled = _results(module, Shuffled(subsets), HELD_OUT) if self.has_targets else {}
         for part in module.modules():
             part.training = not isinstance(part, _NormBase)
-        noisy = _scores(module, subsets, positions(subsets, "train")).get("loss")
+        noisy = _scores(module, subsets).get("loss")
         module.eval()
         return Baseline(
             metric=self.metric,
@@ -142,8 +147,8 @@ def _results(module: Any, subsets: Subsets, splits: tuple[str, ...] = SPLITS) ->
     return {s: row_results(module, subsets, s, positions(subsets, s)) for s in splits}
 
 
-def _scores(module: LightningModule, subsets: Subsets, rows: np.ndarray) -> dict[str, float]:
-    results, logged = run_pass(module, subsets.loader("train", rows))
+def _scores(module: LightningModule, subsets: Subsets) -> dict[str, float]:
+    results, logged = run_pass(module, subsets.loader("train", positions(subsets, "train")))
     return (results.scores if results else {}) | logged
 
 

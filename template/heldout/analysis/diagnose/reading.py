@@ -98,7 +98,7 @@ def _optimization(scores: Scores) -> Cause | None:
     found = [each for each in faults.faults(evidence) if each.wiring or not mended]
     unknown = not any(name in scores.arms for name in REFERENCES)
     poor = best or not scores.has_signal or (unknown and scores.fitted(BASELINE) < 0.5)
-    if not (error or rate or (found and poor) or faults.cut_off(evidence["memorizing"])):
+    if not (error or rate or (found and poor) or faults.is_broken(evidence)):
         return None
     said = [f"{each.text}." for each in found]
     said += [f"Training fails: {error.splitlines()[0]}"] if error else []

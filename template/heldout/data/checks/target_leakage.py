@@ -41,9 +41,13 @@ def target_leakage(probe: Probe) -> Iterator[Leak]:
     exact = _recoded(probe, gone) if set(gone) <= set(plain_columns(prepared)) else []
     if not exact and not (drop.value >= MATERIAL and drop.positive()):
         return
-    # Several columns that are needed together, beside others that say nothing, are simply the rule
-    # of the task. What is recorded afterwards stands beside the real causes, and outdoes them.
-    suspect = len(found[0]) == 1 or (rest.value >= MATERIAL and rest.positive())
+    # Several columns that are needed together may simply be the rule of an easy task. What is
+    # recorded afterwards stands beside the real causes, and far outdoes them.
+    outdoes = best_skill >= 0.98 and drop.value >= 0.25 and rest.value >= MATERIAL
+    marks = all(len(np.unique(column)) == 2 for column in x[:, np.isin(names, found[0])].T)
+    suspect = (
+        len(found[0]) == 1 or (marks and probe.y.shape[1] > 2) or (outdoes and rest.positive())
+    )
     severity: Severity = "error" if exact else "warning" if suspect else "note"
     message = (
         f"{f'{listed(exact)} is the target in another form. ' if exact else ''}"
@@ -102,7 +106,7 @@ def _suspects(x: np.ndarray, names: np.ndarray, y: np.ndarray) -> list[list[str]
         errors = y - (chosen := x[:, needed[:size]]) @ np.linalg.lstsq(chosen, y)[0]
         sets += [kept[needed[:size]]] * bool(errors.var(0).sum() < 0.65 * y.var(0).sum())
         sets += [order[:size]] * bool(alone[order[:size]].sum() > 0.7)
-    if y.shape[1] > 2 and np.median(explained.max(0)) > 0.5:
+    if y.shape[1] > 2 and np.median(explained.max(0)) > 0.8:
         sets.append(explained.argmax(0))  # a mark for each class, such as its name in the text
     distinct = {frozenset(names[each]): list(dict.fromkeys(names[each].tolist())) for each in sets}
     return list(distinct.values())
