@@ -53,6 +53,7 @@ def drawn(arms, rows=600, seed=0, split="random", **more):
         "split": split,
         "rows": dict.fromkeys(arm.SPLITS, rows),
         "audited": True,
+        "regularized": True,
         "findings": [],
         "association": 0.005,
         "subgroups": [],
@@ -87,6 +88,14 @@ def test_the_larger_cause_comes_first():
     both = ["shift", "overfitting"]
     assert named(drawn({arm.BASELINE: (0.99, 0.6, 0.05)}, 2000, split="given")) == both
     assert named(drawn({arm.BASELINE: (0.99, 0.4, 0.15)}, 2000, split="given")) == both[::-1]
+
+
+def test_a_decline_that_early_stopping_prevents_counts_only_without_regularization():
+    evidence = drawn({arm.BASELINE: (0.52, 0.5, 0.5), "later": (0.99, 0.2, 0.2)})
+    later = evidence["arms"].pop("later")["fits"][0]
+    evidence["arms"][arm.BASELINE]["fits"][0]["last"] = later["last"]
+    assert named(evidence) == []
+    assert named({**evidence, "regularized": False}) == ["overfitting"]
 
 
 def test_a_low_score_is_underfitting_only_if_something_does_better():

@@ -116,6 +116,7 @@ class Memorizing(TypedDict):
 class Evidence(TypedDict):
     name: str
     split: str  # random, group, time or given
+    regularized: bool  # by any setting that is known
     audited: bool  # whether there were raw rows to audit
     rows: dict[str, int]  # that are scored, by split
     findings: list[dict[str, Any]]  # the audit's have a `remedy` and a `size` too

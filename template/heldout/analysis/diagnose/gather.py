@@ -67,6 +67,7 @@ class Gathering:
         self.evidence: Evidence = {
             "name": recipe.name,
             "split": _split_kind(raw),
+            "regularized": bool(self.changes.looser()),
             "audited": raw is not None,
             "rows": {split: len(positions(self.subsets, split)) for split in SPLITS},
             "findings": [

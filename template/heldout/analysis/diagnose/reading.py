@@ -222,8 +222,10 @@ def _overfitting(scores: Scores) -> Cause | None:
     half = scores.gain(arm.HALF_DATA) if arm.HALF_DATA in scores.arms else None
     rising = half and -half.value > max(half.half_width(), MATERIAL)
     kept, last = scores.skill(BASELINE).value, scores.skill(BASELINE, None, "last").value
-    # Weights kept from the first epochs hide a gap that the last ones show.
-    by_heart = final.positive() and final.value >= 5 * MATERIAL
+    # The last weights count only where nothing but early stopping holds the model back.
+    by_heart = (
+        final.positive() and final.value >= 4 * MATERIAL and not scores.evidence["regularized"]
+    )
     large = gap.positive() and gap.value >= (2 if by_heart else 3) * MATERIAL
     costly = memorizes(scores) and (best or (rising and gap.value >= 2 * MATERIAL))
     declines = by_heart and kept - last >= MATERIAL and scores.fitted(BASELINE) >= 0.9

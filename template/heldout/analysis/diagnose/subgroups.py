@@ -71,9 +71,11 @@ def failing(subgroups: list[Subgroup]) -> list[Subgroup]:
         skill, rest, excess = each["skill"], each["rest"], Estimate(*each["excess"])
         behind = rest - skill >= 2 * MATERIAL and skill <= 0.7 * rest
         if not each["declared"]:
-            # Nobody asked about these, and a rare class is outvoted in any model.
+            # Nobody asked about these. Real data has hard parts, and a rare class is outvoted.
             rare = each["column"] is None and each["val_fraction"] < each["even_fraction"] / 2
-            behind = rest >= 0.5 and skill <= (0.1 if rare else 0.5) * rest
+            behind = (
+                rest >= 0.55 and skill <= (0.1 if rare else 0.3) * rest and each["ratio"] >= 2.5
+            )
         worse = excess.value >= MATERIAL and each["ratio"] >= 1.25
         found += [each] * bool(behind and worse and excess.positive(len(subgroups)))
     return sorted(found, key=cost, reverse=True)
