@@ -1,6 +1,7 @@
 """Which column of one table became which of another, whatever their names, units and order."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -53,10 +54,24 @@ def by_shape(known: Sketch, asked: Sketch) -> list[Field]:
     moved = np.abs(np.linspace(0, 1, len(old))[:, None] - np.linspace(0, 1, len(new)))
     places = _pair_off(5 * named - np.log(apart + noise / 20) - moved / 4)
     close = 0.02 + 2 * noise
-    return [
-        Field.by_order(old[i], new[j], _reversed(new[j]) if falling[i, j] else new[j].ranks, None)
-        for i, j in [place for place in places if named[place] or apart[place] < close][:24]
-    ]
+    chosen = [place for place in places if named[place] or apart[place] < close][:24]
+    return [_guessed(old[i], new[j], falling[i, j]) for i, j in chosen]
+
+
+def _guessed(a: Column, b: Column, falling: bool) -> Field:
+    """A filter may have cut off one end of the column, which shows in its shape."""
+    if falling:
+        return Field.by_order(a, b, _reversed(b), None)
+    middles = (np.arange(len(a.shape)) + 0.5) / len(a.shape)
+    spans = np.array(
+        [(0, 1), *((cut * low, 1 - cut) for cut in np.arange(2, 61) / 100 for low in (0, 1))]
+    )
+    shapes = np.interp(spans[:, :1] + spans[:, 1:] * middles, middles, a.shape)
+    misfit = 1 - _correlations(shapes, np.array([b.shape]))[:, 0]
+    start, share = spans[misfit.argmin() if misfit.min() < misfit[0] / 3 else 0].astype(np.float32)
+    field = Field.by_order(a, b, b.ranks, None)
+    asked = Scale(b.ranks, start + share * field.asked.middle, share * field.asked.half_width)
+    return replace(field, asked=asked)
 
 
 def by_position(known: Sketch, asked: Sketch) -> Field:
