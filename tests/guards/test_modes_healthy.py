@@ -3,12 +3,12 @@
 import copy
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     StochasticWeightAveraging,
-    WeightAveraging,
 )
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
@@ -294,9 +294,10 @@ def test_stochastic_weight_averaging(guards):
     trainer.test(trainer.lightning_module, datamodule=trainer.datamodule, verbose=False)
 
 
+@pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
 @draws()
 def test_averaged_weights_swapped_in_for_validation(guards):
-    evaluate_best(fit(guards, callbacks=[WeightAveraging()]))
+    evaluate_best(fit(guards, callbacks=[pl.callbacks.WeightAveraging()]))
 
 
 @draws()

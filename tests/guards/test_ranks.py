@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 
 from heldout_callbacks import GuardError, LeakageCheck, TestLockout, ledger
 from heldout_callbacks.lockout.callback import weights_fingerprint
@@ -54,6 +54,16 @@ def own_shards(guards, rank):
     feed(guards, *parts, use_distributed_sampler=False, **TWO)
 
 
+def own_shuffles(guards, rank):
+    train, val, _ = cut(*table())
+    feed(
+        guards,
+        DataLoader(train, 32, sampler=DistributedSampler(train, 2, rank, seed=rank)),
+        val,
+        **TWO,
+    )
+
+
 def one_stream_for_all(guards, rank):
     train, val, _ = cut(*table())
     feed(guards, train, DataLoader(Stream(val), 32), **TWO)
@@ -72,6 +82,7 @@ EXPECTED = {
     own_subsets: ["ranks-split-differently"],
     own_tensors: ["ranks-split-differently"],
     own_shards: [],
+    own_shuffles: ["ranks-overlap"],
     one_stream_for_all: ["rows-counted-twice"],
     second_look: ["test-set-reused"],
 }

@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from sklearn.metrics import accuracy_score, roc_auc_score
 from torch.optim import SGD
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
 from torchmetrics.functional.classification import binary_f1_score
@@ -447,3 +447,25 @@ def test_last_batch_stands_for_the_epoch(guards):
             self.log("val_loss", self.latest)
 
     fit(guards, Model())
+
+
+@draws("monitor-partial")
+def test_metric_reset_before_every_batch(guards):
+    class Model(Accumulating):
+        def on_validation_batch_start(self, batch, batch_idx):
+            self.metric.reset()
+
+        def on_validation_epoch_end(self):
+            self.log("val_acc", self.metric.compute())
+            self.metric.reset()
+
+    fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
+
+
+@draws("monitor-partial")
+def test_another_part_of_validation_each_time(guards):
+    class Shuffled(Data):
+        def val_dataloader(self):
+            return DataLoader(self.val_set, 16, shuffle=True)
+
+    fit(guards, data=Shuffled(*splits()), limit_val_batches=1)

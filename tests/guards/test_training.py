@@ -104,7 +104,14 @@ def test_a_layer_that_forward_skips(guards):
 
 
 @draws(IDLE)
-def test_all_zero_weights_only_decay(guards):
+def test_the_first_block_called_in_place_of_the_second(guards):
+    first, second = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU()) for _ in range(2))
+    blocks = Layer(lambda s, x: s.first(s.first(x)), first=first, second=second)
+    fit(guards, Classifier(mlp(blocks)))
+
+
+@draws(IDLE)
+def test_dead_units_only_decay(guards):
     net = mlp()
     for parameter in net.parameters():
         nn.init.constant_(parameter, -1.0 if parameter.ndim == 1 else 0.01)
@@ -267,6 +274,11 @@ def test_a_schedule_is_reported_at_the_wrong_interval_only(name, interval):
     make, meant = SCHEDULES[name]
     found = checks(lambda guards: fit(guards, scheduled(make, interval)))
     assert found == (set() if interval == meant else {SCHEDULE})
+
+
+@draws(SCHEDULE)
+def test_a_length_in_batches_under_gradient_accumulation(guards):
+    fit(guards, scheduled(cosine(STEPS), "step"), accumulate_grad_batches=2)
 
 
 @draws()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 import torch.nn.functional as F
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch import strategies
 from torch.optim import AdamW
 
 from heldout_callbacks import Guards, ValidationEarlyStopping, decay_groups
@@ -77,7 +77,7 @@ def sharding_keeps_the_groups_and_the_best_weights(groups):
     best = keep_best(folder="sharded")
 
     def program(callbacks):
-        strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
+        strategy = strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
         fit(callbacks, model, callbacks=[best], devices=2, strategy=strategy)
 
     assert checks(program, guards, stopper) == []
@@ -102,7 +102,8 @@ def run_rank(rank, port):
     os.environ.update({name: str(value) for name, value in place.items()})
     groups = guards_change_nothing()
     unsynced_monitors_are_reported_and_all_ranks_stop_together()
-    sharding_keeps_the_groups_and_the_best_weights(groups)
+    if hasattr(strategies, "ModelParallelStrategy"):  # from Lightning 2.3
+        sharding_keeps_the_groups_and_the_best_weights(groups)
     a_finding_on_one_rank_ends_both(rank)
 
 

@@ -64,3 +64,8 @@ def running_hook(module: LightningModule) -> str | None:
 def is_finetuning(trainer: Trainer) -> bool:
     """Whether Lightning's `BaseFinetuning`, under either package name, freezes the model."""
     return any(hasattr(c, "finetune_function") for c in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def debug_option(trainer: Trainer) -> str | None:
+    """The option, if one is on, that makes a run a smoke test whose scores mean nothing."""
+    return next((k for k in ("fast_dev_run", "overfit_batches") if getattr(trainer, k, 0)), None)

@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from heldout_callbacks._internal.check import Check
+from heldout_callbacks._internal.lightning_state import debug_option
 from heldout_callbacks._internal.loaders import each_loader, from_all_ranks, is_audited
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage import compare, coverage, ranks, rereads, splits
@@ -76,10 +77,10 @@ class LeakageCheck(Check):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         datamodule = getattr(trainer, "datamodule", None)
-        short = [key for key in ("fast_dev_run", "overfit_batches") if getattr(trainer, key, 0)]
+        short = debug_option(trainer)
         self._run = Run("" if short or is_audited(trainer) else stage)
         if short:
-            self.reporter.skip("leakage", f"{short[0]} is on", _BY_ROWS + self.fit_checks)
+            self.reporter.skip("leakage", f"{short} is on", _BY_ROWS + self.fit_checks)
         if datamodule is not None:
             self._datamodule = weakref.ref(datamodule)
 

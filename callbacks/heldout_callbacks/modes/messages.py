@@ -43,13 +43,14 @@ def statistics_learn_in_eval(where: str, stage: str, use: Use | None = None) -> 
     # Adapting to the test rows is a method. Training on from validation statistics is a leak.
     certain = use is not None and stage == "validation"
     fix = "call eval() before scoring held-out rows, and update statistics only if self.training"
+    what = "its running statistics" if use else "buffers named like running statistics"
     if use:
         fix = (_BACK_TO_EVAL if use.in_train_mode else use.remedy) + _at(use)
     return _finding(
         "batchnorm-learns-in-eval",
         "error" if certain else "warning",
         where,
-        f"its running statistics are updated from {stage} rows, which so leak into the model.",
+        f"{what} are updated from {stage} rows, which so leak into the model.",
         fix,
     )
 

@@ -84,7 +84,7 @@ class Origins(Listener):
                 self.latest[output] = None if None in latest else any(latest)
 
     def _is_latest(self, tensor: Tensor) -> bool | None:
-        if tensor not in self.latest and tensor.ndim == 0 and not tensor.any():
+        if tensor not in self.latest and tensor.numel() <= 4096 and not tensor.any():
             return False  # a total that holds nothing yet
         return self.latest.get(tensor)
 

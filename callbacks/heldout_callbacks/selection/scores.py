@@ -11,8 +11,10 @@ from torchmetrics import MeanMetric
 
 from heldout_callbacks._internal.batches import batch_rows
 from heldout_callbacks._internal.check import EARLY_PASSES, Check
-from heldout_callbacks._internal.lightning_state import Logged, logged
+from heldout_callbacks._internal.lightning_state import Logged, debug_option, logged
+from heldout_callbacks._internal.loaders import each_loader
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.leakage.coverage import is_shuffled, rows_in
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection.metric_names import Direction
 from heldout_callbacks.selection.monitors import (
@@ -146,6 +148,8 @@ class ScoreCheck(Check, tests_too=True):
                 message = f"{monitor.who} monitors a value that covers {part}."
                 fix = "log it in every validation_step, and let Lightning take the mean"
                 yield finding("monitor-partial", "warning", monitor.key, message, fix)
+            elif limited := _limited(trainer, monitor):
+                yield limited
             if monitor.key in self._opaque and self._batches > 1:
                 self.reporter.skip("batch-mean", f"{monitor.key} is computed outside torch")
         for entry in _evaluated(trainer) if self._batches > 1 else ():
@@ -221,6 +225,17 @@ class ScoreCheck(Check, tests_too=True):
 
 def _evaluated(trainer: Trainer) -> list[Logged]:
     return [entry for entry in logged(trainer) if entry.loop != "training"]
+
+
+def _limited(trainer: Trainer, monitor: Monitor) -> Finding | None:
+    loader, batches = each_loader(trainer.val_dataloaders)[0], trainer.num_val_batches[0]
+    if not rows_in(loader) or batches >= len(loader) or debug_option(trainer):
+        return None
+    message = f"{monitor.who} monitors {batches} of the {len(loader)} validation batches"
+    if is_shuffled(loader):
+        message += ", and other rows each time, so its scores cannot be compared."
+        return finding("monitor-partial", "warning", monitor.key, message, "turn off shuffle")
+    return finding("monitor-partial", "note", monitor.key, f"{message}.", "")
 
 
 def _why_unaveraged(entry: Logged, trace: Origins, value: Any, sense: Sense | None) -> str | None:

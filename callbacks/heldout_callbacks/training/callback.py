@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from heldout_callbacks._internal.arrays import evenly
 from heldout_callbacks._internal.check import Check
+from heldout_callbacks._internal.lightning_state import debug_option
 from heldout_callbacks._internal.loaders import from_all_ranks, is_audited
 from heldout_callbacks._internal.tensors import plain_name
 from heldout_callbacks._internal.tracing import is_compiled
@@ -41,7 +42,7 @@ class TrainingCheck(Check):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A checkpoint's state is restored after this hook.
         self._reset()
-        configs = [] if getattr(trainer, "fast_dev_run", False) else trainer.lr_scheduler_configs
+        configs = [] if debug_option(trainer) else trainer.lr_scheduler_configs
         self._schedules = [Schedule(c, pl_module.automatic_optimization) for c in configs]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

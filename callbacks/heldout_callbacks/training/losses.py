@@ -55,6 +55,9 @@ class StepReport(Listener):
             self._judge_input(call, maker)
         if call.is_loss and len(call.flows) > 1 and call.flows[0].predicted:
             self._record(call)
+        elif call.name == "mean" and maker in ("pow", "square", "abs") and call.result.ndim == 0:
+            if call.flows[0].predicted:  # a loss written by hand
+                self.losses.setdefault(maker, []).append(float(call.result.detach()))
         elif call.name == "batch_norm" and call.modules and "training" in call.kwargs:
             layer = call.modules[-1]
             if not call.kwargs["training"]:

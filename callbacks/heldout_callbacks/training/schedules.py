@@ -33,6 +33,12 @@ class Schedule:
             if counts_epochs and steps - epochs <= length <= steps + 1:
                 message = f"{key}={length} is the run's length in steps, but it counts epochs."
                 return self._finding(message, _EACH_STEP)
+            # One cycle is meant to span the run. Any other length may be part of a longer plan.
+            batches = steps * trainer.accumulate_grad_batches
+            spans_run = key == "total_steps" or abs(length - batches) <= max(epochs, 1)
+            if self.automatic and self.interval == "step" and spans_run and 0 < steps <= length / 2:
+                message = f"{key}={length}, but the run takes only {steps} optimizer steps."
+                return self._finding(message, "use trainer.estimated_stepping_batches")
         return None
 
     def sample(self, step: int) -> Finding | None:
@@ -42,7 +48,7 @@ class Schedule:
         length = _lengths(self.scheduler).get("T_max", math.inf)
         stepped = getattr(self.scheduler, "last_epoch", 0)
         # Only a rate that still moves: something else may have taken over at the cosine's end.
-        if stepped <= 1.2 * length + 1 or math.isclose(rate, self._samples[-2:][0][1]):
+        if stepped <= 1.2 * length or math.isclose(rate, self._samples[-2:][0][1]):
             return None
         message = f"it was stepped {stepped} times, past T_max={length}, so the rate climbs back."
         return self._finding(message, f"set T_max to the run's length in {self.interval}s")

@@ -12,8 +12,6 @@ from heldout_callbacks._internal.sources import library_of
 from heldout_callbacks._internal.tensors import local_shard, plain_name
 from heldout_callbacks.findings import Finding, Severity
 
-Shapes = tuple[torch.Size, ...]
-
 _CHECK = "parameter-never-learns"
 _FIX = (
     "look for a detach(), no_grad, a learning rate of 0 or a layer that forward skips; "
@@ -39,8 +37,10 @@ class Updates:
             yield Finding(_CHECK, "training", "warning", "", message, fix)
             return
         total = sum(p.numel() for p in tracked)
-        learning = {_shapes(m) for m in root.modules() if not idle.intersection(m.parameters())}
-        for name, weights, author in _idle_parts(root, "", root, idle, learning):
+        self._learning = {
+            _shapes(m) for m in root.modules() if not idle.intersection(m.parameters())
+        }
+        for name, weights, author in self._idle_parts(root, "", root, idle):
             fraction = sum(p.numel() for p in weights) / total
             message = (
                 f"it is in the optimizer, but has learned nothing in {steps} steps "
@@ -52,6 +52,27 @@ class Updates:
                 matters = fraction >= 0.05 or self.cut_off.issuperset(weights)
             severity: Severity = "warning" if matters else "note"
             yield Finding(_CHECK, "training", severity, plain_name(name), message, _FIX)
+
+    def _idle_parts(
+        self, module: nn.Module, path: str, author: nn.Module, idle: set[Tensor]
+    ) -> Iterator[tuple[str, list[Tensor], nn.Module]]:
+        """The largest parts that are wholly idle, each with the module whose code should use it."""
+        for name, parameter in module.named_parameters(recurse=False) if module is author else ():
+            if parameter in idle:
+                yield f"{path}.{name}", [parameter], author
+        in_a_row = isinstance(module, nn.Sequential | nn.ModuleList)
+        for name, child in module.named_children():
+            weights: list[Tensor] = [p for p in child.parameters() if p.requires_grad]
+            if not child.training or not idle.intersection(weights):  # a teacher is in eval mode
+                continue
+            twin = next(child.children(), None) is not None and _shapes(child) in self._learning
+            if idle.issuperset(weights):
+                # A target network runs beside its twin, and is no link in a chain.
+                if not (twin and not in_a_row and self.cut_off.intersection(weights)):
+                    yield f"{path}.{name}", weights, author
+            elif not twin:  # else the last of a row of blocks, with outputs that lead nowhere
+                inner = author if library_of(type(child)) == "torch" else child
+                yield from self._idle_parts(child, f"{path}.{name}", inner, idle)
 
 
 def _checksums(optimizers: list[Optimizer]) -> dict[Tensor, int]:
@@ -73,29 +94,5 @@ def _only_decayed(state: dict[str, Tensor]) -> bool:
     return type(state.get("exp_avg_sq")) is Tensor and not state["exp_avg_sq"].any()
 
 
-def _shapes(module: nn.Module) -> Shapes:
+def _shapes(module: nn.Module) -> tuple[torch.Size, ...]:
     return tuple(p.shape for p in module.parameters() if not is_lazy(p))
-
-
-def _idle_parts(
-    module: nn.Module, path: str, author: nn.Module, idle: set[Tensor], learning: set[Shapes]
-) -> Iterator[tuple[str, list[Tensor], nn.Module]]:
-    """The largest parts that are wholly idle, each with the module whose code should use it."""
-    for name, parameter in module.named_parameters(recurse=False) if module is author else ():
-        if parameter in idle:
-            yield f"{path}.{name}", [parameter], author
-    for name, child in module.named_children():
-        weights: list[Tensor] = [p for p in child.parameters() if p.requires_grad]
-        if not child.training or not idle.intersection(weights):  # a teacher is in eval mode
-            continue
-        # A target network is the twin of a part that learns. So is the last of a row of blocks,
-        # some of whose outputs lead nowhere; but no block of such a row should be wholly idle.
-        twin = next(child.children(), None) is not None and _shapes(child) in learning
-        whole = idle.issuperset(weights)
-        if twin and not (whole and isinstance(module, nn.Sequential | nn.ModuleList)):
-            continue
-        if whole:
-            yield f"{path}.{name}", weights, author
-        else:
-            inner = author if library_of(type(child)) == "torch" else child
-            yield from _idle_parts(child, f"{path}.{name}", inner, idle, learning)
