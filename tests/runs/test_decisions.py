@@ -78,6 +78,11 @@ def test_a_rare_class_gets_a_threshold_that_weights_and_a_refit_follow():
     assert heldout.evaluate(again, new.assign(w=1 + 4 * (new.a > 1))).causes == []
 
 
+def test_a_studys_run_can_be_refitted_and_evaluated():
+    again, new = heldout.refit(fit("run")), pd.read_csv(write_table("new.csv", seed=1))
+    assert heldout.evaluate(again, new.assign(a=None)).causes[0]["columns"] == ["a"]
+
+
 def test_a_misspelt_threshold_is_refused_before_training():
     with pytest.raises(UserError, match="balanced_accuracy"):
         fit("run", {"threshold": "recall"})

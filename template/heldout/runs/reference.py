@@ -1,5 +1,7 @@
 """What a run keeps of its rows, so that `evaluate` can compare new ones with them."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -8,11 +10,13 @@ import pyarrow.parquet as pq
 from heldout.data.encoders.base import Encoder
 from heldout.data.prepare import Prepared
 from heldout.data.rows import Rows
+from heldout.errors import UserError
 from heldout.files import writing
 from heldout.results import RowResults
 from heldout.runs.folder import Run
 from heldout.runs.intervals import whole_groups
 from heldout.runs.predict import label_column, prediction_columns
+from heldout.runs.trained import Trained
 
 FILE = "reference.parquet"
 CHECKPOINT = "reference.ckpt"  # in a refit: the earlier model, whose outputs that file holds
@@ -54,6 +58,19 @@ def build(prepared: Prepared, val: RowResults) -> pa.Table:
         },
         metadata={"in_time": "yes" * val.in_time},
     )
+
+
+def load(run: Run) -> pa.Table:
+    """Runs of a study and of release 0.1.0 keep none, so theirs is made again from their data."""
+    if (run.path / FILE).exists():
+        return pq.ParquetFile(run.path / FILE).read()
+    if not run.summary["val"]:
+        raise UserError(f"{run} has no validation rows to compare with.\n  Use a run that has.")
+    try:
+        trained: Any = Trained(run)
+        return build(trained.data.prepared, trained.results("val"))
+    except UserError as error:
+        raise UserError(f"{run} must score its validation rows again, but {error}") from None
 
 
 def save(run: Run, prepared: Prepared, val: RowResults) -> None:

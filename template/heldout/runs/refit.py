@@ -3,10 +3,15 @@
 import os
 import shutil
 
+import pyarrow.parquet as pq
+
 from heldout import recipe as recipes
 from heldout.errors import UserError
+from heldout.files import writing
+from heldout.module import Module
 from heldout.runs import reference
 from heldout.runs.folder import Run
+from heldout.runs.parts import module_class
 from heldout.runs.train import to_train_again, train
 
 
@@ -31,7 +36,8 @@ def refit(path: str | os.PathLike[str], out: str | os.PathLike[str] | None = Non
         changes |= {"optimizer.lr_scale": 0.0, "trainer.max_steps": 1}
     refitted = train(recipes.changed(recipe, changes), out)
     # It has no held-out rows of its own, so `evaluate` looks for changes with the earlier model.
-    if (run.path / reference.FILE).exists():
+    if issubclass(module_class(recipe), Module):
+        with writing(refitted.path / reference.FILE) as file:
+            pq.write_table(reference.load(run), file)
         shutil.copyfile(run.best, refitted.path / reference.CHECKPOINT)
-        shutil.copyfile(run.path / reference.FILE, refitted.path / reference.FILE)
     return refitted

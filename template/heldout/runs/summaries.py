@@ -115,7 +115,9 @@ def conclude(summary: dict[str, Any], trained: Trained, quiet: bool) -> None:
 
 
 def add_intervals(summary: dict[str, Any], split: str, results: RowResults) -> None:
-    bounds = {name: ends for name, ends in intervals(results).items() if name in summary[split]}
+    # A module may log a score of its own under one of our names.
+    scores, found = summary[split], intervals(results).items()
+    bounds = {k: [a, b] for k, (a, b) in found if k in scores and a - 1e-6 <= scores[k] <= b + 1e-6}
     summary.setdefault("intervals", {})[split] = bounds
     summary.setdefault("classes", {})[split] = class_counts(results)
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 
 from heldout.analysis.evaluate.shifts import Sample
@@ -21,7 +20,6 @@ from heldout.runs.ancestry import records_of
 from heldout.runs.folder import Run
 from heldout.runs.intervals import whole_groups
 from heldout.runs.predict import Predictor, in_batches
-from heldout.runs.trained import Trained
 from heldout_callbacks import Finding
 
 TIME_BLOCKS = 20
@@ -85,17 +83,7 @@ class Samples:
         return _results(self.model, sample, self._in_time)
 
     def _load_reference(self) -> None:
-        run = self.run
-        if (run.path / reference.FILE).exists():
-            table = pq.ParquetFile(run.path / reference.FILE).read()
-        else:
-            try:
-                trained: Any = Trained(run)
-                table = reference.build(trained.data.prepared, trained.results("val"))
-            except UserError as error:
-                raise UserError(
-                    f"{run} must score its validation rows again, but {error}"
-                ) from None
+        table = reference.load(self.run)
         self._in_time = bool(table.schema.metadata[b"in_time"])
         self.schema = pa.schema(table.schema.field("columns").type)
         self.dates = [field.name for field in self.schema if pa.types.is_timestamp(field.type)]
