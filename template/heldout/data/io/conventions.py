@@ -115,7 +115,8 @@ def contradictions(columns: Columns, hints: dict[str, dict]) -> list[Finding]:
             example, way = differs and either[0].as_py(), f"a decimal {mark}"
         else:
             (orders, example), dayfirst = day_order(cells), hints["dayfirst"][name]
-            differs, way = orders - {dayfirst}, f"the {'day' if dayfirst else 'month'} first"
+            differs = bool(orders - {dayfirst})
+            way = f"the {'day' if dayfirst else 'month'} first"
         message = f"{example!r} is read as in training, with {way}, but other cells differ."
         fix = "write the column as it was written in training"
         if differs and example:
