@@ -7,7 +7,8 @@ data:
 model:
   class_path: heldout.models.text.PretrainedText
 optimizer: {lr: 0.0001, weight_decay: 0.01, warmup: 0.1, schedule: linear}
-stopping: {patience: 3}
+# Fine-tuning makes a model overconfident, so the loss would pass over a more accurate one.
+stopping: {monitor: metric, patience: 3}
 trainer: {max_epochs: 2, precision: auto}
 search:  # for `heldout tune`
   - optimizer.lr=log:1e-5:5e-4

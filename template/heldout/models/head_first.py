@@ -30,7 +30,10 @@ class HeadFirst(Callback):
             return
         subsets = subsets_in(trainer)
         rows = np.sort(np.random.default_rng(0).permutation(subsets.size("train"))[:MOST_ROWS])
-        features, target, *weights = _features(trainer, module, subsets.loader("train", rows))
+        columns = _features(trainer, module, subsets.loader("train", rows))
+        if len(columns[0]) < len(rows):  # process r has rows r, r + world, ..., and some padding
+            columns = [x.transpose(0, 1).flatten(0, 1) for x in module.all_gather(columns)]
+        features, target, *weights = (column[: len(rows)] for column in columns)
 
         def loss(outputs: Tensor, part: Tensor) -> Tensor:
             if weights:
