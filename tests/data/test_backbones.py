@@ -93,7 +93,8 @@ def test_fine_tuning_that_does_harm_is_not_kept():
 
 def test_a_run_resumes_and_predicts_from_its_folder_alone():
     whole = train(keys := red_and_blue(lr=1e-4), "whole", quiet=True)
-    assert [found for found in whole.summary["findings"] if found["severity"] != "note"] == []
+    warned = {found["check"] for found in whole.summary["findings"] if found["severity"] != "note"}
+    assert warned <= {"target-in-inputs"}  # the colour does give the class away
     with pytest.raises(Interrupted):
         train(keys, "stopped", callbacks=[At(1, "SIGTERM")], quiet=True)
     shutil.rmtree("resnet")
