@@ -1,4 +1,4 @@
-"""What a row is known by, and which rows must stay on the same side of every split."""
+"""What a row is known by, and which rows must stay together in every split."""
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from heldout.data.splits.near_duplicates import FEWEST, tie, too_frequent
 
 
 def own_columns(loaded: Loaded) -> list[str]:
-    """A row's contents: neither its target nor its side, and whatever `data.drop` says."""
+    """A row's contents: neither its target nor its split, and whatever `data.drop` says."""
     aside = {*target_columns(loaded.settings), loaded.settings.split}
     if loaded.settings.input:
         aside.add("subfolder")  # where an image lies is not what it is

@@ -119,7 +119,7 @@ def _tally(kinds: np.ndarray, parts: np.ndarray, shape: tuple[int, ...]) -> np.n
 def _line_up(
     chance: np.ndarray, weights: np.ndarray, stratum: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Units lined up by stratum: their order, where each stands, and each stratum's first."""
+    """Groups lined up by stratum: their order, where each stands, and each stratum's first."""
     order = np.lexsort((chance, stratum))
     # Strata round up or down in turn, so that many small ones still add up to the right fractions.
     offset = (0.5 + stratum[order] * 0.6180339887) % 1
