@@ -94,7 +94,11 @@ class Guards(Check):
         return self._acting(TestLockout).test_set
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        others = [c for c in trainer.callbacks if isinstance(c, Check)]  # type: ignore[attr-defined]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        # Lightning adds an entry point's callbacks to the user's own list, which may be reused.
+        after = callbacks.index(self) + 1
+        callbacks[after:] = [callback for callback in callbacks[after:] if callback is not self]
+        others = [callback for callback in callbacks if isinstance(callback, Check)]
         # Of two bundles, the first runs the checks; the last reports.
         earlier = [c for c in others[: others.index(self)] if isinstance(c, Guards)]
         beside = [check for check in others if not isinstance(check, Guards)]

@@ -35,9 +35,13 @@ class Model(pl.LightningModule):
 torch.manual_seed(0)
 rows = [TensorDataset(torch.randn(64, 4), torch.randn(64, 1)) for _ in range(3)]
 train, val, test = (DataLoader(part, 8) for part in rows)
+callbacks = [pl.Callback()]  # Lightning adds to it in place
 for _ in range({fits}):
     model = Model()
-    trainer = pl.Trainer(max_epochs=1, accelerator="cpu", logger=False, {options})
+    trainer = pl.Trainer(
+        max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False,
+        enable_progress_bar=False, callbacks=callbacks, {options}
+    )
     trainer.fit(model, train, val)
     trainer.test(model, test, verbose=False)
 print("reached its end", sys.argv[1:])

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
 from torch import nn
-from torchmetrics import MaxMetric
+from torchmetrics import MaxMetric, MeanMetric, PearsonCorrCoef
 from torchmetrics.classification import BinaryAccuracy, MulticlassF1Score
 from torchmetrics.functional.classification import binary_f1_score
 
@@ -269,3 +269,41 @@ def test_history_of_batches_beside_a_metric_that_is_reset(guards):
             self.accuracy.reset()
 
     fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
+
+
+@draws()
+def test_scores_made_at_the_end_from_the_totals_of_all_batches(guards):
+    class Model(Classifier):
+        def on_validation_epoch_start(self):
+            self.counts, self.errors = torch.zeros(2, device=self.device), []
+
+        def validation_step(self, batch, batch_idx):
+            scores, y = self(batch[0]), batch[1]
+            predicted = scores.argmax(1)
+            self.counts += torch.stack([(predicted * y).sum(), (predicted + y).sum()])
+            self.errors.append(F.mse_loss(scores[:, 1], y.float()))
+            self.pearson.update(scores[:, 1], y.float())
+
+        def on_validation_epoch_end(self):
+            self.log("val_f1", 2 * self.counts[0] / self.counts[1])
+            self.log("val_rmse", torch.stack(self.errors).mean().sqrt())
+            self.log("val_pearson", self.pearson.compute())
+            self.pearson.reset()
+
+    model = Model()
+    model.pearson = PearsonCorrCoef()
+    stops = [EarlyStopping("val_rmse"), EarlyStopping("val_pearson", mode="max")]
+    fit(guards, model, callbacks=[*stops, keep_best("val_f1", "max")])
+
+
+@draws()
+def test_sum_of_two_metric_objects(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.total.update(F.cross_entropy(self(batch[0]), batch[1]))
+            self.log_dict({"val_loss": self.total, "val_fit": self.fit_term})
+
+    model = Model()
+    model.fit_term, model.penalty = MeanMetric(), MeanMetric()
+    model.total = model.fit_term + model.penalty
+    fit(guards, model)

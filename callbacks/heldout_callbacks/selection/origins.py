@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 
 from heldout_callbacks._internal.batches import leaves
 from heldout_callbacks._internal.tracing import COPIES, Call, Listener
@@ -61,6 +61,13 @@ class Origins(Listener):
     def begin_last_batch(self, batch: Any) -> None:
         self.latest.update({part: True for _, part in leaves(batch, tensors_only=True)})
 
+    def begin_epoch_end(self) -> None:
+        """From here on totals are those of all rows, and any function of them is right."""
+        self.rows = 0
+        for metric in (m for m in self._metrics if not isinstance(m, MeanMetric)):
+            states = (s for s in metric.metric_state.values() if isinstance(s, Tensor))
+            self.forms.update(dict.fromkeys(states))
+
     def returned(self, layer: nn.Module, output: Any) -> None:
         if isinstance(layer, Metric) and isinstance(output, Tensor):
             self.senses[output] = _sense_of(layer)
@@ -98,6 +105,8 @@ class Origins(Listener):
             form is None and tensor.numel() > 1 and any(flow)
             for form, (tensor, flow) in zip(forms, pairs, strict=True)
         )
+        if not self.rows:
+            return None if per_row else max(known, default=None)
         if not known or per_row:
             if not per_row or not first.ndim or len(first) % max(self.rows, 2):
                 return None

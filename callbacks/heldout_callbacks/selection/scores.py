@@ -77,16 +77,15 @@ class ScoreCheck(Check, tests_too=True):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The module's own hook comes next, and may make its scores of what the steps have left.
-        if self._trace and not trainer.sanity_checking:
-            self._trace.start(trainer)
-            for entry in _evaluated(trainer) if len(trainer.num_val_batches) == 1 else ():
-                if (
-                    entry.per_batch
-                    and entry.metric is None
-                    and 0 < 2 * entry.times <= self._batches
-                ):
-                    part = f"{entry.times} of the {self._batches} validation batches"
-                    self._partial |= dict.fromkeys(entry.keys, part)
+        if not self._trace or trainer.sanity_checking:
+            return
+        self._trace.begin_epoch_end()
+        self._trace.start(trainer)
+        stepwise = (e for e in _evaluated(trainer) if e.per_batch and e.metric is None)
+        for entry in stepwise if len(trainer.num_val_batches) == 1 else ():
+            if 0 < 2 * entry.times <= self._batches:
+                part = f"{entry.times} of the {self._batches} validation batches"
+                self._partial |= dict.fromkeys(entry.keys, part)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trace, self._trace = self._trace, None
@@ -165,18 +164,13 @@ class ScoreCheck(Check, tests_too=True):
     def _judge_directions(self, trainer: Trainer, active: list[Monitor]) -> Iterator[Finding]:
         entries, values = logged(trainer), scores(trainer)
         for monitor in active:
-            if (
-                monitor.key not in values
-                or monitor.owner.mode is None
-                or monitor in self._undecided
-            ):
+            key, mode = monitor.key, monitor.owner.mode
+            if key not in values or mode is None or monitor in self._undecided:
                 continue
-            better, evidence, severity = self._direction(
-                [e for e in entries if monitor.key in e.keys]
-            )
-            if better and better != monitor.owner.mode:
-                yield wrong_direction(monitor.who, monitor.key, better, evidence, severity)
-            elif not better and metric_names.direction(monitor.key) != monitor.owner.mode:
+            better, evidence, severity = self._direction([e for e in entries if key in e.keys])
+            if better and better != mode:
+                yield wrong_direction(monitor.who, key, better, evidence, severity)
+            elif not better and metric_names.direction(key) != mode:
                 self._undecided.append(monitor)
 
     def _direction(self, own: list[Logged]) -> tuple[Direction | None, str, Severity]:
@@ -197,15 +191,10 @@ class ScoreCheck(Check, tests_too=True):
             first, value = self._first.get(key, math.nan), now.get(key, math.nan)
             named, better = metric_names.direction(key), self._trend(key) if improving else None
             # Below zero, it may be a score that was negated under its old name.
-            if (
-                named
-                and min(first, value) >= 0
-                and (value > first if named == "max" else value < first)
-            ):
+            borne_out = value > first if named == "max" else value < first
+            if named and borne_out and min(first, value) >= 0:
                 better = named
-                evidence = (
-                    f"its name suggests so, and training took it from {first:.3g} to {value:.3g}"
-                )
+                evidence = f"its name suggests so, and it went from {first:.3g} to {value:.3g}"
             elif better:
                 evidence = f"it moved that way in {_TREND} validations as {improving[0]} improved"
             else:
@@ -243,14 +232,13 @@ def _why_unaveraged(entry: Logged, trace: Origins, value: Any, sense: Sense | No
     if entry.per_batch and not entry.batch_mean and entry.metric is None:
         return None
     form = trace.forms.get(value)
-    words = set(metric_names.words(f"{entry.name} {sense.label if sense else ''}"))
-    named = not metric_names.averages(f"{entry.name} {sense.label if sense else ''}")
+    names = f"{entry.name} {sense.label if sense else ''}"
+    words, named = set(metric_names.words(names)), not metric_names.averages(names)
     if form == Form.NONLINEAR:
         return "a nonlinear function of the batch's totals"
     # Accuracy over the labelled rows has the form of a ratio, and averages well enough.
-    if (form == Form.RATIO and not words & {"acc", "accuracy"}) or (
-        form == Form.PER_LABEL and named
-    ):
+    ratio = form == Form.RATIO and not words & {"acc", "accuracy"}
+    if ratio or (form == Form.PER_LABEL and named):
         return "a ratio of the batch's totals"
     if form is None and named and trace.exported and entry.per_batch:
         # Micro F1 is a count of rows over the number of rows, as accuracy is.
