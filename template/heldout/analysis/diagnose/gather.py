@@ -44,8 +44,8 @@ class Gathering:
     """Building one reads and audits the data, so that a mistake shows before any folder does."""
 
     def __init__(self, recipe: Recipe, out: str | os.PathLike[str] | None, quiet: bool) -> None:
-        self.cache, self.yardstick = DataCache(), None
-        self.yardstick: Yardstick | None
+        self.cache = DataCache()
+        self.yardstick: Yardstick | None = None
         whole = recipes.changed(recipe, {"data.folds": None, "data.fold": 0, "data.reserve": 0})
         with no_chatter():
             self.changes, data = Changes(whole), self._data(whole)
@@ -85,7 +85,6 @@ class Gathering:
                 "The audit and subgroups, which need columns: give the rows as data.source. "
                 "The guards looked for leaks in the batches."
             )
-
         try:
             self.subsets.matched()
         except NoSubsets as error:
@@ -126,9 +125,8 @@ class Gathering:
         found = run.summary["findings"] if run else []
         known = [(each["check"], each["where"]) for each in findings]
         findings += [each for each in found if (each["check"], each["where"]) not in known]
-        if refused := {each["check"] for each in found if each["severity"] == "error"} - {
-            *self.allow
-        }:
+        errors = {each["check"] for each in found if each["severity"] == "error"}
+        if refused := errors.difference(self.allow):
             self.allow += sorted(refused)
             return self._baseline()
         return run.summary["epochs"] if run else 0
@@ -175,10 +173,8 @@ class Gathering:
         if name != BASELINE:
             return
         if recomputed := yardstick.recomputed():
-            baseline["recomputed_loss"], skills = (
-                yardstick.losses(recomputed),
-                yardstick.skills(recomputed),
-            )
+            baseline["recomputed_loss"] = yardstick.losses(recomputed)
+            skills = yardstick.skills(recomputed)
             anew: Any = fit | {"kept": skills, "last": skills, "cpu_seconds": 0.0}
             evidence["arms"][arm.RECOMPUTED] = {"change": None, "fits": [anew], "error": None}
         raw, held = getattr(self.data, "prepared", None), [results[split] for split in HELD_OUT]

@@ -40,10 +40,10 @@ def plan(evidence: Evidence, changes: Changes, epochs: int) -> Iterator[tuple[st
         yield from rates([*suspected, *(scale for scale in others if scale < 1)])
         return
 
-    short = bool(now().best())
+    short = bool(now().best())  # of what a model of another kind reaches
+    if (fraction := changes.recipe.data.fraction) < 1:
+        yield arm.ALL_DATA, {"data.fraction": 1.0}
     if memorizes(now()) and now().has_signal:
-        fraction = changes.recipe.data.fraction
-        yield arm.ALL_DATA, {"data.fraction": 1.0} if fraction < 1 else {}
         yield arm.TIGHTER, changes.tighter()
         yield arm.HALF_DATA, {"data.fraction": fraction / 2}
     # Boosted trees show what a table allows. Of other data, only training a larger network does.
