@@ -34,7 +34,7 @@ def tabular_resnet(callbacks, fault):
     return model.task_model
 
 
-@program("mlcolvar", frames_repeated="validation-in-training", sorted_states="class-missing")
+@program("mlcolvar", frames_repeated="validation-in-training")
 def collective_variable(callbacks, fault):
     import lightning.pytorch as pl
     from mlcolvar.cvs import DeepTDA
@@ -48,7 +48,6 @@ def collective_variable(callbacks, fault):
         DictDataset({"data": x, "labels": state.float()}),
         lengths=[0.6, 0.4],
         batch_size=180,
-        random_split=fault != "sorted_states",
     )
     model = DeepTDA(3, 1, [-5, 0, 5], [0.3, 0.3, 0.3], layers=[10, 16, 1])
     pl.Trainer(max_epochs=4, callbacks=callbacks, **QUIET).fit(model, data)

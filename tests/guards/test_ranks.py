@@ -104,7 +104,7 @@ def run_rank(rank, port):
     found = {}
     for program in EXPECTED:
         guards = [LeakageCheck(), TestLockout(unlock=True)]
-        pl.seed_everything(0, verbose=False)
+        pl.seed_everything(0)
         try:
             program(guards, rank)
         except GuardError as error:

@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -135,6 +136,7 @@ def test_seeded_split_drawn_for_each_stage(guards):
     evaluate_best(fit(guards, data=Resplit(seed=1)))
 
 
+@pytest.mark.skipif(lightning.__version__[:4] == "2.2.", reason="it restores no callback to test")
 @pytest.mark.parametrize(("seed", "found"), [(None, ["test-in-training"]), (1, [])])
 def test_a_checkpoint_remembers_its_rows_for_another_script(seed, found):
     module = Resplit(seed)

@@ -1,6 +1,8 @@
 """The base of every check: a callback that works alone or inside `Guards`."""
 
+import contextlib
 import functools
+import importlib
 import logging
 import os
 import sys
@@ -12,17 +14,14 @@ from lightning_utilities.core import rank_zero
 
 from heldout_callbacks.findings import Finding, Reporter
 
-try:
+OlderCallback: Any = object
+with contextlib.suppress(ImportError):
     # The same code under its older name, whose Trainer accepts only its own Callback class.
-    from pytorch_lightning import Callback as OlderCallback
-except ImportError:
-    OlderCallback = object  # type: ignore[assignment,misc]
+    OlderCallback = importlib.import_module("pytorch_lightning").Callback
 
 # Importing either package sends the messages of both to its own logger. Give them back to the
 # one that the program imported first, which is the one whose logger it has configured.
-_first = next(
-    name for name in list(sys.modules) if name in ("lightning.pytorch", "pytorch_lightning")
-)
+_first = next(n for n in list(sys.modules) if n in ("lightning.pytorch", "pytorch_lightning"))
 rank_zero.log = logging.getLogger(f"{_first}.utilities.rank_zero")
 
 HOOKS = ("setup", "teardown", *(name for name in vars(Callback) if name.startswith("on_")))
@@ -30,7 +29,7 @@ HOOKS = ("setup", "teardown", *(name for name in vars(Callback) if name.startswi
 EARLY_PASSES = 4
 
 
-class Check(Callback, OlderCallback):  # type: ignore[misc]
+class Check(Callback, OlderCallback):
     """Public attributes are settings and results. Private ones are set up by `_reset`."""
 
     # A failure in an observer's hook is listed under `not_checked`, and the run goes on.

@@ -182,7 +182,7 @@ def declared_uses(root: nn.Module) -> Iterator[Use]:
             use = Use("batchnorm", module, None, flag or module.running_mean is None)
             use.updates_statistics = flag and module.track_running_stats
         elif rate := declared_rate(module):
-            use = Use("dropout", module, None, flag, rate)
+            use = Use("dropout", module, None, flag, rate=rate)
         else:
             continue
         use.in_train_mode = flag

@@ -133,7 +133,7 @@ class Origins(Listener):
         if name in _DIVISIONS and len(forms) == 2 and forms[1]:
             divisor = call.tensors[1]
             # Accuracy divides by a count of all rows, however that count was come by.
-            if divisor.numel() == 1 and (count := float(divisor)) and not count % self.rows:
+            if divisor.numel() == 1 and (total := float(divisor)) and not total % self.rows:
                 return form
             if not call.flows[1].predicted:
                 return max(form, Form.PER_LABEL)

@@ -46,7 +46,7 @@ class TrainingCheck(Check):
         self._schedules = [Schedule(c, pl_module.automatic_optimization) for c in configs]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._period = min(trainer.val_check_batch, trainer.num_training_batches)
+        self._period = min(trainer.val_check_batch or math.inf, trainer.num_training_batches)
         self._updates = Updates(pl_module, trainer.optimizers)
         self.reporter.report_each(schedule.judge_plan(trainer) for schedule in self._schedules)
 

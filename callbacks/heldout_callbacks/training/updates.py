@@ -28,7 +28,9 @@ class Updates:
         root, before, now = self._root, self._before, _checksums(self._optimizers)
         tracked = [p for p in root.parameters() if p in before and p in now]
         states = {p: state for each in self._optimizers for p, state in each.state.items()}
-        idle = {p for p in tracked if now[p] == before[p] or _only_decayed(states.get(p, {}))}
+        idle: set[Tensor] = {
+            p for p in tracked if now[p] == before[p] or _only_decayed(states.get(p, {}))
+        }
         if not idle:
             return
         if len(idle) == len(tracked):
