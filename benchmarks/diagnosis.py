@@ -97,7 +97,9 @@ def main():
             evidence = evidence_of(make, arguments.cache and arguments.cache / file)
             found = causes(evidence)
             hit = (found[0].cause if found else None) == cause
-            hit = hit and all(repr(each) in " ".join(found[0].evidence) for each in columns if each)
+            hit = hit and all(
+                re.search(rf"['=]{each}\b", " ".join(found[0].evidence)) for each in columns if each
+            )
             kind = "troubled" if cause else "healthy"
             tried[kind], right[kind] = tried[kind] + 1, right[kind] + hit
             costs += filter(None, [spent := cost(evidence)])

@@ -104,6 +104,13 @@ def test_a_low_score_is_underfitting_only_if_something_does_better():
     assert (cause.cause, cause.change) == ("underfitting", {"more_capacity": 1})
 
 
+def test_a_baseline_that_blows_up_on_a_few_rows_is_beaten():
+    evidence = drawn({arm.BASELINE: even(0.1), arm.LOWER_RATE: even(0.8)})
+    for values in evidence["arms"][arm.BASELINE]["fits"][0]["kept"].values():
+        values[0] = -1e5
+    assert named(evidence) == ["optimization"]
+
+
 def test_memorized_noise_is_no_signal_unless_some_model_finds_one():
     arms = {arm.BASELINE: (0.9, 0, 0)}
     assert named(drawn(arms, association=0.5)) == ["no_signal"]

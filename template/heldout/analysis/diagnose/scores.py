@@ -60,7 +60,8 @@ class Scores:
     def gain(self, arm: str) -> Estimate:
         """In held-out skill over the baseline, on the same rows."""
         ours, theirs = (self.values(name, None).mean(0) for name in (arm, BASELINE))
-        return stats.from_pseudo_values(ours - theirs)
+        # A baseline that has blown up varies so much that nothing would clearly beat it.
+        return stats.from_pseudo_values(ours - theirs if theirs.mean() > -1 else ours)
 
     def helps(self, arm: str) -> bool:
         """Materially, beyond the luck of the rows, and whichever seeds are compared."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from heldout.data.checks.probes import Leak, Probe, material
+from heldout.data.checks.probes import MATERIAL, Leak, Probe
 from heldout.data.checks.wording import flags
 from heldout.data.encoders.ordinal import coded
 from heldout.data.io.columns import is_text
@@ -52,7 +52,7 @@ def undeclared_time(probe: Probe, names: list[str]) -> Iterator[Leak]:
         ahead = probe.predict(held_out=[late])
         drop = probe.skill(probe.at_random, ahead, late)
         later = probe.skill(ahead, rows=late).value
-        if drop.positive() and material(later + drop.value, later):
+        if drop.positive() and drop.value >= MATERIAL:
             message = (
                 "this column holds times, and the split ignores it. On the latest rows a probe "
                 f"model has {probe.shown(later + drop.value)} split at random, and "
