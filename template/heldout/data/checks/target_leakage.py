@@ -43,7 +43,7 @@ def target_leakage(probe: Probe) -> Iterator[Leak]:
         return
     # Several columns that are needed together may simply be the rule of an easy task. What is
     # recorded afterwards stands beside the real causes, and far outdoes them.
-    outdoes = best_skill >= 0.98 and drop.value >= 0.25 and rest.value >= MATERIAL
+    outdoes = best_skill >= 0.98 and drop.value >= 0.15 and rest.value >= MATERIAL
     outdoes &= len(found[0]) == 2 or probe.metric == "r2"  # three measurements tell most classes
     marks = all(len(np.unique(column)) == 2 for column in x[:, np.isin(names, found[0])].T)
     suspect = (
