@@ -82,5 +82,7 @@ def _next(cause: Cause, recipe: Path, waived: list[str]) -> str:
     flags = [f"--{key}" for key in keys]
     if verb == "study" and "data.folds" not in cause.change:
         flags = [word for key in keys for word in ("--vary", key)]
+    # A study will not compare the losses of modules that differ.
+    flags += ["--metric=loss"] * (cause.by_loss and not any(k.startswith("module") for k in keys))
     allow = [f"--allow+={check}" for check in waived if verb in ("study", "train")]
     return report.command(verb, recipe, [*flags, *allow])

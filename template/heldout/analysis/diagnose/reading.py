@@ -29,6 +29,7 @@ class Cause:
     verb: str
     change: dict[str, Any] = field(default_factory=dict)
     size: float = 0.0  # in skill
+    by_loss: bool = False  # the harm shows in the loss, more than in the headline score
 
 
 def causes(evidence: Evidence) -> list[Cause]:
@@ -91,7 +92,7 @@ def _optimization(scores: Scores) -> Cause | None:
             *_remedy(scores, arm.MOMENTUM),
         ]
         if arm.MOMENTUM in scores.arms:
-            return Cause("optimization", said, "study", _change(scores, arm.MOMENTUM))
+            return Cause("optimization", said, "study", _change(scores, arm.MOMENTUM), by_loss=True)
         return Cause("optimization", [*said, mend], "diagnose")
     rate, best, error = _wrong_rate(scores), scores.best(), evidence["arms"][BASELINE]["error"]
     mended = not rate and any(map(scores.closes, FITTING))
