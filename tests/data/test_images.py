@@ -350,3 +350,11 @@ def test_the_fashion_recipe_keeps_a_saved_data_sets_test_split():
     datasets.DatasetDict(train=part(60), test=part(9)).save_to_disk("saved")
     run = heldout.train("fashion", data={"source": "saved"}, trainer={"max_epochs": 1})
     assert [run.summary["rows"][split] for split in ("train", "val", "test")] == [54, 6, 9]
+
+
+def test_images_that_were_saved_without_paths_have_no_names():
+    cells = [
+        {"bytes": each["bytes"], "path": None} for each in stored_images(noise(2, 4, 4)).to_pylist()
+    ]
+    table = ImageEncoder.select(pa.table({"image": cells}), ["image"], DataSettings())[0]
+    assert ImageEncoder.row_names(Rows(table, ["image"], pa.table({}))) == {}

@@ -169,7 +169,7 @@ def stored_images(arrays: np.ndarray) -> pa.Array:
 
 def image_names(column: pa.ChunkedArray) -> pa.Array:
     """Each image's path, which is null for some that are stored within a data set."""
-    return pa.chunked_array([c.field("path") for c in column.chunks], pa.string()).combine_chunks()
+    return pc.struct_field(column, "path").cast(pa.string()).combine_chunks()
 
 
 def image_hashes(column: pa.ChunkedArray) -> np.ndarray:
