@@ -130,7 +130,7 @@ class Guards(Check):
     def _switch(self, hook: str, on: bool) -> None:
         """Lightning passes over a hook that is None, at no cost. A subclass's own always runs."""
         if on:
-            vars(self).pop(hook, None)
+            self.__dict__.pop(hook, None)
         elif getattr(type(self), hook) is getattr(Guards, hook):
             setattr(self, hook, None)
 

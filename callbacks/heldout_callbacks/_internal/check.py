@@ -68,7 +68,7 @@ class Check(Callback, OlderCallback):
         return state | {"reporter": self.reporter.state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, reporter=Reporter.from_state(state["reporter"]))
+        self.__dict__.update(state, reporter=Reporter.from_state(state["reporter"]))
         self._reset()
 
     @property

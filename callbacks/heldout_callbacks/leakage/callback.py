@@ -115,7 +115,8 @@ class LeakageCheck(Check):
             self._run.listening = None
             reads.finish()
 
-    on_validation_batch_end = on_test_batch_end = on_exception = on_train_batch_end
+    on_validation_batch_end = on_test_batch_end = on_train_batch_end  # type: ignore[assignment]
+    on_exception = on_train_batch_end  # type: ignore[assignment]
 
     def _listen(self, use: str, trainer: Trainer, batch: Any, index: int) -> None:
         reads = Reads(trainer.lightning_module, batch)
