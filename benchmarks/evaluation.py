@@ -83,6 +83,7 @@ def image_cases(seed: int) -> Iterator[tuple[str, Run, str, Change]]:
 
     def rows(index: np.ndarray, edit=lambda x: x, relabel=lambda y: y) -> pd.DataFrame:
         stored = stored_images(np.ascontiguousarray(edit(images[index]), np.uint8)).to_pylist()
+        stored = [image | {"path": f"{i}.png"} for i, image in zip(index, stored, strict=True)]
         return pd.DataFrame({"image": stored, "label": relabel(labels[index])})
 
     def draw(odds: np.ndarray | float = 1.0, count: int = 1000) -> np.ndarray:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from heldout import stats
 from heldout.results import RowResults
@@ -56,7 +57,7 @@ def intervals(
 ) -> dict[str, list[float]]:
     """Of the scores that have one: a single group, say, shows nothing of how groups vary."""
     bounds, rarer = {}, max(_rarer(results), 1)
-    independent = results.weights is None and len(np.unique(results.groups)) == len(results)
+    independent = results.weights is None and pd.Index(results.groups).is_unique
     for name, estimate in (found or estimates(results)).items():
         if name == "accuracy" and estimate.dof and independent:
             estimate = replace(estimate, dof=np.inf)  # a binomial interval allows for few mistakes
