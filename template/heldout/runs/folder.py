@@ -23,7 +23,7 @@ from heldout.errors import UserError
 from heldout.files import write_text, writing
 from heldout_callbacks.ledger import project_root
 
-FORMAT = 1  # of summary.json and of the "heldout" entry in checkpoints
+FORMAT = 2  # of summary.json and of the "heldout" entry in checkpoints
 LOCK = ".lock"
 MOVABLE = (
     "data.source",
@@ -201,9 +201,6 @@ class Run:
             yield
         finally:
             lock.release()
-
-
-__all__ = ["FORMAT", "Run", "check_format", "require_empty", "write_text", "writing"]
 
 
 def require_empty(out: Path) -> None:
