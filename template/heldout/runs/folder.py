@@ -20,7 +20,7 @@ from heldout import recipe as recipes
 from heldout.config import classes
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
-from heldout.files import write_text, writing
+from heldout.files import write_text
 from heldout_callbacks.ledger import project_root
 
 FORMAT = 2  # of summary.json and of the "heldout" entry in checkpoints
