@@ -158,7 +158,9 @@ class _Tracer(TorchFunctionMode):
                 return result
             name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
         if (listeners := self._listening()) and not any(map(nn.parameter.is_lazy, args)):
-            self._tell(listeners, "hear", self._call(name, func, args, kwargs, result))
+            call = self._call(name, func, args, kwargs, result)
+            if not any(map(_is_freed, call.tensors)):
+                self._tell(listeners, "hear", call)
         return result
 
     def _call(self, name: str, func: Any, args: Any, kwargs: Any, result: Any) -> Call:
@@ -244,6 +246,14 @@ def is_compiled(root: nn.Module) -> bool:
         for holder in {holder for m in root.modules() for holder in (m, type(m))}
         for value in vars(holder).values()
     )
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """FSDP frees a tensor's memory and keeps its shape. Reading it then ends the process."""
+    try:
+        return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+    except (RuntimeError, ValueError):  # sparse, lazy or within vmap: it has no storage of its own
+        return False
 
 
 def _members(value: Any) -> Any:
