@@ -1,8 +1,9 @@
 """Time and peak memory of each command, at one size and at ten times that size.
 
-    python -m benchmarks.scale [rows columns categories parameters images text diagnose]
+    python -m benchmarks.scale [rows columns categories parameters images text analysis]
 
-Each figure is one whole process, its imports included. Training is for one epoch.
+Each figure is one whole process, its imports included. Training is for one epoch, but in
+`analysis`.
 """
 
 import os
@@ -16,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 from benchmarks import made_up
@@ -84,14 +86,25 @@ def text(size: int) -> Steps:
     yield from one_epoch("text", *TABLE[1:])
 
 
-def diagnose(size: int) -> Steps:
-    write_table("data.csv", size)
-    yield "train, all epochs", ["train", *TABLE]
+def analysis(size: int) -> Steps:
+    """The verbs that do more than one epoch's work. `audit` here recognizes edited rows."""
+    write_table("all.csv", 2 * size)
+    both = pd.read_csv("all.csv")
+    both[:size].to_csv("data.csv", index=False)
+    both[size:].to_csv("new.csv", index=False)
+    edited = both[:size].iloc[:, 1:].round(2).sample(frac=1, random_state=0)
+    edited.to_csv("edited.csv", index=False)
+    yield "train", ["train", *TABLE, "--out=run"]
+    yield "predict", ["predict", "run", "new.csv", "--out=out.csv"]
+    yield "evaluate", ["evaluate", "run", "new.csv"]
+    yield "refit", ["refit", "run"]
     yield "diagnose", ["diagnose", *TABLE]
+    yield "tune", ["tune", *TABLE, "--trials=8", "--seeds=2"]
+    yield "audit", ["audit", *TABLE, "--data.source=edited.csv"]
 
 
 LARGE = {rows: 10**6, columns: 2000, categories: 10**5, parameters: 10**8}
-LARGE |= {images: 5000, text: 5000, diagnose: 5000}
+LARGE |= {images: 5000, text: 5000, analysis: 20_000}
 
 
 def measure(words: list[str]) -> str:

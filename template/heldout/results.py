@@ -70,7 +70,7 @@ class RowResults:
         if wide.shape[1:] == (1,) or not outputs.stride(0):
             # torch's sigmoid rounds by a row's position, and equal outputs must tie.
             _, first, place = np.unique(wide.flatten(1)[:, 0].cpu().numpy(), True, True)
-            return self.module.prediction(wide[first]).cpu().numpy()[place]
+            return self.module.prediction(wide[torch.from_numpy(first)]).cpu().numpy()[place]
         return self.module.prediction(wide).cpu().numpy()
 
     @cached_property

@@ -169,7 +169,10 @@ def test_a_module_that_only_logs_gets_an_interval_over_rows_and_a_learning_curve
     assert (result.metric, wider.verdict, half.train_rows) == ("loss", "better", 100)
     assert wider.mean == pytest.approx(np.mean([r.summary["val"]["loss"] for r in wider.runs]))
     assert wider.train is not None
-    assert result.notes == ["The scored rows make only 8 blocks, so the intervals are rough."]
+    assert result.notes == [
+        "The scored rows make only 8 blocks, so the intervals are rough.",
+        "If an arm changes how loss is computed, it won't compare.",
+    ]
 
 
 def test_a_split_that_is_drawn_from_the_seed_is_pointed_out():

@@ -98,6 +98,7 @@ def test_spawned_workers_give_the_scores_of_forked_ones(monkeypatch):
 
 def test_gpus_are_shared_out_among_the_workers(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,6,7")
     recipe = heldout.recipe.load(["digits"])
     assert pool._places(recipe, 1, None) == ["2", "3", "6", "7"]

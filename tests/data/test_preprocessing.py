@@ -1,4 +1,5 @@
 import io
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 import heldout
 from heldout.data.encoders.table import MAX_CATEGORIES
 from heldout.data.loading import load_new
-from heldout.data.prepare import encode, prepare
+from heldout.data.prepare import prepare, restore
 from heldout.errors import UserError
 from heldout.models.mlp import MLP, FastDropout
 from heldout_callbacks import GuardWarning
@@ -24,6 +25,15 @@ def saved(fitted):
     file = io.BytesIO()
     torch.save(fitted, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def encode(fitted, source):
+    """What `predict` does before the network."""
+    rows, names = load_new(source, fitted["modality"], fitted["columns"])
+    encoder = restore(fitted)[1]
+    for finding in (*rows.findings, *encoder.check_new(rows)):
+        warnings.warn(GuardWarning(finding), stacklevel=2)
+    return encoder.inputs(rows, np.arange(len(rows.table))), names
 
 
 def encoded(result, frame, **options):

@@ -58,6 +58,9 @@ def main():
     waits, failed = Waits(), {}
     one = {"workers": 1, "seeds": 2, **BRIEF}
     for name, verb in {
+        # These fork, which they can only before this process has made a backward pass.
+        "study": lambda: heldout.study("table", vary="model.dropout=0.3", **one).arms[1].mean + 0,
+        "tune": partial(heldout.tune, "table", search="model.width=4,8", trials=2, folds=1, **one),
         "train": partial(
             fit, "run", {"optimizer.l1": 1e-4, "optimizer.l2": 1e-4}, callbacks=[waits]
         ),
@@ -72,8 +75,6 @@ def main():
             heldout.train, "images", trainer={"max_epochs": 1, "precision": 32}, **IMAGES
         ),
         "guards": guards_catch,
-        "study": lambda: heldout.study("table", vary="model.dropout=0.3", **one).arms[1].mean + 0,
-        "tune": partial(heldout.tune, "table", search="model.width=4,8", trials=2, folds=1, **one),
         "diagnose": partial(heldout.diagnose, "table", **BRIEF),
     }.items():
         try:

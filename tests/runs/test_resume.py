@@ -70,10 +70,10 @@ def test_a_run_killed_after_its_last_epoch_trains_no_further():
 
 def test_a_finished_run_is_left_alone(capsys):
     run = fit("run", {"trainer.max_epochs": 1})
-    before = {path: path.read_bytes() for path in run.path.iterdir()}
+    before = {path: path.read_bytes() for path in run.path.rglob("*.*")}
     heldout.resume(run)
     assert "nothing to resume" in capsys.readouterr().out
-    assert before == {path: path.read_bytes() for path in run.path.iterdir()}
+    assert before == {path: path.read_bytes() for path in run.path.rglob("*.*")}
 
 
 def test_what_resume_refuses():

@@ -24,6 +24,10 @@ def test_digits_from_the_command_line(project, capsys):
         "metrics.csv",
         "report.html",
         "splits.parquet",
+        "rows",
+        "mistakes.json",
+        "reference.parquet",
+        "validation.parquet",
     }
     assert {path.name for path in folder.glob("[!.]*")} == files | {"summary.json"}
     summary = json.loads((folder / "summary.json").read_text())

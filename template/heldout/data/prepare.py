@@ -1,7 +1,6 @@
 """A recipe's `data` section, made ready to train on: read, split, then fitted on training rows."""
 
 import math
-import warnings
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -18,7 +17,7 @@ from heldout.data.encoders import encoder_class
 from heldout.data.encoders.base import Encoder, Inputs
 from heldout.data.io.names import target_columns
 from heldout.data.io.sources import locate, stamp
-from heldout.data.loading import Loaded, load, load_new
+from heldout.data.loading import Loaded, load
 from heldout.data.rows import Rows
 from heldout.data.splits import legacy
 from heldout.data.splits.assign import FirstSplit, first_split
@@ -31,7 +30,7 @@ from heldout.data.splits.splitter import Splitter
 from heldout.data.targets import is_covered, relabel, scaled, unknown_labels
 from heldout.errors import UserError, unknown
 from heldout.task import Task
-from heldout_callbacks import Finding, GuardWarning
+from heldout_callbacks import Finding
 
 SPLITS = (*FIRST_SPLITS, "reserved")
 # Each draw has a salt of its own, so that none follows from another.
@@ -224,15 +223,6 @@ def prepare(
 def restore(fitted: dict[str, Any]) -> tuple[Task, Encoder]:
     task = Task(**{**fitted["task"], "labels": tuple(fitted["task"]["labels"])})
     return task, encoder_class(fitted["modality"]).from_state(fitted["encoder"])
-
-
-def encode(fitted: dict[str, Any], source: Any) -> tuple[Inputs, pa.Table]:
-    """New rows, one for each in `source`, and the column that identifies them if there is one."""
-    rows, names = load_new(source, fitted["modality"], fitted["columns"])
-    encoder = restore(fitted)[1]
-    for finding in (*rows.findings, *encoder.check_new(rows)):
-        warnings.warn(GuardWarning(finding), stacklevel=2)
-    return encoder.inputs(rows, np.arange(len(rows.table))), names
 
 
 def _checked(settings: DataSettings, root: Path) -> DataSettings:
