@@ -22,14 +22,14 @@ IMAGES = {"data.source": "digits", "model.width": 2, "model.depth": 1, "data.bat
 
 
 class Waits(Callback):
-    """Between the ends of two steps in one epoch, once the guards have seen the first few."""
+    """Between the ends of two steps in one epoch, but not the first or last, which the guards watch."""
 
     def __init__(self):
         self.steady, self.steps = {}, 0
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         assert module.device == simulated.DEVICE
-        if trainer.current_epoch == 3 and index > 2:
+        if trainer.current_epoch == 2 and index > 2:
             self.steady |= simulated.waits
             self.steps += 1
         simulated.waits.clear()

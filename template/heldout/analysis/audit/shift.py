@@ -58,7 +58,8 @@ def swapped_labels(probe: Probe) -> Iterator[Finding]:
     fitted = trained.classes(trained.at_random), given[~in_val]
     held = probe.classes(probe.predict(held_out=[in_val]))[in_val], given[in_val]
     names = np.array(prepared.task.labels)
-    if finding := find_swapped_labels(*((names[a], names[b]) for a, b in (held, fitted))):
+    held, fitted = ((names[guessed], names[true]) for guessed, true in (held, fitted))
+    if finding := find_swapped_labels(held, fitted):
         yield replace(finding, fix="give each class the same label in every file")
 
 

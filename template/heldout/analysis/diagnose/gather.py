@@ -108,9 +108,9 @@ class Gathering:
                 self._train(name, change)
             elif not change and name in NEEDS:
                 self._untried(f"{name.capitalize()}: add {NEEDS[name]}.")
-        scores, error = Scores(evidence), evidence["arms"][BASELINE]["error"]
+        scores, failure = Scores(evidence), evidence["arms"][BASELINE]["error"]
         if not scores.arms and not faults(evidence):
-            raise UserError(f"the baseline could not be trained: {error}")
+            raise UserError(f"the baseline could not be trained: {failure}")
         # A narrow win may be a seed's luck, so both sides get another.
         best = scores.best([name for name, each in scores.arms.items() if each["change"]])
         if best and scores.trained and scores.gain(best).value < 1.5 * MATERIAL:
@@ -180,7 +180,7 @@ class Gathering:
         raw, held = getattr(self.data, "prepared", None), [results[split] for split in HELD_OUT]
         if raw and held[0].predictions is not None:
             index = {s: raw.index(s)[positions(self.subsets, s)] for s in SPLITS}
-            predictions = np.concatenate([each.predictions for each in held])  # type: ignore[misc]
+            predictions = np.concatenate([each.predictions for each in held])
             blocks = np.concatenate([2 * yardstick.blocks[s] + n for n, s in enumerate(HELD_OUT)])
             evidence["subgroups"] = list(subgroups.measure(raw, index, predictions, blocks))
 

@@ -134,7 +134,7 @@ class Yardstick:
         if not any(isinstance(part, _BatchNorm) for part in self.trained.module.modules()):
             return None
         batches = list(subsets.loader("train", positions(subsets, "train")))
-        for module in map(self.trained.load, ("best", "last")):
+        for module in (self.trained.load("best"), self.trained.load("last")):
             for norm in (part for part in module.modules() if isinstance(part, _BatchNorm)):
                 norm.reset_running_stats()
                 norm.training, norm.momentum = True, None  # the plain mean over batches
