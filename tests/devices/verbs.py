@@ -22,7 +22,7 @@ IMAGES = {"data.source": "digits", "model.width": 2, "model.depth": 1, "data.bat
 
 
 class Waits(Callback):
-    """Between the ends of two steps in one epoch, but not the first or last, which the guards watch."""
+    """Between steps in one epoch: not the first or the last, which the guards watch."""
 
     def __init__(self):
         self.steady, self.steps = {}, 0
