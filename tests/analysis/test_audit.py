@@ -361,3 +361,12 @@ def test_a_class_that_the_resolution_gives_away(rng, project):
         picture.resize((24 + 8 * (number % 2),) * 2).save(folder / f"{number}.png")
     found = heldout.audit("images", **{"data.source": "images"})
     assert grave(found) == {"target-in-inputs:resolution": "warning"}
+
+
+def test_an_amount_that_is_mostly_zero_is_no_group_though_its_values_tell_the_target(project, rng):
+    frame = table(rng, 6000)
+    amounts = rng.integers(1, 120, len(frame)) * (rng.random(len(frame)) < 0.2)
+    first, second = frame["y"].unique()[:2]
+    told = np.where(rng.random(120)[amounts] < 0.5, first, second)
+    frame = frame.assign(refund=25 * amounts, y=np.where(amounts > 0, told, frame["y"]))
+    assert grave(before_training(frame, project)) == {}

@@ -40,6 +40,7 @@ class Candidate:
     identifies: bool  # by its name, or by most other features being alike within a value
     individual: bool  # as against a category, such as a postcode, that new rows will have too
     is_code: bool  # text or whole numbers
+    evident: bool  # whether anything but the target says so
 
 
 def plain_columns(prepared: Prepared) -> list[str]:
@@ -101,7 +102,8 @@ def _tried(probe: Probe, candidate: Candidate) -> Leak | None:
     fix = f"if the model is to meet a new {name!r}, add {flags(remedy)}"
     if prepared.rows.given is not None:
         remedy, fix = {}, f"{fix}, on data with no split of its own"
-    severity: Severity = "note" if not candidate.individual else "error" if fixed else "warning"
+    severity: Severity = "error" if fixed and candidate.evident else "warning"
+    severity = severity if candidate.individual else "note"
     finding = Finding("groups-across-splits", "leakage", severity, name, message, fix)
     return Leak(finding, remedy, gain)
 
@@ -134,6 +136,8 @@ def _candidates(prepared: Prepared, times: list[str]) -> list[Candidate]:
         sizes = np.unique_counts(values).counts
         if len(sizes) < FEWEST_GROUPS or len(values) - len(sizes) < 24:
             continue
+        if sizes.max() > len(values) / 2 and not re.search(_NAMED, name):
+            continue  # an amount that is mostly 0 names no one, however telling its other values
         within, beside = _pairs(values, most_pairs)
         pairs = within.shape[1]
         if pairs < 24 or (dates[within[0]] == dates[within[1]]).all(0).any():
@@ -149,9 +153,10 @@ def _candidates(prepared: Prepared, times: list[str]) -> list[Candidate]:
         # A category's rows are scattered through the file, in numbers that vary by chance.
         designed = changes[place] < 3 * len(sizes) or sizes.var() < sizes.mean() / 2
         many = len(sizes) ** 2 >= len(values) / 2
-        individual = identifies or bool(many and (designed or alike > 0 or likeness >= 0.9))
+        evident = identifies or bool(many and (designed or alike > 0))
+        individual = evident or (many and likeness >= 0.9)
         is_code = bool((values == values.round()).all())
-        found.append(Candidate(name, likeness, identifies, individual, is_code))
+        found.append(Candidate(name, likeness, identifies, individual, is_code, evident))
     return sorted(found, key=lambda c: (c.individual, c.is_code, c.identifies, c.likeness))[::-1]
 
 
