@@ -61,6 +61,13 @@ class TwoValidations(Labelled):
         return [DataLoader(self.val, 20), DataLoader(self.test, 20)]
 
 
+class Paired(Labelled):
+    """Its training batches are not what a validation step takes."""
+
+    def train_dataloader(self):
+        return DataLoader([{"x": x, "y": y} for x, y in self.train], 20)
+
+
 class Classifier(LightningModule):
     """With the state that the usual templates keep between validations."""
 
@@ -88,3 +95,11 @@ class Classifier(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self.lr)
+
+
+class Pictured(Classifier):
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.layer(batch["x"]), batch["y"])
+
+    def on_validation_epoch_end(self):
+        self.logger.log_metrics({"pictures": 1})

@@ -123,3 +123,11 @@ def test_a_frame_and_a_callback_instance_from_python():
     run = heldout.train("table", **KEYS | {"data.source": frame, "trainer.callbacks": [count]})
     assert count.epochs == 4
     assert heldout.final(run).summary["test"]["auroc"] > 0.85
+
+
+def test_a_step_that_runs_only_in_its_own_loop_costs_the_extras_and_not_the_run():
+    with pytest.warns(UserWarning, match="No train/"):
+        run = fit_own("run", {"module": f"{EDITS}.Pictured", "datamodule": f"{EDITS}.Paired"})
+    assert run.summary["status"] == "finished"
+    assert run.summary["train"] == {}
+    assert "no-better-than-trivial" in run.summary["not_checked"]

@@ -69,3 +69,9 @@ def test_an_own_module_is_set_against_its_untrained_self():
 def test_a_key_without_effect_is_refused_by_name(train, key, value):
     with pytest.raises(UserError, match=f"{key} has no effect"):
         train("run", {key: value})
+
+
+def test_a_smoke_test_gets_a_note():
+    run = fit("run", {"trainer.limit_train_batches": 1, "optimizer.lr": 1e-5})
+    assert checks(run) == set()
+    assert checks(run, "note") & {"no-better-than-trivial", "below-chance"}

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from heldout.callbacks.base import LeanCallback
-from heldout.data.subsets import NoSubsets, subsets_in
+from heldout.data.subsets import subsets_in
 from heldout.results import RowResults
 from heldout.scoring import Gathered, row_results, run_pass, score_name
 from heldout_callbacks._internal.lightning_state import logged
@@ -115,7 +115,7 @@ class Evaluation(LeanCallback):
                 self._matched = subsets_in(trainer).matched()
             # A module's epoch hooks may write files, so only its step sees the training rows.
             results, own = run_pass(trainer.lightning_module, self._matched, epoch_hooks=False)
-        except (NoSubsets, TypeError, AttributeError, KeyError) as error:
+        except Exception as error:  # a user's step may not take training batches at all
             warnings.warn(f"No train/* scores: {error}", stacklevel=1)
             self._matched = []
             return {}

@@ -2,8 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -200,22 +200,33 @@ class Training(LeanCallback):
             self._record()
             trained = Trained(saved.run, self.recipe, self.data, saved.best_results)
             with processes.alone():
-                summaries.conclude(self.summary, trained, self.quiet)
-                self._check_outcome(trained)
+                with self._attempt("intervals"):
+                    summaries.conclude(self.summary, trained, self.quiet)
+                with self._attempt(outcome.CHECK):
+                    self._check_outcome(trained)
             self.summary["status"] = "finished"
             saved.run.write_summary(self.summary)
+
+    @contextmanager
+    def _attempt(self, check: str) -> Iterator[None]:
+        """A user's classes may not run on other rows, or without a logger. The run still stands."""
+        try:
+            yield
+        except Exception as error:
+            if not (self.recipe.module or self.recipe.datamodule):
+                raise
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            self.summary["not_checked"] = {**self.summary["not_checked"], check: reason}
 
     def _check_outcome(self, trained: Trained) -> None:
         if not self.summary["val"]:
             return
-        try:
-            found = self._add(outcome.findings(self.summary, trained, self.stopper.mode == "max"))
-        except UserError as error:  # as when the rows are a stream
-            found, reason = [], str(error).splitlines()[0]
-            self.summary["not_checked"] = {**self.summary["not_checked"], outcome.CHECK: reason}
-        if found:
-            self.summary["next"] = outcome.next_step(trained)
         self._add(outcome.still_improving(self.summary, trained))
+        found = outcome.findings(self.summary, trained, self.stopper.mode == "max")
+        if self.recipe.trainer.keys() & {"limit_train_batches", "fast_dev_run"}:  # a smoke test
+            found = (dataclasses.replace(finding, severity="note") for finding in found)
+        if self._add(found):
+            self.summary["next"] = outcome.next_step(trained)
 
     def _add(self, findings: Iterable[Finding]) -> list[Finding]:
         kept = [finding for finding in findings if not finding.waived_by(self.recipe.allow)]
