@@ -67,7 +67,7 @@ def test_ones_own_module_counts_each_row_once(runs, overlay):
     error = heldout.load(run).error({"point": points}).item()
     assert run.summary["val"]["loss"] == pytest.approx(error, abs=1e-6)
     assert run.summary["train"]
-    assert run.summary["findings"] == []
+    assert [found["check"] for found in run.summary["findings"]] == ["still-improving"]
 
 
 @each_strategy
