@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from heldout import stats
 from heldout.metrics import Score, mean
-from heldout.steps import row_losses
+from heldout.steps import row_losses, widened
 from heldout.task import Task
 
 RESAMPLED_ROWS = 20_000  # at least, where repeated rows stand in for fractional weights
@@ -65,8 +65,7 @@ class RowResults:
     def predictions(self) -> Any:
         if (outputs := self.outputs) is None:
             return None
-        # In float32, confident rows all round to a probability of 1, and tie.
-        wide = (outputs.cpu() if outputs.is_mps else outputs).double()
+        wide = widened(outputs)
         if wide.shape[1:] == (1,) or not outputs.stride(0):
             # torch's sigmoid rounds by a row's position, and equal outputs must tie.
             _, first, place = np.unique(wide.flatten(1)[:, 0].cpu().numpy(), True, True)

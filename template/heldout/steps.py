@@ -46,3 +46,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
     finally:
         for backend, precision in before.items():
             backend.fp32_precision = precision
+
+
+def widened(outputs: Tensor) -> Tensor:
+    """In float32, confident rows would all get a probability of 1. MPS has no float64."""
+    return (outputs.cpu() if outputs.is_mps else outputs).double()

@@ -27,7 +27,7 @@ from heldout.models.building import build_net
 from heldout.runs import checkpoints
 from heldout.runs.devices import scoring_device
 from heldout.runs.folder import Run
-from heldout.steps import full_precision
+from heldout.steps import full_precision, widened
 from heldout.task import Task
 from heldout_callbacks import GuardWarning
 
@@ -125,11 +125,6 @@ def predict(
             else:
                 pyarrow.csv.write_csv(_inert(result), file)
     return result
-
-
-def widened(outputs: Tensor) -> Tensor:
-    """In float32, confident rows would all get a probability of 1. MPS has no float64."""
-    return (outputs.cpu() if outputs.is_mps else outputs).double()
 
 
 @torch.no_grad()
