@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from heldout_callbacks._internal import journal
-from heldout_callbacks.findings import Finding, summary_line
+from heldout_callbacks.findings import SEVERITIES, Finding, summary_line
 
 _FACTORIES = {
     "lightning.pytorch": "for_trainer",
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     found = (Finding(**entry["finding"]) for entry in entries if "finding" in entry)
     distinct: dict[str, Finding] = {}  # ranks and fits repeat one another
-    for finding in sorted(found, key=lambda f: ("error", "warning", "note").index(f.severity)):
+    for finding in sorted(found, key=lambda f: SEVERITIES.index(f.severity)):
         if not finding.waived_by(options.allow):
             distinct.setdefault(finding.waiver, finding)
     findings = list(distinct.values())

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from heldout_callbacks._internal.check import Check
 from heldout_callbacks._internal.lightning_state import Logged, logged
+from heldout_callbacks._internal.tensors import whole
 from heldout_callbacks.findings import GuardError
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection import monitors as say
@@ -165,10 +166,7 @@ class ValidationEarlyStopping(Check):
 
 def _whole_copy(value: Any) -> Any:
     """On the CPU and unsharded, so that it can go into any checkpoint."""
-    if not isinstance(value, Tensor):
-        return value
-    whole = value.full_tensor() if hasattr(value, "full_tensor") else value
-    return whole.detach().to("cpu", copy=True)
+    return whole(value).detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
 def _sharded_like(live: Any, value: Any) -> Any:

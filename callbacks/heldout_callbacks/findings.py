@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import takewhile
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from heldout_callbacks._internal import journal
 
 Kind = Literal["modes", "selection", "test_set", "decay", "leakage", "training", "data"]
 Severity = Literal["error", "warning", "note"]
+SEVERITIES = get_args(Severity)  # the gravest first
 
 # Run folders keep their recipe's waivers, under the ids of the release that wrote them.
 _STORED_IDS = {
@@ -218,11 +219,22 @@ class Reporter:
         return reporter
 
 
+def listed(names: Iterable[str], most: int = 10) -> str:
+    """`a, b and 3 more`."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def quoted(names: Iterable[str]) -> str:
+    """The same for a user's own words, which may hold commas."""
+    return listed(map(repr, names), 5)
+
+
 def summary_line(checks: int, findings: Iterable[Finding], not_checked: dict[str, str]) -> str:
     """How many checks ran, what they found, and what could not be checked and why."""
     found = []
     findings = list(findings)
-    for severity in ("error", "warning", "note"):
+    for severity in SEVERITIES:
         if ids := [finding.check for finding in findings if finding.severity == severity]:
             plural = "s" * (len(ids) > 1)
             found.append(f"{len(ids)} {severity}{plural} ({', '.join(dict.fromkeys(ids))})")
@@ -243,6 +255,5 @@ def _merge(findings: list[Finding]) -> Finding:
         return first
     levels = zip(*(finding.where.split(".") for finding in findings), strict=False)
     shared = ".".join(level[0] for level in takewhile(lambda x: len(set(x)) == 1, levels))
-    names = ", ".join(finding.where for finding in findings[:2])
-    more = f" and {len(findings) - 2} more" if len(findings) > 2 else ""
-    return replace(first, where=shared, message=f"{first.message} Seen in {names}{more}.")
+    names = listed((finding.where for finding in findings), 2)
+    return replace(first, where=shared, message=f"{first.message} Seen in {names}.")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from heldout.errors import UserError
+from heldout.files import Place
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from heldout.runs.folder import Run
     from heldout_callbacks import Finding
 
-Place = str | PathLike[str]
 RESUMED_BY = {
     "study": "heldout.analysis.study.run",
     "tune": "heldout.analysis.tune",
@@ -250,13 +250,10 @@ def tune(
     recipe = _recipe(recipes, keys, callbacks)
     from heldout.analysis.tune import tune
 
-    options: dict[str, Any] = {
-        "out": out,
-        "metric": metric,
-        "workers": workers,
-        "callbacks": callbacks,
-    }
-    return tune(recipe, search, trials=trials, seeds=seeds, folds=folds, **options)
+    options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers}
+    return tune(
+        recipe, search, trials=trials, seeds=seeds, folds=folds, callbacks=callbacks, **options
+    )
 
 
 def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosis:
@@ -333,6 +330,6 @@ def _run(path: Place, begun: bool = True) -> Run:
 
 
 def _dotted(keys: Mapping[str, Any]) -> dict[str, Any]:
-    from heldout.recipe import flatten
+    from heldout.config.values import flatten
 
     return flatten(keys)

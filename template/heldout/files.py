@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from heldout.errors import UserError
+
+Place = str | os.PathLike[str]
 
 
 @contextmanager
@@ -32,6 +34,13 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def write_parquet(path: Path, table: Any, **options: Any) -> None:
+    import pyarrow.parquet as pq
+
+    with writing(path) as file:
+        pq.write_table(table, file, write_page_checksum=True, **options)
 
 
 def write_text(path: Path, text: str) -> None:

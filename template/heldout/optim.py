@@ -15,6 +15,7 @@ from heldout.config.schema import OptimizerSettings
 from heldout.data.transfer import sharded_like
 from heldout.errors import UserError
 from heldout_callbacks import decay_groups
+from heldout_callbacks._internal.tensors import whole
 
 UPDATE_RMS = 0.2  # the usual size of an AdamW update, at a rate of 1
 
@@ -164,7 +165,7 @@ class Muon(torch.optim.AdamW):
             state["momentum_buffer"] = torch.zeros_like(weight)
         beta, lr = group["betas"][0], group["lr"]
         update = weight.grad.lerp(state["momentum_buffer"].lerp_(weight.grad, 1 - beta), beta)
-        update = _whole(update).flatten(1)
+        update = whole(update).flatten(1)
         size = UPDATE_RMS * max(update.shape) ** 0.5
         update = _orthogonalized(update.bfloat16() if self.bf16 else update).reshape(weight.shape)
         weight.mul_(1 - lr * group["weight_decay"])
@@ -202,7 +203,7 @@ class Penalty:
             return 0.0
         terms = [self.l2 / 2 * w.square().sum() + self.l1 * w.abs().sum() for w in self.weights]
         # Under FSDP each term is only this process's part of the sum.
-        return sum(float(_whole(term)) for term in terms)
+        return sum(float(whole(term)) for term in terms)
 
     def _add_l2(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         """Lightning's backward pass runs within the step, as its closure, so this follows that."""
@@ -232,16 +233,12 @@ class Penalty:
                     variance = state["exp_avg_sq"] / (1 - group["betas"][1] ** state["step"])
                     step_size = group["lr"] / (variance.sqrt() + group["eps"])
                 elif group.get("muon"):  # on average over the kernel
-                    rms = _whole(state["momentum_buffer"]).square().mean().sqrt()
+                    rms = whole(state["momentum_buffer"]).square().mean().sqrt()
                     step_size = group["lr"] * UPDATE_RMS / (float(rms) + group["eps"])
                 else:
                     step_size = group["lr"] / (1 - group["momentum"])
                 limit = self.l1 * step_size
                 weight -= weight.clamp(-limit, limit)
-
-
-def _whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def _stepped(parameters: list[Any]) -> list[Tensor]:

@@ -13,8 +13,7 @@ import yaml
 from heldout.config.schema import CLASSES, Recipe
 from heldout.config.values import Tree, flatten, settings_from
 from heldout.errors import UserError, unknown
-
-__all__ = ["changed", "flatten", "from_tree", "load", "parse", "shipped", "to_tree", "to_yaml"]
+from heldout.files import Place
 
 _parse_yaml = jsonargparse.get_loader("yaml")  # unlike PyYAML's own, it reads 1e-3 as a number
 
@@ -24,9 +23,7 @@ def shipped_folder() -> Path:
     return packaged if packaged.is_dir() else Path(__file__).parents[2] / "recipes"
 
 
-def load(
-    recipes: Sequence[str | os.PathLike[str]], overrides: Mapping[str, Any] | None = None
-) -> Recipe:
+def load(recipes: Sequence[Place], overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Later recipes lie over earlier ones, and `overrides` (dotted keys) over all."""
     layers = [layer for name in recipes for layer in _read(name)]
     flags = _flag_layers(overrides or {})
@@ -58,6 +55,11 @@ def to_tree(recipe: Recipe) -> Tree:
     return dataclasses.asdict(recipe)
 
 
+def flat(recipe: Recipe) -> Tree:
+    """By dotted keys, as they are typed in flags."""
+    return flatten(to_tree(recipe))
+
+
 def to_yaml(recipe: Recipe) -> str:
     return yaml.safe_dump(to_tree(recipe), sort_keys=False, allow_unicode=True)
 
@@ -77,7 +79,7 @@ def from_tree(tree: Tree) -> Recipe:
     return settings_from(Recipe, tree, "")
 
 
-def _read(name: str | os.PathLike[str], seen: tuple[Path, ...] = ()) -> list[Tree]:
+def _read(name: Place, seen: tuple[Path, ...] = ()) -> list[Tree]:
     """A recipe's layers: those that it names as `base`, then its own."""
     folders = (Path("recipes"), shipped_folder())
     paths = [Path(name), *(folder / f"{name}.yaml" for folder in folders)]
@@ -141,10 +143,8 @@ def _merged(layers: Sequence[Tree]) -> Tree:
             result[key[:-1]] = [*_listed(old), *_listed(value)]
         elif isinstance(value, dict):
             # Another class does not inherit this one's arguments.
-            same = isinstance(old, dict) and value.get("class_path") in (
-                None,
-                old.get("class_path"),
-            )
+            named = value.get("class_path")
+            same = isinstance(old, dict) and named in (None, old.get("class_path"))
             result[key] = _merged([old, value] if same else [value])  # type: ignore[list-item]
         else:
             result[key] = value

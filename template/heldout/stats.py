@@ -113,6 +113,11 @@ def ratio(top: np.ndarray, bottom: np.ndarray | float, groups: np.ndarray) -> Es
     return Estimate(value, variance**0.5 / total, count - 1)
 
 
+def effective_n(weights: np.ndarray) -> float:
+    """Kish's count of the equally weighted rows, or equally large groups, that tell as much."""
+    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
+
+
 def blocks(groups: np.ndarray, in_time: bool = False) -> np.ndarray:
     """A block for each row's group id. Groups stay whole, and `in_time` keep their order."""
     distinct, group = np.unique(groups, return_inverse=True)
@@ -147,7 +152,7 @@ def from_pseudo_values(values: np.ndarray, in_time: bool = False) -> Estimate:
     squares = (values - mean) ** 2
     if len(values) < 2 or not np.isfinite(mean):
         return Estimate(mean, np.inf, 0)
-    count = _effective_n(values) if in_time else len(values)
+    count = _effective_periods(values) if in_time else len(values)
     dof = count - 1
     if squares.var() > 0:
         # A variance that a few blocks make, as with rare positives, is known less well.
@@ -182,8 +187,8 @@ def interval(
     terms = _seed_terms(arm, baseline)
     if count > 1:
         by_block = difference.mean(0)
-        effective_n = _effective_n(by_block) if in_time else count
-        terms.append((by_block.var() / (effective_n - 1), effective_n - 1))
+        periods = _effective_periods(by_block) if in_time else count
+        terms.append((by_block.var() / (periods - 1), periods - 1))
     middle, (error, dof) = float(difference.mean()), _summed(terms)
     confidence = (1 - ALPHA) ** (1 / comparisons)  # Šidák
     half_width = float(stdtrit(dof, (1 + confidence) / 2) * error)
@@ -204,7 +209,7 @@ def _summed(terms: Sequence[tuple[float, float]]) -> tuple[float, float]:
     return variance**0.5, variance**2 / scatter if scatter else np.inf
 
 
-def _effective_n(series: np.ndarray) -> float:
+def _effective_periods(series: np.ndarray) -> float:
     """How many independent blocks tell as much, for a first-order autoregressive series."""
     count, centred = len(series), series - series.mean()
     if not centred.any():

@@ -189,7 +189,7 @@ def words_of(texts: Iterable[str | bytes]) -> np.ndarray:
 
 def padded(rows: list[np.ndarray]) -> np.ndarray:
     """Every row ends in padding, so its hash does not depend on the rest of its batch."""
-    padded = np.zeros((len(rows), 1 + max(map(len, rows))), rows[0].dtype)
-    for target, row in zip(padded, rows, strict=True):
+    matrix = np.zeros((len(rows), 1 + max(map(len, rows))), rows[0].dtype)
+    for target, row in zip(matrix, rows, strict=True):
         target[: len(row)] = row
-    return padded
+    return matrix

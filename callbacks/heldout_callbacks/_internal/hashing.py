@@ -36,6 +36,8 @@ def hash_rows(array: np.ndarray) -> np.ndarray:
 
 def hash_fields(fields: dict[str, np.ndarray]) -> np.ndarray:
     """A uint64 for each row, from all of its fields."""
-    if not fields:
-        return np.zeros(0, np.uint64)
-    return mix(np.stack([hash_rows(array) for array in fields.values()]).sum(0))
+    return combined(list(map(hash_rows, fields.values()))) if fields else np.zeros(0, np.uint64)
+
+
+def combined(hashes: list[np.ndarray]) -> np.ndarray:
+    return mix(np.stack(hashes).sum(0))

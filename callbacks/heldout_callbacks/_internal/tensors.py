@@ -3,7 +3,9 @@
 import re
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from heldout_callbacks._internal.batches import as_array
 
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\b")
 
@@ -11,6 +13,11 @@ _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapp
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part under FSDP, and otherwise the tensor itself."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks' parts together under FSDP. Every rank must call this."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def snapshot(tensor: Tensor) -> Tensor:
@@ -23,6 +30,12 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 def moved(tensor: Tensor, earlier: Tensor) -> bool:
     return not torch.equal(snapshot(tensor), earlier)
+
+
+def sample_of_weights(module: nn.Module) -> bytes:
+    """A few values of a few trained tensors: enough to tell that weights were changed."""
+    weights = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    return b"".join(as_array(snapshot(p)).tobytes() for p in weights[:: -1 - len(weights) // 5])
 
 
 def plain_name(name: str) -> str:

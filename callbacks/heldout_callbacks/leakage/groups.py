@@ -55,8 +55,7 @@ def id_like_columns(x: np.ndarray, labels: np.ndarray) -> list[int]:
             # A measurement would give neighbouring values the same label; a code is evenly spaced.
             values, first = np.unique(x[:, column], return_index=True)
             steps = np.diff(values)
-            if (
-                labels[first[1:]] != labels[first[:-1]]
-            ).mean() > 0.2 and steps.std() > steps.mean() / 2:
+            changes = (labels[first[1:]] != labels[first[:-1]]).mean()
+            if changes > 0.2 and steps.std() > steps.mean() / 2:
                 found.append(int(column))
     return found

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 
-from heldout_callbacks._internal.batches import as_array
-from heldout_callbacks._internal.tensors import snapshot
+from heldout_callbacks._internal.tensors import sample_of_weights
 from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.leakage.splits import Split
 
@@ -78,9 +77,3 @@ class Histories:
         if own and own.train and self._fits > 1 and own.weights != sample_of_weights(module):
             return History()  # they may have been loaded from any of the fits
         return own or self._only or History()
-
-
-def sample_of_weights(module: LightningModule) -> bytes:
-    """A few values of the last trained tensor: enough to tell that weights were reset."""
-    last = [p for p in module.parameters() if p.requires_grad][-1:]
-    return b"".join(as_array(snapshot(p)).tobytes() for p in last)

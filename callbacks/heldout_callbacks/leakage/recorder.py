@@ -9,7 +9,7 @@ import numpy as np
 
 from heldout_callbacks._internal.arrays import is_whole
 from heldout_callbacks._internal.batches import TEXT, Fields, Flattened, fields_of
-from heldout_callbacks._internal.hashing import hash_rows, mix
+from heldout_callbacks._internal.hashing import combined, hash_rows
 from heldout_callbacks.leakage.reads import Usage
 
 WIDEST = 4096  # wider rows are thinned to this many values
@@ -105,7 +105,7 @@ class Record:
         return name in self.usage.used or not self.usage.used
 
     def identity(self, names: list[str]) -> np.ndarray:
-        return mix(np.stack([self.hashes[name] for name in names]).sum(0))
+        return combined([self.hashes[name] for name in names])
 
 
 def _is_one_hot(rows: np.ndarray) -> bool:

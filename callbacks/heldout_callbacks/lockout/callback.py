@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import sys
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
@@ -20,8 +19,10 @@ from heldout_callbacks._internal.batches import as_array, fields_of
 from heldout_callbacks._internal.check import Check
 from heldout_callbacks._internal.hashing import hash_fields, mix
 from heldout_callbacks._internal.loaders import can_reread, each_loader, from_all_ranks, rereading
+from heldout_callbacks._internal.tensors import whole
 from heldout_callbacks.findings import Finding, GuardError
 from heldout_callbacks.fingerprints import Fingerprint, Sketch
+from heldout_callbacks.selection.monitors import scores
 
 UNLOCK = "build the Trainer with Guards(unlock_test=True) or TestLockout(unlock=True)"
 REUSED = "test-set-reused"
@@ -92,7 +93,7 @@ class TestLockout(Check):
         if None in shards:
             self._stream = Sketch()
         else:
-            self._enter(trainer, _whole(shards))
+            self._enter(trainer, _merged(shards))
 
     def on_test_batch_start(
         self,
@@ -108,18 +109,17 @@ class TestLockout(Check):
             self._stream.add(hash_fields(fields_of(batch)))
         # A stream is entered by its first batch, before any score, and again when it is whole.
         if batch_idx == 0 and dataloader_idx == 0:
-            self._enter(trainer, _whole(from_all_ranks(self._stream)), partial=True)
+            self._enter(trainer, _merged(from_all_ranks(self._stream)), partial=True)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._stream is not None:
-            self._enter(trainer, _whole(from_all_ranks(self._stream)))
+            self._enter(trainer, _merged(from_all_ranks(self._stream)))
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.test_set is None:
             return
-        scores = {name: float(v) for name, v in trainer.callback_metrics.items() if v.numel() == 1}
         if trainer.is_global_zero:
-            book.enter_scores(self._path, self._weights, scores)
+            book.enter_scores(self._path, self._weights, scores(trainer))
         if self.looks > 1:
             message = (
                 f"this test set has had {self.looks} looks, so it has taken part in selection "
@@ -183,7 +183,7 @@ def _hint(trainer: Trainer) -> str:
     return getattr(getattr(trainer, "datamodule", None), "unlock_hint", "")
 
 
-def _whole(shards: list[Sketch]) -> Sketch:
+def _merged(shards: list[Sketch]) -> Sketch:
     return functools.reduce(Sketch.merge, shards, Sketch())
 
 
@@ -206,13 +206,11 @@ def weights_fingerprint(module: nn.Module) -> str:
 
     Sharded weights are gathered one tensor at a time, so every rank must call this.
     """
-    sharding = sys.modules.get("torch.distributed.tensor")  # slow to import, and seldom needed
     digests = []
     for value in module.state_dict().values():
         if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
             continue
-        if sharding and isinstance(value, sharding.DTensor):
-            value = value.full_tensor()
+        value = whole(value)
         if value.is_quantized:
             value = value.dequantize()
         digests.append(hashlib.sha256(as_array(value.to_dense()).ravel().data).digest())

@@ -3,11 +3,10 @@
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
 
 from heldout_callbacks._internal.check import Check
 from heldout_callbacks._internal.lightning_state import logged
-from heldout_callbacks._internal.tensors import snapshot
+from heldout_callbacks._internal.tensors import sample_of_weights
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.selection.monitors import Monitor, finding, is_selecting, monitors, scores
 
@@ -20,7 +19,7 @@ class CheckpointCheck(Check):
         self._saved_bests: dict[str, float] = {}
         self._savers: list[Monitor] = []
         # Outlives the fit, since another Trainer may test: the last weights, and the case against.
-        self._last: tuple[list[Tensor], Finding] | None = None
+        self._last: tuple[bytes, Finding] | None = None
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -36,7 +35,7 @@ class CheckpointCheck(Check):
         self._savers = _savers(trainer)
         self._paths = [saver.owner.best_model_path for saver in self._savers]
         self._validated_at: int | None = None
-        self._weights: list[Tensor] = []
+        self._weights = b""
         for saver in self._savers:
             if saver.key in saved and saver.owner.best_model_score is None:
                 message = (
@@ -71,7 +70,7 @@ class CheckpointCheck(Check):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at the fit's end, by when a callback may have put in better or averaged weights.
         if monitors(trainer):
-            self._weights = _sample(pl_module)
+            self._weights = sample_of_weights(pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         values, self._last = scores(trainer), None
@@ -96,8 +95,7 @@ class CheckpointCheck(Check):
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._last:
             last, complaint = self._last
-            now = _sample(pl_module)
-            if last and len(now) == len(last) and all(map(Tensor.equal, now, last)):
+            if last and last == sample_of_weights(pl_module):
                 self.reporter.report(complaint)
 
 
@@ -116,8 +114,3 @@ def _best(monitor: Monitor) -> Any:
 def _is_worse(value: float, monitor: Monitor) -> bool:
     best = float(_best(monitor))
     return value > best if monitor.owner.mode == "min" else value < best
-
-
-def _sample(module: nn.Module) -> list[Tensor]:
-    weights = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-    return [snapshot(weight) for weight in weights[:: -max(1, len(weights) // 4)]]

@@ -51,9 +51,8 @@ class Origins(Listener):
     def __init__(self, module: LightningModule) -> None:
         super().__init__(module, _HOOKS)
         self.senses, self.forms = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self.latest = (
-            WeakIdKeyDictionary()
-        )  # -> whether the last batch went into it; none other did
+        # For each tensor that no earlier batch went into, whether the last one did.
+        self.latest = WeakIdKeyDictionary()
         self.exported = False  # predictions, or a score that does not average, left torch
         self.rows = 0
         self._metrics = [m for m in module.modules() if isinstance(m, Metric)]
@@ -116,15 +115,9 @@ class Origins(Listener):
             index = index[0] if isinstance(index, tuple) and index else index
             if name == "unbind" or (name == "getitem" and type(index) is int):
                 return Form.ONE_ROW
-            if _spans_rows(call):
-                return (
-                    Form.TOTAL
-                    if name in _TOTALS
-                    else Form.NONLINEAR
-                    if name in _WHOLE_SET
-                    else None
-                )
-            return None
+            if not _spans_rows(call):
+                return None
+            return Form.TOTAL if name in _TOTALS else Form.NONLINEAR if name in _WHOLE_SET else None
         form = max(known)
         if form == Form.ONE_ROW:
             return form

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import os
 import pkgutil
 import sys
 import typing
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 from heldout.config.schema import CLASSES
 from heldout.config.values import converted
 from heldout.errors import UserError, unknown
+from heldout.files import Place
 from heldout_callbacks.ledger import project_root
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ def import_from(*folders: Path) -> None:
     sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
 
 
-def refuse_code_in(run: str | os.PathLike[str], tree: Mapping[str, Any]) -> None:
+def refuse_code_in(run: Place, tree: Mapping[str, Any]) -> None:
     """A stored recipe may name nothing that lies in its own folder, which anyone may have made."""
     folder = Path(run).resolve()
     if not any((folder / name).exists() for name in ("summary.json", "recipe.yaml", "study.json")):

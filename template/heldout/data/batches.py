@@ -95,11 +95,8 @@ class TrainingBatches:
             inputs = self.inputs.take(positions)
             if self.augment:
                 inputs = self.augment(inputs, generator.manual_seed(seed + self.rank))
-            yield (
-                (inputs, target)
-                if self.weights is None
-                else (inputs, target, self.weights[positions])
-            )
+            weights = () if self.weights is None else (self.weights[positions],)
+            yield inputs, target, *weights
 
     def weight(self, batch: int) -> float:
         """The factor on this process's mean loss that makes the average over processes exact."""

@@ -64,9 +64,8 @@ class Data(LightningDataModule, Subsets):
         prepared, task = self.prepared, self.prepared.task
         target = torch.from_numpy(prepared.targets[prepared.index("train")])
         weights = self._weights("train")
-        return (target - task.mean) / task.scale, torch.ones(
-            len(target)
-        ) if weights is None else weights
+        weights = torch.ones(len(target)) if weights is None else weights
+        return (target - task.mean) / task.scale, weights
 
     def loader(self, split: str, positions: np.ndarray | None = None) -> Batches:
         if split == "test" and not self.unlock_test:

@@ -15,7 +15,7 @@ from heldout.data.io.columns import Kind, convert, infer_kind
 from heldout.data.io.conventions import sizes
 from heldout.data.io.frames import is_in_memory
 from heldout.data.io.identifiers import without_identifiers
-from heldout.data.io.names import listed, match, resolve, target_columns
+from heldout.data.io.names import match, resolve, target_columns
 from heldout.data.io.nested import widen
 from heldout.data.io.sources import DIGITS, SPLIT_NAMES, join, locate, read_frame
 from heldout.data.io.suspect import suspect_columns
@@ -23,7 +23,7 @@ from heldout.data.rows import Rows
 from heldout.data.targets import check_size, read_targets, target_kind
 from heldout.errors import UserError, unknown
 from heldout.task import Task
-from heldout_callbacks import Finding
+from heldout_callbacks.findings import Finding, listed
 
 # From training to prediction.
 _CARRIED = (

@@ -85,11 +85,6 @@ class Prepared:
     def loaded(self) -> Loaded:
         return self._splitter.loaded
 
-    @property
-    def weights(self) -> np.ndarray | None:
-        """`data.weight` of all rows, as written."""
-        return self.loaded.weights
-
     def index(self, split: str) -> np.ndarray:
         """The rows of `rows.table` in train, val, test, reserved (a fold, say) or unused."""
         if split == "unused":

@@ -8,13 +8,13 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
 from heldout.data.io.columns import Kind, clean, infer_kind, is_list, is_text
-from heldout.data.io.names import listed, natural, spelling, target_columns
+from heldout.data.io.names import natural, spelling, target_columns
 from heldout.data.io.numbers import is_placeholder
 from heldout.data.multilabel import MAX_CLASSES, has_several_labels, label_columns, label_lists
 from heldout.data.ordered import FEW_CLASSES, is_quantity
 from heldout.errors import UserError, unknown
 from heldout.task import Task
-from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.findings import Finding, Severity, listed, quoted
 
 MAX_SCORES = 150_000_000  # classes times the rows of a held-out split, which are scored at once
 _YES = {"1", "true", "yes", "y", "t", "positive", "pos"}
@@ -169,7 +169,7 @@ def unknown_labels(
         if (share := sum(new.values()) / max(1, held.sum())) > 0.1:
             message = (
                 f"{share:.0%} of the labels of the {split} rows never occur in training, so no "
-                f"model can predict them: {listed([*map(repr, new)])}."
+                f"model can predict them: {quoted(new)}."
             )
             fix = "code the labels alike in all splits, or split so that training has each"
             severity: Severity = "error" if share > 0.5 else "warning"

@@ -1,9 +1,7 @@
 """A diagnosis in words and as a page: the conclusion first, then what it rests on."""
 
-import os
-import shlex
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,16 +25,6 @@ MEANINGS = {
     "subgroup": "it fails on one part of the data",
     "no_signal": "the inputs do not predict the target",
 }
-
-
-def command(verb: str, recipe: Path, flags: Sequence[str]) -> str:
-    """As the user would type it: through make, if that is how they came."""
-    path, words = shlex.quote(str(recipe)), shlex.join(flags)
-    if "MAKELEVEL" not in os.environ:
-        return f"heldout {verb} {path} {words}".rstrip()
-    values = {"RECIPE": path, "ARGS": words}
-    given = (f"{k}={shlex.quote(v.replace('$', '$$'))}" for k, v in values.items() if v)
-    return f"make {verb} {' '.join(given)}"
 
 
 def conclusion(diagnosis: Diagnosis) -> str:

@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,16 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def command(verb: str, run: Path) -> str:
-    """As the user would type it: through make, if that is how they came."""
-    folder = shlex.quote(str(run))
-    return f"make {verb} RUN={folder}" if "MAKELEVEL" in os.environ else f"heldout {verb} {folder}"
+def command(verb: str, path: Path, flags: Sequence[str] = ()) -> str:
+    """On a run or a recipe, as the user would type it: through make, if that is how they came."""
+    place, words = shlex.quote(str(path)), shlex.join(flags)
+    if "MAKELEVEL" not in os.environ:
+        return f"heldout {verb} {place} {words}".rstrip()
+    if path.suffix != ".yaml":
+        return f"make {verb} RUN={place}"
+    values = {"RECIPE": place, "ARGS": words}
+    given = (f"{k}={shlex.quote(v.replace('$', '$$'))}" for k, v in values.items() if v)
+    return f"make {verb} {' '.join(given)}"
 
 
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:

@@ -20,6 +20,7 @@ from heldout.runs.processes import SignalPoll
 from heldout.runs.signals import Interrupted, Signals
 from heldout_callbacks import ValidationEarlyStopping
 from heldout_callbacks._internal.loaders import from_all_ranks
+from heldout_callbacks.selection.monitors import scores
 
 EPOCH_START = "epoch-start.ckpt"
 STATE = "keeper"  # its entry in a checkpoint
@@ -156,8 +157,7 @@ class RunCheckpointer(LeanCallback):
     def _score(self, trainer: Trainer, is_best: bool) -> None:
         evaluation = Evaluation.of(trainer)
         row: dict[str, float] = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-        row |= {k: float(v) for k, v in trainer.callback_metrics.items() if v.numel() == 1}
-        row |= evaluation.scores  # Lightning rounds to float32
+        row |= scores(trainer) | evaluation.scores  # Lightning rounds to float32
         if self._lr is not None:
             row["lr"] = float(self._lr)
         self.history.append(row)

@@ -1,7 +1,6 @@
 """The one look at the test set."""
 
 import dataclasses
-import os
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from heldout.callbacks import Evaluation
 from heldout.data.datamodule import Data
 from heldout.data.subsets import subsets_of
 from heldout.errors import UserError
+from heldout.files import Place
 from heldout.reports import terminal
 from heldout.results import RowResults
 from heldout.runs import hardware, parts, processes, randomness, summaries, tracking
@@ -26,7 +26,7 @@ from heldout_callbacks import Guards, ledger
 
 
 def final(
-    path: str | os.PathLike[str],
+    path: Place,
     reason: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
@@ -135,9 +135,8 @@ def _recount(folder: Path, book: Path) -> None:
     """A new look also bears on the test scores that the runs beside this one report."""
     for path in folder.glob("*/summary.json"):
         run = Run(path.parent)
-        with suppress(
-            UserError, ledger.LedgerError
-        ):  # damaged, newer or in use: `final` on it counts again
+        # One that is damaged, newer or in use counts again when `final` is run on it.
+        with suppress(UserError, ledger.LedgerError):
             summary = run.summary
             if not summary.get("test_set"):
                 continue

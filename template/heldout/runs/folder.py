@@ -20,7 +20,7 @@ from heldout import recipe as recipes
 from heldout.config import classes
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
-from heldout.files import write_text
+from heldout.files import Place, write_text
 from heldout_callbacks.ledger import project_root
 
 FORMAT = 2  # of summary.json and of the "heldout" entry in checkpoints
@@ -48,7 +48,7 @@ class Run:
         return str(self.path)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], begun: bool = True) -> "Run":
+    def open(cls, path: Place, begun: bool = True) -> "Run":
         run = cls(Path(path))
         if not os.fspath(path):
             raise UserError("no run was given.\n  Name its folder, as in RUN=runs/...")

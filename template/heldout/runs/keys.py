@@ -44,7 +44,7 @@ def unread(recipe: Recipe, optimizers: Sequence[Optimizer]) -> Iterator[Finding]
 def _chosen(recipe: Recipe) -> dict[str, Any]:
     """The keys whose values are not merely those of a shipped recipe that lies beneath."""
     unchosen = [Recipe(), *recipes.shipped(recipe.data.modality)]
-    flat, *usual = (recipes.flatten(recipes.to_tree(each)) for each in (recipe, *unchosen))
+    flat, *usual = map(recipes.flat, (recipe, *unchosen))
     return {k: v for k, v in flat.items() if v is not None and all(v != u.get(k) for u in usual)}
 
 

@@ -64,10 +64,8 @@ def _by_class(val: RowResults, weights: np.ndarray) -> dict[str, pd.DataFrame]:
     elif len(labels) <= SHOWN:
         matrix = np.array([count(decided, weights * (targets == i)) for i in range(len(labels))])
         table = pd.DataFrame(matrix.round().astype(int), labels, labels)
-        tables["Confusion matrix"], hits = (
-            table.reset_index(names="true ↓  predicted →"),
-            matrix.diagonal(),
-        )
+        tables["Confusion matrix"] = table.reset_index(names="true ↓  predicted →")
+        hits = matrix.diagonal()
     else:
         pairs = pd.DataFrame({"true": labels[targets], "predicted": labels[decided]})
         wrong = pairs[targets != decided].value_counts().reset_index(name="rows")

@@ -1,6 +1,5 @@
 """Whether a finished run gave a model worth testing, however it came about."""
 
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from heldout import stats
 from heldout.metrics import decide
+from heldout.reports.terminal import command
 from heldout.results import RowResults
 from heldout.runs.trained import Trained
 from heldout.scoring import score_name
@@ -42,7 +42,7 @@ def still_improving(summary: dict[str, Any], trained: Trained) -> Iterator[Findi
             f"{summary['monitor']} was best at the last epoch, and went from {before:.4g} to "
             f"{values[-1]:.4g} near the end."
         )
-        fix = f"try longer: {_again('train', trained)} --trainer.max_epochs={2 * epochs}"
+        fix = f"try longer: {_again('train', trained, f'--trainer.max_epochs={2 * epochs}')}"
         yield Finding("still-improving", "training", "note", "", message, fix)
 
 
@@ -115,5 +115,5 @@ def _warning(check: str, message: str, fix: str) -> Finding:
     return Finding(check, "training", "warning", "", message, fix)
 
 
-def _again(verb: str, trained: Trained) -> str:
-    return f"heldout {verb} {shlex.quote(str(trained.run.path / 'recipe.yaml'))}"
+def _again(verb: str, trained: Trained, *flags: str) -> str:
+    return command(verb, trained.run.path / "recipe.yaml", flags)

@@ -1,7 +1,6 @@
 """From a recipe to its data module and LightningModule, new or as a checkpoint left them."""
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache, prepare
 from heldout.data.subsets import subsets_of
 from heldout.errors import UserError
+from heldout.files import Place
 from heldout.models.building import Shape, offered_arguments
 from heldout.module import Module
 from heldout.runs import checkpoints, randomness
@@ -74,7 +74,7 @@ def new_module(recipe: Recipe, shape: Shape) -> LightningModule:
     return classes.build("module", _module_spec(recipe), LightningModule, offered)
 
 
-def load(path: str | os.PathLike[str]) -> LightningModule:
+def load(path: Place) -> LightningModule:
     """A run's best weights, or those of one of its checkpoints, on the CPU and in eval mode."""
     path = Path(path)
     file = path if path.suffix == ".ckpt" else Run.open(path).best
@@ -96,7 +96,7 @@ def restored(checkpoint: dict[str, Any], run: Run, untrained: bool = False) -> L
             module.double()
         if not untrained:
             module.on_load_checkpoint(checkpoint)
-        load_weights(module, weights, "the checkpoint")
+        _load_weights(module, weights, "the checkpoint")
     return module.eval()
 
 
@@ -108,7 +108,13 @@ def starting_point(recipe: Recipe) -> tuple[dict[str, Any] | None, dict[str, Any
     return checkpoint["state_dict"], checkpoint["heldout"]["fitted"]
 
 
-def load_weights(module: LightningModule, weights: dict[str, torch.Tensor], origin: str) -> None:
+def load_start(module: LightningModule, recipe: Recipe) -> None:
+    """Give a new module the weights of `init_from`, if there is one."""
+    if weights := starting_point(recipe)[0]:
+        _load_weights(module, weights, f"init_from={recipe.init_from}")
+
+
+def _load_weights(module: LightningModule, weights: dict[str, torch.Tensor], origin: str) -> None:
     try:
         module.load_state_dict(weights)
     except RuntimeError as error:
@@ -131,9 +137,8 @@ def _inspect(recipe: Recipe, data: LightningDataModule) -> tuple[Task, dict[str,
     if isinstance(task := getattr(data, "task", None), Task) and hasattr(data, "input_shape"):
         return task, {"input_shape": tuple(data.input_shape)}
     targets = []
-    for batch in type(data).train_dataloader(
-        set_up(recipe, data)
-    ):  # all rows, whatever is held back
+    # The class's own method gives all rows, whatever is held back.
+    for batch in type(data).train_dataloader(set_up(recipe, data)):
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise UserError(
                 f"{type(data).__name__} does not yield (inputs, target) batches.\n"

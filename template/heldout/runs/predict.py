@@ -1,6 +1,5 @@
 """Label new rows with a run's best weights and its own preprocessing."""
 
-import os
 import warnings
 from collections.abc import Callable
 from functools import cached_property
@@ -22,7 +21,7 @@ from heldout.data.io.frames import is_in_memory
 from heldout.data.loading import load_new
 from heldout.data.rows import Rows
 from heldout.errors import UserError
-from heldout.files import writing
+from heldout.files import Place, writing
 from heldout.models.building import build_net
 from heldout.runs import checkpoints
 from heldout.runs.devices import scoring_device
@@ -45,7 +44,7 @@ class Predictor:
         >>> Predictor("runs/churn").predict({"tenure": 3, "plan": "basic"}).to_pylist()
     """
 
-    def __init__(self, run: str | os.PathLike[str], module: Any = None) -> None:
+    def __init__(self, run: Place, module: Any = None) -> None:
         is_file = Path(run).suffix == ".ckpt"
         self.run, self._module = Run.open(Path(run).parent if is_file else run), module
         self._checkpoint = checkpoints.read(Path(run) if is_file else self.run.best)
@@ -110,15 +109,12 @@ class Predictor:
         return step, net
 
 
-def predict(
-    path: str | os.PathLike[str], source: Any, out: str | os.PathLike[str] | None = None
-) -> pa.Table:
+def predict(path: Place, source: Any, out: Place | None = None) -> pa.Table:
     """One row for each row of `source`, in its order. With `out`, also as CSV or Parquet."""
     if out is not None:
         _require_free(Path(out), source)
     result = Predictor(path).predict(source)
     if out is not None:
-        Path(out).parent.mkdir(parents=True, exist_ok=True)
         with writing(Path(out)) as file:
             if Path(out).suffix == ".parquet":
                 pyarrow.parquet.write_table(result, file)

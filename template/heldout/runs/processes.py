@@ -4,7 +4,6 @@ import atexit
 import os
 import re
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from heldout.errors import UserError
-from heldout.runs.signals import Interrupted, Signals
+from heldout.runs.signals import Interrupted, Signals, leave_with
 
 POLL_SECONDS, POLL_STEPS = 1.0, 200  # at most, between two checks for a signal on any process
 GRACE_SECONDS = 3
@@ -52,7 +51,7 @@ def together(trainer: Trainer) -> Iterator[None]:
     if trainer.world_size > 1 and trainer.is_global_zero:
         os.environ[LAUNCHER] = str(os.getpid())  # for the processes that Lightning starts
     elif trainer.world_size > 1 and launcher:
-        threading.Thread(target=_follow, args=(launcher,), daemon=True).start()
+        leave_with(launcher, GRACE_SECONDS)  # a script may well end a little later here
     try:
         yield
     except Interrupted:
@@ -81,13 +80,6 @@ def alone() -> Iterator[int | None]:
         yield rank
     finally:
         dist.GroupMember.WORLD = world
-
-
-def _follow(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    time.sleep(GRACE_SECONDS)  # a script may well end a little later in this process
-    os._exit(1)
 
 
 def _stop_the_others(trainer: Trainer) -> None:

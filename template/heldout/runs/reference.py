@@ -11,7 +11,7 @@ from heldout.data.encoders.base import Encoder
 from heldout.data.prepare import Prepared
 from heldout.data.rows import Rows
 from heldout.errors import UserError
-from heldout.files import writing
+from heldout.files import write_parquet
 from heldout.results import RowResults
 from heldout.runs.folder import Run
 from heldout.runs.intervals import whole_groups
@@ -40,7 +40,7 @@ def compared_columns(encoder: Encoder, rows: Rows, index: np.ndarray) -> pa.Tabl
 
 def build(prepared: Prepared, val: RowResults) -> pa.Table:
     """Some training rows, then some validation rows with the model's outputs."""
-    outputs = val.outputs.cpu().float().numpy()
+    outputs, weights = val.outputs.cpu().float().numpy(), prepared.loaded.weights
     most = most_rows(prepared.encoder, prepared.rows, outputs.shape[1])
     train = whole_groups(groups := prepared.group_ids("train"), most / 2)
     kept = whole_groups(val.groups, most)
@@ -52,7 +52,7 @@ def build(prepared: Prepared, val: RowResults) -> pa.Table:
             "columns": columns.to_struct_array(),
             "is_val": np.arange(len(index)) >= len(train),
             "group": np.concatenate([groups[train], val.groups[kept]]),
-            "weight": np.ones(len(index)) if prepared.weights is None else prepared.weights[index],
+            "weight": np.ones(len(index)) if weights is None else weights[index],
             "target": _nested(prepared.targets[index]),
             "outputs": _nested(outputs),
         },
@@ -83,9 +83,8 @@ def save(run: Run, prepared: Prepared, val: RowResults) -> None:
     task = val.module.task
     columns["target"] = label_column(task, val.targets)
     columns |= {**prediction_columns(task, val.predictions), "loss": val.losses}
-    for name, table in (("validation.parquet", pa.table(columns)), (FILE, build(prepared, val))):
-        with writing(run.path / name) as file:
-            pq.write_table(table, file)
+    write_parquet(run.path / "validation.parquet", pa.table(columns))
+    write_parquet(run.path / FILE, build(prepared, val))
 
 
 def _nested(values: np.ndarray) -> pa.Array:

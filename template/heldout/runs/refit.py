@@ -1,13 +1,10 @@
 """Train a chosen run again on its training and validation rows together."""
 
-import os
 import shutil
-
-import pyarrow.parquet as pq
 
 from heldout import recipe as recipes
 from heldout.errors import UserError
-from heldout.files import writing
+from heldout.files import Place, write_parquet
 from heldout.module import Module
 from heldout.runs import reference
 from heldout.runs.folder import Run
@@ -15,7 +12,7 @@ from heldout.runs.parts import module_class
 from heldout.runs.train import to_train_again, train
 
 
-def refit(path: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Run:
+def refit(path: Place, out: Place | None = None) -> Run:
     """A new run of as many epochs as this one needed to reach its best, with its threshold."""
     run = Run.open(path)
     summary, recipe = run.summary, to_train_again(run, {})
@@ -37,7 +34,6 @@ def refit(path: str | os.PathLike[str], out: str | os.PathLike[str] | None = Non
     refitted = train(recipes.changed(recipe, changes), out)
     # It has no held-out rows of its own, so `evaluate` looks for changes with the earlier model.
     if issubclass(module_class(recipe), Module):
-        with writing(refitted.path / reference.FILE) as file:
-            pq.write_table(reference.load(run), file)
+        write_parquet(refitted.path / reference.FILE, reference.load(run))
         shutil.copyfile(run.best, refitted.path / reference.CHECKPOINT)
     return refitted

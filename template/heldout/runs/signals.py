@@ -1,7 +1,9 @@
-"""Turn SIGTERM, SIGUSR1 and Ctrl-C into a flag that training reads between steps."""
+"""Turn SIGTERM, SIGUSR1 and Ctrl-C into a flag that is read between steps, and leave no orphan."""
 
+import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
 
@@ -22,6 +24,18 @@ class Interrupted(BaseException):
             return ""  # one process says it for all
         name = signal.Signals(self.number).name
         return f"Stopped by {name}, and saved. Continue with: heldout resume {self.run}"
+
+
+def leave_with(parent: int, grace: float = 0) -> None:
+    """End this process once its `parent` has gone, however that went."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        time.sleep(grace)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class Signals:

@@ -87,7 +87,7 @@ def named(recipe: Recipe, folder: Path) -> WandbSettings:
 def config_of(recipe: Recipe) -> dict[str, Any]:
     """Nested, as W&B asks. Its runs table joins the levels as flags do: `model.width`."""
     config: dict[str, Any] = {}
-    for key, value in recipes.flatten(recipes.to_tree(recipe)).items():
+    for key, value in recipes.flat(recipe).items():
         *groups, name = key.split(".")
         reduce(lambda tree, group: tree.setdefault(group, {}), groups, config)[name] = value
     return config

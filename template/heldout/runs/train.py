@@ -1,7 +1,6 @@
 """Start a run, or continue one."""
 
 import dataclasses
-import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from heldout.data.checks import cheap_checks
 from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache, Prepared
 from heldout.errors import UserError
+from heldout.files import Place
 from heldout.reports import terminal
 from heldout.runs import ancestry, checkpoints, keys, parts
 from heldout.runs.checkpointer import resume_point
@@ -32,7 +32,7 @@ PATH_KEYS = "dir|path|file|^name$|^version$"  # of loggers, profilers and checkp
 
 def train(
     recipe: Recipe,
-    out: str | os.PathLike[str] | None = None,
+    out: Place | None = None,
     *,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
@@ -44,21 +44,19 @@ def train(
         require_empty(Path(out))
     with no_chatter():
         keys.refuse_idle(recipe)
-        weights, fitted = starting_point(recipe)
-        data = parts.new_data(recipe, root, fitted, cache)
+        data = parts.new_data(recipe, root, starting_point(recipe)[1], cache)
         findings = []
         if isinstance(data, Data):
             keys.refuse_idle(recipe, data.prepared)
             recipe = dataclasses.replace(recipe, data=data.prepared.settings)
             findings = _checked(recipe, data.prepared, cache)
         training = Training(recipe, root, data, findings, callbacks, quiet)
-        if weights:
-            parts.load_weights(training.module, weights, f"init_from={recipe.init_from}")
+        parts.load_start(training.module, recipe)
         return training.start(None if out is None else Path(out))
 
 
 def resume(
-    path: str | os.PathLike[str],
+    path: Place,
     overrides: Mapping[str, Any] | None = None,
     *,
     callbacks: Sequence[Callback] = (),
@@ -76,17 +74,16 @@ def resume(
         shape = None
         if point := resume_point(run):
             shape = checkpoints.read(point)["heldout"]["shape"]
-            weights, data = None, parts.data_of(run, recipe)
+            data = parts.data_of(run, recipe)
         else:  # it stopped before it had saved anything to continue from
-            weights, fitted = starting_point(recipe)
-            data = parts.new_data(recipe, run.root, fitted)
+            data = parts.new_data(recipe, run.root, starting_point(recipe)[1])
             if isinstance(data, Data) and not run.has_begun:
                 findings = _checked(recipe, data.prepared, DataCache())
             elif isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
                 raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
         training = Training(recipe, run.root, data, findings, callbacks, quiet, shape)
-        if weights:
-            parts.load_weights(training.module, weights, f"init_from={recipe.init_from}")
+        if not point:
+            parts.load_start(training.module, recipe)
         return training.resume(run)
 
 

@@ -15,7 +15,7 @@ from heldout.callbacks.base import LeanCallback
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.errors import UserError
-from heldout.files import write_text, writing
+from heldout.files import write_parquet, write_text
 from heldout.models.building import Shape
 from heldout.reports import terminal
 from heldout.runs import (
@@ -163,10 +163,7 @@ class Training(LeanCallback):
         prepared = self.data.prepared if isinstance(self.data, Data) else None
         ancestry.store(run.path, self.recipe, prepared)
         if prepared:
-            import pyarrow.parquet as pq
-
-            with writing(run.path / "splits.parquet") as file:
-                pq.write_table(prepared.splits, file, write_page_checksum=True)
+            write_parquet(run.path / "splits.parquet", prepared.splits)
 
     def _track(self, run: Run) -> None:
         settings, config = tracking.named(self.recipe, run.path), tracking.config_of(self.recipe)

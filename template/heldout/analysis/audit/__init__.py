@@ -11,14 +11,12 @@ from heldout.config.schema import Recipe
 from heldout.data.checks import leaks, missing_classes
 from heldout.data.checks.copies import Copies
 from heldout.data.checks.probes import Leak, Probe
-from heldout.data.checks.wording import listed
 from heldout.data.prepare import Prepared, prepare
 from heldout.data.splits.hashing import count_distinct, hash_column
 from heldout_callbacks import Finding
+from heldout_callbacks.findings import SEVERITIES, quoted
 from heldout_callbacks.leakage.rows import SPLIT_NAMES
 from heldout_callbacks.ledger import project_root
-
-ORDER = ("error", "warning", "note")
 
 
 def audit(recipe: Recipe) -> list[Finding]:
@@ -43,7 +41,7 @@ def examine(prepared: Prepared, allow: list[str]) -> list[Leak]:
         found.append(Finding("not-probed", "data", "note", "", message, ""))
     measured += map(Leak, found)
     once: dict[str, Leak] = {}
-    for each in sorted(measured, key=lambda each: (ORDER.index(each.finding.severity), -each.size)):
+    for each in sorted(measured, key=lambda e: (SEVERITIES.index(e.finding.severity), -e.size)):
         if not each.finding.waived_by(allow):
             once.setdefault(each.finding.waiver, each)
     return list(once.values())
@@ -56,7 +54,7 @@ def _missing_subgroups(prepared: Prepared) -> Iterator[Finding]:
         present = {s: set(pc.unique(column.take(prepared.index(s))).to_pylist()) for s in splits}
         for split, values in present.items():
             if absent := sorted(map(str, set().union(*present.values()) - values)):
-                message = f"no {SPLIT_NAMES[split]} row has {listed(absent)}."
+                message = f"no {SPLIT_NAMES[split]} row has {quoted(absent)}."
                 fix = "collect more such rows, or claim nothing for them"
                 where = f"{name}.{split}"
                 yield Finding("subgroup-missing", "data", "warning", where, message, fix)
@@ -71,5 +69,5 @@ def _constant_columns(prepared: Prepared) -> Iterator[Finding]:
         if all(count_distinct(hash_column(part)) == 1 for part in (column[:100], column)):
             constant.append(name)
     if constant:
-        message = f"every training row has the same value in {listed(constant)}."
+        message = f"every training row has the same value in {quoted(constant)}."
         yield Finding("constant-column", "data", "note", "", message, "")

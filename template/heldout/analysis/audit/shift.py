@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from heldout.data.checks.probes import ROWS, Leak, Probe, development_rows, sample
-from heldout.data.checks.wording import listed
+from heldout.data.checks.probes import ROWS, Leak, Probe, development_rows
 from heldout.data.prepare import Prepared
+from heldout.data.splits.hashing import sample
+from heldout.stats import effective_n
 from heldout_callbacks import Finding
+from heldout_callbacks.findings import quoted
 from heldout_callbacks.leakage.labels import find_swapped_labels
 
 
@@ -21,7 +23,8 @@ def shift(prepared: Prepared) -> Iterator[Leak]:
     chosen = np.concatenate([sample(np.flatnonzero(mask), count) for mask in (~in_val, in_val)])
     in_val, groups = in_val[chosen], groups[chosen]
     probe = Probe(prepared, index[chosen], groups, labels=in_val)
-    noise = np.sqrt(sum(1 / _effective_n(groups[mask]) for mask in (in_val, ~in_val)))
+    sizes = (np.unique_counts(groups[mask]).counts for mask in (in_val, ~in_val))
+    noise = np.sqrt(sum(1 / effective_n(each) for each in sizes))
     fix = "train on rows more like those, or expect the validation score to stay lower"
 
     y = prepared.targets[probe.index].reshape(len(chosen), -1).astype(float)
@@ -40,7 +43,7 @@ def shift(prepared: Prepared) -> Iterator[Leak]:
         most = [*dict.fromkeys(carrying.tolist())]
         message = (
             "validation rows differ from training rows (a probe model tells them apart with "
-            f"{probe.shown(told.value)}), most of all in {listed(most)}."
+            f"{probe.shown(told.value)}), most of all in {quoted(most)}."
         )
         droppable = set(most) < set(prepared.rows.features)
         remedy = {"data.drop": [*prepared.settings.drop, *most]} if droppable else {}
@@ -61,12 +64,6 @@ def swapped_labels(probe: Probe) -> Iterator[Finding]:
     held, fitted = ((names[guessed], names[true]) for guessed, true in (held, fitted))
     if finding := find_swapped_labels(held, fitted):
         yield replace(finding, fix="give each class the same label in every file")
-
-
-def _effective_n(groups: np.ndarray) -> float:
-    """How many equal, independent groups would be as informative as these."""
-    counts = np.unique_counts(groups).counts
-    return float(counts.sum() ** 2 / np.square(counts).sum())
 
 
 def _distances(x: np.ndarray, first: np.ndarray) -> np.ndarray:

@@ -8,15 +8,14 @@ from typing import Any
 
 from heldout.analysis.compare.records import Record, from_folders
 from heldout.analysis.study.arms import INCIDENTAL
-from heldout.errors import UserError, unknown
-from heldout.files import write_text
+from heldout.errors import unknown
+from heldout.files import Place, write_text
 from heldout.reports import compare as report
 from heldout.reports import terminal
+from heldout_callbacks.findings import listed
 from heldout_callbacks.ledger import project_root
 from heldout_callbacks.selection.metric_names import direction
 
-Place = str | os.PathLike[str]
-NAMED = 4  # runs in one note
 CURVES = 5
 
 
@@ -68,10 +67,6 @@ def compare(
         page /= "compare.html"
     result = _compared(records, metric, page)
     plain = result.to_json()
-    try:
-        page.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot write {page}: {error.strerror}.\n  Use --out.") from None
     histories = {record.name: record.history for record in records}
     curves = {run["name"]: histories[run["name"]]() for run in report.ranked(plain)[:CURVES]}
     write_text(page, report.render(plain, curves))
@@ -102,7 +97,7 @@ def _compared(records: list[Record], metric: str | None, page: Path) -> Comparis
     way = direction(metric)
     if way is None and first.summary.get("monitor") in (f"val/{metric}", f"val_{metric}", metric):
         way = first.config.get("stopping.mode")
-    lines = [f"{_listed(names)}: {note}" for note, names in notes.items()]
+    lines = [f"{listed(names, 4)}: {note}" for note, names in notes.items()]
     return Comparison(metric, way and way == "max", settings, runs, lines, page)
 
 
@@ -135,12 +130,11 @@ def _obstacle(record: Record, first: Record, metric: str) -> str | None:
         return f"not comparable, having no validation score ({record.summary.get('status')})."
     theirs, ours = (each.summary.get("metric") for each in (record, first))
     rows = [each.summary.get("val_fingerprint") for each in (record, first)]
+    limits = [each.config.get("trainer.limit_val_batches") for each in (record, first)]
     reasons = []
     if all(rows) and rows[0] != rows[1]:
         reasons.append("other validation rows or targets")
-    elif record.config.get("trainer.limit_val_batches") != first.config.get(
-        "trainer.limit_val_batches"
-    ):
+    elif limits[0] != limits[1]:
         reasons.append("another share of the validation rows")
     if theirs and ours and theirs != ours:
         reasons.append(f"another metric ({theirs}, not {ours})")
@@ -173,7 +167,3 @@ def _doubts(record: Record, first: Record, factors: list[str]) -> list[str]:
         if any(key.startswith("module.") for key in factors):
             doubts.append(f"the module differs from {first.name}'s, so its loss may too.")
     return doubts
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED} more" * (len(names) > NAMED)

@@ -10,6 +10,7 @@ from typing import Any
 
 from heldout import recipe as recipes
 from heldout.errors import UserError
+from heldout.files import Place
 from heldout.runs.folder import Run
 from heldout_callbacks import ledger
 
@@ -26,7 +27,7 @@ class Record:
         return self.summary.get(split) or {}
 
 
-def from_folders(paths: Iterable[str | os.PathLike[str]]) -> list[Record]:
+def from_folders(paths: Iterable[Place]) -> list[Record]:
     """A folder that is no run, such as runs/ or a study's, stands for all the runs within it."""
     runs: dict[Path, Run] = {}
     for path in paths:
@@ -58,5 +59,5 @@ def _record(run: Run, name: str) -> Record:
         except ledger.LedgerError as error:
             raise UserError(str(error)) from None
         summary["looks"] = max(looks, summary["looks"])
-    config = recipes.flatten(recipes.to_tree(run.recipe))  # an older run's has today's keys too
+    config = recipes.flat(run.recipe)  # an older run's has today's keys too
     return Record(name, str(run), config, summary, lambda: run.history)

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from heldout import recipe as recipes
 from heldout.analysis.compare.records import Record
+from heldout.config.values import flatten
 from heldout.errors import UserError, unknown
 from heldout.runs.tracking import PATIENCE_SECONDS, PLAIN, logged_in
 
@@ -78,7 +78,7 @@ def _record(run: Any, unique: bool) -> Record:
     if "gap" not in summary:
         summary.pop("train", None)  # logged in train mode, so it does not compare
     name = run.name if unique and run.name else f"{run.name} ({run.id})"
-    return Record(name, run.url, recipes.flatten(run.config), summary, lambda: _history(run))
+    return Record(name, run.url, flatten(run.config), summary, lambda: _history(run))
 
 
 def _history(run: Any) -> list[dict[str, float]]:

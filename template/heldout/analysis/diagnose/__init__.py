@@ -1,7 +1,6 @@
 """Why is it poor on new data? `gather` measures, and `reading` derives the causes from that."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from heldout.analysis.diagnose.gather import Gathering
 from heldout.analysis.diagnose.reading import Cause, causes, keys_of
 from heldout.analysis.study.folder import StudyFolder
 from heldout.config.schema import Recipe
-from heldout.files import write_text
+from heldout.files import Place, write_text
 from heldout.reports import diagnosis as report
 from heldout.reports import terminal
 from heldout.runs.folder import FORMAT
@@ -42,9 +41,7 @@ class Diagnosis:
         return {**vars(self), "folder": str(self.folder)}
 
 
-def diagnose(
-    recipe: Recipe, out: str | os.PathLike[str] | None = None, *, quiet: bool = False
-) -> Diagnosis:
+def diagnose(recipe: Recipe, out: Place | None = None, *, quiet: bool = False) -> Diagnosis:
     """Into `out`, else where this diagnosis was interrupted, else a new folder under runs/."""
     gathering = Gathering(recipe, out, quiet)
     with gathering.runner as runner:
@@ -64,7 +61,7 @@ def diagnose(
         text = json.dumps({"format": FORMAT, **diagnosis.to_json()}, indent=2, ensure_ascii=False)
         write_text(folder / "diagnosis.json", text + "\n")
         write_text(folder / "evidence.json", json.dumps(evidence))
-        train = report.command("train", saved, [])
+        train = terminal.command("train", saved, [])
         shown = diagnosis.to_json() | details(evidence) | {"train": train}
         write_text(folder / "report.html", report.render(shown))
     if not quiet:
@@ -85,4 +82,4 @@ def _next(cause: Cause, recipe: Path, waived: list[str]) -> str:
     # A study will not compare the losses of modules that differ.
     flags += ["--metric=loss"] * (cause.by_loss and not any(k.startswith("module") for k in keys))
     allow = [f"--allow+={check}" for check in waived if verb in ("study", "train")]
-    return report.command(verb, recipe, [*flags, *allow])
+    return terminal.command(verb, recipe, [*flags, *allow])

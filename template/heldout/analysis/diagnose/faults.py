@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from heldout.analysis.diagnose.evidence import NARROW, Anatomy, Evidence, Memorizing
+from heldout_callbacks.findings import listed
 
 MOST = 0.9  # of a layer's units. In a sound network, about half are silent on a few rows
 VANISHING, EXPLODING = 1e-4, 100  # a ratio of gradient norms, and the size of the outputs
@@ -96,9 +97,8 @@ def _wiring(anatomy: Anatomy, failed: bool) -> list[str]:
     texts = []
     for state, counts in states.items():
         if sum(counts.values()) > 0.1 * anatomy["parameters"]:
-            names = ", ".join(list(counts)[:3]) + ", …" * (len(counts) > 3)
             fraction = f"{sum(counts.values()):,} of {anatomy['parameters']:,}"
-            texts.append(f"{fraction} parameters {state}: {names}")
+            texts.append(f"{fraction} parameters {state}: {listed(counts, 3)}")
     if anatomy["mixes_rows"]:
         texts.append("A row's loss depends on its place in the batch: look for a wrong reshape")
     if anatomy["clones"]:

@@ -1,6 +1,5 @@
 """Take the measurements of a diagnosis, in the order of debugging, until they are decisive."""
 
-import os
 from dataclasses import asdict
 from typing import Any
 
@@ -25,6 +24,7 @@ from heldout.data.checks.probes import MATERIAL
 from heldout.data.prepare import DataCache, Prepared
 from heldout.data.subsets import NoSubsets, subsets_of
 from heldout.errors import UserError
+from heldout.files import Place
 from heldout.runs import parts
 from heldout.runs.folder import Run
 from heldout.runs.quiet import no_chatter
@@ -43,7 +43,7 @@ NEEDS = {
 class Gathering:
     """Building one reads and audits the data, so that a mistake shows before any folder does."""
 
-    def __init__(self, recipe: Recipe, out: str | os.PathLike[str] | None, quiet: bool) -> None:
+    def __init__(self, recipe: Recipe, out: Place | None, quiet: bool) -> None:
         self.cache = DataCache()
         self.yardstick: Yardstick | None = None
         whole = recipes.changed(recipe, {"data.folds": None, "data.fold": 0, "data.reserve": 0})

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,10 +12,9 @@ from typing import Any
 from heldout import stats
 from heldout.analysis.evaluate.causes import Cause, Explanation, explain
 from heldout.analysis.evaluate.samples import Samples, note
-from heldout.analysis.evaluate.shifts import effective_n
 from heldout.data.io.frames import is_in_memory
 from heldout.errors import UserError
-from heldout.files import write_text
+from heldout.files import Place, write_text
 from heldout.reports import evaluation as report
 from heldout.results import RowResults
 from heldout.runs import tracking
@@ -64,9 +62,7 @@ class Evaluated:
         return report.text(self.to_json())
 
 
-def evaluate(
-    path: str | os.PathLike[str], source: Any, out: str | os.PathLike[str] | None = None
-) -> Evaluated:
+def evaluate(path: Place, source: Any, out: Place | None = None) -> Evaluated:
     """Compare a run's scores on `source`, a path or a table in memory, with its validation."""
     run, name = Run.open(path), "a table in memory" if is_in_memory(source) else str(source)
     if out and Path(out, "report.html").exists() and not Path(out, "evaluation.json").exists():
@@ -97,7 +93,7 @@ def _measure(samples: Samples, source: str) -> dict[str, Any]:
     stored = summary["val"] if "intervals" in summary else {}
     val = {k: replace(e, value=stored.get(k) or e.value) for k, e in estimates(before).items()}
     # The new rows' score also varies by chance about what is expected of them.
-    wider = (1 + effective_n(why.alike.weights) / len(scored)) ** 0.5
+    wider = (1 + stats.effective_n(why.alike.weights) / len(scored)) ** 0.5
     expected = {k: replace(e, error=e.error * wider) for k, e in estimates(alike).items()}
     now = estimates(scored) if scored.target is not None else {}
     found: dict[str, Any] = {

@@ -20,10 +20,10 @@ from heldout.analysis.evaluate.shifts import (
     Shift,
     binned,
     drivers,
-    effective_n,
     raked,
     shifts,
 )
+from heldout.stats import effective_n
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,8 @@ def explain(
         earlier = {name: drawn(val.columns[name], new.columns[name]) for name in moving}
         undated = rerun(new, earlier | dict.fromkeys(broken))
         harm = 0 if new.targets is None else _error(after) - _error(undated)
-        after, misleading = (
-            undated if harm >= 0 else after,
-            moving * (harm > MATERIAL * _error(val)),
-        )
+        after = undated if harm >= 0 else after
+        misleading = moving * (harm > MATERIAL * _error(val))
 
     columns = [binned(n, val.columns[n], new.columns[n]) for n in names if n not in broken]
     found, weights, unlike = _shifted(columns, before, after, labels, after is new and bool(moving))
@@ -154,10 +152,8 @@ def _label_shift(
     def shares(weights: np.ndarray) -> np.ndarray:
         return np.bincount(old.targets, weights, len(labels)) / weights.sum()
 
-    was, weights = (
-        shares(old.weights),
-        raked([label], old.weights, new.weights) if label else old.weights,
-    )
+    was = shares(old.weights)
+    weights = raked([label], old.weights, new.weights) if label else old.weights
     for _ in range(0 if label else 100):  # expectation maximization, from the predictions alone
         ratios = shares(raked(outputs[:1], weights, new.weights)) / was.clip(1e-12)
         weights = old.weights * ratios[old.targets]

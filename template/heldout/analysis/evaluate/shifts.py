@@ -147,11 +147,6 @@ def drivers(columns: Sequence[Binned], old: Sample, new: Sample) -> list[Shift]:
     return chosen
 
 
-def effective_n(weights: np.ndarray) -> float:
-    """Kish's count of the equally weighted rows that tell as much."""
-    return float(weights.sum() ** 2 / max(weights @ weights, 1e-300))
-
-
 def _shares(
     column: Binned, codes: np.ndarray, sample: Sample, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
@@ -165,4 +160,4 @@ def _shares(
     # Rao and Scott's design effect. A constant column may be constant within each group.
     binomial = float(shares @ (1 - shares))
     n = binomial / variance.sum() if variance.sum() > 1e-12 else len(np.unique(sample.groups))
-    return shares, variance, min(n, effective_n(weights))
+    return shares, variance, min(n, stats.effective_n(weights))

@@ -11,7 +11,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections import deque
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
@@ -30,8 +29,9 @@ from heldout.config.schema import Recipe
 from heldout.data.prepare import DataCache
 from heldout.errors import UserError
 from heldout.runs import hardware, tracking
+from heldout.runs.devices import gpus_for
 from heldout.runs.quiet import no_chatter
-from heldout.runs.signals import Interrupted
+from heldout.runs.signals import Interrupted, leave_with
 
 GRACE_SECONDS = 60  # for a worker to save its run and leave
 DIED = "its process was killed or crashed, perhaps for want of memory.\n  Try fewer --workers."
@@ -177,7 +177,7 @@ def _can_fork() -> bool:
 
 def _places(recipe: Recipe, size: int, workers: int | None) -> list[str | None]:
     """The GPUs of each group, as CUDA_VISIBLE_DEVICES names them. None leaves that as it is."""
-    if not (gpus := hardware.gpus_for(recipe)):
+    if not (gpus := gpus_for(recipe)):
         apple = recipe.trainer.get("accelerator") != "cpu" and torch.backends.mps.is_available()
         return [None] * (workers or (1 if apple else max(1, loky.cpu_count() // size)))
     if isinstance(devices := recipe.trainer.get("devices"), list) or "," in str(devices):
@@ -216,7 +216,7 @@ def _begin(env: dict[str, str], cache: DataCache | None) -> None:
     os.dup2(2, 1)  # standard output is the study's
     torch.set_num_threads(1)
     threadpool_limits(1)  # OpenMP also hangs in a fork, if the parent has used more
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    leave_with(os.getppid())  # an orphan would keep its run's folder locked
 
 
 def _work(job: Job, rank: int) -> Outcome:
@@ -225,9 +225,3 @@ def _work(job: Job, rank: int) -> Outcome:
 
 def _leave(number: int, frame: object) -> None:
     raise Interrupted(number, "")
-
-
-def _follow_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)  # a run can be killed at any moment, and an orphan would keep its folder locked

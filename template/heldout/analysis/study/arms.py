@@ -56,7 +56,7 @@ def plan(baseline: Recipe, change: Change, label: str | None = None) -> Plan:
     if "seed" in change:
         raise UserError("every arm runs over the same seeds.\n  Set how many with --seeds.")
     recipe = recipes.changed(baseline, change)
-    after = flat(recipe)
+    after = recipes.flat(recipe)
     typed = {key: after.get(key.replace(".init_args", ""), v) for key, v in change.items()}
     pairs = (f"{key}={as_typed(value)}" for key, value in typed.items())
     arm = Plan(typed, recipe, label or " ".join(pairs) or "baseline")
@@ -67,7 +67,7 @@ def plan(baseline: Recipe, change: Change, label: str | None = None) -> Plan:
 
 def differences(recipe: Recipe, other: Recipe) -> dict[str, Any]:
     """The values of `recipe` that `other` does not share, and that bear on the result."""
-    ours, theirs = flat(recipe), flat(other)
+    ours, theirs = recipes.flat(recipe), recipes.flat(other)
     keys = sorted(key for key in ours | theirs if key.split(".")[0] not in INCIDENTAL)
     return {key: ours.get(key) for key in keys if ours.get(key) != theirs.get(key)}
 
@@ -77,10 +77,6 @@ def other_rows(arm: Plan) -> UserError:
         f"{arm.label} changes the evaluation rows or their targets, so its score would not compare "
         "with the baseline's.\n  Give it as a plain flag, in a study of its own."
     )
-
-
-def flat(recipe: Recipe) -> dict[str, Any]:
-    return recipes.flatten(recipes.to_tree(recipe))
 
 
 def split_values(values: str) -> list[str]:

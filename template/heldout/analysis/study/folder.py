@@ -15,7 +15,7 @@ from heldout.analysis.study.arms import differences
 from heldout.config import classes
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
-from heldout.files import write_text
+from heldout.files import Place, write_text
 from heldout.reports.labels import as_typed
 from heldout.runs.folder import Run
 
@@ -34,7 +34,7 @@ class StudyFolder:
     record: dict[str, Any]
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
+    def open(cls, path: Place) -> Self:
         file = Path(path) / RECORD
         try:
             folder = cls(Path(path), json.loads(file.read_bytes()))

@@ -1,6 +1,5 @@
 """A baseline and arms that each change it, over the same seeds and the same rows."""
 
-import os
 from collections.abc import Sequence
 
 from lightning.pytorch import Callback
@@ -18,9 +17,8 @@ from heldout.analysis.study.runner import StudyRunner, at_least
 from heldout.analysis.study.scorer import Scorer
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
+from heldout.files import Place
 from heldout.runs.folder import Run
-
-Place = str | os.PathLike[str]
 
 
 def study(
@@ -74,7 +72,7 @@ def compare_arms(
 ) -> Study:
     """Train the arms, and judge each against the first."""
     recipe = plans[0].recipe
-    folds, before = recipe.data.folds, arms.flat(recipe)
+    folds, before = recipe.data.folds, recipes.flat(recipe)
     callbacks = [] if folds else [CrossFit()]
     outcomes = runner.execute(
         [runner.jobs(plan, runner.seeds(seeds), scorer, callbacks) for plan in plans]

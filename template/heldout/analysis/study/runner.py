@@ -1,7 +1,6 @@
 """Train the arms of a study into its folder. A search and a diagnosis train theirs here too."""
 
 import dataclasses
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,12 +13,13 @@ from heldout import recipe as recipes
 from heldout.analysis.executors.base import Executor
 from heldout.analysis.executors.jobs import Job, Outcome
 from heldout.analysis.executors.pool import Pool
-from heldout.analysis.study.arms import Change, Plan, differences
+from heldout.analysis.study.arms import Plan, differences
 from heldout.analysis.study.folder import StudyFolder, folder_name
 from heldout.analysis.study.setup import StudySetup
 from heldout.config.schema import Recipe
 from heldout.data.prepare import DataCache
 from heldout.errors import UserError
+from heldout.files import Place
 from heldout.runs.folder import Run
 from heldout.runs.signals import Interrupted
 
@@ -41,13 +41,14 @@ class StudyRunner:
 
     Example:
         with StudyRunner(recipe, request={"verb": "study"}) as runner:
-            baseline, wide = runner.train({"baseline": {}, "wide": {"model.width": 512}}, seeds=2)
+            wide = runner.setup.plan({"model.width": 512})
+            [outcomes] = runner.execute([runner.jobs(wide, runner.seeds(2))])
     """
 
     def __init__(
         self,
         recipe: Recipe,
-        out: str | os.PathLike[str] | None = None,
+        out: Place | None = None,
         *,
         request: Mapping[str, Any],
         callbacks: Sequence[Callback] = (),
@@ -80,11 +81,6 @@ class StudyRunner:
                 self.folder.save(status="finished")
         if isinstance(error, Interrupted):
             raise Interrupted(error.number, str(self.path)) from None
-
-    def train(self, changes: Mapping[str, Change], seeds: int = 1) -> list[list[Outcome]]:
-        """For each named change to the baseline, the outcomes of its runs."""
-        plans = [self.setup.plan(change, name) for name, change in changes.items()]
-        return self.execute([self.jobs(plan, self.seeds(seeds)) for plan in plans])
 
     def seeds(self, count: int, start: int = 0) -> list[int]:
         return [(self.setup.baseline.seed + start + n) % 2**32 for n in range(count)]

@@ -16,6 +16,7 @@ from heldout.data.subsets import NoSubsets, Subsets, subsets_of
 from heldout.errors import UserError, unknown
 from heldout.results import RowResults
 from heldout.runs import checkpoints, hardware, parts
+from heldout.runs.devices import gpus_for
 from heldout.runs.folder import Run
 from heldout.runs.quiet import no_chatter
 from heldout.runs.trained import Trained
@@ -54,7 +55,7 @@ class Scorer:
         if metric not in summary["val"]:
             raise unknown("validation score", metric, summary["val"])
         with no_chatter():
-            gpus = hardware.processes(recipe) if hardware.gpus_for(recipe) else 0
+            gpus = hardware.processes(recipe) if gpus_for(recipe) else 0
             results, rows = (_fold if recipe.data.folds else _validation)(run, recipe, cache)
         if results is None or metric not in results.names:
             score = summary["val"][metric]

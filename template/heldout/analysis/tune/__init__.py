@@ -17,7 +17,7 @@ from heldout.analysis.study.folder import StudyFolder
 from heldout.analysis.study.nested import folds_for
 from heldout.analysis.study.publish import publish
 from heldout.analysis.study.results import Study
-from heldout.analysis.study.run import Place, compare_arms
+from heldout.analysis.study.run import compare_arms
 from heldout.analysis.study.runner import StudyRunner, at_least
 from heldout.analysis.study.scorer import Scorer
 from heldout.analysis.tune import search as searching
@@ -25,6 +25,7 @@ from heldout.analysis.tune import space as spaces
 from heldout.analysis.tune.trials import train_wave
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
+from heldout.files import Place
 from heldout.reports import tune as report
 
 JOURNAL = "optuna.log"
@@ -64,7 +65,7 @@ def tune(
     request = {"verb": "tune", "trials": trials, "seeds": seeds, "metric": metric}
     runner = StudyRunner(recipe, out, request=request, callbacks=callbacks, workers=workers)
     texts = spaces.as_texts(search) or _default_space(runner)
-    values = arms.flat(recipe)
+    values = recipes.flat(recipe)
     space = {key: spaces.distribution(key, text, values.get(key)) for key, text in texts.items()}
     changes = [{key: value} for key in space for value in spaces.extremes(space[key])]
     scorer = runner.setup.scorer(metric, [runner.setup.plan(each) for each in ({}, *changes)])

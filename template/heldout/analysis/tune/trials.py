@@ -19,6 +19,7 @@ from heldout.analysis.tune.space import Space
 from heldout.errors import UserError
 from heldout.runs import checkpoints
 from heldout.scoring import score_name
+from heldout_callbacks.selection.monitors import scores
 
 
 class Pruning(Callback):
@@ -31,11 +32,11 @@ class Pruning(Callback):
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        logged = trainer.callback_metrics
+        logged = scores(trainer)
         # `val_loss` comes last, and so stands for "loss" where a training step logs that too.
-        keys = {score_name(key): key for key in sorted(logged, key=len) if logged[key].numel() == 1}
+        keys = {score_name(key): key for key in sorted(logged, key=len)}
         for name, key in keys.items():
-            self.state["curves"].setdefault(name, []).append(float(logged[key]))
+            self.state["curves"].setdefault(name, []).append(logged[key])
         curve = best_so_far(self.state["curves"].get(self.metric, []), self.higher)
         behind = bool(curve) and self.rule.prunes(len(curve) - 1, curve[-1])
         if trainer.strategy.broadcast(behind):
@@ -105,11 +106,11 @@ def train_wave(
                 trial.pruned = math.isfinite(score) and rule.prunes(fold, score)
             else:
                 state = checkpoints.read(outcome.run.last)["callbacks"][callbacks[0].state_key]
-                scores = state["curves"].get(scorer.metric, [])
-                trial.curve = best_so_far(scores, scorer.higher_is_better)
+                curve = state["curves"].get(scorer.metric, [])
+                trial.curve = best_so_far(curve, scorer.higher_is_better)
                 trial.pruned = state["pruned"]
     return trials
 
 
-def best_so_far(scores: Sequence[float], higher: bool | None) -> list[float]:
-    return (np.fmax if higher else np.fmin).accumulate(np.array(scores, float)).tolist()
+def best_so_far(curve: Sequence[float], higher: bool | None) -> list[float]:
+    return (np.fmax if higher else np.fmin).accumulate(np.array(curve, float)).tolist()

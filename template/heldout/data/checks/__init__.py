@@ -9,9 +9,9 @@ from heldout.data.checks.group_columns import plain_columns, undeclared_group
 from heldout.data.checks.probes import Leak, Probe
 from heldout.data.checks.target_leakage import storage_leakage, target_leakage
 from heldout.data.checks.time_columns import time_columns, undeclared_time
-from heldout.data.checks.wording import listed
 from heldout.data.prepare import Prepared
 from heldout_callbacks import Finding
+from heldout_callbacks.findings import quoted
 
 
 def cheap_checks(prepared: Prepared) -> list[Finding]:
@@ -48,8 +48,8 @@ def missing_classes(prepared: Prepared) -> Iterator[Finding]:
     )
     fix = "collect more of them, or merge rare classes"
     if names := [task.labels[label] for label in np.flatnonzero(val & ~train)]:
-        message = f"no training row has {listed(names)}, so those validation rows must fail."
+        message = f"no training row has {quoted(names)}, so those validation rows must fail."
         yield Finding("class-missing", "data", "warning", "train", message, fix)
     if names := [task.labels[label] for label in np.flatnonzero(train & ~val)]:
-        message = f"no validation row has {listed(names)}, so the score says nothing of them."
+        message = f"no validation row has {quoted(names)}, so the score says nothing of them."
         yield Finding("class-missing", "data", "note", "val", message, fix)

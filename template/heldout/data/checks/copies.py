@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from heldout.data.checks.probes import sample
 from heldout.data.encoders.ordinal import coded
 from heldout.data.prepare import Prepared
-from heldout.data.splits.hashing import hash_rows
+from heldout.data.splits.hashing import hash_rows, sample
 from heldout.data.splits.identity import find_copies, is_serial
 from heldout_callbacks import Finding
 from heldout_callbacks.leakage.duplicates import find_duplicates

@@ -14,16 +14,15 @@ from heldout.data.checks.probes import (
     Leak,
     Probe,
     development_rows,
+    flags,
     folds,
     material,
-    sample,
 )
-from heldout.data.checks.wording import flags
 from heldout.data.encoders.ordinal import coded
 from heldout.data.io.columns import is_text
 from heldout.data.io.names import target_columns
 from heldout.data.prepare import Prepared
-from heldout.data.splits.hashing import mix
+from heldout.data.splits.hashing import mix, sample
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 

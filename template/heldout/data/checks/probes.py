@@ -1,5 +1,6 @@
 """A quick model that asks what some rows' inputs predict, under one split or another."""
 
+import shlex
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from heldout import metrics, stats
 from heldout.data.prepare import Prepared
-from heldout.data.splits.hashing import mix
+from heldout.data.splits.hashing import sample
 from heldout_callbacks import Finding
 
 ROWS, FEWEST_ROWS = 2500, 32
@@ -29,14 +30,15 @@ class Leak:
     size: float = 0.0
 
 
+def flags(remedy: dict[str, Any]) -> str:
+    """As it is typed, such as `--data.drop=a,b`."""
+    values = {k: ",".join(v) if isinstance(v, list) else v for k, v in remedy.items()}
+    return " ".join(f"--{key}={shlex.quote(value)}" for key, value in values.items())
+
+
 def material(better: float, worse: float) -> bool:
     """Whether two skills differ by enough to act on. Skill is 0 for guessing and 1 for no error."""
     return bool(better - worse >= np.clip(min(better, 1 - worse) / 2, SMALLEST, MATERIAL))
-
-
-def sample(index: np.ndarray, most: int) -> np.ndarray:
-    """Up to `most` of the rows, at random but always the same."""
-    return index if len(index) <= most else np.sort(index[np.argpartition(mix(index), most)[:most]])
 
 
 def development_rows(prepared: Prepared) -> tuple[np.ndarray, np.ndarray]:

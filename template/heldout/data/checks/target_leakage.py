@@ -5,12 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from heldout.data.checks.group_columns import plain_columns
-from heldout.data.checks.probes import MATERIAL, Leak, Probe, standardized
-from heldout.data.checks.wording import flags, listed
+from heldout.data.checks.probes import MATERIAL, Leak, Probe, flags, standardized
 from heldout.data.encoders.ordinal import coded
 from heldout.data.splits.hashing import mix
 from heldout_callbacks import Finding
-from heldout_callbacks.findings import Severity
+from heldout_callbacks.findings import Severity, quoted
 from heldout_callbacks.leakage.target_leakage import find_target_leakage
 
 NEAR_PERFECT = 0.95  # in skill: an AUROC of 0.975, or that R²
@@ -51,9 +50,9 @@ def target_leakage(probe: Probe) -> Iterator[Leak]:
     )
     severity: Severity = "error" if exact else "warning" if suspect else "note"
     message = (
-        f"{f'{listed(exact)} is the target in another form. ' if exact else ''}"
+        f"{f'{quoted(exact)} is the target in another form. ' if exact else ''}"
         f"{'A' if exact else 'a'} probe model has {probe.shown(best_skill)} from "
-        f"{listed(found[0])} alone, and {probe.shown(rest.value)} without {listed(gone)}."
+        f"{quoted(found[0])} alone, and {probe.shown(rest.value)} without {quoted(gone)}."
     )
     remedy, fix = {}, "if new inputs will not carry this, remove it from the source"
     if set(gone) <= set(prepared.rows.features):

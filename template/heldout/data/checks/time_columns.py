@@ -1,15 +1,14 @@
 """A column that says when each row happened, and whether ignoring it inflates the score."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from heldout.data.checks.probes import MATERIAL, Leak, Probe
-from heldout.data.checks.wording import flags
+from heldout.data.checks.probes import MATERIAL, Leak, Probe, flags
 from heldout.data.encoders.ordinal import coded
 from heldout.data.io.columns import is_text
+from heldout.data.io.names import words
 from heldout_callbacks import Finding
 
 # Up to these values, such a column may go round and round, like the day of the month.
@@ -23,18 +22,18 @@ def time_columns(probe: Probe, names: list[str]) -> list[str]:
     names = [name for name in names if not is_text(table[name].type)]
     found = {}
     for name, values in zip(names, coded(table, names, probe.index).T, strict=True):
-        words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+        said = set(words(name))
         steps, (low, high) = np.diff(values), np.quantile(values, [0.05, 0.95])
         # Rising once through the file, not anew in each month or for each patient.
         ordered = min(steps.clip(min=0).sum(), -steps.clip(max=0).sum()) < 0.1 * np.ptp(values)
         if pa.types.is_timestamp(table[name].type):
-            plain = ordered or not words & {"birth", "born", "dob", "birthdate", "birthday"}
+            plain = ordered or not said & {"birth", "born", "dob", "birthdate", "birthday"}
         elif ordered:
-            plain = bool(words & _TIMELY) or 1900 < low < high < 2100
+            plain = bool(said & _TIMELY) or 1900 < low < high < 2100
         else:  # a bare `time` is as likely to be a duration, unless it counts from 1970
-            counts_on = any(values.max() > _CYCLES.get(word, np.inf) for word in words)
-            years = bool(words & {"year", "yr"}) and low > 30
-            plain = bool(words) and words <= _TIMELY and (years or counts_on or low > 1e8)
+            counts_on = any(values.max() > _CYCLES.get(word, np.inf) for word in said)
+            years = bool(said & {"year", "yr"}) and low > 30
+            plain = bool(said) and said <= _TIMELY and (years or counts_on or low > 1e8)
         if plain and (distinct := len(np.unique(values))) >= 3:
             found[name] = distinct
     return sorted(found, key=lambda name: -found[name])

@@ -22,12 +22,14 @@ from heldout.data.io.image_files import (
 from heldout.data.io.names import match
 from heldout.data.rows import Rows
 from heldout.data.splits.appearance import Pictures
+from heldout.data.splits.hashing import sample
 from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models.pretrained import image_preprocessing
 from heldout_callbacks import Finding
 
 THUMBNAIL = 12
+HEADERS = 2000  # images whose size and depth are looked at
 DEPTHS = {"L": "8-bit", "RGB": "8-bit", "I": "16-bit", "F": "floating-point"}
 
 
@@ -108,7 +110,7 @@ class ImageEncoder(Encoder):
     def appearance(cls, rows: Rows, settings: DataSettings) -> Pictures:
         column, index = rows.table[rows.features[0]], np.arange(len(rows.table))
         # In the form that training will most likely want, so that images are decoded once.
-        form = _form(column, list(headers(column, _sample(index))), settings)
+        form = _form(column, list(headers(column, sample(index, HEADERS))), settings)
         parts = np.array_split(index, 1 + len(index) * form.height * form.width // 2**21)
         batches = map(Pixels(column, form).read, filter(len, parts))
         return Pictures(batches, image_names(column).to_pylist())
@@ -120,7 +122,7 @@ class ImageEncoder(Encoder):
                 f"data.translate is {settings.translate}. It is a share of a side, from 0 to 0.5."
             )
         column = rows.table[rows.features[0]]
-        seen, name = list(headers(column, _sample(train))), settings.pretrained
+        seen, name = list(headers(column, sample(train, HEADERS))), settings.pretrained
         form = _form(column, seen, settings)
         mean, scale, brightness = _statistics(Pixels(column, form), train)
         if name:
@@ -180,7 +182,7 @@ class ImageEncoder(Encoder):
         return [note] if len(self.depths) > 1 else []
 
     def check_new(self, rows: Rows) -> list[Finding]:
-        name, index = rows.features[0], _sample(np.arange(len(rows.table)))
+        name, index = rows.features[0], sample(np.arange(len(rows.table)), HEADERS)
         # The first release kept no depths, but chose mode F for any above 8 bits.
         known = self.depths or [DEPTHS[mode] for mode in ("IF" if self.form.mode == "F" else "L")]
         pixels, (dark, bright) = Pixels(column := rows.table[name], self.form), self.brightness
@@ -230,10 +232,6 @@ def _channels_first(x: torch.Tensor) -> torch.Tensor:
     """A view, and so channels_last: but on Apple GPUs that gives BatchNorm wrong gradients."""
     x = x.permute(0, 3, 1, 2)
     return x.contiguous() if x.is_mps else x
-
-
-def _sample(index: np.ndarray) -> np.ndarray:
-    return index[:: max(1, len(index) // 2000)]
 
 
 def _statistics(

@@ -81,10 +81,8 @@ class _File:
             yield from f
 
     def _read_head(self) -> list[str]:
-        head, expected = (
-            [*itertools.islice(self._lines(), HEAD_LINES)],
-            expected_name(self.settings),
-        )
+        head = list(itertools.islice(self._lines(), HEAD_LINES))
+        expected = expected_name(self.settings)
         if "\0" in head[0]:
             raise UnicodeError
         if not any(line.strip(' ,;|"\t\r\n') for line in head if not line.startswith("sep=")):
@@ -97,9 +95,8 @@ class _File:
         if self.settings.header is False:
             self.skip = ends[place] - 1
             return [f"column{number}" for number in range(1, len(rows[place]) + 1)]
-        if not (self.settings.header or self.every_row) and header.holds_data(
-            rows[place:], expected
-        ):
+        in_doubt = not (self.settings.header or self.every_row)
+        if in_doubt and header.holds_data(rows[place:], expected):
             cells = [plain(cell) for cell in rows[place]]
             target = len(cells) - (cells[::-1].index(expected) if expected in cells else 0)
             raise UserError(

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from heldout.data.io.names import check_header
 from heldout.errors import UserError
+from heldout.files import writing
 
 
 def is_in_memory(source: Any) -> bool:
@@ -52,8 +53,8 @@ def save_frame(data: Any, folder: Path) -> str:
     contents = sink.getvalue()
     path = folder / f"frame-{hashlib.blake2b(contents, digest_size=6).hexdigest()}.parquet"
     if not path.exists() or path.stat().st_size != len(contents):
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(contents)
+        with writing(path) as file:
+            file.write(contents)
     return str(path)
 
 

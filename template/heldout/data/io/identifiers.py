@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
-from heldout.data.io.names import listed, words
+from heldout.data.io.names import words
 from heldout.data.io.numbers import matches
 from heldout.data.io.storage import SAMPLE, spread
 from heldout.errors import UserError
-from heldout_callbacks import Finding
+from heldout_callbacks.findings import Finding, listed
 
 _ID_WORDS = {"id", "uid", "uuid", "idx", "unnamed", "rownames", "rowid", "rownum", "serial"}
 _ID_NAMES = r"index|key|row|obs|(row|record|case|s|sr|sl)? ?(no|nr)|(row|record|case) number"

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from heldout.config.data import DataSettings
-from heldout.data.io.image_folders import SUFFIXES, Layout, listing, walk
+from heldout.data.io.image_folders import SUFFIXES, Layout, walk
 from heldout.data.io.names import match, target_columns
 from heldout.data.io.sources import (
     DIGITS,
@@ -25,7 +25,7 @@ from heldout.data.io.sources import (
 )
 from heldout.data.rows import Rows
 from heldout.errors import UserError, unknown
-from heldout_callbacks import Finding
+from heldout_callbacks.findings import Finding, listed
 
 # As `datasets` stores an image: its file's contents, or else where to find them.
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -79,7 +79,7 @@ def read_folder(folder: Path, settings: DataSettings, every_row: bool = False) -
     if every_row:
         return rows
     if listings:
-        said = f"Labels are from {listing([str(file.relative_to(folder)) for file in listings])}."
+        said = f"Labels are from {listed([str(file.relative_to(folder)) for file in listings])}."
     else:
         roles = [settings.target, settings.group, *settings.drop, *settings.subgroups]
         if "subfolder" not in roles and not settings.input:  # a run's own recipe names its input
@@ -90,9 +90,9 @@ def read_folder(folder: Path, settings: DataSettings, every_row: bool = False) -
                 f"{folder} has split folders, but no class folders in them.\n  If a table gives "
                 "the labels, name that as data.source, with paths relative to it."
             )
-        said = f"Classes: {listing(sorted(classes)) or 'none'}."
+        said = f"Classes: {listed(sorted(classes)) or 'none'}."
     splits = [f"{name}/ is {split}" for name, split in layout.split_folders.items()]
-    said += f" Splits: {listing(splits)}." if splits else ""
+    said += f" Splits: {listed(splits)}." if splits else ""
     note = Finding("images-read", "data", "note", folder.name, said, "")
     return replace(rows, findings=[note, *rows.findings])
 
@@ -104,8 +104,8 @@ def _as_listed(found: Rows, listings: list[Path], settings: DataSettings, every_
     image = next(field.name for field in table.schema if field.type == IMAGE)
     paths = [os.path.normpath(path) for path in image_names(found.table["image"]).to_pylist()]
     columns = (part.table[match([image], part.features).get(image, 0)] for part in parts.values())
-    listed = [os.path.normpath(path or "") for c in columns for path in image_names(c).to_pylist()]
-    unlisted = ~np.isin(paths, listed)
+    named = [os.path.normpath(path or "") for c in columns for path in image_names(c).to_pylist()]
+    unlisted = ~np.isin(paths, named)
     labelled = np.zeros(len(paths), bool)
     if found.given is not None:  # in a split that has a listing, sub-folders need not be classes
         labelled = ~np.isin(found.given, found.given[~unlisted])
@@ -117,7 +117,7 @@ def _as_listed(found: Rows, listings: list[Path], settings: DataSettings, every_
             labels = found.table["label"].take(added).cast(pa.string())
             cells[name] = pc.if_else(labelled[added], labels, None)
         parts["folders"] = Rows(pa.table(cells), list(cells), found.origin.take(added))
-        listed += [paths[row] for row in added]
+        named += [paths[row] for row in added]
     rows = join(parts, settings)
     if left := int(unlisted.sum()) - len(added):
         message = f"{left:,} of {len(paths):,} images are not listed, and are left unused."
@@ -126,7 +126,7 @@ def _as_listed(found: Rows, listings: list[Path], settings: DataSettings, every_
     if found.given is None:
         return rows
     splits = dict(zip(paths, found.given, strict=True))
-    return replace(rows, given=np.array([splits.get(path, "") for path in listed]))
+    return replace(rows, given=np.array([splits.get(path, "") for path in named]))
 
 
 def image_column(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from heldout.data.io.names import words
 from heldout.errors import UserError
+from heldout_callbacks.findings import listed
 
 SUFFIXES = re.compile(r"\.(png|jpe?g|jpe|jfif|jp2|bmp|gif|tiff?|webp|avif|p[bgpn]m)$", re.I)
 _UNREADABLE = re.compile(r"\.(hei[cf]|dcm|svg|jxl|dng|cr[23]|nef|arw)$", re.I)
@@ -43,12 +44,12 @@ class Layout:
     Args:
         folder: The source, for messages.
         places: The folders of its images, such as `("train", "cat")`.
-        listed: Whether tables give the labels, so that a folder beside the splits is no class.
+        has_tables: Whether tables give the labels, so that a folder beside the splits is no class.
         strict: Whether to refuse such a folder. Predicting needs no splits.
     """
 
-    def __init__(self, folder: Path, places: list[Place], listed: bool, strict: bool) -> None:
-        self.folder, self.listed, self.strict = folder, listed, strict
+    def __init__(self, folder: Path, places: list[Place], has_tables: bool, strict: bool) -> None:
+        self.folder, self.has_tables, self.strict = folder, has_tables, strict
         self.below = _unwrap({place: place for place in places})  # CLASS and what follows it
         self.split = dict.fromkeys(self.below, "")
         self.split_folders: dict[str, str] = {}
@@ -74,7 +75,7 @@ class Layout:
             meant = "val" if "test" in found and "val" not in found else "test"
             return {name: meant if split == "eval" else split for name, split in splits.items()}
         nested = any(len(parts) > 1 and splits[parts[level]] for parts in deep)
-        if self.strict and (self.listed or nested):
+        if self.strict and (self.has_tables or nested):
             stray = next(name for name, split in splits.items() if not split)
             raise UserError(
                 f"{self.folder} has split folders, and beside them {stray!r}, which is not one.\n"
@@ -106,17 +107,12 @@ class Layout:
         recurring = len(shared) > max(1, len(parents) / 2)
         if recurring or len(in_train) == len(parents) > 1:
             raise UserError(
-                f"{self.folder} can be read in two ways: the classes are {listing(tops)}, or else "
-                f"the folders in them, {listing(sorted(parents))}.\n"
+                f"{self.folder} can be read in two ways: the classes are {listed(tops)}, or else "
+                f"the folders in them, {listed(sorted(parents))}.\n"
                 "  For the first, add --data.drop=subfolder, or --data.group=subfolder if those "
                 "are people or objects.\n  For the second, add --data.target=subfolder, or name "
                 f"the splits: {_NAME_THEM}"
             )
-
-
-def listing(names: list[str], most: int = 8) -> str:
-    """`a, b and 3 more`."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def _unwrap(places: dict[Place, Place]) -> dict[Place, Place]:

@@ -49,10 +49,6 @@ def match(wanted: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     return {name: column for name, column in found.items() if column is not None}
 
 
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
-
-
 def check_header(names: Sequence[str], source: str) -> None:
     if len(names) > MAX_COLUMNS:
         raise UserError(

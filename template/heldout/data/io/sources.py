@@ -16,12 +16,12 @@ from heldout.config.data import DataSettings
 from heldout.data.io.delimited import read_delimited
 from heldout.data.io.frames import to_table
 from heldout.data.io.json_lines import read_json_lines
-from heldout.data.io.names import check_header, listed, match, target_columns
+from heldout.data.io.names import check_header, match, target_columns
 from heldout.data.io.spreadsheets import read_spreadsheet
 from heldout.data.io.storage import collect
 from heldout.data.rows import Rows
 from heldout.errors import UserError, unknown
-from heldout_callbacks import Finding
+from heldout_callbacks.findings import Finding, listed
 
 DIGITS = "digits"
 SPLIT_NAMES = {

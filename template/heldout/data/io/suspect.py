@@ -7,10 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.data.io.columns import FEW
-from heldout.data.io.names import listed
 from heldout.data.io.numbers import matches
 from heldout.data.io.storage import GLANCE, SAMPLE, spread
-from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.findings import Finding, Severity, listed
 
 
 def suspect_columns(table: pa.Table, targets: list[str]) -> list[Finding]:

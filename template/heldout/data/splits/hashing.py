@@ -11,17 +11,15 @@ from heldout.data.io.columns import is_list, is_text
 from heldout.data.io.names import keys
 from heldout.data.io.numbers import NOTHING, matches
 from heldout.data.io.storage import slices
+from heldout_callbacks._internal.hashing import mix as scatter
 
 _NUMBER = r"-?(0|[1-9]\d*)(\.\d+)?"
 _SHORT_INTEGER = r"-?(0|[1-9]\d{0,14})(\.0+)?"
 
 
 def mix(values: np.ndarray, salt: int = 0) -> np.ndarray:
-    """SplitMix64's output function: scatters 64-bit numbers, and maps no two to one."""
-    x = values.astype(np.uint64) + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> 31)
+    """SplitMix64: scatters whole numbers, and maps no two to one. Each salt does so differently."""
+    return scatter(values.astype(np.uint64) + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64))
 
 
 def _digests(values: Iterable[bytes]) -> np.ndarray:
@@ -100,6 +98,13 @@ def look_up(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     places = np.empty(len(wanted), np.intp)
     places[order] = np.searchsorted(distinct, wanted[order]).clip(max=len(distinct) - 1)
     return np.where(distinct[places] == wanted, first[places], -1)
+
+
+def sample(index: np.ndarray, most: int, salt: int = 0) -> np.ndarray:
+    """Up to `most` of the rows, at random but always the same."""
+    if len(index) <= most:
+        return index
+    return np.sort(index[np.argpartition(mix(index, salt), most)[:most]])
 
 
 def count_distinct(hashes: np.ndarray) -> int:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from heldout.data.splits.sketch import Sketch
 from heldout.errors import UserError
-from heldout.files import writing
+from heldout.files import write_parquet
 
 FORMAT = 2
 FOLDER = "splits"
@@ -59,10 +59,8 @@ class Record:
         arrays["groups"] = self.groups ^ self.ids  # 0 for most rows, which takes no room
         fields = {"format": FORMAT, "header": asdict(self.header), "columns": columns}
         table = pa.table(arrays, metadata={"heldout": json.dumps(fields)})
-        options = {"compression": "zstd", "write_page_checksum": True, "write_statistics": False}
         small = [name for name, array in arrays.items() if array.itemsize < 4]
-        with writing(path) as file:
-            pq.write_table(table, file, use_dictionary=small, **options)
+        write_parquet(path, table, compression="zstd", use_dictionary=small, write_statistics=False)
 
 
 def read_header(path: Path) -> dict[str, Any]:

@@ -52,11 +52,6 @@ class Relatives:
         if self.close is None or self.copies is None:
             return []
         settings, given = loaded.settings, loaded.rows.given is not None
-        fix = "delete this data's records in splits/, to have the split drawn anew"
-        if given:
-            fix = "give the rows as one source with no splits, for heldout to divide"
-        elif settings.time or settings.group:
-            fix = "remove the copies from the source"
         findings = []
         for held, other in ((VAL, TRAIN), (TEST, TRAIN), (TEST, VAL)):
             copied, related = (
@@ -78,7 +73,7 @@ class Relatives:
                 severity = "note"
             where, names = SPLITS[held], [SPLIT_NAMES[SPLITS[each]] for each in (held, other)]
             check = "-in-".join(names) if exact else "near-copies"
-            findings.append(Finding(check, "leakage", severity, where, message, fix))
+            findings.append(Finding(check, "leakage", severity, where, message, _fix(loaded, held)))
         if "subfolder" in loaded.contents.column_names and given:
             folders = hash_cells(loaded.contents["subfolder"])
             shared = np.isin(folders[splits > TRAIN], folders[(splits == TRAIN) & (folders != 0)])
@@ -87,6 +82,7 @@ class Relatives:
                     f"{shared.mean():.0%} of the held-out images lie in a subfolder, such as a "
                     "patient's, whose name is also among those of the training images."
                 )
+                fix = _fix(loaded, TEST if TEST in splits else VAL)
                 findings.append(
                     Finding("groups-across-splits", "leakage", "warning", "subfolder", message, fix)
                 )
@@ -99,3 +95,12 @@ class Relatives:
             )
             findings.append(Finding("relatives-together", "data", "note", "", message, ""))
         return findings
+
+
+def _fix(loaded: Loaded, held: int) -> str:
+    """It depends on who drew the split that holds the relatives."""
+    if loaded.rows.given is not None and SPLITS[held] in loaded.rows.given:
+        return "give the rows as one source with no splits, for heldout to divide"
+    if loaded.settings.time or loaded.settings.group:
+        return "remove the copies from the source"
+    return "delete this data's records in splits/, to have the split drawn anew"
