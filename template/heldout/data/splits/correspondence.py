@@ -20,6 +20,21 @@ def by_name(known: Sketch, asked: Sketch) -> list[Field]:
     return [Field.by_equality(a, b, a.hashes, b.hashes) for a, b in both]
 
 
+def is_recoded(a: Column, b: Column) -> bool | None:
+    """Whether cells of `b` equal those of `a` far less often than those of `a` equal each other.
+
+    None where cells are too seldom equal to tell.
+    """
+    first, second = (np.bincount(column.hashes, minlength=256)[1:] for column in (a, b))
+    rows, others = int(first.sum()), int(second.sum())
+    if min(rows, others) < 2:
+        return None
+    own = max(0, first @ (first - 1.0) / (rows * (rows - 1)) - 1 / 255)  # beyond what a byte gives
+    shared = (first / rows) @ (second / others) - 1 / 255
+    noise = np.sqrt((own + 1 / rows) * (own + 1 / others) / 255)
+    return bool(shared < own / 4) if own > 4 * noise else None
+
+
 def by_cells(known: Sketch, asked: Sketch) -> list[Field]:
     """The guess that columns have kept their cells or else their places, under other names."""
 
@@ -72,6 +87,12 @@ def _guessed(a: Column, b: Column, falling: bool) -> Field:
     field = Field.by_order(a, b, b.ranks, None)
     asked = Scale(b.ranks, start + share * field.asked.middle, share * field.asked.half_width)
     return replace(field, asked=asked)
+
+
+def by_order(field: Field, pairs: np.ndarray) -> Field | None:
+    """The same two columns compared by their ranks, if these pairs agree in those."""
+    ordered = Field.by_order(*field.columns, field.columns[1].ranks, pairs)
+    return ordered if agreement([ordered], pairs) > 0.9 else None
 
 
 def by_position(known: Sketch, asked: Sketch) -> Field:

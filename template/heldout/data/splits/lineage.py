@@ -12,9 +12,10 @@ from heldout.config.data import DataSettings, Modality
 from heldout.data.encoders import encoder_class
 from heldout.data.rows import Rows
 from heldout.data.splits.hashing import count_distinct, look_up
-from heldout.data.splits.matching import match, resembles
+from heldout.data.splits.matching import match
 from heldout.data.splits.partition import LEFT_OUT
 from heldout.data.splits.record import SPLITS, TRAIN, Record
+from heldout.data.splits.resemblance import resembles
 from heldout.data.splits.sketch import Sketch
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity

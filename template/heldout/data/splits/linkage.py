@@ -76,6 +76,10 @@ class Field:
     def is_patterned(self) -> bool:
         return self.columns[0].is_patterned or self.columns[1].is_patterned
 
+    @property
+    def compares_hashes(self) -> bool:
+        return bool(self.columns[0].shape) and self.known.codes is self.columns[0].hashes
+
     def with_itself(self) -> Self:
         """The searched table in both roles, known no more finely than the other table knows it."""
         asked = self.known.coarsened(self.asked) if self.tolerance else self.known
@@ -181,10 +185,17 @@ def nearest(
 
 
 def pair_all(
-    fields: list[Field], known: int, asked: int, most_differing: int, passes: int = 4 * PASSES
+    fields: list[Field],
+    known: int,
+    asked: int,
+    most_differing: int,
+    passes: int = 4 * PASSES,
+    given: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Pairs tables of these lengths one to one: first the sure pairs, then the rest by evidence."""
+    """Pairs tables of these lengths one to one: the `given` pairs, the sure ones, then the rest."""
     partner, taken = np.full(asked, -1), np.zeros(known, bool)
+    if given is not None:
+        partner[given[1]], taken[given[0]] = given[0], True
 
     def still_open(pairs: np.ndarray) -> np.ndarray:
         return pairs[:, ~taken[pairs[0]] & (partner[pairs[1]] < 0)]

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from heldout.data.io.names import plain
-from heldout.data.splits import correspondence
-from heldout.data.splits.correspondence import CATEGORIES, agreement, learn
-from heldout.data.splits.hashing import count_distinct, look_up, numbered
+from heldout.data.splits import correspondence, exact
+from heldout.data.splits.correspondence import agreement, is_recoded, learn
+from heldout.data.splits.hashing import count_distinct, look_up, numbered, sample
 from heldout.data.splits.linkage import SURE, Blocking, Field, nearest, pair_all, score
+from heldout.data.splits.resemblance import are_other_rows
 from heldout.data.splits.sketch import Sketch
 
 SAMPLE = 1500  # rows on which a guess is tried
@@ -62,11 +63,12 @@ def match(old: Sketch, new: Sketch) -> Match:
     if unmoved and (score(fields, in_place)[1] == 0).mean() > 0.9:
         return Match(np.arange(len(new)))
 
-    trial = _best_trial(known, asked, fields, pairs_of(found)[:: -1 if swap else 1])
+    filtered = exact.after_filter(correspondence.by_shape(known, asked), known, asked)
+    trial = _best_trial(known, asked, [fields, filtered], pairs_of(found)[:: -1 if swap else 1])
     if unmoved and trial.excess < 0.5:
         return Match(np.arange(len(new)))
-    fields, certain = trial.fields, trial.excess > FEW
-    pairs = pair_all(fields, len(known), len(asked), trial.differing)
+    fields, pairs = _paired(trial, filtered, known, asked)
+    certain = trial.excess > FEW
     # Where rows repeat by nature, all that can be seen is that one table holds all of the other.
     alike = len(old) == len(new) or old.names >= new.names or old.names <= new.names
     if not (certain or (alike and trial.chance > 0.5 and pairs.shape[1] == len(asked))):
@@ -75,10 +77,27 @@ def match(old: Sketch, new: Sketch) -> Match:
         pairs = pair_all(fields, len(known), len(asked), 0, passes=1)
         free = [field for field in fields if not field.is_patterned]
         pairs = pairs[:, score(free, pairs)[0] > np.log(len(old) * len(new)) + SURE / 2]
-        certain = bool(pairs.size) or trial.chance <= 0.5
+        certain = bool(pairs.size) or trial.chance <= 0.5 or are_other_rows(known, asked)
     found = np.full(len(new), -1)
     found[pairs[int(not swap)]] = pairs[int(swap)]
     return _with_twins(found, Blocking(fields).twins(swap) if fields else found, certain)
+
+
+def _paired(
+    trial: Trial, filtered: list[Field], known: Sketch, asked: Sketch
+) -> tuple[list[Field], np.ndarray]:
+    """All the pairs, and the fields that tell their rows apart. Exact pairs come before loose."""
+    sharp = loose = trial.fields
+    limits = len(known), len(asked), trial.differing
+    pairs = pair_all(loose, *limits, given=exact.equal_rows(filtered if loose else []))
+    for _ in range(ROUNDS if pairs.shape[1] > FEW * len(asked) else 0):
+        if trial.excess > FEW:
+            loose = learn(known, asked, pairs[:, _sample(pairs.shape[1])]) or loose
+        before, sharp = np.sort(pairs[0]), exact.refined(loose, pairs)
+        pairs = pair_all(loose, *limits, given=exact.equal_rows(sharp, before))
+        if np.array_equal(np.sort(pairs[0]), before):
+            break
+    return sharp, pairs
 
 
 def _with_twins(found: np.ndarray, twins: np.ndarray, certain: bool) -> Match:
@@ -87,60 +106,37 @@ def _with_twins(found: np.ndarray, twins: np.ndarray, certain: bool) -> Match:
     return Match(found, None if in_order else twins, certain)
 
 
-def resembles(old: Sketch, new: Sketch, targets: list[str], suspect: bool) -> bool:
-    """Whether tables that share no recognizable row still look too alike to be two samples.
-
-    Where they are `suspect` anyway, equal counts of the old `targets` are enough.
-    """
-    if len(old) != len(new):
-        return False
-    tallies = {tuple(np.sort(np.bincount(column.ranks)[1:])) for column in new.columns}
-    shapes = np.array([column.shape for column in new.columns if column.shape] or [[np.inf]])
-    coincidence = 0.0  # in nats
-    for column in (column for column in old.columns if column.shape):
-        counts = np.sort(np.bincount(column.ranks)[1:])
-        if len(counts) > CATEGORIES:
-            is_even = column.is_patterned or np.std(np.diff(column.shape)) < 0.01
-            apart = np.abs(shapes - column.shape).mean(1).min() * np.sqrt(len(old))
-            coincidence += 2 * SURE * (apart < 0.05 and not is_even)
-        elif tuple(counts) in tallies and counts[-1] - counts[0] > 1:  # even counts are by design
-            coincidence += (len(set(counts)) - 1) * np.log(len(old) / len(counts)) / 2
-            coincidence += 2 * SURE * (suspect and plain(column.name) in targets)
-    return coincidence > 1.5 * SURE
-
-
 def pairs_of(found: np.ndarray) -> np.ndarray:
     """A sample of the pairs (old row, new row) that `found` stands for."""
-    rows = np.flatnonzero(found >= 0)
-    rows = rows[_sample(len(rows))]
+    rows = sample(np.flatnonzero(found >= 0), SAMPLE)
     return np.stack([found[rows], rows])
 
 
 def _sample(count: int, salt: int = 0) -> np.ndarray:
-    return np.sort(np.random.default_rng(salt).choice(count, min(count, SAMPLE), replace=False))
+    return sample(np.arange(count), SAMPLE, salt)
 
 
-def _best_trial(known: Sketch, asked: Sketch, in_place: list[Field], exact: np.ndarray) -> Trial:
+def _best_trial(known: Sketch, asked: Sketch, first: list[list[Field]], equal: np.ndarray) -> Trial:
+    """`first` are guesses to begin with, and `equal` pairs of rows that are unchanged."""
+
     def guesses() -> Iterator[list[Field]]:
-        yield in_place if len(in_place) > 1 else []
-        yield learn(known, asked, exact) if exact.shape[1] >= 50 else []
-        yield correspondence.by_name(known, asked)
+        yield from (fields for fields in first if len(fields) > 1)
+        yield learn(known, asked, equal) if equal.shape[1] >= 50 else []
+        named = correspondence.by_name(known, asked)
+        yield [field for field in named if not is_recoded(*field.columns)]
         yield (fields := correspondence.by_shape(known, asked))
         yield correspondence.by_cells(known, asked)
         yield [*fields, correspondence.by_position(known, asked)]
 
-    best, most = Trial([], exact), 0.0
+    best, most = Trial([], equal), 0.0
     for fields in filter(None, guesses()):
         last = -1.0
         for number in range(ROUNDS):
             trial = _try(fields, known, asked)
             # A guess may hold fields that are wrong, so one that was learned is better.
             merit = trial.excess * (1 if number else 0.9) if trial.excess > FEW else 0
-            if (
-                not merit
-                and len(fields) > len(asked.columns) / 2
-                and _are_exact(fields, len(asked))
-            ):
+            most_columns = len(fields) > len(asked.columns) / 2
+            if not merit and most_columns and _are_exact(fields, len(asked)):
                 merit = FEW * trial.chance  # they fit, but so they would in fresh rows
             if merit > most:
                 best, most = trial, merit
@@ -199,7 +195,7 @@ def _speak_of_rows(
 
     Fresh data repeats row numbers, dates, sorted labels and the cycles of a design, so a column
     counts for little if it follows a pattern or, in `unmoved` rows, fits the next row as well.
-    One that has kept its name but not its cells counts against.
+    One that has kept its name and its kind of values, but not its cells, counts against.
     """
     wrong = np.stack([known.next_stranger(pairs[0]), pairs[1]]) if unmoved else None
     signature = [field for field in fields if not field.columns[0].shape]
@@ -208,10 +204,11 @@ def _speak_of_rows(
     cells = [field for field in fields if plain(field.columns[0].name) in known.names]
     agreeing = [field for field in cells if agreement([field], pairs) > 0.5]
     paired = {plain(column.name) for field in agreeing for column in field.columns}
-    against = len((known.names & asked.names) - paired)
+    unpaired = (known.varied.keys() & asked.varied.keys()) - paired
+    against = sum(not is_recoded(known.varied[name], asked.varied[name]) for name in unpaired)
     count = len({field.columns[0].name for field in agreeing})
     free = [f for f in agreeing if not f.is_patterned and agreement([f], pairs, wrong) > 0.5]
     votes = len({field.columns[0].name for field in free})
-    most = count > max(1, 2 / 3 * max(len(known.names), len(asked.names)))
-    exact = _are_exact(agreeing, pairs.shape[1])
-    return (votes > 0 or (most and exact)) and votes + (count - votes) / 3 > against
+    most = count > max(1, 2 / 3 * max(len(known.varied), len(asked.varied)))
+    alike = most and _are_exact(agreeing, pairs.shape[1])
+    return (votes > 0 or alike) and votes + (count - votes) / 3 > against

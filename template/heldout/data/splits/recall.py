@@ -9,9 +9,10 @@ import numpy as np
 from heldout.data.io.names import plain
 from heldout.data.splits.correspondence import corresponds
 from heldout.data.splits.hashing import count_distinct, look_up, mix
-from heldout.data.splits.matching import FEW, Match, match, pairs_of, resembles
+from heldout.data.splits.matching import FEW, Match, match, pairs_of
 from heldout.data.splits.partition import LEFT_OUT
 from heldout.data.splits.record import FOLDER, TEST, Header, Record
+from heldout.data.splits.resemblance import resembles
 from heldout.data.splits.sketch import Sketch
 from heldout.errors import UserError
 from heldout_callbacks import Finding, fingerprints

@@ -99,6 +99,11 @@ class Sketch:
         return {plain(column.name) for column in self.columns if column.shape}
 
     @cached_property
+    def varied(self) -> dict[str, Column]:
+        """The columns by name, but for signatures and the constant ones that a few rows keep."""
+        return {plain(c.name): c for c in self.columns if c.shape and np.ptp(c.ranks)}
+
+    @cached_property
     def position(self) -> Column:
         """The order of the rows, as one more column."""
         places = np.arange(len(self)) * min(len(self), 2**16) // len(self) + 1
