@@ -128,10 +128,14 @@ def _best_trial(known: Sketch, asked: Sketch, first: list[list[Field]], equal: n
         yield correspondence.by_cells(known, asked)
         yield [*fields, correspondence.by_position(known, asked)]
 
-    best, most = Trial([], equal), 0.0
+    best, most, tried = Trial([], equal), 0.0, set()
     for fields in filter(None, guesses()):
         last = -1.0
         for number in range(ROUNDS):
+            guess = frozenset((*(c.name for c in f.columns), f.tolerance) for f in fields)
+            if (guess, number > 0) in tried:
+                break
+            tried.add((guess, number > 0))
             trial = _try(fields, known, asked)
             # A guess may hold fields that are wrong, so one that was learned is better.
             merit = trial.excess * (1 if number else 0.9) if trial.excess > FEW else 0
