@@ -142,6 +142,32 @@ def test_related_data_whose_rows_cannot_be_matched_is_refused():
     assert set(Path("splits").iterdir()) == recorded
 
 
+def patients(rows=900, seed=0):
+    """So few columns and values that many rows have a near twin."""
+    random = np.random.default_rng(seed)
+    age, days = random.integers(20, 80, rows), random.exponential(900, rows).round()
+    columns = {"age": age, "days": days, "sex": random.integers(1, 3, rows)}
+    return pd.DataFrame(columns).assign(y=np.where(days > random.random(rows) * 2000, "yes", "no"))
+
+
+@pytest.mark.parametrize("rule", ["age > 40", "days < 1000", "sex == 2"])
+def test_a_narrow_table_is_known_after_a_filter_and_new_units_at_once(rule):
+    frame = patients().drop_duplicates()
+    before = split(frame)[1]
+    kept = frame.query(rule).sample(frac=1, random_state=0)
+    after = split(kept.assign(age=kept.age * 12, days=kept.days / 365.25), "years")[1]
+    assert after == {name: rows & set(kept.index) for name, rows in before.items()}
+
+
+def test_a_rewritten_table_too_narrow_to_match_is_refused_and_fresh_rows_are_not():
+    frame = patients().drop(columns="days")
+    split(frame)
+    some = frame.sample(frac=0.6, random_state=0)
+    with pytest.raises(UserError, match="its rows cannot be matched"):
+        split(some.assign(age=some.age / 7.3), "rescaled")
+    assert "new-test-set" in checks(split(patients(500, seed=1), "fresh")[0])
+
+
 def test_an_id_carries_rows_through_a_change_of_every_feature():
     before = split(people(), id="number")[1]
     edited = people(seed=1).set_axis(range(400)).assign(y=people().y).sample(frac=1, random_state=0)

@@ -131,4 +131,6 @@ def test_a_given_split_is_checked(prefix, check):
     frame = sentences(100).assign(part="train")
     replies = frame[:30].assign(text=prefix + frame.text, part="val")
     data, _ = texts(pd.concat([frame, replies]), split="part", test_share=0)
-    assert [(f.check, f.where) for f in data.findings if f.severity != "note"] == [(check, "val")]
+    (finding,) = [each for each in data.findings if each.severity != "note"]
+    assert (finding.check, finding.where) == (check, "val")
+    assert "as one source" in finding.fix

@@ -90,8 +90,9 @@ def _paired(
     sharp = loose = trial.fields
     limits = len(known), len(asked), trial.differing
     pairs = pair_all(loose, *limits, given=exact.equal_rows(filtered if loose else []))
-    for _ in range(ROUNDS if pairs.shape[1] > FEW * len(asked) else 0):
-        if trial.excess > FEW:
+    rounds = ROUNDS if trial.excess > FEW else 1  # rows that repeat by nature never settle
+    for _ in range(rounds if pairs.shape[1] > FEW * len(asked) else 0):
+        if trial.excess > 0.5:  # with fewer, wrong pairs would widen the tolerances
             loose = learn(known, asked, pairs[:, _sample(pairs.shape[1])]) or loose
         before, sharp = np.sort(pairs[0]), exact.refined(loose, pairs)
         pairs = pair_all(loose, *limits, given=exact.equal_rows(sharp, before))
