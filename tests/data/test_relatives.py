@@ -9,6 +9,8 @@ from PIL import Image, ImageOps
 
 from heldout.config.data import DataSettings
 from heldout.data.prepare import prepare
+from heldout.data.splits.appearance import Pictures
+from heldout.data.splits.near_duplicates import find_families
 from tests.data.tables import SIDES, checks, prepared
 
 
@@ -85,6 +87,23 @@ def test_a_patients_folder_stays_together():
     )
     assert not parted(families)
     assert "relatives-together" in checks(data)
+
+
+def test_turned_copies_are_found_in_a_large_set_that_has_closer_copies_too():
+    turned = [each for image in scenes(260) for each in (image, image.rotate(90))]
+    twice = np.stack(turned).repeat(2, axis=0)
+    pictures = Pictures([twice + np.random.default_rng(0).normal(0, 8, twice.shape)], [])
+    likely = find_families(pictures, pictures.signatures(), np.zeros(1040, int))[1].reshape(-1, 4)
+    assert (likely == likely[:, :1]).all()
+    assert len(set(likely[:, 0])) > 200
+
+
+def test_look_alikes_do_not_chain_all_patients_into_one_family():
+    images = scenes(120)
+    images[2:-3:3] = [noisy(image, 0) for image in images[3::3]]
+    families = saved("scans", images, np.arange(120) // 3, "{label}/p{family}/{number}.png")[1]
+    assert not parted(families)
+    assert [len(families[split]) for split in SIDES] == pytest.approx([28, 6, 6], abs=3)
 
 
 def test_names_tie_frames_that_have_drifted_too_far_to_be_near_copies():

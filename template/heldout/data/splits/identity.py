@@ -15,7 +15,7 @@ from heldout.data.splits.hashing import (
     numbered,
     repeats_are_natural,
 )
-from heldout.data.splits.near_duplicates import FEWEST, tie, too_frequent
+from heldout.data.splits.near_duplicates import FEWEST, tie, tie_unless_chained, too_frequent
 
 
 def own_columns(loaded: Loaded) -> list[str]:
@@ -100,12 +100,4 @@ def find_groups(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> 
         groups = tie(groups, column_keys(loaded, loaded.settings.group, keys))
     if copies is None or count_distinct(copies) == len(copies):
         return groups
-    tied = tie(groups, copies)
-    # Chance repeats can chain many groups into one, which would leave nothing to split.
-    if loaded.settings.group and _largest(tied) > max(2 * _largest(groups), len(groups) / 10):
-        return groups
-    return tied
-
-
-def _largest(groups: np.ndarray) -> int:
-    return int(np.unique(groups, return_counts=True)[1].max())
+    return (tie_unless_chained if loaded.settings.group else tie)(groups, copies)

@@ -34,21 +34,21 @@ def find_families(
     sizes = np.bincount(classes[index])[classes[index]]
     largest = np.minimum(len(index) / FEWEST, np.maximum(sizes / 3, 2))
     close = _clusters(start, end, distance, largest, appearance.farthest)
-    likely = close
-    nearest = np.lexsort((distance, start))
-    nearest = nearest[np.diff(start[nearest], prepend=-1) != 0]
-    if appearance.views and (np.bincount(close)[close] > 1).mean() > 0.05:
-        likely = _completed(
-            close, *(ends[np.argsort(distance)[: 20 * len(close)]] for ends in (start, end))
-        )
-    close, likely = (np.where(place >= 0, index[each[place]], rows) for each in (close, likely))
-    likely = tie(likely, _by_folder(appearance, classes))
+    common = appearance.views and (np.bincount(close)[close] > 1).mean() > 0.05
+    close = np.where(place >= 0, index[close[place]], rows)
+    order = np.argsort(distance)
+    start, end = index[start[order]], index[end[order]]
+    origins, nearest = _by_folder(appearance, classes), occurrence(start) == 0
     for stems in appearance.stems():
         names = np.unique(stems, return_inverse=True)[1]
-        ours, theirs = (names[index[ends[nearest]]] for ends in (start, end))
         # A name only nominates: the rows that share it must be each other's nearest.
-        if (ours == theirs).mean() > 0.3 and _divides_classes(names, classes):
-            return close, tie(likely, names)
+        shared = names[start[nearest]] == names[end[nearest]]
+        if shared.mean() > 0.3 and _divides_classes(names, classes):
+            origins = tie_unless_chained(origins, names)
+            break
+    likely = tie_unless_chained(origins, close)
+    if common:
+        likely = _completed(likely, start[: 20 * len(index)], end[: 20 * len(index)])
     return close, likely
 
 
@@ -60,6 +60,13 @@ def too_frequent(counts: np.ndarray) -> np.ndarray:
 def tie(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
     """Groups merged wherever two of their rows share a link, each named by its lowest id."""
     return _merged(groups, np.arange(len(links)), look_up(links, links))
+
+
+def tie_unless_chained(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """Chance links can chain many groups into one, which would leave nothing to split."""
+    tied = tie(groups, links)
+    after, *before = (np.unique(a, return_counts=True)[1].max() for a in (tied, groups, links))
+    return groups if after > max(2 * before[0], before[1], len(groups) / 10) else tied
 
 
 def _merged(groups: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
@@ -138,10 +145,14 @@ def _links(appearance: Appearance, index: np.ndarray) -> tuple[np.ndarray, ...]:
 
     views = list(appearance.views)
     if views and len(index) > 1000:  # most data has no such copies, which a few rows can show
-        found = under(views, rows[:PROBES])[2].reshape(len(views), -1)
+        ours, theirs, found = (a.reshape(len(views), -1) for a in under(views, rows[:PROBES]))
         plain = links[0][2].reshape(len(rows), -1)[:PROBES]
         best = np.argsort(-(found < plain[:, -1] / GAP).sum(1), kind="stable")
-        promising = found.min(0) < np.minimum(plain[:, 0] / GAP, plain[:, -1] / GAP**2)
+        # A view must bring a row nearer than it was, and nearer than any but the row's copies.
+        unturned = np.sqrt((1 - (search.vectors[ours] * search.vectors[theirs]).sum(2)).clip(0))
+        near = plain[:, -1] / GAP**2
+        stranger = np.where(plain >= near[:, None], plain, np.inf).min(1)
+        promising = (found < np.minimum(np.minimum(unturned, stranger) / GAP, near)).any(0)
         common = promising.mean() > (0.03 if len(index) < 5000 else 0.15)  # a large set is slow
         views = [views[n] for n in best[: max(8, QUERIES // len(index))] if common]
     if views:
