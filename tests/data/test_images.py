@@ -305,10 +305,9 @@ def test_augmentation_moves_each_image_and_mirrors_only_if_asked(flip):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 8, 8), (3, 5, 200), (3, 97, 64)])
-@pytest.mark.parametrize("lean", [False, True])
-def test_the_network_takes_any_size_and_sees_every_corner(shape, lean):
+def test_the_network_takes_any_size_and_sees_every_corner(shape):
     x = torch.randn(4, *shape, requires_grad=True)
-    outputs = CNN(shape, 5, width=4, lean=lean)(x)
+    outputs = CNN(shape, 5, width=4)(x)
     assert outputs.shape == (4, 5)
     outputs.square().sum().backward()
     assert x.grad.abs().sum((0, 1))[[0, 0, -1, -1], [0, -1, 0, -1]].all()

@@ -18,8 +18,6 @@ class CNN(nn.Module):
         width: The channels of the first stage.
         depth: The number of stages, of two convolutions each.
         dropout: Before the head.
-        lean: Under half of the work. The first two stages, whose maps are the largest, have one
-            convolution, and the later ones widen only in their second.
         pretrained: Refused, so that `data.pretrained` is never without effect.
 
     Example:
@@ -33,7 +31,6 @@ class CNN(nn.Module):
         width: int = 32,
         depth: int = 3,
         dropout: float = 0.2,
-        lean: bool = False,
         pretrained: str | None = None,
     ) -> None:
         super().__init__()
@@ -52,17 +49,15 @@ class CNN(nn.Module):
         for stage in range(depth):
             wide = width * 2**stage
             pool = [2 if side >= 4 else 1 for side in size]
-            between = channels if lean else wide
-            if not lean or stage >= 2:
-                layers.append(_unit(channels, between))
-            layers.append(_unit(between, wide, pool=(pool[0], pool[1])))
+            layers += [_unit(channels, wide), _unit(wide, wide, pool=(pool[0], pool[1]))]
             channels, size = wide, [side // step for side, step in zip(size, pool, strict=True)]
         rows, columns = (min(side, GRID) for side in size)
         # Windows that overlap where the grid doesn't divide the map. Unlike adaptive pooling,
         # this has a deterministic gradient on a GPU.
         stride = (size[0] // rows, size[1] // columns)
         window = (size[0] - (rows - 1) * stride[0], size[1] - (columns - 1) * stride[1])
-        self.body = nn.Sequential(*layers, nn.AvgPool2d(window, stride))
+        layers.append(nn.Identity() if window == (1, 1) else nn.AvgPool2d(window, stride))
+        self.body = nn.Sequential(*layers)
         self.head = nn.Sequential(
             nn.Flatten(), nn.Dropout(dropout), nn.Linear(channels * rows * columns, outputs)
         )
