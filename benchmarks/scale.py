@@ -1,9 +1,9 @@
 """Time and peak memory of each command, at one size and at ten times that size.
 
-    python -m benchmarks.scale [rows columns categories parameters images text analysis]
+    python -m benchmarks.scale [rows columns categories parameters images text analysis script]
 
 Each figure is one whole process, its imports included. Training is for one epoch, but in
-`analysis`.
+`analysis` and `script`.
 """
 
 import os
@@ -22,6 +22,7 @@ from PIL import Image
 
 from benchmarks import made_up
 
+ROOT = Path(__file__).parents[1]
 TABLE = ["table", "--data.source=data.csv", "--data.target=y"]
 Steps = Iterator[tuple[str, list[str]]]
 
@@ -103,16 +104,22 @@ def analysis(size: int) -> Steps:
     yield "audit", ["audit", *TABLE, "--data.source=edited.csv"]
 
 
+def script(size: int) -> Steps:
+    """Three epochs of a usual Lightning program, as it is and under the guards."""
+    words = [str(ROOT / "benchmarks/speed_usual.py"), "made-up", f"[{size}]"]
+    yield "python", words
+    yield "check", ["check", *words]
+
+
 LARGE = {rows: 10**6, columns: 2000, categories: 10**5, parameters: 10**8}
-LARGE |= {images: 5000, text: 5000, analysis: 20_000}
+LARGE |= {images: 5000, text: 5000, analysis: 20_000, script: 60_000}
 
 
 def measure(words: list[str]) -> str:
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "heldout", *words], stdout=log, stderr=log
-        )
+        program = [] if words[0].endswith(".py") else ["-m", "heldout"]
+        process = subprocess.Popen([sys.executable, *program, *words], stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             log.seek(0)
@@ -121,6 +128,7 @@ def measure(words: list[str]) -> str:
 
 
 def main() -> None:
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     for case, large in LARGE.items():
         if sys.argv[1:] and case.__name__ not in sys.argv:
             continue

@@ -55,6 +55,11 @@ def tensors(images, labels):
     return TensorDataset(x, torch.tensor(labels).long())
 
 
+def made_up(rows):
+    x, y = torch.randn(rows + rows // 9, 1, 28, 28), torch.arange(rows + rows // 9) % 10
+    return [TensorDataset(*part) for part in zip(x.split(rows), y.split(rows), strict=True)]
+
+
 def fashion(kind, rows=TRAINING_ROWS):
     images, labels = read_idx(DEBIAN, "train")
     train, val = split_rows("fashion")
@@ -239,6 +244,7 @@ PROGRAMS = {
     "cnn": lambda epochs: fit(
         Usual(BaselineCNN(), smoothing=0.1), fashion(Pictures), epochs, [Clock()]
     ),
+    "made-up": lambda rows: fit(Usual(Dense()), made_up(rows), 3),
     "bare": bare,
     "text": text,
     "guarded": guarded,

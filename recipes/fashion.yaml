@@ -17,10 +17,10 @@ optimizer:
   label_smoothing: 0.1
 # Most of the gain comes as the learning rate falls, so the schedule runs to its end.
 stopping: {monitor: val/accuracy, patience: null}
-trainer: {max_epochs: 7, precision: auto}
+trainer: {max_epochs: 6, precision: auto}
 search:  # for `heldout tune`
   - optimizer.lr=log:3e-4:2e-2
   - optimizer.weight_decay=log:1e-3:1
 model:
   class_path: heldout.models.cnn.CNN
-  init_args: {dropout: 0.1}
+  init_args: {dropout: 0.1, mirror: true}

@@ -313,6 +313,12 @@ def test_the_network_takes_any_size_and_sees_every_corner(shape):
     assert x.grad.abs().sum((0, 1))[[0, 0, -1, -1], [0, -1, 0, -1]].all()
 
 
+def test_a_mirrored_network_gives_an_image_and_its_mirror_one_answer_in_eval_mode():
+    x, net = torch.randn(4, 3, 9, 12), CNN((3, 9, 12), 5, width=4, dropout=0, mirror=True)
+    assert not torch.allclose(net(x), net(x.flip(3)))
+    assert torch.allclose(net.eval()(x), net(x.flip(3)))
+
+
 def test_a_table_of_file_names_brings_groups(project):
     folder = folder_of([f"{i}.png" for i in range(60)])
     lines = [f"{i}.png,{'ab'[i % 2]},{i // 3}" for i in range(60)]

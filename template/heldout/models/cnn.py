@@ -18,6 +18,7 @@ class CNN(nn.Module):
         width: The channels of the first stage.
         depth: The number of stages, of two convolutions each.
         dropout: Before the head.
+        mirror: In eval mode, average the outputs for an image and its mirror. For `data.flip`.
         pretrained: Refused, so that `data.pretrained` is never without effect.
 
     Example:
@@ -31,6 +32,7 @@ class CNN(nn.Module):
         width: int = 32,
         depth: int = 3,
         dropout: float = 0.2,
+        mirror: bool = False,
         pretrained: str | None = None,
     ) -> None:
         super().__init__()
@@ -41,6 +43,7 @@ class CNN(nn.Module):
                 "data.pretrained has no effect on the CNN, which is trained from scratch.\n"
                 "  Use the recipe `images` without a model, or `backbone`."
             )
+        self.mirror = mirror
         channels, *size = input_shape
         layers = []
         while max(size) > LARGEST_MAP:
@@ -66,7 +69,10 @@ class CNN(nn.Module):
         # Convolutions keep their input's layout. The weights stay contiguous, as FSDP requires.
         # On Apple GPUs, channels_last gives BatchNorm wrong gradients.
         x = x.contiguous() if x.is_mps else x.to(memory_format=torch.channels_last)
-        return self.head(self.body(x))
+        outputs = self.head(self.body(x))
+        if self.mirror and not self.training:
+            return (outputs + self.head(self.body(x.flip(3)))) / 2
+        return outputs
 
 
 def _unit(inputs: int, outputs: int, stride: int = 1, pool: tuple[int, int] = (1, 1)) -> nn.Module:
