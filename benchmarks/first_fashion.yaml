@@ -8,6 +8,7 @@ data:
   flip: true
 model:
   class_path: heldout.models.cnn.CNN
+  init_args: {mirror: false}
 optimizer: {lr: 0.004, weight_decay: 0.05, warmup: 0.15, label_smoothing: 0.1}
 stopping: {monitor: val/accuracy, patience: null}
 trainer: {max_epochs: 15, precision: auto}

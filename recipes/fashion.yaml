@@ -23,4 +23,4 @@ search:  # for `heldout tune`
   - optimizer.weight_decay=log:1e-3:1
 model:
   class_path: heldout.models.cnn.CNN
-  init_args: {dropout: 0.1, mirror: true}
+  init_args: {dropout: 0.1}

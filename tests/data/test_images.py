@@ -313,10 +313,14 @@ def test_the_network_takes_any_size_and_sees_every_corner(shape):
     assert x.grad.abs().sum((0, 1))[[0, 0, -1, -1], [0, -1, 0, -1]].all()
 
 
-def test_a_mirrored_network_gives_an_image_and_its_mirror_one_answer_in_eval_mode():
-    x, net = torch.randn(4, 3, 9, 12), CNN((3, 9, 12), 5, width=4, dropout=0, mirror=True)
+@pytest.mark.parametrize(("flip", "augment"), [(True, True), (True, False), (False, True)])
+def test_a_network_trained_on_mirrors_gives_an_image_and_its_mirror_one_answer(flip, augment):
+    folder = folder_of([f"{'ab'[i % 2]}/{i}.png" for i in range(20)])
+    settings = DataSettings(str(folder), "images", flip=flip, augment=augment)
+    arguments = prepare(settings, Path.cwd()).encoder.arguments
+    net, x = CNN(outputs=5, dropout=0, **arguments), torch.randn(4, *arguments["input_shape"])
     assert not torch.allclose(net(x), net(x.flip(3)))
-    assert torch.allclose(net.eval()(x), net(x.flip(3)))
+    assert torch.allclose(net.eval()(x), net(x.flip(3))) == (flip and augment)
 
 
 def test_a_table_of_file_names_brings_groups(project):

@@ -18,7 +18,7 @@ class CNN(nn.Module):
         width: The channels of the first stage.
         depth: The number of stages, of two convolutions each.
         dropout: Before the head.
-        mirror: In eval mode, average the outputs for an image and its mirror. For `data.flip`.
+        mirror: In eval mode, average the outputs for an image and its mirror. Set by `data.flip`.
         pretrained: Refused, so that `data.pretrained` is never without effect.
 
     Example:

@@ -127,7 +127,7 @@ class ImageEncoder(Encoder):
         mean, scale, brightness = _statistics(Pixels(column, form), train)
         if name:
             _, mean, scale = image_preprocessing(name)
-        options = settings.flip, settings.translate, settings.memory_mb
+        options = settings.flip and settings.augment, settings.translate, settings.memory_mb
         depths = tuple(sorted({DEPTHS[each.mode] for each in seen}))
         return cls(form, mean, scale, *options, name, depths, brightness)
 
@@ -142,7 +142,8 @@ class ImageEncoder(Encoder):
     def arguments(self) -> dict[str, Any]:
         height, width, channels = self.form.shape
         backbone = {"pretrained": self.pretrained} if self.pretrained else {}
-        return {"input_shape": (channels, height, width), **backbone}
+        mirror = {"mirror": True} if self.flip else {}
+        return {"input_shape": (channels, height, width), **backbone, **mirror}
 
     @property
     def scoring_batch(self) -> int:

@@ -29,7 +29,8 @@ def is_recoded(a: Column, b: Column) -> bool | None:
     rows, others = int(first.sum()), int(second.sum())
     if min(rows, others) < 2:
         return None
-    own = max(0, first @ (first - 1.0) / (rows * (rows - 1)) - 1 / 255)  # beyond what a byte gives
+    equal = float(first @ (first - 1.0)) / (rows * (rows - 1))
+    own = max(0, equal - 1 / 255)  # beyond what a byte gives
     shared = (first / rows) @ (second / others) - 1 / 255
     noise = np.sqrt((own + 1 / rows) * (own + 1 / others) / 255)
     return bool(shared < own / 4) if own > 4 * noise else None

@@ -27,7 +27,8 @@ def refined(fields: list[Field], pairs: np.ndarray) -> list[Field]:
 
 def after_filter(fields: list[Field], known: Sketch, asked: Sketch) -> list[Field]:
     """Exact fields, if one filter leaves those old rows that have the new table's very ranks."""
-    best, most, every = [], 0.9 * len(asked), np.arange(len(asked))
+    best: list[Field] = []
+    most, every = 0.9 * len(asked), np.arange(len(asked))
     for kept in _filters(known, len(asked)):
         tried = (_exact(field, kept, every) for field in fields)
         exact = [field for field, fits in tried if fits]
