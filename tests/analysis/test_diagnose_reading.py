@@ -14,7 +14,7 @@ from heldout.analysis.diagnose.details import doubts
 from heldout.analysis.diagnose.plan import plan
 from heldout.analysis.diagnose.reading import causes
 from heldout.metrics import mean
-from heldout.reports.diagnosis import command
+from heldout.reports.terminal import command
 
 ANATOMY = {
     **{key: {} for key in ("frozen", "unmoved", "gradients")},
