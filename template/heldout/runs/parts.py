@@ -108,9 +108,9 @@ def starting_point(recipe: Recipe) -> tuple[dict[str, Any] | None, dict[str, Any
     return checkpoint["state_dict"], checkpoint["heldout"]["fitted"]
 
 
-def load_start(module: LightningModule, recipe: Recipe) -> None:
-    """Give a new module the weights of `init_from`, if there is one."""
-    if weights := starting_point(recipe)[0]:
+def load_start(module: LightningModule, recipe: Recipe, weights: dict[str, Any] | None) -> None:
+    """Give a new module the weights of its `starting_point`, if it has one."""
+    if weights:
         _load_weights(module, weights, f"init_from={recipe.init_from}")
 
 

@@ -44,14 +44,15 @@ def train(
         require_empty(Path(out))
     with no_chatter():
         keys.refuse_idle(recipe)
-        data = parts.new_data(recipe, root, starting_point(recipe)[1], cache)
+        weights, fitted = starting_point(recipe)
+        data = parts.new_data(recipe, root, fitted, cache)
         findings = []
         if isinstance(data, Data):
             keys.refuse_idle(recipe, data.prepared)
             recipe = dataclasses.replace(recipe, data=data.prepared.settings)
             findings = _checked(recipe, data.prepared, cache)
         training = Training(recipe, root, data, findings, callbacks, quiet)
-        parts.load_start(training.module, recipe)
+        parts.load_start(training.module, recipe, weights)
         return training.start(None if out is None else Path(out))
 
 
@@ -71,19 +72,19 @@ def resume(
     recipe = to_train_again(run, overrides or {})
     findings = [Finding(**f) for f in summary.get("findings", ()) if f["severity"] != "error"]
     with no_chatter():
-        shape = None
+        shape = weights = None
         if point := resume_point(run):
             shape = checkpoints.read(point)["heldout"]["shape"]
             data = parts.data_of(run, recipe)
         else:  # it stopped before it had saved anything to continue from
-            data = parts.new_data(recipe, run.root, starting_point(recipe)[1])
+            weights, fitted = starting_point(recipe)
+            data = parts.new_data(recipe, run.root, fitted)
             if isinstance(data, Data) and not run.has_begun:
                 findings = _checked(recipe, data.prepared, DataCache())
             elif isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
                 raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
         training = Training(recipe, run.root, data, findings, callbacks, quiet, shape)
-        if not point:
-            parts.load_start(training.module, recipe)
+        parts.load_start(training.module, recipe, weights)
         return training.resume(run)
 
 

@@ -133,7 +133,7 @@ class _Watcher(Callback):
 
 def _attempt(recipe: Recipe, data: LightningDataModule, batch: Any, scale: float) -> _Watcher:
     module = parts.new_module(recipe, parts.shape_of(recipe, data))
-    parts.load_start(module, recipe)
+    parts.load_start(module, recipe, parts.starting_point(recipe)[0])
     watcher = _Watcher(module, data, scale, recipe)
     if len(watcher.anatomy["frozen"]) == len(watcher.named):
         return watcher  # no optimizer can even be built
