@@ -14,8 +14,8 @@ import torch
 from scipy.signal import lfilter
 
 from heldout.module import Module
-from heldout.results import RowResults
-from heldout.runs.intervals import intervals
+from heldout.scoring.intervals import intervals
+from heldout.scoring.results import RowResults
 from heldout.task import Task
 
 

@@ -20,9 +20,9 @@ import pandas as pd
 
 from benchmarks.changes import Change, planted
 from heldout import recipe
-from heldout.analysis.evaluate import evaluate
-from heldout.runs.folder import Run
+from heldout.analysis.evaluate.run import evaluate
 from heldout.runs.predict import predict
+from heldout.runs.store.folder import Run
 from heldout.runs.train import train
 
 TABLES = {
@@ -77,7 +77,7 @@ def table_cases(which: str, seed: int) -> Iterator[tuple[str, Run, str, Change]]
 
 def image_cases(seed: int) -> Iterator[tuple[str, Run, str, Change]]:
     from benchmarks.fashion_data import DEBIAN, read_idx
-    from heldout.data.io.image_files import stored_images
+    from heldout.data.read.image_files import stored_images
 
     (images, labels), random = read_idx(DEBIAN, "train"), np.random.default_rng(seed)
 

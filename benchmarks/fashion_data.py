@@ -13,7 +13,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 
-from heldout.data.io.image_files import stored_images
+from heldout.data.read.image_files import stored_images
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")  # apt install dataset-fashion-mnist
 CLASSES = "T - shirt / top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"

@@ -19,7 +19,7 @@ import torch
 
 import heldout
 from heldout import recipe
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from heldout.runs.train import resume, train
 
 # Short epochs and a wide network, so that much of the time goes into writing checkpoints.

@@ -12,9 +12,9 @@ import numpy as np
 import optuna
 from optuna.trial import create_trial
 
-from heldout import metrics, stats
 from heldout.analysis.study.nested import FOLDS
 from heldout.analysis.tune import search, space
+from heldout.scoring import metrics, stats
 
 SPACE = {"width": "log:4:64", "scale": "log:0.1:3", "penalty": "log:0.01:100"}
 BASELINE = {"width": 16, "scale": 1.0, "penalty": 1.0}

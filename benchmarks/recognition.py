@@ -22,10 +22,10 @@ import pyarrow as pa
 from benchmarks import edits
 from heldout.config.data import DataSettings
 from heldout.data.loading import load
-from heldout.data.splits.assign import first_split
-from heldout.data.splits.matching import match
-from heldout.data.splits.record import TEST
-from heldout.data.splits.sketch import Sketch
+from heldout.data.split.assign import first_split
+from heldout.data.split.matching import match
+from heldout.data.split.record import TEST
+from heldout.data.split.sketch import Sketch
 from heldout.errors import UserError
 
 

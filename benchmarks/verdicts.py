@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from heldout import stats
 from heldout.reports.terminal import table
+from heldout.scoring import stats
 
 EPOCHS = 8
 

@@ -14,7 +14,7 @@ from torchmetrics.classification import BinaryRecall
 from heldout import Module, Task, UserError
 from heldout.callbacks import Evaluation
 from heldout.config.schema import OptimizerSettings
-from heldout.results import RowResults
+from heldout.scoring.results import RowResults
 from heldout_callbacks import GuardError, ValidationEarlyStopping
 
 REGRESSION = Task("regression")

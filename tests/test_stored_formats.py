@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import heldout
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from heldout_callbacks import GuardError
 
 CHURN = {"data.source": "customers.csv", "data.target": "churn", "data.drop": "price"}

@@ -19,19 +19,19 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from lightning.pytorch import LightningModule
 
-    from heldout.analysis.compare import Comparison
-    from heldout.analysis.diagnose import Diagnosis
-    from heldout.analysis.evaluate import Evaluated
+    from heldout.analysis.compare.run import Comparison
+    from heldout.analysis.diagnose.run import Diagnosis
+    from heldout.analysis.evaluate.run import Evaluated
     from heldout.analysis.study.arms import Vary
     from heldout.analysis.study.results import Study
     from heldout.config.schema import Recipe
-    from heldout.runs.folder import Run
+    from heldout.runs.store.folder import Run
     from heldout_callbacks import Finding
 
 RESUMED_BY = {
     "study": "heldout.analysis.study.run",
-    "tune": "heldout.analysis.tune",
-    "diagnose": "heldout.analysis.diagnose",
+    "tune": "heldout.analysis.tune.run",
+    "diagnose": "heldout.analysis.diagnose.run",
 }
 
 
@@ -140,7 +140,7 @@ def evaluate(run: Place, source: Any, out: Place | None = None) -> Evaluated:
         >>> print(heldout.evaluate(run, "march.csv"))
     """
     found = _run(run)
-    from heldout.analysis.evaluate import evaluate
+    from heldout.analysis.evaluate.run import evaluate
 
     return evaluate(found, source, out)
 
@@ -176,7 +176,7 @@ def audit(*recipes: Place, **keys: Any) -> list[Finding]:
         ...     print(finding)
     """
     recipe = _recipe(recipes, keys)
-    from heldout.analysis.audit import audit
+    from heldout.analysis.audit.run import audit
 
     return audit(recipe)
 
@@ -248,7 +248,7 @@ def tune(
     """
     callbacks: list[Any] = []
     recipe = _recipe(recipes, keys, callbacks)
-    from heldout.analysis.tune import tune
+    from heldout.analysis.tune.run import tune
 
     options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers}
     return tune(
@@ -267,7 +267,7 @@ def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosi
         >>> heldout.diagnose(module="mine.Seg", datamodule="mine.Data").causes
     """
     recipe = _recipe(recipes, keys)
-    from heldout.analysis.diagnose import diagnose
+    from heldout.analysis.diagnose.run import diagnose
 
     return diagnose(recipe, out)
 
@@ -286,7 +286,7 @@ def compare(
     Example:
         >>> heldout.compare("runs").best
     """
-    from heldout.analysis.compare import compare
+    from heldout.analysis.compare.run import compare
 
     return compare(runs, wandb, out, metric)
 
@@ -301,7 +301,7 @@ def _recipe(
         if isinstance(value, Mapping):
             return {name: stored(part, str(name)) for name, part in value.items()}
         if hasattr(value, "columns"):
-            from heldout.data.io.frames import save_frame
+            from heldout.data.read.frames import save_frame
             from heldout_callbacks.ledger import project_root
 
             return str(save_frame(value, project_root() / "data"))  # for `final` to read again
@@ -324,7 +324,7 @@ def _recipe(
 
 
 def _run(path: Place, begun: bool = True) -> Run:
-    from heldout.runs.folder import Run
+    from heldout.runs.store.folder import Run
 
     return Run.open(path, begun)
 

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from heldout import api
 from heldout.config.schema import Recipe
 from heldout.errors import UserError, unknown
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit.signals import Interrupted
 
 KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   seed, allow, init_from

@@ -10,8 +10,8 @@ from torchmetrics import Metric
 from heldout import optim
 from heldout.callbacks import missing_from
 from heldout.config.schema import OptimizerSettings
-from heldout.metrics import default_metrics
 from heldout.models.building import stored_arguments
+from heldout.scoring.metrics import default_metrics
 from heldout.steps import batchnorm_for, full_precision, row_losses
 from heldout.task import Task
 

@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 import heldout
-from heldout.data.checks import cheap_checks
 from heldout.data.prepare import prepare
+from heldout.probes.checks import cheap_checks
 from heldout.recipe import load
 from heldout_callbacks import GuardError
 

@@ -6,7 +6,7 @@ import pytest
 
 import heldout
 from heldout import UserError, cli
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from tests.analysis.study_parts import small_study
 from tests.runs.samples import OWN, finish, fit, start, write_table
 

@@ -4,11 +4,11 @@ import torch
 from lightning.pytorch import Callback
 from sklearn.metrics import r2_score, roc_auc_score
 
-from heldout import stats
 from heldout.analysis.study.crossfit import CrossFit
 from heldout.analysis.study.scorer import Scorer
 from heldout.callbacks.evaluation import Evaluation
 from heldout.runs.trained import Trained
+from heldout.scoring import stats
 from tests.runs.samples import fit, write_table
 
 NOISY = {"optimizer.lr": 0.3, "optimizer.schedule": "constant", "trainer.max_epochs": 10}

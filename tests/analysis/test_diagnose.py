@@ -18,7 +18,7 @@ from heldout.analysis.study.runner import StudyRunner
 from heldout.data.datamodule import Data
 from heldout.data.prepare import Prepared, prepare
 from heldout.errors import UserError
-from heldout.runs.quiet import no_chatter
+from heldout.runs.fit.quiet import no_chatter
 
 QUICK = {"data.batch_size": 64, "trainer.max_epochs": 8, "model.width": 32, "optimizer.lr": 0.01}
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from heldout import recipe as recipes
-from heldout import stats
 from heldout.analysis.diagnose import evidence as arm
 from heldout.analysis.diagnose.changes import Changes
 from heldout.analysis.diagnose.details import doubts
 from heldout.analysis.diagnose.plan import plan
 from heldout.analysis.diagnose.reading import causes
-from heldout.metrics import mean
 from heldout.reports.terminal import command
+from heldout.scoring import stats
+from heldout.scoring.metrics import mean
 
 ANATOMY = {
     **{key: {} for key in ("frozen", "unmoved", "gradients")},

@@ -9,7 +9,7 @@ import heldout
 from heldout import UserError
 from heldout.analysis.executors import pool
 from heldout.analysis.study.publish import publish
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit.signals import Interrupted
 from tests.analysis.study_parts import HERE, small_study
 from tests.runs.samples import OWN, assert_same_run
 

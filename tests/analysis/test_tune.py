@@ -10,7 +10,7 @@ from optuna.trial import create_trial
 import heldout
 from heldout import UserError, cli
 from heldout.analysis.tune import search, space
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from tests.analysis.study_parts import HERE, small_study
 from tests.runs.samples import FLAGS, KEYS, OWN, write_table
 

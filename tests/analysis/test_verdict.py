@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.verdicts import WORLDS, World, rates
-from heldout import stats
+from heldout.scoring import stats
 
 LEVEL = 1 - stats.ALPHA
 

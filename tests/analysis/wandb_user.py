@@ -9,7 +9,7 @@ from pathlib import Path
 import wandb
 
 import heldout
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit.signals import Interrupted
 from tests.runs.own import At
 from tests.runs.samples import KEYS, fit
 

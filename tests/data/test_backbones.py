@@ -11,7 +11,7 @@ from heldout import recipe
 from heldout.errors import UserError
 from heldout.models.backbone import PretrainedImages
 from heldout.models.head_first import fit_linear
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit.signals import Interrupted
 from heldout.runs.train import resume, train
 from tests.data.test_images import fit, noise, save, stored
 from tests.runs.own import At

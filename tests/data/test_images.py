@@ -10,10 +10,10 @@ from PIL import ExifTags, Image
 
 import heldout
 from heldout.config.data import DataSettings
-from heldout.data.encoders.images import ImageEncoder
-from heldout.data.io.image_files import image_hashes, stored_images
+from heldout.data.encode.images import ImageEncoder
 from heldout.data.prepare import prepare
-from heldout.data.rows import Rows
+from heldout.data.read.image_files import image_hashes, stored_images
+from heldout.data.read.rows import Rows
 from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models.cnn import CNN

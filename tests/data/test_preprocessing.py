@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import heldout
-from heldout.data.encoders.table import MAX_CATEGORIES
+from heldout.data.encode.table import MAX_CATEGORIES
 from heldout.data.loading import load_new
 from heldout.data.prepare import prepare, restore
 from heldout.errors import UserError

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from heldout.config.data import DataSettings
-from heldout.data.io.frames import save_frame
 from heldout.data.loading import load, load_new
 from heldout.data.prepare import prepare
+from heldout.data.read.frames import save_frame
 from heldout.errors import UserError
 from tests.data.tables import SIDES, checks, prepared, sides, visits
 

@@ -13,8 +13,8 @@ from benchmarks.edits import EDITS
 from heldout.config.data import DataSettings
 from heldout.data.loading import load_new
 from heldout.data.prepare import DataCache, prepare
-from heldout.data.splits import lineage
-from heldout.data.splits.hashing import mix
+from heldout.data.split import lineage
+from heldout.data.split.hashing import mix
 from heldout.errors import UserError
 from heldout_callbacks.fingerprints import Sketch
 from tests.data.tables import checks, prepared

@@ -9,8 +9,8 @@ from PIL import Image, ImageOps
 
 from heldout.config.data import DataSettings
 from heldout.data.prepare import prepare
-from heldout.data.splits.appearance import Pictures
-from heldout.data.splits.near_duplicates import find_families
+from heldout.data.split.appearance import Pictures
+from heldout.data.split.near_duplicates import find_families
 from tests.data.tables import SIDES, checks, prepared
 
 

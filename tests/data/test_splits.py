@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heldout.data.prepare import prepare
-from heldout.data.splits import partition
-from heldout.data.splits.hashing import hash_rows, mix
+from heldout.data.split import partition
+from heldout.data.split.hashing import hash_rows, mix
 from heldout.errors import UserError
 from tests.data.tables import SIDES, checks, prepared, sides, visits
 

@@ -12,9 +12,9 @@ import torch
 
 import heldout
 from heldout.config.data import DataSettings
-from heldout.data.encoders.text import TextEncoder
-from heldout.data.io.text_columns import text_column
-from heldout.data.rows import Rows
+from heldout.data.encode.text import TextEncoder
+from heldout.data.read.rows import Rows
+from heldout.data.read.text_columns import text_column
 from heldout.errors import UserError
 from heldout.models.text import PretrainedText
 

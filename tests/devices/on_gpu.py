@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, start, write_table
 from tests.runs.two_processes import EXACT
 

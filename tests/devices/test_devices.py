@@ -12,10 +12,10 @@ from torch import nn
 
 import heldout
 from heldout import Module, Task, UserError, optim, recipe
-from heldout.collected import Collected
 from heldout.config.schema import OptimizerSettings
-from heldout.runs import devices, hardware, processes
-from heldout.runs.strategies import FSDP
+from heldout.runs.fit import devices, hardware, processes
+from heldout.runs.fit.strategies import FSDP
+from heldout.scoring.collected import Collected
 from heldout.steps import full_precision
 from tests.runs.samples import FLAGS, finish, fit, start, write_table
 from tests.test_module import plain_trainer

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback
 
 import heldout
 from heldout.runs import predict
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit.signals import Interrupted
 from heldout_callbacks import GuardError
 from tests.runs.own import At
 from tests.runs.samples import KEYS, OWN, fit, fit_own, write_table

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import heldout
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from tests.runs.samples import FLAGS, IMPORT_PATH, KEYS, assert_same_run, fit, write_table
 from tests.runs.two_processes import EXACT
 

@@ -9,7 +9,8 @@ from sklearn import metrics
 
 import heldout
 from benchmarks.coverage import WORLDS, coverage
-from heldout import UserError, threshold
+from heldout import UserError
+from heldout.scoring import threshold
 from tests.runs.samples import KEYS, OWN, fit, write_table
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import heldout
 from heldout.data.batches import Shard, TrainingBatches
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from heldout.runs.train import resume
 from heldout.runs.trained import Trained
 from tests.runs.own import Clouds

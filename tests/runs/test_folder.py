@@ -10,7 +10,7 @@ import yaml
 
 import heldout
 from heldout import UserError
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit.signals import Interrupted
 from tests.runs.own import At
 from tests.runs.samples import FLAGS, assert_same_run, finish, fit, start, write_table
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import heldout
 from heldout.errors import UserError
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from heldout_callbacks import GuardError
 
 

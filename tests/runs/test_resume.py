@@ -9,8 +9,8 @@ import torch
 
 import heldout
 from heldout import UserError
-from heldout.runs.folder import Run
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit.signals import Interrupted
+from heldout.runs.store.folder import Run
 from heldout.runs.train import resume
 from tests.runs.own import At
 from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, fit, fit_own, start, write_table

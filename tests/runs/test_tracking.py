@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from tests.runs.samples import FLAGS, finish, fit, start, write_table
 
 

@@ -8,7 +8,7 @@ import torch
 import heldout
 from heldout import UserError, recipe
 from heldout.cli import main
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from heldout.runs.train import train
 from heldout_callbacks import GuardError
 from tests.runs.samples import OWN, assert_same_run, fit, fit_own, weights, write_table

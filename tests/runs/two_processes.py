@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from heldout.runs import processes
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit import processes
+from heldout.runs.fit.signals import Interrupted
 from heldout.runs.train import resume
 from tests.runs.own import At
 from tests.runs.samples import OWN, fit, fit_own

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import transformers
+from heldout.runs.signals import Interrupted
 from lightning.pytorch import Callback
 from PIL import Image
 
 import heldout
 from heldout import recipe
-from heldout.runs.signals import Interrupted
 from heldout.runs.train import train
 
 random = np.random.default_rng(0)

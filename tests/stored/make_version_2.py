@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from heldout.runs.signals import Interrupted
 from lightning.pytorch import Callback
 from make_version_1 import sources, table
 
 import heldout
-from heldout.runs.signals import Interrupted
 
 BRIEF = {"trainer.max_epochs": 3, "trainer.precision": "32-true"}
 SMALL = BRIEF | {"data.source": "customers.csv", "model.width": 12, "optimizer.lr": 0.02}

@@ -9,8 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from heldout.callbacks.base import LeanCallback
 from heldout.data.subsets import subsets_in
-from heldout.results import RowResults
-from heldout.scoring import Gathered, row_results, run_pass, score_name
+from heldout.scoring.loop import Gathered, row_results, run_pass, score_name
+from heldout.scoring.results import RowResults
 from heldout_callbacks._internal.lightning_state import logged
 from heldout_callbacks._internal.loaders import each_loader
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heldout.data.encoders.base import Inputs
+from heldout.data.encode.base import Inputs
 
 Batch = tuple[Tensor, ...]  # inputs, target and, with data.weight, the rows' weights
 

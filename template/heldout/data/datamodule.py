@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from heldout.data.batches import Batches, Shard, TrainingBatches
-from heldout.data.encoders.base import Inputs
+from heldout.data.encode.base import Inputs
 from heldout.data.prepare import Prepared
 from heldout.data.subsets import Subsets
 from heldout.data.transfer import send

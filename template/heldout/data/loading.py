@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings, Modality
-from heldout.data.encoders import encoder_class
-from heldout.data.io.columns import Kind, convert, infer_kind
-from heldout.data.io.conventions import sizes
-from heldout.data.io.frames import is_in_memory
-from heldout.data.io.identifiers import without_identifiers
-from heldout.data.io.names import match, resolve, target_columns
-from heldout.data.io.nested import widen
-from heldout.data.io.sources import DIGITS, SPLIT_NAMES, join, locate, read_frame
-from heldout.data.io.suspect import suspect_columns
-from heldout.data.rows import Rows
-from heldout.data.targets import check_size, read_targets, target_kind
+from heldout.data.encode import encoder_class
+from heldout.data.read.columns import Kind, convert, infer_kind
+from heldout.data.read.conventions import sizes
+from heldout.data.read.frames import is_in_memory
+from heldout.data.read.identifiers import without_identifiers
+from heldout.data.read.names import match, resolve, target_columns
+from heldout.data.read.nested import widen
+from heldout.data.read.rows import Rows
+from heldout.data.read.sources import DIGITS, SPLIT_NAMES, join, locate, read_frame
+from heldout.data.read.suspect import suspect_columns
+from heldout.data.read.targets import check_size, read_targets, target_kind
 from heldout.errors import UserError, unknown
 from heldout.task import Task
 from heldout_callbacks.findings import Finding, listed

@@ -13,21 +13,21 @@ import pyarrow.compute as pc
 import torch
 
 from heldout.config.data import DataSettings
-from heldout.data.encoders import encoder_class
-from heldout.data.encoders.base import Encoder, Inputs
-from heldout.data.io.names import target_columns
-from heldout.data.io.sources import locate, stamp
+from heldout.data.encode import encoder_class
+from heldout.data.encode.base import Encoder, Inputs
 from heldout.data.loading import Loaded, load
-from heldout.data.rows import Rows
-from heldout.data.splits import legacy
-from heldout.data.splits.assign import FirstSplit, first_split
-from heldout.data.splits.hashing import hash_rows, look_up, numbered
-from heldout.data.splits.partition import LEFT_OUT, at_random, nested
-from heldout.data.splits.record import SPLITS as FIRST_SPLITS
-from heldout.data.splits.record import VAL, Header, Record
-from heldout.data.splits.relatives import Relatives
-from heldout.data.splits.splitter import Splitter
-from heldout.data.targets import is_covered, relabel, scaled, unknown_labels
+from heldout.data.read.names import target_columns
+from heldout.data.read.rows import Rows
+from heldout.data.read.sources import locate, stamp
+from heldout.data.read.targets import is_covered, relabel, scaled, unknown_labels
+from heldout.data.split import legacy
+from heldout.data.split.assign import FirstSplit, first_split
+from heldout.data.split.hashing import hash_rows, look_up, numbered
+from heldout.data.split.partition import LEFT_OUT, at_random, nested
+from heldout.data.split.record import SPLITS as FIRST_SPLITS
+from heldout.data.split.record import VAL, Header, Record
+from heldout.data.split.relatives import Relatives
+from heldout.data.split.splitter import Splitter
 from heldout.errors import UserError, unknown
 from heldout.task import Task
 from heldout_callbacks import Finding

@@ -17,11 +17,13 @@ from heldout.data.subsets import subsets_of
 from heldout.errors import UserError
 from heldout.files import Place
 from heldout.reports import terminal
-from heldout.results import RowResults
-from heldout.runs import hardware, parts, processes, randomness, summaries, tracking
-from heldout.runs.folder import Run
-from heldout.runs.quiet import no_chatter
-from heldout.scoring import score_name, trivial_results
+from heldout.runs import parts, tracking
+from heldout.runs.fit import hardware, processes, randomness
+from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.store import summaries
+from heldout.runs.store.folder import Run
+from heldout.scoring.loop import score_name, trivial_results
+from heldout.scoring.results import RowResults
 from heldout_callbacks import Guards, ledger
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from heldout import metrics
 from heldout.data.prepare import Prepared
 from heldout.reports.numbers import number, span
-from heldout.results import RowResults
-from heldout.runs.intervals import intervals, subset
 from heldout.runs.predict import in_batches, label_column, prediction_columns
+from heldout.scoring import metrics
+from heldout.scoring.intervals import intervals, subset
+from heldout.scoring.results import RowResults
 
 FILE = "mistakes.json"
 SHOWN = 12  # classes, rows or columns in one table

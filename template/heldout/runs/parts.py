@@ -17,8 +17,9 @@ from heldout.errors import UserError
 from heldout.files import Place
 from heldout.models.building import Shape, offered_arguments
 from heldout.module import Module
-from heldout.runs import checkpoints, randomness
-from heldout.runs.folder import Run
+from heldout.runs.fit import randomness
+from heldout.runs.store import checkpoints
+from heldout.runs.store.folder import Run
 from heldout.task import Task
 
 

@@ -15,17 +15,17 @@ import pyarrow.parquet
 import torch
 from torch import Tensor
 
-from heldout.collected import Collected
-from heldout.data.encoders import encoder_class
-from heldout.data.io.frames import is_in_memory
+from heldout.data.encode import encoder_class
 from heldout.data.loading import load_new
-from heldout.data.rows import Rows
+from heldout.data.read.frames import is_in_memory
+from heldout.data.read.rows import Rows
 from heldout.errors import UserError
 from heldout.files import Place, writing
 from heldout.models.building import build_net
-from heldout.runs import checkpoints
-from heldout.runs.devices import scoring_device
-from heldout.runs.folder import Run
+from heldout.runs.fit.devices import scoring_device
+from heldout.runs.store import checkpoints
+from heldout.runs.store.folder import Run
+from heldout.scoring.collected import Collected
 from heldout.steps import full_precision, widened
 from heldout.task import Task
 from heldout_callbacks import GuardWarning

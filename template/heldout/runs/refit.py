@@ -6,9 +6,9 @@ from heldout import recipe as recipes
 from heldout.errors import UserError
 from heldout.files import Place, write_parquet
 from heldout.module import Module
-from heldout.runs import reference
-from heldout.runs.folder import Run
 from heldout.runs.parts import module_class
+from heldout.runs.store import reference
+from heldout.runs.store.folder import Run
 from heldout.runs.train import to_train_again, train
 
 

@@ -11,18 +11,20 @@ import pyarrow as pa
 from lightning.pytorch import Callback
 
 from heldout.config.schema import Recipe
-from heldout.data.checks import cheap_checks
 from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache, Prepared
 from heldout.errors import UserError
 from heldout.files import Place
+from heldout.probes.checks import cheap_checks
 from heldout.reports import terminal
-from heldout.runs import ancestry, checkpoints, keys, parts
-from heldout.runs.checkpointer import resume_point
-from heldout.runs.folder import Run, require_empty
+from heldout.runs import parts
+from heldout.runs.fit import keys
+from heldout.runs.fit.checkpointer import resume_point
+from heldout.runs.fit.fitting import Training
+from heldout.runs.fit.quiet import no_chatter
 from heldout.runs.parts import starting_point
-from heldout.runs.quiet import no_chatter
-from heldout.runs.training import Training
+from heldout.runs.store import ancestry, checkpoints
+from heldout.runs.store.folder import Run, require_empty
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Reporter
 from heldout_callbacks.ledger import project_root

@@ -8,11 +8,13 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from heldout.config.schema import Recipe
 from heldout.data.subsets import Subsets, subsets_of
-from heldout.results import RowResults
-from heldout.runs import checkpoints, hardware, parts
-from heldout.runs.folder import Run
-from heldout.runs.quiet import no_chatter
-from heldout.scoring import row_results, trivial_results
+from heldout.runs import parts
+from heldout.runs.fit import hardware
+from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.store import checkpoints
+from heldout.runs.store.folder import Run
+from heldout.scoring.loop import row_results, trivial_results
+from heldout.scoring.results import RowResults
 
 Weights = Literal["best", "last", "initial"]
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from heldout.data.checks.copies import Copies
-from heldout.data.checks.probes import FOLDS, ROWS, Leak, Probe, material, standardized
 from heldout.data.prepare import Prepared
-from heldout.data.splits.hashing import count_distinct, look_up, sample
+from heldout.data.split.hashing import count_distinct, look_up, sample
+from heldout.probes.copies import Copies
+from heldout.probes.reference_model import FOLDS, ROWS, Leak, Probe, material, standardized
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 from heldout_callbacks.leakage.duplicates import find_repeats

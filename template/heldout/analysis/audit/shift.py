@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from heldout.data.checks.probes import ROWS, Leak, Probe, development_rows
 from heldout.data.prepare import Prepared
-from heldout.data.splits.hashing import sample
-from heldout.stats import effective_n
+from heldout.data.split.hashing import sample
+from heldout.probes.reference_model import ROWS, Leak, Probe, development_rows
+from heldout.scoring.stats import effective_n
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import quoted
 from heldout_callbacks.leakage.labels import find_swapped_labels

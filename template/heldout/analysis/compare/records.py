@@ -11,7 +11,7 @@ from typing import Any
 from heldout import recipe as recipes
 from heldout.errors import UserError
 from heldout.files import Place
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from heldout_callbacks import ledger
 
 

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from heldout.analysis.diagnose.evidence import NARROW
 from heldout.analysis.diagnose.samples import rolled
-from heldout.runs import randomness
-from heldout.scoring import run_pass
+from heldout.runs.fit import randomness
+from heldout.scoring.loop import run_pass
 
 _RECTIFIERS = ("relu", "relu6", "gelu", "silu", "mish", "hardswish")
 _BOUNDED = {"sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}

@@ -9,7 +9,7 @@ from heldout.analysis.diagnose.evidence import ALL_DATA, BASELINE, HALF_DATA, SP
 from heldout.analysis.diagnose.reading import keys_of, leaks
 from heldout.analysis.diagnose.scores import Scores
 from heldout.analysis.diagnose.subgroups import cost, failing, name_of
-from heldout.data.checks.probes import MATERIAL, SMALLEST
+from heldout.probes.reference_model import MATERIAL, SMALLEST
 
 SHOWN_SUBGROUPS = 12
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from heldout import recipe as recipes
-from heldout.analysis.audit import examine
+from heldout.analysis.audit.run import examine
 from heldout.analysis.diagnose import evidence as arm
 from heldout.analysis.diagnose import subgroups
 from heldout.analysis.diagnose.changes import Change, Changes
@@ -20,14 +20,14 @@ from heldout.analysis.diagnose.samples import positions
 from heldout.analysis.diagnose.scores import Scores
 from heldout.analysis.study.runner import StudyRunner
 from heldout.config.schema import Recipe
-from heldout.data.checks.probes import MATERIAL
 from heldout.data.prepare import DataCache, Prepared
 from heldout.data.subsets import NoSubsets, subsets_of
 from heldout.errors import UserError
 from heldout.files import Place
+from heldout.probes.reference_model import MATERIAL
 from heldout.runs import parts
-from heldout.runs.folder import Run
-from heldout.runs.quiet import no_chatter
+from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.store.folder import Run
 from heldout.runs.trained import Trained
 from heldout_callbacks.ledger import project_root
 

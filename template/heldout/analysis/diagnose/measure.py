@@ -9,15 +9,15 @@ from lightning.pytorch import LightningModule
 from scipy.optimize import linear_sum_assignment
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from heldout import stats
 from heldout.analysis.diagnose.evidence import HELD_OUT, SPLITS, Baseline, BySplit, Fit
 from heldout.analysis.diagnose.samples import Shuffled, positions
-from heldout.data.checks.probes import SMALLEST
 from heldout.data.subsets import Subsets
-from heldout.metrics import decide
-from heldout.results import RowResults
+from heldout.probes.reference_model import SMALLEST
 from heldout.runs.trained import Trained
-from heldout.scoring import row_results, run_pass
+from heldout.scoring import stats
+from heldout.scoring.loop import row_results, run_pass
+from heldout.scoring.metrics import decide
+from heldout.scoring.results import RowResults
 from heldout_callbacks.selection.metric_names import direction
 
 Results = dict[str, RowResults]

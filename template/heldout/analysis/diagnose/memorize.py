@@ -18,7 +18,8 @@ from heldout.analysis.diagnose.faults import other_scales
 from heldout.analysis.diagnose.samples import as_table, positions, tensors
 from heldout.config.schema import Recipe
 from heldout.data.subsets import Subsets, subsets_of
-from heldout.runs import hardware, parts
+from heldout.runs import parts
+from heldout.runs.fit import hardware
 
 ROWS, CANDIDATES, UPDATES = 16, 512, 200
 MEMORIZED = 0.1  # of the first loss

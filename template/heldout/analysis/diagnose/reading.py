@@ -11,9 +11,9 @@ from heldout.analysis.diagnose import faults
 from heldout.analysis.diagnose.evidence import BASELINE, Evidence
 from heldout.analysis.diagnose.scores import MOST, Scores
 from heldout.analysis.diagnose.subgroups import failing, name_of
-from heldout.data.checks.probes import MATERIAL, SMALLEST
+from heldout.probes.reference_model import MATERIAL, SMALLEST
 from heldout.reports.labels import as_typed
-from heldout.stats import Estimate
+from heldout.scoring.stats import Estimate
 
 FITTING = (arm.CAPACITY, arm.LOOSER, arm.UPDATES, arm.TOGETHER)
 RATES = (arm.LOWER_RATE, arm.HIGHER_RATE)

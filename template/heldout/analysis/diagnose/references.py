@@ -10,12 +10,12 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from heldout import metrics, stats
 from heldout.analysis.diagnose.evidence import HELD_OUT, LINEAR, TREES, Arm, BySplit, Fit
 from heldout.analysis.diagnose.measure import Yardstick
 from heldout.analysis.diagnose.samples import as_table, positions
-from heldout.data.checks.probes import standardized
 from heldout.data.subsets import MATCHED_ROWS, Subsets
+from heldout.probes.reference_model import standardized
+from heldout.scoring import metrics, stats
 
 MAX_TREE_CLASSES = 10  # boosting takes time in proportion to them
 SHUFFLES, SHUFFLED_LABELS = 399, 5

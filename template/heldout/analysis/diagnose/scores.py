@@ -6,7 +6,6 @@ from typing import Literal
 
 import numpy as np
 
-from heldout import stats
 from heldout.analysis.diagnose.evidence import (
     BASELINE,
     DROPPED,
@@ -15,8 +14,9 @@ from heldout.analysis.diagnose.evidence import (
     BySplit,
     Evidence,
 )
-from heldout.data.checks.probes import METRIC_NAMES, SMALLEST, material
-from heldout.stats import Estimate
+from heldout.probes.reference_model import METRIC_NAMES, SMALLEST, material
+from heldout.scoring import stats
+from heldout.scoring.stats import Estimate
 
 Weights = Literal["kept", "last"]
 Losses = Literal["loss", "shuffled_loss", "recomputed_loss"]

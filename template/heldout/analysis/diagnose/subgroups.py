@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.analysis.diagnose.evidence import Subgroup
-from heldout.data.checks.probes import MATERIAL
 from heldout.data.prepare import Prepared
-from heldout.stats import Estimate, ratio
+from heldout.probes.reference_model import MATERIAL
+from heldout.scoring.stats import Estimate, ratio
 
 LEAST_ROWS = 8
 MAX_LEVELS = 30  # in a column that is searched without being declared

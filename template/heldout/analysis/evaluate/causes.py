@@ -14,16 +14,8 @@ import pandas as pd
 
 from heldout.analysis.evaluate.broken import drawn, faults, moves_on, outside
 from heldout.analysis.evaluate.regions import MATERIAL, Region, changed_region, errors
-from heldout.analysis.evaluate.shifts import (
-    Binned,
-    Sample,
-    Shift,
-    binned,
-    drivers,
-    raked,
-    shifts,
-)
-from heldout.stats import effective_n
+from heldout.analysis.evaluate.shifts import Binned, Sample, Shift, binned, drivers, raked, shifts
+from heldout.scoring.stats import effective_n
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from heldout import stats
 from heldout.analysis.evaluate.shifts import Binned, Sample, critical
+from heldout.scoring import stats
 
 MATERIAL = 0.1  # of the model's error, or of the error that it removes if that is less
 FEWEST = 15  # effective rows of each sample in a region

@@ -10,8 +10,8 @@ from itertools import permutations
 
 import numpy as np
 
-from heldout import stats
 from heldout.analysis.evaluate.shifts import Binned, Sample, Shift, critical, raked
+from heldout.scoring import stats
 
 MOST_COLUMNS = 48  # the cost is their number squared
 LEAST_LOSS = 0.02  # nats a row

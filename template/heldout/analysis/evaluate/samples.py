@@ -9,17 +9,17 @@ import pyarrow as pa
 import torch
 
 from heldout.analysis.evaluate.shifts import Sample
-from heldout.data.io.names import target_columns
-from heldout.data.rows import Rows
-from heldout.data.splits.lineage import seen_by
-from heldout.data.targets import known_targets
+from heldout.data.read.names import target_columns
+from heldout.data.read.rows import Rows
+from heldout.data.read.targets import known_targets
+from heldout.data.split.lineage import seen_by
 from heldout.errors import UserError
-from heldout.results import RowResults, Supervised
-from heldout.runs import reference
-from heldout.runs.ancestry import records_of
-from heldout.runs.folder import Run
-from heldout.runs.intervals import whole_groups
 from heldout.runs.predict import Predictor, in_batches
+from heldout.runs.store import reference
+from heldout.runs.store.ancestry import records_of
+from heldout.runs.store.folder import Run
+from heldout.scoring.intervals import whole_groups
+from heldout.scoring.results import RowResults, Supervised
 from heldout_callbacks import Finding
 
 TIME_BLOCKS = 20

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, stdtrit
 
-from heldout import stats
+from heldout.scoring import stats
 
 ALPHA = 0.02  # for each family of tests; few of them fail together, and all must be material too
 # The least change in a share of the rows that matters. Cohen's h is 0.2 from 50% to 60%, and

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from heldout.analysis.executors.jobs import Job, Outcome
 from heldout.reports.terminal import LOG_SECONDS
-from heldout.runs.signals import Interrupted, Signals
+from heldout.runs.fit.signals import Interrupted, Signals
 
 
 class Executor(ABC):

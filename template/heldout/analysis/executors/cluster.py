@@ -27,7 +27,7 @@ from heldout.analysis.executors.pool import Pool
 from heldout.config.schema import ClusterSettings
 from heldout.errors import UserError
 from heldout.files import writing
-from heldout.runs.signals import Signals
+from heldout.runs.fit.signals import Signals
 
 POLL_SECONDS = 0.2  # of the queue
 ROLL_CALL_SECONDS = 10  # between questions to the scheduler

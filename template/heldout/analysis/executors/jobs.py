@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from heldout.config.schema import Recipe
 from heldout.data.prepare import DataCache
 from heldout.errors import UserError
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 from heldout.runs.train import resume, train
 from heldout_callbacks import GuardError
 

@@ -28,10 +28,11 @@ from heldout.analysis.executors.jobs import Job, Outcome, perform
 from heldout.config.schema import Recipe
 from heldout.data.prepare import DataCache
 from heldout.errors import UserError
-from heldout.runs import hardware, tracking
-from heldout.runs.devices import gpus_for
-from heldout.runs.quiet import no_chatter
-from heldout.runs.signals import Interrupted, leave_with
+from heldout.runs import tracking
+from heldout.runs.fit import hardware
+from heldout.runs.fit.devices import gpus_for
+from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.fit.signals import Interrupted, leave_with
 
 GRACE_SECONDS = 60  # for a worker to save its run and leave
 DIED = "its process was killed or crashed, perhaps for want of memory.\n  Try fewer --workers."

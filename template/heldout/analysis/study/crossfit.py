@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from heldout import stats
 from heldout.callbacks.evaluation import Evaluation
-from heldout.results import RowResults
-from heldout.scoring import score_name
+from heldout.scoring import stats
+from heldout.scoring.loop import score_name
+from heldout.scoring.results import RowResults
 from heldout_callbacks import ValidationEarlyStopping
 
 RANKING = ("auroc", "average_precision")

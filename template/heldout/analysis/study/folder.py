@@ -17,7 +17,7 @@ from heldout.config.schema import Recipe
 from heldout.errors import UserError
 from heldout.files import Place, write_text
 from heldout.reports.labels import as_typed
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 
 if TYPE_CHECKING:
     from heldout.analysis.study.setup import StudySetup

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from heldout import stats
 from heldout.analysis.executors.jobs import Outcome
 from heldout.analysis.study.arms import Plan
 from heldout.analysis.study.results import Arm, Study, finite
+from heldout.scoring import stats
 
 FEW_BLOCKS = 10
 

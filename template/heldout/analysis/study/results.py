@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from heldout.runs.folder import Run
-from heldout.stats import Interval, Verdict
+from heldout.runs.store.folder import Run
+from heldout.scoring.stats import Interval, Verdict
 
 
 @dataclass

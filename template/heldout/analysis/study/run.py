@@ -18,7 +18,7 @@ from heldout.analysis.study.scorer import Scorer
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
 from heldout.files import Place
-from heldout.runs.folder import Run
+from heldout.runs.store.folder import Run
 
 
 def study(

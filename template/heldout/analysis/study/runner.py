@@ -20,8 +20,8 @@ from heldout.config.schema import Recipe
 from heldout.data.prepare import DataCache
 from heldout.errors import UserError
 from heldout.files import Place
-from heldout.runs.folder import Run
-from heldout.runs.signals import Interrupted
+from heldout.runs.fit.signals import Interrupted
+from heldout.runs.store.folder import Run
 
 
 class StudyRunner:

@@ -14,13 +14,15 @@ from heldout.config.schema import Recipe, StoppingSettings
 from heldout.data.prepare import DataCache
 from heldout.data.subsets import NoSubsets, Subsets, subsets_of
 from heldout.errors import UserError, unknown
-from heldout.results import RowResults
-from heldout.runs import checkpoints, hardware, parts
-from heldout.runs.devices import gpus_for
-from heldout.runs.folder import Run
-from heldout.runs.quiet import no_chatter
+from heldout.runs import parts
+from heldout.runs.fit import hardware
+from heldout.runs.fit.devices import gpus_for
+from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.store import checkpoints
+from heldout.runs.store.folder import Run
 from heldout.runs.trained import Trained
-from heldout.scoring import score_name
+from heldout.scoring.loop import score_name
+from heldout.scoring.results import RowResults
 from heldout_callbacks.selection.metric_names import direction
 
 

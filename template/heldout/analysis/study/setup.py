@@ -15,15 +15,16 @@ from heldout.analysis.study import arms
 from heldout.analysis.study.scorer import Scorer, targets_hash
 from heldout.config import classes
 from heldout.config.schema import Recipe
-from heldout.data.checks import cheap_checks
 from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache
 from heldout.data.subsets import subsets_of
 from heldout.errors import UserError, unknown
 from heldout.module import Module
-from heldout.runs import keys, parts
-from heldout.runs.folder import Run
-from heldout.runs.quiet import no_chatter
+from heldout.probes.checks import cheap_checks
+from heldout.runs import parts
+from heldout.runs.fit import keys
+from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.store.folder import Run
 from heldout_callbacks.ledger import project_root
 
 SPLITS = ("train", "val", "reserved")

@@ -17,8 +17,8 @@ from heldout.analysis.study.scorer import Scorer
 from heldout.analysis.tune.search import PruningRule
 from heldout.analysis.tune.space import Space
 from heldout.errors import UserError
-from heldout.runs import checkpoints
-from heldout.scoring import score_name
+from heldout.runs.store import checkpoints
+from heldout.scoring.loop import score_name
 from heldout_callbacks.selection.monitors import scores
 
 

@@ -1,0 +1,169 @@
+"""What differs between runs, and whether their scores can be set side by side. No torch."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from heldout.analysis.compare.records import Record, from_folders
+from heldout.analysis.study.arms import INCIDENTAL
+from heldout.errors import unknown
+from heldout.files import Place, write_text
+from heldout.reports import compare as report
+from heldout.reports import terminal
+from heldout_callbacks.findings import listed
+from heldout_callbacks.ledger import project_root
+from heldout_callbacks.selection.metric_names import direction
+
+CURVES = 5
+
+
+@dataclass
+class Comparison:
+    """What `heldout.compare` returns.
+
+    Example: `heldout.compare("runs").best["run"]` is the folder of the best run.
+    """
+
+    metric: str
+    higher_is_better: bool | None
+    settings: list[str]  # the keys that differ
+    runs: list[dict[str, Any]]  # the others are set against the first
+    notes: list[str]
+    page: Path
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """Among the runs that compare with the first, if there are several."""
+        rivals = [r for r in self.runs if r["comparable"] and r["val"].get(self.metric) is not None]
+        if len(rivals) < 2 or self.higher_is_better is None:
+            return None
+        return (max if self.higher_is_better else min)(rivals, key=lambda r: r["val"][self.metric])
+
+    def to_json(self) -> dict[str, Any]:
+        best = self.best
+        return vars(self) | {
+            "comparable": all(run["comparable"] for run in self.runs),
+            "best": best and best["name"],
+            "page": str(self.page),
+        }
+
+
+def compare(
+    runs: Sequence[Place],
+    wandb: str | None = None,
+    out: Place | None = None,
+    metric: str | None = None,
+) -> Comparison:
+    if wandb:
+        from heldout.analysis.compare.wandb_records import from_wandb
+
+        records = from_wandb(wandb, [os.fspath(run) for run in runs])
+    else:
+        records = from_folders(runs)
+    page = Path(out or os.path.relpath(project_root() / "runs" / "compare.html"))
+    if page.suffix not in (".html", ".htm"):
+        page /= "compare.html"
+    result = _compared(records, metric, page)
+    plain = result.to_json()
+    histories = {record.name: record.history for record in records}
+    curves = {run["name"]: histories[run["name"]]() for run in report.ranked(plain)[:CURVES]}
+    write_text(page, report.render(plain, curves))
+    terminal.say(report.text(plain))
+    return result
+
+
+def _compared(records: list[Record], metric: str | None, page: Path) -> Comparison:
+    first = next((record for record in records if record.scores("val")), records[0])
+    logged = dict.fromkeys(name for record in records for name in record.scores("val"))
+    if metric is not None and metric not in logged:
+        raise unknown("validation score", metric, logged)
+    metric = metric or _headline(first)
+    keys = sorted({key for record in records for key in record.config})
+    keys = [key for key in keys if key.split(".")[0] not in INCIDENTAL]
+    settings = [
+        key for key in keys if any(r.config.get(key) != first.config.get(key) for r in records)
+    ]
+    notes: dict[str, list[str]] = {}
+    runs = []
+    for record in records:
+        obstacle = _obstacle(record, first, metric)
+        factors = _factors(record, first, settings)
+        # Why a run does not compare is all that there is to say of it.
+        for note in [obstacle] if obstacle else _doubts(record, first, factors):
+            notes.setdefault(note, []).append(record.name)
+        runs.append(_entry(record, settings) | {"factors": factors, "comparable": not obstacle})
+    way = direction(metric)
+    if way is None and first.summary.get("monitor") in (f"val/{metric}", f"val_{metric}", metric):
+        way = first.config.get("stopping.mode")
+    lines = [f"{listed(names, 4)}: {note}" for note, names in notes.items()]
+    return Comparison(metric, way and way == "max", settings, runs, lines, page)
+
+
+def _headline(record: Record) -> str:
+    if named := record.summary.get("metric"):
+        return named
+    scores = record.scores("val")
+    usual = (name for name in ("auroc", "accuracy", "r2", "f1", "loss") if name in scores)
+    return next(usual, next(iter(scores), "loss"))
+
+
+def _entry(record: Record, settings: list[str]) -> dict[str, Any]:
+    summary = record.summary
+    entry = {
+        "name": record.name,
+        "run": record.place,
+        "settings": {key: record.config.get(key) for key in settings},
+        **{key: summary.get(key) for key in ("status", "best_epoch")},
+        "intervals": summary.get("intervals", {}).get("val", {}),
+        **{group: record.scores(group) for group in ("train", "val", "gap", "cost")},
+    }
+    if record.scores("test"):
+        entry |= {"test": record.scores("test"), "looks": summary.get("looks")}
+    return entry
+
+
+def _obstacle(record: Record, first: Record, metric: str) -> str | None:
+    """Why this run's score cannot be set against the first's."""
+    if not record.scores("val"):
+        return f"not comparable, having no validation score ({record.summary.get('status')})."
+    theirs, ours = (each.summary.get("metric") for each in (record, first))
+    rows = [each.summary.get("val_fingerprint") for each in (record, first)]
+    limits = [each.config.get("trainer.limit_val_batches") for each in (record, first)]
+    reasons = []
+    if all(rows) and rows[0] != rows[1]:
+        reasons.append("other validation rows or targets")
+    elif limits[0] != limits[1]:
+        reasons.append("another share of the validation rows")
+    if theirs and ours and theirs != ours:
+        reasons.append(f"another metric ({theirs}, not {ours})")
+    elif metric not in record.scores("val"):
+        reasons.append(f"another metric (no {metric})")
+    if not reasons:
+        return None
+    return f"not comparable with {first.name}, having {' and '.join(reasons)}."
+
+
+def _factors(record: Record, first: Record, settings: list[str]) -> list[str]:
+    """The seed is no factor, and another class is one, whatever its arguments."""
+    keys = [k for k in settings if k != "seed" and record.config.get(k) != first.config.get(k)]
+    swapped = tuple(key.removesuffix("class_path") for key in keys if key.endswith(".class_path"))
+    return [key for key in keys if key.endswith(".class_path") or not key.startswith(swapped)]
+
+
+def _doubts(record: Record, first: Record, factors: list[str]) -> list[str]:
+    doubts = []
+    if len(factors) > 1:
+        doubts.append(
+            f"more than one factor changed from {first.name}, so a difference cannot be put down "
+            "to any one."
+        )
+    if (status := record.summary.get("status")) != "finished":
+        doubts.append(f"not finished ({status}).")
+    if record is not first and record.scores("val"):
+        if not all(each.summary.get("val_fingerprint") for each in (record, first)):
+            doubts.append(f"nothing shows whether the validation rows are those of {first.name}.")
+        if any(key.startswith("module.") for key in factors):
+            doubts.append(f"the module differs from {first.name}'s, so its loss may too.")
+    return doubts

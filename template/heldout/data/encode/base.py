@@ -1,0 +1,129 @@
+"""What a modality must provide. Nothing outside its class asks which modality it is."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from heldout.config.data import DataSettings
+from heldout.data.read.names import match
+from heldout.data.read.rows import Rows
+from heldout.data.read.sources import read_source
+from heldout.data.split.appearance import Appearance
+from heldout_callbacks import Finding
+
+
+class Inputs(Protocol):
+    """Encoded rows: resident where they fit, else read when asked for."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, positions: torch.Tensor) -> torch.Tensor: ...
+
+    def to(self, device: torch.device) -> Self:
+        """The same rows, kept on `device` if they fit there."""
+
+
+class Encoder(ABC):
+    """The class reads a source. An instance is the preprocessing, fitted on training rows."""
+
+    # Whether the features are typed columns. If not, there is one, and it is left as it was saved.
+    columnar: ClassVar[bool] = False
+    # The `data.*` keys that act on this modality only. The other modalities refuse them.
+    keys: ClassVar[tuple[str, ...]] = ()
+
+    # Reading
+
+    @classmethod
+    def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
+        """One file, folder or Hub id. `every_row` keeps blank rows too, as predicting needs."""
+        return read_source(source, settings, every_row)
+
+    @classmethod
+    def usual_target(cls, table: pa.Table) -> str | None:
+        """The target, if `data.target` names none."""
+        classes = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+        named = list(match(["label", "labels"], table.column_names).values())
+        return next(iter(named), classes[0] if len(classes) == 1 else None)
+
+    @classmethod
+    @abstractmethod
+    def select(
+        cls, table: pa.Table, candidates: list[str], settings: DataSettings
+    ) -> tuple[pa.Table, list[str]]:
+        """The features among the columns that have no other role, and the table to go on with."""
+
+    @classmethod
+    def reselect(cls, table: pa.Table, features: list[str], settings: DataSettings) -> pa.Table:
+        """A new table, made ready to give a trained model's `features`."""
+        return table
+
+    @classmethod
+    def row_names(cls, rows: Rows) -> dict[str, pa.Array]:
+        """Columns to write beside predictions, where the rows have no `data.id`."""
+        return {}
+
+    @classmethod
+    def contents(cls, rows: Rows) -> pa.Table:
+        """The table with cells that can be hashed."""
+        return rows.table
+
+    @classmethod
+    def appearance(cls, rows: Rows, settings: DataSettings) -> Appearance | None:
+        """How to know an input that was saved anew, and its near copies. Columns need none."""
+        return None
+
+    # Preprocessing
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def from_state(cls, state: dict[str, Any]) -> Self: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Plain containers and tensors only, so that it loads with `weights_only=True`."""
+
+    @property
+    @abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """`input_shape`, and whatever else a network's constructor may ask for by name."""
+
+    @property
+    @abstractmethod
+    def scoring_batch(self) -> int:
+        """How many rows to score at once."""
+
+    @abstractmethod
+    def inputs(self, rows: Rows, index: np.ndarray) -> Inputs: ...
+
+    def augment(self, x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        """A training batch, changed with numbers drawn from the CPU `generator` alone."""
+        return x
+
+    # Checks
+
+    def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
+        """What the preprocessing loses of the training rows."""
+        return []
+
+    def check_new(self, rows: Rows) -> list[Finding]:
+        """How rows to predict are unlike the training rows: empty, in other units, or unknown."""
+        return []
+
+    def metadata(self, rows: Rows, index: np.ndarray) -> dict[str, np.ndarray]:
+        """Facts about how the rows were stored, by name, which should say nothing of the target."""
+        return {}
+
+    @abstractmethod
+    def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        """The rows as a few named columns of numbers, for a probe model to learn from."""
+
+    def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
+        """The rows as vectors in which near duplicates are near."""
+        return self.describe(rows, index)[0]

@@ -1,0 +1,69 @@
+"""Data that is already in memory: a DataFrame, an Arrow table, or records."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from heldout.data.read.names import check_header
+from heldout.errors import UserError
+from heldout.files import writing
+
+
+def is_in_memory(source: Any) -> bool:
+    return not (source is None or isinstance(source, str | os.PathLike))
+
+
+def to_table(data: Any) -> pa.Table:
+    """A DataFrame, an Arrow table, a dict (of cells, or of columns) or a list of dicts."""
+    if isinstance(data, pa.Table):
+        return data
+    if isinstance(data, Mapping) or (hasattr(data, "iloc") and data.ndim == 1):
+        data = dict(data)
+        single = any(isinstance(c, str | Mapping) or not np.iterable(c) for c in data.values())
+        columns = [(name, [cells] if single else cells) for name, cells in data.items()]
+    elif isinstance(data, Sequence) and all(isinstance(record, Mapping) for record in data):
+        names = dict.fromkeys(name for record in data for name in record)
+        columns = [(name, [record.get(name) for record in data]) for name in names]
+    elif hasattr(data, "iloc"):
+        named = [name for name in data.index.names if name is not None and name not in data]
+        columns = list((data.reset_index(named) if named else data).items())
+    elif hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):  # Polars, say
+        return pa.table(data)
+    else:
+        raise UserError(
+            f"a {type(data).__name__} is not a table with named columns.\n"
+            "  Pass a path, a DataFrame, an Arrow table, a dict or a list of dicts."
+        )
+    check_header([str(name) for name, _ in columns], "the table")
+    if len({len(cells) for _, cells in columns}) > 1:
+        raise UserError("the table's columns differ in length.\n  Give each a cell for every row.")
+    return pa.table({str(name): _array(cells) for name, cells in columns})
+
+
+def save_frame(data: Any, folder: Path) -> str:
+    """A Parquet file named by its contents, so that a run can find its rows again."""
+    pq.write_table(to_table(data), sink := pa.BufferOutputStream())
+    contents = sink.getvalue()
+    path = folder / f"frame-{hashlib.blake2b(contents, digest_size=6).hexdigest()}.parquet"
+    if not path.exists() or path.stat().st_size != len(contents):
+        with writing(path) as file:
+            file.write(contents)
+    return str(path)
+
+
+def _array(cells: Any) -> pa.Array:
+    """Mixed types, and pandas' periods and intervals, are read as a file's text would be."""
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        array = pa.array(cells, from_pandas=True)
+        if not isinstance(getattr(array.type, "value_type", array.type), pa.ExtensionType):
+            return array
+    import pandas as pd
+
+    return pa.array([None if pd.isna(cell) is True else str(cell) for cell in cells])

@@ -1,0 +1,218 @@
+"""The kind of task, the names of its labels, and each row's target."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.config.data import DataSettings
+from heldout.data.read.columns import Kind, clean, infer_kind, is_list, is_text
+from heldout.data.read.multilabel import MAX_CLASSES, has_several_labels, label_columns, label_lists
+from heldout.data.read.names import natural, spelling, target_columns
+from heldout.data.read.numbers import is_placeholder
+from heldout.data.read.ordered import FEW_CLASSES, is_quantity
+from heldout.errors import UserError, unknown
+from heldout.task import Task
+from heldout_callbacks.findings import Finding, Severity, listed, quoted
+
+MAX_SCORES = 150_000_000  # classes times the rows of a held-out split, which are scored at once
+_YES = {"1", "true", "yes", "y", "t", "positive", "pos"}
+
+
+def target_kind(column: pa.ChunkedArray, settings: DataSettings) -> Kind:
+    if settings.task == "regression":
+        return "number"
+    kind = infer_kind(column)
+    if len(target_columns(settings)) > 1:
+        return kind
+    if kind == "number" and is_text(column.type):
+        # Beside a handful of numbers, even one word is a label. So are 09:00 and 10%.
+        distinct = clean(pc.unique(column)).drop_null()
+        words = pc.match_substring_regex(distinct, r"^\pL[\pL ]*$|\d[:%]")
+        if (
+            len(distinct) <= FEW_CLASSES
+            and pc.any(pc.and_not(words, is_placeholder(distinct))).as_py()
+        ):
+            return "text"
+    return kind if kind in ("number", "verbatim") else "text"
+
+
+def read_targets(
+    table: pa.Table, features: pa.Table, settings: DataSettings
+) -> tuple[Task, np.ndarray, np.ndarray, list[Finding]]:
+    """The task (not yet scaled), each row's target, whether the row has one, and any doubts."""
+    names = target_columns(settings)
+    if len(names) > 1:
+        return *label_columns(table.select(names), settings), []
+    name, column = names[0], table[names[0]]
+    present = column.is_valid().to_numpy()
+    if not present.any():
+        what = "numbers" if settings.task == "regression" else "values"
+        raise UserError(f"the target {name!r} holds no {what}.\n  Check data.target and data.task.")
+    if is_list(column.type) or has_several_labels(column, settings):
+        return *label_lists(column, name), np.ones_like(present), []  # an empty cell has none
+    if pa.types.is_nested(column.type):
+        raise UserError(f"the target {name!r} holds {column.type}.\n  Name numbers or labels.")
+    numeric = pa.types.is_floating(column.type)
+    column = _merged(column) if settings.merge_labels and not numeric else column
+    distinct = pc.unique(column).drop_null()
+    if len(distinct) < 2:
+        raise UserError(
+            f"the target {name!r} is {distinct[0].as_py()!r} in every row, so there is nothing to "
+            "learn.\n  Check data.target."
+        )
+    quantity, findings = settings.task == "regression", []
+    if numeric and not settings.task:
+        quantity, guessed = is_quantity(name, column.to_numpy(), features)
+        taken, other = ("a quantity", "multiclass") if quantity else ("classes", "regression")
+        message = f"its {len(distinct):,} different whole numbers are taken as {taken}, at a guess."
+        fix = f"if that is wrong, pass --data.task={other}"
+        findings = [Finding("task-guessed", "data", "note", name, message, fix)] * guessed
+    if quantity:
+        return Task("regression"), column.to_numpy(), present, findings
+    if len(distinct) > MAX_CLASSES or len(distinct) > max(FEW_CLASSES, 0.9 * present.sum()):
+        raise UserError(
+            f"the target {name!r} has {len(distinct):,} different labels in {present.sum():,} rows "
+            f"(such as {distinct[0].as_py()!r}).\n  Classes must repeat, and number at most "
+            f"{MAX_CLASSES:,}. For a quantity, pass --data.task=regression."
+        )
+    if settings.task == "binary" and len(distinct) > 2:
+        raise UserError(
+            f"data.task is binary, but {name!r} has {len(distinct)} labels.\n  Leave data.task out."
+        )
+    ordered = sorted(distinct.to_pylist(), key=None if numeric else natural)
+    codes = pc.index_in(column, pa.array(ordered, column.type)).fill_null(0).to_numpy()
+    labels = tuple(f"{label:.15g}" if numeric else label for label in ordered)
+    kind = settings.task or ("binary" if len(labels) == 2 else "multiclass")
+    if kind == "binary" and _positive(labels, codes[present].mean(), settings.positive) == 0:
+        labels, codes = labels[::-1], 1 - codes
+    return Task(kind, labels), codes.astype(np.int64), present, findings + _lookalikes(labels, name)
+
+
+def _positive(labels: tuple[str, ...], second_share: float, wanted: str | None) -> int:
+    """Which of two labels is positive: the one named, else as by convention, else the rarer."""
+    if wanted in labels:
+        return labels.index(wanted)
+    spelt = [spelling(label) for label in labels]
+    if wanted is not None and spelling(wanted) in spelt:
+        return spelt.index(spelling(wanted))
+    # Beside 2, 1 is only the first class.
+    yes = [label in _YES and "2" not in spelt for label in spelt]
+    if wanted is not None and not (spelling(wanted) in _YES and any(yes)):
+        raise unknown("label for data.positive:", wanted, labels)
+    return yes.index(True) if sum(yes) == 1 else int(second_share <= 0.5)
+
+
+def _merged(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Each label in its commonest spelling."""
+    counts = pa.Table.from_struct_array(pc.value_counts(column.drop_null()))
+    labels = counts.sort_by([("counts", "ascending"), ("values", "descending")])["values"]
+    usual = {spelling(label): label for label in labels.to_pylist()}
+    merged = pa.array([usual[spelling(label)] for label in labels.to_pylist()])
+    return merged.take(pc.index_in(column, labels))
+
+
+def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """New rows' targets as a trained task numbers them, and whether each row has one.
+
+    A label that the task lacks becomes -1.
+    """
+    column = table[names[0]]
+    present = column.is_valid().to_numpy()
+    if task.kind == "regression":
+        return column.to_numpy(), present
+    if len(names) > 1:
+        return label_columns(table.select(names), DataSettings())[1:]
+    if task.kind == "multilabel":
+        found, targets = label_lists(column, names[0], least=0)
+        return relabel(targets, found, task), present | present.any()
+    coded = column.combine_chunks().dictionary_encode()
+    labels = [f"{v:.15g}" if isinstance(v, float) else v for v in coded.dictionary.to_pylist()]
+    found = Task("multiclass", (*labels, ""))
+    return relabel(coded.indices.fill_null(-1).to_numpy(), found, task), present
+
+
+def _lookalikes(labels: tuple[str, ...], name: str) -> list[Finding]:
+    """`Yes` beside `yes` is a slip. `A` beside `a` may well be meant."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        if len(label) > 2 and (other := spellings.setdefault(spelling(label), label)) != label:
+            message = f"{other!r} and {label!r} are taken as two labels."
+            fix = "if they are one, pass --data.merge_labels=true"
+            return [Finding("lookalike-labels", "data", "warning", name, message, fix)]
+    return []
+
+
+def unknown_labels(
+    task: Task, targets: np.ndarray, splits: dict[str, np.ndarray], settings: DataSettings
+) -> list[Finding]:
+    """Held-out rows whose labels training never has, or has in another spelling."""
+    if task.kind == "regression":
+        return []
+
+    def counts(split: str) -> np.ndarray:
+        found = targets[splits[split]]
+        return found.sum(0) if found.ndim > 1 else np.bincount(found, minlength=len(task.labels))
+
+    trained, name = counts("train") > 0, ", ".join(target_columns(settings))
+    spellings = {spelling(task.labels[code]): task.labels[code] for code in np.flatnonzero(trained)}
+    for split in ("val", "test"):
+        held = counts(split)
+        new = {task.labels[code]: held[code] for code in np.flatnonzero((held > 0) & ~trained)}
+        twins = {label: spellings[spelling(label)] for label in new if spelling(label) in spellings}
+        if sum(map(new.__getitem__, twins)) > max(1, 0.02 * held.sum()):
+            pairs = listed([f"{label!r} beside {twin!r}" for label, twin in twins.items()])
+            message = f"the {split} rows spell their labels unlike the training rows: {pairs}."
+            fix = "to take each pair as one label, pass --data.merge_labels=true"
+            return [Finding("unknown-labels", "data", "error", name, message, fix)]
+        if (share := sum(new.values()) / max(1, held.sum())) > 0.1:
+            message = (
+                f"{share:.0%} of the labels of the {split} rows never occur in training, so no "
+                f"model can predict them: {quoted(new)}."
+            )
+            fix = "code the labels alike in all splits, or split so that training has each"
+            severity: Severity = "error" if share > 0.5 else "warning"
+            return [Finding("unknown-labels", "data", severity, name, message, fix)]
+    return []
+
+
+def check_size(task: Task, rows: int, given: np.ndarray | None, settings: DataSettings) -> None:
+    shares = {"val": settings.val_share, "test": settings.test_share}
+    # A split that is made here is stratified, which gives it a row of each class.
+    least = min(task.outputs, rows // 3) if task.kind == "multiclass" else 0
+    held = max(np.sum(given == s) or max(least, int(share * rows)) for s, share in shares.items())
+    if held > (most := MAX_SCORES // task.outputs):
+        share = f"{np.floor(1000 * most / rows) / 1000:g}"
+        fewer = f", or pass --data.val_share={share} --data.test_share={share}" * (least <= most)
+        raise UserError(
+            f"with {task.outputs:,} labels, the scores of at most {most:,} held-out rows fit in "
+            f"memory, and a split would have {held:,}.\n  Merge or leave out rare labels{fewer}."
+        )
+
+
+def scaled(task: Task, training_targets: np.ndarray) -> Task:
+    if task.kind != "regression":
+        return task
+    mean, scale = float(training_targets.mean()), float(training_targets.std())
+    return replace(task, mean=mean, scale=scale or 1.0)
+
+
+def is_covered(task: Task, earlier: Task) -> bool:
+    """Whether a network that was built for the earlier task has an output for all of this one."""
+    alike = task.kind == earlier.kind or {task.kind, earlier.kind} == {"binary", "multiclass"}
+    return alike and set(task.labels) <= set(earlier.labels)
+
+
+def relabel(targets: np.ndarray, found: Task, fitted: Task) -> np.ndarray:
+    """Targets numbered as an earlier run numbered them. A label that it lacks becomes -1."""
+    if found.kind == "regression" or found.labels == fitted.labels:
+        return targets
+    places = {label: place for place, label in enumerate(fitted.labels)}
+    loose = {spelling(label): place for label, place in places.items()}
+    moved = np.array([places.get(x, loose.get(spelling(x), -1)) for x in found.labels], int)
+    if found.kind != "multilabel":
+        return moved[targets]
+    result = np.zeros((len(targets), len(places)), targets.dtype)
+    result[:, moved[moved >= 0]] = targets[:, moved >= 0]
+    return result

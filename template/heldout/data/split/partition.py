@@ -1,0 +1,158 @@
+"""Ways to divide rows into parts. None depends on a seed or on the order of the rows.
+
+Rows with the same `groups` value stay together, and that value, a hash, stands in for chance.
+Each function returns a part for every row, or LEFT_OUT.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from heldout.config.data import TaskKind
+from heldout.data.split.hashing import mix
+
+LEFT_OUT = -1
+DRAWS = 64  # a few uneven groups are assigned this often, and the best balanced draw is kept
+FEW_GROUPS = 2000
+
+
+def stratify(targets: np.ndarray, kind: TaskKind) -> np.ndarray:
+    """What to balance: the class, the row's rarest label, or the target's decile."""
+    if kind == "regression":
+        bins = int(np.clip(len(targets) // 20, 1, 10))
+        return np.searchsorted(np.quantile(targets, np.arange(1, bins) / bins), targets)
+    if kind == "multilabel":
+        rarest_first = targets[:, np.argsort(targets.sum(0), kind="stable")]
+        return np.where(rarest_first.any(1), rarest_first.argmax(1), targets.shape[1])
+    return targets
+
+
+def at_random(
+    groups: np.ndarray,
+    strata: np.ndarray,
+    fractions: Sequence[float],
+    salt: int = 0,
+    fixed: np.ndarray | None = None,
+) -> np.ndarray:
+    """Each stratum divided in these fractions. Rows that are `fixed` in a part count towards it."""
+    parts = np.full(len(groups), LEFT_OUT) if fixed is None else fixed.astype(np.int64)
+    ranks, group, weights, stratum = _gather(groups, strata)
+    free = np.ones(len(ranks), bool)
+    free[group[parts != LEFT_OUT]] = False
+    # A stratum too small to reach every part goes to training, unless much of the data is so.
+    rare = np.bincount(stratum)[stratum] < len(fractions)
+    if fractions[0] > 0.5 and weights[rare].sum() <= len(groups) / 10:
+        parts[(rare & free)[group]] = 0
+        free &= ~rare
+    stratum = np.where(rare, stratum.max() + 1, stratum)
+    wanted = np.outer(np.bincount(stratum, weights), fractions)
+    missing = np.maximum(0, wanted - _tally(stratum[group], parts, wanted.shape))
+    ideal = np.outer(np.bincount(strata), fractions)
+
+    def draw(number: int) -> np.ndarray:
+        assigned = np.full(len(ranks), LEFT_OUT)
+        chance = mix(mix(ranks[free], salt), number)
+        assigned[free] = _assign(chance, weights[free], stratum[free], missing, fixed is None)
+        return np.where(free[group], assigned[group], parts)
+
+    def imbalance(drawn: np.ndarray) -> float:
+        return float(((_tally(strata, drawn, ideal.shape) - ideal) ** 2 / (ideal + 1)).sum())
+
+    if not free.any():
+        return parts
+    uneven = len(ranks) <= FEW_GROUPS and len(groups) >= 1.5 * len(ranks)
+    best = min(map(draw, range(DRAWS)), key=imbalance) if uneven else draw(0)
+    if fixed is None and strata.any() and len(np.unique(best)) < len(fractions):
+        return at_random(groups, np.zeros_like(strata), fractions, salt)
+    return best
+
+
+def nested(groups: np.ndarray, strata: np.ndarray, fraction: float, salt: int) -> np.ndarray:
+    """Which rows to keep. A larger fraction keeps them too, and every stratum keeps some."""
+    ranks, group, weights, stratum = _gather(groups, strata)
+    order, position, first = _line_up(mix(ranks, salt), weights, stratum)
+    totals = np.bincount(stratum, weights)
+    before = np.cumsum(totals) - totals
+    kept = np.zeros(len(ranks), bool)
+    kept[order] = position < (before + fraction * totals)[stratum[order]]
+    kept[order[first[totals > 0]]] = True
+    return kept[group]
+
+
+def time_cuts(times: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
+    """The time at which each part but the first begins. Equal times are never parted."""
+    distinct, counts = np.unique(times, return_counts=True)
+    places = np.searchsorted(np.cumsum(counts) - counts / 2, np.cumsum(fractions)[:-1] * len(times))
+    return distinct[_apart(places[None], np.array([len(distinct)]))[0].clip(0, len(distinct) - 1)]
+
+
+def by_time(times: np.ndarray, cuts: np.ndarray, gap: float) -> np.ndarray:
+    parts = np.searchsorted(cuts, times, side="right")
+    return np.where(times >= np.append(cuts, np.inf)[parts] - gap, LEFT_OUT, parts)
+
+
+def by_period(groups: np.ndarray, periods: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
+    """A part for each group: the later its rows lie, the later its part."""
+    ranks, group, weights = np.unique(groups, return_inverse=True, return_counts=True)
+    rows = _tally(group, periods, (len(ranks), len(fractions)))
+    lateness = rows @ np.arange(len(fractions)) / np.maximum(1, rows.sum(1))
+    place = np.argsort(np.lexsort((ranks, lateness)))
+    parts = _assign(place, weights, np.zeros(len(ranks), int), np.array([fractions]), True)
+    absent = rows[np.arange(len(ranks)), parts] == 0
+    return np.where(absent, rows.argmax(1), parts)[group]
+
+
+def _gather(groups: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each group's hash, each row's group, each group's size, and its stratum: its rows' rarest."""
+    ranks, group, weights = np.unique(groups, return_inverse=True, return_counts=True)
+    by_rarity = np.argsort(np.bincount(strata), kind="stable")
+    rarest = np.full(len(ranks), len(by_rarity))
+    np.minimum.at(rarest, group, np.argsort(by_rarity)[strata])
+    return ranks, group, weights, by_rarity[rarest]
+
+
+def _tally(kinds: np.ndarray, parts: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    cells = (kinds * shape[1] + parts)[parts != LEFT_OUT]
+    return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
+
+
+def _line_up(
+    chance: np.ndarray, weights: np.ndarray, stratum: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Groups lined up by stratum: their order, where each stands, and each stratum's first."""
+    order = np.lexsort((chance, stratum))
+    # Strata round up or down in turn, so that many small ones still add up to the right fractions.
+    offset = (0.5 + stratum[order] * 0.6180339887) % 1
+    position = np.cumsum(weights[order]) - offset * weights[order]
+    counts = np.bincount(stratum)
+    return order, position, np.cumsum(counts) - counts
+
+
+def _assign(
+    chance: np.ndarray,
+    weights: np.ndarray,
+    stratum: np.ndarray,
+    wanted: np.ndarray,
+    all_parts: bool,
+) -> np.ndarray:
+    """Cut each stratum's line in proportion to its row of `wanted`."""
+    order, position, first = _line_up(chance, weights, stratum)
+    totals, counts = np.bincount(stratum, weights), np.bincount(stratum)
+    reached = np.cumsum(wanted[: len(totals)], axis=1)
+    within = reached[:, :-1] / np.maximum(reached[:, -1:], 1e-9) * totals[:, None]
+    ends = (
+        np.searchsorted(position, (np.cumsum(totals) - totals)[:, None] + within) - first[:, None]
+    )
+    if all_parts:
+        ends = np.where((counts >= wanted.shape[1])[:, None], _apart(ends, counts), ends)
+    parts = np.empty(len(order), np.int64)
+    place = np.arange(len(order)) - first[stratum[order]]
+    parts[order] = (place[:, None] >= ends[stratum[order]]).sum(1)
+    return parts
+
+
+def _apart(cuts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Cuts in lines of these lengths, moved just enough to leave no part empty."""
+    steps = np.arange(1, cuts.shape[1] + 1)
+    slack = np.maximum.accumulate(np.maximum(cuts - steps, 0), axis=1)
+    return np.minimum(slack, (lengths - len(steps) - 1)[:, None]) + steps

@@ -1,0 +1,1 @@
+"""Measurements on the data that `train`, `audit`, `diagnose` and `evaluate` share."""

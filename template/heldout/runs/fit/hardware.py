@@ -1,0 +1,154 @@
+"""Turn the `trainer.*` keys into a Trainer's arguments for this machine."""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import DoublePrecision
+from lightning.pytorch.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from torch import nn
+
+from heldout.config import classes
+from heldout.config.schema import Recipe
+from heldout.errors import UserError
+from heldout.runs.fit.devices import (
+    accelerator_for,
+    gpus_for,
+    is_double,
+    named_devices,
+    scoring_device,
+)
+from heldout.runs.fit.strategies import DDP, FSDP
+
+REHEARSAL_PROCESSES = 2
+OLD_DRIVER = (
+    "there is a GPU, but its driver is too old for this build of torch (CUDA {}), so the CPU is "
+    "used. Update the driver, or install the build for the CUDA version that nvidia-smi shows: "
+    "https://pytorch.org/get-started/locally"
+)
+
+
+def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
+    given = dict(recipe.trainer)
+    strategy = given.get("strategy", "auto")
+    gpus, world = gpus_for(recipe), processes(recipe)
+    given["num_nodes"], given["devices"] = _layout(recipe)
+    if given.get("precision") == "auto":
+        precision = _precision(gpus, module, recipe.data.batch_size)
+        # Loss scaling does not work on sharded weights.
+        given["precision"] = (
+            "32-true" if (strategy, precision) == ("fsdp", "16-mixed") else precision
+        )
+    arguments = classes.checked("trainer", Trainer, given)
+
+    if arguments.get("accelerator", "auto") == "auto":
+        arguments["accelerator"] = accelerator_for(recipe) if world == 1 or gpus else "cpu"
+        if not gpus and torch.cuda.device_count():
+            warnings.warn(OLD_DRIVER.format(torch.version.cuda), stacklevel=1)
+    if strategy in ("auto", "ddp", "ddp_find_unused_parameters_true", "fsdp"):
+        if world == 1:
+            arguments["strategy"] = "auto"
+        else:
+            unused = strategy == "ddp_find_unused_parameters_true"
+            ours = FSDP(world) if strategy == "fsdp" else DDP(find_unused_parameters=unused)
+            ours.seed = recipe.seed
+            if not launched()[1]:  # also in a SLURM job of one task
+                ours.cluster_environment = LightningEnvironment()
+            arguments["strategy"] = ours
+            if strategy == "fsdp" and is_double(recipe):
+                # Lightning refuses the flag for this strategy, yet the plugin works.
+                ours.precision_plugin, arguments["precision"] = DoublePrecision(), None
+    elif isinstance(strategy, str) and strategy.endswith(("spawn", "fork", "notebook")):
+        raise UserError(f"trainer.strategy={strategy} loses the run's state.\n  Use ddp or fsdp.")
+    if world > 1 and gpus:
+        arguments.setdefault("sync_batchnorm", True)
+    elif not gpus:
+        arguments["sync_batchnorm"] = False  # it exists for GPUs only
+    return arguments
+
+
+def one_device(recipe: Recipe) -> dict[str, Any]:
+    """A Trainer's arguments for scoring: one process, no logs, no files."""
+    device = scoring_device(recipe)
+    return {
+        "accelerator": device.type,
+        "devices": [device.index] if device.type == "cuda" else 1,
+        "plugins": LightningEnvironment(),  # whatever launcher started this process
+        "precision": "64-true" if is_double(recipe) else "32-true",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+
+
+def describe(trainer: Trainer) -> str:
+    device, world = trainer.strategy.root_device, trainer.world_size
+    if device.type == "cpu":
+        where = "CPU" if world == 1 else f"no GPU: rehearsing on {world} CPU processes"
+    else:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        where = name if world == 1 else f"{world} × {name}"
+    return f"{where}, precision {trainer.precision}"
+
+
+def launched() -> tuple[int, int]:
+    """The nodes, and the processes on each, that torchrun or srun started. Else (1, 0)."""
+    if TorchElasticEnvironment.detect():
+        local = int(os.environ["LOCAL_WORLD_SIZE"])
+        return int(os.environ["WORLD_SIZE"]) // local, local
+    if SLURMEnvironment.detect() and (tasks := int(os.environ["SLURM_NTASKS"])) > 1:
+        nodes = int(os.environ["SLURM_NNODES"])
+        if "SLURM_NTASKS_PER_NODE" not in os.environ:
+            raise UserError(
+                f"this SLURM job has --ntasks={tasks}, which does not say where each runs.\n"
+                f"  Ask for --nodes={nodes} --ntasks-per-node={tasks // nodes} instead."
+            )
+        return nodes, tasks // nodes
+    return 1, 0
+
+
+def processes(recipe: Recipe) -> int:
+    nodes, devices = _layout(recipe)
+    try:
+        count = len(named_devices(devices)) or int(devices)
+        return int(nodes) * (max(gpus_for(recipe), 1) if count == -1 else count)
+    except (TypeError, ValueError):
+        raise UserError(
+            f"trainer.devices is {devices!r} and trainer.num_nodes is {nodes!r}.\n"
+            "  Give numbers, or auto."
+        ) from None
+
+
+def _layout(recipe: Recipe) -> tuple[Any, Any]:
+    """Nodes and devices. Unless a strategy asks for all there are, one of each."""
+    nodes, local = launched()
+    if recipe.trainer.get("strategy", "auto") == "auto":
+        nodes, local = 1, 1
+    elif local > (gpus := gpus_for(recipe)) > 0:
+        raise UserError(
+            f"{local} processes run on this node, and each sees only {gpus} GPU.\n"
+            f"  Each must see them all: under SLURM, use --gpus-per-node={local}, not "
+            "--gpus-per-task."
+        )
+    automatic = {"num_nodes": nodes, "devices": local or gpus_for(recipe) or REHEARSAL_PROCESSES}
+    chosen = automatic | {key: value for key, value in recipe.trainer.items() if value != "auto"}
+    return chosen["num_nodes"], chosen["devices"]
+
+
+def _precision(gpus: int, module: nn.Module, batch_size: int) -> str:
+    if gpus:
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bf16-mixed" if native else "16-mixed"
+    # On a CPU the casts cost a small dense network on small batches more than they save.
+    capabilities = torch.cpu.get_capabilities()
+    native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in module.modules())
+    large = sum(parameter.numel() for parameter in module.parameters()) > 2_000_000
+    return "bf16-mixed" if native and (convolves or large or batch_size >= 512) else "32-true"

@@ -1,0 +1,119 @@
+"""Whether a finished run gave a model worth testing, however it came about."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from heldout.reports.terminal import command
+from heldout.runs.trained import Trained
+from heldout.scoring import stats
+from heldout.scoring.loop import score_name
+from heldout.scoring.metrics import decide
+from heldout.scoring.results import RowResults
+from heldout_callbacks import Finding
+
+CHECK = "no-better-than-trivial"
+FAR_BELOW = {"auroc": 0.1, "r2": 1.0}  # the trivial model's score
+MOST_RANKED = 100  # with more classes, AUROC is slow to resample and accuracy tells as much
+LOOKS = 20  # the best of so many epochs must not pass for skill
+LARGE = 0.2  # a gain in AUROC, accuracy or R²
+GAIN = 0.01  # of the monitored score: less than this is no progress, and no loss
+
+
+def findings(summary: dict[str, Any], trained: Trained, higher: bool) -> Iterator[Finding]:
+    """`higher` says which way the monitored score improves."""
+    name, results = score_name(summary["monitor"]), trained.results("val")
+    name = name if name in results.names else summary["metric"]
+    if trivial := trained.trivial(results):
+        yield from _against_trivial(results, trivial)
+    if trained.recipe.init_from or not trivial:
+        start = trained.results("val", checkpoint="initial")
+        yield from _against_start(results, start, name, higher, stands_in=not trivial)
+
+
+def still_improving(summary: dict[str, Any], trained: Trained) -> Iterator[Finding]:
+    history, epochs = trained.run.history, summary["epochs"]
+    values = [row.get(summary["monitor"], np.nan) for row in history]
+    before = values[min(len(values) * 4 // 5, len(values) - 1) - 1]
+    scale = max(abs(before), abs(values[0]))  # or a loss near 0 would improve for ever
+    if summary["best_step"] == history[-1]["step"] and abs(values[-1] - before) > GAIN * scale:
+        message = (
+            f"{summary['monitor']} was best at the last epoch, and went from {before:.4g} to "
+            f"{values[-1]:.4g} near the end."
+        )
+        fix = f"try longer: {_again('train', trained, f'--trainer.max_epochs={2 * epochs}')}"
+        yield Finding("still-improving", "training", "note", "", message, fix)
+
+
+def next_step(trained: Trained) -> str:
+    """In place of `final`, after a warning from here."""
+    return _again("diagnose", trained)
+
+
+def _against_trivial(results: RowResults, trivial: RowResults) -> Iterator[Finding]:
+    task = results.module.task
+    usable = [n for n in FAR_BELOW if n in results.metrics and task.outputs <= MOST_RANKED]
+    name = next(iter(usable), task.metric if task.metric in results.metrics else "loss")
+    loss = _gain(results, trivial, "loss", higher=False)
+    gain = loss if name == "loss" else _gain(results, trivial, name, higher=True)
+    # On a few rows nothing is certain, but luck seldom gives a large gain.
+    is_large = name != "loss" and gain.value > max(LARGE, 1.5 * gain.error)
+    ours, theirs = results.value(name), trivial.value(name)
+    both = f"validation {name} is {ours:.3f}, against {theirs:.3f} for ignoring the inputs"
+    if _is_negative(gain) and -gain.value > FAR_BELOW.get(name, np.inf):
+        fix = "check that the target means the same in training and in validation"
+        yield _warning("below-chance", f"the model is far below chance: {both}.", fix)
+    elif not (gain.positive(LOOKS) or loss.positive(LOOKS) or is_large):
+        message = f"{both}. On {len(results):,} rows, that shows no skill."
+        yield _warning(CHECK, message, "find out whether the data or the training is at fault")
+    elif name == "r2" and ours <= 0:
+        message = f"validation r2 is {ours:.3f}: the mean of those rows would do as well."
+        yield _warning(CHECK, message, "find out how they differ from the training rows")
+    elif _is_negative(loss):
+        message = (
+            f"validation loss is {results.value('loss'):.3f}, against {trivial.value('loss'):.3f} "
+            "for ignoring the inputs, so the model's probabilities cannot be trusted."
+        )
+        yield _warning(CHECK, message, "find out whether the data or the training is at fault")
+    if task.labels and results.predictions is not None and results.targets is not None:
+        decided = decide(results.predictions, results.targets, task.threshold)
+        if (decided == decided[0]).all() and (results.targets != results.targets[0]).any():
+            what = repr(task.labels[decided[0]]) if decided.ndim == 1 else "the same labels"
+            message = f"the model predicts {what} for every validation row."
+            yield _warning("one-class-predicted", message, "find out why it tells no rows apart")
+
+
+def _against_start(
+    results: RowResults, start: RowResults, name: str, higher: bool, stands_in: bool
+) -> Iterator[Finding]:
+    """Where no trivial model is known, the untrained one `stands_in` for it."""
+    gain, before = _gain(results, start, name, higher), start.value(name)
+    both = f"validation {name} is {results.value(name):.4g}, and was {before:.4g} before training"
+    if gain.value < -GAIN * abs(before) and (gain.dof < 1 or (-gain.value > gain.error)):
+        fix = "lower the learning rate, or keep the weights that the run started from"
+        yield _warning("worse-than-start", f"training made the model worse: {both}.", fix)
+    elif stands_in and not gain.positive():
+        fix = "find out whether the data or the training is at fault"
+        yield _warning(CHECK, f"{both}. On {len(results):,} rows, that shows no gain.", fix)
+
+
+def _gain(ours: RowResults, theirs: RowResults, name: str, higher: bool) -> stats.Estimate:
+    def gain(weights: np.ndarray) -> np.ndarray:
+        return (ours.score(name, weights) - theirs.score(name, weights)) * (1 if higher else -1)
+
+    estimate = stats.estimate(gain, ours.groups, ours.in_time)
+    # Too few groups give no interval. The rows themselves can still show a lack of skill.
+    return estimate if estimate.dof >= 4 else stats.estimate(gain, np.arange(len(ours)))
+
+
+def _is_negative(gain: stats.Estimate) -> bool:
+    return -gain.value > gain.half_width(2)
+
+
+def _warning(check: str, message: str, fix: str) -> Finding:
+    return Finding(check, "training", "warning", "", message, fix)
+
+
+def _again(verb: str, trained: Trained, *flags: str) -> str:
+    return command(verb, trained.run.path / "recipe.yaml", flags)

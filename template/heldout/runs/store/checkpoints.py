@@ -1,0 +1,44 @@
+"""Reading a checkpoint: its damage is detected, and nothing is unpickled. No Lightning."""
+
+import os
+import pickle
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from heldout.errors import UserError
+from heldout.runs.store.folder import check_format
+
+_DAMAGE = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    zlib.error,
+    RuntimeError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+)
+
+
+def read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(
+            f"there is no {path}: the run stopped before its first validation.\n"
+            f"  Continue it with: heldout resume {path.parent}"
+        )
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not read them
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        # Windows cannot replace a file that is mapped.
+        checkpoint = torch.load(path, "cpu", weights_only=True, mmap=os.name != "nt")
+        check_format(checkpoint["heldout"], path)
+    except _DAMAGE:
+        raise UserError(
+            f"{path} is damaged, or is not a heldout checkpoint.\n  Restore it from a copy."
+        ) from None
+    return checkpoint

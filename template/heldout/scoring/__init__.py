@@ -1,0 +1,1 @@
+"""Scores: metrics, per-row results, intervals, the threshold and the evaluation loop."""

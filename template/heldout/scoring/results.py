@@ -1,0 +1,131 @@
+"""Per-row results: what some weights gave on some rows, alike for built-in and own modules."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from heldout.scoring import stats
+from heldout.scoring.metrics import Score, mean
+from heldout.steps import row_losses, widened
+from heldout.task import Task
+
+RESAMPLED_ROWS = 20_000  # at least, where repeated rows stand in for fractional weights
+
+
+@runtime_checkable
+class Supervised(Protocol):
+    """A module whose outputs heldout can score itself, as `heldout.Module`'s."""
+
+    task: Task
+
+    def evaluate(self, inputs: Any) -> Tensor: ...
+
+    def loss(self, outputs: Tensor, target: Tensor) -> Tensor: ...
+
+    def prediction(self, outputs: Tensor) -> Tensor: ...
+
+    def metrics(self) -> dict[str, Metric]: ...
+
+
+@dataclass
+class RowResults:
+    """A `Supervised` module gives outputs. Any other gives only what it logs, by block of rows."""
+
+    groups: np.ndarray  # equal for rows that are resampled together
+    in_time: bool = False  # whether the groups are successive periods
+    logged: dict[str, np.ndarray] = field(default_factory=dict)  # the score is each one's mean
+    module: Any = field(default=None, repr=False)  # in eval mode, whenever a score is asked for
+    outputs: Any = None  # these two are tensors as in a batch, and on the module's device
+    target: Any = None
+    weights: np.ndarray | None = None  # data.weight
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        return {} if self.outputs is None else self.module.metrics()
+
+    @property
+    def names(self) -> list[str]:
+        own = [] if self.outputs is None else ["loss", *self.metrics]
+        return list(dict.fromkeys([*own, *self.logged]))
+
+    @cached_property
+    def scores(self) -> dict[str, float]:
+        return {name: self.value(name) for name in self.names}
+
+    @cached_property
+    @torch.no_grad()
+    def predictions(self) -> Any:
+        if (outputs := self.outputs) is None:
+            return None
+        wide = widened(outputs)
+        if wide.shape[1:] == (1,) or not outputs.stride(0):
+            # torch's sigmoid rounds by a row's position, and equal outputs must tie.
+            _, first, place = np.unique(wide.flatten(1)[:, 0].cpu().numpy(), True, True)
+            return self.module.prediction(wide[torch.from_numpy(first)]).cpu().numpy()[place]
+        return self.module.prediction(wide).cpu().numpy()
+
+    @cached_property
+    def targets(self) -> Any:
+        """Class indices, rows of 0 and 1, or values in the target's units."""
+        return None if self.target is None else self.module.task.truth(self.target.cpu()).numpy()
+
+    @cached_property
+    @torch.no_grad()
+    def losses(self) -> Any:
+        """None for a module that logs no `loss`."""
+        if "loss" in self.logged or self.outputs is None or self.target is None:
+            return self.logged.get("loss")
+        return row_losses(self.module.loss, self.outputs, self.target).cpu().double().numpy()
+
+    def value(self, name: str) -> float:
+        """One score over all the rows at once, so that batch sizes cannot matter."""
+        if name == "loss" and name not in self.logged and self.weights is None:
+            return self._on_rows(name, slice(None))
+        return float(self.score(name, np.ones((1, len(self))))[0])
+
+    def score(self, name: str, weights: np.ndarray) -> np.ndarray:
+        """The score under each of these weightings, shaped (draws, rows). A mask is one too."""
+        weights = np.atleast_2d(weights) * (1.0 if self.weights is None else self.weights)
+        if name in self.logged:
+            return mean(self.logged[name], weights)
+        if isinstance(metric := self.metrics.get(name), Score):
+            return metric.function(self.predictions, self.targets, weights)
+        if name == "loss" and (self.weights is not None or self._loss_is_a_mean):
+            return mean(self.losses, weights)
+        return np.array([self._on_rows(name, _repeated(draw)) for draw in weights])
+
+    def estimate(self, name: str) -> stats.Estimate:
+        """A score with its standard error."""
+        return stats.estimate(lambda weights: self.score(name, weights), self.groups, self.in_time)
+
+    @cached_property
+    def _loss_is_a_mean(self) -> bool:
+        """Class weights, for one, make it something else."""
+        return bool(np.isclose(np.mean(self.losses), self.value("loss"), rtol=1e-3))
+
+    @torch.no_grad()
+    def _on_rows(self, name: str, rows: Any) -> float:
+        if name == "loss":
+            return float(self.module.loss(self.outputs[rows], self.target[rows]))
+        prediction, truth = (torch.from_numpy(x[rows]) for x in (self.predictions, self.targets))
+        metric = self.metrics[name].cpu().set_dtype(torch.float64)
+        metric.distributed_available_fn = lambda: False  # every process holds all the rows
+        metric.reset()
+        metric.update(prediction, truth)
+        return float(metric.compute())
+
+
+def _repeated(weights: np.ndarray) -> np.ndarray:
+    """Each row as often as its weight says, for a score that takes no weights."""
+    if (weights % 1).any():
+        weights = weights * max(len(weights), RESAMPLED_ROWS) / weights.sum()
+    counts = np.diff(np.rint(np.cumsum(weights)), prepend=0).astype(np.int64)
+    return np.repeat(np.arange(len(weights)), counts)
