@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,15 @@ for inherited in ("MAKELEVEL", "MAKEFLAGS", "ARGS"):  # from `make test`
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection():
+    gc.disable()  # collecting imports torch and Lightning, whose objects all stay
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ import torch
 
 from heldout import recipe
 from heldout.runs.train import train
+from tests.forks import Forked
 
 REPOSITORY = Path(__file__).parents[2]
 IMPORT_PATH = os.pathsep.join(str(REPOSITORY / part) for part in ("", "template", "callbacks"))
@@ -74,15 +75,15 @@ def assert_same_run(run, other, tolerance=0.0):
     assert [row["step"] for row in run.history] == [row["step"] for row in other.history]
 
 
-def start(*words, **environment):
+def start(*words, cold=False, **environment):
+    """Run `python WORDS...`. Only a `cold` one starts without torch and Lightning loaded."""
     inherited = {key: value for key, value in os.environ.items() if key != "WANDB_SERVICE"}
-    return subprocess.Popen(
-        [sys.executable, *map(str, words)],
-        env=inherited | {"PYTHONPATH": IMPORT_PATH} | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    environment = inherited | {"PYTHONPATH": IMPORT_PATH} | environment
+    words = list(map(str, words))
+    if not cold:
+        return Forked(words, environment)
+    outputs = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen([sys.executable, *words], env=environment, text=True, **outputs)
 
 
 def finish(process, seconds=300):
