@@ -19,7 +19,7 @@ STOP = {"class_path": f"{OWN}.At", "init_args": {"step": 12, "send": "SIGTERM"}}
 
 
 def python(*words, code=0):
-    ended, output = finish(start("-m", *words), 3600)
+    ended, output = finish(start("-m", *words, cold=True), 3600)
     assert ended == code, output.strip()[-400:]
     return output
 
