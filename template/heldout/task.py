@@ -10,13 +10,15 @@ from torch import Tensor
 from heldout.config.data import TaskKind
 from heldout.errors import UserError, unknown
 
+UNSEEN_COUNT = 0.5  # rows credited to a label that training lacks, so that its logit is finite
+
 
 @dataclass(frozen=True)
 class Task:
     """`Task(kind, ...)` gives an instance of that kind's class.
 
     Args:
-        kind: "binary", "multiclass", "multilabel" or "regression".
+        kind: "binary", "multiclass", "multilabel", "regression" or "sft".
         labels: The names of the classes, by index. A binary task's positive label is the second.
         mean: With `scale`, how a regression's targets were standardized: `(y - mean) / scale`.
         scale: See `mean`.
@@ -34,7 +36,10 @@ class Task:
     threshold: float = 0.5
 
     metric: ClassVar[str]  # the score that headlines a run
-    score_names: ClassVar[tuple[str, ...]]  # functions in heldout.metrics
+    score_names: ClassVar[tuple[str, ...]]  # functions in heldout.scoring.metrics
+    # A generative task's answer is text. It has a loss for each row, but no prediction to score,
+    # and the model to beat is the pretrained one.
+    generative: ClassVar[bool] = False
 
     def __new__(cls, kind: str = "", *_: Any, **__: Any) -> "Task":
         if cls is Task and kind not in TASKS:
@@ -50,7 +55,7 @@ class Task:
         return len(self.labels)
 
     def loss(self, outputs: Tensor, target: Tensor, smoothing: float = 0.0) -> Tensor:
-        """The mean over rows."""
+        """A batch's mean loss. Raises UserError if the outputs have the wrong shape."""
         rows, width = len(target), self.outputs
         if outputs.shape != (rows, width) and not (width == 1 and outputs.numel() == rows):
             raise UserError(
@@ -61,6 +66,10 @@ class Task:
 
     def _loss(self, outputs: Tensor, target: Tensor, smoothing: float) -> Tensor:
         raise NotImplementedError
+
+    def row_results(self, outputs: Tensor, target: Tensor) -> dict[str, Tensor]:
+        """What a validation or test step returns for a batch."""
+        return {"outputs": outputs, "target": target}
 
     def prediction(self, outputs: Tensor) -> Tensor:
         """Probabilities, or values in the target's units."""
@@ -88,7 +97,7 @@ class Multiclass(Task):
 
     def trivial(self, target: Tensor, weights: Tensor) -> Tensor:
         counts = target.flatten().long().bincount(weights, self.outputs)
-        return (counts.clamp(min=0.5) / len(target)).log()
+        return (counts.clamp(min=UNSEEN_COUNT) / len(target)).log()
 
 
 class Multilabel(Task):
@@ -109,7 +118,7 @@ class Multilabel(Task):
         return target.long()
 
     def trivial(self, target: Tensor, weights: Tensor) -> Tensor:
-        return _mean(target, weights).logit(eps=0.5 / len(target))
+        return _mean(target, weights).logit(eps=UNSEEN_COUNT / len(target))
 
 
 class Binary(Multilabel):
@@ -156,8 +165,33 @@ class Regression(Task):
         return _mean(target, weights)
 
 
+class SFT(Task):
+    """Supervised fine-tuning of a language model.
+
+    A row's output is the mean loss of its scored tokens, and its target is how many those are.
+    """
+
+    metric, score_names = "loss", ()
+    generative = True
+
+    def __str__(self) -> str:
+        return "language model fine-tuning"
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def _loss(self, outputs: Tensor, target: Tensor, smoothing: float) -> Tensor:
+        """The mean over tokens. A mean over rows would count a short response's tokens more."""
+        tokens = target.flatten()
+        return (outputs.flatten() * tokens).sum() / tokens.sum().clamp(min=1)
+
+    def row_results(self, outputs: Tensor, target: Tensor) -> dict[str, Tensor]:
+        return {"losses": outputs.flatten(), "weights": target.flatten()}
+
+
 def _mean(target: Tensor, weights: Tensor) -> Tensor:
     return torch.mean(weights[:, None] * target.reshape(len(target), -1), 0)
 
 
-TASKS = {kind.__name__.lower(): kind for kind in (Binary, Multiclass, Multilabel, Regression)}
+TASKS = {kind.__name__.lower(): kind for kind in (Binary, Multiclass, Multilabel, Regression, SFT)}

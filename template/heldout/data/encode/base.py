@@ -12,6 +12,7 @@ from heldout.data.read.names import match
 from heldout.data.read.rows import Rows
 from heldout.data.read.sources import read_source
 from heldout.data.split.appearance import Appearance
+from heldout.task import Task
 from heldout_callbacks import Finding
 
 
@@ -33,6 +34,8 @@ class Encoder(ABC):
     columnar: ClassVar[bool] = False
     # The `data.*` keys that act on this modality only. The other modalities refuse them.
     keys: ClassVar[tuple[str, ...]] = ()
+    # The task, where the modality settles it. The target column is then text, left as it was saved.
+    task: ClassVar[Task | None] = None
 
     # Reading
 
@@ -40,6 +43,14 @@ class Encoder(ABC):
     def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
         """One file, folder or Hub id. `every_row` keeps blank rows too, as predicting needs."""
         return read_source(source, settings, every_row)
+
+    @classmethod
+    def arrange(cls, rows: Rows, settings: DataSettings, new: bool = False) -> Rows:
+        """Rows as they were read, put into the modality's own columns.
+
+        `new` rows are for a trained model, and need no target.
+        """
+        return rows
 
     @classmethod
     def usual_target(cls, table: pa.Table) -> str | None:
@@ -73,6 +84,16 @@ class Encoder(ABC):
     @classmethod
     def appearance(cls, rows: Rows, settings: DataSettings) -> Appearance | None:
         """How to know an input that was saved anew, and its near copies. Columns need none."""
+        return None
+
+    @classmethod
+    def split_keys(cls, rows: Rows) -> pa.Array | None:
+        """A string for each row, if rows with equal strings must stay in one split."""
+        return None
+
+    @classmethod
+    def texts(cls, rows: Rows, with_responses: bool = False) -> pa.ChunkedArray | None:
+        """Each row's input as plain text, in which to look for overlaps. None if it is no text."""
         return None
 
     # Preprocessing
