@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from heldout.errors import UserError
 from heldout.files import Place
+from heldout.startup import importing
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -49,7 +50,8 @@ def train(*recipes: Place, out: Place | None = None, **keys: Any) -> Run:
     """
     instances: list[Any] = []
     recipe = _recipe(recipes, keys, instances)
-    from heldout.runs.train import train
+    with importing():
+        from heldout.runs.train import train
 
     return train(recipe, out, callbacks=instances)
 
@@ -70,10 +72,12 @@ def resume(run: Place, **keys: Any) -> Run | Study | Diagnosis:
         from heldout.analysis.study.folder import StudyFolder
 
         folder = StudyFolder.open(run)
-        verb = import_module(RESUMED_BY[folder.record["request"]["verb"]])
+        with importing():
+            verb = import_module(RESUMED_BY[folder.record["request"]["verb"]])
         return verb.resume(folder)
     found = _run(run, begun=False)
-    from heldout.runs.train import resume
+    with importing():
+        from heldout.runs.train import resume
 
     return resume(found, _dotted(keys))
 
@@ -90,7 +94,8 @@ def final(run: Place, reason: str | None = None, **keys: Any) -> Run:
         >>> heldout.final(run).summary["test"]
     """
     found = _run(run)
-    from heldout.runs.final import final
+    with importing():
+        from heldout.runs.final import final
 
     return final(found, reason, _dotted(keys))
 
@@ -106,7 +111,8 @@ def refit(run: Place, out: Place | None = None) -> Run:
         >>> heldout.final(heldout.refit(run))
     """
     found = _run(run)
-    from heldout.runs.refit import refit
+    with importing():
+        from heldout.runs.refit import refit
 
     return refit(found, out)
 
@@ -123,7 +129,8 @@ def predict(run: Place, source: Any, out: Place | None = None) -> pa.Table:
         >>> heldout.predict(run, "new.csv").to_pandas()
     """
     found = _run(run)
-    from heldout.runs.predict import predict
+    with importing():
+        from heldout.runs.predict import predict
 
     return predict(found, source, out)
 
@@ -140,7 +147,8 @@ def evaluate(run: Place, source: Any, out: Place | None = None) -> Evaluated:
         >>> print(heldout.evaluate(run, "march.csv"))
     """
     found = _run(run)
-    from heldout.analysis.evaluate.run import evaluate
+    with importing():
+        from heldout.analysis.evaluate.run import evaluate
 
     return evaluate(found, source, out)
 
@@ -154,8 +162,9 @@ def load(run: Place) -> LightningModule:
     Example:
         >>> heldout.load(run).predict({"age": 39, "plan": "Basic"})
     """
-    from heldout.runs.parts import load
-    from heldout.runs.predict import Predictor
+    with importing():
+        from heldout.runs.parts import load
+        from heldout.runs.predict import Predictor
 
     module = load(run)
     if not hasattr(module, "predict"):
@@ -176,7 +185,8 @@ def audit(*recipes: Place, **keys: Any) -> list[Finding]:
         ...     print(finding)
     """
     recipe = _recipe(recipes, keys)
-    from heldout.analysis.audit.run import audit
+    with importing():
+        from heldout.analysis.audit.run import audit
 
     return audit(recipe)
 
@@ -214,8 +224,9 @@ def study(
     recipe, changes = _recipe(recipes, keys, callbacks), arms.changes_of(vary)
     for change in changes:
         arms.plan(recipe, change)
-    from heldout.analysis.study.publish import publish
-    from heldout.analysis.study.run import study
+    with importing():
+        from heldout.analysis.study.publish import publish
+        from heldout.analysis.study.run import study
 
     options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers, "tune_lr": tune_lr}
     return publish(study(recipe, changes, seeds=seeds, folds=folds, callbacks=callbacks, **options))
@@ -248,7 +259,8 @@ def tune(
     """
     callbacks: list[Any] = []
     recipe = _recipe(recipes, keys, callbacks)
-    from heldout.analysis.tune.run import tune
+    with importing():
+        from heldout.analysis.tune.run import tune
 
     options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers}
     return tune(
@@ -267,7 +279,8 @@ def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosi
         >>> heldout.diagnose(module="mine.Seg", datamodule="mine.Data").causes
     """
     recipe = _recipe(recipes, keys)
-    from heldout.analysis.diagnose.run import diagnose
+    with importing():
+        from heldout.analysis.diagnose.run import diagnose
 
     return diagnose(recipe, out)
 

@@ -1,11 +1,9 @@
 """The `heldout` command. It imports nothing heavy until a verb needs it."""
 
 import argparse
-import ctypes
 import dataclasses
 import json
 import os
-import platform
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -13,7 +11,7 @@ from contextlib import redirect_stdout
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
-from heldout import api
+from heldout import api, startup
 from heldout.config.schema import Recipe
 from heldout.errors import UserError, unknown
 from heldout.runs.fit.signals import Interrupted
@@ -26,10 +24,20 @@ KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   trainer.max_epochs, and any other argument of Lightning's Trainer"""
 RECIPES = "a YAML file, or digits, table, images, text, fashion, fashion_quick; then ddp and so on"
 WITHOUT_KEYS = ("predict", "evaluate", "refit", "compare", "sbatch")
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 class Parser(argparse.ArgumentParser):
+    """Knows its own options, since any other flag is a recipe key."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.options: list[str] = []
+        super().__init__(**settings)
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        action = super().add_argument(*names, **settings)
+        self.options += action.option_strings
+        return action
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}.\n  See: {self.prog} --help")
 
@@ -116,23 +124,27 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
     top, by_verb = parsers()
     if not words or words[0] in ("-h", "--help"):
         top.parse_args(["--help"])
-    if (parser := by_verb.get(words[0])) is None:
+    if words[0] not in by_verb:
         raise unknown("verb", words[0], by_verb)
+    parser = by_verb[words[0]]
     keys: dict[str, str] = {}
     own, rest = [], iter(words[1:])
-    options = parser._option_string_actions
+    options = parser.options
     for word in rest:
         name, equals, value = word.partition("=")
         if not word.startswith("--") or name in options:
             own.append(word)
-        elif words[0] in WITHOUT_KEYS or _is_misspelt(name, options):
+            continue
+        if words[0] in WITHOUT_KEYS or _is_misspelt(name, options):
             raise unknown("option", name, options)
-        elif not equals and (value := next(rest, "--")).startswith("--"):
-            raise UserError(f"{name} has no value.\n  Write it as {name}=VALUE.")
-        elif name.endswith("+") and name[2:] in keys:
-            keys[name[2:]] = f"[{keys[name[2:]].strip('[]')}, {value}]"
-        else:
-            keys[name[2:]] = value
+        if not equals:
+            value = next(rest, "--")
+            if value.startswith("--"):
+                raise UserError(f"{name} has no value.\n  Write it as {name}=VALUE.")
+        key = name.removeprefix("--")
+        if key.endswith("+") and key in keys:  # a list that is added to twice
+            value = f"[{keys[key].strip('[]')}, {value}]"
+        keys[key] = value
     return words[0], vars(parser.parse_intermixed_args(own)), keys
 
 
@@ -172,18 +184,17 @@ def run(words: Sequence[str]) -> None:
         print(result)
 
 
-def keep_freed_memory() -> None:
-    """glibc hands each step's activations back to the kernel, and the next faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_TRIM_THRESHOLD, 128 * 2**20)
-        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+def format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    """One line, without the place in the code. A finding already begins with its severity."""
+    if hasattr(message, "finding"):
+        return f"{message}\n"
+    return f"warning: {message}\n"
 
 
 def main(words: Sequence[str] | None = None) -> None:
     if words is None:  # the process is the command's own
-        keep_freed_memory()
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+        startup.own_process()
+    warnings.formatwarning = format_warning
     try:
         run(sys.argv[1:] if words is None else words)
     except UserError as error:
@@ -197,9 +208,9 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.exit(141)
     except RuntimeError as error:
         # A GuardError, told by its attribute: importing the class would import torch.
-        if (finding := getattr(error, "finding", None)) is None:
+        if not hasattr(error, "finding"):
             raise
-        _leave(str(finding), 1)
+        _leave(str(error.finding), 1)
 
 
 def _leave(message: str, code: int) -> NoReturn:
