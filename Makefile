@@ -2,22 +2,34 @@ PYTHON ?= python3
 RECIPE ?= digits
 EXTRAS ?= dev,text
 BENCH ?= $(BIN)/python -m benchmarks.speed
+TORCH_INDEX ?= https://download.pytorch.org/whl
 BIN := .venv/bin
 READY := .venv/installed
+PINS := $(addprefix --constraint ,$(wildcard constraints.txt))
 
 .PHONY: help install train resume final refit evaluate audit study tune diagnose compare test lint bench
 
 help: ## list the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F':.*## ' '{printf "%-12s %s\n", $$1, $$2}'
 
-install: $(READY) ## build .venv (the other targets do so when needed)
+install: $(READY) ## build .venv, as the other targets do when needed: [TORCH_BUILD=cpu|cu126]
+
+ifdef TORCH_BUILD
+.PHONY: $(READY)
+endif
 
 $(READY): pyproject.toml $(wildcard constraints.txt)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@# pip would take another commit of the same version for installed already.
-	@$(BIN)/pip uninstall -qq --yes heldout
-	$(BIN)/pip install --quiet $(addprefix --constraint ,$(wildcard constraints.txt)) --editable ".[$(EXTRAS)]"
+	@# heldout-callbacks is a part of heldout, and the two would share files.
+	@rm -f $@
+	@$(BIN)/pip uninstall -qq --yes heldout heldout-callbacks
+ifdef TORCH_BUILD
+	@$(BIN)/pip uninstall -qq --yes torch
+	$(BIN)/pip install --quiet $(PINS) --index-url $(TORCH_INDEX)/$(TORCH_BUILD) torch
+endif
+	$(BIN)/pip install --quiet $(PINS) --editable ".[$(EXTRAS)]"
 	@touch $@
 
 # The shell reads these from the environment, so quotes and $ in them stay text.
