@@ -1,6 +1,6 @@
 PYTHON ?= python3
 RECIPE ?= digits
-EXTRAS ?= dev,text
+EXTRAS ?= dev,text,sft
 BENCH ?= $(BIN)/python -m benchmarks.speed
 TORCH_INDEX ?= https://download.pytorch.org/whl
 BIN := .venv/bin

@@ -42,6 +42,13 @@ def test_a_column_name_stays_as_typed(name):
     assert (data.target, data.group) == (name, name)
 
 
+@pytest.mark.parametrize("name", ["zip", "Sepal.Length", "2020", "a b", "class_path", "C++"])
+def test_any_column_can_be_named_in_data_columns(name):
+    made = recipe.load(["table"], {f"data.columns.{name}": "category", "data.columns.x": "number"})
+    assert made.data.columns == {name: "category", "x": "number"}
+    assert recipe.changed(made, recipe.flat(made)) == made
+
+
 @pytest.mark.parametrize("typed", ["a,b", "[a, b]", '["a","b"]', ["a", "b"]])
 def test_lists_as_people_type_them(typed):
     assert recipe.load(["table"], {"data.drop": typed}).data.drop == ["a", "b"]

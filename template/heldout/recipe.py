@@ -11,7 +11,7 @@ import jsonargparse
 import yaml
 
 from heldout.config.schema import CLASSES, Recipe
-from heldout.config.values import Tree, flatten, settings_from
+from heldout.config.values import Tree, flatten, key_path, settings_from
 from heldout.errors import UserError, unknown
 from heldout.files import Place
 
@@ -99,7 +99,8 @@ def _with_backbone(layers: list[Tree]) -> list[Tree]:
     def is_cnn(tree: Tree) -> bool:
         return (tree.get("model") or {}).get("class_path") == "heldout.models.cnn.CNN"
 
-    data = (tree := _merged(layers)).get("data")
+    tree = _merged(layers)
+    data = tree.get("data")
     if not (is_cnn(tree) and isinstance(data, dict) and data.get("pretrained")):
         return layers
     place = 1 + next(place for place, layer in enumerate(layers) if is_cnn(layer))
@@ -123,7 +124,8 @@ def _flag_layers(overrides: Mapping[str, Any]) -> list[Tree]:
 
 
 def _nested(dotted: str, value: Any) -> Tree:
-    first, *rest = dotted.split(".")
+    """One dotted key as a tree. A class's arguments go under `init_args`."""
+    first, *rest = key_path(dotted)
     for key in reversed(rest):
         value = {key: value}
     if first in CLASSES and value is not None:
@@ -135,10 +137,14 @@ def _nested(dotted: str, value: Any) -> Tree:
 
 
 def _merged(layers: Sequence[Tree]) -> Tree:
+    """Later layers lie over earlier ones. A list is replaced, unless its key ends in `+`."""
     result: Tree = {}
     for key, value in (item for layer in layers for item in layer.items()):
-        old = result.get(key := str(key))
-        if key.endswith("+"):
+        key = str(key)
+        old = result.get(key)
+        if key == "columns" and isinstance(value, dict):  # names of columns, which are no keys
+            result[key] = (old if isinstance(old, dict) else {}) | value
+        elif key.endswith("+"):
             old = result.get(key[:-1]) or []
             result[key[:-1]] = [*_listed(old), *_listed(value)]
         elif isinstance(value, dict):

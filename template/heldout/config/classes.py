@@ -64,7 +64,8 @@ def resolve(key: str, spec: Mapping[str, Any], base: type[T], home: str = "") ->
     except (ImportError, AttributeError, ValueError) as error:
         fix = "Give it as package.module.Class, installed or inside the project."
         raise UserError(f"{key}: cannot import {path!r}: {error}.\n  {fix}") from None
-    if (found := getattr(holder, name, None)) is None:
+    found = getattr(holder, name, None)
+    if found is None:
         classes = [name for name, value in vars(holder).items() if isinstance(value, type)]
         raise unknown(f"class in {module or home} named", name, classes)
     if not (isinstance(found, type) and issubclass(found, base)):
@@ -132,6 +133,8 @@ def _specs(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def _kinds(cls: type, name: str) -> tuple[type, ...]:
+    """The classes that the annotation of one constructor argument names, built-in ones aside."""
+
     def within(hint: Any) -> Iterator[type]:
         for part in hint if isinstance(hint, list) else typing.get_args(hint):
             yield from within(part)
@@ -139,7 +142,8 @@ def _kinds(cls: type, name: str) -> tuple[type, ...]:
             yield hint
 
     for base in cls.__mro__:
-        if hint := getattr(vars(base).get("__init__"), "__annotations__", {}).get(name):
+        hint = getattr(vars(base).get("__init__"), "__annotations__", {}).get(name)
+        if hint:
             if isinstance(hint, str):
                 hint = typing.get_type_hints(base.__init__)[name]  # type: ignore[misc]
             return tuple(within(hint))

@@ -1,52 +1,96 @@
-"""The `data.*` keys of a recipe. Read before torch is imported, so keep the imports light."""
+"""The `data.*` keys of a recipe. Read before torch is imported, so keep the imports light.
+
+The comment above each key is its entry in docs/reference/keys.md.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-TaskKind = Literal["binary", "multiclass", "multilabel", "regression"]
-Modality = Literal["table", "images", "text"]
+TaskKind = Literal["binary", "multiclass", "multilabel", "regression", "sft"]
+Modality = Literal["table", "images", "text", "sft"]
 
 
 @dataclass
 class DataSettings:
-    source: str | dict[str, str] | None = None  # a file, folder or Hub id, or one for each split
+    """Where the rows come from, how they are read, and how they are split."""
+
+    # A file, a folder or a Hub id, or one for each split, as in `{train: a.csv, test: b.csv}`.
+    source: str | dict[str, str] | None = None
+    # The kind of input. Each task's recipe sets it.
     modality: Modality = "table"
+    # The column to predict, or several yes/no columns. For `sft`, the column of responses.
     target: str | list[str] | None = None
-    task: TaskKind | None = None  # inferred from the target unless given
-    positive: str | None = None  # of two classes; unless given, 1, true or yes, else the rarer
-    merge_labels: bool = False  # whether labels that differ in case or punctuation are one
-    weight: str | None = None  # a column of row weights, for the loss and every score
+    # What is predicted. Unless given, it follows from the target.
+    task: TaskKind | None = None
+    # The positive one of two classes. Unless given, it is 1, true or yes, or else the rarer.
+    positive: str | None = None
+    # Whether labels that differ only in case or punctuation are one label.
+    merge_labels: bool = False
+    # A column of row weights, for the loss and every score.
+    weight: str | None = None
+    # A column that names each row. It is no feature, and is copied into the predictions.
     id: str | None = None
+    # A column such as the patient, whose rows all stay in one split.
     group: str | None = None
+    # A column of dates or numbers. The latest rows are held out.
     time: str | None = None
-    split: str | None = None  # a column holding train, val or test
+    # A column that holds train, val or test.
+    split: str | None = None
+    # Columns to leave out.
     drop: list[str] = field(default_factory=list)
-    keep: list[str] = field(default_factory=list)  # features, though they look like row ids
+    # Columns to use as features, although they look like row ids.
+    keep: list[str] = field(default_factory=list)
+    # Columns by whose values the validation score is broken down.
     subgroups: list[str] = field(default_factory=list)
+    # The share of the rows held out for validation.
     val_share: float = 0.15
+    # The share of the rows held out for the test.
     test_share: float = 0.15
-    gap: float | str = 0.0  # time left unused before each cut: a number, or as in "7d" for dates
+    # The time left unused before each cut of a split by time: a number, or `7d` for dates.
+    gap: float | str = 0.0
+    # The share of the training rows that is used. The number of updates stays the same.
     fraction: float = 1.0
-    folds: int | None = None  # with `fold`: reserve that fold of the non-test rows
+    # The number of cross-validation folds that the rows outside the test set are divided into.
+    folds: int | None = None
+    # Which of those folds is held back, from 0.
     fold: int = 0
-    reserve: float = 0.0  # the share of training rows held back, to tell shift from memorization
+    # The share of the training rows held back at random, to tell shift from memorization.
+    reserve: float = 0.0
     # What becomes of the validation rows: `refit` trains on them, and `tune` leaves them unused.
     validation: Literal["held_out", "train", "unused"] = "held_out"
+    # Whether training images are augmented.
     augment: bool = True
-    batch_size: int = 128  # over all devices together; 0 chooses it from the number of rows
-    memory_mb: float = 1024  # data larger than this is read from disk a batch at a time
+    # The rows of one step, over all devices together. 0 chooses it from the number of rows.
+    batch_size: int = 128
+    # Data larger than this many megabytes is read from disk a batch at a time.
+    memory_mb: float = 1024
 
-    encoding: str = "utf-8"  # of a CSV file
-    header: bool | None = None  # false if the first row is data; the names are then column1, ...
-    multiline: bool | None = None  # whether a cell in quotes may span lines that look like rows
-    sheet: str | None = None  # of a spreadsheet; unless given, the first that has the target
-    missing: list[str] = field(default_factory=list)  # codes for a missing value, such as -999
-    decimal: Literal["point", "comma"] | None = None  # needed only if 1,234 could be either
-    dayfirst: bool | None = None  # needed only if 01/02/2024 could be either
+    # How single columns are read, as in `--data.columns.zip=category`.
+    columns: dict[str, str] = field(default_factory=dict)
+    # The character encoding of a text file.
+    encoding: str = "utf-8"
+    # False if the first row is data. The columns are then named column1, column2 and so on.
+    header: bool | None = None
+    # Whether a cell in quotes may span lines that look like rows.
+    multiline: bool | None = None
+    # The sheet of a workbook. Unless given, it is the first that has the target.
+    sheet: str | None = None
+    # Codes for a missing value, such as -999.
+    missing: list[str] = field(default_factory=list)
+    # The decimal mark. It is needed only where 1,234 could be read in both ways.
+    decimal: Literal["point", "comma"] | None = None
+    # Whether the day comes first. It is needed only where 01/02/2024 could be read in both ways.
+    dayfirst: bool | None = None
 
-    input: str | None = None  # the image or text column, where there are several
+    # The column of images or texts, where there are several. For `sft`, the column of prompts.
+    input: str | None = None
+    # The side that images are resized to, in pixels.
     image_size: int | None = None
-    flip: bool = False  # augment images by mirroring; wrong for digits, letters, left and right
-    translate: float = 0.04  # augment images by moving them, by up to this share of a side
-    pretrained: str | None = None  # a text encoder's Hub id or folder, with its tokenizer
+    # Whether images are also mirrored. That is wrong for digits, letters, and left and right.
+    flip: bool = False
+    # Images are moved at random by up to this share of a side.
+    translate: float = 0.04
+    # The Hub id or folder of a pretrained text encoder, image backbone or language model.
+    pretrained: str | None = None
+    # Longer texts are cut to this many tokens. For `sft` it counts prompt and response together.
     max_tokens: int = 128

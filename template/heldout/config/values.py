@@ -26,6 +26,13 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     return flat
 
 
+def key_path(dotted: str) -> list[str]:
+    """The names in a dotted key. A column's name is one, whatever dots it holds."""
+    if dotted.startswith("data.columns."):
+        return dotted.split(".", 2)
+    return dotted.split(".")
+
+
 def converted(cls: type, name: str, value: Any, others: Iterable[str]) -> Any:
     """As the constructor's argument of that name takes it. Else ValueError says what is wrong."""
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
@@ -41,6 +48,7 @@ def converted(cls: type, name: str, value: Any, others: Iterable[str]) -> Any:
 
 
 def settings_from(kind: type, tree: Any, prefix: str) -> Any:
+    """An instance of the dataclass `kind`, whose keys begin with `prefix` in messages."""
     if not isinstance(tree, dict):
         key = prefix.rstrip(".")
         raise UserError(f"{key} is a group of keys, not {tree!r}.\n  Set one as {key}.KEY=VALUE.")
@@ -49,7 +57,8 @@ def settings_from(kind: type, tree: Any, prefix: str) -> Any:
     for key, value in tree.items():
         if key not in hints:
             raise _unknown_key(next(iter(flatten({key: value}, prefix)), prefix + key))
-        if dataclasses.is_dataclass(hint := hints[key]):
+        hint = hints[key]
+        if dataclasses.is_dataclass(hint):
             values[key] = settings_from(typing.cast(type, hint), value, f"{prefix}{key}.")
         else:
             values[key] = _typed(kind, prefix + key, hint, value)
@@ -61,13 +70,17 @@ def _unknown_key(typed: str) -> UserError:
     known = [*flatten(dataclasses.asdict(Recipe())), *usual]
     last = typed.rpartition(".")[2]
     # The right name in the wrong group, such as `lr`, is nearer than any spelling.
-    if elsewhere := [key for key in known if key.endswith((f".{last}", f"_{last}"))]:
+    elsewhere = [key for key in known if key.endswith((f".{last}", f"_{last}"))]
+    if elsewhere:
         return UserError(f"there is no key {typed!r}.\n  Did you mean {elsewhere[0]!r}?")
     return unknown("key", typed, known)
 
 
 def _typed(kind: type, key: str, hint: Any, value: Any) -> Any:
+    """`value` as the type `hint`. Names of columns stay text, whatever YAML would make of them."""
     options = typing.get_args(hint)
+    if hint == dict[str, str] and isinstance(value, dict):
+        return {str(name): str(part) for name, part in value.items()}
     if hint == list[str] and isinstance(value, str | int):
         value = [item.strip() for item in str(value).strip("[]").split(",") if item.strip()]
         value = [item.strip("'\"") for item in value]
