@@ -40,6 +40,9 @@ class DataSettings:
     drop: list[str] = field(default_factory=list)
     # Columns to use as features, although they look like row ids.
     keep: list[str] = field(default_factory=list)
+    # Columns whose values are known when a prediction is made. A run asks about the few columns
+    # that carry most of its score, unless they are listed here.
+    known: list[str] = field(default_factory=list)
     # Columns by whose values the validation score is broken down.
     subgroups: list[str] = field(default_factory=list)
     # The share of the rows held out for validation.
