@@ -69,7 +69,7 @@ def test_a_test_score_comes_with_the_looks_so_far_and_without_torch(project):
     script = (
         "import sys, heldout; heldout.compare(*sys.argv[1:]); assert 'torch' not in sys.modules"
     )
-    code, output = finish(start("-c", script, "first", "moved"))
+    code, output = finish(start("-c", script, "first", "moved", cold=True))
     assert code == 0, output
     assert "first: This test set has had 2 looks" in output
     assert "first: This test set has had 2 looks" in (project / "runs/compare.html").read_text()
