@@ -1,84 +1,263 @@
-"""Columns of new rows that are unlike the training rows: empty, in other units, or unknown."""
+"""How a column of new rows is unlike the training rows', judged from that column alone.
 
-import math
-from typing import TYPE_CHECKING
+A table's encoder keeps a profile of each column. `predict` warns of every change that is found
+here, and `evaluate` calls a column broken only for these same reasons.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.special import bdtrc
 
-from heldout.data.encode.scaling import WILD
+from heldout.data.read.names import spelling
 from heldout_callbacks import Finding
 
-if TYPE_CHECKING:
-    from heldout.data.encode.table import TableEncoder
+MOST_ROWS = 20_000  # of new rows, or of the training rows' numbers, that are looked at
+MOST_VALUES = 4096  # categories that a profile lists
+LEVELS = np.linspace(0, 1, 101)  # of the quantiles that a profile keeps
+FEWEST_VALUES = 10  # from which to judge a column's scale or spelling
+
+CHANCE = 0.01  # of so large a rise in a share, were the column unchanged
+RISE = 0.1  # in the share of a column's cells, or beyond its range, to be worth a warning
+RARE = 0.02  # a kind of cell that had at most this share does not become common by a choice of rows
+UNIT_FACTOR = 8  # inflation or another population seldom gives this; cents, grams and months do
+LEAST_FACTOR = 1.5  # miles to kilometres is the smallest usual change of unit
+
+Profile = dict[str, Any]
+# "certain": no choice of rows gives this. "suspect": only one that moves other columns too.
+Damage = Literal["certain", "suspect", "none"]
+
+FIXES = {
+    "empty-column": "fill it in, or train without it",
+    "constant-column": "check whether that value stands for a missing one",
+    "out-of-range": "check its units, and its code for a missing value",
+    "unseen-categories": "write them as in training, or train again with such rows",
+}
 
 
-def unfamiliar_columns(
-    encoder: "TableEncoder", table: pa.Table, sample: np.ndarray, compact: np.ndarray
-) -> list[Finding]:
-    """At most one finding for each column. `compact` holds the `sample` rows of `table`."""
-    found: dict[str, Finding] = {}
+@dataclass(frozen=True)
+class ColumnChange:
+    check: str
+    column: str
+    fact: str  # what was measured, as a predicate: "is empty in 60% of the rows, ..."
+    damage: Damage
 
-    def report(check: str, name: str, message: str, fix: str) -> None:
-        found.setdefault(name, Finding(check, "data", "warning", name, message, fix))
+    @property
+    def finding(self) -> Finding:
+        message, fix = f"it {self.fact}.", FIXES[self.check]
+        return Finding(self.check, "data", "warning", self.column, message, fix)
 
-    def is_excess(count: int, total: int, before: float) -> bool:
-        """Whether a share has risen by a tenth or more, and not by chance (Chernoff's bound)."""
-        share, before = count / max(1, total), max(before, 1 / encoder.rows)
-        if share < before + 0.1:
-            return False
-        pairs = ((share, before), (1 - share, 1 - before))
-        return total * sum(p * math.log(p / q) for p, q in pairs if p) > math.log(100)
 
-    for name in dict.fromkeys([*dict(encoder.numbers), *encoder.categories]):
-        count, before = table[name].null_count, encoder.empty.get(name)
-        if is_excess(count, len(table), 0.8 if before is None else before):
-            then = "" if before is None else f", against {before:.0%} in training"
-            message = f"it is empty in {count / len(table):.0%} of the rows{then}."
-            report("empty-column", name, message, "fill it in, or train without it")
+def profiles(table: pa.Table, train: np.ndarray, time: str | None = None) -> dict[str, Profile]:
+    """What to remember of each column's `train` rows, in plain containers.
 
-    median, scale = encoder.median.numpy(), encoder.scale.numpy()
-    low, high = encoder.low.numpy(), encoder.high.numpy()
-    usual = (low, high, 0 * low) if encoder.usual is None else encoder.usual.numpy()
-    values = compact[:, : len(median)] * scale + median
-    excess, slack = np.maximum(low - values, values - high), 1e-5 * scale
-    filled = np.abs(values) > slack
-    wild, outside = excess > WILD * (high - low) + slack, excess > (high - low) / 10 + slack
-    # Smaller units can stay within the range, and crowd at one end of it.
-    tails = (filled & ((values < usual[0] - slack) | (values > usual[1] + slack))).sum(0)
-    for place in np.flatnonzero((low < high) & (outside.any(0) | (tails > 0))):
-        name, part = encoder.numbers[place]
-        count, total = outside[:, place].sum(), filled[:, place].sum()
-        if part or name == encoder.time:  # a later date is to be expected
-            continue
-        before = usual[2][place]
-        if is_excess(count, len(values), before) or (wild[:, place].any() and not before):
-            span = f"the training range, {low[place]:.4g} to {high[place]:.4g}"
-            example = values[np.nanargmax(excess[:, place]), place]
-        elif is_excess(count := tails[place], total, 0.6):
-            span = f"{usual[0][place]:.4g} to {usual[1][place]:.4g}, its usual values in training"
-            example = np.median(values[filled[:, place], place])
-        else:
-            continue
-        share = f"{max(0.01, round(100 * count / len(values), 2 * (count < len(values) / 100))):g}%"
-        message = f"it lies outside {span}, in {share} of the rows, such as {example:.4g}."
-        report("out-of-range", name, message, "check its units, and its code for a missing value")
+    The values of dates and of the column `time` are not kept, since later ones are expected.
+    """
+    chosen = np.zeros(len(table), bool)
+    chosen[train] = True
+    found = {}
+    for name in table.column_names:
+        column = table[name].filter(chosen)
+        found[name] = {"rows": len(column), "empty": column.null_count / len(column)}
+        if name != time:
+            found[name] |= _values(column.drop_null())
+    return found
 
-    start = 0
-    for codes, (name, known) in zip(
-        compact.T[len(median) :], encoder.categories.items(), strict=False
-    ):
-        unseen, start = np.flatnonzero(codes == len(known)), start + len(known) + 1
-        if not len(unseen) or name in encoder.words:
-            continue
-        # Left out of training, a row of a category that it had twice would be unseen too.
-        shares = encoder.shares.numpy()[start - len(known) - 1 : start]
-        before = 1 - float(shares[shares > 2.5 / encoder.rows].sum())
-        if is_excess(len(unseen), len(codes), before):
-            cell = table[name][sample[unseen[0]]].as_py() or ""
-            message = (
-                f"{len(unseen) / len(codes):.0%} of the rows have a category that the model does "
-                f"not know, such as {cell[:40]!r}."
-            )
-            report("unseen-categories", name, message, "write them as in training, or train again")
-    return list(found.values())
+
+def findings(known: dict[str, Profile], table: pa.Table) -> list[Finding]:
+    """A warning for each column that has changed."""
+    return [change.finding for change in changes(known, table)]
+
+
+def changes(known: dict[str, Profile], table: pa.Table) -> Iterator[ColumnChange]:
+    """At most one change for each column that has a profile."""
+    if len(table) > MOST_ROWS:
+        table = table.filter(np.random.default_rng(0).random(len(table)) < MOST_ROWS / len(table))
+    for name, profile in known.items():
+        column = table[name]
+        change = _emptied(name, profile, column)
+        if not change and profile.get("quantiles"):
+            values = column.to_numpy()
+            values = values[~np.isnan(values)]
+            change = _stuck(name, profile, values) or _out_of_range(name, profile, values)
+        if not change and profile.get("shares"):
+            change = _unseen(name, profile, column)
+        if change:
+            yield change
+
+
+def _values(filled: pa.ChunkedArray) -> Profile:
+    if pa.types.is_string(filled.type):
+        # As Good and Turing did, take the values seen once for the share of those not yet seen.
+        repeated = [item for item in _shares(filled).items() if item[1] * len(filled) > 1.5]
+        return {"shares": dict(repeated[:MOST_VALUES])}
+    if not pa.types.is_floating(filled.type):
+        return {}
+    values = filled.to_numpy()
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return {}
+    quantiles = np.quantile(values[:: 1 + len(values) // MOST_ROWS], LEVELS, method="nearest")
+    quantiles[[0, -1]] = values.min(), values.max()
+    return {"quantiles": quantiles.tolist()}
+
+
+def _emptied(name: str, profile: Profile, column: pa.ChunkedArray) -> ColumnChange | None:
+    was, now = profile["empty"], column.null_count / len(column)
+    if not _has_risen(column.null_count, len(column), was, profile):
+        return None
+    fact = f"is empty in {now:.0%} of the rows, against {was:.0%} in training"
+    is_certain = now == 1 or (was <= RARE and now > 2 * RISE)
+    return ColumnChange("empty-column", name, fact, "certain" if is_certain else "suspect")
+
+
+def _stuck(name: str, profile: Profile, values: np.ndarray) -> ColumnChange | None:
+    """One number, such as 0 or -999, in many rows of a column that had many different numbers."""
+    quantiles = np.array(profile["quantiles"])
+    variety = len(np.unique(quantiles))
+    if min(len(values), variety) < FEWEST_VALUES or _continues(quantiles, values):
+        return None
+    distinct, counts = np.unique(values, return_counts=True)
+    value, share = distinct[counts.argmax()], counts.max() / len(values)
+    is_outside = (values < quantiles[0]) | (values > quantiles[-1])
+    # A code for a missing value lies apart from the rest, and not among others that have moved.
+    is_code = is_outside[values == value].all() and is_outside.sum() < (1 + RISE) * counts.max()
+    was = np.mean(quantiles == value)
+    if not (share == 1 or (is_code and share > RISE) or (share > 0.5 and was <= RARE)):
+        return None
+    fact = f"holds {value:.6g} in {share:.0%} of the rows, and was {_span(quantiles)} in training"
+    # A column of few values may describe a whole month or site, and be constant in its file.
+    is_certain = value <= 0 < quantiles[0] or variety > (1 - RISE) * len(quantiles)
+    return ColumnChange("constant-column", name, fact, "certain" if is_certain else "suspect")
+
+
+def _out_of_range(name: str, profile: Profile, values: np.ndarray) -> ColumnChange | None:
+    quantiles = np.array(profile["quantiles"])
+    low, high = quantiles[0], quantiles[-1]
+    if low == high or not len(values):  # the model ignores a column that was constant
+        return None
+    factor = _factor(quantiles, values)
+    if factor >= LEAST_FACTOR and not _continues(quantiles, values):
+        fact = f"is on another scale: {_span(values)}, against {_span(quantiles)} in training"
+        damage: Damage = "certain" if factor >= UNIT_FACTOR else "suspect"
+        return ColumnChange("out-of-range", name, fact, damage)
+    beyond = np.maximum(low - values, values - high) / (high - low)  # in widths of the range
+    count = int((beyond > RISE).sum())
+    if not _has_risen(count, len(values), 0, profile) and beyond.max() < UNIT_FACTOR:
+        return None
+    fact = (
+        f"lies outside the training range, {low:.6g} to {high:.6g}, in {count:,} of "
+        f"{len(values):,} rows, such as {values[beyond.argmax()]:.6g}"
+    )
+    return ColumnChange("out-of-range", name, fact, "none")
+
+
+def _factor(quantiles: np.ndarray, values: np.ndarray) -> float:
+    """By how much the values have grown or shrunk, both in size and in spread.
+
+    It is 1 unless most of them lie outside the central 98% of the training values. Zeros are
+    left out, since they are the same in every unit.
+    """
+    before, after = quantiles[1:-1], values[(values != 0) & np.isfinite(values)]
+    before = before[before != 0]
+    if min(len(before), len(after)) < FEWEST_VALUES:
+        return 1.0
+    sizes, known = np.abs(after), np.abs(before)
+    if np.mean((sizes < known.min()) | (sizes > known.max())) <= 0.5:
+        return 1.0
+    spreads = [np.ptp(np.quantile(each, [0.1, 0.9])) for each in (after, before)]
+    ratios = [np.median(sizes) / np.median(known)]
+    if all(spreads):
+        ratios.append(spreads[0] / spreads[1])
+    return float(max(min(ratios), 1 / max(ratios), 1))
+
+
+def _continues(quantiles: np.ndarray, values: np.ndarray) -> bool:
+    """Whether the values go on from where training's ended. A counter may skip a stretch."""
+    width, gap = quantiles[-1] - quantiles[0], values.min() - quantiles[-1]
+    is_counter = (quantiles == quantiles.round()).all() and (values == values.round()).all()
+    return bool(0 <= gap <= (width if is_counter else RISE * width))
+
+
+def _unseen(name: str, profile: Profile, column: pa.ChunkedArray) -> ColumnChange | None:
+    """Categories that the model does not know. It does know those that differ only in case."""
+    filled, before = column.drop_null(), profile["shares"]
+    after, usual = _shares(filled), 1 - sum(before.values())
+
+    def are_many(values: dict[str, float]) -> bool:
+        return _has_risen(round(sum(values.values()) * len(filled)), len(filled), usual, profile)
+
+    if not are_many({value: share for value, share in after.items() if value not in before}):
+        return None
+    known, present = set(map(spelling, before)), set(map(spelling, after))
+    new = {value: share for value, share in after.items() if spelling(value) not in known}
+    gone = {value: share for value, share in before.items() if spelling(value) not in present}
+    if not are_many(new):
+        return None
+    example = next(iter(new))[:40]
+    fact = f"has a category that the model does not know in {sum(new.values()):.0%} of the rows"
+    damage: Damage = "none"
+    if gone and len(before) > 1 and len(filled) >= FEWEST_VALUES:
+        damage = _renaming(gone, new)
+    if damage == "none":
+        return ColumnChange("unseen-categories", name, f"{fact}, such as {example!r}", "none")
+    fact += f": {example!r} is new, and {next(iter(gone))[:40]!r} is gone"
+    return ColumnChange("unseen-categories", name, fact, damage)
+
+
+def _renaming(gone: dict[str, float], new: dict[str, float]) -> Damage:
+    """Whether the `new` categories are those that are `gone`, under other names.
+
+    Both have their commonest first. Renaming keeps the shares. Many equal shares prove nothing,
+    since other stores or countries may well be as evenly spread as the first ones.
+    """
+    old_names = [spelling(value) for value in list(gone)[:FEWEST_VALUES]]
+    new_names = [spelling(value) for value in list(new)[:FEWEST_VALUES]]
+    respelt = [old for old in old_names if any(_is_part(old, name) for name in new_names)]
+    if len(respelt) >= max(2, 0.75 * len(old_names)):  # one may be chance: Niger and Nigeria
+        return "certain"
+    before, after = np.array([*gone.values()]), np.array([*new.values()])
+    common = min(len(before), len(after))
+    kept = np.minimum(before[:common], after[:common]).sum() / max(before.sum(), after.sum())
+    is_telling = len(gone) <= 2 or bool(respelt) or before[0] > LEAST_FACTOR * before[common - 1]
+    return "suspect" if kept > 1 - 2 * RISE and is_telling else "none"
+
+
+def _is_part(first: str, second: str) -> bool:
+    """Whether one spelling starts or ends the other, as with `m`, `male` and `sex: male`."""
+    short, long = sorted((first, second), key=len)
+    if not short or short[-1].isdigit():  # store 1 is not store 12
+        return False
+    return long.startswith(short) or (len(short) > 1 and long.endswith(short))
+
+
+def _has_risen(count: int, total: int, before: float, profile: Profile) -> bool:
+    """Whether `count` of `total` cells is a clearly larger share than `before`."""
+    before = max(before, 1 / profile["rows"])
+    if count < (before + RISE) * total or not count:
+        return False
+    return bool(bdtrc(count - 1, total, before) < CHANCE)
+
+
+def _shares(filled: pa.ChunkedArray) -> dict[str, float]:
+    """Of the commonest values, in that order."""
+    counts = pa.Table.from_struct_array(pc.value_counts(filled))
+    counts = counts.sort_by([("counts", "descending"), ("values", "ascending")])[:MOST_ROWS]
+    shares = counts["counts"].to_numpy() / len(filled)
+    return dict(zip(counts["values"].to_pylist(), shares.tolist(), strict=True))
+
+
+def _span(values: np.ndarray) -> str:
+    low, high = np.quantile(values, [0.1, 0.9], method="nearest")
+    return f"mostly {low:.6g} to {high:.6g}"
+
+
+def unfamiliar_columns(encoder: Any, table: pa.Table, *_: Any) -> list[Finding]:
+    """For an encoder that keeps no profiles."""
+    from heldout.migrations.profiles import profiles_from
+
+    return findings(profiles_from(encoder.state()), table)
