@@ -3,12 +3,19 @@
 import re
 
 import numpy as np
+from scipy.special import betaincinv
 
 from heldout.errors import UserError
+from heldout.scoring.calibration import calibrated
+from heldout.scoring.stats import effective_n
 from heldout.task import Task
+from heldout_callbacks import Finding
 
-RARE = 0.15  # of the rows; above this share, 0.5 serves about as well as a chosen threshold
+RARE = 0.15
 FOLDS = 8
+# A threshold sits right at its aim, so new rows may always fall a little short. Where they may
+# fall short by more than this, the note on it becomes a warning.
+SHORTFALL = 0.15
 _AIM = r"f1|accuracy|balanced_accuracy|(precision|recall)=(0?\.\d+|1)"
 
 
@@ -28,32 +35,24 @@ def check(wanted: float | str, task: Task | None) -> None:
 
 
 def choose(aim: str, probabilities: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
-    """The best threshold for an aim. F1 is that of the rarer class.
+    """The best threshold for an aim, or 0.5 if the rows are all of one class.
 
-    `precision=P` gives the most recall at that precision, and `recall=R` the most precision.
+    - `auto` is the mean F1 of both classes, each weighted by the other's share. That is the rare
+      class's F1 where one is rare, and it changes smoothly to macro F1 where they are even.
+    - `f1` is that of the rarer class.
+    - `precision=P` gives the most recall at that precision, and `recall=R` the most precision.
+      Where no threshold reaches the aim, the result is the one that comes nearest.
     """
+    if not (weights @ targets > 0 and weights @ (1 - targets) > 0):
+        return 0.5
+    if aim == "auto":
+        # The best cut for the labels themselves jumps about from one sample to the next.
+        targets = calibrated(probabilities, targets, weights / weights.mean(), probabilities)
     values, place = np.unique(probabilities, return_inverse=True)
     # Cut k says no to the k lowest values.
-    missed, refused = (
-        np.cumsum(np.bincount(place + 1, weights * (targets == label), len(values) + 1))
-        for label in (1, 0)
-    )
-    if not (missed[-1] and refused[-1]):
-        return 0.5
-    hits, alarms = missed[-1] - missed, refused[-1] - refused
-    rare = hits if missed[-1] <= refused[-1] else refused
-    precision, recall = hits / np.maximum(hits + alarms, 1e-300), hits / missed[-1]
-    name, _, least = aim.partition("=")
-    if least:
-        held, free = (precision, recall) if name == "precision" else (recall, precision)
-        merit = np.where(held >= float(least), 1 + free, held)
-    else:
-        merit = {
-            "f1": 2 * rare / (2 * rare + alarms + missed),
-            "accuracy": hits + refused,
-            "balanced_accuracy": recall + refused / refused[-1],
-        }[name]
-    cut = int(merit.argmax())
+    false_negatives = np.cumsum(np.bincount(place + 1, weights * targets))
+    true_negatives = np.cumsum(np.bincount(place + 1, weights * (1 - targets)))
+    cut = int(_merit(aim, false_negatives, true_negatives).argmax())
     return float(np.concatenate([[0], values, [1]])[cut : cut + 2].mean())
 
 
@@ -64,3 +63,49 @@ def cross_fitted(
     fold = block % FOLDS
     others = (weights * (fold != each) for each in range(FOLDS))
     return np.array([choose(aim, probabilities, targets, some) for some in others])[fold]
+
+
+def support(
+    aim: str, value: float, probabilities: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> Finding | None:
+    """How well validation bears out `precision=P` or `recall=R`. None for any other aim."""
+    name, _, least = aim.partition("=")
+    if not least:
+        return None
+    said, positive = probabilities > value, targets == 1
+    counted = said if name == "precision" else positive
+    reached = float(weights @ (said & positive) / max(weights @ counted, 1e-300))
+    rows = effective_n(weights * counted)
+    lowest = betaincinv(rows * reached, rows * (1 - reached) + 1, 0.025) if reached else 0.0
+    what = "that it calls positive" if name == "precision" else "that are positive"
+    message = (
+        f"at the chosen threshold, {name} is {reached:.2f} on the {counted.sum():,} validation "
+        f"rows {what}. On new rows it may be as low as {lowest:.2f}."
+    )
+    is_met = reached >= float(least) - 1e-9
+    if is_met and lowest >= float(least) - SHORTFALL:
+        return Finding("threshold-aim", "selection", "note", "", message, "")
+    verdict = f"too few rows bear out {aim}" if is_met else f"no threshold reaches {aim}"
+    fix = "aim lower, validate on more rows, or improve the model"
+    return Finding("threshold-aim", "selection", "warning", "", f"{verdict}: {message}", fix)
+
+
+def _merit(aim: str, false_negatives: np.ndarray, true_negatives: np.ndarray) -> np.ndarray:
+    """How well each cut serves the aim."""
+    positives, negatives = false_negatives[-1], true_negatives[-1]
+    true_positives, false_positives = positives - false_negatives, negatives - true_negatives
+    precision = true_positives / np.maximum(true_positives + false_positives, 1e-300)
+    recall = true_positives / positives
+    name, _, least = aim.partition("=")
+    if least:
+        held, free = (precision, recall) if name == "precision" else (recall, precision)
+        return np.where(held >= float(least), 1 + free, held)
+    mistakes = false_positives + false_negatives
+    positive_f1 = 2 * true_positives / (2 * true_positives + mistakes)
+    negative_f1 = 2 * true_negatives / (2 * true_negatives + mistakes)
+    return {
+        "auto": negatives * positive_f1 + positives * negative_f1,
+        "f1": positive_f1 if positives <= negatives else negative_f1,
+        "accuracy": true_positives + true_negatives,
+        "balanced_accuracy": recall + true_negatives / negatives,
+    }[name]
