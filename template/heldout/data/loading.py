@@ -60,6 +60,7 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: An
     if reading and "header" not in reading:  # release 0.1.0 took these for granted
         settings = replace(settings, header=settings.header is not False, multiline=True)
     raw = _read(settings.source or "", settings) if data is None else read_frame(data)
+    raw = encoder.arrange(raw, settings)
     usual = "digit" if settings.source == DIGITS else encoder.usual_target(raw.table)
     settings = replace(settings, target=settings.target or usual)
     table = _arranged(raw.table, known, settings)
@@ -82,9 +83,13 @@ def load(settings: DataSettings, reading: dict[str, Any] | None = None, data: An
 
     given = _given(table[settings.split], settings.split) if settings.split else raw.given
     table, labelled = _labelled(table, names, given)
-    task, targets, usable, doubts = read_targets(table, typed, settings)
+    if encoder.task:
+        task, targets, doubts = encoder.task, np.zeros(len(table)), list[Finding]()
+        usable = table[names[0]].is_valid().to_numpy()
+    else:
+        task, targets, usable, doubts = read_targets(table, typed, settings)
     usable = usable & labelled
-    if not known:
+    if not known and not encoder.task:
         check_size(task, int(usable.sum()), None if given is None else given[usable], settings)
     findings += doubts + _left_out("missing-target", ", ".join(names), usable, "target")
     if settings.time:
@@ -126,6 +131,7 @@ def load_new(
     else:
         settings.source = locate(str(source), Path.cwd())
         raw = encoder.read(settings.source, settings, every_row=True)
+    raw = encoder.arrange(raw, settings, new=True)
     table = _arranged(raw.table, features, settings)
     # Release 0.1.0 stored no sizes, and let a new file's own cells decide.
     as_trained = "sizes" in reading["hints"]
@@ -190,6 +196,8 @@ def _kind(table: pa.Table, name: str, settings: DataSettings) -> Kind:
     if name == settings.input:
         return "verbatim"
     if name in target_columns(settings):
+        if encoder_class(settings.modality).task:
+            return "verbatim"
         return target_kind(table[name], settings)
     if name == settings.weight:
         return "number"

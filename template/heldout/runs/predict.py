@@ -31,6 +31,7 @@ from heldout.task import Task
 from heldout_callbacks import GuardWarning
 
 PROBABILITY_COLUMNS = 20  # with more classes, only the chosen one's probability is written
+_DETAILS = ("confidence", "finished")  # columns that follow `prediction`, as the probabilities do
 
 
 class Predictor:
@@ -84,23 +85,43 @@ class Predictor:
         for finding in (*rows.findings, *self.encoder.check_new(rows)):
             if not finding.waived_by(self._checkpoint["heldout"]["recipe"].get("allow", ())):
                 warnings.warn(GuardWarning(finding), stacklevel=2)
-        prediction = in_batches(*self._step, self.encoder, rows, np.arange(len(rows.table)))
-        columns = prediction_columns(self.task, prediction.cpu().numpy())
+        columns = self._answers(rows)
         return pa.table({name: names[name] for name in names.column_names} | columns)
 
     @cached_property
-    def _step(self) -> tuple[Callable[[Tensor], Tensor], torch.nn.Module]:
-        """From inputs to predictions, and the network that does it."""
+    def net(self) -> torch.nn.Module | None:
+        """The bare network in eval mode, or None where the run has a module of its own.
+
+        The built-in module adds nothing to its network here, and Lightning takes seconds to load.
+        """
         entry, weights = self._checkpoint["heldout"], self._checkpoint["state_dict"]
-        if self._module is not None or entry["recipe"].get("module"):
-            return _predict_step(self.module, self.task), self.module
-        # The built-in module adds nothing to its network here, and Lightning takes seconds to load.
+        if entry["recipe"].get("module"):
+            return None
+        if self._module is not None:
+            return self._module.net
         with torch.random.fork_rng([]):
             net = build_net(self.run.admit(entry["recipe"], entry["root"]), entry["shape"])
         net.load_state_dict(
             {k.removeprefix("net."): v.clone() for k, v in weights.items()}, assign=True
         )
-        net.eval().to(self._device)
+        return net.eval().to(self._device)
+
+    def _answers(self, rows: Rows) -> dict[str, Any]:
+        """The columns of predictions for these rows."""
+        if self.task.generative:
+            from heldout.models.generation import answer_columns
+
+            net = self.module.net if self.net is None else self.net
+            return answer_columns(net, self.encoder, rows)
+        prediction = in_batches(*self._step, self.encoder, rows, np.arange(len(rows.table)))
+        return prediction_columns(self.task, prediction.cpu().numpy())
+
+    @cached_property
+    def _step(self) -> tuple[Callable[[Tensor], Tensor], torch.nn.Module]:
+        """The function from inputs to predictions, and the network that it runs."""
+        net = self.net if self._module is None else None
+        if net is None:
+            return _predict_step(self.module, self.task), self.module
 
         def step(inputs: Tensor) -> Tensor:
             with full_precision(inputs.device):
@@ -218,7 +239,7 @@ def _holds_predictions(path: Path) -> bool:
             names = pyarrow.csv.open_csv(path).schema.names
     except (pa.ArrowException, OSError, UnicodeError):
         return False
-    others = [name for name in names if name != "confidence" and not name.startswith("p(")]
+    others = [name for name in names if name not in _DETAILS and not name.startswith("p(")]
     return others[-1:] == ["prediction"] and len(others) <= 2  # the other identifies the row
 
 

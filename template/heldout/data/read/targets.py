@@ -120,6 +120,8 @@ def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.nda
     """
     column = table[names[0]]
     present = column.is_valid().to_numpy()
+    if task.generative:
+        return np.zeros(len(column)), present
     if task.kind == "regression":
         return column.to_numpy(), present
     if len(names) > 1:
@@ -148,7 +150,7 @@ def unknown_labels(
     task: Task, targets: np.ndarray, splits: dict[str, np.ndarray], settings: DataSettings
 ) -> list[Finding]:
     """Held-out rows whose labels training never has, or has in another spelling."""
-    if task.kind == "regression":
+    if not task.labels:
         return []
 
     def counts(split: str) -> np.ndarray:
