@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from heldout_callbacks.early_stopping import ValidationEarlyStopping
     from heldout_callbacks.guards import Guards
     from heldout_callbacks.leakage.callback import LeakageCheck
-    from heldout_callbacks.lockout.callback import TestLockout
+    from heldout_callbacks.lockout import TestLockout
     from heldout_callbacks.modes.callback import ModeCheck
 
 # Loaded on first use, so that reading findings or the ledger does not wait for torch.
@@ -19,7 +19,7 @@ _MODULES = {
     "Guards": "guards",
     "LeakageCheck": "leakage.callback",
     "ModeCheck": "modes.callback",
-    "TestLockout": "lockout.callback",
+    "TestLockout": "lockout",
     "ValidationEarlyStopping": "early_stopping",
     "WeightDecayGroups": "decay.callback",
     "decay_groups": "decay.groups",

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from heldout_callbacks._internal import journal
+from heldout_callbacks import journal
 from heldout_callbacks.findings import SEVERITIES, Finding, summary_line
 
 _FACTORIES = {
@@ -102,7 +102,7 @@ def _run(command: list[str], folder: Path, allow: list[str]) -> int:
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: heldout-check\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(
         "".join(
-            f"[{package}.callbacks_factory]\nguards = {__package__}._internal.factories:{name}\n"
+            f"[{package}.callbacks_factory]\nguards = {__package__}.observe.factories:{name}\n"
             for package, name in _FACTORIES.items()
         )
     )

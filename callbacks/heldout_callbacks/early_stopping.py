@@ -7,10 +7,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from heldout_callbacks._internal.check import Check
-from heldout_callbacks._internal.lightning_state import Logged, logged
-from heldout_callbacks._internal.tensors import whole
 from heldout_callbacks.findings import GuardError
+from heldout_callbacks.observe.check import Check
+from heldout_callbacks.observe.lightning_state import Logged, logged
+from heldout_callbacks.observe.tensors import whole
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection import monitors as say
 from heldout_callbacks.selection.metric_names import Direction

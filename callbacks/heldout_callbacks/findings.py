@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import takewhile
 from typing import Any, ClassVar, Literal, Self, get_args
 
-from heldout_callbacks._internal import journal
+from heldout_callbacks import journal
 
 Kind = Literal["modes", "selection", "test_set", "decay", "leakage", "training", "data"]
 Severity = Literal["error", "warning", "note"]

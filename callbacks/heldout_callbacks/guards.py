@@ -8,14 +8,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from heldout_callbacks._internal import journal
-from heldout_callbacks._internal.check import HOOKS, Check
+from heldout_callbacks import journal
 from heldout_callbacks.decay.callback import WeightDecayGroups
 from heldout_callbacks.findings import summary_line
 from heldout_callbacks.fingerprints import Fingerprint
 from heldout_callbacks.leakage.callback import LeakageCheck
-from heldout_callbacks.lockout.callback import TestLockout
+from heldout_callbacks.lockout import TestLockout
 from heldout_callbacks.modes.callback import ModeCheck
+from heldout_callbacks.observe.check import HOOKS, Check
 from heldout_callbacks.selection.accumulators import AccumulatorCheck
 from heldout_callbacks.selection.callback import SelectionCheck
 from heldout_callbacks.selection.checkpoints import CheckpointCheck

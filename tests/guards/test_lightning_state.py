@@ -2,7 +2,7 @@
 
 import lightning.pytorch as pl
 
-from heldout_callbacks._internal.lightning_state import logged, running_hook
+from heldout_callbacks.observe.lightning_state import logged, running_hook
 from tests.guards.programs import Accumulating, TwoLoaders, fit, keep_best, splits
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 
 from heldout_callbacks import GuardError, LeakageCheck, TestLockout, ledger
-from heldout_callbacks.lockout.callback import weights_fingerprint
+from heldout_callbacks.lockout import weights_fingerprint
 from tests.guards.feeds import Idle, cut, feed, trainer
 from tests.guards.programs import SIZES, table
 from tests.guards.test_test_set import Stream

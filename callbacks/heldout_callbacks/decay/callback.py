@@ -10,9 +10,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
-from heldout_callbacks._internal.check import Check
-from heldout_callbacks._internal.lightning_state import is_finetuning
-from heldout_callbacks._internal.tensors import moved, plain_name, snapshot
 from heldout_callbacks.decay.groups import Described, describe
 from heldout_callbacks.decay.optimizers import (
     Known,
@@ -25,6 +22,9 @@ from heldout_callbacks.decay.optimizers import (
 from heldout_callbacks.decay.regroup import regroup
 from heldout_callbacks.decay.unapplied import Penalties, decay_setting, decays, not_applied
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.check import Check
+from heldout_callbacks.observe.lightning_state import is_finetuning
+from heldout_callbacks.observe.tensors import moved, plain_name, snapshot
 
 _EARLY_STEPS, _STEPS_BETWEEN = 32, 256
 

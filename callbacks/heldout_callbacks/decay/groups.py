@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
 
-from heldout_callbacks._internal.tensors import plain_name
+from heldout_callbacks.observe.tensors import plain_name
 
 # Only a "weight" is decayed. "declared" is the network's or the caller's own exemption.
 Role = Literal["weight", "bias", "gain", "vector", "embedding", "declared"]

@@ -11,11 +11,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from heldout_callbacks._internal.sources import library_of
-from heldout_callbacks._internal.tensors import snapshot
 from heldout_callbacks.decay.groups import Described
 from heldout_callbacks.decay.unapplied import decay_setting
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.observe.sources import library_of
+from heldout_callbacks.observe.tensors import snapshot
 
 Known = dict[int, Described]
 

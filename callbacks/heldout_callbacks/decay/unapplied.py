@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torch.optim import Optimizer
 
-from heldout_callbacks._internal.tracing import Call, Listener
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.tracing import Call, Listener
 
 _SHRINKING = {"pow", "square", "norm", "linalg_norm", "linalg_vector_norm", "mul", "rmul", "dot"}
 

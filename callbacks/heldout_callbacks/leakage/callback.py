@@ -8,10 +8,6 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from heldout_callbacks._internal.check import Check
-from heldout_callbacks._internal.lightning_state import debug_option
-from heldout_callbacks._internal.loaders import each_loader, from_all_ranks, is_audited
-from heldout_callbacks._internal.tensors import sample_of_weights
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage import compare, coverage, ranks, rereads, splits
 from heldout_callbacks.leakage.duplicates import overlap_finding
@@ -19,6 +15,10 @@ from heldout_callbacks.leakage.history import Histories, History
 from heldout_callbacks.leakage.reads import Reads
 from heldout_callbacks.leakage.recorder import MOST_BATCHES, Record, Recorder
 from heldout_callbacks.leakage.splits import Split
+from heldout_callbacks.observe.check import Check
+from heldout_callbacks.observe.lightning_state import debug_option
+from heldout_callbacks.observe.loaders import each_loader, from_all_ranks, is_audited
+from heldout_callbacks.observe.tensors import sample_of_weights
 
 _BY_COLUMNS = ("near-copies", "groups-across-splits", "windows-overlap", "scale-differs")
 _BY_LABELS = ("class-missing", "label-shift")

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import evenly, independent_fraction, is_whole
-from heldout_callbacks._internal.batches import TEXT
+from heldout_callbacks.arrays import evenly, independent_fraction, is_whole
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage import labels, windows
 from heldout_callbacks.leakage.duplicates import shared_beyond_repeats
@@ -16,6 +15,7 @@ from heldout_callbacks.leakage.recorder import TARGET, Record, stack
 from heldout_callbacks.leakage.rows import Rows
 from heldout_callbacks.leakage.shift import find_scale_mismatch
 from heldout_callbacks.leakage.target_leakage import find_target_leakage
+from heldout_callbacks.observe.batches import TEXT
 
 
 def _paired(held: Record, other: Record) -> tuple[list[str], list[str]]:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from heldout_callbacks._internal.loaders import samplers_of
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.loaders import samplers_of
 
 MOST_INDICES = 2**21
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import among, evenly, value_counts
-from heldout_callbacks._internal.hashing import hash_rows
+from heldout_callbacks.arrays import among, evenly, value_counts
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.hashing import hash_rows
 from heldout_callbacks.leakage.rows import Rows, split_name
 
 TOLERATED = 0.01  # published data sets have a few copies across their own splits

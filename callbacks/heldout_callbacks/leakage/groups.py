@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import value_counts
+from heldout_callbacks.arrays import value_counts
 from heldout_callbacks.findings import Finding
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 
-from heldout_callbacks._internal.tensors import sample_of_weights
 from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.leakage.splits import Split
+from heldout_callbacks.observe.tensors import sample_of_weights
 
 STORED_ROWS = 2048
 

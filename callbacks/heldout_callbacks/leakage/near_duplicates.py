@@ -5,9 +5,9 @@ import math
 import numpy as np
 import torch
 
-from heldout_callbacks._internal.arrays import evenly, value_counts
-from heldout_callbacks._internal.hashing import hash_rows
+from heldout_callbacks.arrays import evenly, value_counts
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.hashing import hash_rows
 from heldout_callbacks.leakage.duplicates import LARGEST_GROUP
 from heldout_callbacks.leakage.rows import split_name
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from heldout_callbacks._internal.arrays import among
-from heldout_callbacks._internal.hashing import mix
-from heldout_callbacks._internal.loaders import samplers_of
+from heldout_callbacks.arrays import among
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.hashing import mix
 from heldout_callbacks.leakage import coverage
 from heldout_callbacks.leakage.recorder import Record
+from heldout_callbacks.observe.loaders import samplers_of
 
 Plan = tuple[tuple[int, ...], int | None]
 

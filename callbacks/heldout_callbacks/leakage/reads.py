@@ -9,8 +9,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from heldout_callbacks._internal.batches import as_array, leaves
-from heldout_callbacks._internal.tracing import COPIES, Call, Listener
+from heldout_callbacks.observe.batches import as_array, leaves
+from heldout_callbacks.observe.tracing import COPIES, Call, Listener
 
 _CUTS = {"narrow", "unfold", "gather", "index_select", "masked_select", "split", "take_along_dim"}
 _MOVES = _CUTS | {"getitem", "view", "reshape", "squeeze", "unsqueeze", "flatten", "permute"}

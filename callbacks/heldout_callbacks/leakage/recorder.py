@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import is_whole
-from heldout_callbacks._internal.batches import TEXT, Fields, Flattened, fields_of
-from heldout_callbacks._internal.hashing import combined, hash_rows
+from heldout_callbacks.arrays import is_whole
+from heldout_callbacks.hashing import combined, hash_rows
 from heldout_callbacks.leakage.reads import Usage
+from heldout_callbacks.observe.batches import TEXT, Fields, Flattened, fields_of
 
 WIDEST = 4096  # wider rows are thinned to this many values
 MOST_BATCHES = 512

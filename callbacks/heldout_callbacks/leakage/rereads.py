@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import among
-from heldout_callbacks._internal.loaders import can_reread, rereading
+from heldout_callbacks.arrays import among
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.leakage import coverage
 from heldout_callbacks.leakage.duplicates import TOLERATED
 from heldout_callbacks.leakage.recorder import Record, Recorder
+from heldout_callbacks.observe.loaders import can_reread, rereading
 
 
 def changes(first: Record, again: Record, where: str, same_rows: bool) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import evenly, independent_fraction
+from heldout_callbacks.arrays import evenly, independent_fraction
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage.rows import split_name
 

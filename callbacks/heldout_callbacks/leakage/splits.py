@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from heldout_callbacks._internal.arrays import evenly
-from heldout_callbacks._internal.batches import fields_of_items
-from heldout_callbacks._internal.loaders import can_reread, each_loader, rereading
+from heldout_callbacks.arrays import evenly
 from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.leakage import compare, coverage, labels, ranks
 from heldout_callbacks.leakage.duplicates import (
@@ -34,6 +32,8 @@ from heldout_callbacks.leakage.recorder import (
 )
 from heldout_callbacks.leakage.rows import split_name
 from heldout_callbacks.leakage.windows import slides
+from heldout_callbacks.observe.batches import fields_of_items
+from heldout_callbacks.observe.loaders import can_reread, each_loader, rereading
 
 MOST_ITEMS = 2048  # that are read from a dataset whose batches cannot be taken apart
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from heldout_callbacks._internal.arrays import among, evenly
-from heldout_callbacks._internal.hashing import hash_rows, mix
+from heldout_callbacks.arrays import among, evenly
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.hashing import hash_rows, mix
 
 _FIX = "split the series by time first, and then cut each part into windows"
 

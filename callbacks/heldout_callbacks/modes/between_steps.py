@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from heldout_callbacks._internal.batches import leaves
-from heldout_callbacks._internal.lightning_state import running_hook
-from heldout_callbacks._internal.tensors import snapshot
-from heldout_callbacks._internal.tracing import STEPS
+from heldout_callbacks.observe.batches import leaves
+from heldout_callbacks.observe.lightning_state import running_hook
+from heldout_callbacks.observe.tensors import snapshot
+from heldout_callbacks.observe.tracing import STEPS
 
 
 class BetweenSteps:

@@ -9,17 +9,17 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from heldout_callbacks._internal.batches import batch_rows
-from heldout_callbacks._internal.check import EARLY_PASSES, Check
-from heldout_callbacks._internal.sources import is_stock
-from heldout_callbacks._internal.tensors import moved, snapshot
-from heldout_callbacks._internal.tracing import MOST_CALLS, is_compiled
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.modes import messages as say
 from heldout_callbacks.modes.between_steps import BetweenSteps
 from heldout_callbacks.modes.history import OPENING_STEPS, TrainingModes
 from heldout_callbacks.modes.parts import Parts, Statistics, statistics
 from heldout_callbacks.modes.uses import ModeUses, Use, declared_uses
+from heldout_callbacks.observe.batches import batch_rows
+from heldout_callbacks.observe.check import EARLY_PASSES, Check
+from heldout_callbacks.observe.sources import is_stock
+from heldout_callbacks.observe.tensors import moved, snapshot
+from heldout_callbacks.observe.tracing import MOST_CALLS, is_compiled
 from heldout_callbacks.selection.monitors import is_selecting
 
 _TRAINING, _RATE = attrgetter("training"), attrgetter("p")

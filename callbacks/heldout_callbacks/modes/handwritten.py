@@ -12,8 +12,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from heldout_callbacks._internal.tensors import snapshot
-from heldout_callbacks._internal.tracing import Call
+from heldout_callbacks.observe.tensors import snapshot
+from heldout_callbacks.observe.tracing import Call
 
 Role = Literal["uniform", "normal", "mask", "mean"]
 

@@ -7,11 +7,11 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from heldout_callbacks._internal.lightning_state import is_finetuning
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.modes import messages as say
 from heldout_callbacks.modes.parts import Parts, Statistics, statistics
 from heldout_callbacks.modes.uses import Use
+from heldout_callbacks.observe.lightning_state import is_finetuning
 
 OPENING_STEPS = 3  # watched in a row as a fit begins, to learn what varies by design
 

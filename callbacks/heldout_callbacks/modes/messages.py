@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from heldout_callbacks._internal.sources import location
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.modes.uses import Use
+from heldout_callbacks.observe.sources import location
 
 _BACK_TO_EVAL = "remove the train() call that reaches it in evaluation"
 

@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from heldout_callbacks._internal.tensors import moved, plain_name, snapshot
 from heldout_callbacks.modes.uses import Use
+from heldout_callbacks.observe.tensors import moved, plain_name, snapshot
 
 _STATISTIC = re.compile(r"running|moving|(^|_)(ema|avg)(_|$)|^_?(mean|var|std|center)$")
 

@@ -16,11 +16,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils.weak import WeakIdKeyDictionary
 
-from heldout_callbacks._internal.lightning_state import running_hook
-from heldout_callbacks._internal.sources import is_stock
-from heldout_callbacks._internal.tensors import snapshot
-from heldout_callbacks._internal.tracing import Call, Listener
 from heldout_callbacks.modes.handwritten import Handwritten
+from heldout_callbacks.observe.lightning_state import running_hook
+from heldout_callbacks.observe.sources import is_stock
+from heldout_callbacks.observe.tensors import snapshot
+from heldout_callbacks.observe.tracing import Call, Listener
 
 _DROPOUTS = {
     *("dropout", "dropout1d", "dropout2d", "dropout3d", "native_dropout", "alpha_dropout"),

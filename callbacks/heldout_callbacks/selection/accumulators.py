@@ -13,11 +13,11 @@ from torchmetrics import MaxMetric, Metric, MinMetric, SumMetric
 from torchmetrics.metric import CompositionalMetric
 from torchmetrics.wrappers import Running
 
-from heldout_callbacks._internal.batches import batch_rows
-from heldout_callbacks._internal.check import EARLY_PASSES, Check
-from heldout_callbacks._internal.lightning_state import Logged, logged
-from heldout_callbacks._internal.tensors import plain_name
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.batches import batch_rows
+from heldout_callbacks.observe.check import EARLY_PASSES, Check
+from heldout_callbacks.observe.lightning_state import Logged, logged
+from heldout_callbacks.observe.tensors import plain_name
 from heldout_callbacks.selection.monitors import finding, is_selecting, monitors
 
 Levels = dict[str, float]

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from heldout_callbacks._internal.check import EARLY_PASSES, Check
-from heldout_callbacks._internal.lightning_state import logged
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.observe.check import EARLY_PASSES, Check
+from heldout_callbacks.observe.lightning_state import logged
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection import monitors as say
 from heldout_callbacks.selection.accumulators import levels, levels_left

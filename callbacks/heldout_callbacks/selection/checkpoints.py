@@ -4,10 +4,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from heldout_callbacks._internal.check import Check
-from heldout_callbacks._internal.lightning_state import logged
-from heldout_callbacks._internal.tensors import sample_of_weights
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.check import Check
+from heldout_callbacks.observe.lightning_state import logged
+from heldout_callbacks.observe.tensors import sample_of_weights
 from heldout_callbacks.selection.monitors import Monitor, finding, is_selecting, monitors, scores
 
 

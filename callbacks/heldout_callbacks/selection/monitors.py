@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from heldout_callbacks._internal.lightning_state import Logged
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.observe.lightning_state import Logged
 from heldout_callbacks.selection import metric_names
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import MeanMetric, Metric
 
-from heldout_callbacks._internal.batches import leaves
-from heldout_callbacks._internal.tracing import COPIES, Call, Listener
+from heldout_callbacks.observe.batches import leaves
+from heldout_callbacks.observe.tracing import COPIES, Call, Listener
 from heldout_callbacks.selection.metric_names import Direction, declared_direction
 
 _HOOKS = ("validation_step", "test_step", "on_validation_epoch_end", "on_test_epoch_end")

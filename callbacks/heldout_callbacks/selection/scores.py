@@ -9,12 +9,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import MeanMetric
 
-from heldout_callbacks._internal.batches import batch_rows
-from heldout_callbacks._internal.check import EARLY_PASSES, Check
-from heldout_callbacks._internal.lightning_state import Logged, debug_option, logged
-from heldout_callbacks._internal.loaders import each_loader
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.leakage.coverage import is_shuffled, rows_in
+from heldout_callbacks.observe.batches import batch_rows
+from heldout_callbacks.observe.check import EARLY_PASSES, Check
+from heldout_callbacks.observe.lightning_state import Logged, debug_option, logged
+from heldout_callbacks.observe.loaders import each_loader
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection.metric_names import Direction
 from heldout_callbacks.selection.monitors import (

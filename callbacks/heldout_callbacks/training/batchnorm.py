@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from heldout_callbacks._internal.batches import as_array
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.observe.batches import as_array
 
 _CHANNELS = 64  # that are compared
 

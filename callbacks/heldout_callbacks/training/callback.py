@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from heldout_callbacks._internal.arrays import evenly
-from heldout_callbacks._internal.check import Check
-from heldout_callbacks._internal.lightning_state import debug_option
-from heldout_callbacks._internal.loaders import from_all_ranks, is_audited
-from heldout_callbacks._internal.tensors import plain_name
-from heldout_callbacks._internal.tracing import is_compiled
+from heldout_callbacks.arrays import evenly
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.check import Check
+from heldout_callbacks.observe.lightning_state import debug_option
+from heldout_callbacks.observe.loaders import from_all_ranks, is_audited
+from heldout_callbacks.observe.tensors import plain_name
+from heldout_callbacks.observe.tracing import is_compiled
 from heldout_callbacks.training.losses import StepReport
 from heldout_callbacks.training.schedules import Schedule
 from heldout_callbacks.training.updates import Updates

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.weak import WeakIdKeyDictionary
 
-from heldout_callbacks._internal.arrays import independent_fraction
-from heldout_callbacks._internal.batches import as_array
-from heldout_callbacks._internal.lightning_state import running_hook
-from heldout_callbacks._internal.sources import location
-from heldout_callbacks._internal.tracing import COPIES, Call, Listener
+from heldout_callbacks.arrays import independent_fraction
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage.labels import find_swapped_labels
+from heldout_callbacks.observe.batches import as_array
+from heldout_callbacks.observe.lightning_state import running_hook
+from heldout_callbacks.observe.sources import location
+from heldout_callbacks.observe.tracing import COPIES, Call, Listener
 from heldout_callbacks.training.batchnorm import Statistics
 
 _ELEMENTWISE = {"sub", "rsub", "mul", "eq", "ne"}

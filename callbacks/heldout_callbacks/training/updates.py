@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from heldout_callbacks._internal.sources import library_of
-from heldout_callbacks._internal.tensors import local_shard, plain_name
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.observe.sources import library_of
+from heldout_callbacks.observe.tensors import local_shard, plain_name
 
 _CHECK = "parameter-never-learns"
 _FIX = (

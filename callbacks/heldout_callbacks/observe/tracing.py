@@ -13,9 +13,9 @@ from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from heldout_callbacks._internal.batches import leaves
-from heldout_callbacks._internal.lightning_state import running_hook
-from heldout_callbacks._internal.sources import is_stock
+from heldout_callbacks.observe.batches import leaves
+from heldout_callbacks.observe.lightning_state import running_hook
+from heldout_callbacks.observe.sources import is_stock
 
 STEPS = ("training_step", "validation_step", "test_step")
 # A step that generates text makes millions of calls, and shows all it has in the first few.

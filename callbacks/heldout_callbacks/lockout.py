@@ -13,15 +13,15 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
+from heldout_callbacks import journal
 from heldout_callbacks import ledger as book
-from heldout_callbacks._internal import journal
-from heldout_callbacks._internal.batches import as_array, fields_of
-from heldout_callbacks._internal.check import Check
-from heldout_callbacks._internal.hashing import hash_fields, mix
-from heldout_callbacks._internal.loaders import can_reread, each_loader, from_all_ranks, rereading
-from heldout_callbacks._internal.tensors import whole
 from heldout_callbacks.findings import Finding, GuardError
 from heldout_callbacks.fingerprints import Fingerprint, Sketch
+from heldout_callbacks.hashing import hash_fields, mix
+from heldout_callbacks.observe.batches import as_array, fields_of
+from heldout_callbacks.observe.check import Check
+from heldout_callbacks.observe.loaders import can_reread, each_loader, from_all_ranks, rereading
+from heldout_callbacks.observe.tensors import whole
 from heldout_callbacks.selection.monitors import scores
 
 UNLOCK = "build the Trainer with Guards(unlock_test=True) or TestLockout(unlock=True)"

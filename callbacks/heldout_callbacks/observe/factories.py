@@ -3,7 +3,7 @@
 import json
 import os
 
-from heldout_callbacks._internal import journal
+from heldout_callbacks import journal
 from heldout_callbacks.guards import FABRIC, Guards
 
 _made: list[Guards] = []

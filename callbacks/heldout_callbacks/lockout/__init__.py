@@ -1,1 +1,0 @@
-"""Is the test set looked at only once?"""

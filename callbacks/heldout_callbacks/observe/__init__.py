@@ -1,0 +1,1 @@
+"""What is seen of a run: torch's hooks and operations, and Lightning's names for the phases."""

@@ -1,0 +1,71 @@
+"""The only file that reads Lightning's private state. One test pins each name used here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torchmetrics import Metric
+
+_ONCE = ("on_train_start", "on_validation_start", "on_test_start")
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What stands behind one `self.log` key."""
+
+    keys: frozenset[str]  # its names in `trainer.callback_metrics`
+    name: str  # as it was given to `self.log`
+    hook: str
+    loop: str  # "training", "validation" or "test"
+    per_batch: bool
+    metric: Metric | None  # the torchmetrics object, if one was logged
+    batch_mean: bool  # the epoch's value is the mean of values logged batch by batch
+    value: torch.Tensor | None  # what Lightning has summed so far, if it is no metric object
+    times: int  # how often it was logged in this pass
+
+
+def logged(trainer: Trainer) -> list[Logged]:
+    """Everything that the running call to `fit`, `validate` or `test` has logged so far."""
+    epoch = trainer.fit_loop.epoch_loop
+    loops: dict[str, dict[str, Any]] = {
+        "fit": {"training": epoch, "validation": epoch.val_loop},
+        "validate": {"validation": trainer.validate_loop},
+        "test": {"test": trainer.test_loop},
+    }
+    found = []
+    for name, loop in loops.get(getattr(trainer.state.fn, "value", ""), {}).items():
+        for entry in loop._results.values():
+            meta, hook = entry.meta, entry.meta.fx.partition(".")[0]
+            keys = [loop._results._forked_name(entry, on_step) for on_step in (False, True)]
+            per_batch = "epoch" not in hook and hook not in _ONCE
+            averaged = entry.is_tensor and meta.on_epoch and meta.reduce_fx is torch.mean
+            found.append(
+                Logged(
+                    keys=frozenset(key for pair in keys for key in pair),
+                    name=meta.name,
+                    hook=hook,
+                    loop=name,
+                    per_batch=per_batch,
+                    metric=entry.value if meta.on_epoch and not entry.is_tensor else None,
+                    batch_mean=per_batch and averaged,
+                    value=entry.value if entry.is_tensor else None,
+                    times=entry._update_count,
+                )
+            )
+    return found
+
+
+def running_hook(module: LightningModule) -> str | None:
+    """The name of the hook that Lightning is in, such as "validation_step"."""
+    return module._current_fx_name
+
+
+def is_finetuning(trainer: Trainer) -> bool:
+    """Whether Lightning's `BaseFinetuning`, under either package name, freezes the model."""
+    return any(hasattr(c, "finetune_function") for c in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def debug_option(trainer: Trainer) -> str | None:
+    """The option, if one is on, that makes a run a smoke test whose scores mean nothing."""
+    return next((k for k in ("fast_dev_run", "overfit_batches") if getattr(trainer, k, 0)), None)
