@@ -74,10 +74,15 @@ class DataSettings:
     encoding: str = "utf-8"
     # False if the first row is data. The columns are then named column1, column2 and so on.
     header: bool | None = None
+    # How many rows the header has. Unless given, rows of units or sub-headings are recognized.
+    header_rows: int | None = None
     # Whether a cell in quotes may span lines that look like rows.
     multiline: bool | None = None
     # The sheet of a workbook. Unless given, it is the first that has the target.
     sheet: str | None = None
+    # Whether a workbook is read as it is shown: merged cells are filled in, and hidden sheets come
+    # last.
+    as_shown: bool = True
     # Codes for a missing value, such as -999.
     missing: list[str] = field(default_factory=list)
     # The decimal mark. It is needed only where 1,234 could be read in both ways.
