@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from lightning.pytorch import Trainer
@@ -36,7 +38,8 @@ def test_muon_evens_out_a_kernels_update_and_leaves_the_rest_to_adamw():
 
 
 def test_l1_under_muon_stops_at_exactly_zero():
-    optimizer = built(net := small_net(), name="muon", l1=100.0)
+    net = small_net()
+    optimizer = built(net, name="muon", l1=100.0)
     net(torch.randn(2, 4, 3, 3)).sum().backward()
     optimizer.step()
     assert not net[0].weight.any()
@@ -49,3 +52,21 @@ def test_a_submodule_may_learn_faster():
     rates = [(group["lr"], group["weight_decay"], len(group["params"])) for group in groups]
     assert rates == [(0.1, 0.5, 1), (0.1, 0, 1), (1, 0.05, 1), (1, 0, 1)]
     assert groups[2]["params"][0] is net[2].weight
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "sgd"])
+def test_an_optimizer_goes_on_from_its_saved_state(name):
+    def step(net, optimizer):
+        net.zero_grad()
+        net(torch.ones(2, 4, 3, 3)).square().sum().backward()
+        optimizer.step()
+
+    net = small_net()
+    optimizer = built(net, name=name)
+    step(net, optimizer)
+    again = copy.deepcopy(net)
+    resumed = built(again, name=name)
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    step(net, optimizer)
+    step(again, resumed)
+    torch.testing.assert_close(again.state_dict(), net.state_dict(), rtol=0, atol=0)

@@ -102,10 +102,3 @@ class Module(LightningModule):
     def drops_padding(self) -> bool:
         """Whether the rows that DDP repeats are left out of every validation score."""
         return type(self).validation_step is Module.validation_step
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning notes the running hook here 44 times a step, and nn.Module's way is slow.
-        if (value is None or type(value) is str) and name in self.__dict__:
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)

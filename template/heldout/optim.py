@@ -18,6 +18,9 @@ from heldout_callbacks import decay_groups
 from heldout_callbacks._internal.tensors import whole
 
 UPDATE_RMS = 0.2  # the usual size of an AdamW update, at a rate of 1
+SECOND_BETA = 0.999  # torch's default
+# The quintic iteration of Jordan et al. (2024), who take five steps; fewer cost less.
+NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 3
 
 
 def build_optimizer(module: LightningModule, settings: OptimizerSettings, lr: float) -> Optimizer:
@@ -40,38 +43,45 @@ def build_optimizer(module: LightningModule, settings: OptimizerSettings, lr: fl
         group["weight_decay"] *= settings.weight_decay
     if settings.name != "sgd":
         groups = _with_own_rates(groups, module, lr)
-    # Fused optimizers unscale gradients themselves, too late for clipping and for L2.
-    precision, clips = module.trainer.precision, module.trainer.gradient_clip_val
-    late = precision == "16-mixed" or (clips and "mixed" in precision)
-    kernel: dict[str, Any] = {"foreach": True} if late else {"fused": True}
+    kernel: dict[str, Any] = {"fused": True} if _can_fuse(module, settings) else {"foreach": True}
+    betas = (settings.momentum, SECOND_BETA)
     optimizer: Any
     if settings.name == "sgd":
         optimizer = SGDW(groups, lr, momentum=settings.momentum, **kernel)
+    elif settings.name == "muon":
+        # bf16 is enough, but many times slower where the hardware lacks it.
+        optimizer = Muon(groups, lr, bf16="bf16" in module.trainer.precision, betas=betas, **kernel)
     else:
-        kind = Muon if settings.name == "muon" else torch.optim.AdamW
-        if kind is Muon:  # bf16 is enough, but many times slower where the hardware lacks it
-            kernel["bf16"] = "bf16" in precision
-        optimizer = kind(groups, lr, betas=(settings.momentum, 0.999), **kernel)
+        optimizer = torch.optim.AdamW(groups, lr, betas=betas, **kernel)
     optimizer.penalty = Penalty(optimizer, penalized, settings.l1, settings.l2)
     return optimizer
 
 
+def _can_fuse(module: LightningModule, settings: OptimizerSettings) -> bool:
+    """Whether torch's fused kernel, which is the fastest, gives the right update in this run."""
+    precision, clips = module.trainer.precision, module.trainer.gradient_clip_val
+    if precision == "16-mixed" or (clips and "mixed" in precision):
+        return False  # it unscales the gradients itself, too late for clipping and for L2
+    is_sharded = any(hasattr(weight, "device_mesh") for weight in module.parameters())
+    return not (is_sharded and settings.name == "sgd")  # torch has no such kernel
+
+
 def _with_own_rates(groups: list[Any], module: nn.Module, lr: float) -> list[Any]:
     """The parameters of a submodule with an `lr_multiplier` learn faster, and decay as before."""
-    factors: dict[Tensor, Any] = {
-        weight: part.lr_multiplier
-        for part in module.modules()
-        if hasattr(part, "lr_multiplier")
-        for weight in part.parameters()
-    }
-    return [
-        group
-        | {"params": weights}
-        | {"lr": lr * factor, "weight_decay": group["weight_decay"] / (factor or 1)}
-        for factor in dict.fromkeys([1, *factors.values()])
-        for group in groups
-        if (weights := [p for p in group["params"] if factors.get(p, 1) == factor])
-    ]
+    factors: dict[Tensor, Any] = {}
+    for part in module.modules():
+        if hasattr(part, "lr_multiplier"):
+            factors |= dict.fromkeys(part.parameters(), part.lr_multiplier)
+    divided = []
+    for factor in dict.fromkeys([1, *factors.values()]):
+        for group in groups:
+            weights = [weight for weight in group["params"] if factors.get(weight, 1) == factor]
+            decay = group["weight_decay"] / (factor or 1)
+            if weights:
+                divided.append(
+                    {**group, "params": weights, "lr": lr * factor, "weight_decay": decay}
+                )
+    return divided
 
 
 def build_scheduler(optimizer: Optimizer, settings: OptimizerSettings, steps: float) -> LambdaLR:
@@ -108,7 +118,8 @@ class SGDW(torch.optim.SGD):
             loss = closure() if closure else None
         decays = [group["weight_decay"] for group in self.param_groups]
         for group, decay in zip(self.param_groups, decays, strict=True):
-            if decay and (weights := _stepped(group["params"])):
+            weights = _stepped(group["params"])
+            if decay and weights:
                 with torch.no_grad():
                     torch._foreach_mul_(weights, 1 - group["lr"] * decay)
             group["weight_decay"] = 0.0
@@ -136,12 +147,12 @@ class Muon(torch.optim.AdamW):
     """
 
     def __init__(self, groups: list[Any], lr: float, bf16: bool = False, **options: Any) -> None:
-        parted = [
-            group | {"params": weights, "muon": muon}
-            for group in groups
-            for muon in (False, True)
-            if (weights := [p for p in group["params"] if _is_kernel(p) == muon])
-        ]
+        parted = []
+        for group in groups:
+            for muon in (False, True):
+                weights = [weight for weight in group["params"] if _is_kernel(weight) == muon]
+                if weights:
+                    parted.append(group | {"params": weights, "muon": muon})
         super().__init__(parted, lr, **options)
         self.bf16 = bf16
 
@@ -154,15 +165,20 @@ class Muon(torch.optim.AdamW):
             with torch.no_grad():
                 inspect.unwrap(torch.optim.AdamW.step)(self)
                 for group in groups:
-                    for weight in _stepped(group["params"]) if group.get("muon") else ():
+                    if not group.get("muon"):
+                        continue
+                    for weight in _stepped(group["params"]):
                         self._step_kernel(weight, group)
         finally:
             self.param_groups = groups
         return loss
 
     def _step_kernel(self, weight: Any, group: dict[str, Any]) -> None:
-        if not (state := self.state[weight]):
+        state = self.state[weight]
+        if not state:
+            state["step"] = torch.zeros(())  # AdamW loads no state that lacks one
             state["momentum_buffer"] = torch.zeros_like(weight)
+        state["step"] += 1
         beta, lr = group["betas"][0], group["lr"]
         update = weight.grad.lerp(state["momentum_buffer"].lerp_(weight.grad, 1 - beta), beta)
         update = whole(update).flatten(1)
@@ -177,13 +193,14 @@ def _is_kernel(weight: Tensor) -> bool:
 
 
 def _orthogonalized(matrix: Tensor) -> Tensor:
-    """Three Newton-Schulz steps, which bring all but the least singular values near 1."""
+    """A few Newton-Schulz steps, which bring all but the least singular values near 1."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonalized(matrix.T).T
     x = matrix / (matrix.norm() + 1e-12)
-    for _ in range(3):
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 
@@ -211,7 +228,8 @@ class Penalty:
 
         def closure() -> Any:
             loss = backward() if backward else None
-            if weights := _stepped(self.weights):
+            weights = _stepped(self.weights)
+            if weights:
                 with torch.no_grad():
                     gradients: list[Any] = [weight.grad for weight in weights]
                     torch._foreach_add_(gradients, weights, alpha=self.l2)
@@ -229,7 +247,8 @@ class Penalty:
         penalized = set(self.weights)
         for group in optimizer.param_groups:
             for weight in _stepped([p for p in group["params"] if p in penalized]):
-                if "exp_avg_sq" in (state := optimizer.state[weight]):
+                state = optimizer.state[weight]
+                if "exp_avg_sq" in state:
                     variance = state["exp_avg_sq"] / (1 - group["betas"][1] ** state["step"])
                     step_size = group["lr"] / (variance.sqrt() + group["eps"])
                 elif group.get("muon"):  # on average over the kernel

@@ -1,7 +1,7 @@
 """What a training or scoring step needs now and then."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -35,17 +35,35 @@ def _running_statistics(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast and no TF32, so that a score is that of the saved weights on any machine."""
-    settings: Any = torch.backends
-    backends = settings.cudnn.conv, settings.cudnn.rnn, settings.cuda.matmul
-    before = {backend: backend.fp32_precision for backend in backends if device.type == "cuda"}
-    try:
-        for backend in before:
-            backend.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, precision in before.items():
-            backend.fp32_precision = precision
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(no_tf32())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+@contextmanager
+def no_tf32() -> Iterator[None]:
+    """Turn TF32 off by whichever of torch's two sets of switches the program is using.
+
+    torch refuses to read the older switches once the newer ones disagree with them, and
+    `torch.backends.cudnn.flags` reads the older.
+    """
+    backends: Any = torch.backends
+    with ExitStack() as restore:
+        try:
+            allowed, precision = backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+        except RuntimeError:
+            for backend in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
+                restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        else:
+            restore.callback(setattr, backends.cudnn, "allow_tf32", allowed)
+            backends.cudnn.allow_tf32 = False
+            if precision != "highest":
+                restore.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        yield
 
 
 def widened(outputs: Tensor) -> Tensor:

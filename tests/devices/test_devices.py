@@ -112,11 +112,17 @@ def test_outputs_outlive_the_buffer_that_a_cuda_graph_reuses():
     assert collected.take().tolist() == [0, 0, 1, 1]
 
 
-def test_scoring_turns_tf32_off_and_on_again():
-    convolutions = torch.backends.cudnn.conv
+@pytest.mark.parametrize("switches", ["older", "newer"])
+def test_scoring_turns_tf32_off_and_on_again(switches, monkeypatch):
+    convolutions, products = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    if switches == "newer":
+        monkeypatch.setattr(products, "fp32_precision", "tf32")
     with full_precision(torch.device("cuda")):
-        assert convolutions.fp32_precision == "ieee"
+        assert "tf32" not in (convolutions.fp32_precision, products.fp32_precision)
+        if switches == "older":
+            assert not torch.backends.cudnn.allow_tf32  # as `cudnn.flags` reads it
     assert convolutions.fp32_precision == "tf32"
+    assert (products.fp32_precision == "tf32") == (switches == "newer")
 
 
 def test_an_optimizer_that_cannot_be_fused_still_takes_its_tensors_together():

@@ -13,6 +13,7 @@ from lightning.pytorch import Callback
 import heldout
 from heldout.runs import predict
 from heldout.runs.fit.signals import Interrupted
+from heldout.runs.store.folder import Run
 from heldout_callbacks import GuardError
 from tests.runs.own import At
 from tests.runs.samples import KEYS, OWN, fit, fit_own, write_table
@@ -81,7 +82,7 @@ def main():
             verb()
         except Exception:
             failed[name] = traceback.format_exc(-6)
-    skipped = heldout.runs.folder.Run.open("run").summary["not_checked"]
+    skipped = Run.open("run").summary["not_checked"]
     print(
         json.dumps(
             {"failed": failed, "waits": waits.steady, "steps": waits.steps, "skipped": skipped}

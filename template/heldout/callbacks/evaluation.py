@@ -5,9 +5,8 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from heldout.callbacks.base import LeanCallback
 from heldout.data.subsets import subsets_in
 from heldout.scoring.loop import Gathered, row_results, run_pass, score_name
 from heldout.scoring.results import RowResults
@@ -15,7 +14,7 @@ from heldout_callbacks._internal.lightning_state import logged
 from heldout_callbacks._internal.loaders import each_loader
 
 
-class Evaluation(LeanCallback):
+class Evaluation(Callback):
     """Gives any LightningModule `train/*` and `gap/*` scores at each validation.
 
     They come from its own `validation_step` on a fixed sample of training rows: in eval mode,

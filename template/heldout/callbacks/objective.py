@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from heldout.callbacks.base import LeanCallback
 from heldout.errors import UserError
 
 
@@ -14,7 +13,7 @@ class NonFiniteLoss(UserError):
     """Training diverged."""
 
 
-class Objective(LeanCallback):
+class Objective(Callback):
     """Keeps each step's loss on its device, so that no step waits for a number.
 
     It puts `objective` (the mean loss since the last validation, plus the penalty) and `penalty`

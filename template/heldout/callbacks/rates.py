@@ -3,13 +3,11 @@
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from heldout.callbacks.base import LeanCallback
 
-
-class ScaledLearningRate(LeanCallback):
+class ScaledLearningRate(Callback):
     """Multiplies each rate for the length of a step, so that any scheduler works as before."""
 
     def __init__(self, factor: float) -> None:

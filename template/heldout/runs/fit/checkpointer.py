@@ -6,10 +6,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from heldout.callbacks import Evaluation
-from heldout.callbacks.base import LeanCallback
 from heldout.data.batches import TrainingBatches
 from heldout.data.datamodule import Data
 from heldout.files import writing
@@ -34,7 +33,7 @@ def resume_point(run: Run) -> Path | None:
     return run.path / EPOCH_START if (run.path / EPOCH_START).exists() else None
 
 
-class RunCheckpointer(LeanCallback):
+class RunCheckpointer(Callback):
     """`about` goes into each checkpoint. Without a `stopper`, the best weights are the last."""
 
     run: Run  # known once the processes have met

@@ -9,9 +9,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
+from heldout import _lightning
 from heldout import recipe as recipes
 from heldout.callbacks import Evaluation, Objective
-from heldout.callbacks.base import LeanCallback
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.errors import UserError
@@ -19,7 +19,7 @@ from heldout.files import write_parquet, write_text
 from heldout.models.building import Shape
 from heldout.reports import terminal
 from heldout.runs import parts, tracking
-from heldout.runs.fit import hardware, keys, outcome, overhead, processes, randomness
+from heldout.runs.fit import hardware, keys, outcome, processes, randomness
 from heldout.runs.fit.checkpointer import RunCheckpointer
 from heldout.runs.fit.strategies import FSDP
 from heldout.runs.fit.trainer import RunLogger, new_trainer
@@ -30,7 +30,7 @@ from heldout.runs.trained import Trained
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
 
-class Training(LeanCallback):
+class Training(Callback):
     """Builds the Trainer and fits. As its last callback, it keeps the summary and W&B current."""
 
     def __init__(
@@ -133,7 +133,7 @@ class Training(LeanCallback):
         self.checkpointer.run = trainer.strategy.broadcast(self._run)  # type: ignore[assignment]
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        overhead.trim(trainer, module, self.data)
+        _lightning.skip_sigterm_broadcast(trainer)  # `SignalPoll` does that job
         self._add(keys.unread(self.recipe, trainer.optimizers))
         if not any(hasattr(optimizer, "penalty") for optimizer in trainer.optimizers):
             self.summary.pop("penalty", None)

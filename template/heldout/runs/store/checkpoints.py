@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from heldout.errors import UserError
+from heldout.migrations.runs import upgrade_checkpoint
 from heldout.runs.store.folder import check_format
 
 _DAMAGE = (
@@ -37,6 +38,7 @@ def read(path: Path) -> dict[str, Any]:
         # Windows cannot replace a file that is mapped.
         checkpoint = torch.load(path, "cpu", weights_only=True, mmap=os.name != "nt")
         check_format(checkpoint["heldout"], path)
+        upgrade_checkpoint(checkpoint)
     except _DAMAGE:
         raise UserError(
             f"{path} is damaged, or is not a heldout checkpoint.\n  Restore it from a copy."

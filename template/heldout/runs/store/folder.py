@@ -23,7 +23,7 @@ from heldout.errors import UserError
 from heldout.files import Place, write_text
 from heldout_callbacks.ledger import project_root
 
-FORMAT = 2  # of summary.json and of the "heldout" entry in checkpoints
+FORMAT = 3  # of summary.json and of the "heldout" entry in checkpoints
 LOCK = ".lock"
 MOVABLE = (
     "data.source",
