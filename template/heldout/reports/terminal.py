@@ -68,13 +68,12 @@ def remarks(summary: dict[str, Any]) -> list[str]:
     """What a reader needs beside the scores."""
     names = {"val": "Validation", "test": "Test"}
     lines = [classes_line(counts, names[s]) for s, counts in summary.get("classes", {}).items()]
-    if chosen := summary.get("threshold"):
-        how = (
-            f"chosen on validation for {chosen['aim']}"
-            if isinstance(chosen["aim"], str)
-            else "fixed"
-        )
-        lines.append(f"Threshold {number(chosen['value'])} ({how}).")
+    if summary.get("threshold"):
+        value, aim = summary["threshold"]["value"], summary["threshold"]["aim"]
+        how = "fixed"
+        if isinstance(aim, str):
+            how = "chosen on validation for " + ("the F1 of both classes" if aim == "auto" else aim)
+        lines.append(f"Threshold {number(value)} ({how}).")
     return [line for line in (*lines, looks_line(summary)) if line]
 
 

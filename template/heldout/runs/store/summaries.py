@@ -4,28 +4,25 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
 from heldout.data.subsets import NoSubsets
-from heldout.files import write_text, writing
+from heldout.files import write_text
 from heldout.module import Module
 from heldout.reports import run as run_report
-from heldout.runs import mistakes
-from heldout.runs.store import checkpoints, reference
+from heldout.runs import decision, mistakes
+from heldout.runs.store import reference
 from heldout.runs.store.folder import Run
 from heldout.runs.trained import Trained
-from heldout.scoring import stats, threshold
+from heldout.scoring import threshold
 from heldout.scoring.intervals import class_counts, intervals
 from heldout.scoring.loop import run_pass, score_name
-from heldout.scoring.metrics import Score, default_metrics
 from heldout.scoring.results import RowResults, Supervised
 
 SPLITS = ("train", "val", "test", "reserved", "unused")
@@ -88,7 +85,7 @@ def conclude(summary: dict[str, Any], trained: Trained, quiet: bool) -> None:
     """What is known only once the best weights are. A `quiet` run is one of a study's many."""
     if not (val := summary["val"]):
         if not isinstance(trained.recipe.threshold, str):  # as a refit inherits
-            _store_threshold(summary, trained, trained.recipe.threshold)
+            decision.store_threshold(summary, trained, trained.recipe.threshold)
         return
     if summary["metric"] not in val:
         summary["metric"] = "loss" if "loss" in val else next(iter(val))
@@ -106,7 +103,7 @@ def conclude(summary: dict[str, Any], trained: Trained, quiet: bool) -> None:
         trivial = trained.trivial(results)
         summary["trivial"] = trivial.scores if trivial else {}
         if supervised and results.module.task.kind == "binary":
-            scored = _set_threshold(summary, trained, results)
+            scored = decision.set_threshold(summary, trained, results)
         if not quiet:
             add_intervals(summary, "val", scored)
             _keep_rows(trained, results)
@@ -121,52 +118,6 @@ def add_intervals(summary: dict[str, Any], split: str, results: RowResults) -> N
     bounds = {k: [a, b] for k, (a, b) in found if k in scores and a - 1e-6 <= scores[k] <= b + 1e-6}
     summary.setdefault("intervals", {})[split] = bounds
     summary.setdefault("classes", {})[split] = class_counts(results)
-
-
-def _set_threshold(summary: dict[str, Any], trained: Trained, val: RowResults) -> RowResults:
-    """Choose it, store it, and score by it. Returns results that the choice does not flatter."""
-    module: Any = trained.module
-    aim: Any = trained.recipe.threshold
-    weights = np.ones(len(val)) if val.weights is None else val.weights
-    if val.targets is None or val.predictions.shape != val.targets.shape:
-        return val
-    if aim == "auto":
-        if threshold.RARE <= np.average(val.targets, weights=weights) <= 1 - threshold.RARE:
-            return val
-        aim = "f1"
-    value = by_row = aim
-    if isinstance(aim, str):
-        rows = val.predictions, val.targets, weights
-        value = threshold.choose(aim, *rows)
-        by_row = threshold.cross_fitted(aim, *rows, stats.blocks(val.groups))
-    _store_threshold(summary, trained, value)
-    for cached in ("metrics", "scores"):
-        vars(val).pop(cached, None)
-    crossed, ours = replace(val), default_metrics(replace(module.task, threshold=by_row))
-    names = [
-        name
-        for name in ("accuracy", "f1")
-        if isinstance(val.metrics.get(name), Score) and name not in val.logged
-    ]
-    crossed.metrics.update({name: ours[name] for name in names})
-    summary["val"] |= {name: crossed.value(name) for name in names}
-    if names := [name for name in names if name in summary["train"]]:
-        train: Any = run_pass(module, trained.subsets.matched())[0]
-        summary["train"] |= {name: train.value(name) for name in names}
-        summary["gap"] |= {name: summary["val"][name] - summary["train"][name] for name in names}
-    return crossed
-
-
-def _store_threshold(summary: dict[str, Any], trained: Trained, value: float) -> None:
-    """In best.ckpt, so that every way of loading the model gets it."""
-    aim = trained.recipe.threshold
-    summary["threshold"] = {"value": value, "aim": "f1" if aim == "auto" else aim}
-    module: Any = trained.module
-    module.task = replace(module.task, threshold=value)
-    checkpoint = checkpoints.read(trained.run.best)
-    checkpoint["heldout"]["shape"]["task"]["threshold"] = value
-    with writing(trained.run.best) as file:
-        torch.save(checkpoint, file)
 
 
 def _keep_rows(trained: Trained, val: RowResults) -> None:
