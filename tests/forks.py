@@ -131,7 +131,8 @@ def _run(words, environment, folder):
 
 if __name__ == "__main__":
     gc.disable()
-    for library in ("lightning", "torch._dynamo", "pandas", "sklearn.ensemble", "wandb"):
+    # Not wandb: it makes a temporary folder on import, which the first job to end would remove.
+    for library in ("lightning", "torch._dynamo", "pandas", "sklearn.ensemble"):
         __import__(library)
     gc.freeze()
     gc.enable()
