@@ -159,16 +159,6 @@ def start(options: argparse.Namespace) -> Sides:
     return {"heldout": first_batch, "import lightning": lambda: whole("-c", "import lightning")}
 
 
-def guards(net: str, rows: int, epochs: int, rounds: int) -> dict[str, list[float]]:
-    lines = usual("guarded", net, rows, epochs, rounds)[1]
-    pairs = [(a, b) for a, b in itertools.pairwise(lines) if b["epoch"] >= 2]
-    return {
-        "with Guards()": [b["time"] - a["time"] for a, b in pairs if b["guards"]],
-        "of that, in their code": [b["inside"] - a["inside"] for a, b in pairs if b["guards"]],
-        "without": [b["time"] - a["time"] for a, b in pairs if not b["guards"]],
-    }
-
-
 def interleaved(sides: Sides, rounds: int) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(rounds):
@@ -182,8 +172,6 @@ WORK = {
     "quick": ("Fashion-MNIST, quickly", lambda o: interleaved(quick(o), o.rounds)),
     "fashion": ("Fashion-MNIST, accurately", lambda o: interleaved(fashion(o), o.rounds)),
     "text": ("Fine-tuning on Banking77", lambda o: interleaved(text(o), o.rounds)),
-    "guards": ("Guards: a steady epoch, dense", lambda o: guards("dense", 54_000, 6, 2 * o.rounds)),
-    "guards-cnn": ("Guards: a steady epoch, CNN", lambda o: guards("cnn", 4_608, 5, 2 * o.rounds)),
     "start": ("From start to the first batch", lambda o: interleaved(start(o), 2 * o.rounds)),
 }
 

@@ -205,38 +205,6 @@ def text(path, epochs, max_steps=-1):
     ).train()
 
 
-def guarded(net, rows, epochs, rounds):
-    """Pairs of fits in one process, with and without Guards, in alternating order."""
-    from heldout_callbacks import Guards
-    from heldout_callbacks._internal import check, tracing
-
-    inside = 0.0
-
-    def timed(method):
-        def call(*args, **kwargs):
-            nonlocal inside
-            began = time.perf_counter()
-            result = method(*args, **kwargs)
-            inside += time.perf_counter() - began
-            return result
-
-        return call
-
-    # Epochs vary by more than the guards cost, so their own code is timed as well.
-    for owner, name in [(tracing._Watch, "_tell"), *((Guards, hook) for hook in check.HOOKS)]:
-        setattr(owner, name, timed(getattr(owner, name)))
-
-    class Epochs(pl.Callback):
-        def on_train_epoch_end(self, trainer, module):
-            say(guards=guards, epoch=trainer.current_epoch, inside=inside)
-
-    sets = fashion(tensors, rows)
-    for turn in range(2 * rounds):
-        guards = turn % 4 in (1, 2)
-        module = Usual({"dense": Dense, "cnn": BaselineCNN}[net]())
-        fit(module, sets, epochs, [*[Guards()] * guards, Epochs()])
-
-
 PROGRAMS = {
     "per-sample": lambda epochs: fit(Usual(Dense()), fashion(Pictures), epochs, [Clock()]),
     "lean": lambda epochs: fit(Lean(Dense()), fashion(LeanPictures), epochs, [Clock()]),
@@ -247,7 +215,6 @@ PROGRAMS = {
     "made-up": lambda rows: fit(Usual(Dense()), made_up(rows), 3),
     "bare": bare,
     "text": text,
-    "guarded": guarded,
 }
 
 if __name__ == "__main__":
