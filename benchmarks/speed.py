@@ -21,6 +21,7 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow.parquet as pq
+from sklearn.datasets import load_breast_cancer
 
 from benchmarks import fashion_data
 
@@ -88,7 +89,8 @@ def whole_fit(options: argparse.Namespace, fit: Callable[[], float]) -> list[flo
         return spent.children_user + spent.children_system if options.cpu_seconds else spent.elapsed
 
     started, accuracy = clock(), fit()
-    print(f"  validation accuracy {accuracy:.4f} after {(seconds := clock() - started):.1f} s")
+    seconds = clock() - started
+    print(f"  validation accuracy {accuracy:.4f} after {seconds:.1f} s")
     return [seconds]
 
 
@@ -102,7 +104,8 @@ def usual_fit(options: argparse.Namespace, *arguments: Any) -> Callable[[], list
 
 
 def train(*words: str) -> tuple[Path, float]:
-    python(*command(run := Path(next(folders)), *words))
+    run = Path(next(folders))
+    python(*command(run, *words))
     return run, json.loads((run / "summary.json").read_text())["val"]["accuracy"]
 
 
@@ -151,12 +154,15 @@ def text(options: argparse.Namespace) -> Sides:
 
 
 def start(options: argparse.Namespace) -> Sides:
-    def first_batch() -> list[float]:
-        words = ["train", "digits", "--model=benchmarks.speed_nets.FirstBatch"]
-        started, printed = python("-m", "heldout", *words)
-        return [float(printed.split()[-1]) - started]
-
-    return {"heldout": first_batch, "import lightning": lambda: whole("-c", "import lightning")}
+    rows = load_breast_cancer(as_frame=True).frame
+    rows[:400].to_csv("old.csv", index=False)
+    rows[400:].to_csv("new.csv", index=False)
+    run = str(train("table", "--data.source=old.csv", "--data.target=target")[0])
+    return {
+        "import lightning": lambda: whole("-c", "import lightning"),
+        "heldout train digits": lambda: whole("-m", "heldout", "train", "digits"),
+        "heldout evaluate, 169 rows": lambda: whole("-m", "heldout", "evaluate", run, "new.csv"),
+    }
 
 
 def interleaved(sides: Sides, rounds: int) -> dict[str, list[float]]:
@@ -172,7 +178,7 @@ WORK = {
     "quick": ("Fashion-MNIST, quickly", lambda o: interleaved(quick(o), o.rounds)),
     "fashion": ("Fashion-MNIST, accurately", lambda o: interleaved(fashion(o), o.rounds)),
     "text": ("Fine-tuning on Banking77", lambda o: interleaved(text(o), o.rounds)),
-    "start": ("From start to the first batch", lambda o: interleaved(start(o), 2 * o.rounds)),
+    "start": ("Small commands, whole", lambda o: interleaved(start(o), o.rounds)),
 }
 
 
@@ -187,7 +193,8 @@ def main() -> None:
     chosen = options.work or [name for name in WORK if name != "text" or options.banking77]
     if "text" in chosen and not options.banking77:
         sys.exit("text needs --banking77 FILE, with the columns text and category")
-    if not fashion_data.DEBIAN.is_dir():
+    needs_fashion = set(chosen) - {"text", "start"}
+    if needs_fashion and not fashion_data.DEBIAN.is_dir():
         sys.exit("The benchmark needs Fashion-MNIST: apt-get install dataset-fashion-mnist")
     with tempfile.TemporaryDirectory() as folder:
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -196,7 +203,7 @@ def main() -> None:
         os.environ.update(BENCH_ACCELERATOR=options.accelerator)
         os.chdir(folder)
         Path("pyproject.toml").touch()
-        if set(chosen) - {"text", "start"}:
+        if needs_fashion:
             datasets.disable_progress_bars()
             fashion_data.save(Path("fashion"))
             share_split("fashion", FIRST_FASHION, *FASHION)

@@ -1,11 +1,6 @@
 """The networks that both sides of the speed benchmark train."""
 
-import os
-import time
-
 from torch import nn
-
-from heldout.models.mlp import MLP
 
 
 class Dense(nn.Sequential):
@@ -29,11 +24,3 @@ class BaselineCNN(nn.Sequential):
                 layers += [convolution, pool, nn.BatchNorm2d(width, momentum=0.25), nn.ReLU(True)]
                 channels = width
         super().__init__(*layers, nn.Flatten(), nn.Dropout(0.2), nn.Linear(128 * 9, 10))
-
-
-class FirstBatch(MLP):
-    """Prints the time at which its first batch arrives, and ends the process."""
-
-    def forward(self, x):
-        print("first batch", time.time(), flush=True)
-        os._exit(0)
