@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -13,7 +13,10 @@ from heldout.runs.store.checkpoints import read
 
 
 class CheckpointIO(TorchCheckpointIO):
-    """Lightning's own writes through the temp folder, and can leave an empty file."""
+    """Adds `entry()` to each checkpoint, and writes it beside its place before moving it there.
+
+    Lightning's own writes through the temp folder, and can leave an empty file.
+    """
 
     def __init__(self, entry: Callable[[], dict[str, Any]]) -> None:
         super().__init__()
@@ -29,12 +32,15 @@ class CheckpointIO(TorchCheckpointIO):
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             if key in checkpoint:
                 checkpoint[key] = {k: v for k, v in checkpoint[key].items() if _is_plain(v)}
+        after_write = (storage_options or {}).get("after_write")
         with writing(path) as file:
-            torch.save(checkpoint, file)
+            target: Any = _Watched(file, after_write) if after_write else file
+            torch.save(checkpoint, target)
         if path not in self.verified:
             self.verified.add(path)
             # Better to hear of it after one epoch than when the run must be resumed.
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            if unsafe:
                 raise UserError(
                     f"{path} holds {', '.join(sorted(unsafe))}, which loads only by unpickling.\n"
                     "  Keep to tensors and plain containers in state_dict and on_save_checkpoint."
@@ -42,6 +48,19 @@ class CheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return read(Path(path))
+
+
+class _Watched:
+    """A file that calls a function after each write."""
+
+    def __init__(self, file: IO[bytes], after_write: Callable[[], None]) -> None:
+        self.file, self.after_write = file, after_write
+        self.flush = file.flush
+
+    def write(self, data: bytes) -> int:
+        written = self.file.write(data)
+        self.after_write()
+        return written
 
 
 def _is_plain(value: Any) -> bool:
