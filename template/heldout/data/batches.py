@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -68,11 +69,15 @@ class TrainingBatches:
     resume_at: tuple[int, int] = (0, 0)  # in that epoch, that many batches are already done
     weights: Tensor | None = None
 
+    least_rows: ClassVar[int] = 2  # for one process in one step: BatchNorm cannot train on one
+
     def __post_init__(self) -> None:
         whole, rest = divmod(self.epoch_rows, self.size)
-        self.sizes = [self.size] * whole + [rest] * (rest > 0)
-        if rest == 1 and whole:  # BatchNorm cannot train on one row
-            self.sizes[-2:] = [self.size + 1]
+        self.sizes = [self.size] * whole
+        if rest >= self.least_rows or not whole:
+            self.sizes.append(rest)
+        elif rest:
+            self.sizes[-1] += rest
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -83,20 +88,26 @@ class TrainingBatches:
         passes = [random.permutation(rows) for _ in range(math.ceil(self.epoch_rows / rows))]
         order = torch.from_numpy(np.concatenate(passes)[: self.epoch_rows])
         seeds = random.integers(2**31, size=len(self)).tolist()
-        # Indexed once an epoch, so that each step's targets are a slice.
-        targets = self.targets[order].split(self.sizes)
-        batches = list(zip(order.split(self.sizes), targets, seeds, strict=True))
+        order, weights = self._plan(order)
+        # Indexed once an epoch, so that each step's targets and weights are slices.
+        columns = [order, self.targets[order]]
+        if weights is not None:
+            columns.append(weights)
+        batches = list(zip(seeds, *(column.split(self.sizes) for column in columns), strict=True))
         generator = torch.Generator()
         done = self.resume_at[1] if epoch == self.resume_at[0] else 0
-        for positions, target, seed in batches[done:]:
+        for seed, positions, *rest in batches[done:]:
             if self._is_shared_out(len(positions)):
                 mine = slice(self.rank, None, self.world)
-                positions, target = positions[mine], target[mine]
+                positions, rest = positions[mine], [column[mine] for column in rest]
             inputs = self.inputs.take(positions)
             if self.augment:
                 inputs = self.augment(inputs, generator.manual_seed(seed + self.rank))
-            weights = () if self.weights is None else (self.weights[positions],)
-            yield inputs, target, *weights
+            yield inputs, *rest
+
+    def _plan(self, order: Tensor) -> tuple[Tensor, Tensor | None]:
+        """An epoch's rows in the order that they are trained on, and their weights if any."""
+        return order, None if self.weights is None else self.weights[order]
 
     def weight(self, batch: int) -> float:
         """The factor on this process's mean loss that makes the average over processes exact."""
@@ -106,5 +117,34 @@ class TrainingBatches:
         return len(range(self.rank, rows, self.world)) * self.world / rows
 
     def _is_shared_out(self, rows: int) -> bool:
-        # Each process takes all of a batch too small to give each two rows. The mean is the same.
-        return self.world > 1 and rows >= 2 * self.world
+        # Each process takes all of a batch that is too small to share. The mean is the same.
+        return self.world > 1 and rows >= self.least_rows * self.world
+
+
+@dataclass
+class TokenBatches(TrainingBatches):
+    """Training batches for a loss per token. Each row's target is its number of scored tokens.
+
+    A batch is `(inputs, target, weights)`. With these weights, the mean of `weights * row_losses`
+    gives an update the gradient of the mean over all its tokens, however its rows are divided
+    among processes and accumulated batches.
+    """
+
+    accumulate: int = 1  # batches to an update
+
+    least_rows: ClassVar[int] = 1
+
+    def _plan(self, order: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = self.targets.cpu().double()
+        if self.weights is not None:
+            tokens = tokens * self.weights.cpu()
+        lengths: Tensor = self.inputs.lengths  # type: ignore[attr-defined]
+        rows, shares = [], []
+        for update in order.split(self.size * self.accumulate):
+            # Sorted by length, an update's batches need less padding, and its gradient is the same.
+            rows.append(update[lengths[update].argsort(descending=True, stable=True)])
+            shares.append(tokens[rows[-1]] / (tokens[update].sum() or 1))
+        # A step takes the mean over its batch, and Lightning divides that by `accumulate`.
+        sizes = torch.tensor(self.sizes)
+        weights = torch.cat(shares) * sizes.repeat_interleave(sizes) * self.accumulate
+        return torch.cat(rows), weights.float() if self.targets.is_mps else weights

@@ -39,7 +39,8 @@ def stored_arguments(cls: type, path: Any, given: Container[str]) -> dict[str, A
     """The arguments that `cls` had in the run that wrote this checkpoint, but for the `given`."""
     if not isinstance(path, str | os.PathLike) or "://" in str(path):
         return {}
-    if not (entry := torch.load(path, "cpu", weights_only=True).get("heldout")):
+    entry = torch.load(path, "cpu", weights_only=True).get("heldout")
+    if not entry:
         return {}
     recipe = recipes.from_tree(entry["recipe"])
     classes.refuse_code_in(Path(path).parent, entry["recipe"])

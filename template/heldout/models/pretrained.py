@@ -1,19 +1,15 @@
-"""What the pretrained networks share, and loading from Hugging Face, which is an optional extra."""
+"""What the pretrained networks with a new head share."""
 
-import importlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from types import ModuleType
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from heldout.data.transfer import sharded_like
 from heldout.errors import UserError
+from heldout.models import hub
+from heldout.models.hub import image_preprocessing  # noqa: F401
 
 # Adam moves each weight by about the learning rate, which is small for fine-tuning. Multiplying
 # the new head's output lets it learn that much faster than the encoder, in one parameter group.
@@ -33,9 +29,9 @@ class Pretrained(nn.Module):
         if pretrained is None:
             raise UserError("this network needs an encoder.\n  Name one: --data.pretrained=ID")
         if config is None:
-            self.encoder = load("AutoModel", pretrained, dtype=torch.float32)
+            self.encoder = hub.load("AutoModel", pretrained, dtype=torch.float32)
         else:
-            transformers = extra("transformers")
+            transformers = hub.extra("transformers")
             settings = transformers.AutoConfig.for_model(**config)
             self.encoder = transformers.AutoModel.from_config(settings, trust_remote_code=False)
         if getattr(self.encoder.config, "is_encoder_decoder", False):
@@ -68,7 +64,8 @@ class Pretrained(nn.Module):
     @torch.no_grad()
     def set_head(self, weight: Tensor, bias: Tensor) -> None:
         for part in self.modules():
-            getattr(part, "reshard", lambda: None)()  # FSDP would discard a gathered weight
+            if hasattr(part, "reshard"):  # FSDP would discard a change to a gathered weight
+                part.reshard()  # type: ignore[operator]
         for own, value in ((self.head.weight, weight), (self.head.bias, bias)):
             own.copy_(sharded_like(own, value.to(own.device) / HEAD_GAIN))
         self.head_is_new = False
@@ -84,53 +81,3 @@ class Pretrained(nn.Module):
     def _load_from_state_dict(self, *arguments: Any) -> None:
         self.head_is_new = False  # a run that resumes, or starts from another
         super()._load_from_state_dict(*arguments)
-
-
-def extra(package: str) -> ModuleType:
-    try:
-        return importlib.import_module(package)
-    except ImportError:
-        raise UserError(
-            f"text and pretrained models need {package}, from heldout's `text` extra.\n"
-            "  Install it: pip install 'transformers>=5,<6'"
-        ) from None
-
-
-def load(auto_class: str, name: str, **options: Any) -> Any:
-    """`transformers.AUTO_CLASS.from_pretrained(name)`, running no code that comes with a model."""
-    loader = getattr(extra("transformers"), auto_class)
-    with _loading(name):
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
-
-
-def image_preprocessing(name: str) -> tuple[tuple[int, int], list[float], list[float]]:
-    """A backbone's own height and width, and its channels' mean and scale in units of 0 to 255."""
-    with _loading(name):  # its image processor would need torchvision
-        path = extra("transformers").utils.cached_file(name, "preprocessor_config.json")
-        own = json.loads(Path(path or Path(name, "preprocessor_config.json")).read_text())
-    size = (own.get("do_center_crop", True) and own.get("crop_size")) or own.get("size", 224)
-    sides: Any = size if isinstance(size, dict) else {"shortest_edge": size}
-    height, width = (sides.get(key, sides.get("shortest_edge", 224)) for key in ("height", "width"))
-    unit = own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 1
-    values = own.get("image_mean", 0.5), own.get("image_std", 0.5)
-    values = values if own.get("do_normalize", True) else (0, 1)
-    mean, scale = ((np.broadcast_to(value, 3) / unit).tolist() for value in values)
-    return (height, width), mean, scale
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    logging = extra("transformers").logging
-    logging.disable_progress_bar()
-    before = logging.get_verbosity()
-    logging.set_verbosity_error()  # else it prints a table of the old head's unused weights
-    try:
-        yield
-    except (OSError, ValueError, ImportError) as error:
-        raise UserError(
-            f"cannot load the pretrained model {name!r}: {str(error).strip().splitlines()[0]}\n"
-            "  data.pretrained is a transformers model for this kind of data: a Hub id, or a "
-            "folder written by save_pretrained."
-        ) from None
-    finally:
-        logging.set_verbosity(before)

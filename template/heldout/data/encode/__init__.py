@@ -9,6 +9,7 @@ ENCODERS = {
     "table": "heldout.data.encode.table.TableEncoder",
     "images": "heldout.data.encode.images.ImageEncoder",
     "text": "heldout.data.encode.text.TextEncoder",
+    "sft": "heldout.data.encode.chat.ChatEncoder",
 }
 
 

@@ -92,9 +92,14 @@ class Encoder(ABC):
         return None
 
     @classmethod
-    def texts(cls, rows: Rows, with_responses: bool = False) -> pa.ChunkedArray | None:
+    def texts(cls, rows: Rows) -> pa.ChunkedArray | None:
         """Each row's input as plain text, in which to look for overlaps. None if it is no text."""
         return None
+
+    @classmethod
+    def recognizes(cls, table: pa.Table, feature: str) -> bool:
+        """Whether `arrange` would find a trained model's `feature` in this table."""
+        return bool(match([feature], table.column_names))
 
     # Preprocessing
 

@@ -12,20 +12,24 @@ import pyarrow.compute as pc
 import torch
 
 from heldout.config.data import DataSettings
-from heldout.data.encode.base import Encoder
+from heldout.data.encode.prose import ProseEncoder
 from heldout.data.read.rows import Rows
 from heldout.data.read.text_columns import PAIR, text_column, with_pair
 from heldout.data.split.appearance import Texts
 from heldout.data.transfer import send
 from heldout.errors import UserError
-from heldout.models.pretrained import extra, load
+from heldout.models.hub import extra, load
 from heldout_callbacks import Finding
 
-PROBE_CHARACTERS = 2000
-WORDS = r"\w+|[^\w\s]|^\s*$"  # every text has one, so a vocabulary is never empty
 CHUNK = 4096  # texts tokenized at once
 TOKEN_CHARACTERS = 32  # far above any tokenizer's average: what lies beyond would be cut anyway
-MANY = 0.1  # of the texts
+NOTABLE_SHARE = 0.1  # of the texts: a few are cut or empty in any data
+MEASURED_TEXTS = 1000  # enough to measure such a share to within 0.02
+SCORING_TOKENS = 2**14  # in a batch
+MOST_WORDS = 30_000  # in a vocabulary that is learned, as in BERT's
+# A language that a tokenizer knows takes 3 bytes a token or more. Digits and code take fewer in
+# any, so only text that is mostly outside ASCII, with 1.5 bytes a character, is judged by this.
+SPELT_BYTES_PER_TOKEN, NON_ASCII_BYTES = 2.5, 1.5
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 LOSSES = {
     "empty-texts": ("are empty", "fill them in, or check data.input"),
@@ -63,7 +67,7 @@ class TextInputs:
 
 
 @dataclass(frozen=True)
-class TextEncoder(Encoder):
+class TextEncoder(ProseEncoder):
     """A pretrained model's tokenizer, or else a vocabulary of the training rows' words."""
 
     keys = ("input", "pretrained", "max_tokens")
@@ -75,6 +79,7 @@ class TextEncoder(Encoder):
     max_tokens: int
     pair: bool = False
     losses: dict[str, float] = field(default_factory=dict)  # shares of the training texts
+    separator_id: int | None = None  # the token after which a pair's segment id is 1
 
     @classmethod
     def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
@@ -113,7 +118,8 @@ class TextEncoder(Encoder):
         tokenizer.enable_truncation(max_tokens)
         pair = "," in rows.features[0] and PAIR in str(rows.table[rows.features[0]][0].as_py())
         fitted = cls(tokenizer.to_str(), name, pad_id, tokenizer.get_vocab_size(), max_tokens, pair)
-        return replace(fitted, losses=fitted._losses(rows, train))
+        separator_id = _separator(tokenizer) if pair else None
+        return replace(fitted, losses=fitted._losses(rows, train), separator_id=separator_id)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -129,11 +135,12 @@ class TextEncoder(Encoder):
             "pretrained": self.pretrained,
             "pad_id": self.pad_id,
             "vocabulary": self.vocabulary,
+            "separator_id": self.separator_id,
         }
 
     @property
     def scoring_batch(self) -> int:
-        return max(8, 2**14 // self.max_tokens)
+        return max(8, SCORING_TOKENS // self.max_tokens)
 
     def inputs(self, rows: Rows, index: np.ndarray) -> TextInputs:
         tokens, lengths = array("i"), array("i")
@@ -161,7 +168,7 @@ class TextEncoder(Encoder):
     def _lost(self, name: str, shares: dict[str, float], usual: dict[str, float]) -> list[Finding]:
         found = []
         for check, share in shares.items():
-            if share >= usual.get(check, 0) + MANY:
+            if share >= usual.get(check, 0) + NOTABLE_SHARE:
                 what, fix = LOSSES[check]
                 message = f"{share:.0%} of the texts {what.format(self.max_tokens)}."
                 found.append(Finding(check, "data", "warning", name, message, fix))
@@ -172,11 +179,10 @@ class TextEncoder(Encoder):
         model = json.loads(self.tokenizer)["model"]
         unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model["unk_token"])
         flags = []
-        for text, encoding in self._encoded(rows, index[:: 1 + len(index) // 1000]):
+        for text, encoding in self._encoded(rows, index[:: 1 + len(index) // MEASURED_TEXTS]):
             ids = np.array(encoding.ids)[np.equal(encoding.special_tokens_mask, 0)].tolist()
             size, cut = len(text.encode()), len(encoding) >= self.max_tokens
-            # A known language takes 3 bytes a token or more. Digits and code take fewer in any.
-            spelt = size > 1.5 * len(text) and len(ids) > size / 2.5
+            spelt = size > NON_ASCII_BYTES * len(text) and size < SPELT_BYTES_PER_TOKEN * len(ids)
             flags.append([not ids, ids.count(unknown) > len(ids) / 2 or spelt, cut])
         return dict(zip(LOSSES, np.mean(flags, axis=0).tolist(), strict=True))
 
@@ -186,29 +192,6 @@ class TextEncoder(Encoder):
         for texts in _texts(rows, index, self.max_tokens, self.pair):
             halves = [text.partition(PAIR)[::2] for text in texts] if self.pair else texts
             yield from zip(texts, tokenizer.encode_batch_fast(halves), strict=True)
-
-    def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        from sklearn.feature_extraction.text import CountVectorizer
-
-        texts = openings(rows, index)
-        words = CountVectorizer(max_features=300, binary=True, token_pattern=WORDS)
-        counts = words.fit_transform(texts).toarray()
-        names = ["length", *(f"the word {word}" for word in words.get_feature_names_out())]
-        return np.column_stack([list(map(len, texts)), counts]).astype(np.float32), names
-
-    def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        from sklearn.feature_extraction.text import TfidfVectorizer
-        from sklearn.random_projection import GaussianRandomProjection
-
-        words = TfidfVectorizer(ngram_range=(1, 2), max_features=50_000, token_pattern=WORDS)
-        counts = words.set_params(dtype=np.float32).fit_transform(openings(rows, index))
-        size = min(128, counts.shape[1])
-        return GaussianRandomProjection(size, random_state=0).fit_transform(counts)
-
-
-def openings(rows: Rows, index: np.ndarray) -> list[str]:
-    column = rows.table[rows.features[0]]
-    return [str(column[row].as_py() or "")[:PROBE_CHARACTERS] for row in index.tolist()]
 
 
 def _texts(
@@ -226,6 +209,13 @@ def _texts(
         yield pc.utf8_slice_codeunits(texts, 0, longest).to_pylist()
 
 
+def _separator(tokenizer: Any) -> int | None:
+    """The special token that ends a pair's first segment, if the tokenizer marks segments."""
+    empty_pair = tokenizer.encode("", "")
+    first = empty_pair.type_ids.count(0)
+    return empty_pair.ids[first - 1] if 0 < first < len(empty_pair) else None
+
+
 def _learn_words(texts: Iterator[list[str]]) -> Any:
     """Words seen once count as unknown, so that the network learns what an unknown word means."""
     tokenizers = extra("tokenizers")
@@ -233,7 +223,10 @@ def _learn_words(texts: Iterator[list[str]]) -> Any:
     tokenizer.normalizer = tokenizers.normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     trainer = tokenizers.trainers.WordLevelTrainer(
-        vocab_size=30_000, min_frequency=2, special_tokens=["[PAD]", "[UNK]"], show_progress=False
+        vocab_size=MOST_WORDS,
+        min_frequency=2,
+        special_tokens=["[PAD]", "[UNK]"],
+        show_progress=False,
     )
     spaced = ([text.replace(PAIR, " ") for text in chunk] for chunk in texts)
     tokenizer.train_from_iterator(spaced, trainer)

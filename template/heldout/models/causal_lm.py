@@ -1,0 +1,182 @@
+"""A pretrained causal language model, fine-tuned whole or through LoRA adapters."""
+
+import hashlib
+import json
+import re
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from heldout.errors import UserError
+from heldout.models import hub
+from heldout.models.by_length import in_parts
+
+NOT_SCORED = -100  # the label of a token that is not scored, as in transformers
+# Adapters start from zero, and their best rate is about ten times that of full fine-tuning. So one
+# optimizer.lr serves both, and a study can compare them.
+LORA_LR_MULTIPLIER = 10.0
+DROPOUT_KEY = re.compile(r"(?!classifier|summary).*(dropout|dropout_prob|dropout_rate|pdrop)")
+
+
+class CausalLM(nn.Module):
+    """Any causal language model of transformers. It returns each row's mean loss per scored token.
+
+    Args:
+        pretrained: A Hub id or a `save_pretrained` folder.
+        lora: The rank of the adapters on every linear layer. With 0, every weight is trained.
+        dropout: The rate of every dropout that the architecture has.
+        activation_checkpointing: Whether to compute each block's activations again in the
+            backward pass, which takes a third more time and much less memory.
+        revision: The Hub's commit. Filled in by heldout, as are the rest.
+        sharded: Whether the weights stay in their file until FSDP takes this process's part.
+        config: Given when a run without adapters is loaded: its checkpoint has all the weights.
+        checksum: Given when a run with adapters is loaded: of the weights that they were added to.
+
+    Example:
+        heldout train sft --data.source=pairs.jsonl --model.lora=8
+    """
+
+    validate_start = True  # the pretrained model is the one to beat
+
+    def __init__(
+        self,
+        pretrained: str,
+        lora: int = 0,
+        dropout: float = 0.0,
+        activation_checkpointing: bool = False,
+        revision: str | None = None,
+        sharded: bool = False,
+        config: dict[str, Any] | None = None,
+        checksum: str | None = None,
+    ) -> None:
+        super().__init__()
+        if lora < 0 or not 0 <= dropout < 1:
+            raise ValueError(f"lora must be 0 or more, and dropout below 1: {lora=}, {dropout=}")
+        self.lora = lora
+        model = _empty(config) if config else _pretrained(pretrained, revision, dropout)
+        if not sharded:
+            model.float()
+        if activation_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if lora:
+            self.checksum = _checksum(model)
+            if checksum not in (None, self.checksum):
+                raise UserError(
+                    f"{pretrained} no longer holds the weights that these adapters were trained "
+                    "on.\n  Put that model back, or train a new run."
+                )
+            model = _with_adapters(model, lora)
+            self.register_state_dict_post_hook(_leave_out_frozen)
+        self.model = model
+        self.train()  # transformers loads in eval mode, and Lightning's `fit` would leave it so
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """From ids and labels shaped (rows, 2, width), to losses shaped (rows, 1)."""
+        if hasattr(self, "unshard"):  # under FSDP, all processes must make equally many passes
+            return self._row_losses(tokens)
+        places = torch.arange(1, tokens.shape[-1] + 1, device=tokens.device)
+        lengths = (places * (tokens[:, 1] != NOT_SCORED)).amax(dim=1)
+        return in_parts(self._row_losses, tokens, lengths.clamp(min=2))
+
+    def token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The loss of each scored token, from logits shaped (tokens, vocabulary)."""
+        return F.cross_entropy(logits, labels, reduction="none")
+
+    def _row_losses(self, tokens: Tensor) -> Tensor:
+        ids, labels = tokens[:, 0, :-1], tokens[:, 1, 1:]  # each token predicts the next
+        scored = labels != NOT_SCORED
+        logits = self._logits(ids, scored)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        losses = self.token_losses(logits, labels[scored])
+        totals = losses.new_zeros(scored.shape).masked_scatter(scored, losses).sum(1, keepdim=True)
+        return totals / scored.sum(1, keepdim=True).clamp(min=1)
+
+    def _logits(self, ids: Tensor, scored: Tensor) -> Tensor:
+        """Only where a token is scored, since the last layer is the widest by far.
+
+        A hook chooses the places, so that what a model does to its logits afterwards still applies.
+        """
+
+        def choose(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            return inputs[0][scored][None]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(choose):
+            # No token attends to the padding, which comes after it, so no mask is needed.
+            return self.model(input_ids=ids, use_cache=False).logits[0]
+
+    def sharding_units(self) -> list[nn.Module]:
+        """The transformer blocks, each of which FSDP gathers by itself."""
+        names = self.model._no_split_modules or ()
+        return [part for part in self.model.modules() if type(part).__name__ in names]
+
+    def merged(self) -> Any:
+        """The plain transformers model. Adapters are merged into it, and cannot be used again."""
+        return self.model.merge_and_unload() if self.lora else self.model
+
+    def fitted_arguments(self) -> dict[str, Any]:
+        if self.lora:
+            return {"checksum": self.checksum}
+        return {"config": json.loads(self.model.config.to_json_string(use_diff=False))}
+
+    def _load_from_state_dict(self, weights: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        for name, own in self.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+            if not own.requires_grad:
+                weights.setdefault(name, own)  # a checkpoint holds only the adapters
+            elif own.element_size() < 4 and name in weights and weights[name].shape == own.shape:
+                own.data = weights[name]  # it waits for FSDP in half precision, and would round
+        super()._load_from_state_dict(weights, prefix, *rest)
+
+
+def _pretrained(name: str, revision: str | None, dropout: float) -> Any:
+    """In the precision that it was saved in, so that its weights are mapped and not yet read."""
+    config = hub.load("AutoConfig", name, revision=revision)
+    text = config.get_text_config()
+    rates = [key for key in vars(text) if DROPOUT_KEY.fullmatch(key)]
+    if dropout and not rates:
+        raise UserError(f"{name} has no dropout layers.\n  Leave model.dropout out.")
+    text.update(dict.fromkeys(rates, dropout))
+    model = hub.load("AutoModelForCausalLM", name, revision=revision, config=config, dtype="auto")
+    # transformers also builds encoders such as BERT under this name. They would see the answer.
+    if not getattr(text, "is_decoder", True) and "ForMaskedLM" in str(config.architectures):
+        raise UserError(f"{name} is no causal language model.\n  Choose another data.pretrained.")
+    return model
+
+
+def _empty(config: dict[str, Any]) -> Any:
+    """A model whose weights are yet to be loaded, and take no memory until then."""
+    transformers = hub.extra("transformers")
+    settings = transformers.AutoConfig.for_model(**config)
+    with hub.extra("transformers.initialization").no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(
+            settings, trust_remote_code=False, dtype=torch.float32
+        )
+    model.tie_weights()
+    return model
+
+
+def _with_adapters(model: Any, rank: int) -> Any:
+    peft = hub.extra("peft")
+    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    with warnings.catch_warnings(action="ignore"):  # of GPT-2's transposed layers, which it handles
+        adapted = peft.get_peft_model(model, settings)
+    for layer in adapted.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            # Drawn again in float32: beside weights in half precision they were rounded.
+            layer.reset_lora_parameters("default", True)
+            layer.lora_A.lr_multiplier = layer.lora_B.lr_multiplier = LORA_LR_MULTIPLIER
+    return adapted
+
+
+def _checksum(model: nn.Module) -> str:
+    """Of a few values of each weight, which any further training would change."""
+    samples = torch.cat([weight.detach().flatten()[:16].float() for weight in model.parameters()])
+    return hashlib.sha256(samples.numpy().tobytes()).hexdigest()[:16]
+
+
+def _leave_out_frozen(net: nn.Module, weights: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for name, weight in net.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        if not weight.requires_grad:
+            del weights[name]
