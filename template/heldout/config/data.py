@@ -32,6 +32,9 @@ class DataSettings:
     id: str | None = None
     # A column such as the patient, whose rows all stay in one split.
     group: str | None = None
+    # What a blank cell in that column means. It stops the run, since one group could then end up
+    # in several splits. With `alone`, each such row is a group of its own.
+    blank_groups: Literal["stop", "alone"] = "stop"
     # A column of dates or numbers. The latest rows are held out.
     time: str | None = None
     # A column that holds train, val or test.
@@ -49,6 +52,9 @@ class DataSettings:
     val_share: float = 0.15
     # The share of the rows held out for the test.
     test_share: float = 0.15
+    # A name for a new test set, which is drawn without regard to the project's earlier ones. Give
+    # one if edited rows cannot be matched, and you accept that earlier test rows may be trained on.
+    test_set: str | None = None
     # The time left unused before each cut of a split by time: a number, or `7d` for dates.
     gap: float | str = 0.0
     # The share of the training rows that is used. The number of updates stays the same.
