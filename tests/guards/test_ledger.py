@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from heldout_callbacks import ledger
-from heldout_callbacks._internal.batches import fields_of
-from heldout_callbacks._internal.hashing import hash_fields, mix
 from heldout_callbacks.fingerprints import KEPT, Sketch
-from heldout_callbacks.lockout.callback import weights_fingerprint
+from heldout_callbacks.hashing import hash_fields, mix
+from heldout_callbacks.lockout import weights_fingerprint
+from heldout_callbacks.observe.batches import fields_of
 
 fork = multiprocessing.get_context("fork")
 
