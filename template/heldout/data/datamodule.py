@@ -1,12 +1,13 @@
 """Prepared rows as a LightningDataModule that holds the test rows back."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from heldout.data.batches import Batches, Shard, TrainingBatches
+from heldout.data.batches import Batches, Shard, TokenBatches, TrainingBatches
 from heldout.data.encode.base import Inputs
 from heldout.data.prepare import Prepared
 from heldout.data.subsets import Subsets
@@ -28,7 +29,11 @@ class Data(LightningDataModule, Subsets):
     def train_dataloader(self) -> TrainingBatches:
         prepared, trainer = self.prepared, self.trainer
         fixed = getattr(trainer, "overfit_batches", 0)  # the same first batches in every epoch
-        return TrainingBatches(
+        batches: Any = TrainingBatches
+        if prepared.task.generative:
+            accumulate = trainer.accumulate_grad_batches if trainer else 1
+            batches = partial(TokenBatches, accumulate=accumulate)
+        return batches(
             *self._resident("train"),
             size=prepared.settings.batch_size,
             epoch_rows=prepared.full_train_rows,
@@ -96,6 +101,8 @@ class Data(LightningDataModule, Subsets):
     def _resident(self, split: str) -> tuple[Inputs, torch.Tensor]:
         if split not in self._tensors:
             inputs, targets = self.prepared.tensors(split)
+            if self.prepared.task.generative:  # a row's target is its number of scored tokens
+                targets = inputs.scored  # type: ignore[attr-defined]
             device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
             self._tensors[split] = inputs.to(device), targets.to(device)
         return self._tensors[split]

@@ -46,7 +46,10 @@ class Training(Callback):
         """With the `shape` of a checkpoint, a pretrained network need not be fetched again."""
         self.recipe, self.root, self.data, self.findings = recipe, root, data, findings
         shape = shape or parts.shape_of(recipe, data)
-        self.module = module = parts.new_module(recipe, shape)
+        # A network that takes `sharded` leaves its weights on disk until FSDP has divided them.
+        sharded = recipe.trainer.get("strategy") == "fsdp" and hardware.processes(recipe) > 1
+        offered = shape | {"arguments": shape["arguments"] | {"sharded": sharded}}
+        self.module = module = parts.new_module(recipe, offered)
         if fitted_arguments := getattr(getattr(module, "net", None), "fitted_arguments", None):
             shape["fitted"] = list(fitted := fitted_arguments())
             shape["arguments"] |= fitted
