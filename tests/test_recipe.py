@@ -54,6 +54,11 @@ def test_lists_as_people_type_them(typed):
     assert recipe.load(["table"], {"data.drop": typed}).data.drop == ["a", "b"]
 
 
+@pytest.mark.parametrize("typed", ["[a b.csv,c.csv]", '["a b.csv", "c.csv"]', ["a b.csv", "c.csv"]])
+def test_a_source_may_be_several_files(typed):
+    assert recipe.load(["table"], {"data.source": typed}).data.source == ["a b.csv", "c.csv"]
+
+
 def test_print_config_is_itself_a_recipe(capsys):
     main(["train", "digits", "--optimizer.lr", "1e-5", "--data.augment=false", "--print_config"])
     Path("printed.yaml").write_text(printed := capsys.readouterr().out)

@@ -14,8 +14,9 @@ Modality = Literal["table", "images", "text", "sft"]
 class DataSettings:
     """Where the rows come from, how they are read, and how they are split."""
 
-    # A file, a folder or a Hub id, or one for each split, as in `{train: a.csv, test: b.csv}`.
-    source: str | dict[str, str] | None = None
+    # A file, a folder or a Hub id. Several are read as one table, as in `[may.csv, june.csv]`. Or
+    # name one for each split, as in `{train: a.csv, test: b.csv}`.
+    source: str | list[str] | dict[str, str] | None = None
     # The kind of input. Each task's recipe sets it.
     modality: Modality = "table"
     # The column to predict, or several yes/no columns. For `sft`, the column of responses.
