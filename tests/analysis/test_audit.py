@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -234,7 +236,10 @@ HEALTHY = {
     "few answers, own split": (lambda r: sides(answers(r)), {}),
     "one copy in the test split": (lambda r: copied(r, 1), {}),
     "a cluster for each class": (blobs, {}),
-    "a duration": (lambda r: with_column(r, time=lambda t: np.exp(t.y + t.f).round(1)), {}),
+    "a duration": (
+        lambda r: with_column(r, time=lambda t: np.exp(t.y + r.normal(size=ROWS)).round(1)),
+        {},
+    ),
     "the day of the month": (
         lambda r: with_column(r, day=np.arange(ROWS) % 30 + 1, y=lambda t: t.a + t.day**2 / 200),
         {},
@@ -280,9 +285,10 @@ def test_healthy_data_draws_notes_at_most(name, rng, project):
     assert found.keys() <= ({"copies-within-split:train"} if "each visit" in name else set())
 
 
-def test_digits_draw_nothing_before_training(project):
-    assert cheap_checks(prepare(load(["digits"]).data, project)) == []
-    assert [finding.check for finding in heldout.audit("digits")] == ["constant-column"]
+def test_digits_draw_only_the_note_on_their_strongest_columns(project):
+    (finding,) = cheap_checks(prepare(load(["digits"]).data, project))
+    assert (finding.check, finding.severity) == ("strongest-columns", "note")
+    assert {each.check for each in heldout.audit("digits")} == {finding.check, "constant-column"}
 
 
 def test_training_stops_with_the_flag_and_the_waiver(rng):
@@ -299,7 +305,7 @@ def test_findings_give_their_numbers(rng):
     frame = shifted(rng)
     frame = pd.concat([frame, frame[frame.side == "train"][:40]])
     found = {finding.check: finding.message for finding in audited(frame)}
-    assert found["shift"].endswith("most of all in 'e'.")
+    assert re.fullmatch(r"e > \S+ in \d+% of the validation rows, and in \d+% .*", found["shift"])
     assert "40 of 400 rows" in found["copies-within-split"]
     assert "effective number of rows is 360" in found["copies-within-split"]
 

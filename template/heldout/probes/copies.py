@@ -13,6 +13,9 @@ from heldout_callbacks import Finding
 from heldout_callbacks.leakage.duplicates import find_duplicates
 from heldout_callbacks.leakage.rows import Rows
 
+# The sample from which the chance of a repeat is estimated.
+SAMPLED_ROWS, SAMPLED_COLUMNS = 4096, 256
+
 
 class Copies:
     """A hash of each row's inputs, and the values from which chance repeats can be told."""
@@ -30,11 +33,12 @@ class Copies:
     def rows(self, *splits: str) -> list[Rows]:
         """These splits, with their values coded alike."""
         indices = [self.prepared.index(split) for split in splits]
-        sampled = [sample(np.arange(len(index)), 4096) for index in indices]
+        sampled = [sample(np.arange(len(index)), SAMPLED_ROWS) for index in indices]
         values: list[np.ndarray | None] = [None] * len(splits)
         if self.prepared.encoder.columnar:
             chosen = np.concatenate([i[some] for i, some in zip(indices, sampled, strict=True)])
-            x = coded(self.prepared.rows.table, self.names[:: 1 + len(self.names) // 256], chosen)
+            names = self.names[:: 1 + len(self.names) // SAMPLED_COLUMNS]
+            x = coded(self.prepared.rows.table, names, chosen)
             values[:] = np.split(x, np.cumsum([len(some) for some in sampled])[:-1])
         return [
             Rows(split, self.hashes[index], x, some, repeats_naturally=self._natural)
@@ -42,12 +46,17 @@ class Copies:
         ]
 
     def across_splits(self) -> Iterator[Finding]:
-        given = self.prepared.rows.given is not None
+        """A finding for each pair of splits that share rows."""
+        has_own_split = self.prepared.rows.given is not None
         train, val, test = self.rows("train", "val", "test")
         for pair in ((val, train), (test, train), (test, val)):
-            if (finding := find_duplicates(*pair)) and finding.severity == "error":
-                fix = "remove the copies from the source"
-                finding = replace(finding, fix=fix + ", or let heldout split it" * given)
-                if self.prepared.settings.time and not given:  # the future may repeat the past
+            finding = find_duplicates(*pair)
+            if finding is None:
+                continue
+            if finding.severity == "error":
+                finding = replace(finding, fix="remove the copies from the source")
+                if has_own_split:
+                    finding = replace(finding, fix=f"{finding.fix}, or let heldout split it")
+                elif self.prepared.settings.time:  # the future may repeat the past
                     finding = replace(finding, severity="warning")
-            yield from filter(None, [finding])
+            yield finding

@@ -1,8 +1,8 @@
-"""A column that names a patient, user or device, and whether the score holds for new ones."""
+"""Find groups, such as patients or speakers, by splitting on a column and seeing the score fall."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,187 +11,271 @@ import pyarrow.compute as pc
 from heldout.data.encode.ordinal import coded
 from heldout.data.prepare import Prepared
 from heldout.data.read.columns import is_text
-from heldout.data.read.names import target_columns
-from heldout.data.split.hashing import mix, sample
-from heldout.probes.reference_model import (
-    ROWS,
-    SMALLEST,
-    Leak,
-    Probe,
-    development_rows,
-    flags,
-    folds,
-    material,
-)
+from heldout.data.split.hashing import hash_column, mix, sample
+from heldout.probes.numbering import could_be_ids, is_date, plain_columns
+from heldout.probes.probe import LARGE, Leak, Probe, development_rows, flags, material
+from heldout.probes.reference_model import FOLDS, ReferenceModel, folds, standardized
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 
-FEWEST_GROUPS = 8
-_NAMED = r"(?i:(^|[^a-z])(id|patient|subject|participant|speaker)$)|[a-z](Id|ID)$"
+FEWEST_GROUPS = 8  # with fewer values, a column is a category that new rows will have too
+FEWEST_PAIRS = 24  # of rows that share a value, for their likeness to be measured
+LEAST_SHARED = 0.2  # of the validation rows must share a value with training rows
+LEAST_LIKENESS = 0.1  # a column whose rows are less alike than this is not worth a refit
+CLEAR_FALL = 0.05  # in skill. A network tends to lose more than the quick model does
+LARGEST_GROUP = 0.2  # of the rows
+FIXED = 0.95  # a group fixes the target if its rows differ in it this much less often than others
+TRIED, TRIED_THOROUGHLY = 2, 6  # columns
+# Small groups seldom meet in a small sample, so columns are ranked on a larger one.
+RANKED_ROWS, RANKED_CELLS = 30_000, 2**20
+NEIGHBOUR_ROWS, MOST_RANKED = 200, 32
+SAMPLED_GROUPS = 40  # at least, where a large table is sampled by whole groups
+# An id such as 309_1 or A12-left-2, up to its first or its last separator.
+PREFIXES = (r"^([^-_./:# ]+)[-_./:# ].*$", r"^(.+)[-_./:# ].*$")
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A column whose values repeat, in rows that have more in common than that value."""
+class Grouping:
+    """A way to put rows into groups: by a column's value, or by the `prefix` of its ids."""
 
     column: str
-    likeness: float  # of the targets within a value: 0 if as unlike as any, and 1 if equal
-    identifies: bool  # by its name, or by most other features being alike within a value
-    individual: bool  # as against a category, such as a postcode, that new rows will have too
-    is_code: bool  # text or whole numbers
-    evident: bool  # whether anything but the target says so
+    prefix: str | None = None  # one of PREFIXES
+
+    def cells(self, prepared: Prepared, index: np.ndarray) -> pa.ChunkedArray:
+        column = prepared.rows.table[self.column].take(index)
+        if self.prefix:
+            return pc.replace_substring_regex(column.cast(pa.string()), self.prefix, r"\1")
+        return column
+
+    def ids(self, prepared: Prepared, index: np.ndarray) -> np.ndarray:
+        """A hash of each row's group. A row with an empty cell is a group of its own."""
+        cells = self.cells(prepared, index)
+        return np.where(cells.is_valid().to_numpy(), hash_column(cells), mix(index))
+
+    def name(self, prepared: Prepared) -> str:
+        if not self.prefix:
+            return repr(self.column)
+        example = prepared.rows.table[self.column].drop_null()[0].as_py()
+        part = re.sub(self.prefix, r"\1", example)
+        return f"the start of {self.column!r} ({part!r} in {example!r})"
+
+    def remedy(self, prepared: Prepared) -> tuple[dict[str, str], str]:
+        """The change to the recipe that keeps these groups whole, if any does, and it in words."""
+        change = {"data.group": self.column}
+        how = f"add {flags(change)}"
+        if self.prefix:
+            change, how = {}, "put that part in a column of its own, and name it as data.group"
+        if prepared.rows.given is not None:
+            change, how = {}, f"{how}, on data with no split of its own"
+        return change, f"if it names individuals and the model is to meet new ones, {how}"
 
 
-def plain_columns(prepared: Prepared) -> list[str]:
-    """The numbers, dates and categories that have no part in the split, features or not."""
-    settings, types = prepared.settings, pa.types
-    aside = {*target_columns(settings), settings.split, settings.group, settings.time}
-    aside |= {settings.input, settings.weight}
-    return [
-        field.name
-        for field in prepared.rows.table.schema
-        if field.name not in aside
-        and (types.is_floating(field.type) or types.is_timestamp(field.type) or is_text(field.type))
-    ]
+@dataclass(frozen=True)
+class GroupSplit:
+    """A grouping by which the score clearly falls."""
+
+    leak: Leak
+    after: float  # the skill on new groups
+    groups: int
+    together: float  # the share of a group's later rows that directly follow one of its rows
+    is_smooth: bool  # whether adjacent numbers have alike targets too, as periods of time do
 
 
-def undeclared_group(probe: Probe, times: list[str], thorough: bool) -> Iterator[Leak]:
-    """Each candidate is tried by refitting the probe. Unless `thorough`, categories are not."""
-    prepared = probe.prepared
-    candidates = [each for each in _candidates(prepared, times) if thorough or each.individual]
-    if prepared.settings.time:  # a forecast is meant to meet the same individuals again
-        candidates = [each for each in candidates if each.individual and each.likeness >= 0.9]
-    leaks = (_tried(probe, each) for each in candidates[: 16 if thorough else 4])
-    note = None
-    for leak in filter(None, leaks):
-        if leak.finding.severity != "note":
-            yield leak
-            return
-        note = note or leak
-    yield from filter(None, [note])
+def undeclared_groups(probe: Probe, thorough: bool) -> list[GroupSplit]:
+    """Refit with the likeliest columns as groups.
+
+    Only the first result can be more than a note. Of several columns, that is the finest whose
+    rows are stored together, since another may be no more than a fact about its individuals.
+    Another is listed if the score falls further by it, as by school after by child.
+    """
+    ranked = _ranked(probe, thorough)[: TRIED_THOROUGHLY if thorough else TRIED]
+    found = list(filter(None, (_split_by(probe, grouping) for grouping in ranked)))
+    found.sort(key=lambda each: (_is_note(each), -round(each.together, 1), -each.groups))
+    kept = found[:1]
+    for each in found[1:]:
+        if (thorough or not _is_note(each)) and material(found[0].after, each.after):
+            kept.append(replace(each, leak=each.leak.as_note()))
+    return kept
 
 
-def _tried(probe: Probe, candidate: Candidate) -> Leak | None:
-    prepared, name = probe.prepared, candidate.column
-    if (shared := _shared(prepared, name)) < 0.2:
-        return None
+def _is_note(split: GroupSplit) -> bool:
+    return split.leak.finding.severity == "note"
+
+
+def _split_by(probe: Probe, grouping: Grouping) -> GroupSplit | None:
+    """None unless the split ignores the grouping, and the score clearly falls when it does not."""
+    prepared, column = probe.prepared, grouping.column
     index, groups = development_rows(prepared)
-    ids = np.unique(coded(prepared.rows.table, [name], index)[:, 0], return_inverse=True)[1]
+    ids = grouping.ids(prepared, index)
+    in_val = np.isin(index, prepared.index("val"))
+    shared = np.isin(ids[in_val], ids[~in_val]).mean() if in_val.any() else 0
+    if shared < LEAST_SHARED:
+        return None
+    sizes = np.unique_counts(ids).counts
+    together = np.count_nonzero(ids[1:] == ids[:-1]) / (len(ids) - len(sizes))
     if len(index) > len(probe.index):
         # Whole groups are sampled, or the random split would have nothing to leak.
-        kept = max(ROWS / len(ids), 40 / (ids.max() + 1))
-        chosen = sample(np.flatnonzero(mix(ids) <= kept * 2.0**64), ROWS)
+        share = max(len(probe.index) / len(index), SAMPLED_GROUPS / len(sizes))
+        chosen = sample(np.flatnonzero(mix(ids) <= share * 2.0**64), len(probe.index))
         probe, ids = Probe(prepared, index[chosen], groups[chosen]), ids[chosen]
-    # Numbers that were given out in order, say cases first, would tell the target of new ones too.
-    apart = probe.predict(probe.without([name] * candidate.identifies), folds(ids))
-    drop, new = probe.skill(probe.at_random, apart, groups=ids), probe.skill(apart).value
-    gain = new + drop.value - max(new, 0)
-    depends = drop.positive() and material(new + drop.value, max(new, 0))
-    if candidate.identifies:  # the column is known for what it is, so less evidence will do
-        depends = drop.value > 1.3 * drop.error and gain >= min(SMALLEST, (1 - new) / 5) > 0
-    if not depends:
+    if len(np.unique(ids)) < FOLDS:
         return None
-    fixed = candidate.likeness >= 0.9
+    same = _pairs(ids)[0]
+    first, second = probe.y[same]
+    by_chance = np.mean((first != np.roll(second, len(second) // 2, axis=0)).any(1))
+    is_fixed = bool((first != second).any(1).mean() < (1 - FIXED) * by_chance)
+    if prepared.settings.time and not is_fixed:
+        return None  # a forecast is meant to meet the same individuals again
+
+    def falls(usual: np.ndarray, apart: np.ndarray) -> bool:
+        return probe.skill(usual, less=apart, groups=ids).positive()
+
+    usual, apart = probe.predict(), probe.predict([column], folds(ids))
+    if probe.value(usual) <= 0 or not falls(usual, apart):
+        return None
+    # Without the column, do the other inputs still give a row's group away?
+    unnamed = probe.predict([column])
+    is_recognized = falls(unnamed, apart) and material(probe.value(unnamed), probe.value(apart))
+    is_number = not is_text(prepared.rows.table[column].type)
+    if not is_recognized and is_number and column in probe.names:
+        apart = probe.predict(held_out=folds(ids))  # a number may tell something of new values
+        if not falls(usual, apart):
+            return None
+
+    before, after = probe.value(usual), probe.value(apart)
+    # A category has few values for its rows, scattered through the file in numbers that vary by
+    # chance. New rows will have those values too, and certainly one that many rows have.
+    is_designed = together > 0.5 or sizes.var() < sizes.mean() / 2
+    if _are_many(sizes):
+        is_individual = is_recognized or is_designed or is_fixed
+    else:
+        is_individual = is_recognized and before - after >= LARGE
+    is_individual &= sizes.max() <= LARGEST_GROUP * sizes.sum()
+    severity: Severity = "note"
+    if is_individual and (material(before, after) or before - after >= CLEAR_FALL):
+        severity = "error" if is_fixed and is_recognized and not grouping.prefix else "warning"
     message = (
-        f"rows with the same {name!r} {'have the same target' if fixed else 'are alike'}, and "
-        f"{shared:.0%} of the validation rows share theirs with training rows. A probe model has "
-        f"{probe.shown(new + drop.value)} split at random, and {probe.shown(new)} by {name!r}."
+        f"a quick reference model has {probe.shown(before)} when rows are split at random, and "
+        f"{probe.number(after)} when they are split by {grouping.name(prepared)}. {shared:.0%} of "
+        "the validation rows share their value with training rows"
+        f"{', and rows that share one have the same target' if is_fixed else ''}."
     )
-    remedy = {"data.group": name}
-    fix = f"if the model is to meet a new {name!r}, add {flags(remedy)}"
-    if prepared.rows.given is not None:
-        remedy, fix = {}, f"{fix}, on data with no split of its own"
-    severity: Severity = "error" if fixed and candidate.evident else "warning"
-    severity = severity if candidate.individual else "note"
-    finding = Finding("groups-across-splits", "leakage", severity, name, message, fix)
-    return Leak(finding, remedy, gain)
+    remedy, fix = grouping.remedy(prepared)
+    finding = Finding("groups-across-splits", "leakage", severity, column, message, fix)
+    leak = Leak(finding, remedy, probe.skill(usual, less=apart, groups=ids))
+    is_smooth = is_number and not is_fixed and _is_smooth(probe, column)
+    return GroupSplit(leak, after, len(sizes), float(together), is_smooth)
 
 
-def _candidates(prepared: Prepared, times: list[str]) -> list[Candidate]:
-    """The columns that could name a group, the likeliest first. `times` are calendars."""
-    names, table = plain_columns(prepared), prepared.rows.table
-    train = prepared.index("train")
-    if prepared.settings.group or not prepared.settings.time:
-        # One row of each known group or set of copies: those are kept together already.
-        train = np.sort(train[np.unique(prepared.group_ids("train"), return_index=True)[1]])
-    if not names or len(train) < 4 * FEWEST_GROUPS:
+def _is_smooth(probe: Probe, column: str) -> bool:
+    same, adjacent = _pairs(coded(probe.prepared.rows.table, [column], probe.index)[:, 0])
+    centred = probe.y - probe.y.mean(0)
+    return _correlation(centred, adjacent) > _correlation(centred, same) / 2
+
+
+def _ranked(probe: Probe, thorough: bool) -> list[Grouping]:
+    """The groupings whose rows are alike in their targets or inputs, the most alike first."""
+    prepared = probe.prepared
+    table, names = prepared.rows.table, plain_columns(prepared)
+    names = [name for name in names if not is_date(table[name])]
+    index = probe.index
+    if prepared.encoder.columnar:  # any other rows are slow to describe
+        most = int(np.clip(RANKED_CELLS // table.num_columns, len(index), RANKED_ROWS))
+        index = np.union1d(index, sample(development_rows(prepared)[0], most))
+    candidates = dict(_candidates(prepared, names, index))
+    if not candidates:
         return []
-    index = sample(train, int(np.clip(2**20 // len(names), 2000, 30_000)))
-    x = coded(table, names, index)
-    changes = np.count_nonzero(np.diff(x, axis=0), axis=0)  # in the file's order
-    shuffled = np.argsort(mix(index, 1))  # so that the file's order pairs no rows
-    x, y = x[shuffled], prepared.targets[index[shuffled]].reshape(len(index), -1)
-    is_number = np.array([not is_text(table[name].type) for name in names])
-    features = sample(np.flatnonzero(np.isin(names, prepared.rows.features)), 64)
-    others = np.where(is_number[features], _ranks(x[:, features]), x[:, features])
-    others, dates = others.astype(np.float32, order="C"), coded(table, times, index)[shuffled]
-    regression = np.full(y.shape[1], prepared.task.kind == "regression")
-    y = _ranks(y) if regression[0] else y
+    everyone = Probe(prepared, index, index) if len(index) > len(probe.index) else probe
+    x, in_probe = everyone.described[0], np.isin(index, probe.index)
+    linear = ReferenceModel(rounds=0).fit(x[in_probe], everyone.y[in_probe])
+    residuals = everyone.y - linear.predict_linear(x)
+    residuals -= residuals.mean(0)
 
-    most_pairs = int(np.clip(2**16 // len(names), 200, 2000))
-    anywhere = np.stack([np.arange(len(y) - 1), np.arange(1, len(y))])[:, : 2 * most_pairs]
-    found = []
-    for place, (name, values) in enumerate(zip(names, x.T, strict=True)):
-        sizes = np.unique_counts(values).counts
-        if len(sizes) < FEWEST_GROUPS or len(values) - len(sizes) < 24:
+    likeness = {}
+    for grouping, level in candidates.items():
+        same, adjacent = _pairs(level)
+        likeness[grouping] = _correlation(residuals, same) - 2 / same.shape[1] ** 0.5
+        if not is_text(table[grouping.column].type):
+            # A measurement makes rows with adjacent values alike too. An id does not.
+            likeness[grouping] -= max(_correlation(residuals, adjacent), 0)
+    neighbours = _Neighbours(probe)
+    for grouping in sorted(likeness, key=lambda each: -likeness[each])[:MOST_RANKED]:
+        is_number = not is_text(table[grouping.column].type)
+        share = neighbours.share(grouping.column, candidates[grouping][in_probe], is_number)
+        likeness[grouping] = max(likeness[grouping], 0) + share
+        sizes = np.bincount(candidates[grouping])
+        is_category = not _are_many(sizes) and share < 2 * LEAST_LIKENESS
+        if not thorough and (is_category or sizes.max() > LARGEST_GROUP * sizes.sum()):
+            likeness[grouping] = 0  # it could give no more than a note
+    worth = [each for each in likeness if likeness[each] >= LEAST_LIKENESS]
+    return sorted(worth, key=lambda each: -likeness[each])
+
+
+def _candidates(
+    prepared: Prepared, names: list[str], index: np.ndarray
+) -> Iterator[tuple[Grouping, np.ndarray]]:
+    """Each grouping with enough groups and repeats, and each row's group as a rank from 0."""
+    table = prepared.rows.table
+    for name, values in zip(names, coded(table, names, index).T, strict=True):
+        groupings = {Grouping(name): values}
+        distinct = len(np.unique(values))
+        if distinct < FEWEST_GROUPS:
             continue
-        if sizes.max() > len(values) / 2 and not re.search(_NAMED, name):
-            continue  # an amount that is mostly 0 names no one, however telling its other values
-        within, beside = _pairs(values, most_pairs)
-        pairs = within.shape[1]
-        if pairs < 24 or (dates[within[0]] == dates[within[1]]).all(0).any():
-            continue  # too few repeats, or only another name for the date
-        # A measurement makes rows with neighbouring values alike too. A name does not.
-        apart = beside if is_number[place] else anywhere
-        each = _likeness(others, is_number[features], within, apart)[features != place]
-        alike = float((each > 0.5 + 1.5 / pairs**0.5).mean()) if len(each) else 0
-        identifies = alike >= 0.5 or bool(re.search(_NAMED, name))
-        likeness = float(_likeness(y, regression, within, anywhere if identifies else apart).mean())
-        if likeness < 0.03 + 1 / pairs**0.5:
-            continue
-        # A category's rows are scattered through the file, in numbers that vary by chance.
-        designed = changes[place] < 3 * len(sizes) or sizes.var() < sizes.mean() / 2
-        many = len(sizes) ** 2 >= len(values) / 2
-        evident = identifies or bool(many and (designed or alike > 0))
-        individual = evident or (many and likeness >= 0.9)
-        is_code = bool((values == values.round()).all())
-        found.append(Candidate(name, likeness, identifies, individual, is_code, evident))
-    return sorted(found, key=lambda c: (c.individual, c.is_code, c.identifies, c.likeness))[::-1]
+        if not is_text(table[name].type):
+            if not could_be_ids(values):
+                continue
+        elif distinct > len(values) / 2:
+            for prefix in PREFIXES:
+                ids = Grouping(name, prefix).ids(prepared, index)
+                if len(np.unique(ids)) != distinct:
+                    groupings[Grouping(name, prefix)], distinct = ids, len(np.unique(ids))
+        for grouping, ids in groupings.items():
+            _, level, sizes = np.unique(ids, return_inverse=True, return_counts=True)
+            if len(sizes) >= FEWEST_GROUPS and len(ids) - len(sizes) >= FEWEST_PAIRS:
+                yield grouping, level
 
 
-def _pairs(values: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of rows with the same value, and pairs with neighbouring values."""
-    order = np.argsort(values, kind="stable")
-    _, starts, run, sizes = np.unique(values[order], True, True, True)
-    # A value that many rows share, such as 0 or none, is nobody's name.
-    first = sample(np.flatnonzero((np.diff(run) == 0) & (sizes[run[1:]] <= len(run) / 5)), most)
-    neighbour = np.where(run[first] + 1 < len(sizes), run[first] + 1, run[first] - 1)
-    other = starts[neighbour] + first % sizes[neighbour]
+def _are_many(sizes: np.ndarray) -> bool:
+    """Whether there are about as many groups as rows in a group, or more."""
+    return bool(len(sizes) >= sizes.mean() / 2)
+
+
+def _pairs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of rows with the same value, and pairs with adjacent values, each shaped (2, pairs)."""
+    order = np.lexsort((mix(np.arange(len(values))), values))  # the file's order pairs no rows
+    _, starts, level, sizes = np.unique(values[order], True, True, True)
+    first = np.flatnonzero(np.diff(level) == 0)
+    following = np.where(level[first] + 1 < len(sizes), level[first] + 1, level[first] - 1)
+    other = starts[following] + first % sizes[following]
     return order[np.stack([first, first + 1])], order[np.stack([first, other])]
 
 
-def _ranks(x: np.ndarray) -> np.ndarray:
-    ranked = [np.sort(column).searchsorted(column) for column in x.T]
-    return np.array(ranked).reshape(x.shape[::-1]).T
+def _correlation(centred: np.ndarray, pairs: np.ndarray) -> float:
+    """Between the two rows of each pair: 1 if they are equal, and about 0 if they are unrelated."""
+    first, second = centred[pairs[0]], centred[pairs[1]]
+    return float(2 * np.vdot(first, second) / (np.square([first, second]).sum() + 1e-12))
 
 
-def _likeness(x: np.ndarray, numeric: np.ndarray, near: np.ndarray, far: np.ndarray) -> np.ndarray:
-    """For each column, how much less the `near` pairs of rows differ than the `far` pairs."""
+class _Neighbours:
+    """The distances from some of a probe's rows to all of them."""
 
-    def difference(pairs: np.ndarray) -> np.ndarray:
-        gaps = np.abs(np.subtract(x[pairs[0]], x[pairs[1]], dtype=np.float32))
-        return np.where(numeric, gaps, gaps > 0).mean(0)
+    def __init__(self, probe: Probe) -> None:
+        x, self.names, _ = probe.described
+        self.x = standardized(x).astype(np.float32)
+        self.rows = sample(np.arange(len(x)), NEIGHBOUR_ROWS)
+        self.distances = self._squared_distances(self.x)
+        # Rows that the split already keeps together cannot leak.
+        self.distances[probe.groups[self.rows, None] == probe.groups] = np.inf
 
-    usual = difference(far)
-    # A few differing pairs, as with a rare label, show nothing.
-    enough = usual * near.shape[1] >= 10
-    return np.where(enough, 1 - difference(near) / np.maximum(usual, 1e-12), 0)
+    def share(self, column: str, level: np.ndarray, is_number: bool) -> float:
+        """How much more often than by chance the nearest row has the same value in this column."""
+        own = self._squared_distances(self.x[:, self.names == column])
+        apart = np.abs(level[(self.distances - own).argmin(1)] - level[self.rows])
+        chance = np.square(np.bincount(level) / len(level)).sum()
+        if is_number:
+            chance = max(chance, np.mean(apart == 1) / 2)
+        return max(float(np.mean(apart == 0) - chance), 0.0)
 
-
-def _shared(prepared: Prepared, name: str) -> float:
-    """The share of validation rows whose value is in training."""
-    column, val = prepared.rows.table[name], sample(prepared.index("val"), 5000)
-    masks = np.zeros((2, len(column)), bool)
-    masks[0, prepared.index("train")] = masks[1, val] = True
-    train, held = (column.filter(mask).drop_null() for mask in masks)
-    return (pc.sum(pc.is_in(held, value_set=pc.unique(train))).as_py() or 0) / max(len(val), 1)
+    def _squared_distances(self, x: np.ndarray) -> np.ndarray:
+        lengths = np.square(x).sum(1)
+        return lengths[self.rows, None] + lengths - 2 * x[self.rows] @ x.T

@@ -9,7 +9,7 @@ from heldout.analysis.diagnose.evidence import ALL_DATA, BASELINE, HALF_DATA, SP
 from heldout.analysis.diagnose.reading import keys_of, leaks
 from heldout.analysis.diagnose.scores import Scores
 from heldout.analysis.diagnose.subgroups import cost, failing, name_of
-from heldout.probes.reference_model import MATERIAL, SMALLEST
+from heldout.probes.probe import LARGE, SMALLEST
 
 SHOWN_SUBGROUPS = 12
 
@@ -48,16 +48,16 @@ def doubts(evidence: Evidence) -> list[str]:
         return ["The baseline did not finish, so other causes may hide behind this one."]
     said = []
     skill, gap, drop = scores.skill(BASELINE), scores.gap(), scores.drop()
-    if skill.half_width() > 2 * MATERIAL:
+    if skill.half_width() > 2 * LARGE:
         said.append(
             f"{scores.rows():,} held-out rows fix the skill only to {skill}: "
             "too few, or too alike, to rule out other causes."
         )
     if scores.has_signal and max(scores.skill(name).value for name in scores.arms) < SMALLEST:
         said.append("The inputs may bear on the target, but no model gains much from them.")
-    if gap.value >= 2 * MATERIAL and not gap.positive():
+    if gap.value >= 2 * LARGE and not gap.positive():
         said.append(f"The gap in skill, {gap}, may be overfitting or chance.")
-    hint = drop.value >= (SMALLEST if drop.positive() else 1.5 * MATERIAL)
+    hint = drop.value >= (SMALLEST if drop.positive() else 1.5 * LARGE)
     if hint and evidence["split"] in ("time", "given") and not scores.shifted:
         said.append(f"The validation rows lose {drop} in skill: perhaps shift, but not clearly.")
     failed = [(name, arm["error"]) for name, arm in evidence["arms"].items() if arm["error"]]
@@ -80,7 +80,7 @@ def _steps(scores: Scores) -> dict[str, str]:
         f"The {scores.metric} is {train:z.3f} on training rows, {reserved:z.3f} on rows reserved "
         f"from among them, and {val:z.3f} on validation rows."
     )
-    if scores.gap("last").value - scores.gap().value >= MATERIAL:
+    if scores.gap("last").value - scores.gap().value >= LARGE:
         steps["Scores"] += " The gap widens after the best epoch, whose weights are the ones kept."
     train, val = (scores.loss([split]).mean() for split in ("train", "val"))
     if (noisy := baseline["train_mode_loss"]) is not None and abs(train - noisy) >= 5e-4:

@@ -24,7 +24,7 @@ from heldout.data.prepare import DataCache, Prepared
 from heldout.data.subsets import NoSubsets, subsets_of
 from heldout.errors import UserError
 from heldout.files import Place
-from heldout.probes.reference_model import MATERIAL
+from heldout.probes.probe import LARGE
 from heldout.runs import parts
 from heldout.runs.fit.quiet import no_chatter
 from heldout.runs.store.folder import Run
@@ -71,7 +71,8 @@ class Gathering:
             "audited": raw is not None,
             "rows": {split: len(positions(self.subsets, split)) for split in SPLITS},
             "findings": [
-                {**asdict(e.finding), "remedy": e.remedy, "size": e.size} for e in audited
+                {**asdict(e.finding), "remedy": e.remedy, "size": e.size.value if e.size else 0}
+                for e in audited
             ],
             "memorizing": None,
             "association": None,
@@ -113,7 +114,7 @@ class Gathering:
             raise UserError(f"the baseline could not be trained: {failure}")
         # A narrow win may be a seed's luck, so both sides get another.
         best = scores.best([name for name, each in scores.arms.items() if each["change"]])
-        if best and scores.trained and scores.gain(best).value < 1.5 * MATERIAL:
+        if best and scores.trained and scores.gain(best).value < 1.5 * LARGE:
             for name in (BASELINE, best):
                 self._train(name, evidence["arms"][name]["change"] or {}, seed=1)
         return evidence

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from heldout.analysis.diagnose.evidence import HELD_OUT, SPLITS, Baseline, BySplit, Fit
 from heldout.analysis.diagnose.samples import Shuffled, positions
 from heldout.data.subsets import Subsets
-from heldout.probes.reference_model import SMALLEST
+from heldout.probes.probe import SMALLEST
 from heldout.runs.trained import Trained
 from heldout.scoring import stats
 from heldout.scoring.loop import row_results, run_pass

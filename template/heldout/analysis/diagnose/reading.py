@@ -11,7 +11,7 @@ from heldout.analysis.diagnose import faults
 from heldout.analysis.diagnose.evidence import BASELINE, Evidence
 from heldout.analysis.diagnose.scores import MOST, Scores
 from heldout.analysis.diagnose.subgroups import failing, name_of
-from heldout.probes.reference_model import MATERIAL, SMALLEST
+from heldout.probes.probe import LARGE, SMALLEST
 from heldout.reports.labels import as_typed
 from heldout.scoring.stats import Estimate
 
@@ -57,8 +57,8 @@ def leaks(evidence: Evidence) -> list[dict[str, Any]]:
 def memorizes(scores: Scores) -> bool:
     """Whether the gap is wide enough to look into."""
     gap, final = scores.gap(), scores.gap("last")
-    wide = gap.positive() and gap.value >= 1.5 * MATERIAL
-    return wide or (final.positive() and final.value >= 4 * MATERIAL)
+    wide = gap.positive() and gap.value >= 1.5 * LARGE
+    return wide or (final.positive() and final.value >= 4 * LARGE)
 
 
 def keys_of(change: dict[str, Any]) -> list[str]:
@@ -76,7 +76,7 @@ def _wrong_rate(scores: Scores) -> str | None:
     rival = scores.gain(fitting).value if (fitting := scores.best(FITTING)) else 0
     # A rate that helps by fitting less is a regularizer.
     fits_more = scores.fitted(rate) - scores.fitted(BASELINE) >= SMALLEST
-    enough = scores.closes(rate) or scores.gain(rate).value >= 3 * MATERIAL
+    enough = scores.closes(rate) or scores.gain(rate).value >= 3 * LARGE
     return rate if fits_more and enough and scores.gain(rate).value > MOST * rival else None
 
 
@@ -149,7 +149,7 @@ def _shift(scores: Scores) -> Cause | None:
         f"a loss of {scores.drop()} in skill that memorizing does not explain."
     ]
     swapped, (before, after) = _also(scores, "labels-swapped"), baseline["relabelled"] or (0, 0)
-    if after - before >= 3 * MATERIAL:
+    if after - before >= 3 * LARGE:
         swapped += [f"Matching the labels up anew takes accuracy from {before:.3f} to {after:.3f}."]
     if swapped and scores.skill(BASELINE, ["val"]).value < 0.5 * scores.skill(BASELINE).value:
         said += ["The labels are coded differently in the two splits.", *swapped]
@@ -177,7 +177,7 @@ def _subgroup(scores: Scores) -> Cause | None:
         size *= worst["val_fraction"]
     if scores.shifted:
         # It is the subgroup's fault only if most validation rows lie outside it, and do well.
-        if worst["val_fraction"] > 0.5 or worst["rest_drop"] > 1.5 * MATERIAL:
+        if worst["val_fraction"] > 0.5 or worst["rest_drop"] > 1.5 * LARGE:
             return None
         size += scores.drop().value
     said = [
@@ -221,15 +221,13 @@ def _overfitting(scores: Scores) -> Cause | None:
     """Every model has some gap. It is a cause if it is large, or is seen to cost something."""
     gap, final, best = scores.gap(), scores.gap("last"), scores.best()
     half = scores.gain(arm.HALF_DATA) if arm.HALF_DATA in scores.arms else None
-    rising = half and -half.value > max(half.half_width(), MATERIAL)
+    rising = half and -half.value > max(half.half_width(), LARGE)
     kept, last = scores.skill(BASELINE).value, scores.skill(BASELINE, None, "last").value
     # The last weights count only where nothing but early stopping holds the model back.
-    by_heart = (
-        final.positive() and final.value >= 4 * MATERIAL and not scores.evidence["regularized"]
-    )
-    large = gap.positive() and gap.value >= (2 if by_heart else 3) * MATERIAL
-    costly = memorizes(scores) and (best or (rising and gap.value >= 2 * MATERIAL))
-    declines = by_heart and kept - last >= MATERIAL and scores.fitted(BASELINE) >= 0.9
+    by_heart = final.positive() and final.value >= 4 * LARGE and not scores.evidence["regularized"]
+    large = gap.positive() and gap.value >= (2 if by_heart else 3) * LARGE
+    costly = memorizes(scores) and (best or (rising and gap.value >= 2 * LARGE))
+    declines = by_heart and kept - last >= LARGE and scores.fitted(BASELINE) >= 0.9
     # Shifted validation rows cannot stop a run in time, so some gap is the shift's own doing.
     if not (large or (not scores.shifted and (costly or declines))):
         return None

@@ -14,7 +14,7 @@ from heldout.analysis.diagnose.evidence import (
     BySplit,
     Evidence,
 )
-from heldout.probes.reference_model import METRIC_NAMES, SMALLEST, material
+from heldout.probes.probe import METRIC_NAMES, SMALLEST, material
 from heldout.scoring import stats
 from heldout.scoring.stats import Estimate
 

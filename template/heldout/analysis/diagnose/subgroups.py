@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from heldout.analysis.diagnose.evidence import Subgroup
 from heldout.data.prepare import Prepared
-from heldout.probes.reference_model import MATERIAL
+from heldout.probes.probe import LARGE
 from heldout.scoring.stats import Estimate, ratio
 
 LEAST_ROWS = 8
@@ -69,14 +69,14 @@ def failing(subgroups: list[Subgroup]) -> list[Subgroup]:
     found = []
     for each in subgroups:
         skill, rest, excess = each["skill"], each["rest"], Estimate(*each["excess"])
-        behind = rest - skill >= 2 * MATERIAL and skill <= 0.7 * rest
+        behind = rest - skill >= 2 * LARGE and skill <= 0.7 * rest
         if not each["declared"]:
             # Nobody asked about these. Real data has hard parts, and a rare class is outvoted.
             rare = each["column"] is None and each["val_fraction"] < each["even_fraction"] / 2
             behind = (
                 rest >= 0.55 and skill <= (0.1 if rare else 0.3) * rest and each["ratio"] >= 2.5
             )
-        worse = excess.value >= MATERIAL and each["ratio"] >= 1.25
+        worse = excess.value >= LARGE and each["ratio"] >= 1.25
         found += [each] * bool(behind and worse and excess.positive(len(subgroups)))
     return sorted(found, key=cost, reverse=True)
 

@@ -1,0 +1,162 @@
+"""What the score rests on: the few strongest columns, and the score without them.
+
+A column that is recorded after the outcome looks just like one that decides it. Only the user
+knows which it is, so this gives the numbers and asks.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from heldout.data.read.names import match
+from heldout.errors import unknown
+from heldout.probes.probe import LARGE, SMALLEST, Leak, Probe, flags
+from heldout.probes.reference_model import cross_predict
+from heldout_callbacks import Finding
+from heldout_callbacks.findings import Severity, quoted
+
+MOST_COLUMNS = 4  # enough for one quantity in several forms, such as a weight and three lengths
+AS_STRONG = 0.6  # columns that are this near the strongest are removed along with it
+# Columns stand out, as a leak does, if they remove this share of the error that the others leave.
+STANDS_OUT = 0.8
+NEAR_PERFECT = 0.97  # in skill. Two measurements can tell most flowers apart, but not so well
+FEWEST_OTHERS = 8  # rows outside the commonest class, for a match with the target to be no luck
+
+
+def strongest_columns(probe: Probe) -> Iterator[Leak]:
+    """One finding for a table. For texts and images, one only if a leak is suspected."""
+    prepared = probe.prepared
+    everything = probe.predict()
+    whole = probe.skill(everything)
+    strongest = _strongest(probe, whole.value) if whole.positive() else []
+    if not strongest:
+        if prepared.encoder.columnar:
+            doubt = "." if whole.positive() else ", which is not clearly better than guessing."
+            message = f"a quick reference model has {probe.shown(whole.value)}{doubt}"
+            yield Leak(Finding("strongest-columns", "data", "note", "", message, ""))
+        return
+    others = probe.predict(without=strongest)
+    rest, fall = probe.value(others), probe.skill(everything, less=others)
+    message = (
+        f"a quick reference model has {probe.shown(whole.value)} with all the inputs, and "
+        f"{probe.number(rest)} without the strongest, {quoted(strongest)}."
+    )
+    severity: Severity = "note"
+    copies = [name for name in strongest if _is_the_target(probe, name)]
+    if copies:
+        severity, message = "error", f"this column is the target in another form: {message}"
+    elif fall.positive() and _stands_out(whole.value, rest) and _looks_leaked(probe, strongest):
+        severity = "warning"
+    elif not prepared.encoder.columnar:
+        return
+    elif not (_carries_most(whole.value, rest) or _stands_out(whole.value, rest)):
+        yield Leak(Finding("strongest-columns", "data", "note", "", message, ""))
+        return
+
+    remedy, fix = {}, "if new inputs will not carry this, remove it from the source"
+    if prepared.encoder.columnar:
+        subject = "Is it" if len(strongest) == 1 else "Are they"
+        message += f" {subject} known when a prediction is made?"
+        remedy = {"data.drop": [*prepared.settings.drop, *strongest]}
+        known = {"data.known": [*prepared.settings.known, *strongest]}
+        fix = f"if not, add {flags(remedy)}; if so, record that with {flags(known)}"
+    where = (copies or strongest)[0]
+    yield Leak(Finding("target-in-inputs", "leakage", severity, where, message, fix), remedy, fall)
+
+
+def storage_leakage(probe: Probe) -> Iterator[Leak]:
+    """A target that shows in how the rows were stored, such as in a picture's resolution."""
+    prepared = probe.prepared
+    for name, values in prepared.encoder.metadata(prepared.rows, probe.index).items():
+        if (values == values[0]).all():
+            continue
+        skill = probe.skill(cross_predict(values.reshape(len(values), -1), probe.y, probe.groups))
+        if not (skill.positive() and skill.value >= LARGE):
+            continue
+        message = (
+            f"a quick reference model has {probe.shown(skill.value)} from the {name} alone. A "
+            "network can learn its traces in place of the content."
+        )
+        fix = f"unless new rows will follow the same pattern, give every class the same {name}"
+        severity: Severity = "warning" if skill.value - skill.half_width() >= 0.5 else "note"
+        yield Leak(Finding("target-in-inputs", "leakage", severity, name, message, fix), {}, skill)
+
+
+def known_columns(probe: Probe) -> list[str]:
+    """The columns of `data.known`, as the data spells them."""
+    names, found = probe.prepared.rows.table.column_names, []
+    for entry in probe.prepared.settings.known:
+        for name in [entry] if match([entry], names) else entry.split(","):
+            if not match([name], names):
+                raise unknown("column", name, names)
+            found.append(match([name], names)[name])
+    return found
+
+
+def _strongest(probe: Probe, whole: float) -> list[str]:
+    """Remove the strongest columns and refit, until the score has gone or enough are named.
+
+    One refit is not enough, since a column's twin takes its place when it is removed.
+    """
+    exempt = {*known_columns(probe), probe.prepared.settings.time}
+    most = min(MOST_COLUMNS, max(len(probe.names) // 2, 2))
+    if not probe.prepared.encoder.columnar:
+        most = max(most, probe.y.shape[1])  # a text may hold a word for each class
+    removed: list[str] = []
+    for _ in range(MOST_COLUMNS):
+        reliance = {k: v for k, v in probe.reliance(removed).items() if v and k not in exempt}
+        top = max(reliance.values(), default=0)
+        strong = [name for name, value in reliance.items() if value > AS_STRONG * top]
+        removed += strong[: most - len(removed)]
+        rest = probe.value(probe.predict(without=removed))
+        if len(removed) == most or _carries_most(whole, rest) or _stands_out(whole, rest):
+            break
+    return removed
+
+
+def _carries_most(whole: float, rest: float) -> bool:
+    return rest < whole / 2 and whole >= LARGE
+
+
+def _stands_out(whole: float, rest: float) -> bool:
+    return whole - rest >= max(LARGE, STANDS_OUT * (1 - max(rest, 0)))
+
+
+def _looks_leaked(probe: Probe, strongest: list[str]) -> bool:
+    """Whether columns that stand out look more like records of the outcome than like its causes.
+
+    Beside such a record the true causes add nothing, though without it they predict the target.
+    Several columns that are needed together may simply be the rule of an easy task.
+    """
+    x, names, _ = probe.described
+    are_flags = all(len(np.unique(column)) == 2 for column in x[:, np.isin(names, strongest)].T)
+    if are_flags and probe.y.shape[1] > 2:
+        return True  # a mark for each class, such as its name in the text
+    if len(strongest) != 2:
+        return len(strongest) == 1 and _suffice(probe, strongest)
+    whole, others = probe.value(probe.predict()), probe.predict(without=strongest)
+    if _suffice(probe, strongest[:1]):  # the second is its twin, or adds nothing
+        return whole >= NEAR_PERFECT or _carries_most(whole, probe.value(others))
+    return whole >= NEAR_PERFECT and probe.skill(others).positive() and _suffice(probe, strongest)
+
+
+def _suffice(probe: Probe, columns: list[str]) -> bool:
+    """Whether the squared error from these columns alone is about that from all of them."""
+    alone = probe.predict(without=[name for name in probe.names if name not in columns])
+    least, error = (np.square(each - probe.y).mean() for each in (probe.predict(), alone))
+    return bool(error - least < max(least / 2, SMALLEST * probe.y.var(0).mean()))
+
+
+def _is_the_target(probe: Probe, name: str) -> bool:
+    """Whether a table's column is the target itself, under other labels or in other units."""
+    if not probe.prepared.encoder.columnar or probe.prepared.task.kind == "multilabel":
+        return False
+    x, names, _ = probe.described
+    values, y = x[:, names == name][:, 0], probe.prepared.targets[probe.index]
+    counts = np.unique_counts(y).counts
+    if len(y) - counts.max() < FEWEST_OTHERS:
+        return False
+    if len(counts) > len(y) / 4:  # any two columns of distinct values would match one to one
+        return bool(abs(np.corrcoef(values, y)[0, 1]) > 1 - 1e-9)
+    pairs = np.unique(np.stack([values, y]), axis=1)
+    return pairs.shape[1] == len(counts) == len(np.unique(values))
