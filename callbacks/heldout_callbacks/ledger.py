@@ -1,9 +1,14 @@
-"""The record of every look at a test set: one JSON object a line, only ever appended to."""
+"""The record of every look at a test set: one JSON object a line, only ever appended to.
+
+The ledger is meant to be committed, so it names a test set by one digest. The row hashes that show
+how far two test sets overlap lie beside it, in a folder that git ignores.
+"""
 
 import json
 import math
 import os
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -12,9 +17,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from heldout_callbacks.fingerprints import Fingerprint, Sketch
+from heldout_callbacks.findings import Finding
+from heldout_callbacks.fingerprints import Digest, Fingerprint, SketchStore
+from heldout_callbacks.local_files import LOCAL_FOLDER, replace_file
 
-FORMAT = 1
+FORMAT = 2
 NAME = "test-ledger.jsonl"
 LOCK_SECONDS = 60
 _KEYS = {"look": {"time", "reason", "partial"}, "scores": {"scores"}}
@@ -45,7 +52,8 @@ def project_root(start: str | Path | None = None) -> Path:
 
 def ledger_path(root: str | Path | None = None) -> Path:
     """The file that `HELDOUT_LEDGER` names, else the ledger of the project at `root`."""
-    if named := os.environ.get("HELDOUT_LEDGER"):
+    named = os.environ.get("HELDOUT_LEDGER")
+    if named:
         return Path(named).absolute()
     return Path(root or project_root()) / NAME
 
@@ -65,7 +73,7 @@ def read(path: Path) -> list[Entry]:
                     "upgrade heldout"
                 )
             if entry["event"] == "look":
-                Sketch.from_fingerprint(entry["test_set"])
+                SketchStore.validate(entry["test_set"])
                 looked.add(entry["weights"])
             if entry["weights"] not in looked or not _KEYS[entry["event"]] <= entry.keys():
                 raise ValueError
@@ -94,20 +102,24 @@ def _intact(path: Path) -> bytes:
     return content
 
 
-def looks_at(test_set: Fingerprint, path: Path) -> list[Entry]:
+def looks_at(test_set: Fingerprint | Digest, path: Path) -> list[Entry]:
     """An entry for each set of weights that was scored on this test set, the earliest first."""
-    sketch = Sketch.from_fingerprint(test_set)
+    store = _store(path)
+    sketch, digest = store.find(test_set), store.digest_of(test_set)
     looks: dict[str, Entry] = {}
-    for entry in read(path):
-        if entry["event"] != "look":
-            continue
-        same = sketch.is_same_set(Sketch.from_fingerprint(entry["test_set"]))
+    for entry in _looks(path):
+        theirs = store.find(entry["test_set"])
+        if sketch and theirs:
+            same = sketch.is_same_set(theirs)
+        else:
+            same = digest == store.digest_of(entry["test_set"])
+        # The whole of a stream takes the place of its first batch.
         if same and looks.setdefault(entry["weights"], entry)["partial"]:
             looks[entry["weights"]] = entry
     return list(looks.values())
 
 
-def count_looks(fingerprint: Fingerprint, path: str | Path | None = None) -> int:
+def count_looks(fingerprint: Fingerprint | Digest, path: str | Path | None = None) -> int:
     """How many sets of weights have been scored on a test set.
 
     Args:
@@ -120,6 +132,46 @@ def count_looks(fingerprint: Fingerprint, path: str | Path | None = None) -> int
     return len(looks_at(fingerprint, Path(path or ledger_path())))
 
 
+def caveats(test_set: Fingerprint | Digest, weights: str, path: Path) -> list[Finding]:
+    """Notes on the looks of other weights that the count of this test set's looks leaves out.
+
+    Those are looks at a test set that shares some of these rows, and looks that cannot be compared.
+    """
+    store = _store(path)
+    sketch = store.find(test_set)
+    counted = {weights, *(look["weights"] for look in looks_at(test_set, path))}
+    unknown, overlaps = [], []
+    for look in _looks(path):
+        if look["weights"] in counted or look["partial"]:
+            continue
+        theirs = store.find(look["test_set"])
+        if not theirs:
+            unknown.append(look)
+        elif sketch and sketch.overlaps(theirs):
+            overlaps.append((sketch.share_in(theirs), look["time"]))
+    notes = []
+    if overlaps:
+        share, time = max(overlaps)
+        message = (
+            f"{share:.1%} of these test rows were in another test set, which was scored at {time}. "
+            "A choice that followed from that score has made this one a little optimistic."
+        )
+        notes.append(Finding("test-rows-seen", "test_set", "note", "", message, ""))
+    if unknown:
+        message = (
+            f"it was not checked whether these test rows overlap those of {len(unknown)} earlier "
+            f"look(s), the first at {unknown[0]['time']}: their row hashes are not on this machine."
+        )
+        fix = f"fetch {LOCAL_FOLDER}/test-sets/ from whoever made those looks"
+        notes.append(Finding("looks-not-compared", "test_set", "note", "", message, fix))
+    return notes
+
+
+def remember(test_set: Fingerprint, path: Path) -> None:
+    """Keep a test set's row hashes, so that a teammate's look at it can be compared here."""
+    _store(path).add(test_set)
+
+
 def enter_look(
     path: Path, test_set: Fingerprint, weights: str, reason: str | None, partial: bool = False
 ) -> tuple[bool, list[Entry]]:
@@ -128,20 +180,41 @@ def enter_look(
     A `partial` look knows only the first rows of a stream. One lock covers the decision and the
     entry, so only one of two rivals can be first.
     """
-    commit = _commit(path.parent) or _commit(Path.cwd())
+    commit, store = _commit(path.parent) or _commit(Path.cwd()), _store(path)
+    upgrade(path)
     with _lock(path):
+        digest = store.add(test_set)
         looks = looks_at(test_set, path)
         others = [look for look in looks if look["weights"] != weights]
         own = [look for look in looks if look["weights"] == weights]
         again = any(not look["partial"] for look in own)
         if others and not again and not reason:
             return False, others
-        if again and (partial or any(look["test_set"] == test_set for look in own)):
+        if again and (partial or any(look["test_set"] == digest for look in own)):
             return True, looks
         entry = _append(
-            path, "look", weights, commit=commit, reason=reason, partial=partial, test_set=test_set
+            path, "look", weights, commit=commit, reason=reason, partial=partial, test_set=digest
         )
     return True, [*others, entry]
+
+
+def upgrade(path: Path) -> None:
+    """Move the row hashes of any entries in format 1 out of the ledger, and say so."""
+    if all(entry["format"] == FORMAT for entry in read(path)):
+        return
+    with _lock(path):
+        entries, store = read(path), _store(path)
+        for entry in entries:
+            if entry["format"] == 1 and entry["event"] == "look":
+                entry["test_set"] = store.add(entry["test_set"])
+            entry["format"] = FORMAT
+        replace_file(path.resolve(), "".join(json.dumps(entry) + "\n" for entry in entries))
+    print(
+        f"{path} held hashes of test rows, against which a guessed row can be checked. They have "
+        f"been moved to {LOCAL_FOLDER}/, and every look still counts. Earlier commits still hold "
+        "them.",
+        file=sys.stderr,
+    )
 
 
 def enter_scores(path: Path, weights: str, scores: Mapping[str, float]) -> None:
@@ -149,6 +222,14 @@ def enter_scores(path: Path, weights: str, scores: Mapping[str, float]) -> None:
     with _lock(path):
         if all((e["weights"], e.get("scores")) != (weights, finite) for e in read(path)):
             _append(path, "scores", weights, scores=finite)
+
+
+def _looks(path: Path) -> list[Entry]:
+    return [entry for entry in read(path) if entry["event"] == "look"]
+
+
+def _store(path: Path) -> SketchStore:
+    return SketchStore(path.resolve().parent)
 
 
 @contextmanager

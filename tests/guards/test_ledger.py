@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import time
 
@@ -114,7 +115,7 @@ def test_a_line_cut_anywhere_costs_no_other_entry():
     ledger.enter_look(path, ROWS, "first", None)
     ledger.enter_look(path, ROWS, "torn", "é")
     whole = path.read_bytes()
-    for cut in range(whole.index(b"\n") + 1, len(whole) - 1, 499):
+    for cut in range(whole.index(b"\n") + 1, len(whole) - 1, 19):
         path.write_bytes(whole[:cut])
         assert not ledger.enter_look(path, ROWS, "third", None)[0]
         ledger.enter_look(path, ROWS, "third", "why")
@@ -139,19 +140,69 @@ def test_a_killed_writer_leaves_the_ledger_usable():
         assert len(ledger.enter_look(path, ROWS, f"after {kill}", "why")[1]) == kill + 2
 
 
+def test_the_ledger_holds_no_row_hash_and_does_not_grow_with_the_rows():
+    path = ledger.ledger_path()
+    for name, rows in {"a": range(100, 200), "b": range(1000, 101_000)}.items():
+        ledger.enter_look(path, sketch(rows).fingerprint(), name, None)
+    small, large = path.read_text().splitlines()
+    assert len(large) - len(small) == len("100000") - len("100")
+    assert json.loads(large)["test_set"].keys() == {"rows", "digest"}
+    assert (path.parent / ".heldout/.gitignore").read_text().splitlines()[-1] == "*"
+
+
+def test_a_guess_at_a_tiny_test_set_cannot_be_confirmed_and_its_look_still_counts(project):
+    one_row, paths = sketch([7]).fingerprint(), [project / name / "ledger" for name in "ab"]
+    here, elsewhere = (ledger.enter_look(path, one_row, "first", None)[1][0] for path in paths)
+    assert here["test_set"] != elsewhere["test_set"]
+    assert ledger.enter_look(paths[0], one_row, "first", None) == (True, [here])
+    assert not ledger.enter_look(paths[0], one_row, "second", None)[0]
+
+
+def test_a_clone_knows_the_same_test_set_and_says_what_it_cannot_compare(project):
+    path, most = ledger.ledger_path(), sketch(range(450)).fingerprint()
+    ledger.enter_look(path, ROWS, "first", None)
+    shutil.rmtree(project / ".heldout")
+    (note,) = ledger.caveats(most, "second", path)
+    assert note.check == "looks-not-compared"
+    assert ".heldout/test-sets" in note.fix
+    assert not ledger.enter_look(path, ROWS, "second", None)[0]
+    assert not ledger.enter_look(path, most, "second", None)[0]
+    assert not ledger.caveats(most, "second", path)
+
+
+def test_an_overlap_too_small_to_be_the_same_test_set_is_noted():
+    path, later = ledger.ledger_path(), sketch(range(400, 900)).fingerprint()
+    ledger.enter_look(path, ROWS, "first", None)
+    assert ledger.enter_look(path, later, "second", None)[0]
+    (note,) = ledger.caveats(later, "second", path)
+    assert note.message.startswith("20.0% of these test rows")
+    assert not ledger.caveats(sketch(range(900, 1000)).fingerprint(), "third", path)
+
+
+def test_an_entry_in_the_first_format_loses_its_row_hashes_and_keeps_its_look(capsys):
+    path = ledger.ledger_path()
+    entry = {"format": 1, "event": "look", "time": "", "weights": "first", "reason": None}
+    path.write_text(json.dumps(entry | {"partial": False, "test_set": ROWS}) + "\n")
+    assert ledger.count_looks(ROWS) == 1
+    assert not ledger.enter_look(path, sketch(range(450)).fingerprint(), "second", None)[0]
+    assert ROWS["smallest"] not in path.read_text()
+    assert "Earlier commits still hold" in capsys.readouterr().err
+    assert ledger.count_looks(ROWS) == 1
+
+
 def test_a_newer_format_is_refused():
-    ledger.ledger_path().write_text('{"format": 2}\n')
+    ledger.ledger_path().write_text('{"format": 3}\n')
     with pytest.raises(ledger.LedgerError, match="upgrade heldout"):
         ledger.count_looks(ROWS)
 
 
 DAMAGE = {
-    "cut": lambda text: text[:200] + text[text.index("\n") :],
-    "cut at the end": lambda text: text[:200] + "\n",
+    "cut": lambda text: text[:100] + text[text.index("\n") :],
+    "cut at the end": lambda text: text[:100] + "\n",
     "pretty": lambda text: "".join(json.dumps(json.loads(x), indent=1) for x in text.splitlines()),
     "event": lambda text: text.replace('"look"', '"lock"'),
     "key": lambda text: text.replace('"format"', '"formal"', 1),
-    "hashes": lambda text: text[:300] + "A" * 32 + text[332:],
+    "digest": lambda text: text.replace('"digest": "', '"digest": "../'),
     "no look": lambda text: text[text.index("\n") :],
     "one line": lambda text: text.replace("\n", ""),
 }
