@@ -83,6 +83,12 @@ class WandbSettings:
     name: str | None = None
     # The run's tags.
     tags: list[str] = field(default_factory=list)
+    # Upload best.ckpt as an artifact. It holds the fitted preprocessing, such as category names.
+    checkpoint: bool = False
+    # Show the names of the classes in the confusion matrix. Otherwise they are numbered.
+    class_names: bool = False
+    # The run that this one refits, to which W&B then links it. `heldout refit` sets this.
+    refit_of: str | None = None
 
 
 @dataclass
@@ -93,6 +99,8 @@ class ClusterSettings:
     executor: Literal["pool", "slurm", "submitit-local"] = "pool"
     # The number of jobs that run at once.
     jobs: int = 4
+    # The most runs that one job trains. Unless given, the runs are shared out evenly among `jobs`.
+    runs_per_job: int | None = None
     # SLURM's partition.
     partition: str | None = None
     # The GPUs of each job.
