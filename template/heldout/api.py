@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from lightning.pytorch import LightningModule
 
+    from heldout.analysis.audit.run import Audit
     from heldout.analysis.compare.run import Comparison
     from heldout.analysis.diagnose.run import Diagnosis
     from heldout.analysis.evaluate.run import Evaluated
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from heldout.analysis.study.results import Study
     from heldout.config.schema import Recipe
     from heldout.runs.store.folder import Run
-    from heldout_callbacks import Finding
 
 RESUMED_BY = {
     "study": "heldout.analysis.study.run",
@@ -173,11 +173,12 @@ def load(run: Place) -> LightningModule:
     return module
 
 
-def audit(*recipes: Place, **keys: Any) -> list[Finding]:
-    """Check the data and the split, without training.
+def audit(*recipes: Place, against: Place | None = None, **keys: Any) -> Audit:
+    """Check the data and the split, without training. Returns a list of findings.
 
     Args:
         recipes: As for `train`.
+        against: A benchmark's file. Its rows that overlap the source's texts are in `.overlaps`.
         keys: As for `train`.
 
     Example:
@@ -188,7 +189,7 @@ def audit(*recipes: Place, **keys: Any) -> list[Finding]:
     with importing():
         from heldout.analysis.audit.run import audit
 
-    return audit(recipe)
+    return audit(recipe, against)
 
 
 def study(

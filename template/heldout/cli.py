@@ -1,7 +1,6 @@
 """The `heldout` command. It imports nothing heavy until a verb needs it."""
 
 import argparse
-import dataclasses
 import json
 import os
 import sys
@@ -84,7 +83,9 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("source", metavar="INPUT")
     predict.add_argument("--out", metavar="FILE", required=True, help=".csv or .parquet")
-    as_json(verb("audit", recipes=True))
+    audit = verb("audit", recipes=True)
+    audit.add_argument("--against", metavar="FILE", help="a benchmark to look for in the texts")
+    as_json(audit)
     study = verb("study", recipes=True)
     study.add_argument(
         "--vary", action="append", default=[], metavar="KEY=V1,V2", help="an arm for each value"
@@ -174,13 +175,9 @@ def run(words: Sequence[str]) -> None:
         result = getattr(api, verb)(*recipes, **arguments, **keys)
     if verb == "predict":
         print(f"Wrote {len(result):,} predictions to {arguments['out']}")
-    elif verb == "audit" and as_json:
-        print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in result]}))
-    elif verb == "audit":
-        print("\n".join(map(str, result)) or "No findings.")
     elif as_json:
         print(json.dumps(result.to_json()))
-    elif verb == "evaluate":
+    elif verb in ("audit", "evaluate"):
         print(result)
 
 
