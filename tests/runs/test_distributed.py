@@ -46,7 +46,8 @@ def test_two_processes_end_at_the_weights_of_one(runs, overlay):
     assert (one.summary["rows"]["train"], one.summary["rows"]["val"]) == (283, 61)
     assert_same_run(two, one, tolerance=1e-9)
     assert two.summary["decay_groups"] == one.summary["decay_groups"]
-    assert two.summary["findings"] == []
+    assert {each["severity"] for each in two.summary["findings"]} == {"note"}
+    assert two.summary["findings"] == one.summary["findings"]
     assert two.history[-1]["penalty"] == pytest.approx(one.history[-1]["penalty"])
 
 

@@ -34,7 +34,7 @@ def test_digits_from_the_command_line(project, capsys):
     assert summary["status"] == "finished"
     assert summary["val"]["accuracy"] >= 0.95
     assert summary["trivial"]["accuracy"] == pytest.approx(0.1, abs=0.01)
-    assert summary["findings"] == []
+    assert [each["check"] for each in summary["findings"]] == ["strongest-columns"]
     assert "test" not in summary
     sides = pq.read_table(folder / "splits.parquet")["split"].to_pylist()
     assert summary["rows"] == {side: sides.count(side) for side in ("train", "val", "test")}

@@ -215,7 +215,8 @@ class Training(Callback):
         found = outcome.findings(self.summary, trained, self.stopper.mode == "max")
         if self.recipe.trainer.keys() & {"limit_train_batches", "fast_dev_run"}:  # a smoke test
             found = (dataclasses.replace(finding, severity="note") for finding in found)
-        if self._add(found):
+        self._add(found)
+        if outcome.is_unsettled(self.summary):
             self.summary["next"] = outcome.next_step(trained)
 
     def _add(self, findings: Iterable[Finding]) -> list[Finding]:
