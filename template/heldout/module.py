@@ -5,7 +5,6 @@ from typing import Any, Self
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from heldout import optim
 from heldout.callbacks import missing_from
@@ -53,8 +52,8 @@ class Module(LightningModule):
         """Probabilities, or values in the target's units."""
         return self.task.prediction(outputs)
 
-    def metrics(self) -> dict[str, Metric]:
-        """Each is reset, then given the predictions and targets of a whole split."""
+    def metrics(self) -> dict[str, Any]:
+        """Add torchmetrics objects: each is given the predictions and targets of a whole split."""
         return default_metrics(self.task)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -66,10 +65,10 @@ class Module(LightningModule):
         return self.loss(outputs, target)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        return {"outputs": self.evaluate(batch[0]), "target": batch[1]}
+        return self.task.row_results(self.evaluate(batch[0]), batch[1])
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        return {"outputs": self.evaluate(batch[0]), "target": batch[1]}
+        return self.task.row_results(self.evaluate(batch[0]), batch[1])
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         inputs = batch[0] if isinstance(batch, tuple | list) else batch

@@ -113,10 +113,11 @@ def test_outputs_outlive_the_buffer_that_a_cuda_graph_reuses():
 
 
 @pytest.mark.parametrize("switches", ["older", "newer"])
-def test_scoring_turns_tf32_off_and_on_again(switches, monkeypatch):
+def test_scoring_turns_tf32_off_and_on_again(switches, request):
     convolutions, products = torch.backends.cudnn.conv, torch.backends.cuda.matmul
     if switches == "newer":
-        monkeypatch.setattr(products, "fp32_precision", "tf32")
+        products.fp32_precision = "tf32"
+        request.addfinalizer(lambda: setattr(products, "fp32_precision", "none"))
     with full_precision(torch.device("cuda")):
         assert "tf32" not in (convolutions.fp32_precision, products.fp32_precision)
         if switches == "older":

@@ -29,7 +29,7 @@ def test_the_optimizer_and_scheduler_that_are_returned_run():
 
 
 def test_a_score_that_the_module_logs_replaces_ours_for_both_splits():
-    run = fit("run", {"module": f"{EDITS}.OwnValidation"})
+    run = fit("run", {"module": f"{EDITS}.OwnValidation", "matched_rows": 4096})
     guess = heldout.predict(run, "rows.csv")["p(yes)"].to_numpy()
     errors = abs(guess - (pd.read_csv("rows.csv")["y"] == "yes"))
     for split in ("train", "val"):
@@ -70,7 +70,7 @@ def test_a_second_validation_loader_is_scored_apart():
 
 
 def test_matched_scores_leave_a_modules_own_state_alone():
-    run = fit_own("run", CLASSIFIER)
+    run = fit_own("run", CLASSIFIER | {"matched_rows": 200})
     assert {row["val/rows"] for row in run.history} == {51}
     best = np.maximum.accumulate([row["val/accuracy"] for row in run.history])
     assert [row["val/best_accuracy"] for row in run.history] == pytest.approx(best)

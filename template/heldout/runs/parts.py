@@ -60,7 +60,7 @@ def shape_of(recipe: Recipe, data: LightningDataModule) -> Shape:
     else:
         return {"task": None, "arguments": {}}
     arguments = {**arguments, "outputs": task.outputs}
-    if isinstance(data, Data):
+    if isinstance(data, Data) and not task.generative:
         arguments["initial_bias"] = task.trivial(*data.training_targets()).tolist()
     return {"task": dataclasses.asdict(task), "arguments": arguments}
 

@@ -1,6 +1,8 @@
 """The 95% interval of each held-out score."""
 
+import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,22 +10,26 @@ import pandas as pd
 from heldout.scoring import stats
 from heldout.scoring.results import RowResults
 
+SHARE, PERCENT, POSITIVE, ANY = (0.0, 1.0), (0.0, 100.0), (0.0, np.inf), (-np.inf, np.inf)
 LIMITS = {
-    **dict.fromkeys(("accuracy", "f1", "auroc", "average_precision"), (0.0, 1.0)),
-    **dict.fromkeys(("loss", "rmse", "mae"), (0.0, np.inf)),
+    **dict.fromkeys(("accuracy", "f1", "auroc", "average_precision"), SHARE),
+    **dict.fromkeys(("loss", "rmse", "mae"), POSITIVE),
     "r2": (-np.inf, 1.0),
 }
+# In the name of a module's own score, these words say that it is a share, or that it has no top.
+SHARE_WORDS = {"acc", "accuracy", "f1", "auc", "auroc", "ap", "map", "precision", "recall"}
+SHARE_WORDS |= {"iou", "miou", "jaccard", "dice", "em", "match", "bleu", "rouge"}
+ERROR_WORDS = {"loss", "nll", "mse", "rmse", "mae"}
 # However well a few rows were scored, each row of the rarer class tells as much as this many
 # independent trials at most. benchmarks/coverage.py checks the intervals that result.
 TRIALS = {"f1": 2, "average_precision": 2, "auroc": 4}
 ENOUGH_ROWS, ENOUGH_RARE = 20_000, 300  # to measure a score's variance on
+ENDS = ("plot_lower_bound", "plot_upper_bound")
+ROUNDING = 1e-6  # of a score that was logged in float32
 
 
 def subset(results: RowResults, rows: np.ndarray) -> RowResults:
-    """The results of these rows alone."""
-    parts = {name: getattr(results, name) for name in ("groups", "outputs", "target", "weights")}
-    kept = {name: part[rows] for name, part in parts.items() if part is not None}
-    return replace(results, **kept, logged={k: v[rows] for k, v in results.logged.items()})
+    return results.take(rows)
 
 
 def whole_groups(groups: np.ndarray, most: float) -> np.ndarray:
@@ -41,9 +47,10 @@ def estimates(results: RowResults) -> dict[str, stats.Estimate]:
     part, fraction = results, 1.0
     if len(results) > 2 * ENOUGH_ROWS and not results.in_time:
         enough = max(ENOUGH_ROWS, ENOUGH_RARE * len(results) / max(_rarer(results), 1))
-        sample = subset(results, whole_groups(results.groups, enough))
-        if (groups := len(np.unique(sample.groups))) < (every := len(np.unique(results.groups))):
-            part, fraction = sample, groups / every
+        sample = results.take(whole_groups(results.groups, enough))
+        kept, every = len(np.unique(sample.groups)), len(np.unique(results.groups))
+        if kept < every:
+            part, fraction = sample, kept / every
     found = {}
     for name in results.names:
         estimate = part.estimate(name)
@@ -55,31 +62,74 @@ def estimates(results: RowResults) -> dict[str, stats.Estimate]:
 def intervals(
     results: RowResults, found: dict[str, stats.Estimate] | None = None
 ) -> dict[str, list[float]]:
-    """Of the scores that have one: a single group, say, shows nothing of how groups vary."""
-    bounds, rarer = {}, max(_rarer(results), 1)
-    independent = results.weights is None and pd.Index(results.groups).is_unique
+    """The interval of each score that has one. A single group, say, shows no variation."""
+    bounds = {}
     for name, estimate in (found or estimates(results)).items():
-        if name == "accuracy" and estimate.dof and independent:
-            estimate = replace(estimate, dof=np.inf)  # a binomial interval allows for few mistakes
-        low, high = LIMITS.get(name, (-np.inf, np.inf))
-        # An own score may bear a usual name and have another range.
-        limits = (low, high) if low <= estimate.value <= high else (-np.inf, np.inf)
-        most_n = min(len(results), TRIALS.get(name, np.inf) * rarer)
-        if np.isfinite([estimate.value, *(ends := estimate.interval(limits, most_n))]).all():
+        if name in results.logged:
+            ends = _of_logged(results, name, estimate)
+        else:
+            ends = _of_computed(results, name, estimate)
+        if ends and np.isfinite([estimate.value, *ends]).all():
             bounds[name] = list(ends)
     return bounds
+
+
+def _of_computed(results: RowResults, name: str, estimate: stats.Estimate) -> stats.Interval:
+    independent = results.weights is None and pd.Index(results.groups).is_unique
+    if name == "accuracy" and estimate.dof and independent:
+        estimate = replace(estimate, dof=np.inf)  # a binomial interval allows for few mistakes
+    limits = _limits(name, estimate.value, np.array([estimate.value]))
+    declared: Any = [getattr(results.metrics.get(name), end, None) for end in ENDS]
+    if None not in declared and declared[0] <= estimate.value <= declared[1]:  # by torchmetrics
+        limits = declared[0], declared[1]
+    trials = min(len(results), TRIALS.get(name, np.inf) * max(_rarer(results), 1))
+    return estimate.interval(limits, trials)
+
+
+def _of_logged(results: RowResults, name: str, estimate: stats.Estimate) -> stats.Interval | None:
+    values = results.logged[name]
+    limits = _limits(name, estimate.value, values)
+    if not np.isfinite(estimate.value):
+        return None
+    if np.ptp(values) > ROUNDING * np.abs(values).max():
+        return estimate.interval(limits)
+    # No row differs from another. All wrong or all right, they are so many trials of a share.
+    for end in limits if np.isfinite(limits).all() else ():
+        if abs(estimate.value - end) <= ROUNDING:
+            return stats.Estimate(end, 0.0, estimate.dof).interval(limits, len(results))
+    return None
+
+
+def _limits(name: str, score: float, values: np.ndarray) -> stats.Interval:
+    """The range of a score: the one that its name implies, else the narrowest that holds `values`.
+
+    An own score may bear a usual name and have another range, so the score must lie in it too.
+    """
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    implied = [LIMITS[name]] if name in LIMITS else []
+    if words & ERROR_WORDS:
+        implied += [POSITIVE, ANY]
+    elif words & SHARE_WORDS:
+        implied += [SHARE, PERCENT]
+    for low, high in implied:
+        if low - ROUNDING <= score <= high + ROUNDING:
+            return low, high
+    for low, high in (SHARE, POSITIVE) if len(values) > 1 else ():
+        if low - ROUNDING <= values.min() and values.max() <= high + ROUNDING:
+            return low, high
+    return ANY
 
 
 def class_counts(results: RowResults) -> dict[str, int]:
     """The rows of each class, or with each label. Empty where there are none to count."""
     targets = results.targets
-    if targets is None or not (labels := results.module.task.labels) or targets.ndim > 2:
+    if targets is None or targets.ndim > 2 or not results.module.task.labels:
         return {}
-    counts = (
-        np.bincount(targets[targets >= 0], minlength=len(labels))
-        if targets.ndim == 1
-        else targets.sum(0)
-    )
+    labels = results.module.task.labels
+    if targets.ndim == 1:
+        counts = np.bincount(targets[targets >= 0], minlength=len(labels))
+    else:
+        counts = targets.sum(0)
     return dict(zip(labels, counts.tolist(), strict=False))
 
 

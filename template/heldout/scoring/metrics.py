@@ -5,12 +5,11 @@ A score that is undefined is NaN.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
-from torch import Tensor
-from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 from heldout.task import Task
 
@@ -110,32 +109,23 @@ def _mean_of_defined(by_label: Array) -> Array:
     return _ratio(np.nansum(by_label, 0), np.isfinite(by_label).sum(0))
 
 
-class Score(Metric):
-    """One of the functions above as a torchmetrics Metric, beside which a user's own can stand."""
+@dataclass(frozen=True)
+class Score:
+    """One of the functions above. In `Module.metrics`, torchmetrics objects can stand beside it."""
 
-    predictions: list[Tensor]
-    targets: list[Tensor]
-
-    def __init__(self, function: ScoreFunction, higher_is_better: bool) -> None:
-        super().__init__()
-        self.function = function
-        vars(self)["higher_is_better"] = higher_is_better  # torchmetrics wants one for each class
-        self.add_state("predictions", [], "cat")
-        self.add_state("targets", [], "cat")
-
-    def update(self, prediction: Tensor, target: Tensor) -> None:
-        self.predictions.append(prediction.detach())
-        self.targets.append(target)
-
-    def compute(self) -> Tensor:
-        prediction, target = (dim_zero_cat(x).cpu() for x in (self.predictions, self.targets))
-        score = self.function(prediction.numpy(), target.numpy(), np.ones((1, len(target))))
-        return prediction.new_tensor(score[0])
+    function: ScoreFunction
+    higher_is_better: bool
 
 
-def default_metrics(task: Task) -> dict[str, Metric]:
-    functions: dict[str, ScoreFunction] = {
-        **{score.__name__: score for score in (rmse, mae, r2, auroc, average_precision)},
-        **{score.__name__: partial(score, threshold=task.threshold) for score in (accuracy, f1)},
+def default_metrics(task: Task) -> dict[str, Any]:
+    """The task's built-in scores, each as a `Score`."""
+    scores = {
+        "rmse": Score(rmse, higher_is_better=False),
+        "mae": Score(mae, higher_is_better=False),
+        "r2": Score(r2, higher_is_better=True),
+        "auroc": Score(auroc, higher_is_better=True),
+        "average_precision": Score(average_precision, higher_is_better=True),
+        "accuracy": Score(partial(accuracy, threshold=task.threshold), higher_is_better=True),
+        "f1": Score(partial(f1, threshold=task.threshold), higher_is_better=True),
     }
-    return {name: Score(functions[name], name not in ("rmse", "mae")) for name in task.score_names}
+    return {name: scores[name] for name in task.score_names}

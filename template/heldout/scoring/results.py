@@ -1,13 +1,12 @@
 """Per-row results: what some weights gave on some rows, alike for built-in and own modules."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from heldout.scoring import stats
 from heldout.scoring.metrics import Score, mean
@@ -29,26 +28,38 @@ class Supervised(Protocol):
 
     def prediction(self, outputs: Tensor) -> Tensor: ...
 
-    def metrics(self) -> dict[str, Metric]: ...
+    def metrics(self) -> dict[str, Any]: ...
 
 
 @dataclass
 class RowResults:
-    """A `Supervised` module gives outputs. Any other gives only what it logs, by block of rows."""
+    """The results of some rows, from which a score is computed under any weighting of them.
+
+    A `Supervised` module gives `outputs`. Any module can give `logged`: a value for each row, whose
+    weighted mean is the score. They are the losses and scores that its step returned or, for a
+    score that it only logs, the value of the row's block.
+    """
 
     groups: np.ndarray  # equal for rows that are resampled together
     in_time: bool = False  # whether the groups are successive periods
-    logged: dict[str, np.ndarray] = field(default_factory=dict)  # the score is each one's mean
+    logged: dict[str, np.ndarray] = field(default_factory=dict)
     module: Any = field(default=None, repr=False)  # in eval mode, whenever a score is asked for
     outputs: Any = None  # these two are tensors as in a batch, and on the module's device
     target: Any = None
-    weights: np.ndarray | None = None  # data.weight
+    weights: np.ndarray | None = None  # data.weight, times the tokens or pixels of each row
 
     def __len__(self) -> int:
         return len(self.groups)
 
+    def take(self, rows: np.ndarray) -> "RowResults":
+        """The results of these rows alone, in this order."""
+        parts = {name: getattr(self, name) for name in ("groups", "outputs", "target", "weights")}
+        kept = {name: part[rows] for name, part in parts.items() if part is not None}
+        logged = {name: values[rows] for name, values in self.logged.items()}
+        return replace(self, **kept, logged=logged)
+
     @cached_property
-    def metrics(self) -> dict[str, Metric]:
+    def metrics(self) -> dict[str, Any]:
         return {} if self.outputs is None else self.module.metrics()
 
     @property
@@ -63,7 +74,8 @@ class RowResults:
     @cached_property
     @torch.no_grad()
     def predictions(self) -> Any:
-        if (outputs := self.outputs) is None:
+        outputs = self.outputs
+        if outputs is None:
             return None
         wide = widened(outputs)
         if wide.shape[1:] == (1,) or not outputs.stride(0):
@@ -96,7 +108,8 @@ class RowResults:
         weights = np.atleast_2d(weights) * (1.0 if self.weights is None else self.weights)
         if name in self.logged:
             return mean(self.logged[name], weights)
-        if isinstance(metric := self.metrics.get(name), Score):
+        metric = self.metrics.get(name)
+        if isinstance(metric, Score):
             return metric.function(self.predictions, self.targets, weights)
         if name == "loss" and (self.weights is not None or self._loss_is_a_mean):
             return mean(self.losses, weights)

@@ -163,7 +163,7 @@ class RunCheckpointer(Callback):
         self.history.append(row)
         if is_best:
             trainer.save_checkpoint(self.run.best, weights_only=True)
-            self.best, self.best_results = row, evaluation.gathered_alone()
+            self.best, self.best_results = row, None
 
     def _save_last(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self.run.last, weights_only=False)

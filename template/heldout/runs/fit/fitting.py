@@ -70,7 +70,7 @@ class Training(Callback):
         stoppers = [self.stopper] * (recipe.data.validation != "train")
         self.checkpointer = RunCheckpointer(next(iter(stoppers), None), recipe.seed, about)
         # The checkpointer follows the others, so that it saves their latest state.
-        first = [Objective(), Evaluation(), self.guards, *stoppers]
+        first = [Objective(), Evaluation(recipe.matched_rows), self.guards, *stoppers]
         io = CheckpointIO(self.checkpointer.entry)
         self.trainer = new_trainer(recipe, module, first, callbacks, [self.checkpointer, self], io)
         about["sharded"] = isinstance(self.trainer.strategy, FSDP)
@@ -140,6 +140,11 @@ class Training(Callback):
         self._add(keys.unread(self.recipe, trainer.optimizers))
         if not any(hasattr(optimizer, "penalty") for optimizer in trainer.optimizers):
             self.summary.pop("penalty", None)
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        asks = any(getattr(part, "validate_start", False) for part in (module, *module.children()))
+        if asks and not self.checkpointer.history and trainer.enable_validation:
+            _lightning.validate_now(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.is_global_zero:

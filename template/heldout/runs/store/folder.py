@@ -136,8 +136,11 @@ class Run:
             inside = Path(part).is_relative_to(then)
             return str(self.root / Path(part).relative_to(then)) if inside else part
 
-        if isinstance(source := recipe.data.source, dict):
+        source = recipe.data.source
+        if isinstance(source, dict):
             recipe.data.source = {split: follow(part) for split, part in source.items()}
+        elif isinstance(source, list):
+            recipe.data.source = [follow(part) for part in source]
         elif source:
             recipe.data.source = follow(source)
         return recipes.changed(recipe, overrides)
