@@ -7,7 +7,7 @@ import pytest
 
 import heldout
 from heldout import UserError
-from heldout.analysis.executors import pool
+from heldout.analysis.executors import pool, worker
 from heldout.analysis.study.publish import publish
 from heldout.runs.fit.signals import Interrupted
 from tests.analysis.study_parts import HERE, small_study
@@ -92,7 +92,7 @@ def test_the_ddp_overlay_gives_the_scores_of_one_process_and_survives_a_failed_r
 
 def test_spawned_workers_give_the_scores_of_forked_ones(monkeypatch):
     forked = small_study(seeds=1)
-    monkeypatch.setattr(pool, "_can_fork", lambda: False)
+    monkeypatch.setattr(worker, "can_fork", lambda: False)
     assert small_study(seeds=1).arms[0].scores == forked.arms[0].scores
 
 
@@ -101,6 +101,6 @@ def test_gpus_are_shared_out_among_the_workers(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,6,7")
     recipe = heldout.recipe.load(["digits"])
-    assert pool._places(recipe, 1, None) == ["2", "3", "6", "7"]
-    assert pool._places(recipe, 2, 3) == ["2,3", "6,7", "2,3"]
-    assert not pool._can_fork()
+    assert pool.share_gpus(recipe, 1, None) == ["2", "3", "6", "7"]
+    assert pool.share_gpus(recipe, 2, 3) == ["2,3", "6,7", "2,3"]
+    assert not worker.can_fork()

@@ -10,9 +10,11 @@ from heldout.analysis.executors.jobs import Job, Outcome
 from heldout.reports.terminal import LOG_SECONDS
 from heldout.runs.fit.signals import Interrupted, Signals
 
+POLL_SECONDS = 0.2  # the longest that `poll` waits, and so that a signal goes unnoticed
+
 
 class Executor(ABC):
-    """Workers that last from one call of `run` to the next, until `shutdown`.
+    """Trains jobs side by side. It can be given more until `shutdown`.
 
     Example:
         pool = Pool()
@@ -39,11 +41,11 @@ class Executor(ABC):
         """An outcome for each job, in order. `brief` leaves out the line for each run that ends."""
         by_folder = {job.folder: job for job in jobs}
         outcomes: dict[Path, Outcome] = {}
-        spoke = time.monotonic()
+        spoke_at = time.monotonic()
 
         def say(text: str) -> None:
-            nonlocal spoke
-            spoke = time.monotonic()
+            nonlocal spoke_at
+            spoke_at = time.monotonic()
             counter = "" if brief else f"[{len(outcomes)}/{len(by_folder)}] "
             print(counter + text, file=sys.stderr, flush=True)
 
@@ -56,10 +58,13 @@ class Executor(ABC):
                     self.shutdown()
                     raise Interrupted(signals.received, str(jobs[0].folder.parent))
                 for folder, outcome in ended.items():
-                    outcomes[folder], job = outcome, by_folder[folder]
+                    outcomes[folder] = outcome
                     if not (quiet or brief):
-                        error = outcome.error and outcome.error.splitlines()[0]
-                        say(f"{job.label} failed: {error}" if error else str(job))
-                if not quiet and time.monotonic() - spoke > LOG_SECONDS:
+                        say(_ending(by_folder[folder], outcome))
+                if not quiet and time.monotonic() - spoke_at > LOG_SECONDS:
                     say(self.state())
         return [outcomes[job.folder] for job in jobs]
+
+
+def _ending(job: Job, outcome: Outcome) -> str:
+    return f"{job.label} failed: {outcome.error.splitlines()[0]}" if outcome.error else str(job)

@@ -1,213 +1,167 @@
-"""Run jobs on a SLURM cluster, through submitit and a queue in the study's folder.
+"""Run jobs on a cluster, in chunks, as submitit's job arrays.
 
-Each SLURM job takes run after run from the queue, so it pays for its imports and its wait once. It
-claims a run by moving that run's file from todo/ to jobs/ID/, which is atomic on a shared file
-system too. What a lost job had claimed is queued again, and continues from its last checkpoint.
+SLURM limits how many run at once, and submitit requeues a job that is pre-empted or out of time.
+What is left to do here is to send again the runs of a job that ended without a result.
 """
 
 import dataclasses
-import hashlib
+import math
 import os
-import secrets
-import shutil
-import signal
-import subprocess
-import sys
 import time
+import warnings
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import cloudpickle
-import submitit
-from filelock import FileLock, Timeout
+from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from heldout.analysis.executors.base import Executor
+from heldout.analysis.executors.base import POLL_SECONDS, Executor
+from heldout.analysis.executors.chunk import Chunk
 from heldout.analysis.executors.jobs import Job, Outcome
-from heldout.analysis.executors.pool import Pool
+from heldout.analysis.executors.schedulers import LocalProcesses, Scheduler, Slurm, Task
 from heldout.config.schema import ClusterSettings
 from heldout.errors import UserError
-from heldout.files import writing
-from heldout.runs.fit.signals import Signals
 
-POLL_SECONDS = 0.2  # of the queue
-ROLL_CALL_SECONDS = 10  # between questions to the scheduler
-IDLE_SECONDS = 120  # that a job waits for more work
+ASK_SECONDS = 10  # between requests to the scheduler, which the whole cluster shares
+MOST_LOSSES = 3  # of a run's job in a row without a step of progress. Then the run has failed.
+MOST_REFUSALS = 30  # by sbatch in a row while no job runs, which is five minutes of them
+NFS_SECONDS = 90  # for another machine's file to appear. NFS caches a miss for up to 60.
 
 
-class Slurm(Executor):
-    """Keeps up to `settings.jobs` jobs at work. It adopts those that an earlier command left."""
+@dataclasses.dataclass
+class Sent:
+    """A chunk on the cluster, and the `steps` that its runs had made when it was sent."""
+
+    task: Task
+    jobs: list[Job]
+    steps: int
+
+
+class Cluster(Executor):
+    """Keeps up to `settings.jobs` jobs at work. Their logs go into cluster/logs in `folder`."""
 
     def __init__(self, settings: ClusterSettings, folder: Path) -> None:
-        self.settings, self.queue = settings, folder.absolute() / "cluster"
-        self.name = f"heldout-{_hashed(self.queue)}"
-        for part in ("todo", "done", "jobs"):
-            (self.queue / part).mkdir(parents=True, exist_ok=True)
-        for file in (*self.queue.glob("todo/*"), *self.queue.glob("done/*")):
-            file.unlink(missing_ok=True)
-        self._submitter = self._new_submitter()
-        self._open: dict[str, Job] = {}  # by the name of its file
-        self._unsent: list[str] = []
-        self._alive: set[str] = set()
-        self._sent: dict[str, submitit.Job[None]] = {}
-        self._roll_call, self._progress, self._losses = 0.0, -1, 0
+        self.settings, self.logs = settings, folder.absolute() / "cluster" / "logs"
+        self.logs.mkdir(parents=True, exist_ok=True)
+        kind = Slurm if settings.executor == "slurm" else LocalProcesses
+        self._scheduler: Scheduler = kind(settings, self.logs)
+        self._waiting: list[Job] = []
+        self._sent: list[Sent] = []
+        self._losses: Counter[Path] = Counter()  # by run folder
+        self._refusals, self._was_accepted = 0, False
+        self._next_send = self._next_question = 0.0
 
     def submit(self, job: Job) -> None:
-        name = f"{time.time_ns()}-{secrets.token_hex(2)}.{_hashed(job.folder.absolute())}"
-        self._open[name] = job
-        self._unsent.append(name)
+        self._waiting.append(job)
 
     def poll(self) -> dict[Path, Outcome]:
+        free = self.settings.jobs - len(self._sent)
+        if self._waiting and free > 0 and time.monotonic() >= self._next_send:
+            self._send(free)
         time.sleep(POLL_SECONDS)
-        ended = {}
-        for name in self._open.keys() & {file.name for file in self.queue.glob("done/*")}:
-            job, file = self._open.pop(name), self.queue / "done" / name
-            outcome = cloudpickle.loads(file.read_bytes())
-            ended[job.folder] = dataclasses.replace(outcome, run=job.run)
-            file.unlink()
-            self._losses = 0
-        if self._open and time.monotonic() > self._roll_call:
-            self._roll_call = time.monotonic() + ROLL_CALL_SECONDS
-            self._replace_lost_jobs()
-        # A job of an earlier command may still be training one of these.
-        claimed = {file.suffix for file in self.queue.glob("jobs/*/*")} if self._unsent else ()
-        for name in [name for name in self._unsent if Path(name).suffix not in claimed]:
-            self._unsent.remove(name)
-            if name in self._open:
-                job = dataclasses.replace(job := self._open[name], folder=job.folder.absolute())
-                _write(self.queue / "todo" / name, job)
-        return ended
+        ended = []
+        if self._sent and time.monotonic() >= self._next_question:
+            self._next_question = time.monotonic() + ASK_SECONDS
+            ended = self._scheduler.ended([sent.task for sent in self._sent])
+        files = set(os.listdir(self.logs))  # a listing is fresh, even on NFS
+        outcomes = {}
+        for sent in list(self._sent):
+            has_result = sent.task.paths.result_pickle.name in files
+            if has_result or sent.task in ended:
+                self._sent.remove(sent)
+                outcomes |= self._received(sent) if has_result else self._lost(sent)
+        return outcomes
 
     def state(self) -> str:
-        claimed = [self._open.get(file.name) for file in self.queue.glob("jobs/*/*")]
-        doing = "; ".join(str(job) for job in claimed if job) or "waiting for the scheduler"
-        return f"jobs {', '.join(sorted(self._alive))}: {doing}"
+        jobs = [job for sent in self._sent for job in sent.jobs]
+        training = [str(job) for job in jobs if job.run and not job.is_finished]
+        finished = sum(job.is_finished for job in jobs)
+        ids = ", ".join(sent.task.job_id for sent in self._sent)
+        doing = "; ".join(training) or "waiting for the scheduler"
+        return f"jobs {ids} have finished {finished} of {len(jobs)} runs; {doing}"
 
     def shutdown(self) -> None:
-        subprocess.run(["scancel", f"--name={self.name}"], check=False)
+        if self._sent:
+            self._scheduler.cancel([sent.task for sent in self._sent])
 
-    def _new_submitter(self) -> submitit.Executor:
-        if not shutil.which("sbatch"):
-            raise UserError(
-                "cluster.executor is slurm, but there is no sbatch here.\n"
-                "  Give the command on the cluster's login node, or leave the recipe `cluster` out."
-            )
-        settings = self.settings
-        submitter = submitit.SlurmExecutor(self.queue / "logs")
-        submitter.update_parameters(
-            job_name=self.name,
-            partition=settings.partition,
-            time=settings.minutes,
-            signal_delay_s=min(90, 10 * settings.minutes),
-            cpus_per_task=settings.cpus,
-            gpus_per_node=settings.gpus or None,
-            mem=settings.memory_gb and f"{settings.memory_gb}G",
-            stderr_to_stdout=True,
-            additional_parameters={"no-requeue": True} | settings.options,  # we send a new one
-        )
-        return submitter
-
-    def _living(self, known: set[str]) -> set[str]:
-        # submitit would ask sacct, which not every cluster has.
-        command = ["squeue", "--noheader", "--format=%i", f"--name={self.name}"]
-        answer = subprocess.run(command, capture_output=True, text=True, check=False)
-        return known if answer.returncode else set(answer.stdout.split())
-
-    def _send(self) -> str:
+    def _send(self, at_once: int) -> None:
+        shares = share_out(self._waiting, at_once, self.settings)
         workers = None if self.settings.gpus else self.settings.cpus
+        chunks = [Chunk(jobs, workers, self._scheduler.parent) for jobs in shares]
+        steps = [_steps(jobs) for jobs in shares]
         try:
-            job = self._submitter.submit(serve, self.queue, workers, sys.path)
-        except submitit.core.utils.FailedJobError as error:
-            reason = str(error).strip().splitlines()[-1][:300]
-            raise UserError(f"SLURM refused the job: {reason}\n  Check cluster.*") from None
-        self._sent[job.job_id] = job
-        return job.job_id
+            tasks = self._scheduler.send(chunks, at_once)
+        except (FailedJobError, FailedSubmissionError) as error:
+            self._refused(str(error).strip().splitlines()[-1][:300])
+            return
+        self._refusals, self._was_accepted = 0, True
+        self._sent += map(Sent, tasks, shares, steps)
+        self._waiting = [job for jobs in shares[len(tasks) :] for job in jobs]
 
-    def _replace_lost_jobs(self) -> None:
-        known = {folder.name for folder in self.queue.glob("jobs/*")}
-        self._alive = self._living(known)
-        for id in known - self._alive:
-            folder = self.queue / "jobs" / id
-            self._unsent += [file.name for file in folder.iterdir() if file.name in self._open]
-            shutil.rmtree(folder, ignore_errors=True)
-            progress = sum(job.epochs for job in self._open.values())
-            self._losses = self._losses + 1 if progress == self._progress else 0
-            self._progress = progress
-            if self._losses > self.settings.jobs + 1:
-                raise UserError(
-                    f"the jobs keep ending before an epoch does. See {self.queue / 'logs'}/{id}_*\n"
-                    "  If they lack time or memory, raise cluster.minutes or cluster.memory_gb."
-                )
-        while len(self._alive) < min(self.settings.jobs, len(self._open)):
-            self._alive.add(id := self._send())
-            (self.queue / "jobs" / id).mkdir(exist_ok=True)
+    def _refused(self, reason: str) -> None:
+        """Once a job has been accepted the settings are right, and a refusal may well pass."""
+        if not self._sent:
+            self._refusals += 1
+        if not self._was_accepted or self._refusals > MOST_REFUSALS:
+            raise UserError(f"SLURM refused the job: {reason}\n  Check cluster.*")
+        warnings.warn(f"SLURM refused a job, which will be sent again: {reason}", stacklevel=1)
+        self._next_send = time.monotonic() + ASK_SECONDS
 
+    def _received(self, sent: Sent) -> dict[Path, Outcome]:
+        try:
+            outcomes = sent.task.result()
+        except FailedJobError:
+            return self._lost(sent)
+        pairs = zip(sent.jobs, outcomes, strict=True)
+        return {job.folder: _seen_from_here(job, outcome) for job, outcome in pairs}
 
-class Rehearsal(Slurm):
-    """The same queue, with submitit's local processes in place of SLURM's jobs."""
-
-    def shutdown(self) -> None:
-        for id in self._living({folder.name for folder in self.queue.glob("jobs/*")}):
-            with suppress(ProcessLookupError):
-                os.kill(int(id), signal.SIGTERM)
-
-    def _new_submitter(self) -> submitit.Executor:
-        submitter = submitit.LocalExecutor(self.queue / "logs")
-        submitter.update_parameters(
-            timeout_min=self.settings.minutes,
-            gpus_per_node=self.settings.gpus,
-            stderr_to_stdout=True,
+    def _lost(self, sent: Sent) -> dict[Path, Outcome]:
+        """Send its runs again. Returns the outcomes of those that have been lost too often."""
+        made_progress = _steps(sent.jobs) > sent.steps
+        error = (
+            f"its job ended {MOST_LOSSES} times without progress. See {sent.task.paths.stdout}\n"
+            "  If it lacks time or memory, raise cluster.minutes or cluster.memory_gb."
         )
-        return submitter
-
-    def _living(self, known: set[str]) -> set[str]:
-        return {id for id in known if self._is_alive(id)}
-
-    def _is_alive(self, id: str) -> bool:
-        if id in self._sent:
-            return not self._sent[id].done()
-        try:
-            with FileLock(self.queue / "jobs" / id / ".lock", blocking=False):
-                return False
-        except Timeout:
-            return True
-
-
-def serve(queue: Path, workers: int | None, import_path: list[str]) -> None:
-    """One job: train what the queue holds, until it stays empty or the job is told to end."""
-    sys.path.extend(entry for entry in import_path if entry not in sys.path)
-    claims = queue / "jobs" / submitit.JobEnvironment().job_id
-    claims.mkdir(exist_ok=True)
-    pool, busy_at = Pool(workers), time.monotonic()
-    held: dict[Path, Path] = {}
-    with Signals() as signals, FileLock(claims / ".lock"):
-        # submitit's warning of the time limit
-        signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))
-        while time.monotonic() - busy_at < IDLE_SECONDS:
-            claims.mkdir(exist_ok=True)  # in case this job was taken for lost
-            for file in sorted(queue.glob("todo/[!.]*")) if pool.has_room else ():
-                with suppress(FileNotFoundError):  # another job was quicker
-                    file = file.rename(claims / file.name)
-                    job = cloudpickle.loads(file.read_bytes())
-                    held[job.folder] = file
-                    pool.submit(job)
-                    break
-            ended = pool.poll()
-            if signals.received:
-                break
-            for folder, outcome in ended.items():
-                _write(queue / "done" / held[folder].name, outcome)
-                held.pop(folder).unlink()
-            if held or ended:
-                busy_at = time.monotonic()
+        failed = {}
+        for job in sent.jobs:
+            self._losses[job.folder] = 0 if made_progress else self._losses[job.folder] + 1
+            if self._losses[job.folder] < MOST_LOSSES:
+                self._waiting.append(job)
             else:
-                time.sleep(POLL_SECONDS)
-        pool.shutdown()
+                failed[job.folder] = Outcome(job.run, error=error)
+        return failed
 
 
-def _write(path: Path, value: object) -> None:
-    with writing(path) as file:
-        cloudpickle.dump(value, file)
+def share_out(jobs: Sequence[Job], at_once: int, settings: ClusterSettings) -> list[list[Job]]:
+    """The runs of each chunk. They are dealt in turn, so that each gets some of every arm.
+
+    A job waits for the scheduler and imports torch, which costs more than a short run. So there are
+    only as many as can run at once, and fewer if that would leave a job's GPUs or cores idle.
+    """
+    if settings.runs_per_job:
+        count = math.ceil(len(jobs) / settings.runs_per_job)
+    else:
+        takes_one_device = all(job.recipe.trainer.get("devices", 1) == 1 for job in jobs)
+        side_by_side = (settings.gpus or settings.cpus) if takes_one_device else 1
+        count = min(at_once, math.ceil(len(jobs) / side_by_side))
+    return [list(jobs[first::count]) for first in range(count)]
 
 
-def _hashed(path: Path) -> str:
-    return hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+def _steps(jobs: Sequence[Job]) -> int:
+    runs = (job.run for job in jobs)
+    return sum(run.summary["cost"].get("steps", 0) for run in runs if run)
+
+
+def _seen_from_here(job: Job, outcome: Outcome) -> Outcome:
+    """The outcome, once this machine too can see that its run has finished."""
+    deadline = time.monotonic() + NFS_SECONDS
+    while not (outcome.error or job.is_finished):
+        if time.monotonic() > deadline:
+            problem = f"its job has finished, but {job.folder} does not show that here."
+            return Outcome(job.run, error=f"{problem}\n  The nodes must share this folder.")
+        time.sleep(POLL_SECONDS)
+        for folder in (job.folder.parent.parent, job.folder.parent, job.folder):
+            with suppress(OSError):
+                os.listdir(folder)  # which makes NFS look again
+    return dataclasses.replace(outcome, run=job.run)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 from lightning.pytorch import Callback
 
 from heldout.config.schema import Recipe
@@ -31,14 +32,17 @@ class Job:
 
     @property
     def run(self) -> Run | None:
-        return run if (run := Run(self.folder)).has_begun else None
+        run = Run(self.folder)
+        return run if run.has_begun else None
 
     @property
-    def epochs(self) -> int:
-        return run.summary["epochs"] if (run := self.run) else 0
+    def is_finished(self) -> bool:
+        run = self.run
+        return run is not None and run.summary["status"] == "finished"
 
     def __str__(self) -> str:
-        return f"{self.label or self.folder.name}: {self.epochs} epochs"
+        run = self.run
+        return f"{self.label or self.folder.name}: {run.summary['epochs'] if run else 0} epochs"
 
 
 @dataclass
@@ -48,6 +52,16 @@ class Outcome:
     run: Run | None
     measured: Any = None
     error: str | None = None
+
+
+def pickled(job: Job) -> bytes:
+    try:
+        return cloudpickle.dumps(job)
+    except Exception as error:  # an object's own __reduce__ may raise anything
+        raise UserError(
+            f"a callback cannot be pickled for the workers: {error}.\n"
+            "  Name its class in trainer.callbacks instead."
+        ) from None
 
 
 def perform(job: Job, cache: DataCache, measuring: bool = True) -> Outcome:

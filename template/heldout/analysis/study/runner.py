@@ -23,6 +23,9 @@ from heldout.files import Place
 from heldout.runs.fit.signals import Interrupted
 from heldout.runs.store.folder import Run
 
+CLUSTER_COUNTS = ("jobs", "runs_per_job", "cpus", "minutes")
+JOB_TYPE_LENGTH = 64  # W&B refuses a longer one
+
 
 class StudyRunner:
     """Holds a study's folder and its workers. Runs that are there already are kept or continued.
@@ -56,7 +59,8 @@ class StudyRunner:
         quiet: bool = False,
         cache: DataCache | None = None,
     ) -> None:
-        at_least(1, workers=workers, **{"cluster.jobs": recipe.cluster.jobs})
+        counts = {f"cluster.{key}": getattr(recipe.cluster, key) for key in CLUSTER_COUNTS}
+        at_least(1, workers=workers, **counts)
         self.out, self.request = None if out is None else Path(out), dict(request)
         self.callbacks, self.workers, self.quiet = callbacks, workers, quiet
         self.setup = StudySetup(recipe, cache or DataCache())
@@ -71,7 +75,7 @@ class StudyRunner:
             self._executor = self._new_executor()
             held.callback(self._executor.shutdown)
             self._held = held.pop_all()
-        again = " (continuing)" * bool(self.folder.record["arms"])
+        again = " (continuing)" if self.folder.record["arms"] else ""
         self.say(f"{setup.baseline.name}: {self.request['verb']} in {self.path}{again}")
         return self
 
@@ -103,7 +107,7 @@ class StudyRunner:
         jobs, folds = [], plan.recipe.data.folds
         for seed in seeds:
             for fold in range(folds or 1):
-                name = f"seed-{seed}" + f"-fold-{fold}" * bool(folds)
+                name = f"seed-{seed}-fold-{fold}" if folds else f"seed-{seed}"
                 label = f"{plan.label} {name}"
                 recipe = recipes.changed(plan.recipe, {"seed": seed, "data.fold": fold})
                 recipe = self.grouped(recipe, job_type or plan.label, label)
@@ -111,9 +115,10 @@ class StudyRunner:
         return jobs
 
     def grouped(self, recipe: Recipe, job_type: str, name: str) -> Recipe:
-        """In the study's W&B group. W&B refuses a job type of more than 64 characters."""
+        """The recipe, as a run of the study's W&B group."""
         group = recipe.wandb.group or self.folder.record["group"]
-        wandb = dataclasses.replace(recipe.wandb, group=group, job_type=job_type[-64:], name=name)
+        job_type = job_type[-JOB_TYPE_LENGTH:]
+        wandb = dataclasses.replace(recipe.wandb, group=group, job_type=job_type, name=name)
         return dataclasses.replace(recipe, wandb=wandb)
 
     def execute(self, jobs: Sequence[Sequence[Job]], brief: bool = False) -> list[list[Outcome]]:
@@ -132,9 +137,9 @@ class StudyRunner:
         settings = self.setup.baseline.cluster
         if settings.executor == "pool":
             return Pool(self.workers, self.setup.filled_cache())
-        from heldout.analysis.executors.cluster import Rehearsal, Slurm
+        from heldout.analysis.executors.cluster import Cluster
 
-        return (Slurm if settings.executor == "slurm" else Rehearsal)(settings, self.path)
+        return Cluster(settings, self.path)
 
 
 def at_least(least: int, **counts: int | None) -> None:
