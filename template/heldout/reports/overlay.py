@@ -16,7 +16,9 @@ from heldout.reports.plots import COLOURS, GREY, plot
 History = Sequence[dict[str, float]]
 LEGEND_ENTRIES = 14
 MARKERS = ("", "o", "^", "x")  # once the colours have run out
+FEW_POINTS = 8  # a curve with no more shows them
 CATEGORIES = 6  # a key with more values than this gets a continuous axis
+AXIS_LETTERS = 40  # that fit side by side under a plot
 POINTS: tuple[dict[str, Any], ...] = (
     {"marker": "o", "markersize": 4, "color": COLOURS[0], "alpha": 0.7},
     {"marker": "x", "markersize": 4, "color": GREY},
@@ -36,7 +38,7 @@ def overlay(name: str, curves: Sequence[tuple[str, Sequence[History]]]) -> Marku
         handles = []
         for place, (label, val, train) in enumerate(lines):
             lap, colour = divmod(place, len(COLOURS))
-            marker = MARKERS[lap % len(MARKERS)] or "." * (len(val) < 9)
+            marker = MARKERS[lap % len(MARKERS)] or ("." if len(val) <= FEW_POINTS else "")
             style: Any = {"color": COLOURS[colour], "marker": marker, "markersize": 3}
             axes.plot(list(train), list(train.values()), "--", linewidth=0.8, **style)
             handles += axes.plot(list(val), list(val.values()), **style)
@@ -67,7 +69,8 @@ def by_setting(
     # One run that diverged would squeeze the others into a line. It is drawn at the edge.
     low, high = scores[len(scores) // 10], scores[-1 - len(scores) // 10]
     margin = 2 * (high - low) or inf
-    low, high = (low - margin, inf) if higher else (-inf, inf if higher is None else high + margin)
+    low = low - margin if higher is True else -inf
+    high = high + margin if higher is False else inf
 
     def draw(axes: Axes) -> None:
         for (label, pairs), style in zip(points.items(), POINTS, strict=False):
@@ -76,17 +79,23 @@ def by_setting(
             axes.plot(xs, ys, linestyle="", label=label if pairs else "", **style)
         if not continuous:
             names = [brief(value) for value in distinct]
-            axes.set_xticks(range(len(names)), names, rotation=20 * (len("".join(names)) > 40))
+            is_crowded = len("".join(names)) > AXIS_LETTERS
+            axes.set_xticks(range(len(names)), names, rotation=20 if is_crowded else 0)
             axes.set_xlim(-0.5, len(names) - 0.5)
-        elif 0 < 10 * distinct[0] < distinct[-1] > 4 * median(distinct):
+        elif _suits_a_log_scale(distinct):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()
-        cut = " (worse ones at the edge)" * (scores[0] < low or scores[-1] > high)
+        cut = " (worse ones at the edge)" if scores[0] < low or scores[-1] > high else ""
         axes.set(title=shortened(key), ylabel=metric + cut)
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.08), ncols=3, handletextpad=0)
 
     return plot(draw, fit=True)
+
+
+def _suits_a_log_scale(values: Sequence[float]) -> bool:
+    """Whether they span a decade, and most would crowd into a linear axis's first quarter."""
+    return 0 < 10 * min(values) < max(values) and median(values) < max(values) / 4
 
 
 def _mean(runs: Sequence[History], split: str, name: str) -> dict[float, float]:

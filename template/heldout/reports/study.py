@@ -1,6 +1,6 @@
 """A study in words and as a page, from what `Study.to_json` gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,13 @@ from heldout.reports.overlay import History, overlay
 from heldout.reports.plots import COLOURS, GREY, name_rows, plot
 from heldout_callbacks import Finding
 
-Study = dict[str, Any]
+StudyJson = dict[str, Any]
+ArmJson = dict[str, Any]
 INK = {"better": COLOURS[2], "worse": COLOURS[1], "unclear": "#666666"}
+FRACTION = "data.fraction"  # the key whose arms make a learning curve
 
 
-def conclusion(study: Study) -> str:
+def conclusion(study: StudyJson) -> str:
     metric, (baseline, *others) = study["metric"], study["arms"]
     if study["winner"] is None:
         return "Every arm failed."
@@ -27,7 +29,7 @@ def conclusion(study: Study) -> str:
     if baseline["mean"] is None:
         return f"The baseline failed. {best['label']} has the best {metric} of the rest."
     if not others:
-        spread = f", with a spread of {_spread(best)} over seeds" * (study["seeds"] > 1)
+        spread = f", with a spread of {_spread(best)} over seeds" if study["seeds"] > 1 else ""
         return f"The baseline's {metric} is {number(best['mean'])}{spread}."
     if best is baseline:
         text = f"No change is shown to improve {metric}: keep the baseline."
@@ -35,40 +37,47 @@ def conclusion(study: Study) -> str:
         change = f"{number(best['difference'], signed=True)} ({_interval(best)})"
         text = f"{best['label']} is better than the baseline: {metric} {change}."
     for verdict, opening in (("better", "Also better"), ("worse", "Worse"), ("failed", "Failed")):
-        if labels := [a["label"] for a in others if a["verdict"] == verdict and a is not best]:
+        labels = [arm["label"] for arm in others if arm["verdict"] == verdict and arm is not best]
+        if labels:
             text += f" {opening}: {', '.join(labels)}."
     return text
 
 
-def method(study: Study) -> str:
-    seeds = f"{study['seeds']} seed" + "s" * (study["seeds"] > 1)
+def method(study: StudyJson) -> str:
+    """As in "auroc (higher is better) over 5 seeds"."""
     way = "higher" if study["higher_is_better"] else "lower"
-    folds = f" × {study['folds']} folds" if study["folds"] else ""
-    trivial = study["trivial"]
-    floor = "" if trivial is None else f"; the trivial answer scores {number(trivial)}"
-    return f"{study['metric']} ({way} is better) over {seeds}{folds}{floor}"
+    text = f"{study['metric']} ({way} is better) over "
+    text += "1 seed" if study["seeds"] == 1 else f"{study['seeds']} seeds"
+    if study["folds"]:
+        text += f" × {study['folds']} folds"
+    if study["trivial"] is not None:
+        text += f"; the trivial answer scores {number(study['trivial'])}"
+    return text
 
 
-def rows(study: Study) -> list[list[str]]:
+def rows(study: StudyJson) -> list[list[str]]:
     """A header, then a row for each arm. The costs are those of one run."""
-    scored = "folds" if study["folds"] else "val"
-    header = ["arm", "train", scored, "spread", "difference", "95% interval", "verdict"]
     device = "GPU" if any("gpu_seconds" in arm["cost"] for arm in study["arms"]) else "CPU"
-    table, clock = [[*header, f"{device} s", "steps", "parameters"]], f"{device.lower()}_seconds"
-    if retuned := study["arms"][0]["lr_scale"] is not None:
-        table[0].append("lr_scale")
+    is_retuned = study["arms"][0]["lr_scale"] is not None
+    header = ["arm", "train", "folds" if study["folds"] else "val", "spread"]
+    header += ["difference", "95% interval", "verdict", f"{device} s", "steps", "parameters"]
+    table = [[*header, "lr_scale"] if is_retuned else header]
     for arm in study["arms"]:
-        scores = [number(arm["train"]), number(arm["mean"]), _spread(arm)]
-        against = [number(arm["difference"], signed=True), _interval(arm), arm["verdict"] or ""]
-        if not arm["change"]:
-            against[:2] = ["", ""]
+        row = [arm["label"], number(arm["train"]), number(arm["mean"]), _spread(arm)]
+        if arm["change"]:
+            row += [number(arm["difference"], signed=True), _interval(arm)]
+        else:
+            row += ["", ""]
         cost = arm["cost"]
-        spent = [count(cost.get(clock), 1), count(cost.get("steps")), count(cost.get("parameters"))]
-        table.append([arm["label"], *scores, *against, *spent, *[brief(arm["lr_scale"])] * retuned])
+        row += [arm["verdict"] or "", count(cost.get(f"{device.lower()}_seconds"), 1)]
+        row += [count(cost.get("steps")), count(cost.get("parameters"))]
+        if is_retuned:
+            row.append(brief(arm["lr_scale"]))
+        table.append(row)
     return table
 
 
-def text(study: Study) -> str:
+def text(study: StudyJson) -> str:
     lines = [f"{method(study)}:", terminal.table(rows(study))]
     lines += [f"{arm['label']} failed: {arm['error']}" for arm in study["arms"] if arm["error"]]
     lines += [str(Finding(**finding)) for finding in study["findings"]]
@@ -81,62 +90,87 @@ def text(study: Study) -> str:
     return "\n".join(lines)
 
 
-def render(study: Study, drawn: Mapping[str, Markup], of_search: Mapping[str, Markup]) -> str:
-    searched = "trials" in study
+def render(study: StudyJson, histories: Sequence[Sequence[History]]) -> str:
+    """The page. `histories` has the histories of each arm's runs."""
+    search = None
+    if "trials" in study:
+        search = {
+            "luck": tune.luck(study),
+            "flags": tune.flags(study),
+            "rows": tune.rows(study),
+            "plots": tune.plots(study),
+        }
     return page.render(
         "study.html",
         study=study,
         conclusion=conclusion(study),
         method=method(study),
         rows=rows(study),
-        plots=drawn.values(),
-        search=searched
-        and {
-            "luck": tune.luck(study),
-            "flags": tune.flags(study),
-            "rows": tune.rows(study),
-            "plots": of_search.values(),
-        },
-        final=study["final"] and _final(study),
+        plots=_plots(study, histories),
+        search=search,
+        final=_final(study) if study["final"] else None,
     )
 
 
-def plots(study: Study, histories: Sequence[Sequence[History]]) -> dict[str, Markup]:
-    """By name. `histories` has the histories of each arm's runs."""
-    distinct: dict[str, Any] = {}  # an arm that shares another's runs is drawn once
-    for arm, runs in zip(study["arms"], histories, strict=True):
+def sweeps(study: StudyJson) -> dict[str, dict[float, ArmJson]]:
+    """For each numeric key with enough values to draw: the arms that change it alone, by value.
+
+    For `data.fraction`, the value is the number of training rows.
+    """
+    found = {}
+    for key, unchanged in study["baseline"].items():
+        points = {}
+        for arm in _distinct(study):
+            value = arm["change"].get(key, unchanged)
+            if arm["change"].keys() <= {key} and type(value) in (int, float):
+                points[arm["train_rows"] if key == FRACTION else value] = arm
+        if len(points) >= (2 if key == FRACTION else 3):  # two points are in the table already
+            found[key] = dict(sorted(points.items()))
+    return found
+
+
+def sweep_titles(metric: str, key: str) -> tuple[str, str]:
+    """Of the plot, and of its x axis."""
+    if key == FRACTION:
+        return f"Learning curve: {metric}", "training rows"
+    return f"{metric} by {key}", key
+
+
+def _distinct(study: StudyJson) -> list[ArmJson]:
+    """The arms that have a score, without those that share an earlier arm's runs."""
+    by_first_run: dict[str, ArmJson] = {}
+    for arm in study["arms"]:
         if arm["mean"] is not None:
-            distinct.setdefault(arm["runs"][0], (arm, runs))
-    if not (scored := [arm for arm, _ in distinct.values()]):
-        return {}
-    size = (4.6, max(3.1, 1 + 0.3 * len(scored)))
-    drawn = {}
-    if compared := [arm for arm in scored if arm["difference"] is not None]:
-        drawn["differences"] = plot(partial(_differences, study, compared), size, fit=True)
-    drawn["scores"] = plot(partial(_scores, study, scored), size, fit=True)
-    for key in study["baseline"]:
-        if len(points := _points(study, scored, key)) > 1 + (key != "data.fraction"):
-            drawn[key] = plot(partial(_sweep, study, key, points))
-    curves = [(arm["label"], runs) for arm, runs in distinct.values()]
-    for name in dict.fromkeys([study["metric"], "loss"]):
-        if svg := overlay(name, curves):
-            drawn[f"curves of {name}"] = svg
-    return drawn
+            by_first_run.setdefault(arm["runs"][0], arm)
+    return list(by_first_run.values())
 
 
-def _final(study: Study) -> str:
+def _plots(study: StudyJson, histories: Sequence[Sequence[History]]) -> list[Markup]:
+    arms = _distinct(study)
+    size = (4.6, max(3.1, 1 + 0.3 * len(arms)))  # inches
+    drawn = []
+    if compared := [arm for arm in arms if arm["difference"] is not None]:
+        drawn.append(plot(partial(_differences, study, compared), size, fit=True))
+    drawn.append(plot(partial(_scores, study, arms), size, fit=True))
+    drawn += [plot(partial(_sweep, study, key, points)) for key, points in sweeps(study).items()]
+    curves = [(arm["label"], histories[study["arms"].index(arm)]) for arm in arms]
+    overlays = [overlay(name, curves) for name in dict.fromkeys([study["metric"], "loss"])]
+    return drawn + [each for each in overlays if each]
+
+
+def _final(study: StudyJson) -> str:
     return terminal.command("final", Path(study["final"]))
 
 
-def _spread(arm: dict[str, Any]) -> str:
+def _spread(arm: ArmJson) -> str:
     return number(arm["spread"], signed=True).removeprefix("+")  # in the decimals of a difference
 
 
-def _interval(arm: dict[str, Any]) -> str:
+def _interval(arm: ArmJson) -> str:
     return " to ".join(number(bound, signed=True) for bound in arm["interval"] or [None])
 
 
-def _differences(study: Study, arms: list[dict[str, Any]], axes: Axes) -> None:
+def _differences(study: StudyJson, arms: list[ArmJson], axes: Axes) -> None:
     axes.axvline(0, color="black", linewidth=0.8)
     for place, arm in enumerate(arms):
         ink = INK[arm["verdict"]]
@@ -150,45 +184,34 @@ def _differences(study: Study, arms: list[dict[str, Any]], axes: Axes) -> None:
     axes.set(title="Difference from the baseline", xlabel=f"{study['metric']} ({way} is better)")
 
 
-def _scores(study: Study, arms: list[dict[str, Any]], axes: Axes) -> None:
+def _scores(study: StudyJson, arms: list[ArmJson], axes: Axes) -> None:
     for place, arm in enumerate(arms):
-        first = "_" * bool(place)  # one entry in the legend
+        hide = "_" if place else ""  # matplotlib leaves such a label out of the legend
         if arm["train"] is not None:
             axes.plot([arm["train"], arm["mean"]], [place] * 2, color="#dddddd", zorder=0)
-            axes.plot(arm["train"], place, "s", color=COLOURS[0], label=f"{first}train")
+            axes.plot(arm["train"], place, "s", color=COLOURS[0], label=f"{hide}train")
         seeds, places = arm["scores"], [place] * len(arm["scores"])
-        axes.plot(seeds, places, "|", color=COLOURS[1], markersize=10, label=f"{first}a seed")
-        axes.plot(arm["mean"], place, "o", color=COLOURS[1], label=f"{first}held out")
+        axes.plot(seeds, places, "|", color=COLOURS[1], markersize=10, label=f"{hide}a seed")
+        axes.plot(arm["mean"], place, "o", color=COLOURS[1], label=f"{hide}held out")
     name_rows(axes, [arm["label"] for arm in arms])
     axes.set(title="Scores and their gap", xlabel=study["metric"])
     axes.figure.legend(loc="outside lower right", ncols=3, handletextpad=0, columnspacing=1)
 
 
-def _points(study: Study, arms: list[dict[str, Any]], key: str) -> dict[float, dict[str, Any]]:
-    """The arms that differ in this key alone, by its value, if that is a number."""
-    points = {}
-    for arm in arms:
-        value = arm["change"].get(key, study["baseline"][key])
-        if arm["change"].keys() <= {key} and type(value) in (int, float):
-            points[arm["train_rows"] if key == "data.fraction" else value] = arm
-    return dict(sorted(points.items()))
-
-
-def _sweep(study: Study, key: str, points: dict[float, dict[str, Any]], axes: Axes) -> None:
-    values, arms = list(points), list(points.values())
+def _sweep(study: StudyJson, key: str, points: dict[float, ArmJson], axes: Axes) -> None:
+    values, arms, baseline = list(points), list(points.values()), study["arms"][0]
     # Values such as 0, 0.001 and 1 are spaced evenly. Numbers of rows keep a log scale.
-    learning = key == "data.fraction"
-    places = values if learning else list(range(len(values)))
+    places = values if key == FRACTION else list(range(len(values)))
     if all(arm["train"] is not None for arm in arms):
         axes.plot(places, [arm["train"] for arm in arms], "s-", color=COLOURS[0], label="train")
     means, spreads = [arm["mean"] for arm in arms], [arm["spread"] or 0 for arm in arms]
     axes.errorbar(places, means, spreads, fmt="o-", color=COLOURS[1], label="held out, ± spread")
-    if not (baseline := study["arms"][0])["error"] and baseline in arms:
+    if baseline in arms:
         axes.axvline(places[arms.index(baseline)], color=GREY, linestyle=":", label="baseline")
-    if learning:
+    if key == FRACTION:
         axes.set_xscale("log")
         axes.minorticks_off()
     axes.set_xticks(places, [f"{v:,}" if isinstance(v, int) else f"{v:g}" for v in values])
-    title = f"Learning curve: {study['metric']}" if learning else f"{study['metric']} by {key}"
-    axes.set(title=title, xlabel="training rows" if learning else key)
+    title, x_label = sweep_titles(study["metric"], key)
+    axes.set(title=title, xlabel=x_label)
     axes.legend()

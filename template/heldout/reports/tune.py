@@ -12,7 +12,7 @@ from heldout.reports.numbers import number
 from heldout.reports.overlay import by_setting
 from heldout.reports.plots import COLOURS, name_rows, plot
 
-Tuned = dict[str, Any]
+TunedJson = dict[str, Any]
 
 
 def trial_line(trial: dict[str, Any]) -> str:
@@ -22,27 +22,30 @@ def trial_line(trial: dict[str, Any]) -> str:
     return f"trial-{trial['number']} {number(trial['score'])} {shown} ({ending})"
 
 
-def luck(tuned: Tuned) -> str:
+def luck(tuned: TunedJson) -> str:
     """What the search promised, beside what the study found."""
     search, states = tuned["search"], [trial["state"] for trial in tuned["trials"]]
     ended = [f"{states.count(state)} {state}" for state in ("pruned", "failed") if state in states]
-    text = f"The best of {len(states)} trials" + f" ({', '.join(ended)})" * bool(ended)
+    text = f"The best of {len(states)} trials"
+    if ended:
+        text += f" ({', '.join(ended)})"
     text += f" scored {number(search['best_score'])} on rows set aside from training"
     if search["baseline_score"] is not None:
         gain = number(search["best_score"] - search["baseline_score"], signed=True)
         text += f" ({gain} against the baseline)"
     text += ".\nThose rows chose it, so that is partly luck."
-    if (winner := tuned["arms"][1])["difference"] is not None:
+    winner = tuned["arms"][1]
+    if winner["difference"] is not None:
         found = f"{number(winner['mean'])} ({number(winner['difference'], signed=True)})"
         text += f" On the validation rows, with fresh seeds, it scores {found}."
     return text
 
 
-def flags(tuned: Tuned) -> str:
+def flags(tuned: TunedJson) -> str:
     return shlex.join(f"--{k}={as_typed(value)}" for k, value in tuned["arms"][1]["change"].items())
 
 
-def rows(tuned: Tuned) -> list[list[str]]:
+def rows(tuned: TunedJson) -> list[list[str]]:
     """A header, then the complete trials with the best first, then the others."""
     keys, sign = list(tuned["search"]["space"]), -1 if tuned["higher_is_better"] else 1
     table = [["trial", tuned["metric"], "state", *last_parts(keys)]]
@@ -53,20 +56,19 @@ def rows(tuned: Tuned) -> list[list[str]]:
     return table
 
 
-def plots(tuned: Tuned) -> dict[str, Markup]:
+def plots(tuned: TunedJson) -> list[Markup]:
     search, trials = tuned["search"], tuned["trials"]
-    drawn = {}
-    if importance := search["importance"]:
-        drawn["importance"] = plot(partial(_importance, importance), fit=True)
+    drawn = []
+    importance = search["importance"]
+    if importance:
+        drawn.append(plot(partial(_importance, importance), fit=True))
     for key in importance or search["space"]:
         points = {
             state: [(t["change"][key], t["score"]) for t in trials if t["state"] == state]
             for state in ("complete", "pruned")
         }
         points["winner"] = [(trials[search["best"]]["change"][key], search["best_score"])]
-        drawn[f"trials by {key}"] = by_setting(
-            key, tuned["metric"], points, tuned["higher_is_better"]
-        )
+        drawn.append(by_setting(key, tuned["metric"], points, tuned["higher_is_better"]))
     return drawn
 
 

@@ -1,24 +1,25 @@
-"""Log a run to Weights & Biases: never a prompt, never a row of data, never at the run's cost."""
+"""Log a run to Weights & Biases. It never prompts, sends no row of data, and cannot fail a run."""
 
 import dataclasses
 import os
 import secrets
-import warnings
-from collections.abc import Iterator
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from heldout import recipe as recipes
 from heldout.config.schema import Recipe, WandbSettings
-from heldout.errors import UserError
-
-PATIENCE_SECONDS = 20  # for a server that does not answer, at the start and at the end
-PLAIN = ("status", "epochs", "best_epoch", "looks", "metric", "monitor", "val_fingerprint")
+from heldout.reports import terminal
+from heldout.runs.store.folder import Run
+from heldout.runs.wandb import names, session
+from heldout.runs.wandb.session import harmless as harmless
+from heldout.runs.wandb.session import mode as mode
 
 Reference = dict[str, Any]
 _used_ids: set[str] = set()  # two trainings in one W&B run would overwrite each other's scores
+_is_worker = False  # of a study, which draws the charts and saves the view once for all its runs
 
 
 @contextmanager
@@ -34,52 +35,49 @@ def tracked(
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    theirs, earlier = wandb.run, earlier or {}
-    if theirs and (theirs.id == earlier.get("id") or not (earlier or theirs.id in _used_ids)):
-        run = theirs
-        run.config.update(config, allow_val_change=True)
+    opened: Any = wandb.run
+    if earlier:
+        joins = opened is not None and opened.id == earlier["id"]
     else:
-        run = _start(settings, root, config, earlier)
-    _used_ids.add(run.id)
-    run.define_metric("*", step_metric="trainer/global_step")
+        joins = opened is not None and opened.id not in _used_ids
+    config = config | {names.ARM: _arm(settings)}
+    if joins:
+        tracker = opened
+        tracker.config.update(config, allow_val_change=True)
+    else:
+        tracker = _start(settings, root, config, earlier)
+    _used_ids.add(tracker.id)
+    tracker.define_metric("*", step_metric=names.STEP)
     failed = True
     try:
-        yield run
+        yield tracker
         failed = False
     finally:
-        with harmless():
-            if run is not theirs:
-                run.finish(exit_code=int(failed))
+        if not joins:
+            _finish(tracker, failed)
 
 
 def detach() -> None:
     """In a study's worker: the open run, or the one that an agent has named, is the parent's."""
+    global _is_worker
     import wandb
 
-    wandb.run = None
+    _is_worker = True
+    if wandb.run is not None:
+        _used_ids.add(wandb.run.id)
     for name in ("RUN_ID", "RESUME", "SWEEP_ID", "SWEEP_PARAM_PATH", "SERVICE"):
         os.environ.pop(f"WANDB_{name}", None)
 
 
-@contextmanager
-def harmless() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(
-            f"W&B failed ({type(error).__name__}); the run folder has it all.", stacklevel=1
-        )
-
-
 def named(recipe: Recipe, folder: Path) -> WandbSettings:
+    """The recipe's `wandb.*` keys, with a name and a group filled in."""
     given, loggers = recipe.wandb, recipe.trainer.get("logger")
     for logger in loggers if isinstance(loggers, list) else [loggers]:
         # A WandbLogger in the recipe is this run's, so its project and name hold.
         if isinstance(logger, dict) and logger["class_path"].endswith("WandbLogger"):
             arguments = logger.get("init_args", {})
-            given = dataclasses.replace(
-                given, **{k: arguments[k] for k in vars(given) if k in arguments}
-            )
+            shared = {key: arguments[key] for key in vars(given) if key in arguments}
+            given = dataclasses.replace(given, **shared)
     name, group = given.name or folder.resolve().name, given.group or recipe.name
     return dataclasses.replace(given, name=name, group=group)
 
@@ -89,116 +87,109 @@ def config_of(recipe: Recipe) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key, value in recipes.flat(recipe).items():
         *groups, name = key.split(".")
-        reduce(lambda tree, group: tree.setdefault(group, {}), groups, config)[name] = value
+        level = config
+        for group in groups:
+            level = level.setdefault(group, {})
+        level[name] = value
     return config
 
 
-def reference(run: Any) -> Reference:
+def reference(tracker: Any) -> Reference:
     """What finds this W&B run again."""
-    if run.disabled:
+    if tracker.disabled:
         return {}
-    url = None if run.offline else run.url
-    return {"id": run.id, "project": run.project, "entity": run.entity or None, "url": url}
+    url = None if tracker.offline else tracker.url
+    entity = tracker.entity or None
+    return {"id": tracker.id, "project": tracker.project, "entity": entity, "url": url}
 
 
-def summarize(run: Any, summary: dict[str, Any]) -> None:
+def describe_optimizers(tracker: Any, optimizers: Sequence[Any], schedules: Sequence[Any]) -> None:
+    """Put what the optimizers themselves hold into the config, as `optimizers.0.lr` and so on.
+
+    `schedules` are the Trainer's `lr_scheduler_configs`.
+    """
+    described = {}
     with harmless():
-        run.summary.update(flat_scores(summary))
+        for number, optimizer in enumerate(optimizers):
+            groups = optimizer.param_groups
+            # A scheduler has already moved `lr`, and keeps the rate it started from.
+            rates = [group.get("max_lr", group.get("initial_lr", group["lr"])) for group in groups]
+            decays = [group.get("weight_decay", 0) for group in groups]
+            schedulers = [each.scheduler for each in schedules]
+            own = [type(each).__name__ for each in schedulers if each.optimizer is optimizer]
+            described[str(number)] = {
+                "name": type(optimizer).__name__,
+                "lr": _one_or_all(rates),
+                "weight_decay": _one_or_all(decays),
+                "schedule": ", ".join(own) or None,
+            }
+        tracker.config.update({"optimizers": described}, allow_val_change=True)
 
 
-def flat_scores(summary: dict[str, Any]) -> dict[str, Any]:
-    """The best epoch's scores under the keys of the curves, for the runs table."""
-    groups = ("train", "val", "gap", "trivial", "test", "test_trivial", "cost")
-    flat = {f"{group}/{k}": v for group in groups for k, v in (summary.get(group) or {}).items()}
-    flat |= {key: summary[key] for key in PLAIN if key in summary}
-    for split, intervals in summary.get("intervals", {}).items():
-        for name, (low, high) in intervals.items():
-            flat |= {f"interval/{split}/{name}_low": low, f"interval/{split}/{name}_high": high}
-    if threshold := summary.get("threshold"):
-        flat["threshold"] = threshold["value"]
-    # The ids alone: a finding's message may quote the data.
-    return flat | {"findings": sorted({finding["check"] for finding in summary["findings"]})}
+def summarize(tracker: Any, summary: dict[str, Any]) -> None:
+    """Show the best epoch's scores in the runs table."""
+    with harmless():
+        tracker.summary.update(names.for_job_type(tracker.job_type, names.flat_summary(summary)))
 
 
-def _start(settings: WandbSettings, root: Path, config: dict[str, Any], earlier: Reference) -> Any:
-    import wandb
+def conclude(tracker: Any, summary: dict[str, Any], run: Run, recipe: Recipe) -> None:
+    """At the end of a fit or of `final`: the summary, and a finished run's charts and artifacts."""
+    summarize(tracker, summary)
+    if tracker.disabled or summary["status"] != "finished":
+        return
+    from heldout.runs.wandb import charts, lineage
 
-    project = earlier.get("project") or settings.project or os.environ.get("WANDB_PROJECT")
-    id = earlier.get("id") or os.environ.get("WANDB_RUN_ID")
-    if not earlier and id in _used_ids:
-        id = secrets.token_hex(4)
-
-    def start(mode: Any) -> Any:
-        online = mode == "online"
-        return wandb.init(
-            project=project or _project(root),
-            entity=earlier.get("entity") or settings.entity,
-            name=settings.name,
-            group=settings.group,
-            job_type=settings.job_type,
-            tags=settings.tags or None,
-            config=config,
-            id=id,
-            resume="allow" if id else None,  # offline too, or the upload replaces the first part
-            allow_val_change=True,
-            dir=os.environ.get("WANDB_DIR") or root,
-            mode=mode,
-            reinit="create_new",
-            settings=wandb.Settings(
-                silent=True,
-                console="off",  # what is printed may quote the data
-                save_code=False,  # a patch of the working tree may hold it too
-                init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", PATIENCE_SECONDS)),
-                finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", PATIENCE_SECONDS)),
-                x_disable_stats=not online,
-                x_save_requirements=online,
-            ),
-        )
-
-    chosen = mode()
-    try:
-        return start(chosen)
-    except wandb.errors.UsageError as error:
-        raise UserError(f"W&B refused its settings: {error}") from None
-    except Exception as error:
-        instead = "offline" if chosen == "online" else "disabled"
-        reason = str(error).splitlines()[0] if str(error) else type(error).__name__
-        warnings.warn(f"W&B is {instead} for this run: {reason}", stacklevel=2)
-        return start(instead)
+    with harmless():
+        if recipe.wandb.checkpoint and tracker.job_type != names.TRIAL:
+            lineage.upload_checkpoint(tracker, run)
+        if _is_worker:
+            return
+        if "test" not in summary and (drawn := charts.of_run(run, recipe.wandb.class_names)):
+            tracker.log(drawn)
+        session.attempt("the run's lineage", lambda: lineage.link(tracker, run, recipe, summary))
+        if summary["val"]:
+            offer_workspace(tracker, run.root, summary["metric"], run.history[-1])
 
 
-def mode() -> str:
-    asked = os.environ.get("WANDB_MODE")
-    chosen = asked or _user_settings().mode
-    if chosen in ("offline", "dryrun", "disabled"):
-        return "disabled" if chosen == "disabled" else "offline"
-    if chosen not in ("online", "run", "shared"):
-        raise UserError(f"WANDB_MODE is {chosen!r}.\n  Set it to online, offline or disabled.")
-    if logged_in():
-        return "online"
-    if asked:
-        raise UserError(f"WANDB_MODE is {asked}, but nobody is logged in.\n  Run: wandb login")
-    return "offline"
+def offer_workspace(tracker: Any, root: Path, metric: str, logged: Collection[str]) -> None:
+    """If this is the first online run of its project, save a view and print its address."""
+    from heldout.runs.wandb import workspace
+
+    if session.is_online(tracker) and (url := workspace.save_once(tracker, root, metric, logged)):
+        terminal.say(f"W&B workspace: {url}")
 
 
-def logged_in() -> bool:
-    """Answered from this machine's files and variables, with no request and no prompt."""
-    from wandb.sdk.lib import wbauth
-
-    settings = _user_settings()
-    host = settings.base_url
-    given = settings.api_key or settings.identity_token_file
-    return bool(given or wbauth.session_credentials(host=host) or wbauth.read_netrc_auth(host=host))
-
-
-def _user_settings() -> Any:
-    import wandb
-
-    settings = wandb.Settings(silent=True)
-    settings.update_from_system_settings()  # what `wandb offline` and `wandb login --host` wrote
-    settings.update_from_env_vars({k: v for k, v in os.environ.items() if v})
-    return settings
+def _start(
+    settings: WandbSettings, root: Path, config: dict[str, Any], earlier: Reference | None
+) -> Any:
+    if earlier:
+        project = earlier.get("project") or settings.project
+        entity = earlier.get("entity") or settings.entity
+        settings = dataclasses.replace(settings, project=project, entity=entity)
+        return session.start(settings, root, config, earlier["id"])
+    id = os.environ.get("WANDB_RUN_ID")  # as `wandb agent` sets it
+    return session.start(settings, root, config, secrets.token_hex(4) if id in _used_ids else id)
 
 
-def _project(root: Path) -> str:
-    return "".join("-" if c in "/\\#?%:," else c for c in root.name)[:128] or "heldout"
+def _finish(tracker: Any, failed: bool) -> None:
+    def finish() -> None:
+        with harmless():
+            tracker.finish(exit_code=int(failed))
+
+    if _is_worker and session.is_online(tracker) and not failed:
+        # The last upload can take longer than a small run. The worker waits for it as it leaves.
+        threading.Thread(target=finish).start()
+    else:
+        finish()
+
+
+def _arm(settings: WandbSettings) -> str | None:
+    """A run on its own is an arm of its own. A study's runs have their arm as their job type."""
+    if settings.job_type in ("train", "refit"):
+        return settings.name
+    return f"{settings.job_type} ({settings.group})"
+
+
+def _one_or_all(values: Sequence[Any]) -> float | list[float]:
+    distinct = sorted({float(value) for value in values})
+    return distinct[0] if len(distinct) == 1 else distinct

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from heldout_callbacks import ledger
 
 
 @dataclass
-class Record:
+class RunRecord:
     name: str
     place: str  # its folder, or its address in W&B
     config: dict[str, Any]  # flat
@@ -27,31 +26,39 @@ class Record:
         return self.summary.get(split) or {}
 
 
-def from_folders(paths: Iterable[Place]) -> list[Record]:
+def from_folders(paths: Iterable[Place]) -> list[RunRecord]:
     """A folder that is no run, such as runs/ or a study's, stands for all the runs within it."""
     runs: dict[Path, Run] = {}
     for path in paths:
-        is_run = Run(Path(path)).has_begun or not os.fspath(path)
-        for run in (not is_run and _within(Path(path))) or [Run.open(path)]:
+        within = [] if Run(Path(path)).has_begun or not os.fspath(path) else _within(Path(path))
+        for run in within or [Run.open(path)]:
             runs.setdefault(run.path.resolve(), run)
     if not runs:
         raise UserError("there are no runs to compare.\n  Name their folders, or use --wandb.")
     # Each is named by as few of its last folders as tell all the runs apart.
-    depth = next(n for n in count(1) if len({path.parts[-n:] for path in runs}) == len(runs))
+    depth = 1
+    while len({path.parts[-depth:] for path in runs}) < len(runs):
+        depth += 1
     return [_record(run, str(Path(*path.parts[-depth:]))) for path, run in runs.items()]
 
 
 def _within(folder: Path) -> list[Run]:
-    """The others are set against the first, so that is a baseline, or has the commonest rows."""
+    """In the order of comparison: a baseline first, then the commonest validation rows.
+
+    A search's trials come last. They are scored on other rows, and the best of them is lucky.
+    """
     runs = [Run(file.parent) for file in sorted(folder.rglob("recipe.yaml"))]
-    rows = {r: r.summary.get("val_fingerprint") for r in runs if r.has_begun}
+    rows = {run: run.summary.get("val_fingerprint") for run in runs if run.has_begun}
     counts = Counter(rows.values())
-    return sorted(
-        rows, key=lambda run: (run.path.parent != folder / "baseline", -counts[rows[run]])
-    )
+
+    def order(run: Run) -> tuple[bool, bool, int]:
+        is_trial = run.path.parent.parent.name == "trials"
+        return is_trial, run.path.parent != folder / "baseline", -counts[rows[run]]
+
+    return sorted(rows, key=order)
 
 
-def _record(run: Run, name: str) -> Record:
+def _record(run: Run, name: str) -> RunRecord:
     summary = run.summary
     if summary.get("test_set"):
         try:  # other runs may have looked since this one's summary was written
@@ -60,4 +67,4 @@ def _record(run: Run, name: str) -> Record:
             raise UserError(str(error)) from None
         summary["looks"] = max(looks, summary["looks"])
     config = recipes.flat(run.recipe)  # an older run's has today's keys too
-    return Record(name, str(run), config, summary, lambda: run.history)
+    return RunRecord(name, str(run), config, summary, lambda: run.history)

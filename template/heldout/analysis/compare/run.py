@@ -1,22 +1,26 @@
 """What differs between runs, and whether their scores can be set side by side. No torch."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from heldout.analysis.compare.records import Record, from_folders
+from heldout.analysis.compare.records import RunRecord, from_folders
 from heldout.analysis.study.arms import INCIDENTAL
-from heldout.errors import unknown
+from heldout.errors import UserError, unknown
 from heldout.files import Place, write_text
-from heldout.reports import compare as report
+from heldout.reports import compare as shown
 from heldout.reports import terminal
 from heldout_callbacks.findings import listed
 from heldout_callbacks.ledger import project_root
 from heldout_callbacks.selection.metric_names import direction
 
-CURVES = 5
+CURVES = 5  # the best runs, whose curves are drawn
+TITLE_BYTES = 1000  # at the start of a page, within which its title lies
+# `optimizers` is W&B's record of what the settings led to.
+NO_SETTINGS = (*INCIDENTAL, "optimizers")
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Comparison:
     runs: list[dict[str, Any]]  # the others are set against the first
     notes: list[str]
     page: Path
+    report: str | None = None  # the address of the W&B Report, if one was saved
 
     @property
     def best(self) -> dict[str, Any] | None:
@@ -45,7 +50,7 @@ class Comparison:
         best = self.best
         return vars(self) | {
             "comparable": all(run["comparable"] for run in self.runs),
-            "best": best and best["name"],
+            "best": best["name"] if best else None,
             "page": str(self.page),
         }
 
@@ -55,33 +60,57 @@ def compare(
     wandb: str | None = None,
     out: Place | None = None,
     metric: str | None = None,
+    report: bool = False,
 ) -> Comparison:
+    if report and not wandb:
+        raise UserError(
+            "--report saves a Report in W&B.\n  Name the project: --wandb ENTITY/PROJECT"
+        )
+    page = _page(out)
     if wandb:
         from heldout.analysis.compare.wandb_records import from_wandb
 
         records = from_wandb(wandb, [os.fspath(run) for run in runs])
     else:
         records = from_folders(runs)
-    page = Path(out or os.path.relpath(project_root() / "runs" / "compare.html"))
-    if page.suffix not in (".html", ".htm"):
-        page /= "compare.html"
     result = _compared(records, metric, page)
     plain = result.to_json()
     histories = {record.name: record.history for record in records}
-    curves = {run["name"]: histories[run["name"]]() for run in report.ranked(plain)[:CURVES]}
-    write_text(page, report.render(plain, curves))
-    terminal.say(report.text(plain))
+    curves = {run["name"]: histories[run["name"]]() for run in shown.ranked(plain)[:CURVES]}
+    write_text(page, shown.render(plain, curves))
+    terminal.say(shown.text(plain))
+    if wandb and report:
+        from heldout.analysis.compare.wandb_report import save_comparison
+
+        logged = {key for history in curves.values() for row in history for key in row}
+        result.report = save_comparison(wandb, plain, records, logged)
+        if result.report:
+            terminal.say(f"W&B:  {result.report}")
     return result
 
 
-def _compared(records: list[Record], metric: str | None, page: Path) -> Comparison:
+def _page(out: Place | None) -> Path:
+    """Where the page goes. It replaces an earlier comparison, and no other file."""
+    page = Path(out or os.path.relpath(project_root() / "runs" / "compare.html"))
+    if page.is_dir() or not (page.is_file() or page.suffix in (".html", ".htm")):
+        page /= "compare.html"
+    if page.is_file():
+        with page.open("rb") as file:
+            if not re.search(rb"<title>\d+ runs compared", file.read(TITLE_BYTES)):
+                raise UserError(
+                    f"{page} exists, and is not a comparison.\n  Name a new file with --out."
+                )
+    return page
+
+
+def _compared(records: list[RunRecord], metric: str | None, page: Path) -> Comparison:
     first = next((record for record in records if record.scores("val")), records[0])
     logged = dict.fromkeys(name for record in records for name in record.scores("val"))
     if metric is not None and metric not in logged:
         raise unknown("validation score", metric, logged)
     metric = metric or _headline(first)
     keys = sorted({key for record in records for key in record.config})
-    keys = [key for key in keys if key.split(".")[0] not in INCIDENTAL]
+    keys = [key for key in keys if key.split(".")[0] not in NO_SETTINGS]
     settings = [
         key for key in keys if any(r.config.get(key) != first.config.get(key) for r in records)
     ]
@@ -94,22 +123,35 @@ def _compared(records: list[Record], metric: str | None, page: Path) -> Comparis
         for note in [obstacle] if obstacle else _doubts(record, first, factors):
             notes.setdefault(note, []).append(record.name)
         runs.append(_entry(record, settings) | {"factors": factors, "comparable": not obstacle})
-    way = direction(metric)
-    if way is None and first.summary.get("monitor") in (f"val/{metric}", f"val_{metric}", metric):
-        way = first.config.get("stopping.mode")
     lines = [f"{listed(names, 4)}: {note}" for note, names in notes.items()]
-    return Comparison(metric, way and way == "max", settings, runs, lines, page)
+    return Comparison(metric, _higher_is_better(metric, first), settings, runs, lines, page)
 
 
-def _headline(record: Record) -> str:
-    if named := record.summary.get("metric"):
-        return named
-    scores = record.scores("val")
+def _headline(record: RunRecord) -> str:
+    """The score that the user chose to monitor, else the task's own, else a usual one."""
+    scores, monitored = record.scores("val"), _monitored(record)
+    if record.config.get("stopping.monitor") and monitored in scores:
+        return monitored
+    if record.summary.get("metric"):
+        return record.summary["metric"]
     usual = (name for name in ("auroc", "accuracy", "r2", "f1", "loss") if name in scores)
     return next(usual, next(iter(scores), "loss"))
 
 
-def _entry(record: Record, settings: list[str]) -> dict[str, Any]:
+def _monitored(record: RunRecord) -> str:
+    return re.sub(r"^val[/_]", "", record.summary.get("monitor") or "")
+
+
+def _higher_is_better(metric: str, record: RunRecord) -> bool | None:
+    """As the run itself took it, if it monitored this score. Else by the score's name."""
+    mode = None
+    if _monitored(record) == metric:
+        mode = record.summary.get("monitor_mode") or record.config.get("stopping.mode")
+    mode = mode or direction(metric)
+    return None if mode is None else mode == "max"
+
+
+def _entry(record: RunRecord, settings: list[str]) -> dict[str, Any]:
     summary = record.summary
     entry = {
         "name": record.name,
@@ -124,7 +166,7 @@ def _entry(record: Record, settings: list[str]) -> dict[str, Any]:
     return entry
 
 
-def _obstacle(record: Record, first: Record, metric: str) -> str | None:
+def _obstacle(record: RunRecord, first: RunRecord, metric: str) -> str | None:
     """Why this run's score cannot be set against the first's."""
     if not record.scores("val"):
         return f"not comparable, having no validation score ({record.summary.get('status')})."
@@ -145,22 +187,22 @@ def _obstacle(record: Record, first: Record, metric: str) -> str | None:
     return f"not comparable with {first.name}, having {' and '.join(reasons)}."
 
 
-def _factors(record: Record, first: Record, settings: list[str]) -> list[str]:
+def _factors(record: RunRecord, first: RunRecord, settings: list[str]) -> list[str]:
     """The seed is no factor, and another class is one, whatever its arguments."""
     keys = [k for k in settings if k != "seed" and record.config.get(k) != first.config.get(k)]
     swapped = tuple(key.removesuffix("class_path") for key in keys if key.endswith(".class_path"))
     return [key for key in keys if key.endswith(".class_path") or not key.startswith(swapped)]
 
 
-def _doubts(record: Record, first: Record, factors: list[str]) -> list[str]:
+def _doubts(record: RunRecord, first: RunRecord, factors: list[str]) -> list[str]:
     doubts = []
     if len(factors) > 1:
         doubts.append(
             f"more than one factor changed from {first.name}, so a difference cannot be put down "
             "to any one."
         )
-    if (status := record.summary.get("status")) != "finished":
-        doubts.append(f"not finished ({status}).")
+    if record.summary.get("status") != "finished":
+        doubts.append(f"not finished ({record.summary.get('status')}).")
     if record is not first and record.scores("val"):
         if not all(each.summary.get("val_fingerprint") for each in (record, first)):
             doubts.append(f"nothing shows whether the validation rows are those of {first.name}.")

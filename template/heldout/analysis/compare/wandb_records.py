@@ -1,5 +1,6 @@
 """Runs read back through W&B's public API."""
 
+import itertools
 import math
 import os
 import re
@@ -8,95 +9,146 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from heldout.analysis.compare.records import Record
+from heldout.analysis.compare.records import RunRecord
 from heldout.config.values import flatten
 from heldout.errors import UserError, unknown
-from heldout.runs.tracking import PATIENCE_SECONDS, PLAIN, logged_in
+from heldout.runs.wandb import names, session
 
-GROUPS = ("train", "val", "gap", "trivial", "test", "cost")
-VERBS = ("study", "tune")  # the job types of the runs that hold a table, and train nothing
+SUGGESTED_FROM = 100  # the latest runs, among which a misspelt name is looked for
 
 
-def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[Record]:
-    """The project's runs, oldest first; or those whose name, id or group is among `chosen`."""
+def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[RunRecord]:
+    """The project's runs, or those whose name, id or group is among `chosen`.
+
+    A study's baseline comes first, and otherwise the oldest. A trial must be named to be included.
+    """
     if not re.fullmatch(r"[^/]+/[^/]+", project):
         raise UserError(f"--wandb {project} is not ENTITY/PROJECT.\n  Both are in its address.")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
-
-    if not logged_in():  # the client would prompt for a key, and wait for ever
+    if not session.logged_in():  # the client would prompt for a key, and wait for ever
         raise UserError("nobody is logged in to W&B.\n  Run `wandb login`, or name run folders.")
-    try:
-        pages = wandb.Api(timeout=PATIENCE_SECONDS).runs(project, order="+created_at", lazy=False)
-        runs = [run for run in pages if getattr(run, "job_type", None) not in VERBS]
-    except Exception as error:  # the client raises many kinds, and few are its own
-        raise UserError(
-            f"cannot read {project} from W&B: {_reason(error)}\n"
-            "  Check the name, the network and `wandb login`."
-        ) from None
-    # A run knows only of the looks up to its own. Later ones on its split have counted on.
-    looks: Counter[str] = Counter()
-    for logged in (run.summary_metrics for run in runs):
-        if (split := logged.get("val_fingerprint")) and _is_number(logged.get("looks")):
-            looks[split] = max(looks[split], logged["looks"])
-    runs = _picked(runs, chosen) if chosen else runs
+    runs = _chosen(project, chosen) if chosen else _all(project)
     if not runs:
         raise UserError(f"{project} has no runs.\n  Upload offline ones with `wandb sync`.")
-    names = Counter(run.name for run in runs)
-    records = [_record(run, unique=names[run.name] == 1) for run in runs]
-    for summary in (record.summary for record in records):
-        summary["looks"] = looks.get(summary.get("val_fingerprint", ""), summary.get("looks"))
+    bearers = Counter(run.name for run in runs)
+    records = [_record(run, has_own_name=bearers[run.name] == 1) for run in runs]
+    _recount_looks(project, records)
     return records
 
 
-def _picked(runs: list[Any], chosen: Sequence[str]) -> list[Any]:
-    picked: dict[str, Any] = {}
+def _query(project: str, filters: dict[str, Any] | None, latest: int | None = None) -> list[Any]:
+    """The runs that pass the server's `filters`, oldest first. Or only the `latest` ones."""
+    import wandb
+
+    try:
+        api = wandb.Api(timeout=session.PATIENCE_SECONDS)
+        order = "-created_at" if latest else "+created_at"
+        return list(itertools.islice(api.runs(project, filters, order, lazy=False), latest))
+    except Exception as error:  # the client raises many kinds, and few are its own
+        raise UserError(
+            f"cannot read {project} from W&B: {session.reason(error)}\n"
+            "  Check the name, the network and `wandb login`."
+        ) from None
+
+
+def _all(project: str) -> list[Any]:
+    runs = _query(project, {"jobType": {"$nin": names.NOT_COMPARED}})
+    return _baseline_first([run for run in runs if run.job_type not in names.NOT_COMPARED])
+
+
+def _chosen(project: str, chosen: Sequence[str]) -> list[Any]:
+    among = {"$in": list(chosen)}
+    in_group = {"$and": [{"group": among}, {"jobType": {"$nin": names.NOT_COMPARED}}]}
+    runs = _query(project, {"$or": [{"name": among}, {"display_name": among}, in_group]})
+    picked = {}
     for name in chosen:
-        if not (found := {run.id: run for run in runs if name in (run.id, run.name, run.group)}):
-            known = (each for run in runs for each in (run.group, run.name) if each)
+        found = [
+            run
+            for run in runs
+            if name in (run.id, run.name)
+            or (name == run.group and run.job_type not in names.NOT_COMPARED)
+        ]
+        if not found:
+            latest = _query(project, None, SUGGESTED_FROM)
+            known = (each for run in latest for each in (run.group, run.name) if each)
             raise unknown("run or group", name, known)
-        picked |= found
-    return list(picked.values())
+        picked |= {run.id: run for run in _baseline_first(found)}
+    return sorted(picked.values(), key=lambda run: run.job_type == names.TRIAL)
 
 
-def _record(run: Any, unique: bool) -> Record:
-    logged = run.summary_metrics
-    summary = {"status": run.state} | {key: logged[key] for key in PLAIN if key in logged}
+def _baseline_first(runs: list[Any]) -> list[Any]:
+    """Which of a study's runs is the oldest is a race between its workers."""
+    baselines = [run for run in runs if run.job_type == names.BASELINE]
+    if not baselines:
+        return runs
+    of_oldest_study = (run for run in baselines if run.group == baselines[0].group)
+    first = min(of_oldest_study, key=lambda run: run.name)
+    return [first, *(run for run in runs if run is not first)]
+
+
+def _recount_looks(project: str, records: Sequence[RunRecord]) -> None:
+    """A run knows only of the looks up to its own. Later runs on its split have counted on."""
+    tested = [record.summary for record in records if record.scores("test")]
+    tested = [summary for summary in tested if summary.get("val_fingerprint")]
+    if not tested:
+        return
+    filters = {
+        "summary_metrics.val_fingerprint": {"$in": [each["val_fingerprint"] for each in tested]},
+        "summary_metrics.looks": {"$gt": 0},
+    }
+    for other in (run.summary_metrics for run in _query(project, filters)):
+        for summary in tested:
+            is_same_split = other.get("val_fingerprint") == summary["val_fingerprint"]
+            if is_same_split and _is_number(other.get("looks")):
+                summary["looks"] = max(summary.get("looks") or 0, other["looks"])
+
+
+def _record(run: Any, has_own_name: bool) -> RunRecord:
+    summary = _summary(_as_usual(run, run.summary_metrics))
+    summary = {"status": run.state, **summary, "wandb": {"id": run.id}}
+    config = flatten(run.config)
+    summary[names.ARM] = config.pop(names.ARM, None)
+    name = run.name if has_own_name and run.name else f"{run.name} ({run.id})"
+    return RunRecord(name, run.url, config, summary, lambda: _history(run))
+
+
+def _summary(logged: dict[str, Any]) -> dict[str, Any]:
+    """As in summary.json, from keys such as `val/loss` or `val_loss`."""
+    summary = {key: logged[key] for key in names.FACTS if key in logged}
     for key, value in logged.items():
-        group, name = re.match(r"([^/_]*)[/_]?(.*)", key, re.DOTALL).groups()  # type: ignore[union-attr]
+        group, *name = re.split(r"[/_]", key, maxsplit=1)
         if isinstance(value, dict) and len(value) == 1:  # as in {"min": 0.3}
             [value] = value.values()
-        if group in GROUPS and name and _is_number(value):
-            summary.setdefault(group, {})[name] = value
-    ends = {name: f"interval/val/{name}_" for name in summary.get("val", ())}
-    bounds = {
-        name: [logged.get(key + end) for end in ("low", "high")] for name, key in ends.items()
-    }
-    summary["intervals"] = {
-        "val": {name: pair for name, pair in bounds.items() if None not in pair}
-    }
+        if group in names.SCORE_GROUPS and any(name) and _is_number(value):
+            summary.setdefault(group, {})[name[0]] = value
+    summary["intervals"] = {"val": {}}
+    for score in summary.get("val", ()):
+        bounds = [logged.get(key) for key in names.interval_keys("val", score)]
+        if None not in bounds:
+            summary["intervals"]["val"][score] = bounds
     if "gap" not in summary:
         summary.pop("train", None)  # logged in train mode, so it does not compare
-    name = run.name if unique and run.name else f"{run.name} ({run.id})"
-    return Record(name, run.url, flatten(run.config), summary, lambda: _history(run))
+    return summary
 
 
 def _history(run: Any) -> list[dict[str, float]]:
-    rows: list[dict[str, float]] = []
     try:
         logged = run.history(pandas=False)
     except Exception as error:
-        warnings.warn(f"W&B gave no curves: {_reason(error)}", stacklevel=2)
-        return rows
-    for row in logged:
-        step = row.get("trainer/global_step", row.get("_step", len(rows)))
-        rows.append({k: v for k, v in row.items() if _is_number(v)} | {"step": step})
+        warnings.warn(f"W&B gave no curves: {session.reason(error)}", stacklevel=2)
+        return []
+    rows = []
+    for place, row in enumerate(logged):
+        numbers = {key: value for key, value in _as_usual(run, row).items() if _is_number(value)}
+        rows.append(numbers | {"step": row.get(names.STEP, row.get("_step", place))})
     return rows
+
+
+def _as_usual(run: Any, logged: dict[str, Any]) -> dict[str, Any]:
+    """With a trial's scores under the usual names. Its fingerprint still sets it apart."""
+    prefix = f"{names.TRIAL}/" if run.job_type == names.TRIAL else ""
+    return {key.removeprefix(prefix): value for key, value in logged.items()}
 
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
-
-
-def _reason(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

@@ -84,7 +84,7 @@ class StudyFolder:
         """The baseline. If the project has moved, its data has moved along."""
         classes.refuse_code_in(self.path, tree := self.record["request"]["recipe"])
         recipe = recipes.from_tree(tree)
-        for run in (self._runs("baseline") or self._runs("trials/*"))[:1]:
+        for run in (self.runs("baseline") or self.runs("trials/*"))[:1]:
             source = run.relocated({}).data.source
             recipe.data = dataclasses.replace(recipe.data, source=source)
         return recipe
@@ -102,7 +102,8 @@ class StudyFolder:
         text = json.dumps(self.record, indent=2, ensure_ascii=False, default=str)
         write_text(self.path / RECORD, text + "\n")
 
-    def _runs(self, arm: str) -> list[Run]:
+    def runs(self, arm: str) -> list[Run]:
+        """Those in the arm's folder, whose name may be a pattern."""
         files = self.path.glob(f"{arm}/seed-*/summary.json")
         return [Run(file.parent) for file in sorted(files)]
 
@@ -121,7 +122,7 @@ class StudyFolder:
             flags = " ".join(f"--{key}={as_typed(changed[key])}" for key in keys)
             return f"a study with another {keys[0]}.\n  Give {flags}, or "
         # A release that reads a table otherwise hashes it otherwise, so a run has the last word.
-        runs = self._runs("baseline")[:1]
+        runs = self.runs("baseline")[:1]
         if record["data"] != self.record["data"] and not any(map(setup.has_the_rows_of, runs)):
             return "a study of data that has since changed.\n  Restore the data, or "
         fixed = ("search", "folds", "metric") if now["verb"] == "tune" else ()
@@ -133,7 +134,7 @@ class StudyFolder:
         """Format 1 knew an arm by a hash of its whole recipe, which every new key would change."""
         request = self.record["request"]
         request |= {"verb": "study", "tune_lr": False}
-        runs = {name: self._runs(name) for name in self.record["arms"].values()}
+        runs = {name: self.runs(name) for name in self.record["arms"].values()}
         first = {name: own[0].recipe for name, own in runs.items() if own}
         baseline = first.get("baseline") or recipes.from_tree(request["recipe"])
         baseline.data.fold = 0

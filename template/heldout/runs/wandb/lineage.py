@@ -1,0 +1,63 @@
+"""Artifacts that link a run to its split, its starting weights and its look at the test set.
+
+Each is a name and a few fingerprints, and has no files. The name holds its fingerprint, so runs
+that never met still arrive at the same artifact.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import wandb
+
+from heldout.config.schema import Recipe
+from heldout.runs.store.folder import Run
+from heldout.runs.wandb import session
+
+
+def link(tracker: Any, run: Run, recipe: Recipe, summary: Mapping[str, Any]) -> None:
+    """Record what a finished run used and what it made. Doing so again changes nothing."""
+    weights = _weights(run)
+    tracker.log_artifact(weights)
+    if "test" in summary:
+        tracker.log_artifact(_look(weights, summary))
+    use_split(tracker, summary)
+    for role, path in (("init_from", recipe.init_from), ("refit_of", recipe.wandb.refit_of)):
+        if path and (earlier := Run(run.root / path)).best.exists():
+            _use(tracker, role, _weights(earlier))
+
+
+def use_split(tracker: Any, summary: Mapping[str, Any]) -> None:
+    """Record the split of the run with this summary as an input, if it had validation rows."""
+    fingerprint = summary.get("val_fingerprint")
+    if fingerprint and summary["val"]:
+        _use(tracker, "split", _artifact("split", fingerprint))
+
+
+def upload_checkpoint(tracker: Any, run: Run) -> None:
+    model = wandb.Artifact(f"model-{tracker.id}", "model")
+    model.add_file(str(run.best))
+    tracker.log_artifact(model, aliases=["best"])
+
+
+def _use(tracker: Any, role: str, artifact: wandb.Artifact) -> None:
+    """W&B records no inputs offline, so the summary names them too."""
+    tracker.summary[f"lineage/{role}"] = artifact.name
+    if session.is_online(tracker):
+        tracker.use_artifact(artifact)
+
+
+def _weights(run: Run) -> wandb.Artifact:
+    with run.best.open("rb") as file:
+        return _artifact("weights", hashlib.file_digest(file, "sha256").hexdigest()[:16])
+
+
+def _look(weights: wandb.Artifact, summary: Mapping[str, Any]) -> wandb.Artifact:
+    test_set = hashlib.sha256(str(summary.get("test_set")).encode()).hexdigest()[:16]
+    look = _artifact("test-look", f"{test_set}-{summary['looks']}")
+    look.metadata |= {"weights": weights.metadata["fingerprint"], "look": summary["looks"]}
+    return look
+
+
+def _artifact(kind: str, fingerprint: str) -> wandb.Artifact:
+    return wandb.Artifact(f"{kind}-{fingerprint}", kind, metadata={"fingerprint": fingerprint})
