@@ -6,7 +6,6 @@ What is left to do here is to send again the runs of a job that ended without a 
 
 import dataclasses
 import math
-import os
 import time
 import warnings
 from collections import Counter
@@ -64,7 +63,7 @@ class Cluster(Executor):
         if self._sent and time.monotonic() >= self._next_question:
             self._next_question = time.monotonic() + ASK_SECONDS
             ended = self._scheduler.ended([sent.task for sent in self._sent])
-        files = set(os.listdir(self.logs))  # a listing is fresh, even on NFS
+        files = {file.name for file in self.logs.iterdir()}  # a listing is fresh, even on NFS
         outcomes = {}
         for sent in list(self._sent):
             has_result = sent.task.paths.result_pickle.name in files
@@ -163,5 +162,5 @@ def _seen_from_here(job: Job, outcome: Outcome) -> Outcome:
         time.sleep(POLL_SECONDS)
         for folder in (job.folder.parent.parent, job.folder.parent, job.folder):
             with suppress(OSError):
-                os.listdir(folder)  # which makes NFS look again
+                list(folder.iterdir())  # which makes NFS look again
     return dataclasses.replace(outcome, run=job.run)

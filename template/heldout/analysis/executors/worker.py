@@ -50,7 +50,7 @@ class Worker:
             self.pipe.send((pickled_job, rank))
 
     def answer(self) -> Outcome | None:
-        """The outcome of its job, once there is one. Raises `Interrupted` if a signal stopped it."""
+        """The outcome of its job, once it has one. Raises `Interrupted` after a signal."""
         if self.is_alive and not self.pipe.poll():
             return None
         self.is_busy = False

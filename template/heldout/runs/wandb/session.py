@@ -90,7 +90,7 @@ def logged_in() -> bool:
     named = os.environ.get("NETRC")
     for file in [named] if named else ["~/.netrc", "~/_netrc"]:
         with suppress(OSError, netrc.NetrcParseError):
-            logins = netrc.netrc(os.path.expanduser(file))
+            logins = netrc.netrc(Path(file).expanduser())
             return bool(logins.authenticators(urlsplit(settings.base_url).netloc))
     return False
 
