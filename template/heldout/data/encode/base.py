@@ -150,6 +150,10 @@ class Encoder(ABC):
     def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
         """The rows as a few named columns of numbers, for a probe model to learn from."""
 
+    def describe_as(self, rows: Rows, index: np.ndarray, names: list[str]) -> np.ndarray:
+        """The rows in the same columns, `names`, that `describe` gave for other rows."""
+        return self.describe(rows, index)[0]
+
     def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         """The rows as vectors in which near duplicates are near."""
         return self.describe(rows, index)[0]

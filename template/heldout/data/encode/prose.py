@@ -28,6 +28,15 @@ class ProseEncoder(Encoder):
         names = ["length", *(f"the word {word}" for word in words.get_feature_names_out())]
         return np.column_stack([list(map(len, texts)), counts]).astype(np.float32), names
 
+    def describe_as(self, rows: Rows, index: np.ndarray, names: list[str]) -> np.ndarray:
+        from sklearn.feature_extraction.text import CountVectorizer
+
+        texts = self._starts(rows, index)
+        known = [name.removeprefix("the word ") for name in names[1:]]
+        words = CountVectorizer(vocabulary=known, binary=True, token_pattern=WORDS)
+        counts = words.transform(texts).toarray()
+        return np.column_stack([list(map(len, texts)), counts]).astype(np.float32)
+
     def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
         from sklearn.feature_extraction.text import TfidfVectorizer
         from sklearn.random_projection import GaussianRandomProjection
