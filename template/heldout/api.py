@@ -287,7 +287,11 @@ def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosi
 
 
 def compare(
-    *runs: Place, wandb: str | None = None, out: Place | None = None, metric: str | None = None
+    *runs: Place,
+    wandb: str | None = None,
+    out: Place | None = None,
+    metric: str | None = None,
+    report: bool = False,
 ) -> Comparison:
     """Set runs side by side: what differs, their scores, gap, cost and curves.
 
@@ -296,13 +300,14 @@ def compare(
         wandb: `ENTITY/PROJECT`, to read the runs from W&B.
         out: The page to write.
         metric: The score to show, if not the first run's own.
+        report: With `wandb`, also save the comparison there as a Report.
 
     Example:
         >>> heldout.compare("runs").best
     """
     from heldout.analysis.compare.run import compare
 
-    return compare(runs, wandb, out, metric)
+    return compare(runs, wandb, out, metric, report)
 
 
 def _recipe(

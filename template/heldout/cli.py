@@ -112,6 +112,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     compare.add_argument(
         "--wandb", metavar="ENTITY/PROJECT", help="read from W&B; a RUN is then a name, id or group"
     )
+    compare.add_argument("--report", action="store_true", help="also save a Report in that project")
     compare.add_argument("--metric", help="the score to show, if not the first run's own")
     compare.add_argument("--out", metavar="FILE.html", help="the page (runs/compare.html)")
     as_json(compare)
