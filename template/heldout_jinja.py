@@ -27,6 +27,7 @@ class Heldout(Extension):
         environment.globals.update(
             heldout_file=heldout_file,
             heldout_source=heldout_source,
+            starter=starter,
             store_of_clones=store_of_clones,
         )
 
@@ -62,6 +63,13 @@ def heldout_file(name: str, **variables: str) -> str:
     for variable, value in variables.items():
         text = re.sub(rf"^{variable} \?= .*", f"{variable} ?= {value}", text, flags=re.MULTILINE)
     return text
+
+
+def starter(task: str, name: str) -> str:
+    """A Python file that a new project starts with: the task's own, or else the shared one."""
+    folder = _repository() / "template/starters"
+    own = folder / task / name
+    return (own if own.exists() else folder / name).read_text(encoding="utf-8")
 
 
 def heldout_source(template: str, clones: str) -> str:

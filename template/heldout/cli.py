@@ -116,7 +116,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     compare.add_argument("--metric", help="the score to show, if not the first run's own")
     compare.add_argument("--out", metavar="FILE.html", help="the page (runs/compare.html)")
     as_json(compare)
-    verb("check", "Run your own Lightning script unchanged, with the guards in every Trainer.")
+    verb("check", "Run your own PyTorch or Lightning script unchanged, under the guards.")
     verb("sbatch", "Print a SLURM script that trains, and requeues before the time limit.")
     return top, group.choices
 

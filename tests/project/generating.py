@@ -25,6 +25,7 @@ FOLDERS = ["callbacks", "template", "recipes"]
 def run(*command, cwd=None, check=True, **options):
     environment = {
         **{name: value for name, value in os.environ.items() if not name.startswith("MAKE")},
+        "PYTHONPATH": "",
         "PIP_NO_INDEX": "1",
         "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one backwards: 0 turns isolation off
     }

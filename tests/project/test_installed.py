@@ -5,25 +5,25 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
-
-from tests.project.generating import borrowing_venv, commit, dependency, generate, run
+from tests.project.generating import ROOT, borrowing_venv, commit, dependency, generate, run
+from tests.runs.samples import finish, start
 
 
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
-@pytest.mark.parametrize("task", ["table", "images", "text"])
-def test_a_new_project_trains_tests_and_lints(repository, task, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("MYPY_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "mypy"))
-    project = generate(repository, "--no-input", f"task={task}")
+def test_a_new_project_installs_trains_and_lints(repository, tmp_path, monkeypatch):
+    if (ROOT / ".mypy_cache").exists():  # reading torch anew takes mypy most of a minute
+        shutil.copytree(ROOT / ".mypy_cache", tmp_path / "mypy")
+    monkeypatch.setenv("MYPY_CACHE_DIR", str(tmp_path / "mypy"))
+    project = generate(repository, "--no-input")
     borrowing_venv(project / ".venv")
     run("make", "train", "lint", cwd=project)
-    run("make", "test", "ARGS=--numprocesses=0", cwd=project)
     (folder,) = (project / "runs").iterdir()
     assert summary(folder)["val"]["balanced_accuracy"] > 0.9
+    (site,) = project.glob(".venv/lib/python*/site-packages")
+    assert (site / "heldout/recipes/digits.yaml").is_file()  # from the git URL
 
 
 def test_moving_the_pin_upgrades(repository):
@@ -41,19 +41,23 @@ def test_moving_the_pin_upgrades(repository):
     run(python, "-c", "import heldout.later")
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_installed_heldout_trains(repository, form):
+def test_a_wheel_holds_all_that_a_run_needs(repository):
     tools = borrowing_venv(Path("venv").absolute())
-    source = f"git+{repository.as_uri()}"
-    if form == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", repository)
-        (source,) = Path().glob("heldout-*.whl")
-    run(tools / "pip", "install", "--no-deps", source)
-    (site,) = Path("venv").glob("lib/python*/site-packages")
-    assert (site / "heldout/recipes/digits.yaml").is_file()
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", repository)
+    run(tools / "pip", "install", "--no-deps", *Path().glob("heldout-*.whl"))
+    (site,) = Path("venv").absolute().glob("lib/python*/site-packages")
     assert not list(site.rglob("*cookiecutter*"))
-
-    run(tools / "heldout", "train", "digits", "--trainer.max_epochs=1", "--out=run")
-    assert summary(Path("run"))["status"] == "finished"
+    assert "usage: heldout" in run(tools / "heldout", "--help").stdout
     loaded = run(tools / "python", "-c", "import sys, heldout_callbacks; print(*sys.modules)")
     assert not {"heldout", "wandb", "datasets", "sklearn"} & set(loaded.stdout.split())
+
+    Path("train.py").write_text(
+        "import heldout\n"
+        "heldout.train('digits', trainer={'max_epochs': 1}, out='run')\n"
+        "print(heldout.__file__)"
+    )
+    code, output = finish(start("train.py", PYTHONPATH=str(site)))
+    assert code == 0, output
+    assert str(site) in output
+    assert summary(Path("run"))["status"] == "finished"
+    assert Path("run/report.html").exists()

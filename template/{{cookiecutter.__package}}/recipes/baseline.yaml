@@ -1,4 +1,9 @@
 # make train
+{%- if cookiecutter.task == "custom" %}
+module: {{ cookiecutter.__package }}.module.ProjectModule
+datamodule: {{ cookiecutter.__package }}.data.ProjectData
+trainer: {max_epochs: 15}
+{%- else %}
 base: {{ cookiecutter.task }}  # heldout's recipe, which the keys below lie over
 data:
   # For your own data, change these two lines.
@@ -17,5 +22,6 @@ model: {{ cookiecutter.__package }}.network.Network
 module: {{ cookiecutter.__package }}.module.ProjectModule
 optimizer: {lr: 0.003, weight_decay: 0.01}
 trainer: {max_epochs: 20}
+{%- endif %}
 wandb:
   project: {{ cookiecutter.wandb_project | wandb_name | quoted }}
