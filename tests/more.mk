@@ -5,3 +5,15 @@ bench: $(if $(ARGS),,bench-search)
 
 bench-search: $(READY) ## time a study and a search beside the usual programs
 	$(BIN)/python -m benchmarks.search $(ARGS)
+
+FLOORS := .venv/floors
+
+.PHONY: docs test-floors
+docs: $(READY) ## write the reference pages that come from the code
+	$(BIN)/python -m docs.generate
+
+test-floors: ## the tests on the oldest version of each library that pyproject.toml allows
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(PYTHON) tests/floors.py > $(FLOORS)/pins.txt
+	$(FLOORS)/bin/pip install --quiet --constraint $(FLOORS)/pins.txt --editable ".[$(EXTRAS)]"
+	$(FLOORS)/bin/pytest --quiet --numprocesses=2 --dist=loadgroup $(ARGS)
