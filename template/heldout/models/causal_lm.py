@@ -140,7 +140,8 @@ def _pretrained(name: str, revision: str | None, dropout: float) -> Any:
     text.update(dict.fromkeys(rates, dropout))
     model = hub.load("AutoModelForCausalLM", name, revision=revision, config=config, dtype="auto")
     # transformers also builds encoders such as BERT under this name. They would see the answer.
-    if not getattr(text, "is_decoder", True) and "ForMaskedLM" in str(config.architectures):
+    is_masked = type(config) in hub.extra("transformers").MODEL_FOR_MASKED_LM_MAPPING
+    if is_masked and not getattr(config, "is_decoder", False):
         raise UserError(f"{name} is no causal language model.\n  Choose another data.pretrained.")
     return model
 
