@@ -24,10 +24,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from heldout.config.data import DataSettings
-from heldout.data.encode import scaling
+from heldout.data.encode import scaling, unfamiliar
 from heldout.data.encode.base import Encoder
 from heldout.data.encode.ordinal import coded
-from heldout.data.encode.unfamiliar import unfamiliar_columns
 from heldout.data.encode.words import ROW_WORDS, fit_words, has_sentences, vectorizer, word_ids
 from heldout.data.read.dates import date_part
 from heldout.data.read.names import spelling, target_columns
@@ -35,6 +34,7 @@ from heldout.data.read.rows import Rows
 from heldout.data.read.storage import MB, allocate, slices
 from heldout.data.transfer import send
 from heldout.errors import UserError
+from heldout.migrations.profiles import profiles_from
 from heldout_callbacks import Finding
 
 MAX_CATEGORIES, ALL_CATEGORIES, ALL_WORDS = 1024, 4096, 4096
@@ -65,6 +65,7 @@ class TableEncoder(Encoder):
     words: dict[str, dict[str, float]] = field(default_factory=dict)
     usual: Tensor | None = None  # the last three of `scaling.statistics`
     empty: dict[str, float] = field(default_factory=dict)  # each column's share of empty cells
+    profiles: dict[str, unfamiliar.Profile] = field(default_factory=dict)
     time: str | None = None
     rows: int = 1000
     balance: float = 1.0  # 4p(1 - p), where the target has two classes
@@ -123,6 +124,7 @@ class TableEncoder(Encoder):
             words={name: weights for name, weights in words.items() if weights},
             usual=columns[5:],
             empty={name: pc.mean(cells).as_py() for name, cells in empty.items()},
+            profiles=unfamiliar.profiles(table.select(rows.features), train, settings.time),
             time=settings.time,
             rows=len(train),
             balance=balance,
@@ -151,9 +153,7 @@ class TableEncoder(Encoder):
         ]
 
     def check_new(self, rows: Rows) -> list[Finding]:
-        sample = np.arange(0, len(rows.table), 1 + len(rows.table) * len(rows.features) // 2**24)
-        compact = torch.cat([compact for _, compact in self._compact(rows, sample)])
-        return unfamiliar_columns(self, rows.table, sample, compact.numpy())
+        return unfamiliar.findings(self.profiles or profiles_from(self.state()), rows.table)
 
     @cached_property
     def width(self) -> int:
