@@ -25,7 +25,7 @@ from heldout.data.split.appearance import Pictures
 from heldout.data.split.hashing import sample
 from heldout.data.transfer import send
 from heldout.errors import UserError
-from heldout.models.pretrained import image_preprocessing
+from heldout.models.hub import image_preprocessing
 from heldout_callbacks import Finding
 
 THUMBNAIL = 12
