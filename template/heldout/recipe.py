@@ -36,7 +36,9 @@ def load(recipes: Sequence[Place], overrides: Mapping[str, Any] | None = None) -
         layers = [*_read(task), *layers]
         recipes = recipes if own_data and recipes else [task, *recipes]
     name = "-".join(Path(recipe).stem for recipe in recipes)
-    return from_tree(_merged(_with_backbone([*layers, {"name": name}, *flags])))
+    recipe = from_tree(_merged(_with_backbone([*layers, {"name": name}, *flags])))
+    recipe.flags = frozenset(flatten(_merged(flags)))
+    return recipe
 
 
 def changed(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:

@@ -6,7 +6,9 @@ import pkgutil
 import sys
 import typing
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from contextlib import suppress
+from enum import Enum
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from heldout.config.schema import CLASSES
@@ -87,10 +89,33 @@ def parameters(cls: type) -> dict[str, inspect.Parameter]:
     return found
 
 
+def defaults(cls: type) -> dict[str, Any]:
+    """The constructor's defaults as a recipe writes them, but for those that YAML cannot hold."""
+    found = {}
+    for name, parameter in parameters(cls).items():
+        with suppress(TypeError):
+            found[name] = _as_written(parameter.default)
+    return found
+
+
+def _as_written(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, PurePath):
+        return str(value)
+    if type(value) in (list, tuple):
+        return [_as_written(part) for part in value]
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {key: _as_written(part) for key, part in value.items()}
+    raise TypeError(f"a recipe cannot hold a {type(value).__name__}")
+
+
 def checked(key: str, cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, converted to the constructor's types, with nested classes built."""
     import_from(Path.cwd(), project_root())
-    known = parameters(cls)
+    known, usual = parameters(cls), defaults(cls)
     open_ended = inspect.getfullargspec(cls).varkw and not cls.__module__.startswith("lightning.")
     arguments = dict(given)
     _check_nested(key, cls, given)
@@ -99,6 +124,10 @@ def checked(key: str, cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
             if open_ended:
                 continue
             raise unknown("key", f"{key}.{name}", (f"{key}.{other}" for other in known))
+        if name in usual and repr(value) == repr(usual[name]):
+            # A run's recipe lists the defaults, and a tuple or a path must come back as one.
+            arguments[name] = known[name].default
+            continue
         hint = known[name].annotation
         if hint is inspect.Parameter.empty or type(value) in (hint, *getattr(hint, "__args__", ())):
             continue

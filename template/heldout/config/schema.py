@@ -154,6 +154,7 @@ class Recipe:
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
     def __post_init__(self) -> None:
+        self.flags: frozenset[str] = frozenset()  # the keys that `recipe.load` was given as flags
         if not 0 <= self.seed < SEEDS:
             raise UserError(f"seed is {self.seed}. Give a whole number from 0 to {SEEDS - 1}.")
         if self.matched_rows is not None and self.matched_rows < 0:
