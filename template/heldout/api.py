@@ -153,6 +153,23 @@ def evaluate(run: Place, source: Any, out: Place | None = None) -> Evaluated:
     return evaluate(found, source, out)
 
 
+def export(run: Place, out: Place) -> Path:
+    """Write an sft run's best weights as a folder that `from_pretrained` loads.
+
+    Args:
+        run: A run of `sft`, or its folder. Any LoRA adapters are merged into the weights.
+        out: The folder to write, absent or empty.
+
+    Example:
+        >>> AutoModelForCausalLM.from_pretrained(heldout.export(run, "my-model"))
+    """
+    found = _run(run)
+    with importing():
+        from heldout.runs.export import export
+
+    return export(found, out)
+
+
 def load(run: Place) -> LightningModule:
     """A run's best weights, on the CPU and in eval mode. Its `predict` takes raw rows.
 

@@ -21,8 +21,8 @@ KEYS = """keys, as --KEY=VALUE (--print_config shows them all):
   model, model.width, model.depth, model.dropout, module, datamodule
   optimizer.lr, optimizer.weight_decay, optimizer.l1, optimizer.l2, stopping.patience
   trainer.max_epochs, and any other argument of Lightning's Trainer"""
-RECIPES = "a YAML file, or digits, table, images, text, fashion, fashion_quick; then ddp and so on"
-WITHOUT_KEYS = ("predict", "evaluate", "refit", "compare", "sbatch")
+RECIPES = "a YAML file, or digits, table, images, text, sft, fashion; then ddp and so on"
+WITHOUT_KEYS = ("predict", "export", "evaluate", "refit", "compare", "sbatch")
 
 
 class Parser(argparse.ArgumentParser):
@@ -83,6 +83,9 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("source", metavar="INPUT")
     predict.add_argument("--out", metavar="FILE", required=True, help=".csv or .parquet")
+    export = verb("export")
+    export.add_argument("run", metavar="RUN")
+    export.add_argument("out", metavar="DIR", help="absent or empty")
     audit = verb("audit", recipes=True)
     audit.add_argument("--against", metavar="FILE", help="a benchmark to look for in the texts")
     as_json(audit)
@@ -176,6 +179,8 @@ def run(words: Sequence[str]) -> None:
         result = getattr(api, verb)(*recipes, **arguments, **keys)
     if verb == "predict":
         print(f"Wrote {len(result):,} predictions to {arguments['out']}")
+    elif verb == "export":
+        print(f"Wrote {result}")
     elif as_json:
         print(json.dumps(result.to_json()))
     elif verb in ("audit", "evaluate"):
