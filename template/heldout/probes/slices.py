@@ -23,6 +23,7 @@ from heldout.scoring import stats
 ALPHA = 0.02
 # Cohen's "small" effect for two shares: from 50% to 60%, or from 2% to 6%.
 SMALL_EFFECT = 0.2
+LEAST_CHANGE = 0.03  # in a share; h alone would call a rise from 0% to 1% an effect
 FEWEST_ROWS = 15  # on each side of a comparison, for its mean to be roughly normal
 REFINED = 3  # the best slices, to each of which a second condition is added
 TINY = 1e-300
@@ -37,7 +38,7 @@ class Drift:
     before: float
     after: float
     size: float  # Cohen's h, which is 0 for equal shares and π for 0% against 100%
-    significant: bool
+    significant: bool  # beyond chance, and by LEAST_CHANGE of the rows or more
 
     @property
     def material(self) -> bool:
@@ -198,6 +199,7 @@ class Scan:
         dof = np.maximum(np.minimum(old.blocks, new.blocks) - 1, 1)
         p_values = 2 * stdtr(dof, -np.abs(change) / _standard_error(old, new))
         beyond_chance = p_values * self._tests / 2 < ALPHA  # each slice has an opposite
+        beyond_chance &= np.abs(change) >= LEAST_CHANGE
         sizes = 2 * np.abs(np.arcsin(new.mean**0.5) - np.arcsin(old.mean**0.5))
         # Of a slice and its opposite, the one that grew is named.
         best = np.lexsort((change > 0, sizes.round(6), beyond_chance))[-1]

@@ -11,7 +11,6 @@ from heldout.scoring.stats import effective_n
 from heldout.task import Task
 from heldout_callbacks import Finding
 
-RARE = 0.15
 FOLDS = 8
 # A threshold sits right at its aim, so new rows may always fall a little short. Where they may
 # fall short by more than this, the note on it becomes a warning.

@@ -1,222 +1,169 @@
 """Why the scores on new rows differ from those on validation rows.
 
-The change is taken apart as by Cai, Namkoong and Yadlowsky (2023). Validation rows are reweighted
-to be like the new rows: what that reproduces is covariate or label shift, and what remains among
-like rows is concept shift. Broken columns are found first, and emptied in both samples.
+The change is taken apart as by Cai, Namkoong and Yadlowsky (2023). What follows from the new
+inputs alone is covariate or label shift, and what remains among similar rows is concept shift.
+Broken columns are found first, and emptied in both samples.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 
-from heldout.analysis.evaluate.broken import drawn, faults, moves_on, outside
-from heldout.analysis.evaluate.regions import MATERIAL, Region, changed_region, errors
-from heldout.analysis.evaluate.shifts import Binned, Sample, Shift, binned, drivers, raked, shifts
-from heldout.scoring.stats import effective_n
+from heldout.analysis.evaluate import outcomes
+from heldout.analysis.evaluate.columns import (
+    BrokenColumn,
+    broken_columns,
+    matters,
+    moving_columns,
+    with_known_spellings,
+)
+from heldout.analysis.evaluate.estimate import Expected, expected_scores
+from heldout.analysis.evaluate.label_shift import class_shares, class_weights
+from heldout.analysis.evaluate.pairs import Pair
+from heldout.analysis.evaluate.samples import Sample, Scores
+
+NAMED = 3  # columns or classes in one sentence
+MOST_UNLIKE = 0.5  # of the new rows; with more, an estimate would not be one of the whole file
 
 
 @dataclass(frozen=True)
 class Cause:
-    """It accounts for the change of a score from the first to the second sample of each step."""
+    """It accounts for the change from the first to the second scores of each of its `steps`."""
 
     cause: str
     evidence: str
     columns: list[str]
-    steps: list[tuple[Sample, Sample]] = field(default_factory=list, repr=False)
+    steps: list[tuple[Scores, Scores]] = field(default_factory=list, repr=False)
 
-    def change(self, score: Callable[[Sample], float]) -> float:
-        return sum(score(after) - score(before) for before, after in self.steps)
-
-
-@dataclass(frozen=True)
-class Explanation:
-    causes: list[Cause]  # the most harmful first
-    alike: Sample  # the validation rows, made like the new ones without using the new labels
-    unlike: float  # the share of new rows that no validation row is like
-    shifts: list[Shift]
-    misleading: list[str]  # dates or ids whose new values make the model worse
+    def change(self, name: str) -> float | None:
+        """In one score. None where that cannot be measured."""
+        total = sum(after[name] - before[name] for before, after in self.steps)
+        return total if self.steps and np.isfinite(total) else None
 
 
-def explain(
-    train: Sample,
-    val: Sample,
-    new: Sample,
-    labels: tuple[str, ...] = (),
-    rerun: Callable[[Sample, dict[str, Any]], Sample] | None = None,
-    dates: Collection[str | None] = (),
-) -> Explanation:
-    """Compare new rows with a run's own.
+class Comparison:
+    """What has changed from a run's validation rows to new ones, as far as the inputs show.
 
     Args:
-        train: Training rows, which show what values the columns may hold.
-        val: Validation rows with their predictions.
-        new: The new rows with their predictions, and with targets if they are known.
-        labels: The classes' names, if each row is of one class.
-        rerun: Predicts with some columns replaced. None if the columns only describe the inputs.
-        dates: Columns that are bound to move on.
+        known: The compared columns of the run's training and validation rows.
+        val: The validation rows.
+        new: The new rows, without their labels.
+        time: The run's `data.time`.
+        damaged: For pictures or texts, what their encoder found wrong with the new ones.
+
+    Attributes:
+        broken: By column. Those that only have another spelling have no `alike`.
+        moving: Dates, counters and ids with new values.
+        ignored: Those of them that are not compared, since their new values are no change.
+        pair: Both samples, without the broken and the ignored columns.
+        unlike: The share of the new rows that no validation row is like.
     """
-    known = _joined(train, val)
-    moving = [
-        name
-        for name in new.columns
-        if moves_on(known.columns[name], new.columns[name], name in dates)
-    ]
-    names = [name for name in new.columns if name not in moving]
-    broken = faults(names, known, val, new, _label(known, new)) if rerun else {}
-    causes, before, after, alike, misleading = [], val, new, val, []
-    if rerun and broken:
-        alike = rerun(val, {name: fault.like for name, fault in broken.items()})
-        before, after = (rerun(sample, dict.fromkeys(broken)) for sample in (val, new))
-        evidence = " ".join([f"{name} {fault.how}." for name, fault in broken.items()][:5])
-        causes.append(Cause("broken_input", evidence, [*broken], [(val, before), (after, new)]))
-    if rerun and moving:
-        # What the model makes of a later date is no change in the rows, unless the labels agree.
-        earlier = {name: drawn(val.columns[name], new.columns[name]) for name in moving}
-        undated = rerun(new, earlier | dict.fromkeys(broken))
-        harm = 0 if new.targets is None else _error(after) - _error(undated)
-        after = undated if harm >= 0 else after
-        misleading = moving * (harm > MATERIAL * _error(val))
 
-    columns = [binned(n, val.columns[n], new.columns[n]) for n in names if n not in broken]
-    found, weights, unlike = _shifted(columns, before, after, labels, after is new and bool(moving))
-    # Pictures or texts that no selection of the known ones is like are damaged.
-    damaged = not rerun and found and found[0].cause == "covariate_shift"
-    if damaged and (found[1:] or any(outside(known.columns[n], new.columns[n]) for n in names)):
-        evidence = f"{found[0].evidence} No selection of the run's own rows is like them."
-        found = [Cause("broken_input", evidence, found[0].columns, [(val, new)])]
-    causes += found
-    if new.targets is not None:
-        # A fault leads unless another cause does clearly more harm.
-        lead = {"broken_input": MATERIAL * _error(val)}
-        causes.sort(key=lambda cause: -max(cause.change(_error), 0) - lead.get(cause.cause, 0))
-    moved = [shift for shift in shifts(columns, val, new, val.weights)[:12] if shift.size]
-    return Explanation(causes, replace(alike, weights=weights), unlike, moved, misleading)
+    def __init__(
+        self,
+        known: pa.Table,
+        val: Sample,
+        new: Sample,
+        time: str | None = None,
+        damaged: dict[str, BrokenColumn] | None = None,
+    ) -> None:
+        self._known, self.val, self.is_table = known, val, val.scorer.encoder.columnar
+        self.broken, self.moving = dict(damaged or {}), list[str]()
+        if self.is_table:
+            new, self.broken = with_known_spellings(known, new)
+            moving = moving_columns(known, new.table, time)
+            self.broken |= broken_columns(known, val, new, time, moving)
+            self.moving = [name for name in moving if name not in self.broken]
+        # Validation was itself later than training, so it has tested how the model meets `time`.
+        self.ignored = [n for n in self.moving if n == time or not matters(n, val, new)]
+        self._alike = {n: each.alike for n, each in self.broken.items() if each.alike is not None}
+        set_aside = {*self._alike, *self.ignored}
+        self._names = [name for name in val.table.column_names if name not in set_aside]
+        self.new = new
+        self.pair = self._emptied_pair(new)
+        self.unlike = _unlike(self.pair)
+
+    def expected(self) -> Expected | None:
+        """None where most new rows have no like in validation, or pictures or texts are damaged."""
+        if self.unlike > MOST_UNLIKE or (self.broken and not self.is_table):
+            return None
+        pair = self.pair
+        if self._alike:
+            pair = Pair(self.val.edited(self._alike), self.new, self._names)
+        return expected_scores(pair, class_weights(self.pair))
+
+    def causes(self, labelled: Sample | None) -> list[Cause]:
+        """In the order in which they were looked for. `labelled` holds some of the new rows."""
+        pair, found = self.pair, []
+        if labelled is not None:
+            pair = self._emptied_pair(with_known_spellings(self._known, labelled)[0])
+        if self.broken:
+            facts = [f"{name} {each.fact}." for name, each in self.broken.items()]
+            steps = []
+            if labelled is not None and self.is_table:
+                steps = [(self.val.scores, pair.old.scores), (pair.new.scores, labelled.scores)]
+            elif labelled is not None:
+                steps = [(self.val.scores, labelled.scores)]
+            found.append(Cause("broken_input", " ".join(facts[:5]), list(self.broken), steps))
+        if self.is_table or not self.broken:
+            found += self._shifts(pair)
+        return found
+
+    def _emptied_pair(self, new: Sample) -> Pair:
+        def emptied(sample: Sample) -> Sample:
+            types = {name: sample.table[name].type for name in self._alike}
+            empty = {name: pa.nulls(len(sample), kind) for name, kind in types.items()}
+            return sample.edited(empty) if empty else sample
+
+        return Pair(emptied(self.val), emptied(new), self._names)
+
+    def _shifts(self, pair: Pair) -> list[Cause]:
+        by_class = class_weights(pair)
+        if by_class is not None:
+            return [_label_shift(pair, by_class)]
+        moved = [drift for drift in pair.drivers if drift.material]
+        if not (moved or self.ignored):  # with later dates, the predictions may well move
+            moved = [drift for drift in pair.drift(pair.predictions) if drift.material]
+        columns = [drift.column for drift in moved[:NAMED] if drift.column in pair.columns]
+        evidence = f"The rows are of other kinds: {'; '.join(map(str, moved[:NAMED]))}."
+        changed = None
+        # Pictures and texts are described too coarsely to say that moved ones are similar.
+        if pair.new.targets is not None and pair.has_like.any() and (self.is_table or not moved):
+            changed = outcomes.changed_outcomes(pair, pair.matched)
+        moved_steps, changed_steps = self._steps(pair) if moved or changed else ([], [])
+        found = []
+        if moved:
+            found.append(Cause("covariate_shift", evidence, columns, moved_steps))
+        if changed:
+            evidence = outcomes.describe(pair, pair.matched, changed)
+            named = list(dict.fromkeys(changed.columns))
+            found.append(Cause("concept_shift", evidence, named, changed_steps))
+        return found
+
+    def _steps(self, pair: Pair) -> tuple[list, list]:
+        """The parts of the change that are due to other kinds of rows, and to other targets."""
+        if pair.new.targets is None or _unlike(pair) > MOST_UNLIKE:
+            return [], []
+        expected = expected_scores(pair).scores
+        similar = pair.new.take(np.flatnonzero(pair.has_like)).scores
+        return [(pair.old.scores, expected), (similar, pair.new.scores)], [(expected, similar)]
 
 
-def _shifted(
-    columns: list[Binned], old: Sample, new: Sample, labels: tuple[str, ...], trending: bool
-) -> tuple[list[Cause], np.ndarray, float]:
-    """The shifts, the weights that foresee the new scores, and the share of rows without a like."""
-    outputs, moved = _outputs(old, new), drivers(columns, old, new)
-    supported = _supported(moved, old, new)
-    unlike = 1 - float(np.average(supported, weights=new.weights))
-    common = replace(new, weights=new.weights * supported) if supported.any() else new
-    matched = raked([*(shift.column for shift in moved), *outputs], old.weights, common.weights)
-    # Where few rows carry those weights, the estimate leans on the model's own confidence.
-    trust = effective_n(matched) / (effective_n(matched) + 300)
-    weights = trust * matched + (1 - trust) * raked(outputs, old.weights, common.weights)
-    if labels and (cause := _label_shift(columns, outputs, old, new, labels)):
-        return [cause], cause.steps[0][1].weights if new.targets is None else weights, unlike
-
-    causes, expected = [], replace(old, weights=weights)
-    if not (trending or any(shift.material for shift in moved)):
-        moved = shifts(outputs, old, new, old.weights)
-    if named := [shift for shift in moved if shift.material][:3]:
-        evidence = f"The rows are of other kinds: {'; '.join(map(str, named))}."
-        steps = [(old, expected), (common, new)]
-        causes.append(Cause("covariate_shift", evidence, [s.column.name for s in named], steps))
-    alike = replace(old, weights=matched)
-    if (
-        new.targets is not None
-        and unlike < 1
-        and (region := changed_region(columns, alike, common))
-    ):
-        evidence = _changed_outcomes(region, alike, common, labels)
-        named_columns = [name for name in dict.fromkeys(region.columns) if name]
-        causes.append(Cause("concept_shift", evidence, named_columns, [(expected, common)]))
-    return causes, weights, unlike
+def _unlike(pair: Pair) -> float:
+    return float(np.average(~pair.has_like, weights=pair.new.weights))
 
 
-def _label_shift(
-    columns: list[Binned], outputs: list[Binned], old: Sample, new: Sample, labels: tuple[str, ...]
-) -> Cause | None:
-    """If other shares of the classes account for every change."""
-    label = _label(old, new)
-    lead = shifts([label] if label else outputs, old, new, old.weights)[0]
-    # What is selected moves more than anything that follows from it.
-    followers = shifts(columns, old, new, old.weights)
-    if not lead.material or any(shift.size > 1.2 * lead.size for shift in followers):
-        return None
-
-    def shares(weights: np.ndarray) -> np.ndarray:
-        return np.bincount(old.targets, weights, len(labels)) / weights.sum()
-
-    was = shares(old.weights)
-    weights = raked([label], old.weights, new.weights) if label else old.weights
-    for _ in range(0 if label else 100):  # expectation maximization, from the predictions alone
-        ratios = shares(raked(outputs[:1], weights, new.weights)) / was.clip(1e-12)
-        weights = old.weights * ratios[old.targets]
-    reweighted, now = replace(old, weights=weights), shares(weights)
-    if shifts(columns + outputs, old, new, weights)[0].size > lead.size / 3:
-        return None
-    if label and changed_region(columns, reweighted, new, within_classes=True):
-        return None
-    most = np.argsort(-np.abs(now - was))[:3] if len(labels) > 2 else [1]
+def _label_shift(pair: Pair, weights: np.ndarray) -> Cause:
+    labels = pair.old.scorer.task.labels
+    was, now = class_shares(pair, pair.weights), class_shares(pair, weights)
+    if pair.new.targets is not None:
+        now = np.bincount(pair.new.targets, pair.new.weights, len(labels)) / pair.new.weights.sum()
+    most = np.argsort(-np.abs(now - was))[:NAMED] if len(labels) > 2 else [1]
     listed = "; ".join(f"{labels[i]!r} from {was[i]:.1%} to {now[i]:.1%}" for i in most)
-    verb = "have moved" if label else "seem to have moved"
-    evidence = f"The classes' shares {verb}, and nothing within a class: {listed}."
-    return Cause("label_shift", evidence, [], [(old, reweighted)])
-
-
-def _changed_outcomes(region: Region, old: Sample, new: Sample, labels: tuple[str, ...]) -> str:
-    def means(values: Callable[[Sample], Any]) -> list[float]:
-        sides = zip((old, new), region.rows, strict=True)
-        return [np.average(values(s)[rows], weights=s.weights[rows]) for s, rows in sides]
-
-    where, share = "Throughout", np.average(region.rows[1], weights=new.weights)
-    if region.rules:
-        where = f"Where {' and '.join(region.rules)} ({share:.0%} of the rows)"
-    was, now = means(errors)
-    how = f"the squared error is {now:.3g}, against {was:.3g} before"
-    if new.predictions.ndim == 1:
-        was, now = means(lambda sample: sample.targets)
-        how += (
-            f", and {now:.0%} are {labels[1]!r}, against {was:.0%}"
-            if labels
-            else f", and the mean target is {now:.4g}, against {was:.4g}"
-        )
-    return f"{where}, like rows have other outcomes: {how}."
-
-
-def _supported(moved: list[Shift], val: Sample, new: Sample) -> np.ndarray:
-    """The new rows that some validation rows are like, in each of the columns that moved."""
-    supported = np.ones(len(new.weights), bool)
-    for column in (shift.column for shift in moved):
-        supported &= np.bincount(column.old, minlength=column.cells)[column.new] > 0
-        before, after = val.columns[column.name], new.columns[column.name]
-        if before.dtype.kind == "f":
-            supported &= ~((after < before.min()) | (after > before.max())).to_numpy()
-    return supported
-
-
-def _outputs(old: Sample, new: Sample) -> list[Binned]:
-    """The predictions as columns. They sum up small shifts in many inputs."""
-    first, second = old.predictions, new.predictions
-    if first.ndim == 1:
-        return [binned("the prediction", pd.Series(first), pd.Series(second))]
-    return [
-        binned("the likeliest class", pd.Series(first.argmax(1)), pd.Series(second.argmax(1)), 200),
-        binned("the confidence", *(pd.Series(p.max(1)) for p in (first, second))),
-    ]
-
-
-def _label(old: Sample, new: Sample) -> Binned | None:
-    if new.targets is None or new.targets.ndim > 1:
-        return None
-    return binned("the target", pd.Series(old.targets), pd.Series(new.targets), most=200)
-
-
-def _joined(train: Sample, val: Sample) -> Sample:
-    return Sample(
-        pd.concat([train.columns, val.columns], ignore_index=True),
-        np.concatenate([2 * train.blocks, 2 * val.blocks + 1]),
-        np.concatenate([train.weights, val.weights]),
-        np.concatenate([train.targets, val.targets]),
-    )
-
-
-def _error(sample: Sample) -> float:
-    return float(np.average(errors(sample), weights=sample.weights))
+    if pair.new.targets is None:
+        evidence = f"The predictions have moved as they would if the classes had: {listed}."
+        return Cause("label_shift", evidence, [])
+    evidence = f"The classes' shares have moved, and no change within a class was found: {listed}."
+    steps = [(pair.old.scores, pair.old.weighted(weights[~pair.is_new]).scores)]
+    return Cause("label_shift", evidence, [], steps)

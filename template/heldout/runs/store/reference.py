@@ -1,6 +1,7 @@
 """What a run keeps of its rows, so that `evaluate` can compare new ones with them."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -8,64 +9,99 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from heldout.data.encode.base import Encoder
-from heldout.data.prepare import Prepared
 from heldout.data.read.rows import Rows
 from heldout.errors import UserError
 from heldout.files import write_parquet
 from heldout.runs.predict import label_column, prediction_columns
 from heldout.runs.store.folder import Run
-from heldout.runs.trained import Trained
 from heldout.scoring.intervals import whole_groups
 from heldout.scoring.results import RowResults
 
+if TYPE_CHECKING:
+    from heldout.data.prepare import Prepared
+
 FILE = "reference.parquet"
 CHECKPOINT = "reference.ckpt"  # in a refit: the earlier model, whose outputs that file holds
+# How much of a set is compared. More would only find changes that are too small to matter.
+MOST_CELLS, FEWEST_ROWS, MOST_ROWS = 2_000_000, 1000, 20_000
+DESCRIBED_WIDTH = 400  # about the most numbers that describe a picture or a text
+
+
+@dataclass(frozen=True)
+class ReferenceRows:
+    """`known` has the compared columns of training and validation rows. The rest is validation's."""
+
+    known: pa.Table
+    table: pa.Table
+    groups: np.ndarray
+    in_time: bool
+    weights: np.ndarray
+    outputs: np.ndarray
+    targets: np.ndarray
 
 
 def most_rows(encoder: Encoder, rows: Rows, outputs: int) -> int:
-    """How many rows of a set are compared. More would only find changes too small to matter."""
-    width = len(rows.features) if encoder.columnar else 400
-    return int(np.clip(2_000_000 // max(width, outputs), 1000, 20_000))
+    """How many rows of a set are compared, for a network with so many outputs."""
+    width = len(rows.features) if encoder.columnar else DESCRIBED_WIDTH
+    return int(np.clip(MOST_CELLS // max(width, outputs), FEWEST_ROWS, MOST_ROWS))
 
 
-def compared_columns(encoder: Encoder, rows: Rows, index: np.ndarray) -> pa.Table:
-    """A table's own features, or the numbers that describe a picture or a text."""
+def compared_columns(
+    encoder: Encoder, rows: Rows, index: np.ndarray, like: pa.Schema | None = None
+) -> pa.Table:
+    """A table's own features, or the numbers that describe a picture or a text.
+
+    With `like`, the schema of an earlier result, these are the same columns as there.
+    """
     if encoder.columnar:
-        return rows.table.select(rows.features).take(index).replace_schema_metadata()
+        table = rows.table.select(rows.features).take(index).replace_schema_metadata()
+        return table.select(like.names).cast(like) if like else table
+    if like:
+        values = encoder.describe_as(rows, index, like.names)
+        return pa.table(list(values.T.astype(float)), like.names)
     values, names = encoder.describe(rows, index)
     repeats = pd.Series(names).groupby(names).cumcount()
     names = [f"{name} {n + 1}" if n else name for name, n in zip(names, repeats, strict=True)]
     return pa.table(list(values.T.astype(float)), names)
 
 
-def build(prepared: Prepared, val: RowResults) -> pa.Table:
-    """Some training rows, then some validation rows with the model's outputs."""
-    outputs, weights = val.outputs.cpu().float().numpy(), prepared.loaded.weights
+def build(prepared: "Prepared", val: RowResults) -> pa.Table:
+    """Some training rows, then some validation rows with the model's outputs.
+
+    Where a model gives only each row's loss, that is its output, and its weight is the target.
+    """
+    targets, weights = prepared.targets, prepared.loaded.weights
+    if val.outputs is None:
+        outputs, targets = val.losses[:, None], np.zeros(len(targets))
+        targets[prepared.index("val")[: len(val)]] = 1 if val.weights is None else val.weights
+    else:
+        outputs = val.outputs.cpu().float().numpy().reshape(len(val), -1)
     most = most_rows(prepared.encoder, prepared.rows, outputs.shape[1])
-    train = whole_groups(groups := prepared.group_ids("train"), most / 2)
-    kept = whole_groups(val.groups, most)
+    train_groups = prepared.group_ids("train")
+    train, kept = whole_groups(train_groups, most / 2), whole_groups(val.groups, most)
     index = np.concatenate([prepared.index("train")[train], prepared.index("val")[kept]])
     columns = compared_columns(prepared.encoder, prepared.rows, index)
-    outputs = np.pad(outputs[kept], ((len(train), 0), (0, 0)))
     return pa.table(
         {
             "columns": columns.to_struct_array(),
             "is_val": np.arange(len(index)) >= len(train),
-            "group": np.concatenate([groups[train], val.groups[kept]]),
+            "group": np.concatenate([train_groups[train], val.groups[kept]]),
             "weight": np.ones(len(index)) if weights is None else weights[index],
-            "target": _nested(prepared.targets[index]),
-            "outputs": _nested(outputs),
+            "target": _nested(targets[index]),
+            "outputs": _nested(np.pad(outputs[kept], ((len(train), 0), (0, 0)))),
         },
-        metadata={"in_time": "yes" * val.in_time},
+        metadata={"in_time": "yes" if val.in_time else ""},
     )
 
 
 def load(run: Run) -> pa.Table:
-    """Runs of a study and of release 0.1.0 keep none, so theirs is made again from their data."""
+    """The stored table. A run that keeps none, as a study's, has it made again from its data."""
     if (run.path / FILE).exists():
         return pq.ParquetFile(run.path / FILE).read()
     if not run.summary["val"]:
         raise UserError(f"{run} has no validation rows to compare with.\n  Use a run that has.")
+    from heldout.runs.trained import Trained  # which imports Lightning
+
     try:
         trained: Any = Trained(run)
         return build(trained.data.prepared, trained.results("val"))
@@ -73,20 +109,41 @@ def load(run: Run) -> pa.Table:
         raise UserError(f"{run} must score its validation rows again, but {error}") from None
 
 
-def save(run: Run, prepared: Prepared, val: RowResults) -> None:
-    """The reference, and validation.parquet with each validation row's prediction."""
+def rows_of(run: Run) -> ReferenceRows:
+    """`load`, taken apart."""
+    stored = load(run)
+    val = stored.filter(stored["is_val"])
+    return ReferenceRows(
+        known=pa.Table.from_struct_array(stored["columns"]),
+        table=pa.Table.from_struct_array(val["columns"]),
+        groups=_array(val["group"]),
+        in_time=bool(stored.schema.metadata[b"in_time"]),
+        weights=_array(val["weight"]),
+        outputs=_array(val["outputs"]),
+        targets=_array(val["target"]),
+    )
+
+
+def save(run: Run, prepared: "Prepared", val: RowResults) -> None:
+    """The reference, and validation.parquet with each validation row's prediction and loss."""
     index, settings = prepared.index("val")[: len(val)], prepared.settings
     origin = prepared.rows.origin.take(index)
     columns = {name: origin[name] for name in origin.column_names}
     if settings.id:
         columns["id"] = prepared.rows.table[settings.id].take(index)
-    task = val.module.task
-    columns["target"] = label_column(task, val.targets)
-    columns |= {**prediction_columns(task, val.predictions), "loss": val.losses}
-    write_parquet(run.path / "validation.parquet", pa.table(columns))
+    if val.outputs is not None:
+        columns["target"] = label_column(val.module.task, val.targets)
+        columns |= prediction_columns(val.module.task, val.predictions)
+    write_parquet(run.path / "validation.parquet", pa.table(columns | {"loss": val.losses}))
     write_parquet(run.path / FILE, build(prepared, val))
 
 
 def _nested(values: np.ndarray) -> pa.Array:
     flat = pa.array(values.ravel())
     return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+
+
+def _array(column: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_nested(column.type):
+        return column.combine_chunks().flatten().to_numpy().reshape(len(column), -1)
+    return column.to_numpy()

@@ -1,0 +1,165 @@
+"""The columns that need a treatment of their own before two sets of rows are compared.
+
+A broken column is no sign of other kinds of rows, and a later date or a new id need not be.
+Nothing here uses the new rows' labels.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.analysis.evaluate.pairs import Pair
+from heldout.analysis.evaluate.samples import Sample
+from heldout.data.encode import unfamiliar
+from heldout.data.encode.base import Encoder
+from heldout.data.read.names import spelling
+from heldout.data.read.rows import Rows
+from heldout.probes.bins import MOST_CATEGORIES, as_numbers
+
+# A column matters if it moves the predictions by this share of the model's own squared error.
+MATERIAL_EFFECT = 0.1
+DAMAGE_CHECKS = ("unfamiliar-images", "empty-texts")
+
+
+@dataclass(frozen=True)
+class BrokenColumn:
+    fact: str  # what was measured, without the column's name
+    alike: Any  # validation's column, damaged in the same way; None if it needs or allows none
+
+
+def broken_columns(
+    known: pa.Table, val: Sample, new: Sample, time: str | None, moving: list[str]
+) -> dict[str, BrokenColumn]:
+    """The columns that are emptied, constant, on another scale or spelt otherwise.
+
+    Where some choice of rows could also give what is seen, the column is broken only if the
+    rest of the table shows that the rows are of the same kinds as before.
+
+    Args:
+        known: The features of the run's training and validation rows.
+        val: The validation rows.
+        new: The new rows.
+        time: The run's `data.time`.
+        moving: The columns whose values are bound to be new.
+    """
+    profiles = unfamiliar.profiles(known, np.arange(len(known)), time)
+    damaged = [each for each in unfamiliar.changes(profiles, new.table) if each.damage != "none"]
+    set_aside = {*moving, *(change.column for change in damaged)}
+    pair = Pair(val, new, [name for name in known.column_names if name not in set_aside])
+    moved = [drift.column for drift in pair.drift(pair.columns.values()) if drift.material]
+    found = {
+        change.column: BrokenColumn(change.fact, _damaged_alike(change, val, new))
+        for change in damaged
+        if change.damage == "certain" or not moved
+    }
+    if len(moved) == 1 and _is_stuck(moved[0], pair):
+        value = new.table[moved[0]][0]
+        was = pc.equal(val.table[moved[0]], value).fill_null(False).to_numpy().mean()
+        fact = (
+            f"holds {value.as_py()!r} in every row, against {was:.0%} before, while the other "
+            "columns are unlike those of such rows"
+        )
+        found[moved[0]] = BrokenColumn(fact, pa.repeat(value, len(val)))
+    return found
+
+
+def damaged_inputs(encoder: Encoder, rows: Rows) -> dict[str, BrokenColumn]:
+    """What is broken about pictures or texts, which their encoder knows best."""
+    if encoder.columnar:
+        return {}
+    found = [finding for finding in encoder.check_new(rows) if finding.check in DAMAGE_CHECKS]
+    return {
+        finding.where: BrokenColumn(f"has changed: {finding.message.rstrip('.')}", None)
+        for finding in found
+    }
+
+
+def with_known_spellings(known: pa.Table, new: Sample) -> tuple[Sample, dict[str, BrokenColumn]]:
+    """The new rows with `OSLO` as `Oslo`, as the model reads it, and the columns so rewritten.
+
+    A column is listed only where the earlier spelling is gone.
+    """
+    table, found = new.table, {}
+    for place, field in enumerate(table.schema):
+        if not pa.types.is_string(field.type):
+            continue
+        before = set(pc.unique(known[field.name].drop_null()).to_pylist())
+        after = pc.unique(table[place].drop_null()).to_pylist()
+        if before.issuperset(after) or len(before) > unfamiliar.MOST_VALUES:
+            continue
+        usual = {spelling(value): value for value in sorted(before)}
+        read = [value if value in before else usual.get(spelling(value), value) for value in after]
+        column = pa.array(read, field.type).take(pc.index_in(table[place], pa.array(after)))
+        table = table.set_column(place, field, column)
+        gone = before.difference(after)
+        for typed, value in zip(after, read, strict=True):
+            if value in gone:
+                fact = f"has {typed!r} where it had {value!r}, though the model reads both alike"
+                found.setdefault(field.name, BrokenColumn(fact, None))
+    return replace(new, table=table), found
+
+
+def moving_columns(known: pa.Table, new: pa.Table, time: str | None) -> list[str]:
+    """Dates, counters that have gone on counting, and names or codes that are mostly new."""
+    return [name for name in new.column_names if name == time or _moves_on(known[name], new[name])]
+
+
+def with_earlier_values(name: str, val: Sample, new: Sample) -> Sample:
+    """The new rows and the model's answers, with one column drawn from the validation rows."""
+    return new.edited({name: val.table[name].take(_draws(len(val), len(new)))})
+
+
+def matters(name: str, val: Sample, new: Sample) -> bool:
+    """Whether the model answers the new rows otherwise when a column has its earlier values."""
+    change = with_earlier_values(name, val, new).predictions - new.predictions
+    return bool(np.square(change).sum() / len(new) > MATERIAL_EFFECT * val.error)
+
+
+def _moves_on(known: pa.ChunkedArray, new: pa.ChunkedArray) -> bool:
+    known, new = known.drop_null(), new.drop_null()
+    if not (len(known) and len(new)):
+        return False
+    if pa.types.is_timestamp(known.type):
+        return True
+    if pa.types.is_floating(known.type):
+        before, after = as_numbers(known), as_numbers(new)
+        are_whole = (before == before.round()).all() and (after == after.round()).all()
+        return bool(are_whole and after.min() >= before.max() and after.max() > before.max())
+    if not pa.types.is_string(known.type):
+        return False
+    values = pc.unique(known)
+    return len(values) > 2 * MOST_CATEGORIES and pc.mean(pc.is_in(new, values)).as_py() < 0.5
+
+
+def _is_stuck(name: str, pair: Pair) -> bool:
+    """Whether a column holds one value, but the rows are not like those that held it before."""
+    column = pair.columns[name]
+    if pc.count_distinct(pair.new.table[name], mode="all").as_py() > 1:
+        return False
+    others = [other for other in pair.columns.values() if other is not column]
+    return any(drift.material for drift in pair.drift(others, pair.raked([column])))
+
+
+def _damaged_alike(change: unfamiliar.ColumnChange, val: Sample, new: Sample) -> Any:
+    before, after = val.table[change.column], new.table[change.column]
+    drawn = after.take(_draws(len(new), len(val)))
+    if change.check == "empty-column":
+        return pc.if_else(drawn.is_null(), drawn, before)
+    if change.check == "constant-column":
+        is_stuck = pc.equal(drawn, pc.mode(after)[0]["mode"])
+        return pc.if_else(is_stuck.fill_null(False), drawn, before)
+    if change.check == "unseen-categories":
+        unseen = after.filter(pc.invert(pc.is_in(after, pc.unique(before)))).drop_null()
+        is_kept = pc.or_(pc.is_in(before, pc.unique(after)), before.is_null())
+        return pc.if_else(is_kept, before, unseen[0]) if len(unseen) else before
+    # On another scale, each value becomes the new value of the same rank.
+    ranks = before.to_pandas().rank(pct=True).to_numpy() - 0.5 / len(before)
+    values = np.nanquantile(as_numbers(after), np.nan_to_num(ranks), method="nearest")
+    return pa.array(values, mask=np.isnan(ranks))
+
+
+def _draws(among: int, count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(among, size=count)

@@ -1,0 +1,80 @@
+"""What a comparison could not see, as findings."""
+
+import shlex
+from collections.abc import Iterator
+
+import numpy as np
+
+from heldout.analysis.evaluate.causes import MOST_UNLIKE, NAMED, Comparison
+from heldout.analysis.evaluate.columns import MATERIAL_EFFECT, with_earlier_values
+from heldout.analysis.evaluate.new_rows import note, warning
+from heldout.analysis.evaluate.samples import Sample
+from heldout.scoring.intervals import class_counts
+from heldout_callbacks import Finding
+from heldout_callbacks.findings import listed
+
+FEW_ROWS = 100  # below this, little but a broken column can be told from chance
+USUAL_UNLIKE = 0.02  # a share of the rows that lies beyond any sample's range by chance
+
+
+def limits(comparison: Comparison, labelled: Sample | None, scored: Sample | None) -> list[Finding]:
+    """`scored` holds every labelled new row, and `labelled` those of them that were compared."""
+    found = list(_unlike_rows(comparison))
+    if scored is None:
+        message = (
+            "without labels, a change in how the target follows from the inputs (concept shift) "
+            "cannot be seen. Any expected score assumes that there is none."
+        )
+        found.append(note("no-labels", message))
+    else:
+        found += _undefined_scores(scored)
+    if labelled is not None:
+        found += _misleading_dates(comparison, labelled)
+    sizes = {"validation": len(comparison.val), "new": len(labelled or comparison.new)}
+    which = min(sizes, key=sizes.__getitem__)
+    if sizes[which] < FEW_ROWS:
+        message = f"with only {sizes[which]} {which} rows, all but large changes go unseen."
+        found.append(note("few-rows", message))
+    return found
+
+
+def _unlike_rows(comparison: Comparison) -> Iterator[Finding]:
+    if comparison.unlike <= USUAL_UNLIKE:
+        return
+    unseen = comparison.pair.unseen
+    names = sorted(unseen, key=lambda name: -unseen[name].sum())[:NAMED]
+    message = (
+        f"{comparison.unlike:.0%} of the rows have a value of {listed(names)} that is like no "
+        "validation row's. "
+    )
+    if comparison.unlike <= MOST_UNLIKE:
+        message += "The expected scores, and the search for concept shift, cover only the others."
+        yield note("unlike-rows", message)
+        return
+    message += "So no estimate can be made, and concept shift was not checked for those rows."
+    fix = "validate on such rows"
+    if names[0] in comparison.moving:
+        fix += f". If {names[0]} counts time, train with --data.time={shlex.quote(names[0])}"
+    yield warning("unlike-rows", message, fix)
+
+
+def _undefined_scores(scored: Sample) -> Iterator[Finding]:
+    undefined = [name for name, score in scored.scores.items() if np.isnan(score)]
+    if not undefined:
+        return
+    present = [label for label, count in class_counts(scored.results).items() if count]
+    why = f"every row's class is {present[0]!r}" if len(present) == 1 else "the target never varies"
+    verb = "is" if len(undefined) == 1 else "are"
+    yield note("undefined-score", f"{' and '.join(undefined)} {verb} undefined, since {why}.")
+
+
+def _misleading_dates(comparison: Comparison, labelled: Sample) -> Iterator[Finding]:
+    for name in comparison.moving:
+        error = with_earlier_values(name, comparison.val, labelled).error
+        if labelled.error - error > MATERIAL_EFFECT * max(comparison.val.error, error):
+            message = (
+                f"the squared error on these rows is {1 - error / labelled.error:.0%} lower when "
+                f"{name} is given its earlier values."
+            )
+            fix = f"try training with --data.drop={shlex.quote(name)}"
+            yield warning("misleading-date", message, fix)

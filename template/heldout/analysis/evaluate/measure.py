@@ -1,0 +1,177 @@
+"""Everything that `evaluate` reports, measured in order: scores, the estimate, then the causes."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from heldout.analysis.evaluate import parts
+from heldout.analysis.evaluate.advice import next_step
+from heldout.analysis.evaluate.causes import Cause, Comparison
+from heldout.analysis.evaluate.columns import damaged_inputs
+from heldout.analysis.evaluate.histograms import moved_columns
+from heldout.analysis.evaluate.limits import limits
+from heldout.analysis.evaluate.new_rows import NewRows
+from heldout.analysis.evaluate.samples import Sample, Scorer
+from heldout.data.read.frames import is_in_memory
+from heldout.runs.predict import Predictor
+from heldout.runs.store import ancestry, reference
+from heldout.runs.store.folder import Run
+from heldout.scoring import stats
+from heldout.scoring.intervals import class_counts, estimates, intervals, whole_groups
+from heldout.scoring.results import RowResults
+
+INDEPENDENT_SCORES = 2  # a run's scores move together, as about two separate ones would
+BROKEN_LEAD = 2  # a broken column is named first unless another cause does twice its harm
+
+
+def measure(run: Run, source: Any) -> dict[str, Any]:
+    """The fields of `Evaluated` that are measured."""
+    predictor = Predictor(run)
+    scorer, new = Scorer(predictor), NewRows(run, predictor, source)
+    answered = _answered(scorer, new)
+    comparison, labelled = _compared(run, new, answered)
+    scored = None if new.labelled is None else answered.take(np.flatnonzero(new.labelled))
+    if scored is not None:
+        ancestry.remember_scored(run, new.rows, new.index[new.labelled])
+
+    found = _scores(run, comparison, scored)
+    name = "INPUT" if is_in_memory(source) else str(source)
+    causes = _ranked(comparison.causes(labelled), found, run, name, new)
+    moved = [column for cause in causes for column in cause["columns"]]
+    by_group, group_findings = parts.by_group(new, scored)
+    by_overlap, overlap_findings = parts.by_overlap(run, new, scored, scorer.encoder)
+    findings = [*new.findings, *group_findings, *overlap_findings]
+    findings += limits(comparison, labelled, scored)
+    allow = run.recipe.allow
+    return found | {
+        "rows": len(scored or answered),
+        "causes": causes,
+        "findings": [asdict(finding) for finding in findings if not finding.waived_by(allow)],
+        "left_out": new.left_out,
+        "parts": by_group + by_overlap,
+        "pretrained": _pretrained(run, predictor, new) if scored else None,
+        "shifts": moved_columns(comparison, moved),
+    }
+
+
+def _answered(scorer: Scorer, new: NewRows) -> Sample:
+    """Every row that is used, without its columns."""
+    outputs = scorer.outputs(new.rows, new.index)
+    return Sample(scorer, pa.table({}), new.groups, new.in_time, new.weights, outputs, new.targets)
+
+
+def _compared(run: Run, new: NewRows, answered: Sample) -> tuple[Comparison, Sample | None]:
+    """Validation against as many new rows as are worth comparing, and those of them with labels."""
+    scorer, stored = answered.scorer, reference.rows_of(run)
+    some = whole_groups(
+        new.groups, reference.most_rows(scorer.encoder, new.rows, answered.outputs.shape[1])
+    )
+    sample, index = answered.take(some), new.index[some]
+    if (run.path / reference.CHECKPOINT).exists():  # a refit has no validation rows of its own
+        scorer = Scorer(Predictor(run.path / reference.CHECKPOINT))
+        sample = replace(sample, scorer=scorer, outputs=scorer.outputs(new.rows, index))
+    table = reference.compared_columns(scorer.encoder, new.rows, index, stored.table.schema)
+    sample = replace(sample, table=table)
+    fields = {name: value for name, value in vars(stored).items() if name != "known"}
+    comparison = Comparison(
+        stored.known,
+        Sample(scorer, **fields),
+        sample.without_labels(),
+        new.settings.time,
+        damaged_inputs(scorer.encoder, new.rows),
+    )
+    if new.labelled is None or not new.labelled[some].any():
+        return comparison, None
+    return comparison, sample.take(np.flatnonzero(new.labelled[some]))
+
+
+def _scores(run: Run, comparison: Comparison, scored: Sample | None) -> dict[str, Any]:
+    """Validation's, the expected and the new scores, each with its intervals."""
+    summary, before = run.summary, comparison.val.results
+    val = estimates(before)
+    if "intervals" in summary:  # it has all the validation rows, of which the reference has some
+        for name, score in summary["val"].items():
+            if name in val and score is not None:
+                val[name] = replace(val[name], value=score)
+    expected = comparison.expected()
+    found: dict[str, Any] = {
+        "val": {name: estimate.value for name, estimate in val.items()},
+        "val_intervals": intervals(before, val) | summary.get("intervals", {}).get("val", {}),
+        "expected": expected.scores if expected else None,
+        "expected_intervals": expected.intervals() if expected else {},
+    }
+    now = estimates(scored.results) if scored else {}
+    changes = {
+        name: _change(now[name] - val[name], name, before)
+        for name in now
+        if name in val and math.isfinite(now[name].value - val[name].value)
+    }
+    # Where the run's headline score is undefined, the next one takes its place.
+    names = [comparison.val.scorer.task.metric, *(name for name in val if name != "loss")]
+    return found | {
+        "scores": scored.scores if scored else None,
+        "intervals": intervals(scored.results, now) if scored else found["expected_intervals"],
+        "changes": changes,
+        "metric": next((name for name in names if name in (changes or val)), "loss"),
+        "classes": class_counts(scored.results) if scored else {},
+    }
+
+
+def _change(change: stats.Estimate, name: str, results: RowResults) -> dict[str, Any]:
+    half_width, ends = change.half_width(INDEPENDENT_SCORES), None
+    if math.isfinite(half_width):
+        ends = (change.value - half_width, change.value + half_width)
+    higher = bool(getattr(results.metrics.get(name), "higher_is_better", False))
+    return {"difference": change.value, "interval": ends, "verdict": stats.verdict(ends, higher)}
+
+
+def _ranked(
+    causes: list[Cause], found: dict[str, Any], run: Run, source: str, new: NewRows
+) -> list[dict[str, Any]]:
+    """Each cause with its part in the drop of the headline score, or else of another that fell."""
+    worse = [name for name, change in found["changes"].items() if change["verdict"] == "worse"]
+    name = worse[-1] if worse and found["metric"] not in worse else found["metric"]
+
+    def share(cause: Cause) -> float | None:
+        change = cause.change(name)
+        if change is None or not worse:
+            return None
+        return change / found["changes"][name]["difference"]
+
+    def harm(cause: Cause) -> float:
+        amount = share(cause) if worse else cause.change("loss")
+        if amount is None:  # nothing was measured, so the order in which they were found stays
+            return math.inf
+        if cause.cause != "broken_input":
+            return amount
+        return BROKEN_LEAD * amount if worse else math.inf
+
+    described = []
+    for cause in sorted(causes, key=harm, reverse=True):
+        part = share(cause)
+        described.append(
+            {
+                "cause": cause.cause,
+                "evidence": cause.evidence,
+                "next": next_step(cause, run, source, new, bool(worse)),
+                "columns": cause.columns,
+                "metric": name,
+                "change": cause.change(name),
+                "share": None if part is None else min(max(part, 0.0), 1.0),
+            }
+        )
+    return described
+
+
+def _pretrained(run: Run, predictor: Predictor, new: NewRows) -> dict[str, Any] | None:
+    """Where the model to beat is the pretrained one, its scores on the same rows."""
+    if not predictor.task.generative:
+        return None
+    from heldout.runs.trained import Trained
+
+    start = Scorer(predictor, Trained(run).load("initial"))
+    results = _answered(start, new).take(np.flatnonzero(new.labelled)).results
+    return {"scores": results.scores, "intervals": intervals(results)}

@@ -1,0 +1,100 @@
+"""Where similar rows now have different targets, which is concept shift."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from heldout.analysis.evaluate.pairs import Pair
+from heldout.probes.slices import ALPHA, Slice
+
+# The least harm that is reported, as a share of the model's squared error, or of the error that
+# it removes if that is less. For a nearly perfect or nearly useless model, those are near 0, so
+# they count as at least LEAST_ERROR of the trivial model's error.
+MATERIAL_HARM, LEAST_ERROR = 0.1, 0.05
+WILD_RESIDUAL = 4  # in root mean squared errors; a few larger ones must not decide
+LONGER_RULE = 0.93  # each condition must raise a slice's z by this much, or the shorter one wins
+
+Outcome = tuple[np.ndarray, Callable[[np.ndarray, np.ndarray], np.ndarray]]
+
+
+def changed_outcomes(pair: Pair, weights: np.ndarray, within_classes: bool = False) -> Slice | None:
+    """The slice whose errors have changed most surely, if that is beyond chance and harmful.
+
+    Args:
+        pair: Two labelled samples.
+        weights: They make the old rows like the new ones.
+        within_classes: Leave out what follows from a row's class alone. That is sharper where
+            the weights match the classes' shares.
+    """
+    scan, found = pair.scan(pair.columns.values(), weights), []
+    outcomes = list(_outcomes(pair, weights[~pair.is_new]))
+    for values, matters in outcomes:
+        if within_classes:
+            values = values - _class_means(pair, values, weights)
+        slices = scan.changed(values, pair.is_new, matters)
+        found += [each for each in slices if each.p_value * len(outcomes) < ALPHA]
+    return max(found, key=lambda each: each.z * LONGER_RULE ** len(each.conditions), default=None)
+
+
+def describe(pair: Pair, weights: np.ndarray, where: Slice) -> str:
+    """A sentence on what has changed in a slice."""
+    old_rows, new_rows = (weights * where.rows * side for side in (~pair.is_new, pair.is_new))
+
+    def compared(before: np.ndarray, after: np.ndarray, form: str) -> str:
+        both = np.concatenate([before, after])
+        now, was = (np.average(both, weights=rows) for rows in (new_rows, old_rows))
+        return f"{now:{form}}, against {was:{form}} before"
+
+    old, new, task = pair.old, pair.new, pair.old.scorer.task
+    if old.predictions is None:
+        facts = f"the loss is {compared(old.results.losses, new.results.losses, '.3g')}"
+    elif task.kind == "binary":
+        facts = f"the share of {task.labels[1]!r} is {compared(old.targets, new.targets, '.0%')}"
+    elif task.labels:
+        right = (1 - np.abs(sample.residuals).max(1) for sample in (old, new))
+        facts = f"the mean probability of the right answer is {compared(*right, '.2f')}"
+    else:
+        facts = f"the mean target is {compared(old.targets, new.targets, ',.5g')}"
+    if old.predictions is not None and old.predictions.ndim == 1:
+        misses = (np.abs(sample.residuals[:, 0]) for sample in (old, new))
+        facts += f", and the predictions miss by a mean of {compared(*misses, ',.4g')}"
+    place = "Throughout"
+    if where.conditions:
+        share = new_rows.sum() / pair.new.weights.sum()
+        place = f"Where {where} ({share:.0%} of the rows)"
+    return f"{place}, similar rows now have different targets: {facts}."
+
+
+def _outcomes(pair: Pair, old_weights: np.ndarray) -> Iterator[Outcome]:
+    """Values whose mean a changed rule would move, each with a test of how much that harms.
+
+    They are the squared residual, the residual's slope on the prediction, and the residual.
+    """
+    old, new = pair.old, pair.new
+    if old.predictions is None:
+        least = MATERIAL_HARM * np.average(old.results.losses, weights=old_weights)
+        losses = np.concatenate([old.results.losses, new.results.losses])
+        yield losses, lambda share, change: share * change >= least
+        return
+    residuals = np.concatenate([old.residuals, new.residuals])
+    predictions = np.concatenate([old.predictions, new.predictions]).reshape(residuals.shape)
+    truth = (predictions + residuals)[~pair.is_new]
+    mean = np.average(truth, 0, old_weights)
+    trivial = np.average(np.square(truth - mean).sum(1), weights=old_weights)
+    error = old.weighted(old_weights).error
+    least = MATERIAL_HARM * max(min(error, trivial - error), LEAST_ERROR * trivial, 1e-300)
+    if not old.scorer.task.labels:
+        cap = WILD_RESIDUAL * max(error, LEAST_ERROR**2 * trivial) ** 0.5
+        residuals = residuals.clip(-cap, cap)
+    yield np.square(residuals).sum(1), lambda share, change: share * change >= least
+    slopes = (residuals * (predictions - mean)).sum(1)
+    yield slopes, lambda share, change: -2 * share * change >= least
+    if len(mean) == 1:
+        yield residuals[:, 0], lambda share, change: 2 * share * change**2 >= least
+
+
+def _class_means(pair: Pair, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row, the mean value of the old rows of its class."""
+    classes, old_weights = pair.target.codes, weights * ~pair.is_new
+    totals = np.bincount(classes, old_weights).clip(1e-12)
+    return (np.bincount(classes, old_weights * values) / totals)[classes]

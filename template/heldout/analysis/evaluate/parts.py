@@ -1,0 +1,72 @@
+"""Scores apart for the new rows that the run has partly met, since those flatter the whole."""
+
+from typing import Any
+
+import numpy as np
+
+from heldout.analysis.evaluate.new_rows import NewRows, note, warning
+from heldout.analysis.evaluate.samples import Sample
+from heldout.errors import UserError
+from heldout.runs.store.folder import Run
+from heldout.scoring.intervals import intervals
+from heldout_callbacks import Finding
+
+Parts = tuple[list[dict[str, Any]], list[Finding]]
+
+
+def by_group(new: NewRows, scored: Sample | None) -> Parts:
+    """The groups that the run trained on, and the others."""
+    name, trained = new.settings.group, new.trained_group
+    if name not in new.rows.table.column_names:
+        return [], []
+    if trained is None:
+        message = f"it was not checked whether the run trained on this file's values of {name}."
+        return [], [note("trained-groups", message)]
+    met, every = len(np.unique(new.groups[trained])), len(np.unique(new.groups))
+    message = f"the run trained on {met:,} of this file's {every:,} values of {name}."
+    if not met:
+        return [], [note("trained-groups", message)]
+    message += " Validation had only new ones, so these rows may score better than it did."
+    fix = f"for the score on a new {name}, read the row of new groups, or give a file of them"
+    parts = _apart(new, scored, {"trained groups": trained, "new groups": ~trained})
+    return parts, [warning("trained-groups", message, fix)]
+
+
+def by_overlap(run: Run, new: NewRows, scored: Sample | None, encoder: Any) -> Parts:
+    """The texts that overlap a training row, and the clean ones."""
+    if encoder.texts(new.rows) is None:
+        return [], []
+    from heldout.probes.contamination import overlaps
+    from heldout.runs.trained import Trained
+
+    try:
+        data: Any = Trained(run).data
+    except UserError as error:
+        reason = str(error).splitlines()[0]
+        message = f"it was not checked whether these texts overlap the training rows: {reason}"
+        return [], [note("overlapping-rows", message)]
+    found = overlaps(data.prepared, new.rows, data.prepared.index("train")) or []
+    overlapping = np.isin(new.index, [overlap.row for overlap in found])
+    if not overlapping.any():
+        return [], []
+    message = (
+        f"{overlapping.sum():,} of {len(overlapping):,} rows share half or more of their wording "
+        "with a training row, and may score better for it."
+    )
+    fix = "for the score on new text, read the row of clean rows"
+    parts = _apart(new, scored, {"overlapping rows": overlapping, "clean rows": ~overlapping})
+    return parts, [warning("overlapping-rows", message, fix)]
+
+
+def _apart(
+    new: NewRows, scored: Sample | None, masks: dict[str, np.ndarray]
+) -> list[dict[str, Any]]:
+    parts = []
+    for name, mask in masks.items():
+        if scored is not None and mask[new.labelled].any():
+            part = scored.take(np.flatnonzero(mask[new.labelled]))
+            bounds = intervals(part.results)
+            parts.append(
+                {"name": name, "rows": len(part), "scores": part.scores, "intervals": bounds}
+            )
+    return parts
