@@ -7,6 +7,8 @@ import pandas as pd
 from sklearn.ensemble import RandomForestRegressor
 
 Change = tuple[str, str | None, pd.DataFrame]  # a name, the cause, and the changed rows
+# Damage that the column alone need not show. `evaluate` should report some change.
+UNCERTAIN = "some change"
 
 
 def ranked_columns(rows: pd.DataFrame, target: str) -> list[str]:
@@ -14,7 +16,8 @@ def ranked_columns(rows: pd.DataFrame, target: str) -> list[str]:
     rows = rows.head(3000)
     coded = rows.apply(lambda c: c.fillna(-1) if c.dtype.kind in "if" else pd.factorize(c)[0])
     forest = RandomForestRegressor(10, max_depth=6, max_features=0.5, random_state=0)
-    forest.fit(features := coded.drop(columns=target), coded[target])
+    features = coded.drop(columns=target)
+    forest.fit(features, coded[target])
     return list(features.columns[np.argsort(-forest.feature_importances_)])
 
 
@@ -35,7 +38,8 @@ def planted(rows: pd.DataFrame, target: str, random: np.random.Generator) -> Ite
         return rows.sample(min(count, len(rows)), random_state=random)
 
     def edited(name: str, edit) -> pd.DataFrame:
-        return (some := draw()).assign(**{name: edit(some[name])})
+        some = draw()
+        return some.assign(**{name: edit(some[name])})
 
     def pick(names: list[str]) -> str:
         return names[random.integers(len(names))]
@@ -56,19 +60,20 @@ def planted(rows: pd.DataFrame, target: str, random: np.random.Generator) -> Ite
         broken,
         edited(pick(columns[:5]), lambda c: c.mask(random.random(len(c)) < 0.5)),
     )
-    yield "out of order", broken, edited(pick(columns[:5]), lambda c: random.permutation(c))
+    yield "out of order", UNCERTAIN, edited(pick(columns[:5]), lambda c: random.permutation(c))
     if numbers:
         yield "filled with 0", broken, edited(pick(numbers), lambda c: 0.0)
-        for factor in (100, 0.001, 2.2):
-            yield f"times {factor}", broken, edited(pick(numbers), lambda c, f=factor: c * f)
+        for factor, cause in ((100, broken), (0.001, broken), (2.2, UNCERTAIN)):
+            yield f"times {factor}", cause, edited(pick(numbers), lambda c, f=factor: c * f)
     if len(numbers) > 1:
         a, b = random.permutation(numbers)[:2]
-        yield "swapped", broken, draw().rename(columns={a: b, b: a})
+        yield "swapped", UNCERTAIN, draw().rename(columns={a: b, b: a})
     if texts:
         yield "renamed", broken, edited(pick(texts), lambda c: "code " + c)
-        values = list(rows[name := pick(texts)].value_counts().index)
+        name = pick(texts)
+        values = list(rows[name].value_counts().index)
         rotated = dict(zip(values, values[1:] + values[:1], strict=True))
-        yield "codes rotated", broken, edited(name, lambda c: c.map(rotated))
+        yield "codes rotated", UNCERTAIN, edited(name, lambda c: c.map(rotated))
 
     yield (
         "one kind, 5 times as often",

@@ -135,9 +135,9 @@ def _categories(name: str, column: Any, most: int) -> Binned:
     values = [_shortened(value) for value in common.to_pylist()]
     single = np.eye(len(common) + 2)
     conditions = [f"{name} = {value!r}" for value in values]
-    conditions += [f"{name} is one of its rarer values", f"{name} is empty"]
+    conditions += [f"{name} is none of the {len(values)} commonest", f"{name} is empty"]
     conditions += [f"{name} ≠ {value!r}" for value in values]
-    conditions += [f"{name} is one of its commoner values", f"{name} is filled"]
+    conditions += [f"{name} is one of the {len(values)} commonest", f"{name} is filled"]
     labels = [*map(str, values), "other", "empty"]
     return Binned(name, codes, labels, conditions, np.hstack([single, 1 - single]), ordered=False)
 

@@ -202,7 +202,7 @@ class Scan:
         beyond_chance &= np.abs(change) >= LEAST_CHANGE
         sizes = 2 * np.abs(np.arcsin(new.mean**0.5) - np.arcsin(old.mean**0.5))
         # Of a slice and its opposite, the one that grew is named.
-        best = np.lexsort((change > 0, sizes.round(6), beyond_chance))[-1]
+        best = np.lexsort((change <= 0, -sizes.round(6), ~beyond_chance))[0]
         size, significant = float(sizes[best]), bool(beyond_chance[best])
         if not column.ordered:
             # Many categories may each move a little. Pearson's test sees them together.

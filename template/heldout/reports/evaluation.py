@@ -4,7 +4,7 @@ from typing import Any
 
 from heldout.reports import page, terminal
 from heldout.reports.numbers import number, span
-from heldout_callbacks import Finding
+from heldout_callbacks.findings import Finding, listed
 
 BAR_WIDTH = 20  # characters, for a bar that holds every row
 VERDICTS = {"better": "better than", "worse": "worse than", "unclear": "not clearly different from"}
@@ -18,9 +18,11 @@ def text(found: dict[str, Any]) -> str:
         lines = [f"{cause['cause']}: {effect(cause)}".rstrip(": "), f"  {cause['evidence']}"]
         if cause["cause"] != "concept_shift" and cause["columns"]:
             lines += _bars(histograms.get(cause["columns"][0]))
-        paragraphs.append([*lines, f"  next: {cause['next']}"])
+        is_repeat = cause is not found["causes"][0] and cause["next"] == found["causes"][0]["next"]
+        paragraphs.append([*lines, f"  next: {'as above' if is_repeat else cause['next']}"])
     findings = [str(Finding(**finding)) for finding in found["findings"]]
-    paragraphs.append([no_cause(found), *findings, f"Page: {found['folder']}/report.html"])
+    where = f"Page: {found['folder']}/report.html"
+    paragraphs.append([no_cause(found), moved_on(found), *findings, where])
     return "\n\n".join(filter(None, ("\n".join(filter(None, lines)) for lines in paragraphs)))
 
 
@@ -34,6 +36,7 @@ def render(found: dict[str, Any]) -> str:
         classes=terminal.classes_line(found["classes"]),
         effects=[effect(cause) for cause in found["causes"]],
         no_cause=no_cause(found),
+        moved_on=moved_on(found),
     )
 
 
@@ -108,6 +111,11 @@ def no_cause(found: dict[str, Any]) -> str:
     if found["scores"] is None:
         return "No change that matters was found in the inputs."
     return "No change that matters was found."
+
+
+def moved_on(found: dict[str, Any]) -> str:
+    names = listed(found["moved_on"])
+    return f"New values of {names} were not counted as a change." if found["moved_on"] else ""
 
 
 def _cell(scores: dict[str, Any], bounds: dict[str, list[float]], name: str) -> str:

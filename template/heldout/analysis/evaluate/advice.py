@@ -2,6 +2,8 @@
 
 import json
 import shlex
+from pathlib import Path
+from typing import Any
 
 from heldout.analysis.evaluate.causes import Cause
 from heldout.analysis.evaluate.new_rows import NewRows
@@ -35,5 +37,10 @@ def _retraining(run: Run, source: str, new: NewRows) -> str:
     if isinstance(settings.source, dict) or settings.split or new.left_out:
         return shlex.join(words) + "  # after adding the new rows to its training data"
     earlier = settings.source if isinstance(settings.source, list) else [settings.source]
-    sources = json.dumps([*earlier, source], ensure_ascii=False)
+    sources = json.dumps([*map(_from_here, earlier), source], ensure_ascii=False)
     return shlex.join([*words, f"--data.source={sources}"])
+
+
+def _from_here(source: Any) -> str:
+    path = Path(source)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else source

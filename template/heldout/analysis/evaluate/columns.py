@@ -19,8 +19,6 @@ from heldout.data.read.names import spelling
 from heldout.data.read.rows import Rows
 from heldout.probes.bins import MOST_CATEGORIES, as_numbers
 
-# A column matters if it moves the predictions by this share of the model's own squared error.
-MATERIAL_EFFECT = 0.1
 DAMAGE_CHECKS = ("unfamiliar-images", "empty-texts")
 
 
@@ -115,7 +113,7 @@ def with_earlier_values(name: str, val: Sample, new: Sample) -> Sample:
 def matters(name: str, val: Sample, new: Sample) -> bool:
     """Whether the model answers the new rows otherwise when a column has its earlier values."""
     change = with_earlier_values(name, val, new).predictions - new.predictions
-    return bool(np.square(change).sum() / len(new) > MATERIAL_EFFECT * val.error)
+    return bool(np.square(change).sum() / len(new) > val.least_harm)
 
 
 def _moves_on(known: pa.ChunkedArray, new: pa.ChunkedArray) -> bool:

@@ -62,5 +62,7 @@ def _edges(column: pa.ChunkedArray, is_new: np.ndarray) -> np.ndarray:
         unit = unit if step > unit else step
     else:
         unit = 10 ** np.floor(np.log10(step))
+    if (distinct == distinct.round()).all():
+        unit = max(unit, 1)
     step = np.ceil(step / unit) * unit
     return np.arange(np.floor(low / step) + 1, np.ceil(high / step) + 1) * step

@@ -8,6 +8,9 @@ from heldout.analysis.evaluate.pairs import Pair
 # If rows were chosen by class, no column moves more than the class does, but for chance.
 MOST_FOLLOWING = 1.2
 MOST_REMAINING = 1 / 3  # of that move, in any column, once the classes are reweighted
+# Without labels, the move in the mean prediction is in effect divided by the model's skill. With
+# less skill than this, a slight move of any other kind would pass for a large one of the classes.
+LEAST_SKILL = 0.25
 EM_STEPS = 100
 
 
@@ -19,6 +22,8 @@ def class_weights(pair: Pair) -> np.ndarray | None:
     if pair.old.scorer.task.kind not in ("binary", "multiclass"):
         return None
     is_labelled = pair.new.targets is not None
+    if not is_labelled and pair.old.error > (1 - LEAST_SKILL) * pair.old.trivial_error:
+        return None
     lead = pair.drift([pair.target] if is_labelled else pair.predictions)[0]
     if not lead.material or any(drift.size > MOST_FOLLOWING * lead.size for drift in pair.moved):
         return None

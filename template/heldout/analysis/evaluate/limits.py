@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from heldout.analysis.evaluate.causes import MOST_UNLIKE, NAMED, Comparison
-from heldout.analysis.evaluate.columns import MATERIAL_EFFECT, with_earlier_values
+from heldout.analysis.evaluate.columns import with_earlier_values
 from heldout.analysis.evaluate.new_rows import note, warning
 from heldout.analysis.evaluate.samples import Sample
 from heldout.scoring.intervals import class_counts
@@ -14,7 +14,6 @@ from heldout_callbacks import Finding
 from heldout_callbacks.findings import listed
 
 FEW_ROWS = 100  # below this, little but a broken column can be told from chance
-USUAL_UNLIKE = 0.02  # a share of the rows that lies beyond any sample's range by chance
 
 
 def limits(comparison: Comparison, labelled: Sample | None, scored: Sample | None) -> list[Finding]:
@@ -39,13 +38,13 @@ def limits(comparison: Comparison, labelled: Sample | None, scored: Sample | Non
 
 
 def _unlike_rows(comparison: Comparison) -> Iterator[Finding]:
-    if comparison.unlike <= USUAL_UNLIKE:
+    if not comparison.unlike:
         return
     unseen = comparison.pair.unseen
     names = sorted(unseen, key=lambda name: -unseen[name].sum())[:NAMED]
     message = (
-        f"{comparison.unlike:.0%} of the rows have a value of {listed(names)} that is like no "
-        "validation row's. "
+        f"{comparison.unlike:.0%} of the rows have no like in validation, for their values of "
+        f"{listed(names)}. "
     )
     if comparison.unlike <= MOST_UNLIKE:
         message += "The expected scores, and the search for concept shift, cover only the others."
@@ -71,7 +70,7 @@ def _undefined_scores(scored: Sample) -> Iterator[Finding]:
 def _misleading_dates(comparison: Comparison, labelled: Sample) -> Iterator[Finding]:
     for name in comparison.moving:
         error = with_earlier_values(name, comparison.val, labelled).error
-        if labelled.error - error > MATERIAL_EFFECT * max(comparison.val.error, error):
+        if labelled.error - error > comparison.val.least_harm:
             message = (
                 f"the squared error on these rows is {1 - error / labelled.error:.0%} lower when "
                 f"{name} is given its earlier values."

@@ -53,6 +53,7 @@ def measure(run: Run, source: Any) -> dict[str, Any]:
         "left_out": new.left_out,
         "parts": by_group + by_overlap,
         "pretrained": _pretrained(run, predictor, new) if scored else None,
+        "moved_on": comparison.ignored,
         "shifts": moved_columns(comparison, moved),
     }
 

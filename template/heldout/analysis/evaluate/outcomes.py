@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from heldout.analysis.evaluate.pairs import Pair
+from heldout.analysis.evaluate.samples import MATERIAL_HARM
 from heldout.probes.slices import ALPHA, Slice
+from heldout.reports.numbers import number
 
-# The least harm that is reported, as a share of the model's squared error, or of the error that
-# it removes if that is less. For a nearly perfect or nearly useless model, those are near 0, so
-# they count as at least LEAST_ERROR of the trivial model's error.
-MATERIAL_HARM, LEAST_ERROR = 0.1, 0.05
 WILD_RESIDUAL = 4  # in root mean squared errors; a few larger ones must not decide
 LONGER_RULE = 0.93  # each condition must raise a slice's z by this much, or the shorter one wins
 
@@ -40,24 +38,25 @@ def describe(pair: Pair, weights: np.ndarray, where: Slice) -> str:
     """A sentence on what has changed in a slice."""
     old_rows, new_rows = (weights * where.rows * side for side in (~pair.is_new, pair.is_new))
 
-    def compared(before: np.ndarray, after: np.ndarray, form: str) -> str:
+    def compared(before: np.ndarray, after: np.ndarray, show: Callable = number) -> str:
         both = np.concatenate([before, after])
         now, was = (np.average(both, weights=rows) for rows in (new_rows, old_rows))
-        return f"{now:{form}}, against {was:{form}} before"
+        return f"{show(now)}, against {show(was)} before"
 
     old, new, task = pair.old, pair.new, pair.old.scorer.task
     if old.predictions is None:
-        facts = f"the loss is {compared(old.results.losses, new.results.losses, '.3g')}"
+        facts = f"the loss is {compared(old.results.losses, new.results.losses)}"
     elif task.kind == "binary":
-        facts = f"the share of {task.labels[1]!r} is {compared(old.targets, new.targets, '.0%')}"
+        shares = compared(old.targets, new.targets, "{:.0%}".format)
+        facts = f"the share of {task.labels[1]!r} is {shares}"
     elif task.labels:
         right = (1 - np.abs(sample.residuals).max(1) for sample in (old, new))
-        facts = f"the mean probability of the right answer is {compared(*right, '.2f')}"
+        facts = f"the mean probability of the right answer is {compared(*right)}"
     else:
-        facts = f"the mean target is {compared(old.targets, new.targets, ',.5g')}"
+        facts = f"the mean target is {compared(old.targets, new.targets)}"
     if old.predictions is not None and old.predictions.ndim == 1:
         misses = (np.abs(sample.residuals[:, 0]) for sample in (old, new))
-        facts += f", and the predictions miss by a mean of {compared(*misses, ',.4g')}"
+        facts += f", and the mean absolute error is {compared(*misses)}"
     place = "Throughout"
     if where.conditions:
         share = new_rows.sum() / pair.new.weights.sum()
@@ -78,13 +77,11 @@ def _outcomes(pair: Pair, old_weights: np.ndarray) -> Iterator[Outcome]:
         return
     residuals = np.concatenate([old.residuals, new.residuals])
     predictions = np.concatenate([old.predictions, new.predictions]).reshape(residuals.shape)
-    truth = (predictions + residuals)[~pair.is_new]
-    mean = np.average(truth, 0, old_weights)
-    trivial = np.average(np.square(truth - mean).sum(1), weights=old_weights)
-    error = old.weighted(old_weights).error
-    least = MATERIAL_HARM * max(min(error, trivial - error), LEAST_ERROR * trivial, 1e-300)
+    old = old.weighted(old_weights)
+    mean = np.average((predictions + residuals)[~pair.is_new], 0, old_weights)
+    least = old.least_harm
     if not old.scorer.task.labels:
-        cap = WILD_RESIDUAL * max(error, LEAST_ERROR**2 * trivial) ** 0.5
+        cap = WILD_RESIDUAL * max(old.error, least) ** 0.5
         residuals = residuals.clip(-cap, cap)
     yield np.square(residuals).sum(1), lambda share, change: share * change >= least
     slopes = (residuals * (predictions - mean)).sum(1)

@@ -14,6 +14,7 @@ from heldout.scoring import stats
 
 MOST_DRIVERS = 6  # matching on more columns leaves too few rows with any weight
 MOST_CLASSES = 200
+USUAL_UNSEEN = 0.05  # so many of the rows may lie beyond a small sample's range by chance
 RAKING_PASSES = 4  # over the columns, after which their shares hardly change
 
 
@@ -91,7 +92,7 @@ class Pair:
         """For each column that has moved, the new rows with a value that no old row comes near."""
         names = [drift.column for drift in self.moved if drift.material]
         found = {name: _is_unseen(self.old.table[name], self.new.table[name]) for name in names}
-        return {name: rows for name, rows in found.items() if rows.any()}
+        return {name: rows for name, rows in found.items() if rows.mean() > USUAL_UNSEEN}
 
     @cached_property
     def has_like(self) -> np.ndarray:

@@ -41,6 +41,7 @@ class Evaluated:
     parts: list[dict[str, Any]]  # `name`, `rows`, `scores` and `intervals` of some of the rows
     pretrained: dict[str, Any] | None  # a language model's `scores` and `intervals` before tuning
     shifts: list[dict[str, Any]]  # the columns that have moved, each with its `histogram`
+    moved_on: list[str]  # dates, counters and ids whose new values were not counted as a change
     run: str
     source: str
     folder: str

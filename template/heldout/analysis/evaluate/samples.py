@@ -17,6 +17,11 @@ from heldout.scoring.results import RowResults, Supervised
 from heldout.steps import full_precision
 from heldout.task import Task
 
+# A change matters if it costs this share of the model's squared error, or of the error that the
+# model removes if that is less. For a nearly perfect or nearly useless model one of those is near
+# 0, so it counts as at least LEAST_STAKE of the trivial model's error.
+MATERIAL_HARM, LEAST_STAKE = 0.1, 0.05
+
 Scores = dict[str, float]
 
 
@@ -101,6 +106,19 @@ class Sample:
     def error(self) -> float:
         """The mean squared error. For classes, that is the Brier score."""
         return float(np.average(np.square(self.residuals).sum(1), weights=self.weights))
+
+    @cached_property
+    def trivial_error(self) -> float:
+        """The same for always answering with these rows' mean."""
+        truth = self.residuals + self.predictions.reshape(self.residuals.shape)
+        deviations = truth - np.average(truth, 0, self.weights)
+        return float(np.average(np.square(deviations).sum(1), weights=self.weights))
+
+    @property
+    def least_harm(self) -> float:
+        """The least rise in the squared error that is worth reporting."""
+        stake = min(self.error, self.trivial_error - self.error)
+        return MATERIAL_HARM * max(stake, LEAST_STAKE * self.trivial_error, 1e-300)
 
     def take(self, index: np.ndarray) -> Self:
         arrays = {name: getattr(self, name) for name in ("groups", "weights", "outputs", "targets")}

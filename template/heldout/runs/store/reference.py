@@ -29,7 +29,7 @@ DESCRIBED_WIDTH = 400  # about the most numbers that describe a picture or a tex
 
 @dataclass(frozen=True)
 class ReferenceRows:
-    """`known` has the compared columns of training and validation rows. The rest is validation's."""
+    """The validation rows. `known` has the compared columns of the training rows too."""
 
     known: pa.Table
     table: pa.Table
