@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -69,19 +70,18 @@ def test_later_days_and_new_ids_are_no_change(run):
     ("rows", "cause", "columns", "words"),
     [
         (NEW.assign(pay=None), "broken_input", {"pay"}, "empty"),
-        (NEW.assign(pay=NEW.pay * 1000), "broken_input", {"pay"}, "units"),
+        (NEW.assign(pay=NEW.pay * 1000), "broken_input", {"pay"}, "another scale"),
+        (NEW.assign(pay=NEW.pay * 2.2), "broken_input", {"pay"}, "another scale"),
         (NEW.assign(pay=-1), "broken_input", {"pay"}, "holds -1"),
-        (NEW.assign(pay=NEW.pay[::-1].array), "broken_input", {"pay"}, "no longer fits"),
-        (NEW.assign(plan=NEW.plan + " plan"), "broken_input", {"plan"}, "recoded"),
-        (NEW.assign(pay=NEW.noise, noise=NEW.pay), "broken_input", {"pay", "noise"}, "swapped"),
+        (NEW.assign(plan="gold"), "broken_input", {"plan"}, "'gold' in every row"),
+        (NEW.assign(plan=NEW.plan + " plan"), "broken_input", {"plan"}, "'gold' is gone"),
+        (NEW.assign(plan=NEW.plan.str.upper()), "broken_input", {"plan"}, "reads both alike"),
+        (NEW.assign(pay=NEW.noise, noise=NEW.pay), "broken_input", {"pay", "noise"}, "scale"),
         (NEW[(NEW.age > 55) | (CHANCE < 0.1)], "covariate_shift", {"age"}, "age >"),
+        (NEW[NEW.plan == "gold"], "covariate_shift", {"plan"}, "plan = 'gold' in 100%"),
         (NEW[(NEW.y == "yes") | (CHANCE < 0.2)], "label_shift", set(), "'yes' from"),
-        (
-            NEW.assign(y=NEW.y.mask(NEW.plan == "gold", "no")),
-            "concept_shift",
-            None,
-            "plan = 'gold'",
-        ),
+        (NEW.assign(pay=NEW.pay[::-1].array), "concept_shift", None, "different targets"),
+        (NEW.assign(y=NEW.y.mask(NEW.plan == "gold", "no")), "concept_shift", None, "'gold'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -102,6 +102,91 @@ def test_without_labels_the_score_is_foreseen(run, rows):
     assert blind.intervals["accuracy"][0] < seen.scores["accuracy"] < blind.intervals["accuracy"][1]
     assert seen.changes["auroc"]["verdict"] == "worse"
     assert seen.causes[0]["share"] > 0.7
+
+
+def test_the_expected_scores_never_depend_on_the_labels(run):
+    rows = NEW[(NEW.y == "yes") | (CHANCE < 0.2)]
+    blind = heldout.evaluate(run, rows.drop(columns="y"))
+    assert blind.causes[0]["cause"] == "label_shift"
+    for labels in (rows.y, "no", rows.y.mask(rows.age > 40)):
+        assert heldout.evaluate(run, rows.assign(y=labels)).expected == blind.expected
+
+
+def test_rows_without_a_like_get_no_estimate_and_no_column_is_blamed(run):
+    rows = NEW.assign(age=NEW.age + 70, pay=NEW.pay + 35)
+    found = heldout.evaluate(run, rows)
+    assert found.expected is None
+    assert [(c["cause"], c["share"]) for c in found.causes] == [("covariate_shift", None)]
+    assert "no estimate" in str(heldout.evaluate(run, rows.drop(columns="y"))).splitlines()[0]
+
+
+def test_a_new_category_is_shown_as_what_moved(run):
+    found = heldout.evaluate(run, NEW.assign(plan=NEW.plan.mask(CHANCE < 0.3, "trial")))
+    assert [cause["cause"] for cause in found.causes] == ["covariate_shift"]
+    bars = {label: (before, after) for label, before, after in found.shifts[0]["histogram"]}
+    assert bars["trial"] == (0, pytest.approx((CHANCE < 0.3).mean()))
+    assert "cover only the others" in str(found)
+
+
+def test_with_one_class_auroc_is_undefined_and_the_advice_keeps_the_old_rows(trained, monkeypatch):
+    monkeypatch.chdir(trained)
+    rows = NEW[(NEW.y == "no") & (NEW.pay > 45)]
+    rows.to_csv("one class.csv", index=False)
+    found = heldout.evaluate("run", "one class.csv")
+    assert (found.to_json()["scores"]["auroc"], found.metric) == (None, "accuracy")
+    assert "auroc and average_precision are undefined, since every row's class is" in str(found)
+    words = shlex.split(found.causes[0]["next"], comments=True)
+    assert not main([*words[1:], "--trainer.max_epochs=1", "--out", "again"])
+    counts = json.loads((trained / "again" / "summary.json").read_text())["rows"]
+    assert sum(counts.values()) == len(OLD) + len(rows)
+
+
+@pytest.mark.parametrize("count", [1, 12])
+def test_a_few_rows_are_scored_and_nothing_is_blamed(run, count):
+    found = heldout.evaluate(run, NEW[:count])
+    assert (found.rows, found.causes) == (count, [])
+    assert f"only {count} new rows" in str(found)
+
+
+def prices(rows, seed, first_shop=0):
+    """The noise grows with `size`, which says nothing of the price itself."""
+    random = np.random.default_rng(seed)
+    age, size = random.normal(size=rows), random.uniform(0, 1, rows)
+    price = 100 + 10 * age + random.normal(0, 1 + 9 * size)
+    shop = [f"shop {first_shop + number}" for number in random.integers(0, 200, rows)]
+    return pd.DataFrame({"shop": shop, "age": age, "size": size, "y": price}).round(4)
+
+
+@pytest.fixture(scope="module")
+def regression(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("regression")
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_MODE", "disabled")
+        (folder / "pyproject.toml").touch()
+        prices(4000, 0).to_csv("rows.csv", index=False)
+        heldout.train("table", out="run", **KEYS | {"data.batch_size": 128, "data.group": "shop"})
+    return folder / "run"
+
+
+def test_a_regressions_error_is_foreseen_where_its_noise_has_grown(regression):
+    rows = prices(4000, 1, first_shop=200).query("size > 0.7")
+    found = heldout.evaluate(regression, rows)
+    assert found.scores["rmse"] > 1.3 * found.val["rmse"]
+    for name in ("rmse", "mae", "r2"):
+        assert found.expected[name] == pytest.approx(found.scores[name], rel=0.1)
+    assert [cause["cause"] for cause in found.causes] == ["covariate_shift"]
+
+
+def test_groups_that_were_trained_on_are_scored_apart(regression):
+    rows = prices(1000, 2, first_shop=100)
+    splits = pd.read_parquet(regression / "splits.parquet").sort_values("row")["split"].to_numpy()
+    is_met = rows.shop.isin(prices(4000, 0).shop[splits == "train"])
+    found = heldout.evaluate(regression, rows)
+    errors = rows.y - heldout.predict(regression, rows)["prediction"].to_numpy()
+    for part, mask in zip(found.parts, (is_met, ~is_met), strict=True):
+        assert part["rows"] == mask.sum()
+        assert part["scores"]["mae"] == pytest.approx(errors[mask].abs().mean(), rel=1e-4)
+    assert f"trained on {rows.shop[is_met].nunique()} of this file's" in str(found)
 
 
 def test_the_runs_own_rows_are_no_back_door(run):
@@ -141,5 +226,7 @@ def test_the_run_says_where_it_errs(run):
     tables = json.loads((run / "mistakes.json").read_text())["tables"]
     counts = [[int(cell) for cell in row[1:]] for row in tables["Confusion matrix"][1:]]
     assert counts == metrics.confusion_matrix(rows.target, rows.prediction).tolist()
+    assert "pay" in tables["Slices whose loss is clearly higher than the rest's"][1][0]
+    assert sum(int(row[1]) for row in tables["Scores by subgroup"][1:]) == 3 * len(rows)
     assert tables["Columns that the model leans on"][1][0] == "pay"
     assert int(tables["The rows with the highest loss"][1][0]) == rows.row[rows.loss.idxmax()]

@@ -35,6 +35,49 @@ def test_a_threshold_meets_its_aim():
         assert 0.8 <= score(targets, scores > cut) < 0.87
 
 
+def weak_model(share, rows=4000):
+    """Calibrated probabilities with an AUROC of about 0.7, and their targets."""
+    random = np.random.default_rng(0)
+    targets = 1 * (random.random(rows) < share)
+    logits = 0.75 * (random.normal(size=rows) + 0.75 * targets) - 0.28 + np.log(share / (1 - share))
+    return 1 / (1 + np.exp(-logits)), targets, np.ones(rows)
+
+
+def test_the_default_threshold_has_no_cliff_at_any_share():
+    recalls = []
+    for share in np.arange(0.05, 0.96, 0.025):
+        scores, targets, ones = weak_model(share)
+        cut = threshold.choose("auto", scores, targets, ones)
+        recalls.append(metrics.recall_score(targets, scores > cut))
+        assert threshold.choose("auto", 1 - scores, 1 - targets, ones) == pytest.approx(1 - cut)
+    assert min(recalls) > 0.25
+    assert np.abs(np.diff(recalls)).max() < 0.1
+    assert threshold.choose("auto", *weak_model(0.5)) == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("aim", "severity", "words"),
+    [
+        ("recall=0.8", "note", "recall is 0.80"),
+        ("precision=0.9", "warning", "too few rows"),
+        ("precision=0.9", "warning", "no threshold reaches"),
+    ],
+)
+def test_an_aim_that_validation_cannot_support_is_a_warning(aim, severity, words):
+    scores, targets, ones = weak_model(0.1)
+    targets[np.argsort(-scores)[:5]] = words != "no threshold reaches"
+    cut = threshold.choose(aim, scores, targets, ones)
+    finding = threshold.support(aim, cut, scores, targets, ones)
+    assert (finding.severity, words in finding.message) == (severity, True)
+
+
+def test_a_run_reports_an_aim_that_it_cannot_support():
+    summary = fit("run", {"threshold": "recall=1", "data.val_share": 0.05}).summary
+    assert ("threshold-aim", "warning") in [
+        (f["check"], f["severity"]) for f in summary["findings"]
+    ]
+
+
 def test_a_threshold_chosen_on_noise_flatters_only_its_own_rows():
     random, ones, gains = np.random.default_rng(0), np.ones(200), []
     for _ in range(20):
