@@ -58,7 +58,7 @@ def test_the_default_threshold_has_no_cliff_at_any_share():
 @pytest.mark.parametrize(
     ("aim", "severity", "words"),
     [
-        ("recall=0.8", "note", "recall is 0.80"),
+        ("recall=0.8", "note", "recall is 0.8"),
         ("precision=0.9", "warning", "too few rows"),
         ("precision=0.9", "warning", "no threshold reaches"),
     ],
