@@ -254,10 +254,3 @@ def _shares(filled: pa.ChunkedArray) -> dict[str, float]:
 def _span(values: np.ndarray) -> str:
     low, high = np.quantile(values, [0.1, 0.9], method="nearest")
     return f"mostly {low:.6g} to {high:.6g}"
-
-
-def unfamiliar_columns(encoder: Any, table: pa.Table, *_: Any) -> list[Finding]:
-    """For an encoder that keeps no profiles."""
-    from heldout.migrations.profiles import profiles_from
-
-    return findings(profiles_from(encoder.state()), table)
