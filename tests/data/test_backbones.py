@@ -1,16 +1,18 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch import Trainer
 
 import heldout
 from heldout import recipe
 from heldout.errors import UserError
 from heldout.models.backbone import PretrainedImages
-from heldout.models.head_first import fit_linear
+from heldout.models.head_first import _features, fit_linear
 from heldout.runs.fit.signals import Interrupted
 from heldout.runs.train import resume, train
 from tests.data.test_images import fit, noise, save, stored
@@ -100,3 +102,16 @@ def test_a_run_resumes_and_predicts_from_its_folder_alone():
     shutil.rmtree("resnet")
     assert_same_run(resumed := resume("stopped", quiet=True), whole)
     assert set(heldout.predict(resumed, "data/red")["prediction"].to_pylist()) == {"red"}
+
+
+def test_features_outlive_the_buffer_that_a_cuda_graph_reuses():
+    buffer = torch.zeros(1, 1)
+
+    class Reusing(torch.nn.Module):
+        def forward(self, inputs, features):
+            return buffer.copy_(inputs)
+
+    trainer = Trainer(accelerator="cpu", logger=False)
+    batches = [(torch.full((1, 1), value), torch.zeros(1)) for value in (1.0, 2.0)]
+    features, _ = _features(trainer, SimpleNamespace(net=Reusing()), batches)
+    assert features.tolist() == [[1], [2]]

@@ -155,3 +155,20 @@ def test_the_recipe_learns_and_its_run_needs_the_encoder_no_more(tiny):
     predicted = csv.DictReader(Path("out.csv").read_text().splitlines())
     assert [line["prediction"] for line in predicted] == ["bad", "good"]
     assert heldout.final(run).summary["test"]["accuracy"] > 0.9
+
+
+def test_a_pair_reaches_the_encoder_with_its_segment_ids(tiny):
+    pairs = [("good card", "bad fee and app"), ("[SEP] pin", "loan"), ("cash", "rate")]
+    Path("pairs.csv").write_text("\n".join(["a,b", *map(",".join, pairs)]))
+    rows = TextEncoder.read(str(Path("pairs.csv").absolute()), DataSettings(input="a,b"))
+    rows = replace(rows, features=["a,b"])
+    encoder = fit(rows, pretrained=tiny)
+    net = PretrainedText(3, tiny, 0, separator_id=encoder.arguments["separator_id"]).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny, split_special_tokens=True)
+    expected = [
+        net.encoder(**tokenizer(*pair, return_tensors="pt")).last_hidden_state.mean(1)
+        for pair in pairs
+    ]
+    ids = encoder.inputs(rows, np.arange(3)).take(torch.arange(3))
+    torch.testing.assert_close(net.features(ids), torch.cat(expected))
+    assert fit(rows_of("good"), pretrained=tiny).separator_id is None

@@ -7,6 +7,7 @@ from heldout.errors import UserError
 
 LARGEST_MAP = 48  # strided convolutions first bring the longer side down to this
 GRID = 3  # the head sees up to 3 × 3 cells, so that it can still tell left from right
+NORM_MOMENTUM = 0.25  # at the usual 0.1, BatchNorm lags for many epochs of a small data set
 
 
 class CNN(nn.Module):
@@ -80,7 +81,6 @@ def _unit(inputs: int, outputs: int, stride: int = 1, pool: tuple[int, int] = (1
         nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
         # Pooling first leaves a quarter of the values to normalize.
         nn.Identity() if pool == (1, 1) else nn.MaxPool2d(pool),
-        # With the default momentum, the statistics lag for many epochs of a small data set.
-        nn.BatchNorm2d(outputs, momentum=0.25),
+        nn.BatchNorm2d(outputs, momentum=NORM_MOMENTUM),
         nn.ReLU(inplace=True),
     )

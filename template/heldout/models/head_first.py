@@ -11,11 +11,16 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
+from heldout._lightning import validate_now
 from heldout.data.subsets import subsets_in
 from heldout.steps import row_losses
 
-MOST_ROWS = 20_000
+MOST_ROWS = 20_000  # whose features are kept in memory; more would hardly change a linear fit
+FOLDS = 5  # the rows of one fold choose the penalty
 PENALTIES = [64 / 4**power for power in range(11)]  # of L2, on standardized features
+# Steps of L-BFGS. A trial needs few, because it starts from the fit of the penalty before it.
+TRIAL_STEPS, FINAL_STEPS = 10, 40
+CLEARLY_WORSE = 1.02  # a loss this many times the best ends the search at once
 
 
 class HeadFirst(Callback):
@@ -41,13 +46,12 @@ class HeadFirst(Callback):
             return module.loss(outputs, target[part])
 
         groups = np.unique(subsets.groups("train")[rows], return_inverse=True)[1]
-        held = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % 5 == 4
+        folds = np.random.default_rng(0).permutation(groups.max() + 1)[groups] % FOLDS
+        held = folds == FOLDS - 1
         fitted = fit_linear(features, module.net.head.out_features, loss, torch.from_numpy(held))
         module.net.set_head(*trainer.strategy.broadcast([part.cpu() for part in fitted]))
         if trainer.enable_validation:
-            trainer.validating = True
-            trainer.fit_loop.epoch_loop.val_loop.run()
-            trainer.training = True
+            validate_now(trainer)
 
 
 def fit_linear(
@@ -83,14 +87,16 @@ def fit_linear(
 
     rest, scored = (mask.nonzero().flatten().to(x.device) for mask in (~held, held))
     chosen, least = 1.0, np.inf
-    for penalty in PENALTIES if len(scored) else ():
-        fit(rest, penalty, 10)  # each starts from the one before
+    for penalty in PENALTIES:
+        if not len(scored):  # too few rows to choose by
+            break
+        fit(rest, penalty, TRIAL_STEPS)
         value = loss(x[scored] @ weight.detach().T + bias.detach(), scored).item()
         if value < least:
             chosen, least = penalty, value
-        elif penalty < chosen / 4 or value > 1.02 * least:
+        elif penalty < chosen / 4 or value > CLEARLY_WORSE * least:  # or worse twice running
             break
-    fit(torch.cat([rest, scored]), chosen, 40)
+    fit(torch.cat([rest, scored]), chosen, FINAL_STEPS)
     unscaled = weight.detach() / scale
     return unscaled, bias.detach() - unscaled @ mean
 
@@ -103,6 +109,8 @@ def _features(trainer: Trainer, module: Any, loader: Any) -> list[Tensor]:
     for batch in loader:
         batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
         with trainer.precision_plugin.forward_context():
-            parts.append([module.net(batch[0], features=True).float(), *batch[1:]])
+            features = module.net(batch[0], features=True)
+        # Copied, since CUDA graphs write the next batch's outputs over these.
+        parts.append([features.to(torch.float32, copy=True), *batch[1:]])
     module.net.train()
     return [torch.cat(column) for column in zip(*parts, strict=True)]

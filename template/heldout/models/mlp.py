@@ -6,24 +6,30 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+# Adam moves every parameter by about the learning rate a step. These few have further to go than
+# the hidden layers' weights, so they move this many times as fast.
+FAST = 10.0
+INITIAL_GAIN = 0.3  # inputs start quiet, and those that help are turned up
+UNLIMITED = 1e30  # a bound that clamps nothing
+
 
 class InputGain(nn.Module):
     """A factor on each input, which lets the network turn a useless column off in a few steps.
 
-    Adam moves every parameter at about the same rate. Stored at a tenth of their size, the
-    factors move ten times as fast as the weights, and settle before those have fitted the noise.
+    Stored at a fraction of their size, the factors move faster than the weights, and settle
+    before those have fitted the noise.
     """
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.gain = nn.Parameter(torch.full((size,), 0.03))
+        self.gain = nn.Parameter(torch.full((size,), INITIAL_GAIN / FAST))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * (10 * self.gain)
+        return x * (FAST * self.gain)
 
 
 class FastDropout(nn.Dropout):
-    """On a CPU, torch's own takes twice as long to draw its mask."""
+    """Dropout that is quicker on a CPU, where torch's own takes twice as long to draw its mask."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not (self.training and input.is_cpu and 0 < self.p < 1):
@@ -32,13 +38,12 @@ class FastDropout(nn.Dropout):
 
 
 class Shortcut(nn.Linear):
-    """A linear model of a table's inputs other than its ramps. It starts from zero.
+    """A linear model of a table's inputs other than its binned ones. It starts from zero.
 
-    Adam moves a weight by at most the learning rate a step. A lone layer has further to go than
-    a stack of them, and at the same rate would stop far short of the least-squares fit.
+    At the hidden layers' learning rate, it would stop far short of the least-squares fit.
     """
 
-    lr_multiplier = 10.0
+    lr_multiplier = FAST
 
     def __init__(self, size: int, outputs: int, ramps: Sequence[int], bias: bool = True) -> None:
         self.start, self.stop = ramps
@@ -84,21 +89,24 @@ class MLP(nn.Module):
         if width < 1 or depth < 0:
             raise ValueError(f"width must be 1 or more and depth 0 or more: {width=}, {depth=}")
         size = inputs = math.prod(input_shape)
-        # Runs of release 0.1.0 name no ramps, and resume with the layers and masks that they had.
+        # Without a table's bins, this is a plain stack of layers with torch's own dropout.
         drop = FastDropout if ramps else nn.Dropout
-        layers: list[nn.Module] = [InputGain(size)] if depth else []
+        layers: list[nn.Module] = []
+        if depth:
+            layers.append(InputGain(size))
         for _ in range(depth):
             layers += [nn.Linear(size, width), nn.ReLU(), drop(dropout)]
             size = width
         last = Shortcut(size, outputs, ramps) if ramps and not depth else nn.Linear(size, outputs)
         self.layers = nn.Sequential(*layers, last)
         self.shortcut = Shortcut(inputs, outputs, ramps, bias=False) if ramps and depth else None
-        for layer in [*layers[1:], last] if depth and pace < 1 else []:
-            vars(layer)["lr_multiplier"] = pace
+        if depth and pace < 1:
+            for layer in [*layers[1:], last]:
+                vars(layer)["lr_multiplier"] = pace
         self.limits: Tensor | None
         self.register_buffer("limits", None, persistent=False)
         if limits and depth:
-            self.limits = torch.tensor([[-1e30], [1e30]]).repeat(1, inputs)
+            self.limits = torch.tensor([[-UNLIMITED], [UNLIMITED]]).repeat(1, inputs)
             self.limits[:, : len(limits[0])] = torch.tensor(limits)
         if initial_bias is not None:
             last.bias.data.copy_(torch.as_tensor(initial_bias))

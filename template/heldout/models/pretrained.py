@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from heldout.data.transfer import sharded_like
 from heldout.errors import UserError
 from heldout.models import hub
-from heldout.models.hub import image_preprocessing  # noqa: F401
 
 # Adam moves each weight by about the learning rate, which is small for fine-tuning. Multiplying
 # the new head's output lets it learn that much faster than the encoder, in one parameter group.
