@@ -166,7 +166,7 @@ class _Endings:
 
     def matches(self, own_words: np.ndarray) -> dict[int, Overlap]:
         """`own_words` is the length of each benchmark text without its template."""
-        found = {}
+        found: dict[int, Overlap] = {}
         owners = self.owners.tocoo()
         for row, ending in zip(owners.row.tolist(), owners.col.tolist(), strict=True):
             if ending in self.bare:

@@ -45,13 +45,12 @@ def arranged(rows: Rows, settings: DataSettings, new: bool) -> Rows:
     table = rows.table
     sources, target = _layout(table.column_names, settings, new)
     columns = [table[name] for name in sources]
-    responses = table[target] if target else None
-    given = [*columns, responses] if target else columns
+    given = [*columns, table[target]] if target else columns
     if target == sources[0] or any(pa.types.is_nested(column.type) for column in given):
         prompts, responses = _from_messages(rows, sources[0], target, new)
     else:
         prompts = _from_text(columns)
-        responses = as_text(responses) if target else pa.nulls(len(table), pa.large_string())
+        responses = as_text(table[target]) if target else pa.nulls(len(table), pa.large_string())
 
     findings = []
     if not new:
@@ -164,7 +163,8 @@ def _from_text(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:
 
 def _from_messages(rows: Rows, source: str, target: str | None, new: bool) -> list[pa.ChunkedArray]:
     """Prompts and responses from columns that hold lists of messages."""
-    prompts, responses = [], []
+    prompts: list[str] = []
+    responses: list[str | None] = []
     columns = rows.table.select(list(dict.fromkeys([source, target or source])))
     for batch in columns.to_batches(4096):
         for cells in batch.to_pylist():
