@@ -9,6 +9,7 @@ model:
   class_path: heldout.models.causal_lm.CausalLM
 # This rate suits a small model. One of billions of parameters needs about a tenth of it.
 optimizer: {lr: 0.0001, weight_decay: 0.01, warmup: 0.05, schedule: linear}
+matched_rows: 512  # scoring a row costs a third of training on it
 stopping: {patience: 2}
 trainer: {max_epochs: 2, precision: auto, gradient_clip_val: 1.0}
 search:  # for `heldout tune`

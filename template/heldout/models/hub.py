@@ -32,6 +32,10 @@ def extra(package: str) -> ModuleType:
 def load(auto_class: str, name: str, **options: Any) -> Any:
     """`transformers.AUTO_CLASS.from_pretrained(name)`, running no code that comes with a model."""
     loader = getattr(extra("transformers"), auto_class)
+    if auto_class.startswith("AutoModel"):
+        # Else it may fetch compiled layers from the Hub, and give other numbers than it does when
+        # it is rebuilt from a checkpoint.
+        options["use_kernels"] = False
     with _loading(name):
         return loader.from_pretrained(name, trust_remote_code=False, **options)
 
