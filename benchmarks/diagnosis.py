@@ -1,113 +1,124 @@
 """How often is the first cause the known one, and how often is a healthy run left alone?
 
-    python -m benchmarks.diagnosis [public] [own] [planted] [--set-aside] [--cache DIR]
+    python -m benchmarks.diagnosis [set-aside] [public] [own] [planted] [--cache DIR]
 
-A third of the public tables and own modules is set aside: the rules were not set on it, and only
---set-aside runs it. With --cache, evidence is kept, so that new rules are scored with no training.
+No rule was set on the suite `set-aside`. With --cache the evidence is kept, so that other rules
+can be scored with no training. The cost is in wall time, so run it alone on the machine.
 """
 
 import argparse
 import contextlib
-import json
+import io
 import os
+import pickle
 import re
 import statistics
 import tempfile
-import zlib
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from benchmarks import own_modules, planted, public_tables
+import heldout
+from benchmarks import own_modules, planted, public_tables, set_aside
 from heldout import recipe as recipes
-from heldout.analysis.diagnose.gather import Gathering
-from heldout.analysis.diagnose.reading import causes
+from heldout.analysis.diagnose.collect import EvidenceCollector
+from heldout.analysis.diagnose.verdict import judge
 
 CAUSES = {"column": "leakage", "group": "leakage", "time": "leakage", "none": None}
 
 
-def public(seed):
-    """A suite yields: name, cause, columns for the evidence to name, recipe maker, set aside."""
+def public(seed, lines=public_tables.TABLES):
+    """A suite yields: a name, the cause, columns for the evidence to name, and a recipe maker."""
 
     def build(source, keys):
         public_tables.read(source).to_csv("rows.csv", index=False)
         keys = {f"data.{key}": value for key, value in {"source": "rows.csv", **keys}.items()}
         return ["table"], {**keys, "seed": seed}
 
-    for name, (source, kind, columns, keys) in public_tables.tables().items():
-        make = partial(build, source, keys)
-        yield name, CAUSES.get(kind, kind), columns, make, public_tables.set_aside(source)
+    for name, (source, kind, columns, keys) in public_tables.tables(lines).items():
+        yield name, CAUSES.get(kind, kind), columns, partial(build, source, keys)
 
 
 def own(seed):
     for cause, name, *problem in own_modules.PROBLEMS:
-        keys, aside = own_modules.keys(*problem, seed=seed), zlib.crc32(name.encode()) % 3 == 0
-        yield f"{cause or 'healthy'}/{name}", cause, [], lambda keys=keys: ([], keys), aside
+        keys = own_modules.keys(*problem, seed=seed)
+        yield f"{cause or 'healthy'}/{name}", cause, [], lambda keys=keys: ([], keys)
 
 
-def made_up(seed):
-    def build(name):
-        task, keys = planted.build(name, seed, Path.cwd())
+def made_up(seed, problems=planted.PROBLEMS):
+    def build(name, rows, keys):
+        task, keys = planted.build(name, rows, keys, seed, Path.cwd())
         return [task], keys
 
-    for name, (cause, *_) in planted.PROBLEMS.items():
-        yield name, cause, [], partial(build, name), False
+    for name, (cause, rows, keys) in problems.items():
+        yield name, cause, [], partial(build, name, rows, keys)
 
 
-def evidence_of(make, file):
-    if file and file.exists():
-        return json.loads(file.read_text())
+def unseen(seed):
+    yield from public(seed, set_aside.NATURAL)
+    problems = {f"{c or 'healthy'}/{name}": (c, *rest) for c, name, *rest in set_aside.PLANTED}
+    yield from made_up(seed, problems)
+
+
+def evidence_of(make, file, timed):
+    """The evidence and, if `timed`, the diagnosis's wall time over that of one `train`."""
+    if file and file.exists() and not timed:
+        return pickle.loads(file.read_bytes()), None
     with tempfile.TemporaryDirectory() as project, contextlib.chdir(project):
         Path("pyproject.toml").touch()
-        recipe, began = recipes.load(*make()), sum(os.times()[:4])
-        gathering = Gathering(recipe, None, quiet=True)
-        with gathering.runner:
-            evidence = gathering.gather()
-        evidence["cpu_seconds"] = sum(os.times()[:4]) - began  # with the workers', now ended
+        names, keys = make()
+        began = time.perf_counter()
+        collector = EvidenceCollector(recipes.load(names, keys), None, quiet=True)
+        with collector.runner:
+            evidence = collector.collect()
+        seconds, cost = time.perf_counter() - began, None
+        if timed and not evidence.arms["baseline"].error:
+            began = time.perf_counter()
+            with contextlib.redirect_stdout(io.StringIO()):
+                heldout.train(*names, **keys, allow=collector.allow)
+            cost = seconds / (time.perf_counter() - began)
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(evidence))
-    return evidence
-
-
-def cost(evidence):
-    """In baseline runs: of the training alone, and of everything."""
-    seconds = [[fit["cpu_seconds"] for fit in arm["fits"]] for arm in evidence["arms"].values()]
-    trained = [arm["change"] is not None for arm in evidence["arms"].values()]
-    training = sum(sum(each) for each, is_run in zip(seconds, trained, strict=True) if is_run)
-    return [each / seconds[0][0] for each in (training, evidence["cpu_seconds"]) if seconds[0]]
+        file.write_bytes(pickle.dumps(evidence))
+    return evidence, cost
 
 
 def main():
-    suites = {"public": public, "own": own, "planted": made_up}
+    suites = {"set-aside": unseen, "public": public, "own": own, "planted": made_up}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", default=[*suites])
-    parser.add_argument("--set-aside", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of problems' names")
     parser.add_argument("--cache", type=lambda path: Path(path).absolute())
+    parser.add_argument("--time", action="store_true", help="also time one train of each")
     arguments = parser.parse_args()
     os.environ["WANDB_MODE"] = "disabled"
     for suite in arguments.suites:
-        tried, right, costs = Counter(), Counter(), []
-        for name, cause, columns, make, aside in suites[suite](arguments.seed):
-            if aside != arguments.set_aside or not any(part in name for part in arguments.only):
+        tried, right, called_healthy, costs = Counter(), Counter(), 0, []
+        for name, cause, columns, make in suites[suite](arguments.seed):
+            if not any(part in name for part in arguments.only):
                 continue
-            file = f"{suite}-{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{arguments.seed}.json"
-            evidence = evidence_of(make, arguments.cache and arguments.cache / file)
-            found = causes(evidence)
+            file = f"{suite}-{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{arguments.seed}.pickle"
+            evidence, cost = evidence_of(
+                make, arguments.cache and arguments.cache / file, arguments.time
+            )
+            found = judge(evidence).causes
             hit = (found[0].cause if found else None) == cause
             hit = hit and all(
-                re.search(rf"['=]{each}\b", " ".join(found[0].evidence)) for each in columns if each
+                f"'{each}'" in " ".join(found[0].evidence) for each in columns if each
             )
             kind = "troubled" if cause else "healthy"
-            tried[kind], right[kind] = tried[kind] + 1, right[kind] + hit
-            costs += filter(None, [spent := cost(evidence)])
-            named = [(each.cause, each.change) for each in found]
-            print("ok  " if hit else "MISS", name, named, *(f"{n:.1f}" for n in spent), flush=True)
+            tried[kind] += 1
+            right[kind] += hit
+            called_healthy += bool(cause and not found)
+            costs += [cost] if cost else []
+            named = [each.cause if each.is_sure else f"{each.cause}?" for each in found]
+            print("ok  " if hit else "MISS", name, named, f"{cost:.1f}" if cost else "", flush=True)
         print(suite, *(f"{kind}: {right[kind]} of {count}." for kind, count in tried.items()))
-        medians = [statistics.median(each) for each in zip(*costs, strict=True)]
-        print("Median cost in baseline runs: {:.1f} for training, {:.1f} in all".format(*medians))
+        print(f"Troubled runs with no cause: {called_healthy}.")
+        if costs:
+            print(f"Median wall time, in runs of the baseline: {statistics.median(costs):.1f}")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,8 @@ def plant(cause, name, rows, **keys):
     PROBLEMS[f"{cause or 'healthy'}/{name}"] = cause, rows, keys
 
 
-def build(name, seed, folder):
+def build(name, rows, keys, seed, folder):
     """Write the problem's data, and return its recipe's name and keys."""
-    _, rows, keys = PROBLEMS[name]
     frame = rows(np.random.default_rng([seed, *name.encode()]))
     keys = {key.replace("__", "."): value for key, value in keys.items()} | {"seed": seed}
     if "image" in frame:

@@ -7,8 +7,6 @@ which uses nothing of heldout, agrees. The tables belong to the R packages that 
 """
 
 # ruff: noqa: E501
-import zlib
-
 import numpy as np
 import pandas as pd
 from sklearn import ensemble, linear_model, metrics, model_selection, pipeline, preprocessing
@@ -45,6 +43,9 @@ ISLR/Weekly Today no_signal drop=Direction
 wooldridge/pntsprd sprdcvr no_signal drop=favscr,undscr,favwin,scrdiff
 AER/ResumeNames ethnicity no_signal drop=name,call
 wooldridge/nyse return no_signal drop=price,price_1,cprice,cprice_1,t
+wooldridge/airfare fare group:id drop=lfare
+survival/nwtco rel column:edrel
+mlmRev/egsingle math group:childid
 Ecdat/Cigar sales time:year drop=state
 plm/Produc unemp time:year drop=state
 Ecdat/Computers price time:trend
@@ -84,23 +85,17 @@ Ecdat/BudgetUK wfood none drop=wfuel,wcloth,walc,wtrans,wother
 wooldridge/gpa2 colgpa none
 Stat2Data/Hawks Species none
 """
-KNOWN_BEFORE = ("ISLR/Smarket", "AER/CreditCard", "Ecdat/Males", "Ecdat/Cigar", "survival/colon")
 
 
-def tables():
+def tables(lines=TABLES):
     """By name: the table's package and item, its trouble, the columns of that, and its keys."""
     found = {}
-    for line in TABLES.strip().splitlines():
+    for line in lines.strip().splitlines():
         source, target, trouble, *keys = line.split()
         kind, _, columns = trouble.partition(":")
         keys = {"target": target, **dict(key.split("=") for key in keys)}
         found[f"{source}:{target}:{kind}"] = source, kind, columns.split(","), keys
     return found
-
-
-def set_aside(source):
-    """A third of the tables, by a hash of the name. The rules were set on the others."""
-    return zlib.crc32(source.encode()) % 3 == 0 and source not in KNOWN_BEFORE
 
 
 def read(source):

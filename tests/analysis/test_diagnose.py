@@ -1,4 +1,4 @@
-"""Whole diagnoses, with real training. The reading of each cause is in test_diagnose_reading."""
+"""Whole diagnoses, with real training. The rules for each cause are in test_diagnose_verdict."""
 
 import json
 import shlex
@@ -12,7 +12,8 @@ import heldout
 from benchmarks import own_modules, planted
 from heldout import cli
 from heldout import recipe as recipes
-from heldout.analysis.diagnose.faults import faults
+from heldout.analysis.diagnose import arms
+from heldout.analysis.diagnose.faults import tiny_batch_faults
 from heldout.analysis.diagnose.memorize import clean_batch, memorize
 from heldout.analysis.study.runner import StudyRunner
 from heldout.data.datamodule import Data
@@ -20,13 +21,27 @@ from heldout.data.prepare import Prepared, prepare
 from heldout.errors import UserError
 from heldout.runs.fit.quiet import no_chatter
 
-QUICK = {"data.batch_size": 64, "trainer.max_epochs": 8, "model.width": 32, "optimizer.lr": 0.01}
+QUICK = {"data.batch_size": 64, "trainer.max_epochs": 5, "model.width": 32, "optimizer.lr": 0.01}
 
 
 @pytest.fixture(autouse=True)
 def short_and_untracked(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    monkeypatch.setattr("heldout.analysis.diagnose.changes.LEAST_UPDATES", 0)
+    monkeypatch.setattr(arms, "LEAST_UPDATES", 0)
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Call it with the arms that a test needs besides the baseline, and the others are left out."""
+
+    def keep(*names):
+        def some(*arguments):
+            return {name: each if name in names else {} for name, each in every(*arguments).items()}
+
+        monkeypatch.setattr(arms.Changes, "arms", some)
+
+    every = arms.Changes.arms
+    return keep
 
 
 def saved(frame, name="rows.csv"):
@@ -43,13 +58,14 @@ def diagnosed(capfd, keys):
     return json.loads(capfd.readouterr().out)
 
 
-def test_a_leak_is_reported_with_a_command_that_removes_it(capfd):
-    frame = planted.linear(random(), 1000, 4, 4, noise=0.6)
+def test_a_leak_is_reported_with_a_command_that_removes_it(capfd, only):
+    only()
+    frame = planted.linear(random(), 600, 4, 4, noise=0.6)
     frame["<b>$paid"] = 3 * frame.y
     found = diagnosed(capfd, {**saved(frame), **QUICK})
     first = found["causes"][0]
     assert first.keys() == {"cause", "evidence", "next"}
-    assert first["cause"] == "leakage"
+    assert first["cause"] == "leakage" and "the network's AUROC goes from" in first["evidence"]
     page = Path(found["folder"], "report.html").read_text()
     assert "&lt;b&gt;$paid" in page and "<b>$paid" not in page
     assert page.index("Leakage:") < page.index("<svg")
@@ -57,19 +73,20 @@ def test_a_leak_is_reported_with_a_command_that_removes_it(capfd):
     program, *words = shlex.split(first["next"])
     assert program == "heldout"
     cli.main(words)
-    assert "Leaks: none" in capfd.readouterr().out
+    assert "no leak was found" in capfd.readouterr().out
 
 
-def test_a_run_that_diverges_is_a_cause_and_its_next_command_mends_it(capfd):
+def test_a_run_that_diverges_is_a_cause_and_its_next_command_mends_it(capfd, only):
+    only(arms.LOWER_RATE)
     keys = {**saved(planted.curved(random(), 500)), **QUICK, "optimizer.lr": 1e5}
-    first = diagnosed(capfd, keys)["causes"][0]
+    first = diagnosed(capfd, keys | {"trainer.max_epochs": 16})["causes"][0]
     assert first["cause"] == "optimization"
     cli.main([*shlex.split(first["next"])[1:], "--seeds=1", "--json"])
     baseline, mended = json.loads(capfd.readouterr().out)["arms"]
     assert baseline["verdict"] == "failed" and mended["mean"] > 0.1
 
 
-def test_the_test_rows_are_never_encoded_or_scored(monkeypatch, project):
+def test_every_arm_trains_and_none_encodes_or_scores_the_test_rows(monkeypatch, project):
     tensors = Prepared.tensors
 
     def guarded(self, split):
@@ -77,11 +94,12 @@ def test_the_test_rows_are_never_encoded_or_scored(monkeypatch, project):
         return tensors(self, split)
 
     monkeypatch.setattr(Prepared, "tensors", guarded)
-    frame = planted.parted(planted.linear(random(), 600), random())
+    frame = planted.parted(planted.linear(random(), 500), random())
     frame = planted.altered(frame, planted.unseen, y=planted.flipped)
-    keys = {**saved(frame), **QUICK, "data.split": "part"}
+    keys = {**saved(frame), **QUICK, "data.split": "part", "trainer.max_epochs": 3}
     found = heldout.diagnose("table", out="shifted", **keys)
-    assert found.causes[0]["cause"] == "shift"
+    assert found.causes[0]["cause"] == "shift" and "same label" in found.causes[0]["evidence"]
+    assert len(list(found.folder.glob("*/*/best.ckpt"))) == 8
     assert not any("failed" in doubt for doubt in found.doubts)
     assert not (project / "test-ledger.jsonl").exists()
 
@@ -98,35 +116,37 @@ def own(name):
         ("stale statistics", "optimization", "BatchNorm's statistics recomputed"),
     ],
 )
-def test_own_classes_are_diagnosed_and_the_remedy_is_tried(problem, cause, said):
+def test_own_classes_are_diagnosed_and_the_remedy_is_tried(problem, cause, said, only):
+    only(arms.CAPACITY if cause == "underfitting" else arms.HIGHER_RATE)
     found = heldout.diagnose(**own(problem) | {"trainer.max_epochs": 5})
     assert found.causes[0]["cause"] == cause and said in found.causes[0]["evidence"]
     assert any("data.source" in each for each in found.untried)
 
 
-def test_a_rare_event_has_signal_and_a_healthy_table_costs_one_run():
+def test_a_rare_event_has_signal(only):
+    only()
     frame = planted.linear(random(), 12_000, noise=2.5, positive=0.015)
     found = heldout.diagnose("table", **saved(frame), **{"trainer.max_epochs": 5})
     assert found.causes == []
-    assert len(list(found.folder.glob("*/*/summary.json"))) == 1
 
 
-def test_a_subgroup_fails_by_its_errors_and_not_by_its_wider_targets():
+def test_a_subgroup_fails_by_its_errors_and_not_by_its_wider_targets(only):
+    only()
     frame = planted.tagged(planted.linear(random(), 1500), random())
     frame["y"] = frame.x0 * np.where(frame.site == "a", 3, 1) + frame.x1 / 2
     frame = planted.relabelled(frame, random(), 1, planted.in_c(frame))
     found = heldout.diagnose("table", **saved(frame), **QUICK, **{"data.subgroups": "site"})
     (cause,) = (each for each in found.causes if each["cause"] == "subgroup")
-    assert "site=c" in cause["evidence"] and "site=a" not in cause["evidence"]
+    assert "site = 'c'" in cause["evidence"] and "'a'" not in cause["evidence"]
 
 
-def test_an_interrupted_diagnosis_continues(monkeypatch):
+def test_an_interrupted_diagnosis_continues(monkeypatch, only):
+    only(arms.CAPACITY)
     keys, execute = own("bottleneck") | {"trainer.max_epochs": 2}, StudyRunner.execute
 
     def once(runner, jobs):
-        if list(runner.path.glob("*/*/best.ckpt")):
-            raise KeyboardInterrupt
-        return execute(runner, jobs)
+        execute(runner, jobs[:1])
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(StudyRunner, "execute", once)
@@ -146,10 +166,12 @@ class Noisy(nn.Module):
         return self.head(nn.functional.dropout(self.hidden(x).relu(), 0.2, training=True))
 
 
-def test_a_network_that_a_guard_refuses_is_still_diagnosed(capfd):
+def test_a_network_that_a_guard_refuses_is_still_diagnosed(capfd, only):
+    only()
     keys = {**saved(planted.linear(random(), 300)), "trainer.max_epochs": 2}
     heldout.diagnose("table", model=f"{__name__}.Noisy", **keys)
-    assert "[dropout-in-eval]" in capfd.readouterr().out
+    printed = capfd.readouterr().out
+    assert "[dropout-in-eval]" in printed and "Healthy" not in printed
 
 
 def test_a_mistake_leaves_no_folder(project):
@@ -161,8 +183,7 @@ def test_a_mistake_leaves_no_folder(project):
 def memorized(project, frame, **keys):
     recipe = recipes.load(["table"], {**saved(frame), **keys})
     with no_chatter():
-        memorizing = memorize(recipe, Data(prepare(recipe.data, project)))
-    return {"memorizing": memorizing, "findings": []}
+        return memorize(recipe, Data(prepare(recipe.data, project)))
 
 
 @pytest.mark.parametrize(
@@ -179,21 +200,21 @@ def memorized(project, frame, **keys):
     ],
 )
 def test_memorizing_says_what_is_broken(project, network, said):
-    found = faults(memorized(project, planted.blobs(random(), 200), model=planted.network(network)))
-    assert any(said in fault.text for fault in found)
+    tiny = memorized(project, planted.blobs(random(), 200), model=planted.network(network))
+    assert any(said in fault.text for fault in tiny_batch_faults(tiny))
 
 
 def test_memorizing_turns_regularization_off(project):
     keys = {"model.dropout": 0.99, "optimizer.weight_decay": 300, "optimizer.l1": 1}
     found = memorized(project, planted.blobs(random(), 200), **keys)
-    assert [attempt["memorized"] for attempt in found["memorizing"]["attempts"]] == [True]
-    assert faults(found) == []
+    assert found.memorized and len(found.attempts) == 1
+    assert tiny_batch_faults(found) == []
 
 
 def test_a_narrow_network_is_not_called_broken(project):
     found = memorized(project, planted.blobs(random(), 200), model=planted.network("Bottleneck"))
-    assert not found["memorizing"]["attempts"][-1]["memorized"]
-    assert faults(found) == []
+    assert not found.attempts[-1].memorized
+    assert tiny_batch_faults(found) == []
 
 
 def test_the_tiny_batch_holds_no_contradiction(project):

@@ -236,10 +236,3 @@ def _ridge(inputs: np.ndarray, y: np.ndarray) -> np.ndarray:
     leverages = shrunk @ np.square(rotated).T + 1 / len(y)
     errors = np.square(y - rotated @ slopes).sum(2) / np.square(1 - leverages).clip(min=1e-12)
     return directions @ slopes[errors.sum(1).argmin()]
-
-
-def __getattr__(name: str) -> Any:
-    """The names that moved to probe.py, for audit/shift.py."""
-    from heldout.probes import probe
-
-    return getattr(probe, name)

@@ -24,8 +24,10 @@ FEWEST_OTHERS = 8  # rows outside the commonest class, for a match with the targ
 
 
 def strongest_columns(probe: Probe) -> Iterator[Leak]:
-    """One finding for a table. For texts and images, one only if a leak is suspected."""
+    """One finding for a table. For texts, one only if a word gives the target away."""
     prepared = probe.prepared
+    if not prepared.encoder.columnar and not _flags(probe, probe.names).any():
+        return  # a picture has no part that might be unknown at prediction time
     everything = probe.predict()
     whole = probe.skill(everything)
     strongest = _strongest(probe, whole.value) if whole.positive() else []
@@ -128,16 +130,23 @@ def _looks_leaked(probe: Probe, strongest: list[str]) -> bool:
     Beside such a record the true causes add nothing, though without it they predict the target.
     Several columns that are needed together may simply be the rule of an easy task.
     """
-    x, names, _ = probe.described
-    are_flags = all(len(np.unique(column)) == 2 for column in x[:, np.isin(names, strongest)].T)
+    are_flags = _flags(probe, strongest).all()
     if are_flags and probe.y.shape[1] > 2:
         return True  # a mark for each class, such as its name in the text
+    if not (are_flags or probe.prepared.encoder.columnar):
+        return False  # a text's length is known whenever the text is
     if len(strongest) != 2:
         return len(strongest) == 1 and _suffice(probe, strongest)
     whole, others = probe.value(probe.predict()), probe.predict(without=strongest)
     if _suffice(probe, strongest[:1]):  # the second is its twin, or adds nothing
         return whole >= NEAR_PERFECT or _carries_most(whole, probe.value(others))
     return whole >= NEAR_PERFECT and probe.skill(others).positive() and _suffice(probe, strongest)
+
+
+def _flags(probe: Probe, columns: list[str]) -> np.ndarray:
+    """Which of these columns hold only two values, as the presence of a word does."""
+    x, names, _ = probe.described
+    return np.array([len(np.unique(each)) == 2 for each in x[:, np.isin(names, columns)].T])
 
 
 def _suffice(probe: Probe, columns: list[str]) -> bool:

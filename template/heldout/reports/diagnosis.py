@@ -1,5 +1,6 @@
-"""A diagnosis in words and as a page: the conclusion first, then what it rests on."""
+"""A diagnosis in the terminal and as a page."""
 
+import math
 import textwrap
 from collections.abc import Callable
 from functools import partial
@@ -10,158 +11,218 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from heldout.reports import page, terminal
-from heldout.reports.plots import COLOURS, name_rows, plot
+from heldout.reports.plots import COLOURS, GREY, name_rows, plot
 from heldout_callbacks import Finding
 
-Diagnosis = dict[str, Any]
+Shown = dict[str, Any]  # a diagnosis with its details
 WIDTH = 100
-SKILLS = ("train", "skill")
 MEANINGS = {
     "optimization": "training itself fails",
-    "underfitting": "it does not fit even its training rows",
-    "overfitting": "it has learnt its training rows by heart",
-    "leakage": "the validation score is too good to be true",
+    "underfitting": "the model does not fit even its training rows as well as it could",
+    "overfitting": "the model does much better on its training rows than on new ones",
+    "leakage": "the validation score may be too good to be true",
     "shift": "the validation rows are unlike the training rows",
-    "subgroup": "it fails on one part of the data",
-    "no_signal": "the inputs do not predict the target",
+    "subgroup": "the model fails on one part of the data",
+    "no_signal": "the inputs say next to nothing about the target",
 }
 
 
-def conclusion(diagnosis: Diagnosis) -> str:
-    if diagnosis["causes"]:
-        cause = diagnosis["causes"][0]["cause"]
-        return f"{cause.replace('_', ' ').capitalize()}: {MEANINGS[cause]}."
-    if diagnosis["doubts"]:
-        return "No cause is shown, but the evidence is not enough to rule all out."
-    return "No cause found: this run looks healthy."
-
-
-def _skill(diagnosis: Diagnosis) -> str:
-    (trivial, perfect), metric = diagnosis["limits"], diagnosis["metric"]
+def conclusion(shown: Shown) -> str:
+    """The verdict in one sentence, which holds nothing from the data."""
+    if shown["causes"]:
+        cause = shown["causes"][0]["cause"]
+        title = cause.replace("_", " ").capitalize()
+        return f"{title}{'' if shown['is_sure'] else ' (unsure)'}: {MEANINGS[cause]}."
+    if shown["doubts"]:
+        return "No cause was found, but the evidence is not enough to rule them all out."
     return (
-        f"Skill is the {metric} on a scale from 0 (trivial: {trivial:z.3g}) to 1 ({perfect:z.3g})."
+        "Healthy: the run beats the trivial model, has no warning and a small gap, and no arm "
+        "removed much of its error."
     )
 
 
-def text(diagnosis: Diagnosis) -> str:
-    lines = [_wrapped(said, f"{step + ':':<10}") for step, said in diagnosis["steps"].items()]
-    arms = terminal.table([[row[0], *row[2:]] for row in _arms(diagnosis)])
-    lines += ["", arms, _skill(diagnosis), ""]
-    shown = [f for f in diagnosis["findings"] if f["severity"] != "note" and f["kind"] != "leakage"]
-    lines += [f"{Finding(**finding)}\n" for finding in shown]
-    lines.append(conclusion(diagnosis))
-    for number, each in enumerate(diagnosis["causes"], 1):
-        lines += [f"{number}. {each['cause']}", _wrapped(each["evidence"], "   ")]
-        lines.append(f"   Next: {each['next']}")
-    lines += [_wrapped(doubt, "Unsure: ") for doubt in diagnosis["doubts"]]
-    lines += [_wrapped(each, "Not tried: ") for each in diagnosis["untried"]]
-    lines.append(f"Page: {Path(diagnosis['folder']) / 'report.html'}")
-    return "\n".join(lines + [f"Next: {diagnosis['train']}"] * (not diagnosis["causes"]))
+def text(shown: Shown) -> str:
+    """The arms, then the causes, and last the verdict with what to do next."""
+    arms = terminal.table([[row[0], *row[2:-1]] for row in _arm_rows(shown)])
+    causes = _cause_rows(shown)
+    numbers = terminal.table([row[:-1] for row in causes]).splitlines()
+    width = max(map(len, numbers))
+    table = [f"{line:<{width}}  {row[-1]}" for line, row in zip(numbers, causes, strict=True)]
+    lines = [
+        _wrapped(" ".join(shown["summary"])),
+        "",
+        arms,
+        "",
+        *table,
+        _wrapped(_legend(shown)),
+        "",
+    ]
+    for finding in (Finding(**each) for each in shown["findings"]):
+        # A warning of a leak is a cause below, and a question about one is asked here.
+        is_question = finding.check == "target-in-inputs" and finding.severity == "note"
+        if is_question or (finding.severity != "note" and finding.kind != "leakage"):
+            lines += [str(finding), ""]
+    lines.append(_wrapped(conclusion(shown)))
+    for number, each in enumerate(shown["causes"], 1):
+        lines.append(_wrapped(each["evidence"], f"{number}. {each['cause']}: ", "   "))
+        if number > 1:
+            lines.append(f"   Then: {each['next']}")
+    if _lone_rival(shown):
+        lines.append(_wrapped(shown["rival"]))
+    lines += [_wrapped(doubt, "Unsure: ", "   ") for doubt in shown["doubts"]]
+    lines += [_wrapped(each, "Not tried: ", "   ") for each in shown["untried"]]
+    lines.append(f"Page: {Path(shown['folder']) / 'report.html'}")
+    if shown.get("url"):
+        lines.append(f"W&B:  {shown['url']}")
+    return "\n".join([*lines, f"Next: {shown['next']}"])
 
 
-def render(diagnosis: Diagnosis) -> str:
+def render(shown: Shown) -> str:
+    """The page."""
     return page.render(
         "diagnosis.html",
-        diagnosis=diagnosis,
-        conclusion=conclusion(diagnosis),
-        skill=_skill(diagnosis),
-        arms=_arms(diagnosis),
-        plots=_plots(diagnosis),
+        diagnosis=shown,
+        conclusion=conclusion(shown),
+        rival=shown["rival"] if _lone_rival(shown) else None,
+        causes=_cause_rows(shown),
+        legend=_legend(shown),
+        arms=_arm_rows(shown),
+        plots=_plots(shown),
     )
 
 
-def _wrapped(said: str, opening: str) -> str:
-    indents = {"initial_indent": opening, "subsequent_indent": " " * len(opening)}
-    return textwrap.fill(said, WIDTH, **indents, break_long_words=False, break_on_hyphens=False)  # type: ignore[arg-type]
+def _lone_rival(shown: Shown) -> bool:
+    """Whether another kind of model won, and no cause's evidence says so already."""
+    rival = shown["rival"]
+    return bool(rival) and not any(rival in each["evidence"] for each in shown["causes"])
 
 
-def _arms(diagnosis: Diagnosis) -> list[list[str]]:
-    metric = diagnosis["metric"]
-    rows = [["arm", "change", metric, "train skill", "held out", "gain", "seeds", "CPU s"]]
-    for arm in diagnosis["arms"]:
-        cells = ["", "", "failed", "", "", ""]
-        if arm["seeds"]:
-            cells = [
-                f"{arm['score']:z.3f}".replace("nan", "–"),
-                *(f"{arm[key]:.3g}" if arm[key] < -9 else f"{arm[key]:z.2f}" for key in SKILLS),
-                f"{arm['gain']:+z.2f} ± {arm['half_width']:z.2f}" * (arm["name"] != "baseline"),
-                str(arm["seeds"]),
-                f"{arm['cpu_seconds']:,.1f}",
-            ]
+def _wrapped(said: str, opening: str = "", indent: str = "") -> str:
+    wrapper = textwrap.TextWrapper(WIDTH, opening, indent, break_long_words=False)
+    wrapper.break_on_hyphens = False
+    return wrapper.fill(said)
+
+
+def _number(value: float, sign: str = "") -> str:
+    if not math.isfinite(value):
+        return "–"
+    return f"{value:{sign}z.3f}" if abs(value) < 1000 else f"{value:{sign}.3g}"
+
+
+def _legend(shown: Shown) -> str:
+    return (
+        f"Each share is of the shortfall, the {_number(shown['shortfall'])} between the baseline's "
+        f"{shown['metric_name']} on new rows and a perfect {shown['perfect']:z.3g}. Shares can "
+        "overlap. A leak's is the part of the true shortfall that it hides."
+    )
+
+
+def _cause_rows(shown: Shown) -> list[list[str]]:
+    rows = [["cause", f"cost in {shown['metric_name']}", "95% interval", "share", "remedy"]]
+    for row in shown["table"]:
+        cells = ["–", "–", "–"]
+        if row["estimate"] is not None:
+            bounds = " to ".join(map(_number, row["interval"] or ())) or "–"
+            cells = [_number(row["estimate"]), bounds, f"{row['share']:.0%}"]
+        rows.append([row["cause"], *cells, row["remedy"]])
+    return rows
+
+
+def _arm_rows(shown: Shown) -> list[list[str]]:
+    name = shown["metric_name"]
+    rows = [["arm", "change", f"train {name}", f"held-out {name}", "gain", "CPU s"]]
+    for arm in shown["arms"]:
+        cells = ["", "failed", "", ""]
+        if not arm["failed"]:
+            gain = f"{_number(arm['gain'], '+')} ± {_number(arm['half_width'])}"
+            cells = [_number(arm["train"]), _number(arm["score"])]
+            cells += ["" if arm["name"] == "baseline" else gain, f"{arm['cpu_seconds']:,.1f}"]
         rows.append([arm["name"], " ".join(arm["keys"]), *cells])
     return rows
 
 
-def _plots(diagnosis: Diagnosis) -> list[Markup]:
-    drawn: dict[Callable[[Any, Axes], None], Any] = {
-        _splits: diagnosis["splits"],
-        _gains: [arm for arm in diagnosis["arms"][1:] if arm["seeds"]],
-        _training: [row for row in diagnosis["history"] if "gap/loss" in row],
-        _learning: diagnosis["learning"][1:] and diagnosis["learning"],
-        _subgroups: diagnosis["subgroups"],
-        _memorizing: diagnosis["memorizing"],
+def _plots(shown: Shown) -> list[Markup]:
+    has_data: dict[Callable[[Shown, Axes], None], Any] = {
+        _shares: any(row["share"] for row in shown["table"]),
+        _gains: any(not arm["failed"] for arm in shown["arms"][1:]),
+        _splits: shown["splits"],
+        _training: any("gap/loss" in row for row in shown["history"]),
+        _learning: len(shown["learning"]) > 1,
+        _subgroups: shown["subgroups"],
+        _tiny_batch: shown["tiny_batch"],
     }
-    named = (_splits, _gains, _subgroups)
-    return [plot(partial(draw, part), fit=draw in named) for draw, part in drawn.items() if part]
+    labelled = (_shares, _gains, _splits, _subgroups)
+    drawn = [draw for draw, wanted in has_data.items() if wanted]
+    return [plot(partial(draw, shown), fit=draw in labelled) for draw in drawn]
 
 
-def _around_zero(axes: Axes) -> None:
-    axes.axvline(0, color="black", linewidth=0.8)
-    # A model that has blown up would squeeze all the others into one line.
+def _keep_in_view(axes: Axes, centre: float, span: float) -> None:
+    """A model that has blown up would squeeze all the others into one line."""
+    axes.axvline(centre, color="black", linewidth=0.8)
     low, high = axes.get_xlim()
-    axes.set_xlim(max(low, -1.5), min(high, 1.5))
+    axes.set_xlim(max(low, centre - 1.5 * span), min(high, centre + 1.5 * span))
 
 
-def _splits(splits: list[tuple[float, float]], axes: Axes) -> None:
-    skills, widths = zip(*splits, strict=True)
-    axes.barh(range(3), skills, 0.55, xerr=widths, color=[COLOURS[n] for n in (0, 2, 1)])
-    name_rows(axes, ["training", "reserved from\ntraining", "validation"])
-    axes.set(title="Where the skill is lost", xlabel="skill (0 is the trivial model)")
-    _around_zero(axes)
+def _shares(shown: Shown, axes: Axes) -> None:
+    rows = [row for row in shown["table"] if row["share"] is not None]
+    named = [each["cause"] for each in shown["causes"]]
+    inks = [COLOURS[1] if row["cause"] in named else GREY for row in rows]
+    axes.barh(range(len(rows)), [100 * row["share"] for row in rows], 0.55, color=inks)
+    name_rows(axes, [row["cause"] for row in rows])
+    axes.set(title="Share of the shortfall", xlabel="%", xlim=(0, 100))
 
 
-def _gains(arms: list[dict[str, Any]], axes: Axes) -> None:
+def _gains(shown: Shown, axes: Axes) -> None:
+    arms = [arm for arm in shown["arms"][1:] if not arm["failed"]]
     for place, arm in enumerate(arms):
-        ink = COLOURS[2] if arm["helps"] else "#666666"
+        ink = COLOURS[2] if arm["helps"] else GREY
         axes.errorbar(arm["gain"], place, xerr=arm["half_width"], fmt="o", color=ink, linewidth=2)
     name_rows(axes, [arm["name"] for arm in arms])
-    axes.set(title="What helps", xlabel="gain in held-out skill")
-    _around_zero(axes)
+    axes.set(title="What helps", xlabel=f"gain in held-out {shown['metric_name']}")
+    _keep_in_view(axes, 0, abs(shown["perfect"] - shown["trivial"]))
 
 
-def _training(history: list[dict[str, float]], axes: Axes) -> None:
-    steps, train, gap = ([row[k] for row in history] for k in ("step", "train/loss", "gap/loss"))
-    marker = "." * (len(history) < 9)
-    axes.plot(steps, train, label="train (matched)", marker=marker)
-    axes.plot(steps, [*map(sum, zip(train, gap, strict=True))], label="validation", marker=marker)
+def _splits(shown: Shown, axes: Axes) -> None:
+    for place, (score, half_width) in enumerate(shown["splits"]):
+        axes.errorbar(score, place, xerr=half_width, fmt="o", color=COLOURS[0], linewidth=2)
+    name_rows(axes, ["training", "reserved from\ntraining", "validation"])
+    axes.set(title="Where the score is lost", xlabel=f"{shown['metric_name']}; | is trivial")
+    _keep_in_view(axes, shown["trivial"], abs(shown["perfect"] - shown["trivial"]))
+
+
+def _training(shown: Shown, axes: Axes) -> None:
+    history = [row for row in shown["history"] if "gap/loss" in row]
+    steps, marker = [row["step"] for row in history], "." if len(history) < 9 else ""
+    axes.plot(steps, [row["train/loss"] for row in history], label="train", marker=marker)
+    val = [row["train/loss"] + row["gap/loss"] for row in history]
+    axes.plot(steps, val, label="validation", marker=marker)
     axes.set(title="Training curve: loss", xlabel="updates")
     axes.legend()
 
 
-def _learning(points: list[dict[str, float]], axes: Axes) -> None:
-    rows = [point["rows"] for point in points]
-    for key, label in zip(SKILLS, ("train", "held out"), strict=True):
-        axes.plot(rows, [point[key] for point in points], "o-", label=label)
-    axes.set(title="Learning curve: skill", xlabel="training rows", xticks=rows)
+def _learning(shown: Shown, axes: Axes) -> None:
+    rows = [point["rows"] for point in shown["learning"]]
+    for key, label in (("train", "train"), ("score", "held out")):
+        axes.plot(rows, [point[key] for point in shown["learning"]], "o-", label=label)
+    axes.set(title=f"Learning curve: {shown['metric_name']}", xlabel="training rows", xticks=rows)
     axes.legend()
 
 
-def _subgroups(subgroups: list[dict[str, Any]], axes: Axes) -> None:
-    places = range(len(subgroups))
+def _subgroups(shown: Shown, axes: Axes) -> None:
+    subgroups = shown["subgroups"]
     inks = [COLOURS[1] if each["fails"] else COLOURS[0] for each in subgroups]
-    axes.barh(places, [each["skill"] for each in subgroups], 0.55, color=inks)
-    axes.plot([each["rest"] for each in subgroups], places, "|", color="black", markersize=12)
-    name_rows(axes, [f"{each['name']} ({each['rows']:,})" for each in subgroups])
-    axes.set(title="Subgroups (rows)", xlabel="skill; | marks the other rows'")
-    _around_zero(axes)
+    axes.barh(range(len(subgroups)), [each["ratio"] for each in subgroups], 0.55, color=inks)
+    axes.axvline(1, color="black", linewidth=0.8)
+    name_rows(axes, [f"{each['condition']} ({each['rows']:,})" for each in subgroups])
+    axes.set(title="Subgroups (rows)", xlabel="error over the other rows'")
 
 
-def _memorizing(memorizing: dict[str, Any], axes: Axes) -> None:
-    for attempt in memorizing["attempts"]:
-        axes.plot(
-            attempt["losses"], label=f"lr {memorizing['anatomy']['lr'] * attempt['scale']:.2g}"
-        )
-    axes.set(title=f"Memorizing {memorizing['rows']} rows: loss", xlabel="updates")
-    if (first := next(iter(memorizing["attempts"][0]["losses"]), 0) or 0) > 0:
+def _tiny_batch(shown: Shown, axes: Axes) -> None:
+    tiny = shown["tiny_batch"]
+    for attempt in tiny["attempts"]:
+        axes.plot(attempt["losses"], label=f"lr {tiny['network']['lr'] * attempt['factor']:.2g}")
+    axes.set(title=f"Memorizing {tiny['rows']} rows: loss", xlabel="updates")
+    first = next(iter(tiny["attempts"][0]["losses"]), 0)
+    if 0 < first < math.inf:
         axes.set_ylim(0, 2 * first)
     axes.legend()

@@ -1,13 +1,18 @@
 """What, if anything, keeps this network from learning: from the tiny batch, and from the guards."""
 
+import math
 from dataclasses import dataclass
 
-from heldout.analysis.diagnose.evidence import NARROW, Anatomy, Evidence, Memorizing
+from heldout.analysis.diagnose.activations import NARROW
+from heldout.analysis.diagnose.evidence import Evidence
+from heldout.analysis.diagnose.memorize import Network, TinyBatch
 from heldout_callbacks.findings import listed
 
-MOST = 0.9  # of a layer's units. In a sound network, about half are silent on a few rows
-VANISHING, EXPLODING = 1e-4, 100  # a ratio of gradient norms, and the size of the outputs
-FAR = 20  # times the usual learning rate, or that part of it
+MOST_UNITS = 0.9  # of a layer. In a sound network, about half are silent on a few rows
+VANISHING = 1e-4  # the smallest gradient norm, over the largest
+EXPLODING = 100  # the spread of the first outputs. A sound network's is about 1
+STUCK_PARAMETERS = 0.1  # a smaller share may be an unused head
+STUCK_LOSS = 0.8  # of the first loss
 # The guards' checks whose faults no setting can mend.
 WRONG_LOSS = ("loss-broadcasts", "loss-wrong-input")
 WIRING = (*WRONG_LOSS, "one-class-batches")
@@ -17,114 +22,73 @@ WIRING = (*WRONG_LOSS, "one-class-batches")
 class Fault:
     text: str
     wiring: bool = False  # no setting can mend it, even if a wider network hides it
-
-
-def other_scales(anatomy: Anatomy) -> list[float]:
-    """Factors on the rate: to the usual one or, if the recipe is near that, one to each side."""
-    to_usual = anatomy["usual_lr"] / anatomy["lr"] if anatomy["lr"] else 1e3
-    return [0.1, 10] if FAR / 4 > to_usual > 4 / FAR else [to_usual]
-
-
-def rate_scales(memorizing: Memorizing | None) -> tuple[list[float], list[float]]:
-    """The factors that the tiny batch or common practice speak for, and the others."""
-    if memorizing is None:
-        return [], [0.1, 10]
-    scales = other_scales(memorizing["anatomy"])
-    better = [each["scale"] for each in memorizing["attempts"][1:] if each["memorized"]]
-    suspected = better or [scale for scale in scales if not 1 / FAR < scale < FAR]
-    return suspected, [scale for scale in scales if scale not in suspected]
-
-
-def is_broken(evidence: Evidence) -> bool:
-    """Whatever the score: the loss is not the one meant, or most parameters cannot learn."""
-    if any(
-        each["check"] in WRONG_LOSS and each["severity"] != "note" for each in evidence["findings"]
-    ):
-        return True
-    anatomy = evidence["memorizing"] and evidence["memorizing"]["anatomy"]
-    return bool(anatomy and sum(anatomy["unmoved"].values()) > anatomy["parameters"] / 2)
-
-
-def outcome(memorizing: Memorizing | None) -> str:
-    if memorizing is None:
-        return "The tiny batch could not be tried."
-    (own, *others), lr = memorizing["attempts"], memorizing["anatomy"]["lr"]
-    rows, losses = f"{memorizing['rows']} rows", own["losses"]
-    if own["memorized"]:
-        return f"With regularization off it memorizes {rows} in {len(losses)} updates."
-    if not losses:
-        return f"It cannot memorize {rows}: no update can be made."
-    loss = (
-        "is not finite" if losses[-1] is None else f"goes from {losses[0]:.3g} to {losses[-1]:.3g}"
-    )
-    text = f"At lr {lr:.2g} it does not memorize {rows} in {len(losses)} updates: the loss {loss}."
-    if others and others[-1]["memorized"]:
-        return (
-            f"{text} At lr {lr * others[-1]['scale']:.2g} it does, in {len(others[-1]['losses'])}."
-        )
-    tried = " or ".join(f"{lr * attempt['scale']:.2g}" for attempt in others)
-    return f"{text} Nor does it at {tried}." if others else text
+    grave: bool = False  # whatever the score: the loss is not the one meant, or little can learn
 
 
 def faults(evidence: Evidence) -> list[Fault]:
-    found = [
-        Fault(f"{each['message'][:1].upper()}{each['message'][1:]} Fix: {each['fix']}", wiring=True)
-        for each in evidence["findings"]
-        if each["check"] in WIRING and each["severity"] != "note"
-    ]
-    if (memorizing := evidence["memorizing"]) is None:
-        return found
-    anatomy, attempts = memorizing["anatomy"], memorizing["attempts"]
-    failed = not any(attempt["memorized"] for attempt in attempts)
-    found += [Fault(text, wiring=True) for text in _wiring(anatomy, failed)]
-    found += map(Fault, _signals(memorizing))
-    losses = [loss for attempt in attempts for loss in attempt["losses"] if loss is not None]
-    if (
-        not found
-        and losses
-        and min(losses) > 0.8 * losses[0] > 0
-        and anatomy["narrowest"] >= NARROW
-    ):
+    """Those that the guards reported, then those that the tiny batch showed."""
+    found = []
+    for leak in evidence.findings:
+        finding = leak.finding
+        if finding.check in WIRING and finding.severity != "note":
+            text = f"{finding.message[:1].upper()}{finding.message[1:]} Fix: {finding.fix}"
+            found.append(Fault(text, wiring=True, grave=finding.check in WRONG_LOSS))
+    if evidence.tiny_batch:
+        found += tiny_batch_faults(evidence.tiny_batch)
+    return found
+
+
+def tiny_batch_faults(tiny: TinyBatch) -> list[Fault]:
+    network = tiny.network
+    failed = not any(attempt.memorized for attempt in tiny.attempts)
+    found = _wiring(network, failed) + [Fault(text) for text in _signals(tiny)]
+    losses = [loss for attempt in tiny.attempts for loss in attempt.losses if math.isfinite(loss)]
+    is_stuck = bool(losses) and min(losses) > STUCK_LOSS * losses[0] > 0
+    if not found and is_stuck and network.narrowest >= NARROW:
         found.append(Fault("The loss hardly falls, though no layer is narrow"))
     return found
 
 
-def _wiring(anatomy: Anatomy, failed: bool) -> list[str]:
-    states = {
-        "get no gradient (a detach()?) or are in no optimizer": anatomy["unmoved"],
-        "are frozen": anatomy["frozen"] if failed else {},  # else it may well be meant
-    }
-    texts = []
+def _wiring(network: Network, failed: bool) -> list[Fault]:
+    states = {"get no gradient (a detach()?) or are in no optimizer": network.unmoved}
+    if failed:  # otherwise the freezing may well be meant
+        states["are frozen"] = network.frozen
+    found = []
     for state, counts in states.items():
-        if sum(counts.values()) > 0.1 * anatomy["parameters"]:
-            fraction = f"{sum(counts.values()):,} of {anatomy['parameters']:,}"
-            texts.append(f"{fraction} parameters {state}: {listed(counts, 3)}")
-    if anatomy["mixes_rows"]:
-        texts.append("A row's loss depends on its place in the batch: look for a wrong reshape")
-    if anatomy["clones"]:
-        texts.append(f"The units of {anatomy['clones'][0]} all start equal: draw them at random")
-    return texts
+        count = sum(counts.values())
+        if count > STUCK_PARAMETERS * network.parameters:
+            text = f"{count:,} of {network.parameters:,} parameters {state}: {listed(counts, 3)}"
+            grave = counts is network.unmoved and count > network.parameters / 2
+            found.append(Fault(text, wiring=True, grave=grave))
+    if network.mixes_rows:
+        text = "A row's loss depends on its place in the batch: look for a wrong reshape"
+        found.append(Fault(text, wiring=True))
+    if network.clones:
+        text = f"The units of {network.clones[0]} all start equal: draw them at random"
+        found.append(Fault(text, wiring=True))
+    return found
 
 
-def _signals(memorizing: Memorizing) -> list[str]:
-    anatomy, own = memorizing["anatomy"], memorizing["attempts"][0]
-    norms = {name: norm for name, norm in anatomy["gradients"].items() if norm}
+def _signals(tiny: TinyBatch) -> list[str]:
+    """Dead or saturated units, and gradients that explode or vanish."""
+    network, own = tiny.network, tiny.attempts[0]
+    norms = {name: norm for name, norm in network.gradients.items() if norm}
     texts = []
-    if anatomy["dead"] >= MOST:
-        texts.append(f"{anatomy['dead']:.0%} of one layer's units are dead from the start")
-    elif own["dead"] >= MOST and not own["memorized"]:
-        texts.append(f"{own['dead']:.0%} of one layer's units die on the way")
-    if anatomy["saturated"] >= MOST:
-        texts.append(f"{anatomy['saturated']:.0%} of one layer's activations start saturated")
-    if None in anatomy["gradients"].values():
+    if network.dead >= MOST_UNITS:
+        texts.append(f"{network.dead:.0%} of one layer's units are dead from the start")
+    elif own.dead >= MOST_UNITS and not own.memorized:
+        texts.append(f"{own.dead:.0%} of one layer's units die on the way")
+    if network.saturated >= MOST_UNITS:
+        texts.append(f"{network.saturated:.0%} of one layer's activations start saturated")
+    if not all(map(math.isfinite, norms.values())):
         texts.append("The first gradients are not finite")
-    elif anatomy["largest"] > EXPLODING:
+    elif network.output_spread > EXPLODING:
         texts.append(
-            f"Weights or inputs are too large: the first outputs are {anatomy['largest']:.2g}, "
+            f"Weights or inputs are too large: the first outputs are {network.output_spread:.2g}, "
             f"and gradients explode to a norm of {max(norms.values(), default=0):.3g}"
         )
-    elif norms and not own["memorized"]:
-        small, large = (pick(norms, key=norms.__getitem__) for pick in (min, max))
+    elif norms and not own.memorized:
+        small, large = min(norms, key=norms.__getitem__), max(norms, key=norms.__getitem__)
         if norms[small] < VANISHING * norms[large]:
             texts.append(
                 f"Gradients vanish: their norm is {norms[small]:.1e} in {small}, and "

@@ -1,153 +1,192 @@
-"""Score a run's weights on the fixed rows, through the module's own validation step."""
+"""Score a run's weights on the fixed rows, in the worker that trained it.
 
-from collections.abc import Callable
+All scores come from the module's own validation step, as pseudo-values for blocks of rows.
+"""
+
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningModule
-from scipy.optimize import linear_sum_assignment
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from heldout.analysis.diagnose.evidence import HELD_OUT, SPLITS, Baseline, BySplit, Fit
-from heldout.analysis.diagnose.samples import Shuffled, positions
+from heldout.analysis.diagnose.evidence import BySplit, SkillScale
+from heldout.analysis.diagnose.samples import HELD_OUT, SPLITS, Shuffled, positions
+from heldout.data.prepare import DataCache
 from heldout.data.subsets import Subsets
-from heldout.probes.probe import SMALLEST
+from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.store.folder import Run
 from heldout.runs.trained import Trained
 from heldout.scoring import stats
 from heldout.scoring.loop import row_results, run_pass
-from heldout.scoring.metrics import decide
 from heldout.scoring.results import RowResults
 from heldout_callbacks.selection.metric_names import direction
 
-Results = dict[str, RowResults]
+Results = dict[str, RowResults]  # by split
+ByScore = dict[str, BySplit]  # by the name of a score
 CHANCE = {"auroc": 0.5, "auc": 0.5, "r2": 0.0}
-WORST = -1e3  # the skill of a model whose score is not finite
+# A score with no known limit is taken to have come four fifths of the way on the training rows.
+UNBOUNDED = 1.25
 
 
-class Yardstick:
-    """What all arms are measured by: one metric, its range, and the blocks of rows.
+@dataclass
+class HeldOutRows:
+    """The baseline's results for each reserved row, and then for each validation row."""
+
+    predictions: np.ndarray | None
+    losses: np.ndarray | None
+    start_losses: np.ndarray | None  # before training, where there are no predictions
+    weights: np.ndarray
+
+
+@dataclass
+class Details:
+    """What is measured on the baseline alone, or on another arm if the baseline failed."""
+
+    scale: SkillScale
+    has_targets: bool  # false if no score depends on which target a row has, as in an autoencoder
+    blocks: BySplit  # of each scored row
+    held_out: HeldOutRows
+    shuffled: ByScore  # with each input given another row's target
+    recomputed: ByScore  # with BatchNorm's statistics taken anew
+    train_mode_loss: float | None
+
+
+@dataclass
+class Measured:
+    """A run's headline score and its loss, at its best weights and at its last."""
+
+    rows: int  # that it was trained on
+    best: ByScore
+    last: ByScore = field(default_factory=dict)
+    diverged: bool = False  # some row's loss is not finite
+    details: Details | None = None
+
+
+def measure(run: Run, cache: DataCache, last: bool = False, details: bool = False) -> Measured:
+    """Score the run's best weights. `last` adds its last weights, and `details` those above."""
+    with no_chatter():
+        trained, summary = Trained(run), run.summary
+        results = _results(trained.module, trained.subsets)
+        names = {_headline(trained, results["train"]), "loss"}.intersection(results["val"].names)
+        found = Measured(trained.subsets.size("train"), _pseudo_values(results, names))
+        losses = [each.losses for each in results.values() if each.losses is not None]
+        found.diverged = not all(np.isfinite(each).all() for each in losses)
+        found.last = found.best
+        if last and summary["best_step"] != summary["cost"]["steps"]:
+            found.last = _pseudo_values(_results(trained.load("last"), trained.subsets), names)
+        if details:
+            found.details = _details(trained, results, names)
+    return found
+
+
+def _details(trained: Trained, results: Results, names: set[str]) -> Details:
+    module, subsets = trained.module, trained.subsets
+    untrained, train = trained.load("initial"), results["train"]
+    start = _training_scores(untrained, subsets)
+    chance, shuffled, start_losses = start, {}, None
+    if getattr(getattr(module, "task", None), "generative", False):
+        start_results = _results(untrained, subsets, HELD_OUT)
+        start_losses = np.concatenate([each.losses for each in start_results.values()])
+    else:
+        mixed = _training_scores(module, Shuffled(subsets))
+        ignores_targets = _alike(train.scores, mixed) and _alike(
+            start, _training_scores(untrained, Shuffled(subsets))
+        )
+        if train.targets is not None or not ignores_targets:
+            chance = mixed
+            shuffled = _pseudo_values(_results(module, Shuffled(subsets), HELD_OUT), names)
+
+    scales = {name: _scale(trained, train, name, start[name], chance[name]) for name in names}
+    skills = {name: scale.skill(np.array(train.value(name))) for name, scale in scales.items()}
+    metric = _headline(trained, train)
+    # Rows can be ranked well by outputs that have hardly moved, or that have blown up.
+    if "loss" in names and skills[metric] > 0.3 and skills["loss"] < 0.1 * skills[metric] ** 2:
+        metric = "loss"
+
+    held = [results[split] for split in HELD_OUT]
+    held_out = HeldOutRows(
+        predictions=_joined([each.predictions for each in held]),
+        losses=_joined([each.losses for each in held]),
+        start_losses=start_losses,
+        weights=np.concatenate([_weights(each) for each in held]),
+    )
+    blocks = {split: _blocks(each) for split, each in results.items()}
+    recomputed, noisy = _recomputed(trained, names), _train_mode_loss(module, subsets)
+    return Details(scales[metric], bool(shuffled), blocks, held_out, shuffled, recomputed, noisy)
+
+
+def _scale(
+    trained: Trained, train: RowResults, name: str, start: float, chance: float
+) -> SkillScale:
+    """The trivial and the perfect value of one score.
 
     Args:
-        trained: the first run that finished, which is the baseline unless that failed.
-        may_shift: whether the validation rows can be of another kind than the training rows.
+        trained: The run.
+        train: Its results on the training rows.
+        name: The score.
+        start: The score of the untrained network.
+        chance: The score with shuffled targets, or `start` if the rows have no targets.
     """
+    higher = (direction(name) or trained.recipe.stopping.mode) == "max"
+    constant, reached = trained.trivial(train), train.value(name)
+    if constant and name in constant.names:
+        trivial = constant.value(name)
+    elif higher:
+        trivial = CHANCE.get(name, chance)
+    else:  # an untrained network's loss can be far worse than a constant answer's
+        trivial = min(start, chance)
+    perfect = float(higher)
+    is_unbounded = reached > 1 if higher else min(reached, trivial) < 0
+    if is_unbounded:
+        perfect = trivial + (UNBOUNDED if higher else -UNBOUNDED) * abs(reached - trivial)
+    if abs(perfect - trivial) < 1e-12:
+        trivial = perfect - 1 if higher else perfect + 1
+    return SkillScale(name, trivial, perfect)
 
-    def __init__(self, trained: Trained, may_shift: bool) -> None:
-        self.trained, self.may_shift = trained, may_shift
-        self._best = results = _results(trained.module, trained.subsets)
-        self.blocks = {split: _blocks(each) for split, each in results.items()}
-        train, subsets, untrained = results["train"], trained.subsets, trained.load("initial")
-        shuffled = _scores(trained.module, Shuffled(subsets))
-        before, mixed = (_scores(untrained, each) for each in (subsets, Shuffled(subsets)))
-        # If no score depends on which target a row has, there is none, as in an autoencoder.
-        same = _alike(before, mixed) and _alike(train.scores, shuffled)
-        self.has_targets = train.targets is not None or not same
-        constant = trained.trivial(train)
 
-        def limits(name: str) -> tuple[float, float]:
-            reached, chance = train.value(name), (shuffled if self.has_targets else before)[name]
-            higher = (direction(name) or trained.recipe.stopping.mode) == "max"
-            # An untrained network's loss can be far worse than a constant answer's.
-            trivial = CHANCE.get(name, chance) if higher else min(before[name], chance)
-            trivial = constant.value(name) if constant else trivial
-            perfect = float(higher)
-            if (reached > 1) if higher else (min(reached, trivial) < 0):  # it has no known limit
-                perfect = trivial + (1.25 if higher else -1.25) * abs(reached - trivial)
-            return (trivial if abs(perfect - trivial) > 1e-12 else 1 - perfect), perfect
-
-        def skill(name: str) -> float:
-            trivial, perfect = limits(name)
-            return (train.value(name) - trivial) / (perfect - trivial)
-
-        self.metric = name = _metric(trained, train)
-        # Rows can be ranked well by outputs that have hardly moved, or that have blown up.
-        if "loss" in train.names and skill(name) > 0.3 and skill("loss") < 0.1 * skill(name) ** 2:
-            self.metric = "loss"
-        self.trivial, self.perfect = limits(self.metric)
-
-    def skill(self, score: Callable[[np.ndarray], np.ndarray], block: np.ndarray) -> list[float]:
-        values = (stats.jackknife(score, block) - self.trivial) / (self.perfect - self.trivial)
-        return values.tolist()
-
-    def fit(self, trained: Trained) -> tuple[Fit, LightningModule, Results]:
-        """A run's skills. And the weights that it is judged by, with their results."""
-        summary, module = trained.run.summary, trained.module
-        results = self._best if trained is self.trained else _results(module, trained.subsets)
-        kept = last = self.skills(results)
-        if summary["best_step"] != summary["cost"]["steps"]:
-            last = self.skills(latest := _results(final := trained.load("last"), trained.subsets))
-            # Validation rows of another kind may choose weights that have learnt nothing yet.
-            if self.may_shift and np.mean(last["reserved"]) > np.mean(kept["reserved"]) + SMALLEST:
-                kept, module, results = last, final, latest
-        curves = ("step", "train/loss", "gap/loss")
-        fit = Fit(
-            rows=trained.subsets.size("train"),
-            kept=kept,
-            last=last,
-            history=[{k: row[k] for k in curves if k in row} for row in trained.run.history],
-            steps=summary["cost"]["steps"],
-            best_step=summary["best_step"],
-            cpu_seconds=summary["cost"]["cpu_seconds"],
-        )
-        return fit, module, results
-
-    def skills(self, results: Results) -> BySplit:
-        found = {}
-        for split, each in results.items():
-            block = _blocks(each) if split == "train" else self.blocks[split]
-            found[split] = self.skill(partial(each.score, self.metric), block)
-            if not np.isfinite(each.losses if each.losses is not None else 0).all():
-                found[split] = [WORST] * len(found[split])
-        return found
-
-    def losses(self, results: Results) -> BySplit:
-        """Of the baseline's rows. Where no loss is logged, the metric stands in."""
-        name = "loss" if "loss" in self._best["val"].names else self.metric
-        sign = 1 if name == "loss" else np.sign(self.trivial - self.perfect)
-        return {
-            split: (sign * stats.jackknife(partial(each.score, name), self.blocks[split])).tolist()
-            for split, each in results.items()
-        }
-
-    def baseline(self, module: LightningModule, results: Results) -> Baseline:
-        subsets = self.trained.subsets
-        shuffled = _results(module, Shuffled(subsets), HELD_OUT) if self.has_targets else {}
+def _recomputed(trained: Trained, names: set[str]) -> ByScore:
+    """The better of the best and the last weights, since stale statistics may have chosen badly."""
+    if not any(isinstance(part, _BatchNorm) for part in trained.module.modules()):
+        return {}
+    subsets, found = trained.subsets, []
+    batches = list(subsets.loader("train", positions(subsets, "train")))
+    for module in (trained.load("best"), trained.load("last")):
         for part in module.modules():
-            part.training = not isinstance(part, _NormBase)
-        noisy = _scores(module, subsets).get("loss")
-        module.eval()
-        return Baseline(
-            metric=self.metric,
-            trivial=self.trivial,
-            perfect=self.perfect,
-            loss=self.losses(results),
-            shuffled_loss=self.losses(shuffled),
-            recomputed_loss={},
-            train_mode_loss=noisy,
-            relabelled=_relabelled(results["val"]),
-        )
+            if isinstance(part, _BatchNorm):
+                part.reset_running_stats()
+                part.training, part.momentum = True, None  # the plain mean over batches
+        run_pass(module, batches[:-1] or batches)  # the last may hold a single row
+        found.append(_pseudo_values(_results(module.eval(), subsets), names))
+    if "loss" not in names:
+        return found[-1]
+    return min(found, key=lambda each: each["loss"]["reserved"].mean())
 
-    def recomputed(self) -> Results | None:
-        """With BatchNorm's statistics taken anew. Stale ones may have chosen the wrong weights."""
-        subsets, found = self.trained.subsets, []
-        if not any(isinstance(part, _BatchNorm) for part in self.trained.module.modules()):
-            return None
-        batches = list(subsets.loader("train", positions(subsets, "train")))
-        for module in (self.trained.load("best"), self.trained.load("last")):
-            for norm in (part for part in module.modules() if isinstance(part, _BatchNorm)):
-                norm.reset_running_stats()
-                norm.training, norm.momentum = True, None  # the plain mean over batches
-            run_pass(module, batches[:-1] or batches)  # the last may hold a single row
-            found.append(_results(module.eval(), subsets))
-        return min(found, key=lambda results: np.mean(self.losses(results)["reserved"]))
+
+def _train_mode_loss(module: LightningModule, subsets: Subsets) -> float | None:
+    for part in module.modules():
+        part.training = not isinstance(part, _NormBase)
+    loss = _training_scores(module, subsets).get("loss")
+    module.eval()
+    return loss
 
 
 def _results(module: Any, subsets: Subsets, splits: tuple[str, ...] = SPLITS) -> Results:
     return {s: row_results(module, subsets, s, positions(subsets, s)) for s in splits}
 
 
-def _scores(module: LightningModule, subsets: Subsets) -> dict[str, float]:
+def _pseudo_values(results: Results, names: set[str]) -> ByScore:
+    return {
+        name: {
+            split: stats.jackknife(partial(each.score, name), _blocks(each))
+            for split, each in results.items()
+        }
+        for name in names
+    }
+
+
+def _training_scores(module: LightningModule, subsets: Subsets) -> dict[str, float]:
     results, logged = run_pass(module, subsets.loader("train", positions(subsets, "train")))
     return (results.scores if results else {}) | logged
 
@@ -156,8 +195,8 @@ def _alike(first: dict[str, float], second: dict[str, float]) -> bool:
     return np.allclose([*first.values()], [second[name] for name in first], 1e-6, equal_nan=True)
 
 
-def _metric(trained: Trained, results: RowResults) -> str:
-    """The task's headline score. Of logged ones, a score up to 1 comes before a loss."""
+def _headline(trained: Trained, results: RowResults) -> str:
+    """The task's own score. Of logged ones, a score up to 1 comes before a loss."""
     usual = trained.run.summary["metric"]
     bounded = [n for n in results.names if direction(n) == "max" and results.value(n) <= 1]
     return usual if usual in bounded or not bounded else bounded[0]
@@ -169,14 +208,9 @@ def _blocks(results: RowResults) -> np.ndarray:
     return stats.blocks(np.arange(len(results)) if by_row else results.groups)
 
 
-def _relabelled(results: RowResults) -> list[float]:
-    predictions, targets = results.predictions, results.targets
-    if predictions is None or targets is None or targets.ndim > 1 or targets.dtype.kind == "f":
-        return []
-    decided = decide(predictions, targets, 0.5)
-    classes, codes = np.unique([decided, targets], return_inverse=True)
-    if len(classes) > 256:
-        return []
-    confusion = np.zeros((len(classes),) * 2)
-    np.add.at(confusion, tuple(codes.reshape(2, -1)), 1 / len(targets))
-    return [float(confusion.trace()), float(confusion[linear_sum_assignment(-confusion)].sum())]
+def _weights(results: RowResults) -> np.ndarray:
+    return np.ones(len(results)) if results.weights is None else results.weights
+
+
+def _joined(parts: list[Any]) -> np.ndarray | None:
+    return None if parts[0] is None else np.concatenate(parts)

@@ -1,4 +1,4 @@
-"""Why is it poor on new data? `gather` measures, and `reading` derives the causes from that."""
+"""`heldout diagnose`: `collect` measures, `verdict` names the causes, and this writes them out."""
 
 import json
 from dataclasses import dataclass
@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from heldout import recipe as recipes
-from heldout.analysis.diagnose.details import details, doubts
-from heldout.analysis.diagnose.gather import Gathering
-from heldout.analysis.diagnose.reading import Cause, causes, keys_of
+from heldout.analysis.diagnose import wording
+from heldout.analysis.diagnose.causes import CauseRow, Remedy
+from heldout.analysis.diagnose.collect import EvidenceCollector
+from heldout.analysis.diagnose.details import cause_table, details
+from heldout.analysis.diagnose.verdict import judge
 from heldout.analysis.study.folder import StudyFolder
+from heldout.analysis.study.wandb_summary import publish_diagnosis
 from heldout.config.schema import Recipe
 from heldout.files import Place, write_text
 from heldout.reports import diagnosis as report
@@ -22,10 +25,13 @@ class Diagnosis:
     """What `heldout.diagnose` returns.
 
     Args:
-        causes: each with its `cause`, `evidence` and `next` command, the strongest first.
-        doubts: where the evidence is not enough.
-        untried: what could not be tried, and what to add so that it can.
-        folder: holds the page, the evidence and the runs.
+        causes: Each with its `cause`, `evidence` and `next` command, the strongest first. A healthy
+            run has none. Evidence that begins with "Unsure" is not beyond chance.
+        metric: The score in whose units the table's estimates are.
+        table: For every cause, its `estimate`, `interval`, `share` of the shortfall and `remedy`.
+        doubts: Where the evidence is not enough.
+        untried: What could not be tried, and what to add so that it can.
+        folder: Holds the page and the runs.
 
     Example:
         for each in heldout.diagnose("digits").causes:
@@ -33,6 +39,8 @@ class Diagnosis:
     """
 
     causes: list[dict[str, str]]
+    metric: str
+    table: list[dict[str, Any]]
     doubts: list[str]
     untried: list[str]
     folder: Path
@@ -43,27 +51,35 @@ class Diagnosis:
 
 def diagnose(recipe: Recipe, out: Place | None = None, *, quiet: bool = False) -> Diagnosis:
     """Into `out`, else where this diagnosis was interrupted, else a new folder under runs/."""
-    gathering = Gathering(recipe, out, quiet)
-    with gathering.runner as runner:
-        evidence, folder = gathering.gather(), runner.path
+    collector = EvidenceCollector(recipe, out, quiet)
+    with collector.runner as runner:
+        evidence, folder = collector.collect(), runner.path
+        verdict = judge(evidence)
         # The next commands name this file, and so need none of the flags again.
         saved = folder / f"{Path(recipe.name).name}.yaml"
         write_text(saved, recipes.to_yaml(recipe))
-        found = [
+        causes = [
             {
-                "cause": each.cause,
-                "evidence": " ".join(each.evidence),
-                "next": _next(each, saved, gathering.allow),
+                "cause": row.cause,
+                "evidence": _evidence(row, verdict.rival),
+                "next": _command(row.remedy, saved, collector.allow),
             }
-            for each in causes(evidence)
+            for row in verdict.causes
         ]
-        diagnosis = Diagnosis(found, doubts(evidence), evidence["untried"], folder)
+        table, metric = cause_table(evidence, verdict), evidence.scale.metric
+        diagnosis = Diagnosis(causes, metric, table, verdict.doubts, evidence.untried, folder)
         text = json.dumps({"format": FORMAT, **diagnosis.to_json()}, indent=2, ensure_ascii=False)
         write_text(folder / "diagnosis.json", text + "\n")
-        write_text(folder / "evidence.json", json.dumps(evidence))
-        train = terminal.command("train", saved, [])
-        shown = diagnosis.to_json() | details(evidence) | {"train": train}
+        shown = diagnosis.to_json() | details(evidence, verdict)
+        shown["next"] = causes[0]["next"] if causes else terminal.command("train", saved)
         write_text(folder / "report.html", report.render(shown))
+    # The remedies may name columns, and no part of the data is sent to W&B.
+    columns = ["cause", "estimate", "share"]
+    rows = [
+        [row[column] for column in columns] + (row["interval"] or [None, None]) for row in table
+    ]
+    conclusion = report.conclusion(shown)
+    shown["url"] = publish_diagnosis(folder, conclusion, [*columns, "low", "high"], rows, metric)
     if not quiet:
         terminal.say(report.text(shown))
     return diagnosis
@@ -74,12 +90,22 @@ def resume(folder: StudyFolder) -> Diagnosis:
     return diagnose(folder.recipe, folder.path)
 
 
-def _next(cause: Cause, recipe: Path, waived: list[str]) -> str:
-    keys, verb = keys_of(cause.change), cause.verb
-    flags = [f"--{key}" for key in keys]
-    if verb == "study" and "data.folds" not in cause.change:
-        flags = [word for key in keys for word in ("--vary", key)]
+def _evidence(row: CauseRow, rival: str | None) -> str:
+    said = list(row.evidence) if row.is_sure else ["Unsure.", *row.evidence]
+    if rival and row.cause in ("underfitting", "overfitting"):
+        said.append(rival)
+    return " ".join(said)
+
+
+def _command(remedy: Remedy, recipe: Path, waived: list[str]) -> str:
+    """The command that tries a remedy. A study tries it against the baseline."""
+    settings = wording.settings(remedy.change)
+    flags = [f"--{setting}" for setting in settings]
+    if remedy.verb == "study" and "data.folds" not in remedy.change:
+        flags = [word for setting in settings for word in ("--vary", setting)]
     # A study will not compare the losses of modules that differ.
-    flags += ["--metric=loss"] * (cause.by_loss and not any(k.startswith("module") for k in keys))
-    allow = [f"--allow+={check}" for check in waived if verb in ("study", "train")]
-    return terminal.command(verb, recipe, [*flags, *allow])
+    if remedy.by_loss and not any(key.startswith("module") for key in remedy.change):
+        flags.append("--metric=loss")
+    if remedy.verb in ("study", "train", "tune"):
+        flags += [f"--allow+={check}" for check in waived]
+    return terminal.command(remedy.verb, recipe, flags)

@@ -10,22 +10,27 @@ import torch.nn.functional as F
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from heldout.analysis.diagnose.evidence import HELD_OUT
 from heldout.data.subsets import MATCHED_ROWS, Subsets
 
+SPLITS = ("train", "reserved", "val")  # never the test rows
+HELD_OUT = ("reserved", "val")
+FEWEST_TRAINING_ROWS = 512
 HELD_OUT_ROWS = 10_000  # of each split: more would narrow no interval that matters
-COLUMNS = 512
+COLUMNS = 512  # wider inputs are pooled to this many for the reference model
 
 
 def positions(subsets: Subsets, split: str, most: int | None = None) -> np.ndarray:
-    """Some of a split's rows in a random order, always the same. Fewer are a prefix of more."""
+    """At most so many of a split's rows, in a random order that is always the same.
+
+    A smaller sample is the start of a larger one. By default, it is the rows that are scored.
+    """
     if most is None and split == "train":
-        most = int(np.clip(sum(map(subsets.size, HELD_OUT)), 512, MATCHED_ROWS))
+        most = int(np.clip(sum(map(subsets.size, HELD_OUT)), FEWEST_TRAINING_ROWS, MATCHED_ROWS))
     return np.random.default_rng(0).permutation(subsets.size(split))[: most or HELD_OUT_ROWS]
 
 
 def tensors(batch: Any) -> list[Tensor]:
-    """Those of any batch that have an entry for each row. The first is taken for the inputs."""
+    """A batch's tensors that have an entry for each row. The first is taken for the inputs."""
     found: list[Tensor] = []
     apply_to_collection(batch, Tensor, lambda each: found.append(each) or each)  # type: ignore[func-returns-value]
     found = [each for each in found if each.ndim]
@@ -59,19 +64,19 @@ class Shuffled(Subsets):
         return (rolled(batch, 1) for batch in self.subsets.loader(split, positions))
 
 
-def as_table(batches: Iterable[Any]) -> tuple[np.ndarray, np.ndarray, bool] | None:
-    """The inputs as a matrix, one target for each row, and whether the inputs were a matrix."""
+def as_table(batches: Iterable[Any]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The inputs as a matrix, and the targets. None unless each row has a single target."""
     inputs, targets = [], []
     for batch in batches:
         x, *others = tensors(batch) or [torch.empty(0)]
-        if (y := next((each for each in others if each.numel() == len(x)), None)) is None:
+        y = next((each for each in others if each.numel() == len(x)), None)
+        if y is None:
             return None
         inputs.append(_columns(x.cpu()))
         targets.append(y.cpu().flatten())
     if len({part.shape[1] for part in inputs}) != 1:
         return None
-    is_table = x.ndim <= 2 and x.is_floating_point() and x[0].numel() <= COLUMNS
-    return torch.cat(inputs).nan_to_num().numpy(), torch.cat(targets).double().numpy(), is_table
+    return torch.cat(inputs).nan_to_num().numpy(), torch.cat(targets).double().numpy()
 
 
 def _columns(x: Tensor) -> Tensor:

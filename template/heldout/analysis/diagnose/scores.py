@@ -1,138 +1,165 @@
 """From the evidence to differences in skill, each with its uncertainty."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
-from heldout.analysis.diagnose.evidence import (
-    BASELINE,
-    DROPPED,
-    HELD_OUT,
-    RECOMPUTED,
-    BySplit,
-    Evidence,
-)
-from heldout.probes.probe import METRIC_NAMES, SMALLEST, material
+from heldout.analysis.diagnose import arms
+from heldout.analysis.diagnose.arms import BASELINE
+from heldout.analysis.diagnose.evidence import BySplit, Evidence
+from heldout.analysis.diagnose.samples import HELD_OUT
+from heldout.probes.probe import SMALLEST, material
 from heldout.scoring import stats
 from heldout.scoring.stats import Estimate
 
-Weights = Literal["kept", "last"]
-Losses = Literal["loss", "shuffled_loss", "recomputed_loss"]
-Splits = Sequence[str]
-MOST = 0.7  # an arm explains a shortfall if it makes up this much of it
+Splits = Sequence[str] | None  # by default, the held-out rows that are like the training rows
+MOST = 0.7  # of the best gain, for an arm to explain the shortfall as well as the best one does
+# An untrained loss can be any size, so a loss is also judged against the best arm's.
+MUCH_LOSS = 1 / 3
+BLOWN_UP = -1  # in skill. Such a model varies so much that no gain over it would be clear
+LOSS_RISE = 0.2  # on the validation rows, for a lower score there to be more than a narrower target
+SIGNAL_TESTS = 4  # each way to show a signal is held to a quarter of the usual 5%
 
 
 class Scores:
-    """The evidence as estimates. An arm's skill is the mean over its seeds."""
+    """The evidence as estimates. A baseline that never finished has a skill of 0."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
-        self.arms = {name: arm for name, arm in evidence["arms"].items() if arm["fits"]}
+        self.evidence, self.scale = evidence, evidence.scale
+        self.arms = {name: arm for name, arm in evidence.arms.items() if arm.skills}
         self.trained = BASELINE in self.arms
-        baseline = evidence["baseline"]
-        self.metric = METRIC_NAMES.get(name := baseline["metric"] if baseline else "skill", name)
-        self.limits = (baseline["trivial"], baseline["perfect"]) if baseline else (0, 1)
 
-    def values(self, arm: str, splits: Splits | None, weights: Weights = "kept") -> np.ndarray:
-        """Pseudo-values, seeds by blocks. A baseline that never finished has no skill."""
-        if arm not in self.arms:
-            return np.zeros((1, 1))
-        fits = self.arms[arm]["fits"]
-        return np.array([_joined(fit[weights], splits or self.held_out) for fit in fits])
+    def skill(self, arm: str = BASELINE, splits: Splits = None) -> Estimate:
+        return stats.from_pseudo_values(self._values(arm, splits))
 
-    def skill(self, arm: str, splits: Splits | None = None, weights: Weights = "kept") -> Estimate:
-        return stats.from_pseudo_values(self.values(arm, splits, weights).mean(0))
+    def fitted(self, arm: str = BASELINE) -> float:
+        """An arm's skill on its own training rows."""
+        return self.skill(arm, ["train"]).value
 
-    def score(self, arm: str, splits: Splits | None = None, weights: Weights = "kept") -> float:
-        """The same in the metric's own units."""
-        trivial, perfect = self.limits
-        return trivial + (perfect - trivial) * self.skill(arm, splits, weights).value
+    def last(self, splits: Splits = None) -> Estimate:
+        """The skill of the baseline's last weights."""
+        return stats.from_pseudo_values(_joined(self.evidence.last, splits or self.held_out))
 
-    def fitted(self, arm: str) -> float:
-        """The most skill that an arm reaches on its own training rows."""
-        return max(self.skill(arm, ["train"], weights).value for weights in ("kept", "last"))
+    def loss(self, splits: Splits = None, kind: str = "best") -> np.ndarray:
+        """The pseudo-values of one of the baseline's losses. NaN if that was not measured."""
+        if kind not in self.evidence.losses:
+            return np.full(1, np.nan)
+        return _joined(self.evidence.losses[kind], splits or self.held_out)
 
-    def rows(self, splits: Splits | None = None) -> int:
-        return sum(self.evidence["rows"][split] for split in splits or self.held_out)
+    def rows(self) -> int:
+        return sum(self.evidence.rows[split] for split in self.held_out)
 
-    def gain(self, arm: str) -> Estimate:
-        """In held-out skill over the baseline, on the same rows."""
-        ours, theirs = (self.values(name, None).mean(0) for name in (arm, BASELINE))
-        # A baseline that has blown up varies so much that nothing would clearly beat it.
-        return stats.from_pseudo_values(ours - theirs if theirs.mean() > -1 else ours)
+    def shortfall(self) -> float:
+        """The skill that the baseline lacks. The table gives each cause's share of it."""
+        skill = self.skill(BASELINE, ["val"] if self.shifted else None).value
+        return 1 - skill if skill > BLOWN_UP else 1.0
 
-    def helps(self, arm: str) -> bool:
-        """Materially, beyond the luck of the rows, and whichever seeds are compared."""
-        if arm not in self.arms or arm in (BASELINE, DROPPED):
-            return False
-        ours, theirs = (self.values(name, None).mean(1) for name in (arm, BASELINE))
-        # Doing less harm than the baseline is not yet learning something.
-        enough = material(ours.mean(), max(theirs.mean(), 0)) and ours.min() > theirs.max()
-        return bool(enough and self.gain(arm).positive(max(len(self.arms) - 1, 2)))
-
-    def best(self, names: Sequence[str] | None = None) -> str | None:
-        """Of these arms, or all, the one that helps most."""
-        helping = filter(self.helps, self.arms if names is None else names)
-        return max(helping, key=lambda name: self.gain(name).value, default=None)
-
-    def closes(self, arm: str) -> bool:
-        """Whether this arm makes up most of what the baseline falls short by."""
-        best = self.best()
-        return bool(
-            best and self.helps(arm) and self.gain(arm).value >= MOST * self.gain(best).value
-        )
-
-    def gap(self, weights: Weights = "kept") -> Estimate:
+    def gap(self) -> Estimate:
         """What the baseline loses from training rows to held-out rows of the same kind."""
-        return self.skill(BASELINE, ["train"], weights) - self.skill(BASELINE, None, weights)
+        return self.skill(BASELINE, ["train"]) - self.skill()
 
     def drop(self) -> Estimate:
         """What it loses from reserved rows to validation rows."""
         return self.skill(BASELINE, ["reserved"]) - self.skill(BASELINE, ["val"])
 
-    def loss(self, splits: Splits | None = None, kind: Losses = "loss") -> np.ndarray:
-        """The pseudo-values of one of the baseline's losses. NaN if that was not measured."""
-        values = (baseline := self.evidence["baseline"]) and baseline[kind]
-        return _joined(values, splits or self.held_out) if values else np.full(1, np.nan)
+    def gain(self, arm: str) -> Estimate:
+        """In held-out skill over the baseline, on the same rows."""
+        ours, theirs = self._values(arm, None), self._values(BASELINE, None)
+        return stats.from_pseudo_values(ours - theirs if theirs.mean() > BLOWN_UP else ours)
+
+    def helps(self, arm: str | None, surely: bool = False) -> bool:
+        """Whether an arm removes much of the error, by more than the luck of the rows.
+
+        With `surely`, that allows for the number of arms that had the chance.
+        """
+        if arm is None or arm not in self.remedies:
+            return False
+        ours, theirs, gain = self.skill(arm).value, self.skill().value, self.gain(arm)
+        is_much = material(ours, theirs)
+        if self.scale.is_loss and theirs > 0:
+            is_much = is_much or gain.value >= MUCH_LOSS * (1 - theirs)
+        return is_much and gain.positive(len(self.remedies) if surely else 1)
+
+    def best(self, names: Iterable[str] | None = None) -> str | None:
+        """Of these arms, or of all, the one with the largest gain, however small that is."""
+        tried = [name for name in (self.remedies if names is None else names) if name in self.arms]
+        return max(tried, key=lambda name: self.gain(name).value, default=None)
+
+    def explains(self, arm: str | None) -> bool:
+        """Whether this arm helps, and about as much as any does."""
+        best = self.best()
+        if arm is None or best is None or not self.helps(arm):
+            return False
+        return self.gain(arm).value >= MOST * self.gain(best).value
+
+    def fits_better(self, arm: str) -> bool:
+        """Whether an arm gains by fitting the training rows better, and not by overfitting less."""
+        # Trees fit their own rows almost perfectly, so only their held-out skill tells.
+        reached = self.skill(arm).value if arm in arms.REFERENCES else self.fitted(arm)
+        return reached - self.fitted() >= self.gain(arm).value / 2
+
+    @cached_property
+    def remedies(self) -> list[str]:
+        """The finished arms that might do better than the baseline."""
+        return [name for name in self.arms if name not in (BASELINE, arms.DROPPED, arms.HALF_ROWS)]
 
     @cached_property
     def stale(self) -> bool:
         """Recomputing BatchNorm's statistics mends the score, or takes a quarter off the loss."""
-        fall = stats.from_pseudo_values(self.loss() - self.loss(kind="recomputed_loss"))
-        return self.helps(RECOMPUTED) or (fall.positive() and fall.value > self.loss().mean() / 4)
+        fall = stats.from_pseudo_values(self.loss() - self.loss(kind="recomputed"))
+        mends_loss = fall.positive() and fall.value > self.loss().mean() / 4
+        return mends_loss or self.helps(arms.RECOMPUTED)
+
+    @cached_property
+    def may_shift(self) -> bool:
+        """Split at random, the validation rows are like the training rows by construction."""
+        return self.trained and self.evidence.split in ("time", "given")
 
     @cached_property
     def shifted(self) -> bool:
         """The validation rows score worse, and not merely because their targets vary less."""
-        if not self.trained or self.evidence["split"] in ("random", "group"):
-            return False  # split at random, the two sets are alike by construction
+        if not self.may_shift:
+            return False
         drop, skill = self.drop(), self.skill(BASELINE, ["reserved"]).value
         before, after = (stats.from_pseudo_values(self.loss([split])) for split in HELD_OUT)
-        rises = (rise := after - before).positive() and rise.value > 0.2 * abs(before.value)
-        sure = drop.value > (drop.half_width() / 2 if rises else np.inf)
-        return bool(sure and skill > SMALLEST and material(skill, skill - drop.value))
+        rise = after - before
+        loss_rises = rise.positive() and rise.value > LOSS_RISE * abs(before.value)
+        skill_halves = drop.positive() and drop.value > skill / 2
+        is_clear = skill_halves or (loss_rises and drop.value > drop.half_width() / 2)
+        return bool(is_clear and skill > SMALLEST and material(skill, skill - drop.value))
 
     @cached_property
-    def held_out(self) -> Splits:
+    def held_out(self) -> Sequence[str]:
         """The rows that are like the training rows, but were not trained on."""
         return ["reserved"] if self.shifted else HELD_OUT
 
     @cached_property
+    def uses_inputs(self) -> bool:
+        """Whether the baseline's held-out loss is clearly higher with its targets shuffled."""
+        return stats.from_pseudo_values(self.loss(kind="shuffled") - self.loss()).positive(
+            SIGNAL_TESTS
+        )
+
+    @cached_property
     def has_signal(self) -> bool:
         """Whether anything shows that the inputs bear on the target."""
-        association, shuffled = self.evidence["association"], self.loss(kind="shuffled_loss")
-        if association is None and np.isnan(shuffled).all():
-            return True  # there is no target, as in an autoencoder
-        uses_inputs = stats.from_pseudo_values(shuffled - self.loss()).positive(4)
-        if uses_inputs or (association or 1) <= 0.01 or self.best():
+        association = self.evidence.association
+        if association is None and "shuffled" not in self.evidence.losses:
+            return True  # there is no target to shuffle, as in an autoencoder
+        if self.uses_inputs or (association and association.positive(SIGNAL_TESTS)):
             return True
         skills = (self.skill(name) for name in self.arms)
-        return any(each.value >= 2 * SMALLEST and each.positive(len(self.arms)) for each in skills)
+        tests = SIGNAL_TESTS * len(self.arms)
+        return any(each.value >= SMALLEST and each.positive(tests) for each in skills)
+
+    def _values(self, arm: str, splits: Splits) -> np.ndarray:
+        if arm not in self.arms:
+            return np.zeros(1)
+        return _joined(self.arms[arm].skills, splits or self.held_out)
 
 
-def _joined(values: BySplit, splits: Splits) -> np.ndarray:
+def _joined(values: BySplit, splits: Sequence[str]) -> np.ndarray:
     """A split in which the score is undefined, as AUROC is with one class, is left out."""
-    parts = [np.array(values[split], float) for split in splits]
+    parts = [values[split] for split in splits]
     return stats.joined([part for part in parts if np.isfinite(part).all()] or parts)

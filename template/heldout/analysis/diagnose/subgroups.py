@@ -1,109 +1,118 @@
-"""The baseline on each subgroup and class, against the rest of the held-out rows."""
+"""Where the baseline errs most, by the slice scan, and whether that is a failure.
 
-from collections.abc import Iterator
-from dataclasses import astuple
+A higher error is none by itself: where the classes are nearer even, or the target varies more, any
+model errs more. So skill is measured within each subgroup, against its own class shares or mean.
+"""
+
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from heldout.analysis.diagnose.evidence import Subgroup
+from heldout.analysis.diagnose.evidence import BySplit, Subgroup
+from heldout.analysis.diagnose.measure import HeldOutRows
 from heldout.data.prepare import Prepared
-from heldout.probes.probe import LARGE
-from heldout.scoring.stats import Estimate, ratio
+from heldout.probes.bins import Binned, bin_table, binned
+from heldout.probes.slices import Scan
+from heldout.scoring.stats import Estimate
 
-LEAST_ROWS = 8
-MAX_LEVELS = 30  # in a column that is searched without being declared
+CLASS = "the class"
+MOST_COLUMNS = 200  # of a wide table, besides those of data.subgroups
+FEW_VALUES = 8  # a number with no more is a code, and each of its values is a subgroup
 TINY = 1e-12
 
 
-def measure(
-    prepared: Prepared, index: dict[str, np.ndarray], predictions: np.ndarray, groups: np.ndarray
-) -> Iterator[Subgroup]:
-    """`index` has the scored rows of each split. The others are for reserved and then validation.
+def weak_subgroups(
+    prepared: Prepared, index: BySplit, results: HeldOutRows, blocks: np.ndarray
+) -> list[Subgroup] | None:
+    """Each column's worst subgroup, the costliest first. None if no row has an error of its own.
 
-    A higher error is no failure: where the classes are nearer even, any model errs more. So skill
-    is measured within each subgroup, against that subgroup's own class frequencies or mean.
+    Args:
+        prepared: The data.
+        index: The scored rows of each split.
+        results: The baseline's results on the reserved rows, and then on the validation rows.
+        blocks: For each of those rows, the block that it is resampled with.
     """
-    task, held = prepared.task, np.concatenate([index["reserved"], index["val"]])
-    in_val, targets = np.arange(len(held)) >= len(index["reserved"]), prepared.targets[held]
-    truth = targets[:, None] == np.arange(task.outputs) if task.kind == "multiclass" else targets
-    truth = truth.reshape(len(held), -1).astype(float)
-    if predictions.size != truth.size:
-        return
-    errors = np.square(predictions.reshape(truth.shape) - truth).sum(1)
-    overall = np.square(truth - truth.mean(0)).sum(1)
-    scale = max(overall.mean(), TINY)
-    for column, every in _columns(prepared, np.concatenate([held, index["train"]])):
-        names, level, counts = np.unique(
-            every[: len(held)], return_inverse=True, return_counts=True
-        )
-        sums = np.zeros((len(counts), truth.shape[1]))
-        np.add.at(sums, level, truth)
-        within = np.square(truth - (sums / counts[:, None])[level]).sum(1) if column else overall
-        for place in np.flatnonzero((counts >= LEAST_ROWS) & (counts <= len(held) - LEAST_ROWS)):
-            sides = (members := level == place), ~members
-            skill, rest = (1 - errors[r].sum() / max(within[r].sum(), TINY) for r in sides)
-            ours, theirs = (ratio(errors[rows], scale, groups[rows]) for rows in sides)
-            later, earlier = (
-                errors[~members & r].sum() / max((~members & r).sum(), 1) for r in (in_val, ~in_val)
-            )
-            yield Subgroup(
-                column=column,
-                level=str(names[place]),
-                declared=column in prepared.settings.subgroups,
-                rows=int(counts[place]),
-                train_fraction=float((every[len(held) :] == names[place]).mean()),
-                val_fraction=float(members[in_val].mean()),
-                even_fraction=1 / len(counts),
-                skill=max(float(skill), -9.99),
-                rest=max(float(rest), -9.99),
-                rest_drop=float((later - earlier) / scale),
-                excess=astuple(ours - theirs),
-                ratio=ours.value / max(theirs.value, TINY),
-            )
+    rows = np.concatenate([index["reserved"], index["val"], index["train"]])
+    held, weights = len(blocks), results.weights
+    in_val = np.arange(held) >= len(index["reserved"])
+    truth, columns = _truth(prepared, rows[:held]), _columns(prepared, rows)
+    if results.start_losses is not None and results.losses is not None:
+        errors, overall = results.losses, results.start_losses
+    elif results.predictions is not None and results.predictions.size == truth.size:
+        errors = np.square(results.predictions.reshape(truth.shape) - truth).sum(1)
+        overall = np.square(truth - truth.mean(0)).sum(1)
+    else:
+        return None
+    if not columns or not np.isfinite(errors).all():
+        return None
 
+    def mean(values: np.ndarray, mask: np.ndarray) -> float:
+        return float(values[mask] @ weights[mask] / max(weights[mask].sum(), TINY))
 
-def failing(subgroups: list[Subgroup]) -> list[Subgroup]:
-    """Those that are far behind the other rows, beyond chance. The worst comes first."""
+    def skill(mask: np.ndarray, column: str) -> float:
+        trivial = overall
+        if column != CLASS and results.start_losses is None:
+            trivial = np.square(truth - truth[mask].mean(0)).sum(1)
+        return max(1 - mean(errors, mask) / max(mean(trivial, mask), TINY), -9.99)
+
+    scan = Scan(
+        [replace(each, codes=each.codes[:held]) for each in columns.values()], blocks, weights
+    )
     found = []
-    for each in subgroups:
-        skill, rest, excess = each["skill"], each["rest"], Estimate(*each["excess"])
-        behind = rest - skill >= 2 * LARGE and skill <= 0.7 * rest
-        if not each["declared"]:
-            # Nobody asked about these. Real data has hard parts, and a rare class is outvoted.
-            rare = each["column"] is None and each["val_fraction"] < each["even_fraction"] / 2
-            behind = (
-                rest >= 0.55 and skill <= (0.1 if rare else 0.3) * rest and each["ratio"] >= 2.5
-            )
-        worse = excess.value >= LARGE and each["ratio"] >= 1.25
-        found += [each] * bool(behind and worse and excess.positive(len(subgroups)))
-    return sorted(found, key=cost, reverse=True)
+    for weak in scan.weak(errors):
+        (name,), inside = weak.columns, weak.rows
+        column = columns[name]
+        per_error = weights[inside].sum() / max(errors @ weights, TINY)
+        rest_drop = mean(errors, ~inside & in_val) - mean(errors, ~inside & ~in_val)
+        excess = weak.difference
+        subgroup = Subgroup(
+            condition=str(weak),
+            column=None if name == CLASS else name,
+            declared=name in prepared.settings.subgroups,
+            rows=int(inside.sum()),
+            train_share=float(column.rows(column.conditions.index(str(weak)))[held:].mean()),
+            val_share=float(inside[in_val].mean()),
+            skill=skill(inside, name),
+            rest=skill(~inside, name),
+            ratio=weak.mean / max(weak.baseline, TINY),
+            excess=Estimate(excess.value * per_error, excess.error * per_error, excess.dof),
+            significant=weak.significant,
+            rest_drop=rest_drop / max(overall.mean(), TINY),
+        )
+        found.append(subgroup)
+    return sorted(found, key=lambda each: -each.excess.value)
 
 
-def cost(subgroup: Subgroup) -> float:
-    return subgroup["excess"][0] * subgroup["rows"]
+def _truth(prepared: Prepared, index: np.ndarray) -> np.ndarray:
+    """The targets in the form of the predictions, with a column for each output."""
+    targets = prepared.targets[index]
+    if prepared.task.kind == "multiclass":
+        targets = targets[:, None] == np.arange(prepared.task.outputs)
+    return targets.reshape(len(index), -1).astype(float)
 
 
-def name_of(subgroup: Subgroup) -> str:
-    column, level = subgroup["column"], subgroup["level"]
-    return f"{column}={level}" if column else f"class {level!r}"
-
-
-def _columns(prepared: Prepared, index: np.ndarray) -> Iterator[tuple[str | None, np.ndarray]]:
-    """The declared columns, the categories and the classes. Many numbers are cut at quartiles."""
-    table, declared = prepared.rows.table, prepared.settings.subgroups
-    texts = [name for name in prepared.rows.features if pa.types.is_string(table[name].type)]
-    for name in dict.fromkeys([*declared, *texts]):
-        values = table[name].take(index)
-        few = pc.count_distinct(values).as_py() <= MAX_LEVELS
-        if not few and pa.types.is_floating(values.type):
-            numbers = values.to_numpy()
-            cuts = np.unique(np.nanquantile(numbers, [0.25, 0.5, 0.75]))
-            edges = [f"{edge:.4g}" for edge in (-np.inf, *cuts, np.inf)]
-            names = np.array([f"{edges[n]} to {edges[n + 1]}" for n in range(len(cuts) + 1)])
-            yield name, np.where(np.isnan(numbers), "missing", names[cuts.searchsorted(numbers)])
-        elif few or name in declared:
-            yield name, np.array(values.cast(pa.string()).fill_null("missing").to_pylist())
+def _columns(prepared: Prepared, index: np.ndarray) -> dict[str, Binned]:
+    """The declared columns, a table's features, and the classes."""
+    names = list(prepared.settings.subgroups)
+    if prepared.encoder.columnar:
+        names += [name for name in prepared.rows.features[:MOST_COLUMNS] if name not in names]
+    columns = [
+        _without_middles(each) for each in bin_table(prepared.rows.table.select(names).take(index))
+    ]
     if prepared.task.kind == "multiclass":  # of two classes, one cannot fail alone
-        yield None, np.array(prepared.task.labels)[prepared.targets[index]]
+        classes = binned(CLASS, np.array(prepared.task.labels)[prepared.targets[index]])
+        columns.append(_only(classes, classes.members.sum(0) == 1))
+    return {column.name: column for column in columns}
+
+
+def _without_middles(column: Binned) -> Binned:
+    """The middle of a number's range often holds the decision boundary, where any model errs."""
+    if not column.ordered or len(column.labels) <= FEW_VALUES + 2:
+        return column
+    # The last bins hold values beyond the known ones, and the empty cells.
+    return _only(column, (column.members[0] + column.members[-3:].sum(0)) > 0)
+
+
+def _only(column: Binned, kept: np.ndarray) -> Binned:
+    conditions = [column.conditions[place] for place in np.flatnonzero(kept)]
+    return replace(column, conditions=conditions, members=column.members[:, kept])

@@ -10,22 +10,29 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
-from heldout.analysis.diagnose.evidence import NARROW
 from heldout.analysis.diagnose.samples import rolled
 from heldout.runs.fit import randomness
 from heldout.scoring.loop import run_pass
 
+NARROW = 8  # with fewer units than this, a layer may be dead by chance: a lack of capacity
 _RECTIFIERS = ("relu", "relu6", "gelu", "silu", "mish", "hardswish")
 _BOUNDED = {"sigmoid": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 _LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
 
 
-class Units(TorchFunctionMode):
-    """Sees activations, whether they are modules or bare functions."""
+class Activations(TorchFunctionMode):
+    """Measures activations while it is entered, whether they are modules or bare functions.
+
+    Attributes:
+        dead: The largest share of one layer's rectified units that never fire.
+        saturated: The largest share of one layer's sigmoid or tanh values that are at their limits.
+        output_spread: The standard deviation of the last layer's outputs.
+        widths: The number of units in each linear or convolutional layer.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.dead = self.saturated = self.largest = 0.0
+        self.dead = self.saturated = self.output_spread = 0.0
         self.widths: list[int] = []
 
     def __torch_function__(
@@ -39,7 +46,7 @@ class Units(TorchFunctionMode):
         values = result.detach().movedim(1 if result.ndim > 3 or name == "conv1d" else -1, 0)
         if name in _LAYERS:
             self.widths.append(len(values))
-            self.largest = float(values.float().std())
+            self.output_spread = float(values.float().std())
         if len(values) >= NARROW and name in _RECTIFIERS:
             silent = values.flatten(1).abs().amax(1) < 1e-6
             self.dead = max(self.dead, float(silent.float().mean()))
@@ -51,7 +58,7 @@ class Units(TorchFunctionMode):
 
 
 def without_dropout(module: nn.Module) -> None:
-    """Eval mode also stops dropout that is a bare function. Batch statistics are still learnt."""
+    """Put all but the normalization layers in eval mode, which stops functional dropout too."""
     for part in module.modules():
         # cuDNN has no backward pass for a recurrent layer in eval mode.
         if isinstance(part, nn.RNNBase):
@@ -59,10 +66,11 @@ def without_dropout(module: nn.Module) -> None:
         part.training = isinstance(part, _NormBase | nn.RNNBase)
 
 
-def watch(module: LightningModule, batch: Any) -> Units:
-    with Units() as units:
+def watch(module: LightningModule, batch: Any) -> Activations:
+    """The activations of the module's validation step on one batch."""
+    with Activations() as seen:
         run_pass(module, [batch], epoch_hooks=False)
-    return units
+    return seen
 
 
 def mixes_rows(module: LightningModule, batch: Any) -> bool:
@@ -80,9 +88,11 @@ def leaves(loss: Tensor) -> Iterator[Tensor]:
     """The parameters that the loss depends on, registered or not."""
     waiting, seen = [loss.grad_fn], set()
     while waiting:
-        if (node := waiting.pop()) is None or node in seen:
+        node = waiting.pop()
+        if node is None or node in seen:
             continue
         seen.add(node)
-        if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter):
             yield leaf
         waiting += [following for following, _ in node.next_functions]

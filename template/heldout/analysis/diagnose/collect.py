@@ -1,0 +1,248 @@
+"""Take a diagnosis's measurements: the audit, the tiny batch, and all the arms side by side."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from heldout import recipe as recipes
+from heldout.analysis.audit.run import examine
+from heldout.analysis.diagnose import arms
+from heldout.analysis.diagnose.arms import BASELINE, Change, Changes
+from heldout.analysis.diagnose.evidence import Arm, BySplit, Evidence
+from heldout.analysis.diagnose.faults import faults
+from heldout.analysis.diagnose.measure import ByScore, Details, Measured, measure
+from heldout.analysis.diagnose.memorize import Network, memorize
+from heldout.analysis.diagnose.references import References
+from heldout.analysis.diagnose.samples import HELD_OUT, SPLITS, positions
+from heldout.analysis.diagnose.subgroups import weak_subgroups
+from heldout.analysis.executors.jobs import Outcome
+from heldout.analysis.study.runner import StudyRunner
+from heldout.config.schema import Recipe
+from heldout.data.prepare import DataCache, Prepared
+from heldout.data.subsets import NoSubsets, subsets_of
+from heldout.errors import UserError
+from heldout.files import Place
+from heldout.probes.probe import SMALLEST, Leak
+from heldout.runs import parts
+from heldout.runs.fit.quiet import no_chatter
+from heldout_callbacks import Finding
+from heldout_callbacks.ledger import project_root
+
+RESERVE, MOST_RESERVED = 0.2, 4000  # a share of the training rows, and a count
+DIVERGED = -1e3  # the skill of a model whose loss is not finite
+USUAL_BATCH = 32  # rows, for a loader that does not say how many batches it has
+
+
+class EvidenceCollector:
+    """Building one reads and audits the data, so that a mistake shows before any folder does.
+
+    Args:
+        recipe: The baseline.
+        out: The diagnosis's folder, as for `StudyRunner`.
+        quiet: Print no progress.
+
+    Example:
+        collector = EvidenceCollector(recipe, None, quiet=True)
+        with collector.runner:
+            evidence = collector.collect()
+    """
+
+    def __init__(self, recipe: Recipe, out: Place | None, quiet: bool) -> None:
+        self.cache = DataCache()
+        self.common: Change = {"data.folds": None, "data.fold": 0, "data.reserve": 0}
+        whole = recipes.changed(recipe, self.common)
+        with no_chatter():
+            self.changes, data = Changes(whole), self._data(whole)
+            prepared: Prepared | None = getattr(data, "prepared", None)
+            audited = examine(prepared, recipe.allow) if prepared else []
+            self.cache.checks = [leak.finding for leak in audited]  # so that no run repeats them
+            rows = subsets_of(data).size("train") / recipe.data.fraction
+            self.common["data.reserve"] = round(min(RESERVE, MOST_RESERVED / rows), 6)
+            self.recipe = recipes.changed(whole, self.common)
+            self.data = self._data(self.recipe)
+            self.subsets = subsets_of(self.data)
+            parts.new_module(self.recipe, parts.shape_of(self.recipe, self.data))
+        # An error of a check is a cause to report, not a reason to stop.
+        self.allow = sorted({e.finding.check for e in audited if e.finding.severity == "error"})
+        self.runner = StudyRunner(
+            recipe, out, request={"verb": "diagnose"}, quiet=quiet, cache=self.cache
+        )
+        self.evidence = Evidence(
+            name=recipe.name,
+            split=_split_kind(prepared),
+            rows={split: len(positions(self.subsets, split)) for split in SPLITS},
+            audited=prepared is not None,
+            regularized=bool(self.changes.looser()),
+            findings=list(audited),
+        )
+
+    def collect(self) -> Evidence:
+        """Call it inside `with self.runner`."""
+        evidence = self.evidence
+        self._note_what_the_data_lacks()
+        self._memorize()
+        changes = self._plan()
+        outcomes = self._train(changes)
+        while self._waive_refusal(outcomes[BASELINE]):
+            outcomes = self._train(changes)
+        finished = {name: each for name, each in outcomes.items() if each.measured}
+        if not finished and not faults(evidence):
+            raise UserError(f"the baseline could not be trained: {outcomes[BASELINE].error}")
+        evidence.arms = {name: Arm(changes[name], error=e.error) for name, e in outcomes.items()}
+        if not finished:
+            return evidence
+
+        first: Any = next(iter(finished.values()))  # the baseline, unless that failed
+        details = first.measured.details or measure(first.run, self.cache, details=True).details
+        assert details
+        evidence.scale = details.scale
+        for name, outcome in finished.items():
+            self._add_arm(evidence.arms[name], outcome)
+        self._add_references(details)
+        if BASELINE in finished:
+            self._add_baseline(finished[BASELINE], details)
+        return evidence
+
+    def _note_what_the_data_lacks(self) -> None:
+        if not self.evidence.audited:
+            self.evidence.untried.append(
+                "The audit and subgroups, which need the rows as data.source. The guards looked "
+                "for leaks in the batches."
+            )
+        try:
+            self.subsets.matched()
+        except NoSubsets as error:
+            self.evidence.untried.append(f"A matched gap, as {error}".replace("\n ", ""))
+
+    def _memorize(self) -> None:
+        self.runner.say("memorizing a few rows")
+        try:
+            with no_chatter():
+                self.evidence.tiny_batch = memorize(self.recipe, self.data)
+        except (RuntimeError, TypeError, KeyError, AttributeError) as error:
+            self.evidence.untried.append(
+                f"Memorizing a few rows, which met {type(error).__name__}: {error}. It needs a "
+                "training_step that returns its loss."
+            )
+
+    def _plan(self) -> dict[str, Change]:
+        """The arms, by name. The list does not depend on how any of them turns out."""
+        evidence = self.evidence
+        network = evidence.tiny_batch.network if evidence.tiny_batch else Network()
+        try:
+            epoch_updates = len(self.data.train_dataloader())
+        except TypeError:
+            epoch_updates = self.subsets.size("train") // USUAL_BATCH
+        changes = self.changes.arms(network.rate_factors, max(epoch_updates, 1))
+        for name, need in arms.NEEDS.items():
+            if not changes[name]:
+                evidence.untried.append(f"{name.capitalize()}, which needs {need}.")
+        changes[arms.DROPPED] = next(iter(self._drops()), {})
+        return {BASELINE: {}} | {name: change for name, change in changes.items() if change}
+
+    def _drops(self) -> list[Change]:
+        """For each leak or shift that was warned of, the columns that carry it. Leaks lead."""
+        warned = [leak for leak in self.evidence.findings if leak.finding.severity != "note"]
+        warned.sort(key=lambda leak: leak.finding.kind != "leakage")
+        return [leak.remedy for leak in warned if "data.drop" in leak.remedy]
+
+    def _train(self, changes: dict[str, Change]) -> dict[str, Outcome]:
+        runner, allow = self.runner, [*self.recipe.allow, *self.allow]
+        jobs, refused = {}, {}
+        for name, change in changes.items():
+            is_baseline = name == BASELINE
+            score = partial(measure, last=is_baseline or self._may_shift, details=is_baseline)
+            try:
+                plan = runner.setup.plan({**change, **self.common, "allow": allow}, name)
+            except UserError as error:
+                refused[name] = Outcome(None, error=str(error))
+            else:
+                jobs[name] = runner.jobs(plan, runner.seeds(1), score)
+        outcomes = runner.execute(list(jobs.values()))
+        return {name: outcome for name, (outcome,) in zip(jobs, outcomes, strict=True)} | refused
+
+    def _waive_refusal(self, baseline: Outcome) -> bool:
+        """Keep the baseline's findings. True if a guard refused it, and has now been waived."""
+        found = (
+            [Finding(**each) for each in baseline.run.summary["findings"]] if baseline.run else []
+        )
+        known = {leak.finding.waiver for leak in self.evidence.findings}
+        self.evidence.findings += [Leak(each) for each in found if each.waiver not in known]
+        refusals = {each.check for each in found if each.severity == "error"} - set(self.allow)
+        self.allow += sorted(refusals)
+        return bool(refusals)
+
+    def _add_arm(self, arm: Arm, outcome: Any) -> None:
+        measured: Measured = outcome.measured
+        if self.evidence.scale.metric not in measured.best:
+            arm.error = f"it logs no {self.evidence.scale.metric} to compare by."
+            return
+        arm.rows, arm.cpu_seconds = measured.rows, outcome.run.summary["cost"]["cpu_seconds"]
+        arm.skills, last = self._skills(measured.best), self._skills(measured.last)
+        if measured.diverged:
+            arm.skills = {split: np.full_like(v, DIVERGED) for split, v in arm.skills.items()}
+        # Validation rows of another kind may choose weights that have learnt nothing yet.
+        if self._may_shift and last["reserved"].mean() > arm.skills["reserved"].mean() + SMALLEST:
+            arm.skills = last
+            measured.best = measured.last
+
+    def _add_references(self, details: Details) -> None:
+        evidence, found = self.evidence, {}
+        if details.has_targets:
+            references = References(self.subsets, getattr(self.data, "prepared", None))
+            if references.usable:
+                evidence.association = references.association()
+                found = references.arms(details.scale, details.blocks)
+        evidence.arms |= found
+        if not found:
+            evidence.untried.append(
+                "A linear model and boosted trees, which need one class or number for each row, "
+                "and accuracy, AUROC, R² or a loss as the score."
+            )
+
+    def _add_baseline(self, outcome: Any, details: Details) -> None:
+        evidence, measured = self.evidence, outcome.measured
+        if not evidence.arms[BASELINE].skills:
+            return
+        evidence.last, evidence.history = self._skills(measured.last), outcome.run.history
+        evidence.train_mode_loss = details.train_mode_loss
+        kinds = {
+            "best": measured.best,
+            "shuffled": details.shuffled,
+            "recomputed": details.recomputed,
+        }
+        for kind, scores in kinds.items():
+            if "loss" in scores:
+                evidence.losses[kind] = scores["loss"]
+            elif scores:  # where no loss is logged, the error stands in for it
+                evidence.losses[kind] = {s: 1 - v for s, v in self._skills(scores).items()}
+        if details.recomputed:
+            skills = self._skills(details.recomputed)
+            evidence.arms[arms.RECOMPUTED] = Arm(None, skills, measured.rows)
+        prepared = getattr(self.data, "prepared", None)
+        if prepared:
+            index = {s: prepared.index(s)[positions(self.subsets, s)] for s in SPLITS}
+            blocks = np.concatenate([2 * details.blocks[s] + n for n, s in enumerate(HELD_OUT)])
+            evidence.subgroups = weak_subgroups(prepared, index, details.held_out, blocks)
+
+    @property
+    def _may_shift(self) -> bool:
+        return self.evidence.split in ("time", "given")
+
+    def _skills(self, scores: ByScore) -> BySplit:
+        scale = self.evidence.scale
+        return {split: scale.skill(values) for split, values in scores[scale.metric].items()}
+
+    def _data(self, recipe: Recipe) -> Any:
+        fitted = parts.starting_point(recipe)[1]
+        return parts.set_up(recipe, parts.new_data(recipe, project_root(), fitted, self.cache))
+
+
+def _split_kind(prepared: Prepared | None) -> str:
+    if prepared is None:
+        return "given"
+    settings, given = prepared.settings, prepared.rows.given
+    if given is not None and (given[prepared.index("val")] == "val").any():
+        return "given"
+    return "time" if settings.time else "group" if settings.group else "random"
