@@ -25,8 +25,8 @@ def assert_memorizes(run: Place) -> None:
     recipe = found.relocated({})
     with no_chatter():
         result = memorize(recipe, parts.set_up(recipe, parts.data_of(found, recipe)))
-    if not result["attempts"][-1]["memorized"]:
-        raise AssertionError("the module cannot memorize a tiny batch. Run `heldout diagnose`.")
+    if not result.attempts[-1].memorized:
+        raise AssertionError(f"{result} Run `heldout diagnose`.")
 
 
 def assert_disjoint(run: Place) -> None:
