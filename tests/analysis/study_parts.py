@@ -56,12 +56,15 @@ class Plain(LightningModule):
 class SignalTheStudy(Callback):
     """Once, in the middle of seed 1, and then waits for the study to pass the signal on."""
 
+    def __init__(self, name: str = "SIGTERM"):
+        self.name = name
+
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step == 13 and trainer.datamodule.seed == 1 and not Path("sent").exists():
             Path("sent").touch()
             before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            os.kill(os.getppid(), signal.SIGTERM)
-            signal.sigtimedwait([signal.SIGTERM], 2)
+            os.kill(os.getppid(), getattr(signal, self.name))
+            signal.sigtimedwait([signal.SIGTERM], 10)
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
             signal.raise_signal(signal.SIGTERM)
 

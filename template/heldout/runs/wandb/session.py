@@ -1,12 +1,13 @@
 """Start a W&B run without a prompt, and keep W&B's failures from reaching the caller."""
 
+import io
 import netrc
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -122,9 +123,10 @@ def attempt(what: str, request: Callable[[], Result]) -> Result | None:
         except Exception as error:
             answer.set_exception(error)
 
-    threading.Thread(target=ask, daemon=True).start()
     try:
-        return answer.result(_patience("WANDB_INIT_TIMEOUT"))
+        with redirect_stderr(io.StringIO()):  # the caller says what was saved
+            threading.Thread(target=ask, daemon=True).start()
+            return answer.result(_patience("WANDB_INIT_TIMEOUT"))
     except Exception as error:
         warnings.warn(f"W&B did not take {what}: {reason(error)}", stacklevel=2)
         return None
