@@ -51,6 +51,8 @@ WORLDS = {
     "3 arms and the baseline": World(arms=3),
     "8 arms and the baseline": World(arms=8),
     "2 seeds": World(seeds=2),
+    "2 seeds, which matter most": World(seeds=2, seed=0.1),
+    "2 seeds, which move all arms alike": World(seeds=2, shared_seed=0.1),
     "10 seeds": World(seeds=10),
 }
 

@@ -11,8 +11,9 @@ import heldout
 from heldout import UserError, cli
 from heldout.analysis.tune import search, space
 from heldout.runs.store.folder import Run
+from heldout_callbacks import GuardError
 from tests.analysis.study_parts import HERE, small_study
-from tests.runs.samples import FLAGS, KEYS, OWN, write_table
+from tests.runs.samples import FLAGS, KEYS, OWN, fit, write_table
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +80,17 @@ def test_own_classes_have_their_learning_rate_searched_from_outside():
     assert result.search["best_score"] == min(trial["score"] for trial in result.trials)
     assert list(result.arms[1].change) == ["optimizer.lr_scale"]
     assert result.arms[1].interval
+
+
+def test_a_warm_start_is_tuned_unless_it_has_met_the_validation_rows():
+    keys = KEYS | {"trainer.max_epochs": 1}
+    options = {"search": {"optimizer.lr": [0.01]}, "seeds": 1, "folds": 1, "workers": 1}
+    result = heldout.tune("table", init_from=fit("first", keys), **options, **keys)
+    assert result.trials[0]["state"] == "complete"
+    assert any("first was trained on rows that scored the trials" in note for note in result.notes)
+    assert result.final.recipe.allow == []
+    with pytest.raises(GuardError, match="init-from-leak"):
+        heldout.tune("table", init_from=heldout.refit("first"), **options, **keys)
 
 
 def test_each_arm_of_a_study_can_get_its_own_learning_rate(monkeypatch):

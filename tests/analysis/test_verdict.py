@@ -54,6 +54,26 @@ def test_seeds_that_agree_exactly_still_leave_the_luck_of_the_rows():
     assert stats.interval(arm, baseline, comparisons=4)[1] > bounds[1]
 
 
+def test_two_seeds_that_move_both_arms_alike_give_a_narrow_interval():
+    baseline = np.array([[0.55], [0.78]])
+    low, high = stats.interval(baseline + np.array([[0.0009], [0.0005]]), baseline)
+    assert -0.01 < low < 0 < high < 0.01
+
+
+def test_the_seeds_that_are_advised_do_settle_the_difference():
+    def arms(seeds):  # with the same mean and variance, however many seeds there are
+        luck = np.linspace(-1, 1, seeds)
+        luck = (luck / luck.std(ddof=1))[:, None] / 100
+        return 0.01 + luck, -luck
+
+    needed = stats.seeds_to_settle(*arms(3))
+    assert stats.interval(*arms(needed - 1))[0] < 0 < stats.interval(*arms(needed))[0]
+    rows = np.random.default_rng(0).normal(0, 1, 40)
+    assert (
+        stats.seeds_to_settle(np.tile(rows - rows.mean() + 0.1, (3, 1)), np.zeros((3, 40))) is None
+    )
+
+
 def test_one_seed_is_unclear_and_direction_follows_the_metric():
     assert stats.verdict(stats.interval(np.ones((1, 9)), np.zeros((1, 9))), True) == "unclear"
     assert stats.verdict((0.1, 0.2), True) == stats.verdict((-0.2, -0.1), False) == "better"
@@ -66,8 +86,10 @@ def test_equal_arms_seldom_get_a_verdict_and_three_standard_errors_are_found():
     assert found >= 0.70
 
 
-@pytest.mark.parametrize("name", ["3 arms and the baseline", "20 blocks of time, correlated 0.2"])
-def test_more_arms_or_drift_in_time_do_not_raise_the_false_verdicts(name):
+@pytest.mark.parametrize(
+    "name", ["3 arms and the baseline", "20 blocks of time, correlated 0.2", "2 seeds"]
+)
+def test_more_arms_fewer_seeds_or_drift_in_time_do_not_raise_the_false_verdicts(name):
     # Of 200 studies, 7% is 14, and 20 is that plus its sampling error.
     assert rates(WORLDS[name], 200)[0] <= 0.10
 

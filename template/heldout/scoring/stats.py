@@ -12,6 +12,7 @@ rows, subtract their estimates. To compare arms that were trained with several s
 `interval`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -19,13 +20,17 @@ from typing import Literal
 import numpy as np
 from scipy.special import betaincinv, ndtri, stdtrit
 
-BLOCKS = 64
+BLOCKS = 64  # enough that Student's t is within 2% of the normal quantile
+TAIL = 0.025  # on each side of a 95% interval
 # For a 5% chance of any false verdict in a study: with few seeds the approximations add a little.
 ALPHA = 0.045
 MOST_WEIGHTS = 4_000_000  # in one call of a score, which bounds the memory
+MOST_LOG = 50  # of the factor by which an interval may reach, so that it stays finite
+MOST_SEEDS = 50  # that a study would be advised to train
 
 Verdict = Literal["better", "worse", "unclear", "failed"]
 Interval = tuple[float, float]
+Term = tuple[float, float]  # a part of a variance, and its degrees of freedom
 Score = Callable[[np.ndarray], np.ndarray]  # weights (draws, rows) to (draws,) or (draws, scores)
 
 
@@ -44,7 +49,7 @@ class Estimate:
         """Half the symmetric 95% interval, widened for so many `tests` (Bonferroni)."""
         if self.dof < 1:
             return np.inf
-        return float(stdtrit(self.dof, 1 - 0.025 / tests)) * self.error
+        return float(stdtrit(self.dof, 1 - TAIL / tests)) * self.error
 
     def positive(self, tests: int = 1) -> bool:
         """Whether the whole interval lies above 0."""
@@ -61,18 +66,18 @@ class Estimate:
         if not np.isfinite(value + half_width):
             return limits
         if np.isfinite(high - low):
-            p = float(np.clip((value - low) / (high - low), 0, 1))
-            n = p * (1 - p) * (ndtri(0.975) * (high - low) / half_width) ** 2 if half_width else 0
-            if not np.isfinite(n := min(n or most_n, most_n)):
+            share = float(np.clip((value - low) / (high - low), 0, 1))
+            n = most_n
+            if half_width and 0 < share < 1:
+                z = ndtri(1 - TAIL)
+                n = min(n, share * (1 - share) * (z * (high - low) / half_width) ** 2)
+            if not np.isfinite(n):
                 return value, value
-            # Between Jeffreys' interval (1/2), which can cover too little, and the exact one (1).
-            lower = betaincinv(n * p + 0.25, n * (1 - p) + 0.75, 0.025) if p > 0 else 0
-            upper = betaincinv(n * p + 0.75, n * (1 - p) + 0.25, 0.975) if p < 1 else 1
-            ends = low + (high - low) * np.array([min(lower, p), max(upper, p)])
-            return float(ends[0]), float(ends[1])
+            lower, upper = _binomial_interval(share, n)
+            return low + (high - low) * lower, low + (high - low) * upper
         for limit in limits:
             if np.isfinite(limit) and value != limit:
-                factor = np.exp(min(half_width / abs(value - limit), 50))
+                factor = np.exp(min(half_width / abs(value - limit), MOST_LOG))
                 ends = np.sort(limit + (value - limit) * np.array([1 / factor, factor]))
                 return float(ends[0]), float(ends[1])
         return value - half_width, value + half_width
@@ -140,7 +145,7 @@ def jackknife(score: Score, block: np.ndarray) -> np.ndarray:
     """
     count = block.max() + 1
     left_out = np.arange(-1, count if count > 1 else 0)  # the first draw keeps every row
-    calls = min(len(left_out), -(-len(left_out) * len(block) // MOST_WEIGHTS))
+    calls = min(len(left_out), math.ceil(len(left_out) * len(block) / MOST_WEIGHTS))
     draws = ((block != some[:, None]).astype(float) for some in np.array_split(left_out, calls))
     whole, without = np.split(np.concatenate([score(weights) for weights in draws]), [1])
     return whole if count == 1 else whole + (count - 1) * (without.mean(0) - without)
@@ -181,18 +186,41 @@ def interval(
         in_time: the blocks follow one another, and neighbours may be alike.
     """
     difference = arm - baseline
-    seeds, count = difference.shape
-    if seeds < 2 or not np.isfinite(difference).all():
+    if len(difference) < 2 or not np.isfinite(difference).all():
         return None
-    terms = _seed_terms(arm, baseline)
-    if count > 1:
-        by_block = difference.mean(0)
-        periods = _effective_periods(by_block) if in_time else count
-        terms.append((by_block.var() / (periods - 1), periods - 1))
-    middle, (error, dof) = float(difference.mean()), _summed(terms)
-    confidence = (1 - ALPHA) ** (1 / comparisons)  # Šidák
-    half_width = float(stdtrit(dof, (1 + confidence) / 2) * error)
+    alpha = _alpha_of_each(comparisons)
+    blocks_term = _blocks_term(difference, in_time)
+    seeds_term = _seeds_term(arm, baseline, paired=_correlated(arm.mean(1), baseline.mean(1)))
+    half_width = _half_width([seeds_term, blocks_term], alpha)
+    if len(difference) == 2:
+        half_width = min(half_width, _two_paired_seeds(difference, blocks_term, alpha))
+    middle = float(difference.mean())
     return middle - half_width, middle + half_width
+
+
+def seeds_to_settle(
+    arm: np.ndarray, baseline: np.ndarray, comparisons: int = 1, in_time: bool = False
+) -> int | None:
+    """How many seeds would give a verdict, if the difference and its variances stayed as they are.
+
+    The arguments are those of `interval`. None if MOST_SEEDS would not.
+    """
+    difference = arm - baseline
+    seeds, count = difference.shape
+    # Two seeds cannot show a correlation, but more would.
+    paired = _correlated(arm.mean(1), baseline.mean(1)) or seeds == 2
+    seed_variance, seed_dof = _seeds_term(arm, baseline, paired)
+    block_variance, block_dof = _blocks_term(difference, in_time)
+    # The part of the blocks' variance that comes from seeds erring on different rows also shrinks.
+    shrinking = min(block_variance, _interaction(difference) / (seeds * count))
+    for more in range(seeds + 1, MOST_SEEDS + 1):
+        terms = [
+            (seed_variance * seeds / more, seed_dof * (more - 1) / (seeds - 1)),
+            (block_variance - shrinking * (1 - seeds / more), block_dof),
+        ]
+        if _half_width(terms, _alpha_of_each(comparisons)) < abs(difference.mean()):
+            return more
+    return None
 
 
 def verdict(bounds: Interval | None, higher_is_better: bool) -> Verdict:
@@ -202,10 +230,38 @@ def verdict(bounds: Interval | None, higher_is_better: bool) -> Verdict:
     return "better" if (bounds[0] > 0) == higher_is_better else "worse"
 
 
-def _summed(terms: Sequence[tuple[float, float]]) -> tuple[float, float]:
+def _binomial_interval(share: float, n: float) -> Interval:
+    """Midway between Jeffreys' interval, which can cover too little, and Clopper and Pearson's."""
+    hits, misses = n * share, n * (1 - share)
+    lower = betaincinv(hits + 0.25, misses + 0.75, TAIL) if share > 0 else 0
+    upper = betaincinv(hits + 0.75, misses + 0.25, 1 - TAIL) if share < 1 else 1
+    return float(min(lower, share)), float(max(upper, share))
+
+
+def _alpha_of_each(comparisons: int) -> float:
+    """So that the chance of any false verdict among them is ALPHA (Šidák)."""
+    return 1 - (1 - ALPHA) ** (1 / comparisons)
+
+
+def _half_width(terms: Sequence[Term], alpha: float) -> float:
+    error, dof = _summed(terms)
+    return float(stdtrit(dof, 1 - alpha / 2) * error)
+
+
+def _two_paired_seeds(difference: np.ndarray, blocks_term: Term, alpha: float) -> float:
+    """The half width where two seeds are paired, which helps if each moves both arms alike.
+
+    Two seeds can agree by luck, so this is Banerjee's cautious interval, in which each term keeps
+    its own degrees of freedom. It has half the `alpha`, since it is a second chance of a verdict.
+    """
+    terms = [(difference.mean(1).var(ddof=1) / 2, 1), blocks_term]
+    return float(np.hypot(*(_half_width([term], alpha / 2) for term in terms)))
+
+
+def _summed(terms: Sequence[Term]) -> tuple[float, float]:
     """The standard error and dof of a sum, from its terms' variances and dof (Satterthwaite)."""
     variance = sum(term for term, _ in terms)
-    scatter = sum(term**2 / dof for term, dof in terms)
+    scatter = sum(term**2 / dof for term, dof in terms if term)
     return variance**0.5, variance**2 / scatter if scatter else np.inf
 
 
@@ -219,32 +275,37 @@ def _effective_periods(series: np.ndarray) -> float:
     return max(2, count * (1 - correlation) / (1 + correlation))
 
 
-def _seed_terms(arm: np.ndarray, baseline: np.ndarray) -> list[tuple[float, float]]:
-    """What the seeds add to the variance, with degrees of freedom."""
-    seeds = len(arm)
-    first, second = arm.mean(1), baseline.mean(1)
-    # Pairing halves the degrees of freedom, so it is used where a seed clearly moves both arms.
-    # Without it the interval is only wider than it need be.
-    paired = seeds > 2 and _correlated(first, second)
+def _blocks_term(difference: np.ndarray, in_time: bool) -> Term:
+    """What the choice of rows adds to the variance of the mean difference."""
+    by_block = difference.mean(0)
+    if len(by_block) == 1:
+        return 0, 0
+    dof = (_effective_periods(by_block) if in_time else len(by_block)) - 1
+    return by_block.var() / dof, dof
+
+
+def _seeds_term(arm: np.ndarray, baseline: np.ndarray, paired: bool) -> Term:
+    """What the seeds add, less the part that the blocks' term holds too."""
+    seeds, count = arm.shape
     tables = [arm - baseline] if paired else [arm, baseline]
-    variance = sum(_seed_variance(table) for table in tables)
-    if variance <= 0:
-        return []
     totals = np.array([table.mean(1).var(ddof=1) for table in tables])
+    variance = totals.sum() - sum(map(_interaction, tables)) / count
+    if variance <= 0:
+        return 0, 0
     # Welch's count, lowered as far as the variance is a small remainder of the totals.
-    return [(variance / seeds, (seeds - 1) * variance * totals.sum() / (totals**2).sum())]
+    return variance / seeds, (seeds - 1) * variance * totals.sum() / (totals**2).sum()
 
 
-def _seed_variance(table: np.ndarray) -> float:
-    """Less the part due to seeds erring on different rows, which the blocks' variance holds too."""
+def _interaction(table: np.ndarray) -> float:
+    """The variance that comes from seeds erring on different blocks."""
     seeds, count = table.shape
-    means = table.mean(1, keepdims=True)
-    rest = table - means - table.mean(0) + table.mean()
-    return means.var(ddof=1) - (rest**2).sum() / ((seeds - 1) * max(count - 1, 1) * count)
+    rest = table - table.mean(1, keepdims=True) - table.mean(0) + table.mean()
+    return (rest**2).sum() / ((seeds - 1) * max(count - 1, 1))
 
 
 def _correlated(first: np.ndarray, second: np.ndarray) -> bool:
-    if not (first.var() and second.var()):
+    """Whether a seed clearly moves both arms. Only then is pairing worth half the seeds' dof."""
+    if len(first) < 3 or not (first.var() and second.var()):
         return False
     t = stdtrit(len(first) - 2, 1 - ALPHA)
     return np.corrcoef(first, second)[0, 1] > t / np.sqrt(t**2 + len(first) - 2)

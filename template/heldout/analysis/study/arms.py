@@ -1,5 +1,7 @@
 """From `--vary` to the recipes of a study's arms, refusing those that could not be compared."""
 
+import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,14 +39,15 @@ def changes_of(vary: Vary) -> list[Change]:
 
 
 def values_of(given: Vary, flag: str) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Each key with its values, from a mapping or from `KEY=V1,V2` texts given with `flag`."""
     if isinstance(given, Mapping):
-        yield from (
-            (k, v if isinstance(v, list | tuple | range) else [v]) for k, v in given.items()
-        )
+        for key, value in given.items():
+            yield key, value if isinstance(value, list | tuple | range) else [value]
         return
     for text in [given] if isinstance(given, str) else given:
         key, _, values = text.removeprefix("--").partition("=")
-        if not key or not all(parts := split_values(values)):
+        parts = split_values(values)
+        if not key or not all(parts):
             raise UserError(
                 f"{flag} {text} lacks a key or a value.\n  Write it as {flag} model.dropout=0,0.3"
             )
@@ -52,7 +55,7 @@ def values_of(given: Vary, flag: str) -> Iterator[tuple[str, Sequence[Any]]]:
 
 
 def plan(baseline: Recipe, change: Change, label: str | None = None) -> Plan:
-    """The checks that need no data. `StudySetup.plan` makes the others."""
+    """The arm that makes this change. `StudySetup.plan` adds the checks that need the data."""
     if "seed" in change:
         raise UserError("every arm runs over the same seeds.\n  Set how many with --seeds.")
     recipe = recipes.changed(baseline, change)
@@ -72,6 +75,12 @@ def differences(recipe: Recipe, other: Recipe) -> dict[str, Any]:
     return {key: ours.get(key) for key in keys if ours.get(key) != theirs.get(key)}
 
 
+def arm_key(difference: Mapping[str, Any]) -> str:
+    """What study.json knows an arm by, from its `differences` from the baseline."""
+    plain = {key: as_typed(value) for key, value in difference.items()}  # 0 is 0.0
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def other_rows(arm: Plan) -> UserError:
     return UserError(
         f"{arm.label} changes the evaluation rows or their targets, so its score would not compare "
@@ -83,7 +92,10 @@ def split_values(values: str) -> list[str]:
     """At the commas outside brackets, so that a value may be a list."""
     parts, depth = [""], 0
     for piece in re.split(r"([,\[\]{}])", values):
-        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece in ("[", "{"):
+            depth += 1
+        elif piece in ("]", "}"):
+            depth -= 1
         if piece == "," and not depth:
             parts.append("")
         else:

@@ -1,7 +1,6 @@
 """A study's folder: study.json, report.html, and a folder of runs for each arm."""
 
 import dataclasses
-import hashlib
 import json
 import os
 import re
@@ -11,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from heldout import recipe as recipes
-from heldout.analysis.study.arms import differences
+from heldout.analysis.study.arms import arm_key, differences
 from heldout.config import classes
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
 from heldout.files import Place, write_text
+from heldout.migrations.studies import upgrade
 from heldout.reports.labels import as_typed
 from heldout.runs.store.folder import Run
 
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from heldout.analysis.study.setup import StudySetup
 
 RECORD = "study.json"
-FORMAT = 2
+FORMAT = 3
+NAME_LENGTH = 80  # of an arm's folder
+GROUP_LENGTH = 100  # before the time stamp. W&B allows a group 128 characters.
 
 
 @dataclass
@@ -42,13 +44,17 @@ class StudyFolder:
             raise UserError(f"{file} is damaged: {error}.\n  Restore it from a copy.") from None
         if folder.record["format"] > FORMAT:
             raise UserError(f"{file} was written by a newer heldout.\n  Upgrade to open it.")
-        if folder.record["format"] == 1:
-            folder._upgrade()
+        if folder.record["format"] < FORMAT:
+            folder.record = upgrade(folder.record, folder.path)
         return folder
 
     @classmethod
     def claim(cls, out: Path | None, setup: "StudySetup", request: dict[str, Any]) -> Self:
-        """`out`, else where this very request was interrupted, else a new folder under runs/."""
+        """The folder for this `request`.
+
+        That is `out` if given, else the one in which the same request was interrupted, else a new
+        one under runs/. A folder that holds other work is refused.
+        """
         request = request | {"recipe": recipes.to_tree(setup.baseline)}
         request = json.loads(json.dumps(request, default=str))  # as it will be read back
         parent = Path(os.path.relpath(setup.root / "runs"))
@@ -66,7 +72,7 @@ class StudyFolder:
         if out is not None and (out.is_file() or any(out.glob("[!.]*"))):
             raise UserError(f"{out} is not empty, and holds no study.\n  Name another with --out.")
         path = Run.create(out, parent, f"{setup.baseline.name}-{request['verb']}").path
-        stamped = f"{path.resolve().name[:100]}-{time.strftime('%Y%m%d-%H%M%S')}"
+        stamped = f"{path.resolve().name[:GROUP_LENGTH]}-{time.strftime('%Y%m%d-%H%M%S')}"
         return cls(path, record | {"group": stamped if out else path.name, "arms": {}})
 
     @classmethod
@@ -84,14 +90,14 @@ class StudyFolder:
         """The baseline. If the project has moved, its data has moved along."""
         classes.refuse_code_in(self.path, tree := self.record["request"]["recipe"])
         recipe = recipes.from_tree(tree)
-        for run in (self.runs("baseline") or self.runs("trials/*"))[:1]:
-            source = run.relocated({}).data.source
+        if runs := self.runs("baseline") or self.runs("trials/*"):
+            source = runs[0].relocated({}).data.source
             recipe.data = dataclasses.replace(recipe.data, source=source)
         return recipe
 
     def arm(self, difference: dict[str, Any], name: str) -> Path:
         """The folder for the runs that so differ from the baseline. If it is new, it is `name`."""
-        key, known = _key(difference), self.record["arms"]
+        key, known = arm_key(difference), self.record["arms"]
         if key not in known:
             taken = {other.casefold() for other in known.values()}
             known[key] = f"{name}-{key[:6]}" if name.casefold() in taken else name
@@ -108,11 +114,13 @@ class StudyFolder:
         return [Run(file.parent) for file in sorted(files)]
 
     def _awaits(self, record: dict[str, Any], setup: "StudySetup") -> bool:
+        """Whether this study was interrupted in the very request that `record` holds."""
         now, then = ({**each["request"], "recipe": None} for each in (record, self.record))
         unfinished = self.record["status"] == "interrupted"
         return unfinished and then == now and not self._conflict(record, setup)
 
     def _conflict(self, record: dict[str, Any], setup: "StudySetup") -> str | None:
+        """Why this folder cannot take that request, as the middle of an error message."""
         now, then = record["request"], self.record["request"]
         if now["verb"] != then["verb"]:
             return f"the runs of `heldout {then['verb']}`.\n  Use that, or "
@@ -125,31 +133,11 @@ class StudyFolder:
         runs = self.runs("baseline")[:1]
         if record["data"] != self.record["data"] and not any(map(setup.has_the_rows_of, runs)):
             return "a study of data that has since changed.\n  Restore the data, or "
-        fixed = ("search", "folds", "metric") if now["verb"] == "tune" else ()
-        for key in (key for key in fixed if now[key] != then[key]):
-            return f"a search with another --{key}: {as_typed(then[key])}.\n  Give that, or "
+        for key in ("search", "folds", "metric") if now["verb"] == "tune" else ():
+            if now[key] != then[key]:
+                return f"a search with another --{key}: {as_typed(then[key])}.\n  Give that, or "
         return None
-
-    def _upgrade(self) -> None:
-        """Format 1 knew an arm by a hash of its whole recipe, which every new key would change."""
-        request = self.record["request"]
-        request |= {"verb": "study", "tune_lr": False}
-        runs = {name: self.runs(name) for name in self.record["arms"].values()}
-        first = {name: own[0].recipe for name, own in runs.items() if own}
-        baseline = first.get("baseline") or recipes.from_tree(request["recipe"])
-        baseline.data.fold = 0
-        arms = {}
-        for name, recipe in first.items():
-            recipe.seed, recipe.data.fold = baseline.seed, 0
-            arms[_key(differences(recipe, baseline))] = name
-        inherited = [f"{name}/{run.path.name}" for name, own in runs.items() for run in own]
-        self.record |= {"format": FORMAT, "arms": arms, "inherited": inherited}
 
 
 def folder_name(label: str) -> str:
-    return re.sub(r"[^\w.=+-]+", "-", label)[:80].strip("-.")
-
-
-def _key(difference: dict[str, Any]) -> str:
-    plain = {key: as_typed(value) for key, value in difference.items()}  # 0 is 0.0
-    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]
+    return re.sub(r"[^\w.=+-]+", "-", label)[:NAME_LENGTH].strip("-.")

@@ -10,13 +10,15 @@ from heldout.analysis.study.arms import Plan
 from heldout.analysis.study.results import Arm, Study, finite
 from heldout.scoring import stats
 
-FEW_BLOCKS = 10
+FEW_BLOCKS = 10  # below this, a note says that the intervals are rough
+
+Grid = np.ndarray  # an arm's `RunScore`s, seeds by folds
 
 
 def judge(study: Study, plans: Sequence[Plan], outcomes: Sequence[list[Outcome]]) -> None:
-    """Fill in `study`. An arm's outcomes go seed by seed, and each measured a Scored."""
+    """Fill in `study`. An arm's outcomes go seed by seed, and each measured a `RunScore`."""
     study.arms = [_arm(study, plan, own) for plan, own in zip(plans, outcomes, strict=True)]
-    grids = {  # by arm: a Scored for each seed and fold
+    grids = {  # by the number of each arm that has not failed
         number: np.array([outcome.measured for outcome in own]).reshape(study.seeds, -1)
         for number, own in enumerate(outcomes)
         if not study.arms[number].error
@@ -41,10 +43,11 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     arm.verdict = "unclear" if plan.change else None
     # The seeds that survived would flatter the arm.
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
-        part = f"{len(errors)} of {len(outcomes)} runs: " * (len(errors) < len(outcomes))
+        part = f"{len(errors)} of {len(outcomes)} runs: " if len(errors) < len(outcomes) else ""
         arm.verdict, arm.error = "failed", part + errors[0]
         return arm
-    if (own := outcomes[0].measured.metric) != study.metric:
+    own = outcomes[0].measured.metric
+    if own != study.metric:
         arm.verdict = "failed"
         arm.error = f"its module reports {own}, not {study.metric}.\n  Name one with --metric."
         return arm
@@ -53,7 +56,8 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     rows = _mean(summary["rows"].get("train") for summary in summaries)
     arm.train_rows = None if rows is None else round(rows)
     costs = [summary["cost"] for summary in summaries]
-    arm.cost = {key: sum(cost[key] for cost in costs) / len(costs) for key in costs[0]}
+    shared = [key for key in costs[0] if all(key in cost for cost in costs)]
+    arm.cost = {key: sum(cost[key] for cost in costs) / len(costs) for key in shared}
     arm.cost |= {key: round(arm.cost[key]) for key in ("steps", "parameters")}
     if gpus := outcomes[0].measured.gpus:
         arm.cost["gpu_seconds"] = arm.cost["seconds"] * gpus
@@ -61,7 +65,7 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
 
 
 def _findings(arms: list[Arm]) -> list[dict[str, str]]:
-    """Each once. One that only some arms have names them."""
+    """The findings of all runs, each once. If only some arms have one, it names them."""
     found: dict[tuple[str, str], dict[str, Any]] = {}
     for arm in arms:
         for finding in (each for run in arm.runs for each in run.summary["findings"]):
@@ -69,12 +73,12 @@ def _findings(arms: list[Arm]) -> list[dict[str, str]]:
     merged = []
     for by_arm in found.values():
         finding = next(iter(by_arm.values()))
-        opening = f"in {', '.join(by_arm)}: " * (len(by_arm) < len(arms))
+        opening = f"in {', '.join(by_arm)}: " if len(by_arm) < len(arms) else ""
         merged.append(finding | {"message": opening + finding["message"]})
     return merged
 
 
-def _scorable(study: Study, grids: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+def _scorable(study: Study, grids: dict[int, Grid]) -> dict[int, Grid]:
     """Without the folds on which no run has a score, and the arms that lack one elsewhere."""
     if not grids:
         return grids
@@ -91,52 +95,76 @@ def _scorable(study: Study, grids: dict[int, np.ndarray]) -> dict[int, np.ndarra
     return {n: grid[:, folds] for n, grid in grids.items() if not study.arms[n].error}
 
 
-def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, np.ndarray]) -> None:
-    distinct = {repr(plan.recipe) for plan in plans}
+def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, Grid]) -> None:
+    """Give each arm its difference from the baseline, its interval and its verdict."""
+    comparisons = max(1, len({repr(plan.recipe) for plan in plans}) - 1)
     in_time = grids[0][0, 0].in_time
-    notes = []
+    notes, unsettled = [], []
     for number, grid in grids.items():
-        if not number:
+        if number == 0:
             continue
-        arm, both = study.arms[number], np.concatenate([grid, grids[0]])
-        rows = _each(both, "rows")
-        by_row = all(rows.flat) and bool((rows == rows[0]).all())
-        tables = _table(grid, by_row), _table(grids[0], by_row)
+        arm, rows = study.arms[number], _each(np.concatenate([grid, grids[0]]), "rows")
+        rows_are_known = all(rows.flat)
+        by_row = rows_are_known and bool((rows == rows[0]).all())
+        ours, baseline = _table(grid, by_row), _table(grids[0], by_row)
+        blocks = ours.shape[1]
         arm.difference = float(np.mean(arm.scores) - np.mean(study.arms[0].scores))
         if plans[number].recipe == plans[0].recipe:
             notes.append(f"{arm.label} is the baseline's own setting, so it shares those runs.")
-        elif np.array_equal(*tables):
+        elif np.array_equal(ours, baseline):
             notes.append(f"{arm.label} scored exactly as the baseline did. Is that key in use?")
-        elif not all(rows.flat):
-            notes.append(
-                "The validation rows could not be scored one by one, so the intervals "
-                "cover the seeds alone, and not the luck of those rows."
-                + " Each epoch was scored on the rows that chose it, which favours noisy arms."
-                * (not study.folds)
-            )
+        elif not rows_are_known:
+            notes.append(_without_rows(study))
         elif not by_row:
             notes.append(
                 "The validation rows differ from seed to seed. So they are not resampled, and a "
                 "search has trained on some of them. Fix the split in your data module."
             )
-        elif (count := tables[0].shape[1]) == 1 or not np.isfinite(tables).all():
+        elif blocks == 1 or not np.isfinite([ours, baseline]).all():
             notes.append(f"The scored rows are too few to resample {study.metric}: no verdict.")
             continue
-        elif count < FEW_BLOCKS:
-            notes.append(f"The scored rows make only {count} blocks, so the intervals are rough.")
-        arm.interval = stats.interval(*tables, max(1, len(distinct) - 1), in_time)
+        elif blocks < FEW_BLOCKS:
+            notes.append(f"The scored rows make only {blocks} blocks, so the intervals are rough.")
+        arm.interval = stats.interval(ours, baseline, comparisons, in_time)
         arm.verdict = stats.verdict(arm.interval, study.higher_is_better)
+        if arm.interval and arm.verdict == "unclear" and arm.difference:
+            arm.seeds_needed = stats.seeds_to_settle(ours, baseline, comparisons, in_time)
+            unsettled.append(arm)
     if study.seeds == 1 and len(plans) > 1:
         notes.append("One seed cannot tell an effect from luck. Use --seeds 5.")
-    study.notes += dict.fromkeys(notes)
+    study.notes += [*dict.fromkeys(notes), *_on_more_seeds(unsettled)]
 
 
-def _each(grid: np.ndarray, name: str) -> np.ndarray:
+def _without_rows(study: Study) -> str:
+    note = (
+        "The validation rows could not be scored one by one, so the intervals cover the seeds "
+        "alone, and not the luck of those rows."
+    )
+    if not study.folds:
+        note += " Each epoch was scored on the rows that chose it, which favours noisy arms."
+    return note
+
+
+def _on_more_seeds(unsettled: Sequence[Arm]) -> list[str]:
+    notes = [
+        f"If its difference holds, about {arm.seeds_needed} seeds would settle {arm.label}."
+        for arm in unsettled
+        if arm.seeds_needed
+    ]
+    if labels := [arm.label for arm in unsettled if not arm.seeds_needed]:
+        notes.append(
+            f"Even {stats.MOST_SEEDS} seeds would not settle a difference as small as that of "
+            f"{', '.join(labels)} on these rows."
+        )
+    return notes
+
+
+def _each(grid: Grid, name: str) -> np.ndarray:
     return np.array([[getattr(scored, name) for scored in row] for row in grid], dtype=object)
 
 
-def _table(grid: np.ndarray, by_row: bool) -> np.ndarray:
-    """Seeds by blocks, from seeds by folds."""
+def _table(grid: Grid, by_row: bool) -> np.ndarray:
+    """Pseudo-values, seeds by blocks. Unless `by_row`, all the rows are one block."""
     if not by_row:
         return np.array([[np.mean([scored.score for scored in row])] for row in grid])
     return np.array([stats.joined([scored.pseudo_values for scored in row]) for row in grid])

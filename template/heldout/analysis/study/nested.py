@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from lightning.pytorch import Callback
 
@@ -13,15 +14,38 @@ from heldout.analysis.study.crossfit import CrossFit
 from heldout.analysis.study.folder import folder_name
 from heldout.analysis.study.runner import StudyRunner
 from heldout.analysis.study.scorer import Scorer
+from heldout.runs.wandb.names import TRIAL
+from heldout_callbacks.findings import Reporter
 
-FEW_ROWS, FOLDS = 500, 3  # where fewer rows would be set aside, every training row is, in turn
+# Fewer rows than this rank settings too noisily. Then every training row is set aside in turn.
+FEW_ROWS, FOLDS = 500, 3
 FACTOR, ROUNDS = 3, 4  # of the walk over learning rates, which so reaches 81 times either way
+TRIAL_SEED = 1_000  # added to the baseline's, so that a study's own seeds are fresh ones
+INIT_FROM_LEAK = "init-from-leak"
 
 
 def folds_for(runner: StudyRunner) -> int:
-    """1 stands for a single part of the training rows."""
+    """How many folds score a trial. 1 stands for a single part of the training rows."""
     set_aside = runner.setup.training_rows * runner.setup.baseline.data.val_share
     return FOLDS if set_aside < FEW_ROWS else 1
+
+
+def warm_start_notes(runner: StudyRunner) -> list[str]:
+    """What the user should know of trials that start from the weights of `init_from`.
+
+    Those weights may have met the rows that score a trial, which only misleads the search. If they
+    have met the validation or test rows, this raises, as a run would.
+    """
+    setup = runner.setup
+    if not setup.baseline.init_from:
+        return []
+    Reporter(setup.baseline.allow).report_each(setup.inherited_leaks(setup.baseline))
+    if not setup.inherited_leaks(recipes.changed(setup.baseline, {"data.validation": "unused"})):
+        return []
+    return [
+        f"{setup.baseline.init_from} was trained on rows that scored the trials, which favours "
+        "settings that change it little. The verdict rests on the validation rows alone."
+    ]
 
 
 def trial_jobs(
@@ -32,12 +56,17 @@ def trial_jobs(
     scorer: Scorer,
     callbacks: Sequence[Callback] = (),
 ) -> list[Job]:
-    """A run for each fold, the latest first, in trials/. Its seed is not among a study's."""
-    keys = {"data.validation": "unused", "data.folds": folds if folds > 1 else None}
+    """A trial's run on each fold, in trials/. The last fold comes first: in time, the latest."""
+    keys: dict[str, Any] = {"data.validation": "unused", "data.folds": folds if folds > 1 else None}
+    if plan.recipe.init_from:  # see `warm_start_notes`
+        keys["allow"] = [*plan.recipe.allow, INIT_FROM_LEAK]
     plan = Plan(plan.change, recipes.changed(plan.recipe, keys), name)
     runner.place(plan, f"trials/{folder_name(name)}")
     callbacks = callbacks if folds > 1 else [CrossFit(), *callbacks]
-    return runner.jobs(plan, runner.seeds(1, start=1_000), scorer, callbacks, "trial")[::-1]
+    jobs = runner.jobs(plan, runner.seeds(1, start=TRIAL_SEED), scorer, callbacks, TRIAL)
+    for job in jobs:
+        job.recipe.matched_rows = 0  # nothing reads a trial's training scores
+    return jobs[::-1]
 
 
 def mean_score(outcomes: Sequence[Outcome]) -> float:
@@ -49,14 +78,17 @@ def mean_score(outcomes: Sequence[Outcome]) -> float:
 
 
 def with_tuned_lr(runner: StudyRunner, plans: Sequence[Plan], scorer: Scorer) -> list[Plan]:
-    """Each arm at its own best learning rate: a third, or three times, and on while that helps."""
+    """Each arm at its own best learning rate.
+
+    An arm tries a third of its rate and three times it, and goes on in the direction that helps.
+    """
     folds = folds_for(runner)
 
     def scaled(plan: Plan, power: int) -> Plan:
+        if power == 0:
+            return plan
         scale = float(f"{plan.recipe.optimizer.lr_scale * FACTOR**power:.3g}")
-        recipe = (
-            recipes.changed(plan.recipe, {"optimizer.lr_scale": scale}) if power else plan.recipe
-        )
+        recipe = recipes.changed(plan.recipe, {"optimizer.lr_scale": scale})
         return dataclasses.replace(plan, recipe=recipe)
 
     def jobs(plan: Plan, power: int) -> list[Job]:

@@ -23,13 +23,14 @@ class Arm:
     difference: float | None = None  # this arm's mean less the baseline's
     interval: Interval | None = None
     verdict: Verdict | None = None
+    seeds_needed: int | None = None  # to settle an unclear difference, if it holds
     error: str | None = None
     cost: dict[str, float] = field(default_factory=dict)  # of one run
     train_rows: int | None = None
     lr_scale: float | None = None  # the factor that --tune-lr chose
 
     def to_json(self) -> dict[str, Any]:
-        bounds = self.interval and list(self.interval)
+        bounds = list(self.interval) if self.interval else None
         return vars(self) | {"runs": list(map(str, self.runs)), "interval": bounds}
 
 
@@ -69,8 +70,8 @@ class Study:
         return vars(self) | {
             "folder": str(self.folder),
             "arms": [arm.to_json() for arm in self.arms],
-            "winner": winner and self.arms.index(winner),
-            "final": self.final and str(self.final),
+            "winner": self.arms.index(winner) if winner else None,
+            "final": str(self.final) if self.final else None,
         }
 
 

@@ -10,7 +10,7 @@ from heldout.analysis.study import arms
 from heldout.analysis.study.crossfit import CrossFit
 from heldout.analysis.study.folder import StudyFolder
 from heldout.analysis.study.judge import judge
-from heldout.analysis.study.nested import with_tuned_lr
+from heldout.analysis.study.nested import warm_start_notes, with_tuned_lr
 from heldout.analysis.study.publish import publish
 from heldout.analysis.study.results import Study
 from heldout.analysis.study.runner import StudyRunner, at_least
@@ -49,12 +49,15 @@ def study(
     scorer = runner.setup.scorer(metric, plans)
     runner.request["changes"] = [plan.change for plan in plans[1:]]
     with runner:
+        notes = []
         if tune_lr:
+            notes = warm_start_notes(runner)
             runner.say("Choosing each arm's learning rate, on rows set aside from training")
             plans = with_tuned_lr(runner, plans, scorer)
         result = compare_arms(runner, plans, seeds, scorer)
         for arm, plan in zip(result.arms, plans, strict=True):
             arm.lr_scale = plan.recipe.optimizer.lr_scale if tune_lr else None
+        result.notes += notes
         if tune_lr and folds:
             result.notes.append("The folds include the rows that chose each learning rate.")
         runner.folder.save(result=result.to_json())
@@ -85,15 +88,20 @@ def compare_arms(
     if "loss" in result.metric and any(key.startswith("module") for key in varied):
         result.notes.append(f"If an arm changes how {result.metric} is computed, it won't compare.")
     runs = {run.path.relative_to(runner.path).as_posix() for a in result.arms for run in a.runs}
-    if (inherited := set(runner.folder.record.get("inherited", ()))) & runs and runs - inherited:
-        result.notes.append("Some of these runs come from heldout 0.1, whose training may differ.")
+    inherited = set(runner.folder.record.get("inherited", ()))
+    if runs & inherited and runs - inherited:
+        result.notes.append("An earlier release trained some of these runs, perhaps differently.")
     result.final = _final(runner, result, plans)
     return result
 
 
 def _final(runner: StudyRunner, result: Study, plans: Sequence[arms.Plan]) -> Run | None:
-    """The winner's first seed, not its luckiest. After folds, the winner on the usual split."""
-    if (winner := result.winner) is None:
+    """The run to pass to `final`: the winner's first seed, and not its luckiest.
+
+    After folds, the winner is first trained on the usual split.
+    """
+    winner = result.winner
+    if winner is None:
         return None
     if not result.folds:
         return winner.runs[0]

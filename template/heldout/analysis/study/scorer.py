@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ from heldout_callbacks.selection.metric_names import direction
 
 
 @dataclass
-class Scored:
+class RunScore:
     """One run's score. Without pseudo-values, the rows behind it are unknown."""
 
     metric: str
@@ -49,11 +50,9 @@ class Scorer:
     higher_is_better: bool | None
     stopping: StoppingSettings
 
-    def __call__(self, run: Run, cache: DataCache) -> Scored:
+    def __call__(self, run: Run, cache: DataCache) -> RunScore:
         recipe, summary = run.relocated({}), run.summary
-        # A loss comes last, as the arms may not share one.
-        known = [name for name in summary["val"] if direction(name) and "loss" not in name]
-        metric = self.metric or next(iter(known), summary["metric"])
+        metric = self.metric or self._usual_metric(summary)
         if metric not in summary["val"]:
             raise unknown("validation score", metric, summary["val"])
         with no_chatter():
@@ -61,17 +60,32 @@ class Scorer:
             results, rows = (_fold if recipe.data.folds else _validation)(run, recipe, cache)
         if results is None or metric not in results.names:
             score = summary["val"][metric]
-            return Scored(metric, np.nan if score is None else score, gpus)
+            return RunScore(metric, np.nan if score is None else score, gpus)
         values = pseudo_values(results, metric, halved=not recipe.data.folds)
         score = values.mean() if np.isfinite(values).all() else results.value(metric)
-        return Scored(metric, float(score), gpus, values, f"{rows} {len(values)}", results.in_time)
+        return RunScore(
+            metric, float(score), gpus, values, f"{rows} {len(values)}", results.in_time
+        )
+
+    def _usual_metric(self, summary: dict[str, Any]) -> str:
+        """Of a user's module: the monitored score, else the first whose direction is known.
+
+        A loss comes last, as the arms may not share one.
+        """
+        monitored = score_name(self.stopping.monitor or "")
+        scores = [name for name in summary["val"] if "loss" not in name]
+        if monitored in scores:
+            return monitored
+        return next((name for name in scores if direction(name)), summary["metric"])
 
     def settle(self, outcomes: Sequence[Outcome]) -> None:
+        """Take the metric and its direction from the first runs, if they are not yet known."""
         scored = [each.measured.metric for each in outcomes if not each.error]
         self.metric = self.metric or next(iter(scored), None)
         if self.metric and scored and self.higher_is_better is None:
             monitored = score_name(self.stopping.monitor or "") == self.metric
-            if not (way := (monitored and self.stopping.mode) or direction(self.metric)):
+            way = (self.stopping.mode if monitored else None) or direction(self.metric)
+            if way is None:
                 raise UserError(
                     f"it is not clear whether a higher {self.metric} is better.\n"
                     "  Choose another --metric, or monitor this one and set stopping.mode."

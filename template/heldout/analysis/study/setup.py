@@ -24,10 +24,12 @@ from heldout.probes.checks import cheap_checks
 from heldout.runs import parts
 from heldout.runs.fit import keys
 from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.store import ancestry
 from heldout.runs.store.folder import Run
+from heldout_callbacks import Finding
 from heldout_callbacks.ledger import project_root
 
-SPLITS = ("train", "val", "reserved")
+USED_SPLITS = ("train", "val", "reserved")
 
 
 class StudySetup:
@@ -54,7 +56,7 @@ class StudySetup:
             return None
         prepared = self.data.prepared
         checksums = prepared.splits["checksum"].to_numpy()
-        splits = (checksums[prepared.index(split)] for split in SPLITS)
+        splits = (checksums[prepared.index(split)] for split in USED_SPLITS)
         return hashlib.sha256(b"|".join(rows.tobytes() for rows in splits)).hexdigest()[:16]
 
     def filled_cache(self) -> DataCache:
@@ -73,16 +75,25 @@ class StudySetup:
             return False
         now: Any = self.data
         return not any(
-            np.setxor1d(now.prepared.index(s), then.prepared.index(s)).size for s in SPLITS
+            np.setxor1d(now.prepared.index(s), then.prepared.index(s)).size for s in USED_SPLITS
         )
 
+    def inherited_leaks(self, recipe: Recipe) -> list[Finding]:
+        """The findings on held-out rows of this recipe that its `init_from` was trained on."""
+        data = self._data(recipe)
+        return ancestry.check(recipe, data.prepared) if isinstance(data, Data) else []
+
     def plan(self, change: arms.Change, label: str | None = None) -> arms.Plan:
-        """A misspelt key, or a change of the evaluation rows, is a mistake and not a failed arm."""
+        """The arm that makes this change.
+
+        A misspelt key or a change of the evaluation rows is raised here, before anything trains.
+        """
         plan, baseline = arms.plan(self.baseline, change, label), self.baseline
         _check_keys(plan.recipe)
         if (plan.recipe.data, plan.recipe.datamodule) == (baseline.data, baseline.datamodule):
             return plan
-        if _evaluation_rows(data := self._data(plan.recipe)) != self._rows:
+        data = self._data(plan.recipe)
+        if _evaluation_rows(data) != self._rows:
             raise arms.other_rows(plan)
         self._scales.add(_scale(data))
         return dataclasses.replace(plan, recipe=_resolved(plan.recipe, data))
@@ -124,12 +135,13 @@ def _check_keys(recipe: Recipe) -> None:
     classes.checked("trainer", Trainer, {k: v for k, v in recipe.trainer.items() if v != "auto"})
     bases = {"model": nn.Module, "module": LightningModule, "datamodule": LightningDataModule}
     for key, base in bases.items():
-        if (spec := getattr(recipe, key)) and "class_path" in spec:
+        spec = getattr(recipe, key)
+        if spec and "class_path" in spec:
             classes.checked(key, classes.resolve(key, spec, base), spec.get("init_args") or {})
 
 
 def _resolved(recipe: Recipe, data: LightningDataModule) -> Recipe:
-    """So that equal arms look equal."""
+    """With the source and batch size that the data settled, so that equal arms look equal."""
     if not isinstance(data, Data):
         return recipe
     settings = data.prepared.settings
@@ -144,6 +156,7 @@ def _scale(data: LightningDataModule) -> float:
 
 
 def _evaluation_rows(data: LightningDataModule) -> str | None:
+    """A hash of the rows and targets on which a run of this data is scored."""
     if not isinstance(data, Data):
         return targets_hash(subsets_of(data))
     prepared, digest = data.prepared, hashlib.sha256()

@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 from heldout import recipe as recipes
 from heldout.analysis.study import arms
 from heldout.analysis.study.folder import StudyFolder
-from heldout.analysis.study.nested import folds_for
+from heldout.analysis.study.nested import folds_for, warm_start_notes
 from heldout.analysis.study.publish import publish
 from heldout.analysis.study.results import Study
 from heldout.analysis.study.run import compare_arms
@@ -71,6 +71,7 @@ def tune(
     scorer = runner.setup.scorer(metric, [runner.setup.plan(each) for each in ({}, *changes)])
     folds = folds or folds_for(runner)
     runner.request |= {"search": sorted(f"{k}={v}" for k, v in texts.items()), "folds": folds}
+    notes = warm_start_notes(runner)
     with runner, _optuna_quiet():
         count = int(min(trials, spaces.size(space)))
         baseline, found = _search(runner, dict(sorted(space.items())), count, folds, scorer)
@@ -80,6 +81,7 @@ def tune(
         winner = runner.setup.plan(best.params, f"trial-{best.number}")
         study = compare_arms(runner, [runner.setup.plan({}), winner], seeds, scorer)
         result = Tuned(**vars(study), trials=[_plain(runner, trial) for trial in found])
+        result.notes += notes
         result.search = {
             "space": texts,
             "folds": folds,
@@ -99,7 +101,7 @@ def resume(folder: StudyFolder) -> Study:
 
 
 def _default_space(runner: StudyRunner) -> dict[str, str]:
-    """The recipe's. A shipped one loses the keys that a user's own classes do not take."""
+    """The recipe's `search`. A shipped one loses the keys that a user's classes do not take."""
     recipe = runner.setup.baseline
     texts, usable = spaces.as_texts(recipe.search), {}
     if texts and all(recipe.search != own.search for own in recipes.shipped(recipe.data.modality)):
@@ -120,7 +122,7 @@ def _default_space(runner: StudyRunner) -> dict[str, str]:
 def _search(
     runner: StudyRunner, space: spaces.Space, count: int, folds: int, scorer: Scorer
 ) -> tuple[float | None, list[FrozenTrial]]:
-    """The baseline's score on the search's rows, and the trials."""
+    """Train the trials that are missing. Returns the baseline's score on their rows, and them."""
     journal, seed = runner.path / JOURNAL, runner.setup.baseline.seed
     store = searching.stored(journal)
     if store and store.trials:
@@ -133,7 +135,8 @@ def _search(
         earlier = found[: wave.start]
         proposed = searching.propose(space, earlier, len(wave), scorer.higher_is_better, seed)
         wanted = {f"trial-{n}": proposed[n - wave.start] for n in wave if n >= len(found)}
-        wanted |= {} if found else {"baseline": {}}
+        if not found:
+            wanted["baseline"] = {}  # the first wave also scores the unchanged recipe
         new = [each.frozen(space) for each in train_wave(runner, wanted, earlier, folds, scorer)]
         if not (store and found):
             if all(trial.state == TrialState.FAIL for trial in new):
@@ -154,6 +157,7 @@ def _search(
 
 
 def _plain(runner: StudyRunner, trial: FrozenTrial) -> dict[str, Any]:
+    """The trial as the result lists it."""
     typed = [arms.plan(runner.setup.baseline, {k: v}).change[k] for k, v in trial.params.items()]
     return {
         "number": trial.number,

@@ -18,14 +18,21 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from heldout.analysis.tune.space import Space, rounded
 
 RANDOM_TRIALS = 8  # before the sampler starts to learn
+WAVE = 8  # trials, which fill most machines and still leave the sampler several rounds to learn
 WARM_UP = 0.2  # the part of training in which no trial is pruned
+BEST_SHARE = 0.25  # of the trials. One that falls out of it is pruned.
+FEW_TRIALS = 3  # complete ones, which are needed before any is pruned
+MOST_DRAWS = 10_000  # in search of values that have not been tried
 
 
 def waves(trials: int) -> Iterator[range]:
-    """Of 4, 4, then 8 trials, or a quarter of those before. More trials move no boundary."""
+    """The trials' numbers in waves of 4, 4, then 8 or a quarter of those before.
+
+    Asking for more trials moves no boundary, so an extended search equals an unbroken one.
+    """
     start = 0
     while start < trials:
-        stop = start + (4 if start < RANDOM_TRIALS else max(8, start // 4))
+        stop = start + (WAVE // 2 if start < RANDOM_TRIALS else max(WAVE, start // 4))
         yield range(start, min(stop, trials))
         start = stop
 
@@ -47,11 +54,12 @@ def propose(
     """The values of the next trials, each unlike all the others."""
     seed = (seed + len(earlier)) % 2**32
     startup = RANDOM_TRIALS if len(earlier) < RANDOM_TRIALS else 0
+    # Its constant liar, which is on by default, spreads out the trials of one wave.
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup)
     study, seen = _in_memory(earlier, higher, sampler=sampler), [each.params for each in earlier]
     at_random = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
     for _ in range(count):
-        for source in itertools.chain([study], itertools.repeat(at_random, 10_000)):
+        for source in itertools.chain([study], itertools.repeat(at_random, MOST_DRAWS)):
             values = {k: rounded(v, space[k]) for k, v in source.ask(space).params.items()}
             if values not in seen:
                 break
@@ -72,7 +80,9 @@ class PruningRule:
         # A trial that stopped early keeps its best score for the steps that it left out.
         padded = [curve + curve[-1:] * (steps - len(curve)) for curve in curves]
         warm_up = 0 if by_fold else max(1, int(WARM_UP * steps))
-        pruner = optuna.pruners.PercentilePruner(25, n_startup_trials=3, n_warmup_steps=warm_up)
+        pruner = optuna.pruners.PercentilePruner(
+            100 * BEST_SHARE, n_startup_trials=FEW_TRIALS, n_warmup_steps=warm_up
+        )
         trials = [create_trial(value=0, intermediate_values=dict(enumerate(c))) for c in padded]
         self.study, self.steps = _in_memory(trials, higher, pruner=pruner), steps
 
@@ -92,7 +102,7 @@ def importances(trials: Sequence[FrozenTrial], higher: bool) -> dict[str, float]
         create_trial(value=rank, params=trial.params, distributions=trial.distributions)
         for rank, trial in enumerate(scored)
     ]
-    evaluator = PedAnovaImportanceEvaluator(target_quantile=0.25)
+    evaluator = PedAnovaImportanceEvaluator(target_quantile=BEST_SHARE)
     found = optuna.importance.get_param_importances(_in_memory(ranked, False), evaluator=evaluator)
     return {key: float(value) for key, value in found.items()}
 

@@ -20,7 +20,7 @@ FORMS = "Write it as KEY=A,B,C or KEY=LOW:HIGH or KEY=log:LOW:HIGH."
 
 
 def as_texts(search: Vary) -> dict[str, str]:
-    """By key. A mapping may give a list of choices in place of the text."""
+    """The text after the = for each key. A mapping may give a list of choices in its place."""
     texts: dict[str, str] = {}
     for key, values in values_of(search, "--search"):
         if key in texts:
@@ -30,7 +30,10 @@ def as_texts(search: Vary) -> dict[str, str]:
 
 
 def distribution(key: str, text: str, current: Any) -> BaseDistribution:
-    """Whole bounds give whole numbers, unless they are 0:1 or the `current` value is a float."""
+    """The values that `text` stands for.
+
+    Whole bounds give whole numbers, unless they are 0:1 or the key's `current` value is a float.
+    """
     choices = split_values(text)
     if len(choices) > 1 or ":" not in text:
         return CategoricalDistribution(list(dict.fromkeys(choices)))
@@ -40,7 +43,7 @@ def distribution(key: str, text: str, current: Any) -> BaseDistribution:
     except ValueError:
         raise UserError(f"--search {key}={text} is no range of numbers.\n  {FORMS}") from None
     if not (0 if log else -math.inf) < low < high < math.inf:
-        rule = "LOW must be below HIGH" + ", and above 0 on a log scale" * log
+        rule = "LOW must be below HIGH" + (", and above 0 on a log scale" if log else "")
         raise UserError(f"--search {key}={text} holds no values.\n  {rule}.")
     whole = all(re.fullmatch(r"\s*-?\d+\s*", bound) for bound in bounds) and (low, high) != (0, 1)
     if whole and not isinstance(current, float):

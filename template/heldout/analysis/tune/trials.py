@@ -83,7 +83,10 @@ def train_wave(
     folds: int,
     scorer: Scorer,
 ) -> list[Trial]:
-    """With folds, a trial is pruned between them. Without, it is pruned between validations."""
+    """Train the trials of `wave`, which has each one's values by its name.
+
+    With folds, a trial is pruned between them. Without, it is pruned between validations.
+    """
     rule = PruningRule(earlier, scorer.higher_is_better, by_fold=folds > 1)
     callbacks = [] if folds > 1 else [Pruning(rule, scorer.metric, scorer.higher_is_better)]
     trials = [Trial(values) for values in wave.values()]
@@ -102,7 +105,8 @@ def train_wave(
             if outcome.error or not outcome.run:
                 trial.error = outcome.error
             elif folds > 1:
-                trial.curve.append(score := mean_score(trial.outcomes))
+                score = mean_score(trial.outcomes)
+                trial.curve.append(score)
                 trial.pruned = math.isfinite(score) and rule.prunes(fold, score)
             else:
                 state = checkpoints.read(outcome.run.last)["callbacks"][callbacks[0].state_key]
