@@ -21,19 +21,21 @@ def its_tests():
 
 
 @pytest.mark.parametrize(
-    ("task", "score", "least"),
+    ("task", "has_learned"),
     [
-        ("table", "balanced_accuracy", 0.9),
-        ("images", "balanced_accuracy", 0.9),
-        ("text", "balanced_accuracy", 0.9),
-        ("custom", "f1", 0.6),
+        ("table", lambda run: run["val"]["balanced_accuracy"] > 0.9),
+        ("images", lambda run: run["val"]["balanced_accuracy"] > 0.9),
+        ("text", lambda run: run["val"]["balanced_accuracy"] > 0.9),
+        ("sft", lambda run: run["val"]["loss"] < run["trivial"]["loss"] / 2),
+        ("custom", lambda run: run["val"]["f1"] > 0.6),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_starter_learns_and_passes_its_tests(repository, task, score, least, monkeypatch):
+def test_a_starter_learns_and_passes_its_tests(repository, task, has_learned, monkeypatch):
     enter(repository, task, monkeypatch)
     code, output = finish(start("-m", "heldout", "train", "baseline", "--out=run"))
     assert code == 0, output
-    assert json.loads(Path("run/summary.json").read_text())["val"][score] > least
+    assert has_learned(json.loads(Path("run/summary.json").read_text()))
     code, output = its_tests()
     assert code == 0, output
     assert "3 passed" in output

@@ -13,6 +13,9 @@ data:
 {%- elif cookiecutter.task == "images" %}
   source: digits  # as in data/photos, with a folder for each class
   target: digit  # `label`, for such a folder
+{%- elif cookiecutter.task == "sft" %}
+  source: sample.jsonl  # with `prompt` and `completion`, or `messages`
+  pretrained: tiny-random  # any causal language model, as in recipes/pretrained.yaml
 {%- else %}
   source: sample.csv
   target: topic
@@ -21,7 +24,7 @@ data:
 model: {{ cookiecutter.__package }}.network.Network
 module: {{ cookiecutter.__package }}.module.ProjectModule
 optimizer: {lr: 0.003, weight_decay: 0.01}
-trainer: {max_epochs: 20}
+trainer: {max_epochs: {{ 4 if cookiecutter.task == "sft" else 20 }}}
 {%- endif %}
 wandb:
   project: {{ cookiecutter.wandb_project | wandb_name | quoted }}
