@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from heldout.errors import UserError
 from heldout.models import hub
 from heldout.models.by_length import in_parts
+from heldout.models.random_lm import located
 
 NOT_SCORED = -100  # the label of a token that is not scored, as in transformers
 # Adapters start from zero, and their best rate is about ten times that of full fine-tuning. So one
@@ -56,7 +57,7 @@ class CausalLM(nn.Module):
         if lora < 0 or not 0 <= dropout < 1:
             raise ValueError(f"lora must be 0 or more, and dropout below 1: {lora=}, {dropout=}")
         self.lora = lora
-        model = _empty(config) if config else _pretrained(pretrained, revision, dropout)
+        model = _empty(config) if config else _pretrained(located(pretrained), revision, dropout)
         if not sharded:
             model.float()
         if activation_checkpointing:

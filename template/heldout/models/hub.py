@@ -42,7 +42,7 @@ def load(auto_class: str, name: str, **options: Any) -> Any:
 
 def pin(name: str) -> tuple[str, str | None]:
     """What finds the same model again: a folder's absolute path, or a Hub id and its commit."""
-    folder = Path(name).expanduser()
+    folder = Path(name)
     if folder.is_dir():
         return str(folder.resolve()), None
     with _loading(name):

@@ -1,6 +1,9 @@
 """A tiny language model with random weights, for trying the `sft` recipe without a download."""
 
+import os
+import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -8,12 +11,28 @@ import torch
 from heldout.files import Place
 from heldout.models import hub
 
+TINY_RANDOM = "tiny-random"
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|start|>' + message['role'] + '\\n' + message['content'] + '<|end|>\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|start|>assistant\\n' }}{% endif %}"
 )
+
+
+def located(name: str) -> str:
+    """A model's name as it is, but for `tiny-random`: that is made once, in the user's cache."""
+    if name != TINY_RANDOM or Path(name).is_dir():
+        return name
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "heldout")
+    folder = cache / TINY_RANDOM
+    if not folder.is_dir():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            made = save_random_model(Path(scratch, TINY_RANDOM), width=64)
+            with suppress(OSError):  # another process was quicker
+                made.rename(folder)
+    return str(folder)
 
 
 def save_random_model(
@@ -51,7 +70,7 @@ def save_random_model(
         eos_token_id=tokenizer.eos_token_id,
     )
     with torch.random.fork_rng([]), hub.quietly():
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     return Path(folder)

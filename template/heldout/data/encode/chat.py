@@ -25,6 +25,7 @@ from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models import hub
 from heldout.models.causal_lm import NOT_SCORED
+from heldout.models.random_lm import located
 from heldout.task import Task
 from heldout_callbacks import Finding
 
@@ -115,9 +116,12 @@ class ChatEncoder(ProseEncoder):
     def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self:
         if not settings.pretrained:
             raise UserError("there is no model to fine-tune.\n  Name one: --data.pretrained=ID")
-        name, revision = hub.pin(settings.pretrained)
-        config = hub.load("AutoConfig", name, revision=revision).get_text_config()
-        tokenizer = hub.load("AutoTokenizer", name, revision=revision)
+        name, revision = settings.pretrained, None
+        place = located(name)
+        if place == name:
+            name, revision = hub.pin(name)
+        config = hub.load("AutoConfig", place, revision=revision).get_text_config()
+        tokenizer = hub.load("AutoTokenizer", place, revision=revision)
         if tokenizer.eos_token is None or not tokenizer.is_fast:
             raise UserError(
                 f"{name} has no fast tokenizer with an end token.\n"
