@@ -130,4 +130,4 @@ def test_a_step_that_runs_only_in_its_own_loop_costs_the_extras_and_not_the_run(
         run = fit_own("run", {"module": f"{EDITS}.Pictured", "datamodule": f"{EDITS}.Paired"})
     assert run.summary["status"] == "finished"
     assert run.summary["train"] == {}
-    assert "no-better-than-trivial" in run.summary["not_checked"]
+    assert "train-scores" in run.summary["not_checked"]

@@ -11,6 +11,7 @@ import yaml
 import heldout
 from heldout import UserError
 from heldout.runs.fit.signals import Interrupted
+from heldout.runs.store.folder import Run
 from tests.runs.own import At
 from tests.runs.samples import FLAGS, assert_same_run, finish, fit, start, write_table
 
@@ -37,7 +38,7 @@ def rewrite(run, change):
 def stopped(keys=None):
     with pytest.raises(Interrupted):
         fit("run", keys, callbacks=[At(12, "SIGTERM")])
-    return heldout.runs.folder.Run.open("run")
+    return Run.open("run")
 
 
 @pytest.mark.parametrize("name", ["planted.Net", "run.planted.Net"])

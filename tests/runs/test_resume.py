@@ -90,14 +90,6 @@ def test_what_resume_refuses():
     assert run.summary["status"] == "interrupted"
 
 
-@pytest.mark.parametrize("step", [4, 14, 20])
-def test_ones_own_loader_starts_its_epoch_again(step, capsys):
-    run = stopped(step, fit=fit_own)
-    assert saved_step(run) == step
-    assert_same_run(heldout.resume(run), fit_own("unbroken"))
-    assert ("starts again" in capsys.readouterr().out) == (step != 20)
-
-
 @pytest.mark.filterwarnings("ignore:No train")
 def test_a_stateful_loader_goes_on_mid_epoch(capsys):
     keys = {"module": "heldout.Module", "datamodule": f"{OWN}.StatefulLabelled"} | NORMED

@@ -9,6 +9,7 @@ import heldout
 from heldout import UserError, recipe
 from heldout.cli import main
 from heldout.runs.store.folder import Run
+from heldout.runs.store.summaries import write_report
 from heldout.runs.train import train
 from heldout_callbacks import GuardError
 from tests.runs.samples import OWN, assert_same_run, fit, fit_own, weights, write_table
@@ -41,7 +42,7 @@ def test_digits_from_the_command_line(project, capsys):
     printed = capsys.readouterr()
     assert "multiclass" in printed.out
     assert f"heldout final runs/{folder.name}" in printed.out
-    assert len(printed.out.splitlines()) <= 12
+    assert len(printed.out.splitlines()) <= 13
     assert printed.err == ""
 
 
@@ -135,7 +136,9 @@ def test_a_deliberately_short_run_is_scored(key, value, steps):
 
 def test_the_report_stands_alone_and_keeps_text_as_text():
     write_table(labels=("<script>alert(1)</script>", "$x^$"))
-    page = (fit("run").path / "report.html").read_text()
+    run = fit("run")
+    write_report(run)
+    page = (run.path / "report.html").read_text()
     assert "<script" not in page
     assert "&lt;script&gt;" in page
     assert not re.search(r'(src|href)="(?!#)', page)

@@ -7,7 +7,9 @@ from matplotlib.axes import Axes
 
 from heldout.reports import page
 from heldout.reports.plots import COLOURS, GREY, plot
-from heldout.reports.terminal import remarks, score_rows
+from heldout.reports.terminal import best_point, length, parameters, remarks, score_rows
+
+MOST_MARKERS = 8  # with more points, a line alone is clearer
 
 
 def render(
@@ -16,14 +18,20 @@ def render(
     recipe: str,
     mistakes: dict[str, Any] | None = None,
 ) -> str:
-    names = dict.fromkeys(name for name in ("loss", summary["metric"]) if name in summary["val"])
+    """The page, with a plot for each validation score and for all else that the module logged."""
+    names = [name for name in dict.fromkeys(["loss", *summary["val"]]) if name in summary["val"]]
+    plots = [plot(partial(_curves, name, summary, history)) for name in names]
+    plots += [plot(partial(_logged, key, history)) for key in _other_keys(history, names)]
     curves = mistakes["curves"] if mistakes else {}
     return page.render(
         "run.html",
         summary=summary,
         scores=score_rows(summary),
         remarks=remarks(summary),
-        plots=[plot(partial(_curves, name, summary, history)) for name in names],
+        length=length(summary),
+        parameters=parameters(summary),
+        best=best_point(summary) if summary["val"] else None,
+        plots=plots,
         mistakes=mistakes,
         mistake_plots=[plot(partial(_mistakes, title, *xy)) for title, xy in curves.items()],
         recipe=recipe,
@@ -48,19 +56,42 @@ def _mistakes(title: str, x: list[float], y: list[float], axes: Axes) -> None:
 def _curves(
     name: str, summary: dict[str, Any], history: list[dict[str, float]], axes: Axes
 ) -> None:
-    logged = history[-1] if history else {}
+    logged = {key for row in history for key in row}
     val = next((key for key in (f"val/{name}", f"val_{name}") if key in logged), name)
-    lines = [("validation", val, COLOURS[1], "-")]
     if f"gap/{name}" in logged:  # without a gap, a training score was taken in train mode
-        lines.insert(0, ("train (matched)", f"train/{name}", COLOURS[0], "-"))
+        _line(axes, history, f"train/{name}", color=COLOURS[0], label="train (matched)")
+    _line(axes, history, val, color=COLOURS[1], label="validation")
     if name == "loss":
-        lines.append(("objective (train mode)", "objective", GREY, "--"))
-    for label, key, colour, style in lines:
-        if rows := [row for row in history if key in row]:
-            steps, values = [row["step"] for row in rows], [row[key] for row in rows]
-            axes.plot(steps, values, style, color=colour, label=label, marker="." * (len(rows) < 9))
-    best = f"best: epoch {summary['best_epoch']}"
+        label = "objective (train mode)"
+        _line(axes, history, "objective", color=GREY, linestyle="--", label=label)
+    best = f"best: {best_point(summary)}"
     axes.axvline(summary["best_step"], color="black", linewidth=0.8, linestyle=":", label=best)
-    axes.locator_params(nbins=4)  # drawing ticks takes most of the time
-    axes.set(title=name, xlabel="updates")
+    axes.set(title=name)
     axes.legend(loc="best")
+
+
+def _logged(key: str, history: list[dict[str, float]], axes: Axes) -> None:
+    _line(axes, history, key, color=GREY)
+    axes.set(title=f"{key} (as logged)")
+
+
+def _line(axes: Axes, history: list[dict[str, float]], key: str, **style: Any) -> None:
+    rows = [row for row in history if key in row]
+    if rows:
+        marker = "." if len(rows) <= MOST_MARKERS else ""
+        axes.plot([row["step"] for row in rows], [row[key] for row in rows], marker=marker, **style)
+    axes.locator_params(nbins=4)  # drawing ticks takes most of the time
+    axes.set(xlabel="updates")
+
+
+def _other_keys(history: list[dict[str, float]], names: list[str]) -> list[str]:
+    """The keys of the history that no validation score's plot shows."""
+    keys = dict.fromkeys(key for row in history for key in row)
+    shown = {"epoch", "step", "lr", "objective", "penalty", *names}
+    for name in names:
+        shown |= {f"val/{name}", f"val_{name}", f"gap/{name}", f"gap/{name}_matched"}
+        if f"gap/{name}" in keys:
+            shown |= {f"train/{name}", f"train/{name}_matched"}
+    # Lightning repeats a key that is logged both by step and by epoch under these two endings.
+    repeated = {f"{key}_{ending}" for key in keys for ending in ("step", "epoch")}
+    return [key for key in keys if key not in shown | repeated]

@@ -12,6 +12,14 @@ from typing import Any
 from heldout.reports.numbers import number, span
 
 LOG_SECONDS = 30  # between progress lines, when the output is a file
+REDRAW_SECONDS = 0.2
+MOST_CLASSES = 5  # that are listed one by one
+# Findings that may make a user stop a long fine-tuning at once.
+BEFORE_TRAINING = ("example-row", "truncated-responses")
+ROW_TITLES = {
+    **{key: key for key in ("train", "val", "gap", "trivial", "start", "test")},
+    "test_trivial": "trivial on test",
+}
 
 
 def say(text: object) -> None:
@@ -41,17 +49,39 @@ def command(verb: str, path: Path, flags: Sequence[str] = ()) -> str:
 
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """A header, then a row for each split that has scores, and one for its intervals."""
-    titles = {key: key for key in ("train", "val", "gap", "trivial", "test")}
-    splits = {
-        k: v for k, v in (titles | {"test_trivial": "trivial on test"}).items() if summary.get(k)
-    }
+    splits = {key: title for key, title in ROW_TITLES.items() if summary.get(key)}
+    if summary.get("start") == summary.get("trivial"):
+        splits.pop("start", None)
     names = list(dict.fromkeys(name for split in splits for name in summary[split]))
     rows = []
     for split, title in splits.items():
         rows.append([title, *(number(summary[split].get(n), split == "gap") for n in names)])
-        if bounds := summary.get("intervals", {}).get(split):
+        bounds = summary.get("intervals", {}).get(split)
+        if bounds:
             rows.append(["  95% interval", *(span(bounds.get(name)) for name in names)])
     return [["", *names], *rows] if rows else []
+
+
+def length(summary: dict[str, Any]) -> str:
+    """How long the run trained, in the unit that its recipe used."""
+    if summary.get("by_steps"):
+        return f"{summary['cost']['steps']:,} steps"
+    return f"{summary['epochs']} epochs"
+
+
+def best_point(summary: dict[str, Any]) -> str:
+    """When the best validation was. Epochs count from 0, and step 0 is the starting weights."""
+    if summary.get("by_steps") or summary.get("best_step") == 0:
+        return f"step {summary['best_step']:,}"
+    return f"epoch {summary['best_epoch']}"
+
+
+def parameters(summary: dict[str, Any]) -> str:
+    cost = summary["cost"]
+    every, trainable = cost["parameters"], cost.get("trainable_parameters", cost["parameters"])
+    if trainable == every:
+        return f"{every:,} parameters"
+    return f"{trainable:,} of {every:,} parameters trainable"
 
 
 def classes_line(counts: dict[str, int], split: str = "New") -> str:
@@ -60,7 +90,7 @@ def classes_line(counts: dict[str, int], split: str = "New") -> str:
         return ""
     ranked = sorted(counts.items(), key=lambda item: item[1])
     each = [f"{count:,} {label!r}" for label, count in ranked]
-    listed = ", ".join(each) if len(each) <= 5 else f"from {each[0]} to {each[-1]}"
+    listed = ", ".join(each) if len(each) <= MOST_CLASSES else f"from {each[0]} to {each[-1]}"
     return f"{split} rows by class: {listed}."
 
 
@@ -74,13 +104,27 @@ def remarks(summary: dict[str, Any]) -> list[str]:
         if isinstance(aim, str):
             how = "chosen on validation for " + ("the F1 of both classes" if aim == "auto" else aim)
         lines.append(f"Threshold {number(value)} ({how}).")
+    if summary.get("start") and summary["start"] == summary["trivial"]:
+        lines.append("`trivial` is the pretrained model, before any training.")
+    elif summary.get("start"):
+        lines.append("`start` is the weights before the first update, on the validation rows.")
+    if summary.get("best_step") == 0:
+        lines.append("Training did not improve on the starting weights, so best.ckpt holds those.")
+    answers = summary.get("answers")
+    if answers:
+        before, after = (sum(each[f"{at}_ended"] for each in answers) for at in ("before", "after"))
+        lines.append(
+            "The loss is in nats per scored token. "
+            f"Of {len(answers)} sample answers, {after} end by themselves ({before} did before)."
+        )
     return [line for line in (*lines, looks_line(summary)) if line]
 
 
 def looks_line(summary: dict[str, Any]) -> str:
     if "test" not in summary:
         return ""
-    if (looks := summary["looks"]) <= 1:
+    looks = summary["looks"]
+    if looks <= 1:
         return "This test set has had 1 look."
     return f"This test set has had {looks} looks: it has helped to choose, so it flatters."
 
@@ -88,31 +132,58 @@ def looks_line(summary: dict[str, Any]) -> str:
 def show_start(summary: dict[str, Any], hardware: str) -> None:
     names = {"test": "test (locked)"}
     rows = ", ".join(f"{n:,} {names.get(split, split)}" for split, n in summary["rows"].items())
-    say(f"{summary['name']}: " + "; ".join(filter(None, (summary["task"], rows, hardware))))
+    parts = (summary["task"], rows, parameters(summary), hardware)
+    say(f"{summary['name']}: " + "; ".join(filter(None, parts)))
+    for finding in summary["findings"]:
+        if finding["check"] in BEFORE_TRAINING:
+            say(_text(finding))
 
 
 def show_run(summary: dict[str, Any], run: Path) -> None:
-    from heldout_callbacks import Finding
-
     if summary["val"]:
-        epochs = f"epoch {summary['best_epoch']} ({summary['epochs']} trained)"
-        say(f"Best {summary['monitor']} at {epochs}:")
+        say(f"Best {summary['monitor']} at {best_point(summary)} ({length(summary)} trained):")
     else:
-        say(f"Trained for {summary['epochs']} epochs, with no validation.")
-    findings = [str(Finding(**finding)) for finding in summary["findings"]]
-    if skipped := ", ".join(summary.get("not_checked") or ()):
-        start = "Not checked" if findings else "No findings, but not checked"
-        findings.append(f"{start}: {skipped} (the report says why)")
-    lines = [table(score_rows(summary)), *remarks(summary), *(findings or ["No findings."])]
+        say(f"Trained for {length(summary)}, with no validation.")
+    lines = [table(score_rows(summary)), *remarks(summary), *_findings(summary)]
     say("\n".join(filter(None, lines)))
     say(f"Run:  {run}  (see report.html)")
-    if url := summary["wandb"].get("url"):
-        say(f"W&B:  {url}")
-    if "test" in summary:
-        say(f"Next: heldout predict {shlex.quote(str(run))} INPUT --out predictions.csv")
-    else:
-        final = f"{command('final', run)}  (once, when you have chosen)"
-        say(f"Next: {summary.get('next') or final}")
+    if summary["wandb"].get("url"):
+        say(f"W&B:  {summary['wandb']['url']}")
+    say(f"Next: {next_step(summary, run)}")
+
+
+def next_step(summary: dict[str, Any], run: Path) -> str:
+    """What to do with the run. It never names a command that the summary says would refuse."""
+    refused = summary.get("refused", {})
+    if "test" not in summary:
+        if summary.get("next"):
+            return summary["next"]
+        if "final" not in refused:
+            return f"{command('final', run)}  (once, when you have chosen)"
+    if "predict" not in refused:
+        return f"heldout predict {shlex.quote(str(run))} INPUT --out predictions.csv"
+    if "load" in refused:
+        return "settle the warning above, and train again"
+    return f"in Python, heldout.load({str(run)!r}) gives the trained module"
+
+
+def _text(finding: dict[str, Any]) -> str:
+    from heldout_callbacks import Finding  # which loads torch
+
+    return str(Finding(**finding))
+
+
+def _findings(summary: dict[str, Any]) -> list[str]:
+    lines = [_text(each) for each in summary["findings"] if each["check"] != "example-row"]
+    is_clean = all(finding["severity"] == "note" for finding in summary["findings"])
+    verdict = "No errors or warnings" if lines else "No findings"
+    skipped = ", ".join(summary.get("not_checked") or ())
+    if skipped:
+        start = f"{verdict}, but not checked" if is_clean else "Not checked"
+        lines.append(f"{start}: {skipped} (the report says why)")
+    elif is_clean:
+        lines.append(f"{verdict}.")
+    return lines
 
 
 @contextmanager
@@ -137,7 +208,7 @@ def progress(trainer: Any, stopper: Any) -> Iterator[None]:
     task = bar.add_task("", total=None)
 
     def watch() -> None:
-        while not over.wait(0.2 if console.is_terminal else LOG_SECONDS):
+        while not over.wait(REDRAW_SECONDS if console.is_terminal else LOG_SECONDS):
             text = f"epoch {trainer.current_epoch}, step {trainer.global_step:,}"
             if stopper.best_score is not None:
                 text += f", best {stopper.monitor} {number(stopper.best_score)}"

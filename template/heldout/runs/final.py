@@ -2,27 +2,26 @@
 
 import dataclasses
 import shlex
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from heldout.callbacks import Evaluation
 from heldout.data.datamodule import Data
-from heldout.data.subsets import subsets_of
+from heldout.data.subsets import NoSubsets
 from heldout.errors import UserError
 from heldout.files import Place
 from heldout.reports import terminal
-from heldout.runs import parts, tracking
-from heldout.runs.fit import hardware, processes, randomness
+from heldout.runs import next_steps, parts, tracking
+from heldout.runs.fit import hardware, keys, processes, randomness
 from heldout.runs.fit.quiet import no_chatter
-from heldout.runs.store import summaries
+from heldout.runs.store import checkpoints, summaries
 from heldout.runs.store.folder import Run
-from heldout.scoring.loop import score_name, trivial_results
+from heldout.runs.trained import Trained, attach
+from heldout.scoring.loop import centred, row_results, score_name
 from heldout.scoring.results import RowResults
 from heldout_callbacks import Guards, ledger
 
@@ -34,6 +33,7 @@ def final(
     *,
     quiet: bool = False,
 ) -> Run:
+    """Score best.ckpt on the test set, enter the look in the ledger, and complete the summary."""
     run = Run.open(path)
     # A script that trained under DDP goes on in each of its processes, which then take turns.
     with processes.alone() as rank, run.locked(wait=rank is not None), no_chatter():
@@ -43,41 +43,28 @@ def final(
                 f"{run} has not finished ({summary['status']}), and the test set is scored once.\n"
                 f"  Finish it with `heldout resume {shlex.quote(str(run))}`, or give a --reason."
             )
-        module, data = parts.load(run), parts.data_of(run, recipe, unlock_test=True)
-        _require_test(module, data)
+        trained = Trained(run, recipe, parts.data_of(run, recipe, unlock_test=True))
+        refusal = next_steps.why_not_final(trained.module, trained.data)
+        if refusal:
+            raise UserError(refusal)
         summaries.write_report(run)  # a damaged or read-only run must fail before the look
-        batches = _log_batches(module)
-        data.unlock_hint = f"run `heldout final {shlex.quote(str(run))}`"  # type: ignore[attr-defined]
         book = ledger.ledger_path(run.root)
         guards = Guards(unlock_test=True, allow=recipe.allow, reason=reason, ledger=book)
-        trainer = Trainer(**hardware.one_device(recipe), callbacks=[Evaluation(), guards])
-        randomness.seed(recipe.seed)  # as before the fit, for a split that setup() draws
-        results = trainer.test(module, datamodule=data, verbose=False)
-        logged = {key: value for result in results for key, value in result.items()}
-        logged |= Evaluation.of(trainer).scores  # Lightning rounds to float32
-        known = {(finding["check"], finding["where"]) for finding in summary["findings"]}
-        summary["findings"] += [
-            dataclasses.asdict(finding)
-            for finding in guards.findings
-            if (finding.check, finding.where) not in known and finding.check != "test-looks"
-        ]
-        summary |= {
-            "test": summaries.of_split(logged, "test") or logged,
-            "looks": guards.looks,
-            "test_set": guards.test_set,
-        }
+        evaluation = _test(summary, trained, guards)
         run.write_summary(summary)  # the look is spent, whatever happens next
-        if rows := _results(trainer, data, batches, summary["test"]):
-            summaries.add_intervals(summary, "test", rows)
-            if rows.outputs is not None:
-                trivial = trivial_results(rows, subsets_of(parts.set_up(recipe, data)))
-                summary["test_trivial"] = trivial.scores if trivial else {}
+        try:
+            _add_intervals_and_trivial(summary, trained, evaluation.latest.get("test"))
+        except Exception as error:  # as in `train`, a user's classes may not run on chosen rows
+            if not (recipe.module or recipe.datamodule):
+                raise
+            summary["not_checked"]["test-intervals"] = summaries.reason_for(error)
         run.write_summary(summary)
         summaries.write_report(run)
         if summary["wandb"] and not rank:
-            settings, config = tracking.named(recipe, run.path), tracking.config_of(recipe)
+            settings = tracking.named(recipe, run.path)
+            config = keys.acting_only(tracking.config_of(recipe), recipe)
             with tracking.tracked(settings, run.root, config, summary["wandb"]) as tracker:
-                tracking.summarize(tracker, summary)
+                tracking.conclude(tracker, summary, run, recipe)
     if guards.looks > 1:
         _recount(run.path.resolve().parent, book)
     if not (quiet or rank):
@@ -85,52 +72,67 @@ def final(
     return run
 
 
-def _log_batches(module: LightningModule) -> dict[str, list[float]]:
-    """Also keep what the module logs for each batch, which shows how its scores vary."""
-    kept, log = defaultdict(list), module.log
+class TrainingHistory(Callback):
+    """Tells the guards what they saw in the fit, so that they know a row that was trained on."""
 
-    def both(name: str, value: Any, *args: Any, **options: Any) -> None:
-        log(name, value, *args, **options)
-        # A torchmetrics object knows its last batch's value only if it was called on it.
-        value = getattr(value, "_forward_cache", value)
-        if value is not None:
-            kept[name].append(float(value))
+    def __init__(self, guards: Guards, checkpoint: Path) -> None:
+        self.guards, self.checkpoint = guards, checkpoint
 
-    module.log = both  # type: ignore[method-assign]
-    return kept
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self.guards.on_load_checkpoint(trainer, module, checkpoints.read(self.checkpoint))
 
 
-def _results(
-    trainer: Trainer,
-    data: Any,
-    batches: dict[str, list[float]],
-    scores: dict[str, float],
-) -> RowResults | None:
-    """Of the test rows. For a module that only logs, its batches stand in for them."""
-    built_in = isinstance(data, Data)
-    if results := Evaluation.of(trainer).latest.get("test"):
-        own = getattr(getattr(trainer.test_dataloaders, "dataset", None), "groups", results.groups)
-        results.groups = np.asarray(data.groups("test") if built_in else own)[: len(results)]
-        results.in_time = built_in and data.in_time("test")
-        results.module.eval()
-        return results
-    logged, count = {}, sum(trainer.num_test_batches)
-    for key, entries in batches.items():
-        if (name := score_name(key, "test")) in scores and len(entries) == count > 1:
-            logged[name] = np.array(entries) - np.mean(entries) + scores[name]
-    # Batches follow the data's order, in which neighbours are often of one group or time.
-    return RowResults(np.arange(count), True, logged) if logged else None
+def _test(summary: dict[str, Any], trained: Trained, guards: Guards) -> Evaluation:
+    """Run Lightning's test loop, and put its scores and findings in the summary."""
+    run, data, evaluation = trained.run, trained.data, Evaluation()
+    data.unlock_hint = f"run `heldout final {shlex.quote(str(run))}`"  # type: ignore[attr-defined]
+    callbacks: list[Callback] = [evaluation, guards]
+    if not isinstance(data, Data) and run.last.exists():
+        callbacks.append(TrainingHistory(guards, run.last))
+    trainer = Trainer(
+        **hardware.one_device(trained.recipe), callbacks=callbacks, inference_mode=False
+    )
+    randomness.seed(trained.recipe.seed)  # as before the fit, for a split that setup() draws
+    each_loader = trainer.test(trained.module, datamodule=data, verbose=False)
+    logged = {key: score for scores in each_loader for key, score in scores.items()}
+    logged |= evaluation.scores  # Lightning rounds to float32
+    known = {(finding["check"], finding["where"]) for finding in summary["findings"]}
+    for finding in guards.findings:
+        if (finding.check, finding.where) not in known and finding.check != "test-looks":
+            summary["findings"].append(dataclasses.asdict(finding))
+    summary["not_checked"] = summary.get("not_checked", {}) | guards.not_checked
+    summary |= {
+        "test": summaries.of_split(logged, "test") or logged,
+        "looks": guards.looks,
+        "test_set": guards.test_set,
+    }
+    return evaluation
 
 
-def _require_test(module: LightningModule, data: LightningDataModule) -> None:
-    if isinstance(data, Data) and not len(data.prepared.index("test")):
-        raise UserError("this run's split has no test rows.\n  Train again with some held out.")
-    if type(module).test_step is LightningModule.test_step:
-        raise UserError(
-            f"{type(module).__name__} has no test_step.\n  Add one that logs test/loss."
-        )
-    if type(data).test_dataloader is LightningDataModule.test_dataloader:
-        raise UserError(f"{type(data).__name__} has no test_dataloader.\n  Add one.")
+def _add_intervals_and_trivial(
+    summary: dict[str, Any], trained: Trained, gathered: RowResults | None
+) -> None:
+    """As for validation. `gathered` holds the per-row results of the test loop, if it had any."""
+    recipe, data = trained.recipe, trained.data
+    module = attach(trained.module, recipe, data)
+    scores = {score_name(key, "test"): score for key, score in summary["test"].items()}
+    computed = gathered.scores if gathered else {}
+    logged = {name: score for name, score in scores.items() if computed.get(name) != score}
+    logged = {name: score for name, score in logged.items() if score == score}  # not NaN
+    try:
+        results = row_results(module, trained.subsets, "test", whole=(gathered, logged))
+    except NoSubsets:
+        if gathered is None:
+            raise
+        results = gathered  # a stream's rows, taken as independent
+    summaries.add_intervals(summary, "test", centred(results, scores))
+    summary["rows"].setdefault("test", len(results))
+    if results.outputs is not None:
+        parts.set_up(recipe, data)
+        trivial = trained.trivial(results)
+        summary["test_trivial"] = trivial.scores if trivial else {}
+    elif parts.validates_start(module):
+        summary["test_trivial"] = trained.results("test", checkpoint="initial").scores
 
 
 def _recount(folder: Path, book: Path) -> None:
@@ -142,7 +144,8 @@ def _recount(folder: Path, book: Path) -> None:
             summary = run.summary
             if not summary.get("test_set"):
                 continue
-            if (looks := ledger.count_looks(summary["test_set"], book)) > summary["looks"]:
+            looks = ledger.count_looks(summary["test_set"], book)
+            if looks > summary["looks"]:
                 with run.locked():
                     run.write_summary(summary | {"looks": looks})
                     summaries.write_report(run)

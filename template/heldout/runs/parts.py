@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from heldout.config import classes
 from heldout.config.data import TaskKind
-from heldout.config.schema import Recipe
+from heldout.config.schema import OptimizerSettings, Recipe
 from heldout.data.datamodule import Data
 from heldout.data.prepare import DataCache, prepare
 from heldout.data.subsets import subsets_of
@@ -23,9 +23,25 @@ from heldout.runs.store.folder import Run
 from heldout.task import Task
 
 
+class WatchedSettings(OptimizerSettings):
+    """Notes in `read` which of its keys a module's own `configure_optimizers` looks at."""
+
+    read: set[str]
+
+    def __post_init__(self) -> None:
+        self.read = set()
+
+    def __getattribute__(self, name: str) -> Any:
+        values = super().__getattribute__("__dict__")
+        if "read" in values:
+            values["read"].update(values if name == "__dict__" else [name])
+        return super().__getattribute__(name)
+
+
 def new_data(
     recipe: Recipe, root: Path, fitted: dict[str, Any] | None = None, cache: DataCache | None = None
 ) -> LightningDataModule:
+    """The recipe's data module. With `fitted`, built-in data takes that preprocessing."""
     if recipe.datamodule is None:
         return Data(prepare(recipe.data, root, fitted=fitted, cache=cache), recipe.seed)
     randomness.seed(recipe.seed)
@@ -44,7 +60,7 @@ def data_of(run: Run, recipe: Recipe, unlock_test: bool = False) -> LightningDat
 
 
 def set_up(recipe: Recipe, data: LightningDataModule) -> LightningDataModule:
-    """As a fit would, so that a split which `setup` draws is the same."""
+    """Set the data module up as a fit would, so that a split which `setup` draws is the same."""
     with randomness.kept():
         randomness.seed(recipe.seed, devices=False)
         data.prepare_data()
@@ -53,6 +69,7 @@ def set_up(recipe: Recipe, data: LightningDataModule) -> LightningDataModule:
 
 
 def shape_of(recipe: Recipe, data: LightningDataModule) -> Shape:
+    """What the data decides about the model: its task, and the arguments that are filled in."""
     if isinstance(data, Data):
         task, arguments = data.prepared.task, data.prepared.encoder.arguments
     elif issubclass(module_class(recipe), Module):
@@ -66,13 +83,22 @@ def shape_of(recipe: Recipe, data: LightningDataModule) -> Shape:
 
 
 def new_module(recipe: Recipe, shape: Shape) -> LightningModule:
+    """The recipe's module, at the weights that its seed gives."""
     cls = module_class(recipe)
     wanted = set(classes.parameters(cls)) - set(_module_spec(recipe).get("init_args", ()))
     if not issubclass(cls, Module):  # these names may mean something else to it
         wanted -= {"optimizer"} if recipe.model else {"optimizer", "net"}
     randomness.seed(recipe.seed, devices=False)
     offered = offered_arguments(recipe, shape, wanted)
+    is_subclass = issubclass(cls, Module) and "optimizer" in offered
+    if is_subclass and cls.configure_optimizers is not Module.configure_optimizers:
+        offered["optimizer"] = WatchedSettings(**vars(recipe.optimizer))
     return classes.build("module", _module_spec(recipe), LightningModule, offered)
+
+
+def validates_start(module: LightningModule) -> bool:
+    """Whether the module, or a network in it, asks for its starting weights to be validated."""
+    return any(getattr(part, "validate_start", False) for part in (module, *module.children()))
 
 
 def load(path: Place) -> LightningModule:
@@ -83,7 +109,7 @@ def load(path: Place) -> LightningModule:
 
 
 def restored(checkpoint: dict[str, Any], run: Run, untrained: bool = False) -> LightningModule:
-    """With `untrained`, at the weights that the run started from."""
+    """A checkpoint's module, in eval mode. With `untrained`, at the run's starting weights."""
     entry, weights = checkpoint["heldout"], checkpoint["state_dict"]
     recipe = run.admit(entry["recipe"], entry["root"])
     shape = entry["shape"]
@@ -92,6 +118,8 @@ def restored(checkpoint: dict[str, Any], run: Run, untrained: bool = False) -> L
         shape, weights = shape | {"arguments": fresh}, starting_point(recipe)[0]
     with randomness.kept():
         module = new_module(recipe, shape)
+        if not any(True for _ in module.parameters()):
+            module.configure_model()  # where a large model is built, in place of the constructor
     if weights:
         if all(w.dtype == torch.float64 for w in weights.values() if w.is_floating_point()):
             module.double()
@@ -135,7 +163,8 @@ def module_class(recipe: Recipe) -> type[LightningModule]:
 
 def _inspect(recipe: Recipe, data: LightningDataModule) -> tuple[Task, dict[str, Any]]:
     """The task and input shape of a user's data module: its attributes, else its training rows."""
-    if isinstance(task := getattr(data, "task", None), Task) and hasattr(data, "input_shape"):
+    task = getattr(data, "task", None)
+    if isinstance(task, Task) and hasattr(data, "input_shape"):
         return task, {"input_shape": tuple(data.input_shape)}
     targets = []
     # The class's own method gives all rows, whatever is held back.

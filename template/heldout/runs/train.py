@@ -1,9 +1,10 @@
 """Start a run, or continue one."""
 
+import copy
 import dataclasses
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,7 @@ from heldout.probes.checks import cheap_checks
 from heldout.reports import terminal
 from heldout.runs import parts
 from heldout.runs.fit import keys
-from heldout.runs.fit.checkpointer import resume_point
-from heldout.runs.fit.fitting import Training
+from heldout.runs.fit.fitting import Fit, FitOptions
 from heldout.runs.fit.quiet import no_chatter
 from heldout.runs.parts import starting_point
 from heldout.runs.store import ancestry, checkpoints
@@ -38,9 +38,14 @@ def train(
     *,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
+    guards: bool = True,
     cache: DataCache | None = None,
+    on_created: Callable[[Run], None] | None = None,
 ) -> Run:
-    """Train into the folder `out`, or into a new one under the project's runs/."""
+    """Train into the folder `out`, or into a new one under the project's runs/.
+
+    `cache` holds data that was read and checked for another run. For the rest, see `FitOptions`.
+    """
     root, cache = project_root(), cache or DataCache()
     if out is not None:
         require_empty(Path(out))
@@ -51,11 +56,12 @@ def train(
         findings = []
         if isinstance(data, Data):
             keys.refuse_idle(recipe, data.prepared)
-            recipe = dataclasses.replace(recipe, data=data.prepared.settings)
+            recipe = copy.copy(recipe)
+            recipe.data = data.prepared.settings
             findings = _checked(recipe, data.prepared, cache)
-        training = Training(recipe, root, data, findings, callbacks, quiet)
-        parts.load_start(training.module, recipe, weights)
-        return training.start(None if out is None else Path(out))
+        fit = Fit(recipe, root, data, findings, FitOptions(callbacks, quiet, guards, on_created))
+        parts.load_start(fit.module, recipe, weights)
+        return fit.start(None if out is None else Path(out))
 
 
 def resume(
@@ -64,7 +70,9 @@ def resume(
     *,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
+    guards: bool = True,
 ) -> Run:
+    """Continue an unfinished run in its folder. `overrides` may move it to other devices."""
     run = Run.open(path, begun=False)
     summary = run.summary if run.has_begun else {}
     if summary.get("status") == "finished":
@@ -75,8 +83,8 @@ def resume(
     findings = [Finding(**f) for f in summary.get("findings", ()) if f["severity"] != "error"]
     with no_chatter():
         shape = weights = None
-        if point := resume_point(run):
-            shape = checkpoints.read(point)["heldout"]["shape"]
+        if run.last.exists():
+            shape = checkpoints.read(run.last)["heldout"]["shape"]
             data = parts.data_of(run, recipe)
         else:  # it stopped before it had saved anything to continue from
             weights, fitted = starting_point(recipe)
@@ -85,9 +93,9 @@ def resume(
                 findings = _checked(recipe, data.prepared, DataCache())
             elif isinstance(data, Data) and not _same_rows(data.prepared.splits, run.splits):
                 raise UserError(f"the data has changed since {run} began.\n  Train a new run.")
-        training = Training(recipe, run.root, data, findings, callbacks, quiet, shape)
-        parts.load_start(training.module, recipe, weights)
-        return training.resume(run)
+        fit = Fit(recipe, run.root, data, findings, FitOptions(callbacks, quiet, guards), shape)
+        parts.load_start(fit.module, recipe, weights)
+        return fit.resume(run)
 
 
 def _checked(recipe: Recipe, prepared: Prepared, cache: DataCache) -> list[Finding]:

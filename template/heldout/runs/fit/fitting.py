@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from heldout import _lightning
@@ -19,19 +20,42 @@ from heldout.files import write_parquet, write_text
 from heldout.models.building import Shape
 from heldout.reports import terminal
 from heldout.runs import parts, tracking
-from heldout.runs.fit import hardware, keys, outcome, processes, randomness
+from heldout.runs.conclusion import Conclusion
+from heldout.runs.fit import hardware, keys, processes, randomness
 from heldout.runs.fit.checkpointer import RunCheckpointer
-from heldout.runs.fit.strategies import FSDP
-from heldout.runs.fit.trainer import RunLogger, new_trainer
-from heldout.runs.store import ancestry, checkpoints, summaries
+from heldout.runs.fit.trainer import arrange_callbacks, new_trainer
+from heldout.runs.store import ancestry, summaries
 from heldout.runs.store.checkpoint_io import CheckpointIO
 from heldout.runs.store.folder import Run, require_empty
 from heldout.runs.trained import Trained
+from heldout.runs.wandb.logger import RunLogger
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
+QUIET_SAVE_SECONDS = 10  # the most work that a kill costs one of a study's short runs
+OTHER_BATCHES = "the training loader did not repeat its batches, so the run went on with new ones."
 
-class Training(Callback):
-    """Builds the Trainer and fits. As its last callback, it keeps the summary and W&B current."""
+
+@dataclasses.dataclass
+class FitOptions:
+    """What a caller may ask of a fit, beyond its recipe."""
+
+    callbacks: Sequence[Callback] = ()
+    quiet: bool = False  # for one of a study's many runs: it prints nothing and writes no report
+    guards: bool = True  # false where another run of the same recipe is checked
+    on_created: Callable[[Run], None] | None = None  # before anything is written in a new folder
+
+
+class Fit(Callback):
+    """Builds the module and the Trainer, and fits. As a callback, it keeps the summary current.
+
+    Args:
+        recipe: What to train.
+        root: The project's folder.
+        data: The recipe's data module.
+        findings: What is already known of the data.
+        options: See `FitOptions`.
+        shape: That of the checkpoint being resumed. A pretrained network is then not fetched again.
+    """
 
     def __init__(
         self,
@@ -39,69 +63,105 @@ class Training(Callback):
         root: Path,
         data: LightningDataModule,
         findings: list[Finding],
-        callbacks: Sequence[Callback],
-        quiet: bool,
+        options: FitOptions,
         shape: Shape | None = None,
     ) -> None:
-        """With the `shape` of a checkpoint, a pretrained network need not be fetched again."""
-        self.recipe, self.root, self.data, self.findings = recipe, root, data, findings
+        self.root, self.data, self.findings, self.options = root, data, findings, options
         shape = shape or parts.shape_of(recipe, data)
-        # A network that takes `sharded` leaves its weights on disk until FSDP has divided them.
-        sharded = recipe.trainer.get("strategy") == "fsdp" and hardware.processes(recipe) > 1
-        offered = shape | {"arguments": shape["arguments"] | {"sharded": sharded}}
-        self.module = module = parts.new_module(recipe, offered)
-        if fitted_arguments := getattr(getattr(module, "net", None), "fitted_arguments", None):
-            shape["fitted"] = list(fitted := fitted_arguments())
-            shape["arguments"] |= fitted
+        self.module = _new_module(recipe, shape)
+        self._random_once_built = randomness.state(torch.device("cpu"))
+        self.recipe = recipe = keys.with_defaults(recipe, shape)
         if isinstance(data, Data):
-            data.shard_scoring = getattr(module, "drops_padding", False)
-        self.summary = summaries.opening(recipe, root, data, module)
-        about: dict[str, Any] = {
+            data.shard_scoring = getattr(self.module, "drops_padding", False)
+        self.summary = summaries.opening(recipe, root, data, self.module)
+        self.guards = Guards(allow=recipe.allow)
+        self.evaluation = Evaluation(recipe.matched_rows)
+        self.stopper = _new_stopper(recipe, self.summary["metric"])
+        stopper = None if recipe.data.validation == "train" else self.stopper
+        about = {
             "recipe": recipes.to_tree(recipe),
             "root": str(root),
             "shape": shape,
             "fitted": data.prepared.fitted if isinstance(data, Data) else None,
         }
-        self.guards = Guards(allow=recipe.allow)
-        stopping = dict(vars(recipe.stopping))
-        if stopping["monitor"] == "metric":
-            stopping["monitor"] = self.summary["metric"] and f"val/{self.summary['metric']}"
-        self.stopper = ValidationEarlyStopping(**stopping, restore_best=False, allow=recipe.allow)
-        stoppers = [self.stopper] * (recipe.data.validation != "train")
-        self.checkpointer = RunCheckpointer(next(iter(stoppers), None), recipe.seed, about)
-        # The checkpointer follows the others, so that it saves their latest state.
-        first = [Objective(), Evaluation(recipe.matched_rows), self.guards, *stoppers]
-        io = CheckpointIO(self.checkpointer.entry)
-        self.trainer = new_trainer(recipe, module, first, callbacks, [self.checkpointer, self], io)
-        about["sharded"] = isinstance(self.trainer.strategy, FSDP)
-        self.reports = self.trainer.is_global_zero and not quiet
-        self.quiet = quiet
+        seconds = QUIET_SAVE_SECONDS if options.quiet else 0
+        self.checkpointer = RunCheckpointer(stopper, about, self._record, seconds)
+        first = [Objective(), self.evaluation, self.guards if options.guards else None, stopper]
+        self._ours = [callback for callback in first if callback is not None]
+        # The checkpointer follows the others, so that it sees what they have done.
+        last, io = [self.checkpointer, self], CheckpointIO(self.checkpointer.entry)
+        self.trainer = new_trainer(recipe, self.module, self._ours, options.callbacks, last, io)
+        self.reports = self.trainer.is_global_zero and not options.quiet
         self._held = ExitStack()  # rank 0's lock, W&B run and progress bar
         self._out: Path | None = None
         self._run: Run | None = None
         self._tracker: Any = None
+        self._has_stepped = False
 
     def start(self, out: Path | None) -> Run:
+        """Train into the folder `out`, or into a new one."""
         self._out = out
         return self._fit(None)
 
     def resume(self, run: Run) -> Run:
+        """Go on from last.ckpt, or from the start if the run stopped before it had one."""
         with self._held:
             if self.trainer.is_global_zero:
                 self._held.enter_context(run.locked())
-            self._run, point = run, self.checkpointer.restore(run)
+            self._run = run
+            self.checkpointer.restore(run)
+            if isinstance(self.data, Data):
+                self.data.resume_at = (self.checkpointer.epochs, self.checkpointer.batches)
             if run.has_begun:
-                self.summary |= {key: run.summary[key] for key in ("wandb", "decay_groups")}
-            sharded = self.checkpointer.about["sharded"]
-            if point and sharded and not checkpoints.read(point)["heldout"]["sharded"]:
-                # Lightning would hand each parameter another's optimizer state.
-                raise UserError(
-                    f"{point} was not saved under fsdp, so fsdp cannot continue it.\n"
-                    "  Add --trainer.strategy=ddp or --trainer.devices=1."
-                )
-            if run.last.exists() and point != run.last and self.reports:
-                terminal.say("The training loader is not stateful, so this epoch starts again.")
-            return self._fit(point)
+                kept = ("wandb", "decay_groups", "monitor_mode")
+                self.summary |= {key: value for key, value in run.summary.items() if key in kept}
+            return self._fit(run.last if run.last.exists() else None)
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """Once the processes have met: rank 0 opens the folder, and tells the others where."""
+        if trainer.is_global_zero and self._tracker is None:
+            tracking.mode()  # a mistake in it should leave no folder behind
+            self.checkpointer.run = self._run = self._run or self._create()
+            if not self._run.has_begun:
+                self._describe(self._run)
+            self._track(self._run)
+            self._record()
+            if self.reports:
+                terminal.show_start(self.summary, hardware.describe(trainer))
+                self._held.enter_context(terminal.progress(trainer, self.stopper))
+        run: Any = trainer.strategy.broadcast(self._run)
+        self.checkpointer.run = run
+        arrange_callbacks(trainer, self.recipe, self._ours, run.path)
+        if self.recipe.datamodule and trainer.is_global_zero:
+            # As in a script that seeds, builds its module and fits.
+            randomness.restore(self._random_once_built, torch.device("cpu"))
+        else:
+            randomness.seed(self.recipe.seed, trainer.global_rank)  # each draws its own dropout
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not any(hasattr(optimizer, "penalty") for optimizer in trainer.optimizers):
+            self.summary.pop("penalty", None)
+        if trainer.is_global_zero:
+            schedules = trainer.lr_scheduler_configs
+            tracking.describe_optimizers(self._tracker, trainer.optimizers, schedules)
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        is_start = not (trainer.global_step or self.checkpointer.history)
+        if is_start and parts.validates_start(module) and trainer.enable_validation:
+            _lightning.validate_now(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if self._has_stepped:
+            return
+        self._has_stepped = True
+        if not self.checkpointer.position.is_replayed:
+            where = f"step {trainer.global_step}"
+            fix = "give the loader state_dict and load_state_dict, as StatefulDataLoader has"
+            self.findings.append(
+                Finding("resumed-on-other-batches", "training", "note", where, OTHER_BATCHES, fix)
+            )
+            if self.reports:
+                terminal.say(f"At {where}, {OTHER_BATCHES}")
 
     def _fit(self, checkpoint: Path | None) -> Run:
         randomness.seed(self.recipe.seed)  # a data module may draw its split in setup()
@@ -121,66 +181,49 @@ class Training(Callback):
             terminal.show_run(run.summary, run.path)
         return run
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        """Once the processes have met: rank 0 opens the folder, and tells the others where."""
-        if trainer.is_global_zero and self._tracker is None:
-            tracking.mode()  # a mistake in it should leave no folder behind
-            self.checkpointer.run = self._run = self._run or self._create()
-            if not self._run.has_begun:
-                self._describe(self._run)
-            self._track(self._run)
-            self._record()
-            if self.reports:
-                terminal.show_start(self.summary, hardware.describe(trainer))
-                self._held.enter_context(terminal.progress(trainer, self.stopper))
-        self.checkpointer.run = trainer.strategy.broadcast(self._run)  # type: ignore[assignment]
-
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        _lightning.skip_sigterm_broadcast(trainer)  # `SignalPoll` does that job
-        self._add(keys.unread(self.recipe, trainer.optimizers))
-        if not any(hasattr(optimizer, "penalty") for optimizer in trainer.optimizers):
-            self.summary.pop("penalty", None)
-
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        asks = any(getattr(part, "validate_start", False) for part in (module, *module.children()))
-        if asks and not self.checkpointer.history and trainer.enable_validation:
-            _lightning.validate_now(trainer)
-
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.is_global_zero:
-            self._record()
-
     def _create(self) -> Run:
         run = Run.create(self._out, Path(os.path.relpath(self.root / "runs")), self.recipe.name)
         self._held.enter_context(run.locked())
         require_empty(run.path)
+        if self.options.on_created:
+            self.options.on_created(run)
         return run
 
     def _describe(self, run: Run) -> None:
-        write_text(run.path / "recipe.yaml", recipes.to_yaml(self.recipe))  # enough to resume
+        write_text(run.path / "recipe.yaml", keys.as_yaml(self.recipe))  # enough to resume
         prepared = self.data.prepared if isinstance(self.data, Data) else None
         ancestry.store(run.path, self.recipe, prepared)
         if prepared:
             write_parquet(run.path / "splits.parquet", prepared.splits)
 
     def _track(self, run: Run) -> None:
-        settings, config = tracking.named(self.recipe, run.path), tracking.config_of(self.recipe)
+        settings = tracking.named(self.recipe, run.path)
+        config = keys.acting_only(tracking.config_of(self.recipe), self.recipe)
         tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"])
         self._tracker = self._held.enter_context(tracked)
         self.summary["wandb"] = tracking.reference(self._tracker)
         self.trainer.loggers[-1] = RunLogger(experiment=self._tracker)
 
     def _record(self) -> None:
+        """Bring metrics.csv and summary.json up to date."""
+        if not self.trainer.is_global_zero:
+            return
         saved, guards = self.checkpointer, self.guards
         findings = {finding.waiver: finding for finding in (*self.findings, *guards.findings)}
+        not_checked = dict(guards.not_checked)
+        if not self.options.guards:
+            not_checked["guards"] = "they were left out of this one of a study's runs"
+        if self.evaluation.unmatched:
+            not_checked["train-scores"] = self.evaluation.unmatched
         self.summary |= summaries.of_best(saved.best, self.stopper.monitor)
         self.summary |= {
+            "monitor_mode": self.stopper.mode or self.summary["monitor_mode"],
             "epochs": saved.epochs,
             "findings": [dataclasses.asdict(finding) for finding in findings.values()],
-            "not_checked": guards.not_checked,
+            "not_checked": not_checked,
             "decay_groups": guards.decay_groups or self.summary["decay_groups"],
         }
-        self.summary["cost"] |= saved.cost()
+        self.summary["cost"] |= saved.cost() | summaries.parameter_counts(self.module)
         saved.run.write_history(saved.history)
         saved.run.write_summary(self.summary)
 
@@ -191,50 +234,46 @@ class Training(Callback):
                 "the run ended without a validation, so there is no score and no best.ckpt.\n"
                 "  It needs a validation_step, validation rows, and enough steps to reach them."
             )
-        if self.trainer.is_global_zero:
-            self._record()
-            trained = Trained(saved.run, self.recipe, self.data, saved.best_results)
-            with processes.alone():
-                with self._attempt("intervals"):
-                    summaries.conclude(self.summary, trained, self.quiet)
-                with self._attempt(outcome.CHECK):
-                    self._check_outcome(trained)
-            self.summary["status"] = "finished"
-            saved.run.write_summary(self.summary)
-
-    @contextmanager
-    def _attempt(self, check: str) -> Iterator[None]:
-        """A user's classes may not run on other rows, or without a logger. The run still stands."""
-        try:
-            yield
-        except Exception as error:
-            if not (self.recipe.module or self.recipe.datamodule):
-                raise
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            self.summary["not_checked"] = {**self.summary["not_checked"], check: reason}
-
-    def _check_outcome(self, trained: Trained) -> None:
-        if not self.summary["val"]:
+        if not self.trainer.is_global_zero:
             return
-        self._add(outcome.still_improving(self.summary, trained))
-        found = outcome.findings(self.summary, trained, self.stopper.mode == "max")
-        if self.recipe.trainer.keys() & {"limit_train_batches", "fast_dev_run"}:  # a smoke test
-            found = (dataclasses.replace(finding, severity="note") for finding in found)
-        self._add(found)
-        if outcome.is_unsettled(self.summary):
-            self.summary["next"] = outcome.next_step(trained)
-
-    def _add(self, findings: Iterable[Finding]) -> list[Finding]:
-        kept = [finding for finding in findings if not finding.waived_by(self.recipe.allow)]
-        self.findings += kept
-        self.summary["findings"] += map(dataclasses.asdict, kept)
-        return kept
+        unread = keys.unread(self.module, self.trainer.optimizers)
+        if unread:
+            self.findings += keys.unread_findings(self.recipe, unread)
+            write_text(saved.run.path / "recipe.yaml", keys.as_yaml(self.recipe, unread))
+        self._record()
+        with processes.alone():
+            trained = Trained(saved.run, self.recipe, self.data)
+            Conclusion(self.summary, trained, self.trainer, self.options.quiet).draw()
+        self.summary["status"] = "finished"
+        saved.run.write_summary(self.summary)
 
     def _close(self) -> None:
         if self._tracker is None:
             return
         if self.summary["status"] != "finished":
             self._record()
-        if not (self.quiet and self.recipe.data.validation == "unused"):  # a search's trial
+        if not self.options.quiet:
             summaries.write_report(self.checkpointer.run)
-        tracking.summarize(self._tracker, self.summary)
+        tracking.conclude(self._tracker, self.summary, self.checkpointer.run, self.recipe)
+
+
+def _new_module(recipe: Recipe, shape: Shape) -> LightningModule:
+    """The recipe's module. What its network learns as it is built is added to `shape`."""
+    # A network that takes `sharded` leaves its weights on disk until FSDP has divided them.
+    sharded = recipe.trainer.get("strategy") == "fsdp" and hardware.processes(recipe) > 1
+    module = parts.new_module(
+        recipe, shape | {"arguments": shape["arguments"] | {"sharded": sharded}}
+    )
+    net: Any = getattr(module, "net", None)
+    if hasattr(net, "fitted_arguments"):
+        fitted = net.fitted_arguments()
+        shape["fitted"] = list(fitted)
+        shape["arguments"] |= fitted
+    return module
+
+
+def _new_stopper(recipe: Recipe, metric: str | None) -> ValidationEarlyStopping:
+    stopping = dict(vars(recipe.stopping))
+    if stopping["monitor"] == "metric":
+        stopping["monitor"] = f"val/{metric}" if metric else None
+    return ValidationEarlyStopping(**stopping, restore_best=False, allow=recipe.allow)

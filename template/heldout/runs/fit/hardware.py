@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import DoublePrecision
 from lightning.pytorch.plugins.environments import (
     LightningEnvironment,
@@ -32,6 +33,14 @@ OLD_DRIVER = (
     "used. Update the driver, or install the build for the CUDA version that nvidia-smi shows: "
     "https://pytorch.org/get-started/locally"
 )
+
+
+class SilentLogger(DummyLogger):
+    """Takes whatever a module's hooks send to `self.logger` when its weights are scored again."""
+
+    @property
+    def save_dir(self) -> str:
+        return os.curdir
 
 
 def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
@@ -81,7 +90,7 @@ def one_device(recipe: Recipe) -> dict[str, Any]:
         "devices": [device.index] if device.type == "cuda" else 1,
         "plugins": LightningEnvironment(),  # whatever launcher started this process
         "precision": "64-true" if is_double(recipe) else "32-true",
-        "logger": False,
+        "logger": SilentLogger(),
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,

@@ -1,64 +1,134 @@
-"""No key is accepted and ignored: one that can have no effect on this run is refused by name."""
+"""Which keys of a recipe act on its run. Others are refused if chosen, and never stored."""
 
-from collections.abc import Iterator, Sequence
+import copy
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import yaml
+from lightning.pytorch import LightningDataModule, LightningModule
+from torch import nn
 from torch.optim import Optimizer
 
 from heldout import recipe as recipes
 from heldout.config import classes
-from heldout.config.schema import Recipe
+from heldout.config.schema import OptimizerSettings, Recipe
+from heldout.config.values import key_path
 from heldout.data import subsets
 from heldout.data.encode import ENCODERS, encoder_class
 from heldout.data.prepare import Prepared
 from heldout.errors import UserError
+from heldout.models.building import Shape
 from heldout.module import Module
 from heldout.runs import parts
 from heldout_callbacks import Finding
 
+BASES = {"model": nn.Module, "module": LightningModule, "datamodule": LightningDataModule}
+# Arguments that heldout fills in where a constructor asks for them.
+FILLED_IN = {"model": {"sharded"}, "module": {"sharded", "net", "task"}, "datamodule": set()}
+
 
 def refuse_idle(recipe: Recipe, prepared: Prepared | None = None) -> None:
-    """With `prepared`, also the keys that the data itself leaves without effect."""
+    """Raise UserError for chosen keys that can have no effect.
+
+    With `prepared`, also for those that the data itself leaves without one.
+    """
     idle: dict[str, list[str]] = {}
     for key in _chosen(recipe):
-        if reason := _idle(key, recipe) or (prepared and _idle_on(key, prepared)):
+        reason = _idle(key, recipe) or (prepared and _idle_on(key, prepared))
+        if reason:
             idle.setdefault(reason, []).append(key.removesuffix(".class_path"))
     for reason, keys in idle.items():
         have, them = ("has", "it") if len(keys) == 1 else ("have", "them")
         raise UserError(f"{', '.join(keys)} {have} no effect: {reason}\n  Leave {them} out.")
 
 
-def unread(recipe: Recipe, optimizers: Sequence[Optimizer]) -> Iterator[Finding]:
-    """What a subclass's own `configure_optimizers` has passed over."""
-    if any(hasattr(optimizer, "penalty") for optimizer in optimizers):
-        return
-    used = [value for each in optimizers for group in each.param_groups for value in group.values()]
+def with_defaults(recipe: Recipe, shape: Shape) -> Recipe:
+    """The recipe with the defaults of its classes written out, so that no later edit changes it."""
+    full = copy.copy(recipe)
+    for key, base in BASES.items():
+        spec = getattr(recipe, key)
+        if spec is None or "class_path" not in spec or _idle(key, recipe):
+            continue
+        cls: type = classes.resolve(key, spec, base)
+        filled = set(FILLED_IN[key])
+        if key != "datamodule":
+            filled |= set(shape["arguments"])
+        if issubclass(cls, Module):
+            filled.add("optimizer")
+        defaults = {k: v for k, v in classes.defaults(cls).items() if k not in filled}
+        setattr(full, key, spec | {"init_args": defaults | (spec.get("init_args") or {})})
+    return full
+
+
+def as_yaml(recipe: Recipe, unread: Collection[str] = ()) -> str:
+    """recipe.yaml: the keys that act, less those that the module turned out not to read."""
+    tree = acting_only(recipes.to_tree(recipe), recipe, unread)
+    tree.setdefault("model", None)  # which says that no task's recipe is to go beneath this one
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+
+
+def acting_only(
+    tree: dict[str, Any], recipe: Recipe, unread: Collection[str] = ()
+) -> dict[str, Any]:
+    """`tree`, which nests the recipe's keys, without those that cannot act on this run."""
+    kept = {}
+    for group, value in tree.items():
+        if group in ("data", "optimizer"):
+            keys = {name: f"{group}.{name}" for name in value}
+            acting = [name for name, key in keys.items() if not _idle(key, recipe)]
+            kept[group] = {name: value[name] for name in acting if keys[name] not in unread}
+        elif group != "cluster" and not _idle(group, recipe):
+            kept[group] = value
+    return kept
+
+
+def unread(module: LightningModule, optimizers: Sequence[Optimizer]) -> list[str]:
+    """The `optimizer.*` keys that a subclass's own `configure_optimizers` has passed over."""
+    settings = getattr(module, "settings", None)
+    if not isinstance(settings, parts.WatchedSettings):
+        return []
+    read = settings.read | {"lr_scale"}
+    # The template always reads the rate, to keep it in `self.lr`. So the optimizers are asked.
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    rates = [group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr")]
+    if module.lr not in [*rates, *(each.defaults.get("lr") for each in optimizers)]:  # type: ignore[operator]
+        read.discard("lr")
+    names = [field.name for field in dataclasses.fields(OptimizerSettings)]
+    return [f"optimizer.{name}" for name in names if name not in read]
+
+
+def unread_findings(recipe: Recipe, keys: Collection[str]) -> Iterator[Finding]:
     for key, value in _chosen(recipe).items():
-        checkable = key.removeprefix("optimizer.") in ("lr", "weight_decay", "l1", "l2")
-        if checkable and not any(isinstance(other, float) and other == value for other in used):
-            message = f"it is {value}, but the module's own configure_optimizers does not use it."
-            fix = "read it there from self.settings, or leave it out"
-            yield Finding("unused-key", "training", "warning", key, message, fix)
+        message = f"it is {value}, but the module's own configure_optimizers does not use it."
+        fix = "read it there from self.settings, or leave it out"
+        finding = Finding("unused-key", "training", "warning", key, message, fix)
+        if key in keys and not finding.waived_by(recipe.allow):
+            yield finding
 
 
 def _chosen(recipe: Recipe) -> dict[str, Any]:
-    """The keys whose values are not merely those of a shipped recipe that lies beneath."""
-    unchosen = [Recipe(), *recipes.shipped(recipe.data.modality)]
-    flat, *usual = map(recipes.flat, (recipe, *unchosen))
-    return {k: v for k, v in flat.items() if v is not None and all(v != u.get(k) for u in usual)}
+    """The keys given as flags, and those whose values come from no shipped recipe."""
+    usual = [recipes.flat(other) for other in (Recipe(), *recipes.shipped(recipe.data.modality))]
+    return {
+        key: value
+        for key, value in recipes.flat(recipe).items()
+        if value is not None
+        if key in recipe.flags or all(value != other.get(key) for other in usual)
+    }
 
 
 def _idle(key: str, recipe: Recipe) -> str | None:
-    group, _, name = key.partition(".")
+    """Why this key cannot act on a run of this recipe, if it cannot."""
+    group, name = [*key_path(key), ""][:2]
     if group == "data" and recipe.datamodule:
         own = "your data module chooses its rows and batches. It takes keys as datamodule.NAME."
-        return None if name.partition(".")[0] in subsets.KEYS else own
+        return None if name in subsets.KEYS else own
     if group == "data" and name not in ("augment", *encoder_class(recipe.data.modality).keys):
         others = [modality for modality in ENCODERS if name in encoder_class(modality).keys]
-        return (
-            f"that is for {' and '.join(others)}, not {recipe.data.modality}." if others else None
-        )
-    if group not in ("optimizer", "model") or key == "optimizer.lr_scale":
+        if others:
+            return f"that is for {' and '.join(others)}, not {recipe.data.modality}."
+    if group not in ("optimizer", "model", "threshold") or key == "optimizer.lr_scale":
         return None
     module = parts.module_class(recipe)
     if group == "model" and "net" not in classes.parameters(module):
@@ -68,6 +138,8 @@ def _idle(key: str, recipe: Recipe) -> str | None:
             f"{module.__name__} builds its own optimizer. It takes keys as module.NAME, and "
             "optimizer.lr_scale multiplies its rates."
         )
+    if group == "threshold" and not hasattr(module, "prediction"):
+        return f"{module.__name__} makes its own decisions."
     return None
 
 
@@ -76,7 +148,7 @@ def _idle_on(key: str, prepared: Prepared) -> str | None:
     if key == "data.positive" and task.kind != "binary":
         return f"the task is {task}, not binary."
     if key == "optimizer.label_smoothing" and not task.labels:
-        return "a regression has no labels."
+        return f"{'a regression' if task.kind == 'regression' else task} has no labels."
     split = key.removeprefix("data.").removesuffix("_share")
     divides_again = split == "val" and (settings.folds or settings.validation == "unused")
     if key.endswith("_share") and given is not None and split in given and not divides_again:

@@ -1,5 +1,6 @@
 """Reading a checkpoint: its damage is detected, and nothing is unpickled. No Lightning."""
 
+import functools
 import os
 import pickle
 import zipfile
@@ -26,15 +27,15 @@ _DAMAGE = (
 
 
 def read(path: Path) -> dict[str, Any]:
+    """A checkpoint in today's format, on the CPU. Raises UserError if it is missing or damaged."""
     if not path.is_file():
         raise UserError(
             f"there is no {path}: the run stopped before its first validation.\n"
             f"  Continue it with: heldout resume {path.parent}"
         )
     try:
-        with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not read them
-            if archive.testzip():
-                raise zipfile.BadZipFile
+        status = path.stat()
+        _verify(path.resolve(), (status.st_ino, status.st_size, status.st_ctime_ns))
         # Windows cannot replace a file that is mapped.
         checkpoint = torch.load(path, "cpu", weights_only=True, mmap=os.name != "nt")
         check_format(checkpoint["heldout"], path)
@@ -44,3 +45,11 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} is damaged, or is not a heldout checkpoint.\n  Restore it from a copy."
         ) from None
     return checkpoint
+
+
+@functools.lru_cache(maxsize=16)
+def _verify(path: Path, version: tuple[int, ...]) -> None:
+    """torch writes checksums, but does not read them. That takes a read of the whole file."""
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():
+            raise zipfile.BadZipFile

@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from heldout import recipe as recipes
 from heldout.config import classes
 from heldout.config.schema import Recipe
+from heldout.config.values import flatten
 from heldout.errors import UserError
 from heldout.files import Place, write_text
 from heldout_callbacks.ledger import project_root
@@ -95,7 +96,8 @@ class Run:
         with self._reading("summary.json") as path:
             summary = json.loads(path.read_bytes())
             check_format(summary, path)
-            if missing := {"status", "findings", "root"} - summary.keys():
+            missing = {"status", "findings", "root"} - summary.keys()
+            if missing:
                 raise ValueError(f"it has no {min(missing)}")
         return summary
 
@@ -111,9 +113,16 @@ class Run:
     def recipe(self) -> Recipe:
         with self._reading("recipe.yaml") as path:
             tree = recipes.parse(path)
-            if missing := {"data", "model", "trainer"} - tree.keys():
+            missing = {"data", "model", "trainer"} - tree.keys()
+            if missing:
                 raise ValueError(f"it has no {min(missing)}")
         return self.admit(tree, self.summary["root"] if self.has_begun else None)
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """The keys that acted on the run, dotted as in flags. No class is imported for it."""
+        with self._reading("recipe.yaml") as path:
+            return flatten(recipes.parse(path))
 
     def admit(self, tree: dict[str, Any], trained_in: str | None) -> Recipe:
         """A stored recipe, whose classes may come from the project but never from this folder."""

@@ -1,0 +1,47 @@
+"""Which commands would refuse a run, so that none of them is advised."""
+
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from heldout.data.datamodule import Data
+from heldout.data.subsets import NoSubsets
+from heldout.runs.trained import Trained
+
+
+def refused(trained: Trained) -> dict[str, str]:
+    """For each of `final`, `predict` and `diagnose` that cannot take this run, the reason."""
+    reasons = {
+        "final": why_not_final(trained.module, trained.data),
+        "predict": _why_not_predict(trained.module, trained.data),
+        "diagnose": _why_not_diagnose(trained),
+    }
+    return {verb: reason for verb, reason in reasons.items() if reason}
+
+
+def why_not_final(module: LightningModule, data: LightningDataModule) -> str | None:
+    """The cause and, on a second line, the fix."""
+    if isinstance(data, Data) and not len(data.prepared.index("test")):
+        return "this run's split has no test rows.\n  Train again with some held out."
+    if type(module).test_step is LightningModule.test_step:
+        return f"{type(module).__name__} has no test_step.\n  Add one that logs test/loss."
+    if type(data).test_dataloader is LightningDataModule.test_dataloader:
+        return f"{type(data).__name__} has no test_dataloader.\n  Add one."
+    return None
+
+
+def _why_not_predict(module: LightningModule, data: LightningDataModule) -> str | None:
+    if not isinstance(data, Data):
+        return f"{type(data).__name__} does its own preprocessing"
+    if type(module).predict_step is LightningModule.predict_step:
+        return f"{type(module).__name__} has no predict_step"
+    return None
+
+
+def _why_not_diagnose(trained: Trained) -> str | None:
+    if isinstance(trained.data, Data):
+        return None
+    try:
+        trained.subsets.size("val")
+        trained.subsets.matched()
+    except NoSubsets as error:
+        return str(error)
+    return None
