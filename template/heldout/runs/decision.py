@@ -67,7 +67,7 @@ def _score_again(
         summary["val"][name] = reported.value(name)
     matched = [name for name in names if name in summary["train"]]
     if matched:
-        train: Any = run_pass(module, trained.subsets.matched())[0]
+        train: Any = run_pass(module, trained.matched())[0]
         for name in matched:
             summary["train"][name] = train.value(name)
             summary["gap"][name] = summary["val"][name] - summary["train"][name]
