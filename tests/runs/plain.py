@@ -1,5 +1,9 @@
 """A LightningModule and a data module that know nothing of heldout, in their common variations."""
 
+import itertools
+from pathlib import Path
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -7,6 +11,7 @@ from lightning.pytorch.callbacks import Callback
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics.classification import BinaryAUROC
 
 WIDTH, BATCH = 4, 8  # an epoch has 6 batches
 
@@ -148,3 +153,83 @@ class SwapsBackTooSoon(Callback):
 
     def on_validation_end(self, trainer, module):
         module.head.weight.data *= 2
+
+
+class PerToken(Net):
+    """Returns each row's mean loss over its tokens, and how many those are."""
+
+    def validation_step(self, batch, batch_idx):
+        tokens, target = batch
+        errors = self.head(self.backbone(tokens.nan_to_num()))[..., 0] - target[:, None]
+        real = ~tokens[..., 0].isnan()
+        counts = real.sum(1)
+        return {
+            "losses": (errors.square() * real).sum(1) / counts,
+            "weights": counts,
+            "scores": {"close": ((errors.abs() < 0.5) & real).sum(1) / counts},
+        }
+
+    test_step = validation_step
+
+
+class Pretrained(Net):
+    validate_start = True
+
+
+class Scores(Net):
+    """Logs in each of the usual ways, and counts the rows that its step is given."""
+
+    given: ClassVar[list[int]] = []
+
+    def __init__(self, sizes=(1, 2), notes=Path("notes")):
+        super().__init__()
+        assert (type(sizes), type(notes)) == (tuple, type(Path()))
+        self.auroc, self.seen = BinaryAUROC(), []
+
+    def scores(self, batch, split):
+        guess = self.head(self.backbone(batch[0].nanmean(1))).flatten()
+        self.auroc.update(guess.sigmoid(), batch[1] > 0)
+        self.seen.append(guess - batch[1])
+        self.log(f"{split}/loss", self.error(batch))
+        self.log(f"{split}/exact_match", (guess == batch[1]).float().mean())
+        self.log(f"{split}/auroc", self.auroc)
+
+    def validation_step(self, batch, batch_idx):
+        self.given.append(len(batch[1]))
+        self.scores(batch, "val")
+
+    def test_step(self, batch, batch_idx):
+        self.scores(batch, "test")
+
+    def on_validation_epoch_end(self, split="val"):
+        self.log(f"{split}/rmse", torch.cat(self.seen).square().mean().sqrt())
+        self.logger.log_metrics({"pictures": 1})
+        self.seen.clear()
+
+    def on_test_epoch_end(self):
+        self.on_validation_epoch_end("test")
+
+
+class Noisy(Net):
+    def error(self, batch):
+        return super().error((batch[0] + 0.1 * torch.randn_like(batch[0]), batch[1]))
+
+
+class TestedOnTrainingRows(Sequences):
+    def test_dataloader(self):
+        return self.loader(self.train[5:41])
+
+
+class Endless(IterableDataset):
+    """Never gives a row twice, as a queue does."""
+
+    seeds = itertools.count(100)
+
+    def __iter__(self):
+        while True:
+            yield from rows(3, next(self.seeds))
+
+
+class Queue(Sequences):
+    def train_dataloader(self):
+        return DataLoader(Endless(), BATCH, collate_fn=padded)
