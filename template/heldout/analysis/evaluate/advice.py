@@ -27,7 +27,7 @@ def next_step(cause: Cause, run: Run, source: str, new: NewRows, is_worse: bool)
 
 def _retraining(run: Run, source: str, new: NewRows) -> str:
     """On the old rows and the new. Training on the new alone would forget the old population."""
-    settings = run.relocated({}).data
+    settings = new.settings
     words = ["heldout", "train", str(run.path / "recipe.yaml")]
     if settings.validation == "train":  # a refit
         words.append("--data.validation=held_out")

@@ -29,8 +29,8 @@ BROKEN_LEAD = 2  # a broken column is named first unless another cause does twic
 
 def measure(run: Run, source: Any) -> dict[str, Any]:
     """The fields of `Evaluated` that are measured."""
-    predictor = Predictor(run)
-    scorer, new = Scorer(predictor), NewRows(run, predictor, source)
+    predictor, recipe = Predictor(run), run.relocated({})
+    scorer, new = Scorer(predictor), NewRows(run, recipe.data, predictor, source)
     answered = _answered(scorer, new)
     comparison, labelled = _compared(run, new, answered)
     scored = None if new.labelled is None else answered.take(np.flatnonzero(new.labelled))
@@ -45,11 +45,10 @@ def measure(run: Run, source: Any) -> dict[str, Any]:
     by_overlap, overlap_findings = parts.by_overlap(run, new, scored, scorer.encoder)
     findings = [*new.findings, *group_findings, *overlap_findings]
     findings += limits(comparison, labelled, scored)
-    allow = run.recipe.allow
     return found | {
         "rows": len(scored or answered),
         "causes": causes,
-        "findings": [asdict(finding) for finding in findings if not finding.waived_by(allow)],
+        "findings": [asdict(each) for each in findings if not each.waived_by(recipe.allow)],
         "left_out": new.left_out,
         "parts": by_group + by_overlap,
         "pretrained": _pretrained(run, predictor, new) if scored else None,

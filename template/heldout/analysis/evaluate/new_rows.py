@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from heldout.config.data import DataSettings
 from heldout.data.read.names import target_columns
 from heldout.data.read.targets import known_targets
 from heldout.errors import UserError
@@ -38,8 +39,8 @@ class NewRows:
         left_out: How many of the run's own rows the source holds, by split.
     """
 
-    def __init__(self, run: Run, predictor: Predictor, source: Any) -> None:
-        self.settings, self._predictor = run.recipe.data, predictor
+    def __init__(self, run: Run, settings: DataSettings, predictor: Predictor, source: Any) -> None:
+        self.settings, self._predictor = settings, predictor
         self.rows = predictor.read(source, all_columns=True)[0]
         self.findings = list(self.rows.findings)
         own = _own_rows(run, self.rows)
