@@ -103,10 +103,11 @@ def no_cause(found: dict[str, Any]) -> str:
     """What to say where no cause was found."""
     if found["causes"]:
         return ""
-    if any(change["verdict"] == "worse" for change in found["changes"].values()):
+    worse = [name for name, change in found["changes"].items() if change["verdict"] == "worse"]
+    if worse:
         return (
-            "A score is worse, but no cause was found: no column, class or slice of the rows "
-            "has changed both clearly and by much."
+            f"No cause was found for the worse {listed(worse)}: no column, class or slice of the "
+            "rows has changed both clearly and by much."
         )
     if found["scores"] is None:
         return "No change that matters was found in the inputs."

@@ -13,8 +13,14 @@ from heldout_callbacks.findings import listed
 HOLDS_THE_OLD = 0.9  # of a run's training rows; a file with so many is the old one, grown
 
 
-def next_step(cause: Cause, run: Run, source: str, new: NewRows, is_worse: bool) -> str:
-    """A shell command, with a comment if something must be done first."""
+def next_step(cause: Cause, run: Run, source: str | None, new: NewRows, is_worse: bool) -> str:
+    """A shell command, with a comment if something must be done first.
+
+    `source` is None for a table in memory.
+    """
+    if source is None:
+        command = next_step(cause, run, "INPUT", new, is_worse)
+        return command + ("; " if "  # " in command else "  # ") + "INPUT is the table as a file"
     both = shlex.join([str(run), source])
     if cause.cause == "broken_input":
         return f"heldout evaluate {both}  # after mending {listed(cause.columns)} in that file"

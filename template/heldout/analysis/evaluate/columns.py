@@ -14,10 +14,9 @@ import pyarrow.compute as pc
 from heldout.analysis.evaluate.pairs import Pair
 from heldout.analysis.evaluate.samples import Sample
 from heldout.data.encode import unfamiliar
-from heldout.data.encode.base import Encoder
 from heldout.data.read.names import spelling
-from heldout.data.read.rows import Rows
 from heldout.probes.bins import MOST_CATEGORIES, as_numbers
+from heldout_callbacks import Finding
 
 DAMAGE_CHECKS = ("unfamiliar-images", "empty-texts")
 
@@ -64,14 +63,12 @@ def broken_columns(
     return found
 
 
-def damaged_inputs(encoder: Encoder, rows: Rows) -> dict[str, BrokenColumn]:
-    """What is broken about pictures or texts, which their encoder knows best."""
-    if encoder.columnar:
-        return {}
-    found = [finding for finding in encoder.check_new(rows) if finding.check in DAMAGE_CHECKS]
+def damaged_inputs(warnings: list[Finding]) -> dict[str, BrokenColumn]:
+    """Those of an encoder's warnings on new rows that mean damaged pictures or texts."""
     return {
         finding.where: BrokenColumn(f"has changed: {finding.message.rstrip('.')}", None)
-        for finding in found
+        for finding in warnings
+        if finding.check in DAMAGE_CHECKS
     }
 
 

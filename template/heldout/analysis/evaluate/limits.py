@@ -38,7 +38,7 @@ def limits(comparison: Comparison, labelled: Sample | None, scored: Sample | Non
 
 
 def _unlike_rows(comparison: Comparison) -> Iterator[Finding]:
-    if not comparison.unlike:
+    if not comparison.unlike or (comparison.broken and not comparison.is_table):
         return
     unseen = comparison.pair.unseen
     names = sorted(unseen, key=lambda name: -unseen[name].sum())[:NAMED]

@@ -24,6 +24,7 @@ from heldout.scoring.intervals import class_counts, estimates, intervals, whole_
 from heldout.scoring.results import RowResults
 
 INDEPENDENT_SCORES = 2  # a run's scores move together, as about two separate ones would
+BOTH_CLASSES = ("f1", "average_precision")  # scores that compare only where two classes occur
 BROKEN_LEAD = 2  # a broken column is named first unless another cause does twice its harm
 
 
@@ -38,12 +39,14 @@ def measure(run: Run, source: Any) -> dict[str, Any]:
         ancestry.remember_scored(run, new.rows, new.index[new.labelled])
 
     found = _scores(run, comparison, scored)
-    name = "INPUT" if is_in_memory(source) else str(source)
+    name = None if is_in_memory(source) else str(source)
     causes = _ranked(comparison.causes(labelled), found, run, name, new)
     moved = [column for cause in causes for column in cause["columns"]]
     by_group, group_findings = parts.by_group(new, scored)
     by_overlap, overlap_findings = parts.by_overlap(run, new, scored, scorer.encoder)
     findings = [*new.findings, *group_findings, *overlap_findings]
+    covered = {*comparison.broken, *comparison.moving, *comparison.pair.unseen}
+    findings += [each for each in new.unfamiliar if each.where not in covered]
     findings += limits(comparison, labelled, scored)
     return found | {
         "rows": len(scored or answered),
@@ -81,7 +84,7 @@ def _compared(run: Run, new: NewRows, answered: Sample) -> tuple[Comparison, Sam
         Sample(scorer, **fields),
         sample.without_labels(),
         new.settings.time,
-        damaged_inputs(scorer.encoder, new.rows),
+        damaged_inputs(new.unfamiliar),
     )
     if new.labelled is None or not new.labelled[some].any():
         return comparison, None
@@ -109,6 +112,8 @@ def _scores(run: Run, comparison: Comparison, scored: Sample | None) -> dict[str
         for name in now
         if name in val and math.isfinite(now[name].value - val[name].value)
     }
+    if "auroc" in now and math.isnan(now["auroc"].value):  # one class, which fixes these too
+        changes = {name: change for name, change in changes.items() if name not in BOTH_CLASSES}
     # Where the run's headline score is undefined, the next one takes its place.
     names = [comparison.val.scorer.task.metric, *(name for name in val if name != "loss")]
     return found | {
@@ -129,7 +134,7 @@ def _change(change: stats.Estimate, name: str, results: RowResults) -> dict[str,
 
 
 def _ranked(
-    causes: list[Cause], found: dict[str, Any], run: Run, source: str, new: NewRows
+    causes: list[Cause], found: dict[str, Any], run: Run, source: str | None, new: NewRows
 ) -> list[dict[str, Any]]:
     """Each cause with its part in the drop of the headline score, or else of another that fell."""
     worse = [name for name, change in found["changes"].items() if change["verdict"] == "worse"]

@@ -36,6 +36,7 @@ class NewRows:
         index: Which of its rows are used. The other arrays have an entry for each of these.
         labelled: Which have a label that can be scored. None if no row has.
         trained_group: Which belong to a group that the run trained on. None if that is not known.
+        unfamiliar: What `predict` would warn of.
         left_out: How many of the run's own rows the source holds, by split.
     """
 
@@ -43,6 +44,7 @@ class NewRows:
         self.settings, self._predictor = settings, predictor
         self.rows = predictor.read(source, all_columns=True)[0]
         self.findings = list(self.rows.findings)
+        self.unfamiliar = predictor.encoder.check_new(self.rows)
         own = _own_rows(run, self.rows)
         weights = self._weights()
         self.left_out = self._count_own(own.split, own.undecided)

@@ -30,6 +30,8 @@ class Pair:
         self.weights = np.concatenate([old.weights, new.weights])
         self._blocks = np.concatenate([stats.blocks(s.groups, s.in_time) for s in (old, new)])
         self.table = pa.concat_tables([old.table, new.table]).select(names)
+        if not old.scorer.encoder.columnar:
+            self.table = pa.table({name: _in_words(self.table[name]) for name in names})
         self.columns = {name: binned(name, self.table[name], ~self.is_new) for name in names}
 
     @cached_property
@@ -105,6 +107,13 @@ class Pair:
         weights = np.concatenate([self.old.weights, self.new.weights * self.has_like])
         columns = [self.columns[drift.column] for drift in self.drivers]
         return self.raked([*columns, *self.predictions], weights)
+
+
+def _in_words(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A description that is always 0 or 1, such as whether a text has a word, as two categories."""
+    if not pc.all(pc.is_in(column, pa.array([0.0, 1.0]))).as_py():
+        return column
+    return pc.if_else(pc.equal(column, 1), "present", "absent")
 
 
 def _is_unseen(old: pa.ChunkedArray, new: pa.ChunkedArray) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from heldout.analysis.evaluate.new_rows import NewRows, note, warning
+from heldout.analysis.evaluate.new_rows import NewRows, note
 from heldout.analysis.evaluate.samples import Sample
 from heldout.errors import UserError
 from heldout.runs.store.folder import Run
@@ -26,10 +26,9 @@ def by_group(new: NewRows, scored: Sample | None) -> Parts:
     message = f"the run trained on {met:,} of this file's {every:,} values of {name}."
     if not met:
         return [], [note("trained-groups", message)]
-    message += " Validation had only new ones, so these rows may score better than it did."
-    fix = f"for the score on a new {name}, read the row of new groups, or give a file of them"
+    message += " Validation had only new ones, so those rows may score better than it did."
     parts = _apart(new, scored, {"trained groups": trained, "new groups": ~trained})
-    return parts, [warning("trained-groups", message, fix)]
+    return parts, [note("trained-groups", message)]
 
 
 def by_overlap(run: Run, new: NewRows, scored: Sample | None, encoder: Any) -> Parts:
@@ -53,9 +52,8 @@ def by_overlap(run: Run, new: NewRows, scored: Sample | None, encoder: Any) -> P
         f"{overlapping.sum():,} of {len(overlapping):,} rows share half or more of their wording "
         "with a training row, and may score better for it."
     )
-    fix = "for the score on new text, read the row of clean rows"
     parts = _apart(new, scored, {"overlapping rows": overlapping, "clean rows": ~overlapping})
-    return parts, [warning("overlapping-rows", message, fix)]
+    return parts, [note("overlapping-rows", message)]
 
 
 def _apart(

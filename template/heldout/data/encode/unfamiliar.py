@@ -19,6 +19,7 @@ from heldout_callbacks import Finding
 MOST_ROWS = 20_000  # of new rows, or of the training rows' numbers, that are looked at
 MOST_VALUES = 4096  # categories that a profile lists
 LEVELS = np.linspace(0, 1, 101)  # of the quantiles that a profile keeps
+LONGEST_EXAMPLE = 40
 FEWEST_VALUES = 10  # from which to judge a column's scale or spelling
 
 CHANCE = 0.01  # of so large a rise in a share, were the column unchanged
@@ -198,14 +199,15 @@ def _unseen(name: str, profile: Profile, column: pa.ChunkedArray) -> ColumnChang
     gone = {value: share for value, share in before.items() if spelling(value) not in present}
     if not are_many(new):
         return None
-    example = next(iter(new))[:40]
-    fact = f"has a category that the model does not know in {sum(new.values()):.0%} of the rows"
+    fact = (
+        f"has a category that the model does not know in {sum(new.values()):.0%} of the rows, "
+        f"such as {_first(new)}"
+    )
     damage: Damage = "none"
     if gone and len(before) > 1 and len(filled) >= FEWEST_VALUES:
         damage = _renaming(gone, new)
-    if damage == "none":
-        return ColumnChange("unseen-categories", name, f"{fact}, such as {example!r}", "none")
-    fact += f": {example!r} is new, and {next(iter(gone))[:40]!r} is gone"
+    if damage != "none":
+        fact += f", while {_first(gone)} is gone"
     return ColumnChange("unseen-categories", name, fact, damage)
 
 
@@ -249,6 +251,10 @@ def _shares(filled: pa.ChunkedArray) -> dict[str, float]:
     counts = counts.sort_by([("counts", "descending"), ("values", "ascending")])[:MOST_ROWS]
     shares = counts["counts"].to_numpy() / len(filled)
     return dict(zip(counts["values"].to_pylist(), shares.tolist(), strict=True))
+
+
+def _first(shares: dict[str, float]) -> str:
+    return repr(next(iter(shares))[:LONGEST_EXAMPLE])
 
 
 def _span(values: np.ndarray) -> str:
