@@ -56,6 +56,7 @@ class Comparison:
         broken: By column. Those that only have another spelling have no `alike`.
         moving: Dates, counters and ids with new values.
         ignored: Those of them that are not compared, since their new values are no change.
+        is_comparable: False where what is broken leaves nothing else to compare.
         pair: Both samples, without the broken and the ignored columns.
         unlike: The share of the new rows that no validation row is like.
     """
@@ -80,17 +81,23 @@ class Comparison:
         self._alike = {n: each.alike for n, each in self.broken.items() if each.alike is not None}
         set_aside = {*self._alike, *self.ignored}
         self._names = [name for name in val.table.column_names if name not in set_aside]
+        self._is_later = time in self.ignored
+        # No validation row can be made like a damaged picture, or like a row of an unknown date.
+        self.is_comparable = not any(
+            not self.is_table or name == time or pa.types.is_timestamp(known[name].type)
+            for name in self.broken
+        )
         self.new = new
         self.pair = self._emptied_pair(new)
         self.unlike = _unlike(self.pair)
 
     def expected(self) -> Expected | None:
-        """None where most new rows have no like in validation, or pictures or texts are damaged."""
-        if self.unlike > MOST_UNLIKE or (self.broken and not self.is_table):
+        """None where most new rows have no like in validation, or the two do not compare."""
+        if self.unlike > MOST_UNLIKE or not self.is_comparable:
             return None
         pair = self.pair
         if self._alike:
-            pair = Pair(self.val.edited(self._alike), self.new, self._names)
+            pair = Pair(self.val.edited(self._alike), self.new, self._names, self._is_later)
         return expected_scores(pair, class_weights(self.pair))
 
     def causes(self, labelled: Sample | None) -> list[Cause]:
@@ -101,12 +108,12 @@ class Comparison:
         if self.broken:
             facts = [f"{name} {each.fact}." for name, each in self.broken.items()]
             steps = []
-            if labelled is not None and self.is_table:
+            if labelled is not None and self.is_comparable:
                 steps = [(self.val.scores, pair.old.scores), (pair.new.scores, labelled.scores)]
             elif labelled is not None:
                 steps = [(self.val.scores, labelled.scores)]
             found.append(Cause("broken_input", " ".join(facts[:5]), list(self.broken), steps))
-        if self.is_table or not self.broken:
+        if self.is_comparable:
             found += self._shifts(pair)
         return found
 
@@ -116,7 +123,7 @@ class Comparison:
             empty = {name: pa.nulls(len(sample), kind) for name, kind in types.items()}
             return sample.edited(empty) if empty else sample
 
-        return Pair(emptied(self.val), emptied(new), self._names)
+        return Pair(emptied(self.val), emptied(new), self._names, self._is_later)
 
     def _shifts(self, pair: Pair) -> list[Cause]:
         by_class = class_weights(pair)

@@ -38,13 +38,18 @@ def limits(comparison: Comparison, labelled: Sample | None, scored: Sample | Non
 
 
 def _unlike_rows(comparison: Comparison) -> Iterator[Finding]:
-    if not comparison.unlike or (comparison.broken and not comparison.is_table):
+    if not comparison.is_comparable:
+        names = listed(comparison.broken)
+        message = f"until {names} is mended, no estimate can be made and no other cause is sought."
+        yield note("unlike-rows", message)
+        return
+    if not comparison.unlike:
         return
     unseen = comparison.pair.unseen
-    names = sorted(unseen, key=lambda name: -unseen[name].sum())[:NAMED]
+    most = sorted(unseen, key=lambda name: -unseen[name].sum())[:NAMED]
     message = (
         f"{comparison.unlike:.0%} of the rows have no like in validation, for their values of "
-        f"{listed(names)}. "
+        f"{listed(most)}. "
     )
     if comparison.unlike <= MOST_UNLIKE:
         message += "The expected scores, and the search for concept shift, cover only the others."
@@ -52,8 +57,8 @@ def _unlike_rows(comparison: Comparison) -> Iterator[Finding]:
         return
     message += "So no estimate can be made, and concept shift was not checked for those rows."
     fix = "validate on such rows"
-    if names[0] in comparison.moving:
-        fix += f". If {names[0]} counts time, train with --data.time={shlex.quote(names[0])}"
+    if most[0] in comparison.moving:
+        fix += f". If {most[0]} counts time, train with --data.time={shlex.quote(most[0])}"
     yield warning("unlike-rows", message, fix)
 
 

@@ -22,10 +22,13 @@ class Pair:
     """Both samples as one table, the old rows first, with the columns `names` cut into bins.
 
     Every array of weights that is taken or returned here has an entry for each row of both.
+    `is_later` says that the model is given a later time, which may move all its predictions.
     """
 
-    def __init__(self, old: Sample, new: Sample, names: Sequence[str]) -> None:
-        self.old, self.new = old, new
+    def __init__(
+        self, old: Sample, new: Sample, names: Sequence[str], is_later: bool = False
+    ) -> None:
+        self.old, self.new, self.is_later = old, new, is_later
         self.is_new = np.arange(len(old) + len(new)) >= len(old)
         self.weights = np.concatenate([old.weights, new.weights])
         self._blocks = np.concatenate([stats.blocks(s.groups, s.in_time) for s in (old, new)])
@@ -106,7 +109,7 @@ class Pair:
         """Weights that make the old rows like the new ones that have a like. The rest get 0."""
         weights = np.concatenate([self.old.weights, self.new.weights * self.has_like])
         columns = [self.columns[drift.column] for drift in self.drivers]
-        return self.raked([*columns, *self.predictions], weights)
+        return self.raked(columns if self.is_later else columns + self.predictions, weights)
 
 
 def _in_words(column: pa.ChunkedArray) -> pa.ChunkedArray:
