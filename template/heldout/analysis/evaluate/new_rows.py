@@ -98,9 +98,9 @@ class NewRows:
         table, task = self.rows.table, self._predictor.task
         names = target_columns(self.settings)
         if task.generative:  # a row's target is its number of scored tokens
-            inputs: Any = self._predictor.encoder.inputs(self.rows, self.index)
-            targets = inputs.scored.numpy()
-            present = targets > 0
+            encoder: Any = self._predictor.encoder
+            targets = encoder.inputs(self.rows, self.index).scored.numpy()
+            present = encoder.has_responses(self.rows)[self.index] & (targets > 0)
         elif all(name in table.column_names and _is_filled(table[name]) for name in names):
             targets, present = (each[self.index] for each in known_targets(table, names, task))
         else:
@@ -148,6 +148,9 @@ class NewRows:
             ranks = table[time].take(self.index).to_pandas().rank(pct=True, method="min").fillna(0)
             if ranks.nunique() >= FEWEST_PERIODS:
                 return np.ceil(ranks.to_numpy() * TIME_BLOCKS).astype(int), True
+        texts = self._predictor.encoder.texts(self.rows)
+        if texts is not None:  # rows with the same text or prompt are not independent
+            return pd.factorize(texts.take(self.index).to_pandas(), use_na_sentinel=False)[0], False
         return each_alone, False
 
 

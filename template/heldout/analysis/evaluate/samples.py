@@ -49,7 +49,7 @@ class Scorer:
     def results(self, sample: "Sample") -> RowResults:
         weights = None if (sample.weights == 1).all() else sample.weights
         results = RowResults(sample.groups, sample.in_time, module=self.module, weights=weights)
-        if sample.outputs is None:
+        if sample.outputs is None or (sample.targets is None and self.task.generative):
             return results
         device = next(self.module.parameters(), torch.zeros(())).device
         outputs = torch.tensor(sample.outputs, device=device)
