@@ -12,9 +12,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import heldout
-from heldout.data.encode.table import MAX_CATEGORIES
 from heldout.data.loading import load_new
 from heldout.data.prepare import prepare, restore
+from heldout.data.schema.kinds import MAX_CATEGORIES
 from heldout.errors import UserError
 from heldout.models.mlp import MLP, FastDropout
 from heldout_callbacks import GuardWarning

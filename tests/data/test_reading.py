@@ -124,7 +124,9 @@ def test_a_json_key_may_mix_numbers_and_text():
 
 def test_codes_and_labels_keep_their_meaning():
     frame = FRAME.assign(y=["NA", "None", "null"] * 30, kids=["0", "1", "3+"] * 30)
-    result = prepared(frame.assign(serial=["007", "7", *FRAME.serial[2:]]), id="serial")
+    result = prepared(
+        frame.assign(serial=["007", "7", *FRAME.serial[2:]]), id="serial", columns={"y": "na-label"}
+    )
     table = result.rows.table
     assert set(result.task.labels) == {"NA", "None", "null"}
     assert table["serial"][:2].to_pylist() == ["007", "7"]
@@ -398,17 +400,17 @@ def test_counters_and_ids_are_no_features_but_measurements_are(name, values, kep
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_whole_numbers_are_a_quantity_if_their_order_matters(seed):
+def test_whole_numbers_are_a_quantity_if_they_thin_out_or_are_many(seed):
     random = np.random.default_rng(seed)
     x = random.normal(size=(1500, 4))
     score = x[:, 0] - x[:, 1] / 2 + random.normal(size=1500)
     classes = random.choice(30, 1500, p=(shares := 1 / np.arange(2, 32)) / shares.sum())
     for kind, features, y in [
         ("regression", x, random.poisson(np.exp(score / 3))),
-        ("regression", x, (score + 3.5).round().clip(1, 5)),
+        ("regression", x, (score / 1.5 + 3).round().clip(1, 5)),
         ("regression", x, score.argsort().argsort() // 15),
-        ("multiclass", x + random.normal(size=(30, 4))[classes], classes),
-        ("multiclass", x + random.normal(size=(30, 4))[classes], 100 + 7 * classes),
+        ("multiclass", x, classes),
+        ("multiclass", x, 100 + 7 * (np.arange(1500) % 12)),
     ]:
         result = loaded(pd.DataFrame(features).assign(y=y))
         assert result.task.kind == kind

@@ -17,8 +17,10 @@ from torch import Tensor
 
 from heldout.data.encode import encoder_class
 from heldout.data.loading import load_new
+from heldout.data.read.columns import is_text
 from heldout.data.read.frames import is_in_memory
 from heldout.data.read.rows import Rows
+from heldout.data.schema import Schema
 from heldout.errors import UserError
 from heldout.files import Place, writing
 from heldout.models.building import build_net
@@ -57,6 +59,7 @@ class Predictor:
             )
         self.fitted, self.task = entry["fitted"], Task(**entry["shape"]["task"])
         self.encoder = encoder_class(self.fitted["modality"]).from_state(self.fitted["encoder"])
+        self.schema = Schema.from_state(self.fitted["columns"])
 
     @cached_property
     def module(self) -> Any:
@@ -132,9 +135,10 @@ class Predictor:
 
 def predict(path: Place, source: Any, out: Place | None = None) -> pa.Table:
     """One row for each row of `source`, in its order. With `out`, also as CSV or Parquet."""
+    predictor = Predictor(path)
     if out is not None:
-        _require_free(Path(out), source)
-    result = Predictor(path).predict(source)
+        _require_free(Path(out), source, predictor.schema.having("row id"))
+    result = predictor.predict(source)
     if out is not None:
         with writing(Path(out)) as file:
             if Path(out).suffix == ".parquet":
@@ -221,17 +225,17 @@ def _predict_step(module: Any, task: Task) -> Callable[[Tensor], Tensor]:
     return step
 
 
-def _require_free(out: Path, source: Any) -> None:
-    """Predictions replace earlier predictions, and nothing else."""
+def _require_free(out: Path, source: Any, ids: list[str]) -> None:
+    """Raise UserError unless `out` is new, or holds predictions, perhaps beside these `ids`."""
     if not is_in_memory(source) and out.resolve().is_relative_to(Path(source).resolve()):
         raise UserError(f"--out, {out}, is the input file or lies inside it.\n  Name another file.")
-    if out.is_dir() or (out.is_file() and out.stat().st_size and not _holds_predictions(out)):
+    if out.is_dir() or (out.is_file() and out.stat().st_size and not _holds_predictions(out, ids)):
         raise UserError(
             f"{out} exists, and holds no earlier predictions.\n  Name another file with --out."
         )
 
 
-def _holds_predictions(path: Path) -> bool:
+def _holds_predictions(path: Path, ids: list[str]) -> bool:
     try:
         if path.suffix == ".parquet":
             names = pyarrow.parquet.read_schema(path).names
@@ -240,18 +244,24 @@ def _holds_predictions(path: Path) -> bool:
     except (pa.ArrowException, OSError, UnicodeError):
         return False
     others = [name for name in names if name not in _DETAILS and not name.startswith("p(")]
-    return others[-1:] == ["prediction"] and len(others) <= 2  # the other identifies the row
+    # Another run's predictions may have an id of another name.
+    return others[-1:] == ["prediction"] and (len(others) <= 2 or set(others[:-1]) <= set(ids))
 
 
 def _inert(table: pa.Table) -> pa.Table:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe.
+    """The table with an apostrophe before any text that a spreadsheet would run as a formula.
 
     Labels such as -1, +5% or a bare + call nothing, and stay as they are.
     """
 
-    def guard(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    def guard(column: pa.ChunkedArray) -> pa.ChunkedArray:
+        # A DataFrame or a Parquet file may hold text in any of Arrow's types for it.
+        stored = getattr(column.type, "value_type", column.type)
+        if not (is_text(stored) or stored in (pa.binary(), pa.large_binary())):
+            return column
+        text = column.cast(stored).cast(pa.string())
         formula = pc.match_substring_regex(text, r"(?s)^\s*(=.|[-+@].*[(|!])")
         return pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
 
-    columns = [guard(c) if pa.types.is_string(c.type) else c for c in table.columns]
+    columns = [guard(column) for column in table.columns]
     return pa.table(columns, names=guard(pa.chunked_array([table.column_names])).to_pylist())

@@ -6,19 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from heldout.data.schema.kinds import UNSPACED
+
 ROW_WORDS = 64  # the rarest words of a cell that are kept
-FIT_ROWS, CHARACTERS = 50_000, 4000
-# Chinese, Japanese and Thai have no spaces, so each of their characters counts as a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"
-
-
-def has_sentences(cells: pa.ChunkedArray, recurring: int) -> bool:
-    """Whether many cells have several words, and are not among the `recurring` categories."""
-    if len(cells) - recurring < len(cells) / 10:
-        return False
-    several = pc.match_substring_regex(cells[:2000], rf"\pL\W*[\s,;|]\W*\pL|[{_UNSPACED}]{{2}}")
-    return (pc.mean(several).as_py() or 0) > 0.3
+FIT_ROWS, CHARACTERS = 50_000, 4000  # that the words are learnt from, and that are read of a cell
+_WORD = rf"[{UNSPACED}]|[^\W{UNSPACED}]+"
 
 
 def fit_words(cells: pa.ChunkedArray, limit: int) -> dict[str, float]:
@@ -34,6 +26,7 @@ def fit_words(cells: pa.ChunkedArray, limit: int) -> dict[str, float]:
 
 
 def vectorizer(**options: Any) -> Any:
+    """scikit-learn's CountVectorizer, which is slow to import."""
     from sklearn.feature_extraction.text import CountVectorizer
 
     return CountVectorizer(binary=True, token_pattern=_WORD, **options)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,17 +12,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from heldout.data.read.names import check_header
+from heldout.data.read.names import check_width
 from heldout.errors import UserError
 from heldout.files import writing
 
 
 def is_in_memory(source: Any) -> bool:
+    """Whether a source is a table itself, and not a path or a Hub id."""
     return not (source is None or isinstance(source, str | os.PathLike))
 
 
 def to_table(data: Any) -> pa.Table:
-    """A DataFrame, an Arrow table, a dict (of cells, or of columns) or a list of dicts."""
+    """A DataFrame, a dict (of cells, or of columns) or a list of dicts as an Arrow table."""
     if isinstance(data, pa.Table):
         return data
     if isinstance(data, Mapping) or (hasattr(data, "iloc") and data.ndim == 1):
@@ -41,15 +43,37 @@ def to_table(data: Any) -> pa.Table:
             f"a {type(data).__name__} is not a table with named columns.\n"
             "  Pass a path, a DataFrame, an Arrow table, a dict or a list of dicts."
         )
-    check_header([str(name) for name, _ in columns], "the table")
+    check_width(len(columns), "the table")
     if len({len(cells) for _, cells in columns}) > 1:
         raise UserError("the table's columns differ in length.\n  Give each a cell for every row.")
-    return pa.table({str(name): _array(cells) for name, cells in columns})
+    table = pa.table([_array(cells) for _, cells in columns], [str(name) for name, _ in columns])
+    return without_twins(table, "the table")[0]
+
+
+def without_twins(table: pa.Table, source: str) -> tuple[pa.Table, list[str]]:
+    """The table with one of each set of identical columns of one name, and those names.
+
+    Raises UserError if two columns have one name and different cells.
+    """
+    firsts: dict[str, int] = {}
+    twins = []
+    for place, name in enumerate(table.column_names):
+        first = firsts.setdefault(name, place)
+        if first == place:
+            continue
+        if not table[first].equals(table[place]):
+            raise UserError(
+                f"{source} has two columns named {name!r}, with different cells.\n"
+                "  Rename one of them."
+            )
+        twins.append(name)
+    return table.select(list(firsts.values())) if twins else table, list(dict.fromkeys(twins))
 
 
 def save_frame(data: Any, folder: Path) -> str:
-    """A Parquet file named by its contents, so that a run can find its rows again."""
-    pq.write_table(to_table(data), sink := pa.BufferOutputStream())
+    """Save a table as Parquet, named by its contents so that a run can find it again."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(to_table(data), sink)
     contents = sink.getvalue()
     path = folder / f"frame-{hashlib.blake2b(contents, digest_size=6).hexdigest()}.parquet"
     if not path.exists() or path.stat().st_size != len(contents):
@@ -66,4 +90,9 @@ def _array(cells: Any) -> pa.Array:
             return array
     import pandas as pd
 
-    return pa.array([None if pd.isna(cell) is True else str(cell) for cell in cells])
+    return pa.array([None if pd.isna(cell) is True else _as_text(cell) for cell in cells])
+
+
+def _as_text(cell: Any) -> str:
+    is_nested = isinstance(cell, list | dict)
+    return json.dumps(cell, ensure_ascii=False, default=str) if is_nested else str(cell)

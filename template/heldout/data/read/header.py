@@ -1,90 +1,74 @@
-"""The top of a delimited file: its separator, its column names, and where its rows begin."""
+"""Which row of a file names its columns."""
 
-import csv
 import re
 import statistics
 from collections.abc import Sequence
+from itertools import pairwise
 
-import numpy as np
+from heldout.config.data import DataSettings
+from heldout.data.read.names import plain, target_columns
+from heldout.data.read.questions import Question
 
-from heldout.data.read.names import plain
-
-SINGLE = "\x1f"  # the separator of a file that has one column
-SPACES = " "  # stands for any run of spaces and tabs
-_DIGITS = re.compile(r"^[-+.,\d]*\d[-+.,\deE]*")
-_NO_VALUE = re.compile(r"(?i)n/?a|nan|null|none|missing|\?|#.*")
-
-
-def records(lines: Sequence[str], separator: str) -> list[tuple[list[str], int]]:
-    """The cells of each row that has any, and the number of its last line."""
-    if separator == SPACES:
-        lines = [" ".join(line.split()) for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    read = [([cell.strip() for cell in cells], reader.line_num) for cells in reader]
-    return [(cells, end) for cells, end in read if any(cells) and cells[0][:4] != "sep="]
+HEAD_ROWS = 100  # the header is looked for among these
+_NUMBER = re.compile(r"[-+.,\d]*\d[-+.,\deE]*")
 
 
-def find_separator(head: list[str], expected: str) -> str:
-    """The one that sets the `expected` name apart, and gives the most rows of one width."""
-    if declared := re.fullmatch(r"sep=(.)\s*", head[0]):  # Excel's convention
-        return declared[1]
-
-    def merit(separator: str) -> tuple[bool, bool, int]:
-        rows = [cells for cells, _ in records(head, separator) if len(cells) > 1]
-        widths = [len(cells) for cells in rows]
-        naming = [len(cells) for cells in rows if expected and expected in map(plain, cells)]
-        alike = max(
-            map(widths.count, widths if separator == SPACES else naming or widths), default=0
-        )
-        if separator == SPACES and alike < max(2, 0.9 * len(records(head, SINGLE))):
-            alike = 0  # prose has spaces too
-        return bool(naming and alike), alike > 1 and separator != SPACES, alike
-
-    best = max(["\t", ";", "|", ",", SPACES], key=merit)
-    named, _, alike = merit(best)
-    alone = not named and any(plain(line).strip('"') == expected != "" for line in head)
-    return SINGLE if alone or not alike else best
+def expected_name(settings: DataSettings) -> str:
+    """The plain name of a column that the header should have: the target, or else the input."""
+    return plain([*target_columns(settings), settings.input or ""][0])
 
 
-def find_header(rows: Sequence[list[str]], expected: str) -> int:
-    """Which row names the columns. A title fills fewer cells than a row does."""
+def find_header(rows: Sequence[Sequence[str]], expected: str) -> int:
+    """The place of the row that has the `expected` name, or else of the first full row.
+
+    Titles and export details above the header fill fewer cells than a row does.
+    """
     filled = [sum(map(bool, cells)) for cells in rows]
-    usual = statistics.median_high(filled)
-    # So may a header, by the name of an index.
-    full = [i for i, cells in enumerate(rows) if filled[i] + (not cells[0]) >= usual]
-    naming = [
-        i
-        for i, cells in enumerate(rows[: full[0] + 10])
-        if expected and filled[i] > usual / 2 and expected in map(plain, cells)
-    ]
-    return (naming or full)[0]
+    usual = statistics.median_high(filled[len(rows) // 2 :])
+    # An index has no name, so a header may leave its first cell empty.
+    first_full = next(i for i, cells in enumerate(rows) if filled[i] + (not cells[0]) >= usual)
+    if not re.search(r"[^-.\d]", expected):  # a number would be found among the data
+        return first_full
+    naming = [i for i, cells in enumerate(rows) if expected in map(plain, cells)]
+    # A survey's header leaves the cells above a question's further options empty.
+    sparse = [i for i in naming if i < first_full and filled[i] > 1]
+    mostly_filled = [i for i in naming if filled[i] > usual / 2 and i < first_full + 10]
+    return (mostly_filled or sparse[-1:] or [first_full])[0]
 
 
-def holds_units(rows: Sequence[list[str]]) -> bool:
-    """Whether the first row has words above all the columns of numbers, and no known label."""
-    above, known = _first_row(rows)
-    words = [top for top in above if top and not _NO_VALUE.fullmatch(top)]
-    return len(words) > 1 and not known and not any(map(_DIGITS.search, above))
+def header_question(rows: Sequence[Sequence[str]], expected: str) -> Question | None:
+    """A question if the first of these rows, which was taken for the header, is like the others."""
+    if not _looks_like_data(rows, expected):
+        return None
+    names = [plain(cell) for cell in rows[0]]
+    target = len(names) - names[::-1].index(expected) if expected in names else len(names)
+    return Question(
+        f"Is the first row data, or the columns' names? It reads: {', '.join(rows[0])[:80]}",
+        {
+            f"--data.header=false --data.target=column{target}": "data",
+            "--data.header=true": "names",
+        },
+    )
 
 
-def holds_data(rows: Sequence[list[str]], expected: str) -> bool:
-    """Whether the first row is like the others. Names may be numbers too: years, wavelengths."""
-    above, known = _first_row(rows)
-    if not above:
-        return known and expected not in map(plain, rows[0])
-    if not all(map(_DIGITS.fullmatch, above)):
+def _looks_like_data(rows: Sequence[Sequence[str]], expected: str) -> bool:
+    first, below = rows[0], [cells for cells in rows[1:] if cells != rows[0]]
+    columns = [(top, set(rest) - {""}) for top, *rest in zip(first, *below, strict=False)]
+    above_numbers = [top for top, rest in columns if rest and all(map(_NUMBER.fullmatch, rest))]
+    recurring = [top for top, rest in columns if top in rest]
+    if not above_numbers:
+        return bool(recurring) and expected not in map(plain, first)
+    if not all(map(_NUMBER.fullmatch, above_numbers)):
         return False
+    return not _is_series(above_numbers) or not all(map(_NUMBER.fullmatch, recurring))
+
+
+def _is_series(names: list[str]) -> bool:
+    """Whether numbers run in order, as columns named by years or wavelengths do."""
     try:
-        steps = np.diff(np.array(above, float))
-    except ValueError:  # decimal commas, or dates
-        return known or any("," in top for top in above)
-    ordered = (steps > 0).all() or (steps < 0).all()
-    labels = any(not _DIGITS.search(top) and top in rest for top, *rest in zip(*rows))  # noqa: B905
-    return labels or not (ordered and (len(above) >= 8 or "".join(above).isdigit()))
-
-
-def _first_row(rows: Sequence[list[str]]) -> tuple[list[str], bool]:
-    """Its cells above the columns of numbers, and whether any cell recurs in its column."""
-    columns = [(top, set(rest) - {""}) for top, *rest in zip(*rows, strict=False)]
-    above = [top for top, rest in columns if rest and all(map(_DIGITS.fullmatch, rest))]
-    return above, any(top in rest for top, rest in columns)
+        steps = [float(after) - float(before) for before, after in pairwise(names)]
+    except ValueError:  # dates, or decimal commas
+        return not any("," in name for name in names)
+    ordered = all(step > 0 for step in steps) or all(step < 0 for step in steps)
+    # A few measurements may well be in order by chance.
+    return ordered and (len(names) >= 8 or "".join(names).isdigit())

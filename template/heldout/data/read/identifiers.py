@@ -1,82 +1,67 @@
 """Columns that number or name the rows. In a sorted file they give the target away."""
 
 import re
-from shlex import quote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.config.data import DataSettings
 from heldout.data.read.names import words
 from heldout.data.read.numbers import matches
-from heldout.data.read.storage import SAMPLE, spread
-from heldout.errors import UserError
-from heldout_callbacks.findings import Finding, listed
+from heldout.data.read.storage import GLANCE, SAMPLE, spread
 
 _ID_WORDS = {"id", "uid", "uuid", "idx", "unnamed", "rownames", "rowid", "rownum", "serial"}
 _ID_NAMES = r"index|key|row|obs|(row|record|case|s|sr|sl)? ?(no|nr)|(row|record|case) number"
+FEWEST_ROWS = 10  # fewer values often differ by chance
+MOST = 0.9  # "nearly all", which leaves room for a few repeated or missing rows
+NAMED_DISTINCT = 0.75  # the share of distinct values that is enough beside a name such as `id`
+RESTARTS = 20  # a counter may start anew this often, as where files were joined
+SORTED_ROWS = 50  # a shorter table is often sorted by a measurement that never repeats
 
 
-def without_identifiers(
-    table: pa.Table, features: list[str], settings: DataSettings
-) -> tuple[list[str], list[Finding]]:
-    meant = {*settings.keep, *settings.subgroups, settings.time, settings.input}
-    found = [name for name in features if name not in meant and is_identifier(name, table[name])]
-    if not found:
-        return features, []
-    if len(found) == len(features):
-        if all(map(_is_id_name, found)):
-            raise UserError(
-                f"only row ids are left to learn from: {listed(found)}.\n  Check data.drop."
-            )
-        message = "it looks like a row counter or an id, and is used only as nothing else is left."
-        fix = "if it is a time, name it as data.time"
-        return features, [Finding("row-id", "data", "warning", listed(found), message, fix)]
-    message, notes = "it counts or names the rows, and is left out of the features.", []
-    for name in found:
-        as_time = f", or if it is a time, --data.time={quote(name)}" * (not _is_id_name(name))
-        fix = f"to learn from it, pass --data.keep={quote(name)}{as_time}"
-        notes.append(Finding("row-id", "data", "note", name, message, fix))
-    return [name for name in features if name not in found], notes
-
-
-def _is_id_name(name: str) -> bool:
+def is_id_name(name: str) -> bool:
+    """Whether a column is named as ids are: `OrderID`, `row`, or not at all."""
     return bool(_ID_WORDS & set(words(name)) or re.fullmatch(_ID_NAMES, " ".join(words(name))))
 
 
 def is_identifier(name: str, column: pa.ChunkedArray) -> bool:
-    """Whether a typed column is a row counter or a unique id.
-
-    Prices and populations may not repeat either, so whole numbers need one more sign.
-    """
-    textual = pa.types.is_string(column.type)
-    if len(column) - column.null_count < 10 or not (textual or pa.types.is_floating(column.type)):
+    """Whether a typed column is a row counter or a unique id."""
+    if len(column) - column.null_count < FEWEST_ROWS:
         return False
-    if textual:
-        cells = spread(column, SAMPLE).drop_null()
-        one_word = _is_id_name(name) or matches(cells, "[!-~]+").false_count == 0
-        return (
-            one_word
-            and len(pc.unique(cells)) == len(cells)
-            and pc.count_distinct(column).as_py() > 0.9 * len(column)
-        )
-    head = column[:100].drop_null().to_numpy()
-    if (head % 1).any() or len(np.unique(head)) < len(head) / 4:
+    if pa.types.is_string(column.type):
+        return _is_unique_name(name, column)
+    is_number = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+    return is_number and _is_serial_number(name, column)
+
+
+def _is_unique_name(name: str, column: pa.ChunkedArray) -> bool:
+    """Single words that never repeat. Sentences do not repeat either, and are no ids."""
+    cells = spread(column, SAMPLE).drop_null()
+    return (
+        (is_id_name(name) or matches(cells, "[!-~]+").false_count == 0)
+        and len(pc.unique(cells)) == len(cells)
+        and pc.count_distinct(column).as_py() > MOST * len(column)
+    )
+
+
+def _is_serial_number(name: str, column: pa.ChunkedArray) -> bool:
+    """Whole numbers that do not repeat, and show one more sign, since prices may not repeat either.
+
+    The sign is an id's name, filling half of their range, or running in order at one width.
+    """
+    head = column[:GLANCE].drop_null().to_numpy()
+    if (head % 1).any() or len(np.unique(head)) < len(head) / RESTARTS:  # spares a sort
         return False
     values = column.drop_null().to_numpy()
     if (values % 1).any():
         return False
     distinct, steps = np.unique(values), np.diff(values)
-    repeats = len(values) - len(distinct)
-    counts_up = np.mean(steps == 1) > 0.9
-    if _is_id_name(name):
-        return bool(repeats < len(values) / 4 or (counts_up and len(distinct) > len(values) / 20))
-    if not repeats and ((steps > 0).all() or (steps < 0).all()):
-        one_width = len(f"{distinct[0]:.0f}") == len(f"{distinct[-1]:.0f}")
-        if np.ptp(steps) == 0 or (one_width and len(values) >= 50):
-            return True
-    # Measurements that lie this close together would often coincide, as birthdays do.
-    lower, upper = np.quantile(distinct, [0.25, 0.75])
-    expected = (len(distinct) / 2) ** 2 / (2 * max(1, upper - lower))
-    return bool(expected > max(7, 10 * repeats))
+    if is_id_name(name):
+        counts_up = np.mean(steps == 1) > MOST and len(distinct) > len(values) / RESTARTS
+        return bool(counts_up or len(distinct) > NAMED_DISTINCT * len(values))
+    fills_range = len(distinct) > (distinct[-1] - distinct[0]) / 2
+    if fills_range:
+        return len(distinct) > MOST * len(values) and len(distinct) >= FEWEST_ROWS
+    in_order = (steps > 0).all() or (steps < 0).all()
+    one_width = len(f"{distinct[0]:.0f}") == len(f"{distinct[-1]:.0f}")
+    return bool(in_order and (np.ptp(steps) == 0 or (one_width and len(values) >= SORTED_ROWS)))

@@ -12,18 +12,12 @@ import pyarrow.compute as pc
 from PIL import Image
 
 from heldout.config.data import DataSettings
+from heldout.data.read.files import TABLES, format_of
+from heldout.data.read.hub import is_dataset
 from heldout.data.read.image_folders import SUFFIXES, Layout, walk
 from heldout.data.read.names import match, target_columns
 from heldout.data.read.rows import Rows
-from heldout.data.read.sources import (
-    DIGITS,
-    TABLES,
-    format_of,
-    is_dataset,
-    join,
-    read_source,
-    tables_in,
-)
+from heldout.data.read.sources import DIGITS, join, read_source, tables_in
 from heldout.errors import UserError, unknown
 from heldout_callbacks.findings import Finding, listed
 

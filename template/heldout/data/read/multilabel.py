@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
-from heldout.data.read.columns import clean, is_list, is_text
+from heldout.data.read.columns import clean, is_list
 from heldout.data.read.names import natural
 from heldout.data.read.numbers import matches
 from heldout.errors import UserError
@@ -16,22 +16,13 @@ from heldout.task import Task
 MAX_CLASSES = 25_000
 
 
-def has_several_labels(column: pa.ChunkedArray, settings: DataSettings) -> bool:
-    """As in `news|sport`: the parts recur in other combinations."""
-    if settings.task or not is_text(column.type):
-        return settings.task == "multilabel"
-    distinct = pc.unique(column).drop_null()
-    lists = _split_labels(distinct)
-    # `Lyon, France` is one label, and the others beside it have two parts as well.
-    uniform = len(pc.unique(pc.list_value_length(lists))) == 1
-    if uniform and not pc.any(pc.match_substring_regex(distinct, r"[|;]|^\[")).as_py():
-        return False
-    return len(pc.unique(lists.flatten())) < len(distinct) + (not uniform and column.null_count > 0)
+def split_labels(cells: pa.Array, at_commas: bool = True) -> pa.Array:
+    """The labels of `a|b`, `a; b` or `a, b`, or of a list as Python, NumPy or JSON writes it.
 
-
-def _split_labels(cells: pa.Array) -> pa.Array:
-    """`a|b`, `a; b` or `a, b`, or a list as Python, NumPy or JSON writes it."""
-    separator = "[|;]" if pc.any(pc.match_substring_regex(cells, "[|;]")).as_py() else ","
+    Commas separate only where no cell has a bar or a semicolon, and only with `at_commas`.
+    """
+    has_bars = pc.any(pc.match_substring_regex(cells, "[|;]")).as_py()
+    separator = "," if at_commas and not has_bars else "[|;]"
     if matches(cells, r"(?s)\[.*\]|\{.*\}").true_count == len(cells) - cells.null_count:
         quoted = pc.any(pc.match_substring_regex(cells, "['\"]")).as_py()
         separator = r"""['"],?\s*['"]""" if quoted else r",|\s"
@@ -39,9 +30,17 @@ def _split_labels(cells: pa.Array) -> pa.Array:
     return pc.split_pattern_regex(cells, rf"\s*(?:{separator})\s*")
 
 
-def label_lists(column: pa.ChunkedArray, name: str, least: int = 2) -> tuple[Task, np.ndarray]:
+def label_lists(
+    column: pa.ChunkedArray, name: str, trained: Task | None = None
+) -> tuple[Task, np.ndarray]:
+    """The task of a column of lists, and a row of 0 and 1 for each cell.
+
+    In new rows for a `trained` task, there may be any number of labels.
+    """
+    least = 0 if trained else 2
+    at_commas = not trained or not any("," in label for label in trained.labels)
     cells = column.combine_chunks()
-    cells = cells if is_list(cells.type) else _split_labels(clean(cells))
+    cells = cells if is_list(cells.type) else split_labels(clean(cells), at_commas)
     rows = np.repeat(np.arange(len(cells)), pc.list_value_length(cells).fill_null(0).to_numpy())
     values = clean(cells.flatten())
     labels = sorted(pc.unique(values).drop_null().to_pylist(), key=natural)
@@ -63,6 +62,7 @@ def label_lists(column: pa.ChunkedArray, name: str, least: int = 2) -> tuple[Tas
 
 
 def label_columns(table: pa.Table, settings: DataSettings) -> tuple[Task, np.ndarray, np.ndarray]:
+    """The task of several yes/no columns, each row's 0s and 1s, and whether it has them all."""
     spellings = pa.array(["0", "1", "no", "yes", "n", "y", "false", "true", "-", "x"])
     targets = np.zeros((len(table), table.num_columns), np.uint8)
     present = np.ones(len(table), bool)

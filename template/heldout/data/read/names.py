@@ -1,4 +1,4 @@
-"""Column names, which match whatever their case, padding or Unicode form."""
+"""Names of columns and labels, which match whatever their case, padding or Unicode form."""
 
 import re
 import unicodedata
@@ -10,9 +10,12 @@ from heldout.config.data import DataSettings
 from heldout.errors import UserError, unknown
 
 MAX_COLUMNS = 20_000
+UNNAMED = "Unnamed: "  # and its place: the name of a column that has none, as in pandas
+_TRUE, _FALSE = ("true", "yes", "1", "y", "t"), ("false", "no", "0", "n", "f")
 
 
 def plain(name: str) -> str:
+    """The name in lower case, with single spaces and in one Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
@@ -22,8 +25,35 @@ def spelling(label: str) -> str:
     return re.sub(r"^['\"]|[.!'\"]+$|(?<=[^\W\d])[-_ ]+(?=\w)| (?!\d)|(?<!\d) ", "", label) or label
 
 
+class Spellings:
+    """Finds a value among the `known` ones, though it may be written in another way.
+
+    An exact match comes first, then one in another case, then one by `spelling`. Of several, the
+    earliest counts. Where one known value means yes and one no, `True` is `yes` and `1`.
+
+    Example:
+        >>> Spellings(["no", "yes"]).find("TRUE")
+        1
+    """
+
+    def __init__(self, known: Sequence[str | None]) -> None:
+        places = [(value, place) for place, value in enumerate(known) if value][::-1]
+        self._exact = dict(places)
+        self._plain = {plain(value): place for value, place in places}
+        self._loose = {spelling(value): place for value, place in places}
+        yes, no = ({self._loose[w] for w in words if w in self._loose} for words in (_TRUE, _FALSE))
+        if len(yes) == len(no) == 1:
+            self._loose |= dict.fromkeys(_TRUE, yes.pop()) | dict.fromkeys(_FALSE, no.pop())
+
+    def find(self, value: str) -> int | None:
+        """The place of the known value that this one stands for, if any."""
+        if value in self._exact:
+            return self._exact[value]
+        return self._plain.get(plain(value), self._loose.get(spelling(value)))
+
+
 def natural(label: str) -> tuple[list, str]:
-    """Sorts class_2 before class_10, and no before Yes."""
+    """A key that sorts class_2 before class_10, and no before Yes."""
     parts = re.split(r"([0-9]+)", label.casefold())
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], label
 
@@ -40,7 +70,7 @@ def keys(names: Sequence[str]) -> dict[str, str]:
 
 
 def match(wanted: Sequence[str], names: Sequence[str]) -> dict[str, str]:
-    """The column for each wanted name that has one."""
+    """For each wanted name that is among the `names`, how it is spelt there."""
     exact = set(names)
     if exact.issuperset(wanted):
         return {name: name for name in wanted}
@@ -49,17 +79,17 @@ def match(wanted: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     return {name: column for name, column in found.items() if column is not None}
 
 
-def check_header(names: Sequence[str], source: str) -> None:
-    if len(names) > MAX_COLUMNS:
+def check_width(columns: int, source: str) -> None:
+    """Raise UserError if a source has too many columns."""
+    if columns > MAX_COLUMNS:
         raise UserError(
-            f"{source} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}.\n"
+            f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.\n"
             "  If each row is a feature, transpose it; otherwise select columns first."
         )
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise UserError(f"{source} has two columns named {repeated[0]!r}.\n  Rename one of them.")
 
 
 def target_columns(settings: DataSettings) -> list[str]:
+    """`data.target` as a list."""
     return [settings.target] if isinstance(settings.target, str) else list(settings.target or [])
 
 
@@ -67,9 +97,10 @@ def resolve(settings: DataSettings, names: Sequence[str]) -> DataSettings:
     """The same settings, with each column named as the data spells it."""
 
     def one(name: str) -> str:
-        if found := match([str(name)], names):
-            return found[str(name)]
-        raise unknown("column", str(name), names)
+        found = match([str(name)], names)
+        if not found:
+            raise unknown("column", str(name), names)
+        return found[str(name)]
 
     def several(given: Sequence[str]) -> list[str]:
         listed = [[name] if match([name], names) else name.split(",") for name in given]
@@ -87,9 +118,9 @@ def resolve(settings: DataSettings, names: Sequence[str]) -> DataSettings:
             f"name the column to predict with --data.target=COLUMN.\n  Columns: {shown}"
         )
     roles: dict = {
-        role: one(name)
+        role: one(getattr(settings, role))
         for role in ("id", "group", "time", "split", "weight", "input")
-        if (name := getattr(settings, role)) is not None
+        if getattr(settings, role) is not None
     }
     for role, name in roles.items():
         if name in targets:
@@ -99,6 +130,12 @@ def resolve(settings: DataSettings, names: Sequence[str]) -> DataSettings:
         target=targets[0] if len(targets) == 1 else targets,
         drop=[part for name in settings.drop for part in parts_of(name) or several([name])],
         keep=several(settings.keep),
+        known=[part for name in settings.known for part in parts_of(name) or several([name])],
         subgroups=several(settings.subgroups),
+        columns={
+            part: words
+            for name, words in settings.columns.items()
+            for part in parts_of(name) or [one(name)]
+        },
         **roles,
     )

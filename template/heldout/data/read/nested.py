@@ -6,40 +6,54 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.data.read.columns import clean, is_list, is_text
-from heldout.data.read.names import check_header, match, plain
+from heldout.data.read.names import check_width, match, plain
 from heldout.data.read.numbers import matches
 
 _VECTOR = r"\[\s*((-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|NaN)(\s*,\s*|\s+|\s*\]$))+\]?"
+FIRST_CELLS = 50  # in which a bracket must occur, for a column to be searched for vectors
 
 
 def widen(table: pa.Table, targets: list[str], features: Collection[str] | None) -> pa.Table:
-    """A vector that was saved as text counts too, unless a trained model's `features` lack it."""
-    kept = match(targets, table.column_names).values()
-    vectors = features and {plain(name[:-3]) for name in features if name.endswith("[0]")}
+    """The table with `r.site` for a record's field, and `v[0]` for a place in a vector.
+
+    The `targets` stay whole. Given a trained model's `features`, a list is taken apart only if it
+    was in training.
+    """
+    whole = match(targets, table.column_names).values()
+    vectors = {plain(name.partition("[0]")[0]) for name in features or () if "[0]" in name}
     columns = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        parts = {}
-        if is_text(column.type) and (vectors is None or (vectors and plain(name) in vectors)):
-            cells = _vectors(column)
+        if name in whole:
+            parts = {}
+        elif pa.types.is_struct(column.type):
+            parts = {f"{name}.{f.name}": pc.struct_field(column, f.name) for f in column.type}
+        elif features is None:  # a list of words is a set of tags, whose places mean nothing
+            is_tags = is_list(column.type) and is_text(column.type.value_type)
+            parts = {} if is_tags else _places(name, column)
         else:
-            cells = column
-        if name not in kept and pa.types.is_struct(cells.type):
-            parts = {f"{name}.{f.name}": pc.struct_field(cells, f.name) for f in cells.type}
-        elif name not in kept and is_list(cells.type):
-            widths = pc.unique(pc.list_value_length(cells)).drop_null().to_pylist()
-            places = range(widths[0] if len(widths) == 1 else 0)
-            check_header([str(place) for place in places], f"the column {name!r}")
-            parts = {f"{name}[{place}]": pc.list_element(cells, place) for place in places}
+            parts = _places(name, column) if plain(name.partition("[")[0]) in vectors else {}
         columns.update(parts or {name: column})
     if list(columns) == table.column_names:
         return table
-    check_header(list(columns), "the source")
+    check_width(len(columns), "the source")
     return widen(pa.table(columns, metadata=table.schema.metadata), targets, features)
+
+
+def _places(name: str, column: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
+    """A column for each place of lists of one length. There are none for any other column."""
+    lists = _vectors(column) if is_text(column.type) else column
+    if not is_list(lists.type):
+        return {}
+    widths = pc.unique(pc.list_value_length(lists)).drop_null().to_pylist()
+    if len(widths) != 1:
+        return {}
+    check_width(widths[0], f"the column {name!r}")
+    return {f"{name}[{place}]": pc.list_element(lists, place) for place in range(widths[0])}
 
 
 def _vectors(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Cells such as `[0.1, 2]` and NumPy's `[0.1 2. ]` as lists. Any other column as it is."""
-    if not any(cell.startswith("[") for cell in column[:50].to_pylist() if cell):
+    if not any(cell.startswith("[") for cell in column[:FIRST_CELLS].to_pylist() if cell):
         return column
     cells = clean(column.combine_chunks())
     if matches(cells, _VECTOR).true_count < len(cells) - cells.null_count:

@@ -4,10 +4,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from heldout.data.read.durations import parse_durations
+
 NOTHING = pa.scalar(None, pa.string())
 _SPREADSHEET_ERROR = r"#[A-ZÄÖÜ¡¿/0_ ]+[!?]|#N/[AVD]|#NV|#{3,}|Err:\d+"
 # Beside numbers or dates these stand for a missing value. Beside other words they are words.
-_PLACEHOLDER = r"(?i:n/?a|n\.a\.?|<na>|nan|nat|null|\\n|missing|[+-]?inf(inity)?|[-–—?.]+)"
+PLACEHOLDER = r"(?i:n/?a|n\.a\.?|<na>|nan|nat|null|\\n|missing|[+-]?inf(inity)?|[-–—?.]+)"
 _GROUPED = {
     "point": r"[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?",
     "comma": r"[1-9]\d{0,2}(\.\d{3})+(,\d*)?",
@@ -16,6 +18,7 @@ _MARK = {"point": r"\.", "comma": ","}
 
 
 def matches(cells: pa.Array, pattern: str) -> pa.Array:
+    """Whether the pattern fits each cell as a whole. It fits no missing cell."""
     return pc.match_substring_regex(cells, f"^(?:{pattern})$").fill_null(False)
 
 
@@ -24,16 +27,17 @@ def is_error(cells: pa.Array) -> pa.Array:
 
 
 def is_placeholder(cells: pa.Array) -> pa.Array:
-    return matches(cells, f"{_SPREADSHEET_ERROR}|{_PLACEHOLDER}")
+    return matches(cells, f"{_SPREADSHEET_ERROR}|{PLACEHOLDER}")
 
 
 def parse_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
-    """float64, with NaN for whatever is not a finite number."""
+    """float64, with NaN for whatever is not a finite number. `decimal` is "point" or "comma"."""
     values = plain_numbers(cells) if decimal == "point" else None
     if values is None:
         plain = matches(cells, rf"-?\d+({_MARK[decimal]}\d+)?")
         values = _floats(pc.if_else(plain, cells, NOTHING))
-        if len(others := pc.indices_nonzero(pc.and_not(cells.is_valid(), plain))):
+        others = pc.indices_nonzero(pc.and_not(cells.is_valid(), plain))
+        if len(others):
             coded = cells.take(others).dictionary_encode()
             written = _written_numbers(coded.dictionary, decimal)
             values[others.to_numpy()] = written[coded.indices.to_numpy()]
@@ -41,7 +45,7 @@ def parse_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
 
 
 def plain_numbers(cells: pa.Array) -> np.ndarray | None:
-    """The quick way, if every cell is written as a program would write it."""
+    """The numbers, if every cell is written as a program would write it, which is quick to read."""
     try:
         cells[:64].cast(pa.float64())  # a cast that fails is slow, so a few cells go first
         return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -55,13 +59,15 @@ def _floats(cells: pa.Array) -> np.ndarray:
 
 
 def decimal_evidence(cells: pa.Array) -> tuple[str | None, str | None]:
-    """The decimal mark that the cells prove. Failing that, one that could be read either way."""
+    """The decimal mark that the cells prove, or else one cell that can be read in both ways."""
     marked = pc.replace_substring_regex(cells, r"^[^-+\d.,]+|[^\d]+$|[ '’\x{a0}\x{202f}]", "")
-    marked = marked.filter(pc.match_substring_regex(marked, r"[.,]\d"))
+    has_mark = pc.match_substring_regex(marked, r"[.,]\d")
+    cells, marked = cells.filter(has_mark), marked.filter(has_mark)
     point, comma = (matches(marked, _number(mark)) for mark in ("point", "comma"))
-    if lead := point.true_count - comma.true_count:
+    lead = point.true_count - comma.true_count
+    if lead:
         return "point" if lead > 0 else "comma", None
-    return None, marked.filter(point)[0].as_py() if point.true_count else None
+    return None, cells.filter(point)[0].as_py() if point.true_count else None
 
 
 def _number(decimal: str) -> str:
@@ -82,11 +88,13 @@ def _written_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
         text = pc.replace_substring_regex(text, pattern, replacement)
     text = pc.if_else(matches(text, _number(decimal)), text, NOTHING)
     values = _floats(pc.replace_substring(text, "," if decimal == "point" else ".", ""))
-    return np.where(percent, values / 100, np.where(np.isnan(values), _seconds(cells), values))
+    clocks = matches(cells, r"\s*\d{1,3}(:[0-5]\d){1,2}\s*")
+    if clocks.true_count:
+        values[clocks.to_numpy(zero_copy_only=False)] = parse_durations(cells.filter(clocks))
+    return np.where(percent, values / 100, values)
 
 
-def _seconds(cells: pa.Array) -> np.ndarray:
-    """A time of day, or a duration: 8:30 and 08:30:00 are both 30,600."""
-    parts = pc.extract_regex(cells, r"^\s*(?P<h>\d{1,3}):(?P<m>[0-5]\d)(?::(?P<s>[0-5]\d))?\s*$")
-    hours, minutes, seconds = (_floats(pc.utf8_lpad(part, 1, "0")) for part in parts.flatten())
-    return 3600 * hours + 60 * minutes + seconds
+def without_units(cells: pa.Array) -> pa.Array:
+    """The cells without what stands before and after their one number: `12.5` for `12.5 kg`."""
+    pattern = r"^(?:[^-+\d]*[^-+\d.,]|[^-+\d]*\pL\.)?([-+]?[.,]?\d(?:[\d.,]*\d)?)\D*$"
+    return pc.replace_substring_regex(cells, pattern, r"\1")

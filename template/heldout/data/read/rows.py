@@ -18,3 +18,4 @@ class Rows:
     origin: pa.Table  # `source`, and `row` within it
     given: np.ndarray | None = None  # the source's own split of each row: train, val, test or ""
     findings: list[Finding] = field(default_factory=list)  # what was read, and what was not
+    kinds: dict[str, str] = field(default_factory=dict)  # of each column, once the schema is known

@@ -19,6 +19,8 @@ def split_of(name: str) -> str:
     found = {SPLIT_NAMES[stem] for stem in stems if stem in SPLIT_NAMES}
     if len(found) > 1:
         found.discard(EVAL)
+    if found == {"train", "val"}:  # `train_val` is all but the test set
+        return "train"
     return found.pop() if len(found) == 1 else ""
 
 

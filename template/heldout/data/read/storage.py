@@ -20,6 +20,7 @@ from heldout.errors import UserError
 
 MB = 2**20
 GLANCE, SAMPLE = 200, 5000  # cells of a column that are looked at first, and at most
+SLICE_ROWS, SLICE_CELLS = 2**16, 2**22  # at most, so that a slice takes some tens of megabytes
 TABLE_MB = 64  # Tables are read once or twice, in order, which is as fast from a mapped file.
 
 
@@ -38,6 +39,7 @@ def _scratch_file() -> Iterator[IO[bytes]]:
 
 
 def allocate(shape: tuple[int, ...], dtype: npt.DTypeLike, memory_mb: float) -> np.ndarray:
+    """An empty array: in memory if it is within `memory_mb`, else mapped from a temporary file."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= memory_mb * MB:
         return np.empty(shape, dtype)
@@ -69,9 +71,14 @@ def collect(pieces: Iterable[pa.Table], memory_mb: float) -> pa.Table:
     return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
 
 
+def rows_at_once(columns: int, least: int = 4096) -> int:
+    """How many rows of this width to work on at a time."""
+    return max(least, min(SLICE_ROWS, SLICE_CELLS // max(1, columns)))
+
+
 def slices(table: pa.Table) -> Iterator[tuple[int, pa.Table]]:
     """Runs of rows that are small enough to work on at once, each with its first row's number."""
-    size = max(4096, min(2**16, 2**22 // max(1, table.num_columns)))
+    size = rows_at_once(table.num_columns)
     for start in range(0, max(1, len(table)), size):
         yield start, table.slice(start, size)
 

@@ -7,39 +7,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
-from heldout.data.read.columns import Kind, clean, infer_kind, is_list, is_text
-from heldout.data.read.multilabel import MAX_CLASSES, has_several_labels, label_columns, label_lists
-from heldout.data.read.names import natural, spelling, target_columns
-from heldout.data.read.numbers import is_placeholder
-from heldout.data.read.ordered import FEW_CLASSES, is_quantity
+from heldout.data.read.columns import is_list
+from heldout.data.read.multilabel import MAX_CLASSES, label_columns, label_lists
+from heldout.data.read.names import Spellings, natural, spelling, target_columns, words
 from heldout.errors import UserError, unknown
 from heldout.task import Task
 from heldout_callbacks.findings import Finding, Severity, listed, quoted
 
 MAX_SCORES = 150_000_000  # classes times the rows of a held-out split, which are scored at once
+FEW_CLASSES = 20  # up to this many labels need not repeat, and whole numbers may be any codes
+NUMBERED_CLASSES = 50  # up to this many whole numbers from 0 or 1 are classes, in a table
+FEW_LEVELS = 4  # up to this many whole numbers are classes, however rare one of them is
+THIN_END = 0.1  # of an even share of the rows. A count's largest value is rarer, a class seldom
+SPELT_DIFFERENTLY = 0.02  # of a held-out split's labels, above which that is no stray slip
+UNKNOWN_WARNING, UNKNOWN_ERROR = 0.1, 0.5  # shares of held-out labels that training lacks
+_CLASS_WORDS = {"class", "label", "category", "type", "cluster", "digit", "id", "code", "species"}
+_AMOUNT_WORDS = {"count", "counts", "num", "n", "rating", "score", "stars", "age", "total", "days"}
 _YES = {"1", "true", "yes", "y", "t", "positive", "pos"}
 
 
-def target_kind(column: pa.ChunkedArray, settings: DataSettings) -> Kind:
-    if settings.task == "regression":
-        return "number"
-    kind = infer_kind(column)
-    if len(target_columns(settings)) > 1:
-        return kind
-    if kind == "number" and is_text(column.type):
-        # Beside a handful of numbers, even one word is a label. So are 09:00 and 10%.
-        distinct = clean(pc.unique(column)).drop_null()
-        words = pc.match_substring_regex(distinct, r"^\pL[\pL ]*$|\d[:%]")
-        if (
-            len(distinct) <= FEW_CLASSES
-            and pc.any(pc.and_not(words, is_placeholder(distinct))).as_py()
-        ):
-            return "text"
-    return kind if kind in ("number", "verbatim") else "text"
-
-
 def read_targets(
-    table: pa.Table, features: pa.Table, settings: DataSettings
+    table: pa.Table, settings: DataSettings
 ) -> tuple[Task, np.ndarray, np.ndarray, list[Finding]]:
     """The task (not yet scaled), each row's target, whether the row has one, and any doubts."""
     names = target_columns(settings)
@@ -50,7 +38,7 @@ def read_targets(
     if not present.any():
         what = "numbers" if settings.task == "regression" else "values"
         raise UserError(f"the target {name!r} holds no {what}.\n  Check data.target and data.task.")
-    if is_list(column.type) or has_several_labels(column, settings):
+    if is_list(column.type) or settings.task == "multilabel":
         return *label_lists(column, name), np.ones_like(present), []  # an empty cell has none
     if pa.types.is_nested(column.type):
         raise UserError(f"the target {name!r} holds {column.type}.\n  Name numbers or labels.")
@@ -62,13 +50,9 @@ def read_targets(
             f"the target {name!r} is {distinct[0].as_py()!r} in every row, so there is nothing to "
             "learn.\n  Check data.target."
         )
-    quantity, findings = settings.task == "regression", []
+    quantity, findings = settings.task == "regression", list[Finding]()
     if numeric and not settings.task:
-        quantity, guessed = is_quantity(name, column.to_numpy(), features)
-        taken, other = ("a quantity", "multiclass") if quantity else ("classes", "regression")
-        message = f"its {len(distinct):,} different whole numbers are taken as {taken}, at a guess."
-        fix = f"if that is wrong, pass --data.task={other}"
-        findings = [Finding("task-guessed", "data", "note", name, message, fix)] * guessed
+        quantity, findings = _is_quantity(name, column.drop_null().to_numpy(), settings)
     if quantity:
         return Task("regression"), column.to_numpy(), present, findings
     if len(distinct) > MAX_CLASSES or len(distinct) > max(FEW_CLASSES, 0.9 * present.sum()):
@@ -88,6 +72,49 @@ def read_targets(
     if kind == "binary" and _positive(labels, codes[present].mean(), settings.positive) == 0:
         labels, codes = labels[::-1], 1 - codes
     return Task(kind, labels), codes.astype(np.int64), present, findings + _lookalikes(labels, name)
+
+
+def _is_quantity(
+    name: str, values: np.ndarray, settings: DataSettings
+) -> tuple[bool, list[Finding]]:
+    """Whether numbers are a quantity and not classes, with a note if they could be either."""
+    distinct, counts = np.unique(values, return_counts=True)
+    size = len(distinct)
+    if size == 2 or (distinct % 1).any() or size > len(values) / 3 + 1:
+        return size > 2, []
+    named = set(words(name))
+    as_amount = bool(named & _AMOUNT_WORDS)
+    as_class = bool(named & _CLASS_WORDS) and not as_amount
+    is_numbered = distinct[0] in (0, 1) and distinct[-1] < 1.1 * size  # a few may be absent
+    if as_class and is_numbered and distinct[0] == 0:  # from 1, they may be a rating
+        return False, []
+    may_be_classes = size <= FEW_CLASSES or is_numbered or as_class
+    if not may_be_classes:
+        quantity = True
+    elif as_class or settings.modality != "table":  # for images and texts, classes are the rule
+        quantity = False
+    elif as_amount or size > NUMBERED_CLASSES:
+        quantity = True
+    else:
+        quantity = size > FEW_LEVELS and _thins_out(counts)
+    # Evenly frequent values may be codes such as 107, 114 and 121, however many they are.
+    if not may_be_classes and (as_amount or counts.min() < max(3, THIN_END * counts.mean())):
+        return True, []
+    taken, other = ("a quantity", "multiclass") if quantity else ("classes", "regression")
+    message = f"its {size:,} different whole numbers are taken as {taken}, at a guess."
+    fix = f"if that is wrong, pass --data.task={other}"
+    return bool(quantity), [Finding("task-guessed", "data", "note", name, message, fix)]
+
+
+def _thins_out(counts: np.ndarray) -> bool:
+    """Whether values in order are as frequent as a count's or a rating's are.
+
+    A count's largest value is very rare. A rating's frequencies rise to a peak and fall again.
+    """
+    peak, steps = counts.argmax(), np.diff(counts)
+    is_bell = (steps[:peak] > 0).all() and (steps[peak:] < 0).all() and 0 < peak < len(steps)
+    has_tail = counts[-1] < THIN_END * counts.mean()
+    return bool(has_tail or (is_bell and counts.min() < counts.max() / 2))
 
 
 def _positive(labels: tuple[str, ...], second_share: float, wanted: str | None) -> int:
@@ -127,7 +154,7 @@ def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.nda
     if len(names) > 1:
         return label_columns(table.select(names), DataSettings())[1:]
     if task.kind == "multilabel":
-        found, targets = label_lists(column, names[0], least=0)
+        found, targets = label_lists(column, names[0], task)
         return relabel(targets, found, task), present | present.any()
     coded = column.combine_chunks().dictionary_encode()
     labels = [f"{v:.15g}" if isinstance(v, float) else v for v in coded.dictionary.to_pylist()]
@@ -136,10 +163,11 @@ def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.nda
 
 
 def _lookalikes(labels: tuple[str, ...], name: str) -> list[Finding]:
-    """`Yes` beside `yes` is a slip. `A` beside `a` may well be meant."""
+    """A warning for labels such as `Yes` beside `yes`. `A` beside `a` may well be meant."""
     spellings: dict[str, str] = {}
     for label in labels:
-        if len(label) > 2 and (other := spellings.setdefault(spelling(label), label)) != label:
+        other = spellings.setdefault(spelling(label), label) if len(label) > 2 else label
+        if other != label:
             message = f"{other!r} and {label!r} are taken as two labels."
             fix = "if they are one, pass --data.merge_labels=true"
             return [Finding("lookalike-labels", "data", "warning", name, message, fix)]
@@ -163,30 +191,35 @@ def unknown_labels(
         held = counts(split)
         new = {task.labels[code]: held[code] for code in np.flatnonzero((held > 0) & ~trained)}
         twins = {label: spellings[spelling(label)] for label in new if spelling(label) in spellings}
-        if sum(map(new.__getitem__, twins)) > max(1, 0.02 * held.sum()):
+        if sum(map(new.__getitem__, twins)) > max(1, SPELT_DIFFERENTLY * held.sum()):
             pairs = listed([f"{label!r} beside {twin!r}" for label, twin in twins.items()])
             message = f"the {split} rows spell their labels unlike the training rows: {pairs}."
             fix = "to take each pair as one label, pass --data.merge_labels=true"
             return [Finding("unknown-labels", "data", "error", name, message, fix)]
-        if (share := sum(new.values()) / max(1, held.sum())) > 0.1:
+        share = sum(new.values()) / max(1, held.sum())
+        if share > UNKNOWN_WARNING:
             message = (
                 f"{share:.0%} of the labels of the {split} rows never occur in training, so no "
                 f"model can predict them: {quoted(new)}."
             )
             fix = "code the labels alike in all splits, or split so that training has each"
-            severity: Severity = "error" if share > 0.5 else "warning"
+            severity: Severity = "error" if share > UNKNOWN_ERROR else "warning"
             return [Finding("unknown-labels", "data", severity, name, message, fix)]
     return []
 
 
 def check_size(task: Task, rows: int, given: np.ndarray | None, settings: DataSettings) -> None:
+    """Raise UserError if a held-out split's scores for all labels would not fit in memory."""
     shares = {"val": settings.val_share, "test": settings.test_share}
     # A split that is made here is stratified, which gives it a row of each class.
     least = min(task.outputs, rows // 3) if task.kind == "multiclass" else 0
     held = max(np.sum(given == s) or max(least, int(share * rows)) for s, share in shares.items())
-    if held > (most := MAX_SCORES // task.outputs):
+    most = MAX_SCORES // task.outputs
+    if held > most:
         share = f"{np.floor(1000 * most / rows) / 1000:g}"
-        fewer = f", or pass --data.val_share={share} --data.test_share={share}" * (least <= most)
+        fewer = ""
+        if least <= most:
+            fewer = f", or pass --data.val_share={share} --data.test_share={share}"
         raise UserError(
             f"with {task.outputs:,} labels, the scores of at most {most:,} held-out rows fit in "
             f"memory, and a split would have {held:,}.\n  Merge or leave out rare labels{fewer}."
@@ -194,6 +227,7 @@ def check_size(task: Task, rows: int, given: np.ndarray | None, settings: DataSe
 
 
 def scaled(task: Task, training_targets: np.ndarray) -> Task:
+    """The task, with the mean and scale by which a regression's targets are standardized."""
     if task.kind != "regression":
         return task
     mean, scale = float(training_targets.mean()), float(training_targets.std())
@@ -210,11 +244,10 @@ def relabel(targets: np.ndarray, found: Task, fitted: Task) -> np.ndarray:
     """Targets numbered as an earlier run numbered them. A label that it lacks becomes -1."""
     if found.kind == "regression" or found.labels == fitted.labels:
         return targets
-    places = {label: place for place, label in enumerate(fitted.labels)}
-    loose = {spelling(label): place for label, place in places.items()}
-    moved = np.array([places.get(x, loose.get(spelling(x), -1)) for x in found.labels], int)
+    places = map(Spellings(fitted.labels).find, found.labels)
+    moved = np.array([-1 if place is None else place for place in places], int)
     if found.kind != "multilabel":
         return moved[targets]
-    result = np.zeros((len(targets), len(places)), targets.dtype)
+    result = np.zeros((len(targets), len(fitted.labels)), targets.dtype)
     result[:, moved[moved >= 0]] = targets[:, moved >= 0]
     return result

@@ -1,0 +1,207 @@
+"""Rows of a text file or a sheet that are no data: more of the header, totals and footnotes."""
+
+import re
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.config.data import DataSettings
+from heldout.data.read.delimited import SEPARATOR
+from heldout.data.read.names import UNNAMED, match, plain, target_columns
+from heldout.data.read.numbers import PLACEHOLDER
+from heldout.data.read.questions import Question
+from heldout.data.read.rows import Rows
+from heldout.errors import UserError
+from heldout_callbacks import Finding
+
+MORE_HEADER_ROWS = 2  # at most; Qualtrics writes that many below the names
+FOOTNOTES = 5  # at most
+COMPARED_ROWS, COMPARED_COLUMNS = 200, 100  # a row is compared with these, below it
+REPEATS = 5  # a column holds categories if its values occur this often on average
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
+_NUMERIC = re.compile(r"[-+−(<>$€£ ]*[.,]?\d")  # how a number or a date begins
+_NO_VALUE = re.compile(rf"{PLACEHOLDER}|(?i:none)")
+
+# A word above numbers; a category that no other row has; a cell like the others; or no telling.
+Likeness = Literal["word", "new", "usual", "unknown"]
+
+
+def without_extra_rows(rows: Rows, settings: DataSettings) -> tuple[Rows, list[Question]]:
+    """The rows that are data, numbered anew and with notes, and the questions about any."""
+    kept, findings, questions = find_extra_rows(rows, settings)
+    if kept.all():
+        return rows, questions
+    if not kept.any():
+        raise UserError(f"{settings.source} has no rows below its header.\n  Export it again.")
+    counts = np.add.reduceat(kept, _file_starts(rows), dtype=int)
+    numbers = np.concatenate([np.arange(count) for count in counts])
+    origin = pa.table({"source": rows.origin["source"].filter(kept), "row": numbers})
+    given = None if rows.given is None else rows.given[kept]
+    table = rows.table.filter(kept)
+    return Rows(table, rows.features, origin, given, rows.findings + findings), questions
+
+
+def find_extra_rows(
+    rows: Rows, settings: DataSettings
+) -> tuple[np.ndarray, list[Finding], list[Question]]:
+    """Whether each row is data, and a note on each kind of row that is not.
+
+    A row that may be either counts as no data, and has a question among those returned.
+    """
+    if settings.header_rows is not None and settings.header_rows < 1:
+        raise UserError(
+            f"data.header_rows is {settings.header_rows}.\n"
+            "  Give 1 or more, or pass --data.header=false if the file has no header."
+        )
+    kept, findings, questions = np.ones(len(rows.table), bool), [], list[Question]()
+    if SEPARATOR not in (rows.table.schema.metadata or {}):  # typed formats have no such rows
+        return kept, [], []
+    for start, end in pairwise([*_file_starts(rows), len(kept)]):
+        file = Path(rows.origin["source"][start].as_py()).name
+        extra, doubts = _extra_rows(rows.table[start:end], settings)
+        questions += doubts
+        for check, (places, message, fix) in extra.items():
+            kept[start + np.array(places)] = False
+            findings.append(Finding(check, "data", "note", file, message, fix))
+    return kept, findings, questions
+
+
+def _file_starts(rows: Rows) -> list[int]:
+    return sorted({0, *np.flatnonzero(rows.origin["row"].to_numpy() == 0).tolist()})
+
+
+def _extra_rows(
+    table: pa.Table, settings: DataSettings
+) -> tuple[dict[str, tuple[list[int], str, str]], list[Question]]:
+    """For each check, the places of one file's extra rows, a message and a fix."""
+    extra, questions = {}, list[Question]()
+    target = next(iter(match(target_columns(settings), table.column_names).values()), None)
+    repeated = _repeated_headers(table)
+    if repeated:
+        times = "once" if len(repeated) == 1 else f"{len(repeated):,} times"
+        message = f"its header is repeated {times} among the rows, and is left out there."
+        extra["repeated-header"] = (repeated, message, "")
+    if settings.header_rows is not None:
+        count = min(settings.header_rows - 1, len(table))
+    elif settings.header is False:
+        count = 0
+    else:
+        count, questions = _more_header_rows(table, target, set(repeated))
+    if count:
+        rows = "row below its header is" if count == 1 else f"{count} rows below its header are"
+        message = f"the {rows} taken as units or sub-headings, and left out: {_quoted(table, 0)}"
+        fix = "" if settings.header_rows else "if that is data, pass --data.header_rows=1"
+        has_units = any(_likeness(cells, 0) == "word" for cells in table.columns[:COMPARED_COLUMNS])
+        extra["units-row" if has_units else "second-header"] = (list(range(count)), message, fix)
+    end = len(table) - _footnotes(table)
+    if end < len(table):
+        message = f"the text below its last row is left out: {_quoted(table, end)}"
+        extra["footnote"] = (list(range(end, len(table))), message, "")
+    if _ends_in_total(table[:end]):
+        extra["total-row"] = ([end - 1], "its last row holds totals, and is left out.", "")
+    return extra, questions
+
+
+def _cells(table: pa.Table, row: int) -> list[str]:
+    return [str(column[row].as_py() or "").strip() for column in table.columns]
+
+
+def _quoted(table: pa.Table, row: int) -> str:
+    return repr(", ".join(filter(None, _cells(table, row)))[:60])
+
+
+def _repeated_headers(table: pa.Table) -> list[int]:
+    """The rows in which most cells hold their column's name, as where files were joined."""
+    names = [
+        field.name
+        for field in table.schema
+        if pa.types.is_string(field.type) and not field.name.startswith(UNNAMED)
+    ]
+    if len(names) < 2:
+        return []
+    # The first column may begin with a byte order mark there, so the second is searched.
+    named = pc.equal(pc.utf8_trim_whitespace(table[names[1]]), names[1]).fill_null(False)
+    places = np.flatnonzero(named.to_numpy())
+    if not len(places):
+        return []
+    suspects = table.select(names).filter(named).to_pylist()
+    alike = [
+        sum(plain(cell or "").lstrip("\ufeff") == plain(name) for name, cell in row.items())
+        for row in suspects
+    ]
+    return places[np.array(alike) > len(names) / 2].tolist()
+
+
+def _more_header_rows(
+    table: pa.Table, target: str | None, repeated: set[int]
+) -> tuple[int, list[Question]]:
+    """How many rows at the top are unlike the rest, and a question if that is in doubt."""
+    names = [name for name in table.column_names if not name.startswith(UNNAMED)]
+    names = list(dict.fromkeys([*names[:COMPARED_COLUMNS], *filter(None, [target])]))
+    if repeated:  # each further file of a joined one would have these rows too
+        table = table[: min(repeated)]
+    for row in range(min(MORE_HEADER_ROWS, len(table) - MORE_HEADER_ROWS - 1)):
+        likeness = {name: _likeness(table[name], row) for name in names}
+        votes = Counter(likeness.values())
+        odd = votes["word"] + votes["new"]
+        if odd <= votes["usual"]:
+            return row, []
+        has_target = target is not None and table[target][row].is_valid
+        is_unusable = target is not None and (not has_target or likeness[target] == "word")
+        if (odd > 1 and not votes["usual"]) or (is_unusable and votes["word"]):
+            continue
+        if target is None or likeness[target] != "new":
+            return row, []
+        question = Question(
+            f"Is row {row + 1} below the header data, or more of the header? No other row has its "
+            f"label {table[target][row].as_py()!r}.",
+            {
+                f"--data.header_rows={row + 2}": "part of the header",
+                f"--data.header_rows={row + 1}": "data",
+            },
+        )
+        return row + 1, [question]
+    return max(0, min(MORE_HEADER_ROWS, len(table) - MORE_HEADER_ROWS - 1)), []
+
+
+def _likeness(column: pa.ChunkedArray, row: int) -> Likeness:
+    """How one of a column's first cells compares with the cells below it."""
+    if not pa.types.is_string(column.type):
+        return "unknown"
+    cell = (column[row].as_py() or "").strip()
+    below = column.slice(MORE_HEADER_ROWS, COMPARED_ROWS).drop_null().to_pylist()
+    values = {value.strip() for value in below}
+    values = {value for value in values if value and not _NO_VALUE.fullmatch(value)}
+    # A survey's column for one option holds that option's name, or nothing.
+    if not cell or _NO_VALUE.fullmatch(cell) or not values or values == {cell}:
+        return "unknown"
+    if cell in values:
+        return "usual"
+    if all(map(_NUMERIC.match, values)):
+        return "usual" if _NUMERIC.match(cell) else "word"
+    if len(below) < REPEATS * len(values):
+        return "unknown"
+    return "usual" if pc.index(column[row + 1 :], column[row]).as_py() >= 0 else "new"
+
+
+def _footnotes(table: pa.Table) -> int:
+    """How many of the last rows are a remark in the first column, and nothing else."""
+    if table.num_columns < 3:
+        return 0
+    for count in range(min(FOOTNOTES + 1, len(table))):
+        first, *others = (column[len(table) - 1 - count] for column in table.columns)
+        if any(cell.is_valid for cell in others) or " " not in str(first.as_py()).strip():
+            return count
+    return 0
+
+
+def _ends_in_total(table: pa.Table) -> bool:
+    first = next((column for column in table.columns if len(table) and column[-1].is_valid), None)
+    if first is None or not _TOTAL.fullmatch(str(first[-1].as_py()).strip()):
+        return False
+    return pc.sum(pc.equal(first, first[-1])).as_py() == 1  # else it is a category

@@ -1,0 +1,119 @@
+"""One file of any format as an Arrow table, whose cells are still as they were saved."""
+
+import lzma
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from heldout.config.data import DataSettings
+from heldout.data.read.arff import read_arff
+from heldout.data.read.delimited import read_delimited
+from heldout.data.read.hub import name_classes
+from heldout.data.read.json_files import read_json
+from heldout.data.read.storage import collect, rows_at_once
+from heldout.errors import UserError
+from heldout_callbacks.findings import Finding, listed
+
+PARQUET = (".parquet", ".pq")
+JSON_LINES = (".jsonl", ".ndjson")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+# Beside these, the other formats are more often notes, settings or a list of columns.
+USUAL = (".csv", ".tsv", ".tab", *JSON_LINES, *PARQUET)
+TABLES = (*USUAL, ".txt", ".data", ".dat", ".json", ".arff", *SPREADSHEETS)
+# Formats that are not read, and the function of pandas that converts each.
+_BY_PANDAS = {
+    ".dta": "read_stata",
+    ".sas7bdat": "read_sas",
+    ".xpt": "read_sas",
+    ".sav": "read_spss",
+    ".pkl": "read_pickle",
+    ".pickle": "read_pickle",
+    ".feather": "read_feather",
+    ".h5": "read_hdf",
+    ".orc": "read_orc",
+    ".xml": "read_xml",
+}
+
+
+def format_of(path: Path) -> str:
+    """A file's suffix in lower case, whatever compression it ends in."""
+    return Path(re.sub(r"(?i)\.(gz|bz2|zst|xz)$", "", path.name)).suffix.casefold()
+
+
+def read_file(
+    path: Path, name: str, settings: DataSettings, every_row: bool
+) -> tuple[pa.Table, list[Finding]]:
+    """The table and notes on how it was read. A file of no known format is delimited text.
+
+    `name` stands for the file in messages. With `every_row`, blank rows are kept too.
+    """
+    kind = format_of(path)
+    if path.suffix.casefold() in (".zip", ".xz"):  # pyarrow unpacks the others as it reads
+        with tempfile.TemporaryDirectory() as folder:
+            return read_file(_unpacked(path, Path(folder)), name, settings, every_row)
+    if settings.sheet and kind not in SPREADSHEETS and not every_row:
+        raise UserError(f"data.sheet is set, but {name} is no spreadsheet.\n  Leave it out.")
+    if kind in _BY_PANDAS:
+        raise UserError(
+            f"{name} is a {kind} file, and that format is not read.\n  Convert it with pandas: "
+            f"pandas.{_BY_PANDAS[kind]}({name!r}).to_parquet('table.parquet')"
+        )
+    if kind in PARQUET:
+        return _read_parquet(path, name, settings.memory_mb), []
+    if kind in (".json", *JSON_LINES):
+        return read_json(path, name, settings)
+    if kind in SPREADSHEETS:
+        from heldout.data.read.spreadsheets import read_spreadsheet
+
+        return read_spreadsheet(path, name, settings, every_row)
+    if kind == ".arff" and settings.header is not False:
+        return read_arff(path, name, settings), []
+    return read_delimited(path, name, settings, every_row)
+
+
+def _unpacked(path: Path, folder: Path) -> Path:
+    """The one table in an archive, written into `folder`."""
+    try:
+        if path.suffix.casefold() == ".xz":
+            with lzma.open(path) as packed, (folder / path.stem).open("wb") as file:
+                shutil.copyfileobj(packed, file)
+            return folder / path.stem
+        with zipfile.ZipFile(path) as archive:
+            return Path(archive.extract(_only_table(archive.namelist(), path), folder))
+    except (zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, RuntimeError) as error:
+        raise UserError(
+            f"{path} cannot be unpacked: {error}\n  Fetch it again, or unpack it yourself."
+        ) from None
+
+
+def _only_table(members: list[str], path: Path) -> str:
+    files = [name for name in members if not re.search(r"/$|(^|/)(\.|__MACOSX/)", name)]
+    tables = [name for name in files if format_of(Path(name)) in TABLES]
+    found = [name for name in tables if format_of(Path(name)) != ".txt"] or tables or files
+    if len(found) != 1:
+        raise UserError(
+            f"{path} is a zip archive that holds {listed(found, 5) or 'nothing'}, and not one "
+            "table.\n  Unzip it, and name the file or the folder as data.source."
+        )
+    return found[0]
+
+
+def _read_parquet(path: Path, name: str, memory_mb: float) -> pa.Table:
+    try:
+        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**16)
+        batches = file.iter_batches(rows_at_once(file.metadata.num_columns, least=256))
+        pieces = map(pa.table, batches) if file.metadata.num_rows else [file.read()]
+        table = collect(pieces, memory_mb)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(
+            f"{name} is not a whole Parquet file: {error}\n  Export it again."
+        ) from None
+    # pandas saves a filtered frame's old row numbers under this name.
+    kept = [i for i, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
+    return name_classes(table.select(kept))
