@@ -202,11 +202,13 @@ class Conclusion:
 
 def _keep_rows(trained: Trained, val: RowResults) -> None:
     """Write what the page and `evaluate` need of the validation rows."""
+    prepared = trained.data.prepared if isinstance(trained.data, Data) else None
     if val.outputs is None:
+        if prepared and prepared.task.generative:
+            reference.save(trained.run, prepared, val)
         return
     if val.predictions.size != len(val) * val.module.task.outputs or val.targets.ndim > 2:
         return  # an own module gives its outputs another meaning
-    prepared = trained.data.prepared if isinstance(trained.data, Data) else None
     if prepared:
         reference.save(trained.run, prepared, val)
     write_text(trained.run.path / mistakes.FILE, json.dumps(mistakes.mistakes(val, prepared)))
