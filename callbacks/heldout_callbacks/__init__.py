@@ -1,4 +1,4 @@
-"""Drop-in guards for any Lightning project."""
+"""Drop-in guards for any PyTorch or Lightning project."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,22 +6,24 @@ from typing import TYPE_CHECKING, Any
 from heldout_callbacks.findings import Finding, GuardError, GuardWarning
 
 if TYPE_CHECKING:
-    from heldout_callbacks.decay.callback import WeightDecayGroups
     from heldout_callbacks.decay.groups import decay_groups
     from heldout_callbacks.early_stopping import ValidationEarlyStopping
-    from heldout_callbacks.guards import Guards
-    from heldout_callbacks.leakage.callback import LeakageCheck
-    from heldout_callbacks.lockout import TestLockout
-    from heldout_callbacks.modes.callback import ModeCheck
+    from heldout_callbacks.guards import (
+        Guards,
+        LeakageCheck,
+        ModeCheck,
+        TestLockout,
+        WeightDecayGroups,
+    )
 
 # Loaded on first use, so that reading findings or the ledger does not wait for torch.
 _MODULES = {
     "Guards": "guards",
-    "LeakageCheck": "leakage.callback",
-    "ModeCheck": "modes.callback",
-    "TestLockout": "lockout",
+    "LeakageCheck": "guards",
+    "ModeCheck": "guards",
+    "TestLockout": "guards",
     "ValidationEarlyStopping": "early_stopping",
-    "WeightDecayGroups": "decay.callback",
+    "WeightDecayGroups": "guards",
     "decay_groups": "decay.groups",
 }
 

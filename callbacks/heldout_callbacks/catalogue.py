@@ -105,6 +105,10 @@ _TABLE: dict[tuple[Kind, Needs], dict[str, str]] = {
         "test-locked": "`trainer.test` is called before the test set is unlocked (an error).",
         "test-set-reused": "Other weights are scored on a test set in the ledger (an error).",
         "test-looks": "A test set has had several looks (a note).",
+        "test-rows-seen": "Some of the test rows were in another test set that has been scored "
+        "(a note).",
+        "looks-not-compared": "The ledger has looks whose row hashes are not on this machine (a "
+        "note).",
         "ledger-unusable": "The ledger cannot be read or written (an error).",
     },
     ("test_set", "evaluation"): {
@@ -141,6 +145,15 @@ CHECKS = {
     for (kind, needs), summaries in _TABLE.items()
     for check, summary in summaries.items()
 }
+
+
+def needing(*needs: Needs) -> list[str]:
+    """The ids of the checks that need one of these."""
+    return [entry.id for entry in CHECKS.values() if entry.needs in needs]
+
+
+def of_kind(kind: Kind) -> tuple[str, ...]:
+    return tuple(entry.id for entry in CHECKS.values() if entry.kind == kind)
 
 
 def finding(check: str, severity: Severity, where: str, message: str, fix: str = "") -> Finding:

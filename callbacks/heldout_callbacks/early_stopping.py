@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import GuardError
-from heldout_callbacks.observe.check import Check
+from heldout_callbacks.observe.callback import ReportingCallback
 from heldout_callbacks.observe.lightning_state import Logged, logged
 from heldout_callbacks.observe.tensors import whole
 from heldout_callbacks.selection import metric_names
@@ -19,7 +19,7 @@ _FORMAT = 1
 _STATE = ("best_score", "best_epoch", "wait_count", "_reference", "_weights")
 
 
-class ValidationEarlyStopping(Check):
+class ValidationEarlyStopping(ReportingCallback):
     """Stops after `patience` validations without a gain of over `min_delta`; None never stops.
 
     Args:
@@ -34,8 +34,6 @@ class ValidationEarlyStopping(Check):
     Example:
         Trainer(callbacks=[Guards(), ValidationEarlyStopping("val/accuracy", patience=5)])
     """
-
-    observer = False
 
     def __init__(
         self,
@@ -73,12 +71,12 @@ class ValidationEarlyStopping(Check):
     def state_key(self) -> str:
         return f"{type(self).__qualname__}({self._given[0]})"  # Lightning asks at every hook
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A new Trainer starts afresh, unless it then loads a checkpoint.
         if stage == "fit" and trainer.global_step == 0:
             self._forget()
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.limit_val_batches == 0 or getattr(trainer, "fast_dev_run", False):
             self.reporter.skip("ValidationEarlyStopping", "validation is switched off for this run")
         elif not trainer.enable_validation:
@@ -86,7 +84,7 @@ class ValidationEarlyStopping(Check):
         elif self._is_exhausted():  # resumed from the checkpoint at which it had stopped
             trainer.should_stop = True
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not say.is_selecting(trainer):
             return
         if not self._settled:
@@ -94,7 +92,8 @@ class ValidationEarlyStopping(Check):
         key = self.monitor or ""
         (ranks,) = say.on_each_rank(trainer, [float(trainer.callback_metrics.get(key, math.nan))])
         score = ranks[0]
-        if differs := say.differs_between_ranks(key, ranks):
+        differs = say.differs_between_ranks(key, ranks)
+        if differs:
             self.reporter.report(differs)
             score = sum(ranks) / len(ranks)  # so that all ranks decide alike
         if not math.isfinite(score):
@@ -111,7 +110,7 @@ class ValidationEarlyStopping(Check):
             self.wait_count += 1
         trainer.should_stop |= self._is_exhausted()
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self.best_score is None and self.wait_count:
             never = say.not_finite(self.monitor or "", math.nan, trainer.current_epoch - 1, "error")
             self.reporter.report(never)
@@ -133,10 +132,12 @@ class ValidationEarlyStopping(Check):
         return self.patience is not None and self.wait_count >= max(self.patience, 1)
 
     def _beats(self, score: float, other: float | None, margin: float) -> bool:
-        gain = math.inf if other is None else other - score if self.mode == "min" else score - other
-        return math.isfinite(score) and gain > margin
+        if other is None or not math.isfinite(score):
+            return math.isfinite(score)
+        gain = other - score if self.mode == "min" else score - other
+        return gain > margin
 
-    def _settle(self, trainer: Trainer) -> None:
+    def _settle(self, trainer: Any) -> None:
         """Find the key and its direction, or refuse."""
         entries = logged(trainer)
         if self.monitor is None:
@@ -151,12 +152,11 @@ class ValidationEarlyStopping(Check):
         if self.mode is None:
             message = f"{who} cannot tell whether higher or lower is better."
             fix = 'pass mode="min" or mode="max"'
-            raise GuardError(say.finding("monitor-direction-unknown", "error", key, message, fix))
+            raise GuardError(finding("monitor-direction-unknown", "error", key, message, fix))
         if declared and declared != self.mode:
             evidence = f"it is a {type(metric).__name__}"
             self.reporter.report(say.wrong_direction(who, key, declared, evidence, "error"))
-        if short := say.short_patience(trainer, say.Monitor("stop", self, key)):
-            self.reporter.report(short)
+        self.reporter.report_each([say.short_patience(trainer, say.Monitor("stop", self, key))])
         self._settled = True
 
     def _refuse(self, entries: list[Logged]) -> None:

@@ -15,14 +15,6 @@ Kind = Literal["modes", "selection", "test_set", "decay", "leakage", "training",
 Severity = Literal["error", "warning", "note"]
 SEVERITIES = get_args(Severity)  # the gravest first
 
-# Run folders keep their recipe's waivers, under the ids of the release that wrote them.
-_STORED_IDS = {
-    "validation-in-training": "copies-across-splits:val-train",
-    "test-in-training": "copies-across-splits:test-train",
-    "test-in-validation": "copies-across-splits:test-val",
-    "groups-across-splits": "undeclared-group:{}",
-}
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -56,12 +48,8 @@ class Finding:
 
     def waived_by(self, allow: Iterable[str]) -> bool:
         """A waiver names a check, or `check:place`, which also covers what lies inside."""
-        names = self.waiver, _STORED_IDS.get(self.check, self.waiver).replace("{}", self.where)
-        return any(
-            entry in (name, name.partition(":")[0]) or name.startswith(f"{entry}.")
-            for entry in allow
-            for name in names
-        )
+        names = self.check, self.waiver
+        return any(entry in names or self.waiver.startswith(f"{entry}.") for entry in allow)
 
     def __str__(self) -> str:
         return self.describe(f'allow=["{self.waiver}"]')
@@ -115,12 +103,6 @@ class Reporter:
 
     Args:
         allow: The waivers.
-
-    Example:
-        >>> reporter = Reporter(allow=["near-copies"])
-        >>> reporter.report(Finding("near-copies", "leakage", "error", "val", "...", "..."))
-        >>> reporter.findings
-        []
     """
 
     # Libraries train with a copy of their callbacks, and the user holds the original.
@@ -174,7 +156,8 @@ class Reporter:
                 alike.setdefault(key, {}).setdefault(finding.where, finding)
         for (_, severity, _), places in sorted(alike.items()):
             keys = {f"{severity} {finding.waiver}": finding for finding in places.values()}
-            if fresh := [key for key in keys if key not in self._merged]:
+            fresh = [key for key in keys if key not in self._merged]
+            if fresh:
                 self._merged |= dict.fromkeys(fresh, _merge([keys[key] for key in fresh]))
             self.report_each(dict.fromkeys(self._merged[key] for key in keys))
 
@@ -220,13 +203,13 @@ class Reporter:
 
 
 def listed(names: Iterable[str], most: int = 10) -> str:
-    """`a, b and 3 more`."""
+    """Join the first `most` names, as in "a, b and 3 more"."""
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def quoted(names: Iterable[str]) -> str:
-    """The same for a user's own words, which may hold commas."""
+    """As `listed`, but in quotes, since a user's own words may hold commas."""
     return listed(map(repr, names), 5)
 
 
@@ -235,14 +218,21 @@ def summary_line(checks: int, findings: Iterable[Finding], not_checked: dict[str
     found = []
     findings = list(findings)
     for severity in SEVERITIES:
-        if ids := [finding.check for finding in findings if finding.severity == severity]:
-            plural = "s" * (len(ids) > 1)
+        ids = [finding.check for finding in findings if finding.severity == severity]
+        if ids:
+            plural = "s" if len(ids) > 1 else ""
             found.append(f"{len(ids)} {severity}{plural} ({', '.join(dict.fromkeys(ids))})")
     line = f"Guards: {checks} checks ran and found {', '.join(found) or 'nothing'}."
     if not not_checked:
         return line
     skipped = "; ".join(f"{name} ({' '.join(why.split())})" for name, why in not_checked.items())
     return f"{line} Not checked: {skipped}."
+
+
+def shared_prefix(paths: Iterable[str]) -> str:
+    """The leading parts that dotted names have in common: "net" for "net.1" and "net.12"."""
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda parts: len(set(parts)) == 1, levels))
 
 
 def _is_same(finding: Finding, other: Finding) -> bool:
@@ -253,7 +243,6 @@ def _merge(findings: list[Finding]) -> Finding:
     first, *others = findings
     if not others:
         return first
-    levels = zip(*(finding.where.split(".") for finding in findings), strict=False)
-    shared = ".".join(level[0] for level in takewhile(lambda x: len(set(x)) == 1, levels))
+    shared = shared_prefix(finding.where for finding in findings)
     names = listed((finding.where for finding in findings), 2)
     return replace(first, where=shared, message=f"{first.message} Seen in {names}.")

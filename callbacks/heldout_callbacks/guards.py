@@ -1,35 +1,28 @@
-"""All the checks in one callback."""
+"""The callbacks that users add to a Trainer: all the checks in one, or one family alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from os import PathLike
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
 
-from heldout_callbacks import journal
-from heldout_callbacks.decay.callback import WeightDecayGroups
+from heldout_callbacks import catalogue, journal
+from heldout_callbacks.checks import checks_of_any_loop
+from heldout_callbacks.decay.check import Decay
 from heldout_callbacks.findings import summary_line
-from heldout_callbacks.fingerprints import Fingerprint
-from heldout_callbacks.leakage.callback import LeakageCheck
-from heldout_callbacks.lockout import TestLockout
-from heldout_callbacks.modes.callback import ModeCheck
-from heldout_callbacks.observe.check import HOOKS, Check
-from heldout_callbacks.selection.accumulators import AccumulatorCheck
-from heldout_callbacks.selection.callback import SelectionCheck
-from heldout_callbacks.selection.checkpoints import CheckpointCheck
+from heldout_callbacks.fingerprints import Digest
+from heldout_callbacks.leakage.check import Leakage
+from heldout_callbacks.leakage.epochs import Epochs
+from heldout_callbacks.lockout import Lock
+from heldout_callbacks.modes.check import Modes
+from heldout_callbacks.observe.callback import Observer, rank_zero_info
+from heldout_callbacks.observe.run import Check
+from heldout_callbacks.selection.check import Monitors
+from heldout_callbacks.selection.checkpoints import Checkpoints
 from heldout_callbacks.selection.scores import ScoreCheck
-from heldout_callbacks.training.callback import TrainingCheck
-
-FABRIC = "nothing is checked under Fabric, since the guards need a Trainer's hooks"
-_EVERY_STEP = (
-    *("on_before_zero_grad", "on_before_backward"),
-    *("on_after_backward", "on_before_optimizer_step"),
-)
 
 
-class Guards(Check):
+class Guards(Observer):
     """Observes a run and refuses wrong ones. It never stops early, restores or regroups.
 
     A check that is also on the Trainer by itself takes the place of the bundled one. Each fit
@@ -47,7 +40,7 @@ class Guards(Check):
         print(guards.findings, guards.not_checked)
     """
 
-    observer = False  # each member shields its own hooks
+    bundles = True
 
     def __init__(
         self,
@@ -59,158 +52,159 @@ class Guards(Check):
         self.unlock_test, self.reason, self.ledger = unlock_test, reason, ledger
         super().__init__(allow)
 
-    def _reset(self) -> None:
-        self._members: list[Check] = [
-            ModeCheck(),
-            SelectionCheck(),
-            ScoreCheck(),
-            AccumulatorCheck(),
-            CheckpointCheck(),
-            WeightDecayGroups(),
-            TrainingCheck(),
-            LeakageCheck(),  # before the lock, so that a test which it refuses spends no look
-            TestLockout(self.unlock_test, self.reason, ledger=self.ledger),
-        ]
-        for member in self._members:
-            member.reporter = self.reporter
-        self._beside: list[Check] = []
-        self._active: list[Check] = []  # none until a Trainer calls `setup`
-        self._listeners: dict[str, list[Callable[..., None]]] = {hook: [] for hook in HOOKS}
-        self._busy = self._validated = False
+    def __getstate__(self) -> dict[str, Any]:
+        # A library may keep its callbacks among the hyperparameters, which Lightning loads safely.
+        torch.serialization.add_safe_globals([Guards])
+        return super().__getstate__()
+
+    def make_checks(self) -> list[Check]:
+        reporter = self.reporter
+        selection = [kind(reporter) for kind in (Monitors, ScoreCheck, Checkpoints)]
+        lock = Lock(reporter, lambda: (self.unlock_test, self.reason, self.ledger))
+        return [*checks_of_any_loop(reporter), *selection, lock]
 
     @property
     def decay_groups(self) -> list[dict[str, Any]]:
         """The optimizers' parameters by decay and kind, as plain rows."""
-        return self._acting(WeightDecayGroups).groups
+        return self.check_of(Decay).groups
 
     @property
     def looks(self) -> int:
         """After a test, how many looks that test set has had."""
-        return self._acting(TestLockout).looks
+        return self.check_of(Lock).looks
 
     @property
-    def test_set(self) -> Fingerprint | None:
+    def test_set(self) -> Digest | None:
         """After a test, the fingerprint that `ledger.count_looks` takes."""
-        return self._acting(TestLockout).test_set
+        return self.check_of(Lock).test_set
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        # Lightning adds an entry point's callbacks to the user's own list, which may be reused.
-        after = callbacks.index(self) + 1
-        callbacks[after:] = [callback for callback in callbacks[after:] if callback is not self]
-        others = [callback for callback in callbacks if isinstance(callback, Check)]
-        # Of two bundles, the first runs the checks; the last reports.
-        earlier = [c for c in others[: others.index(self)] if isinstance(c, Guards)]
-        beside = [check for check in others if not isinstance(check, Guards)]
-        self.reporter.bundle = None
-        self.reporter.begin_fit()
-        for check in earlier[-1:] or beside:
-            check.reporter.bundle = self.reporter
-        self._beside = beside + [member for guards in earlier for member in guards._members]
-        self._active = [m for m in self._members if self._acting(type(m)) is m]
-        for hook in HOOKS:
-            own = (m for m in self._active if getattr(type(m), hook) is not getattr(Callback, hook))
-            self._listeners[hook] = [getattr(member, hook) for member in own]
-        for hook in _EVERY_STEP:
-            self._switch(hook, bool(self._listeners[hook]))
-        self._busy, self._validated = True, False
-        if journal.is_open():
-            journal.write(began=str(getattr(stage, "value", stage)))
-        self._relay("setup", trainer, pl_module, stage)
+    def compare_with(self, train: Any, val: Any = None) -> None:
+        """Name the loaders that the weights were fitted on, for a test in another process.
 
-    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        for listener in self._listeners["on_train_batch_start"]:
-            listener(*args, **kwargs)
-        awaited = False
-        for member in self._active:
-            awaited, member._awaits_batch_end = awaited or member._awaits_batch_end, False
-        if self._active:  # not under Fabric, which warns of a hook that is None
-            self._switch("on_train_batch_end", awaited)
+        The next test reads them, and reports test rows that they hold too.
+        """
+        self.check_of(Leakage).fitted_on = train, val
 
-    def _switch(self, hook: str, on: bool) -> None:
-        """Lightning passes over a hook that is None, at no cost. A subclass's own always runs."""
-        if on:
-            self.__dict__.pop(hook, None)
-        elif getattr(type(self), hook) is getattr(Guards, hook):
-            setattr(self, hook, None)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validated |= not trainer.sanity_checking
-        self._relay("on_validation_end", trainer, pl_module)
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._relay("on_fit_end", trainer, pl_module)
-        reporter, members = self.reporter, [self._acting(type(m)) for m in self._members]
-        if reporter.bundle:
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_fit_end(trainer, pl_module)
+        if not self.is_running:
             return
-        need_validation = [check for member in members for check in member.validation_checks]
-        if not self._validated:
-            reporter.skip("validation", "the fit ran no validation", need_validation)
-        checks = {*need_validation, *(check for member in members for check in member.fit_checks)}
-        ran = checks - reporter.left_out
+        reporter, validating = self.reporter, catalogue.needing("evaluation", "Lightning")
+        if not self._evaluations:
+            reporter.skip("validation", "the fit ran no validation", validating)
+        ran = {*catalogue.needing("training"), *validating} - reporter.left_out
         if journal.is_open():
             journal.write(ran=sorted(ran))
-        rank_zero_info(
-            summary_line(len(ran), reporter.found_in_fit.values(), reporter.skipped_in_fit)
-        )
+        found = reporter.found_in_fit.values()
+        rank_zero_info(summary_line(len(ran), found, reporter.skipped_in_fit))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if journal.is_open() and self._evaluations and stage != "fit":
+            ran = {*catalogue.of_kind("modes")} & {*catalogue.needing("evaluation")}
+            ran.update(catalogue.needing("test") if stage == "test" else ())
+            journal.write(ran=sorted(ran - self.reporter.left_out))
+        super().teardown(trainer, pl_module, stage)
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
         """Fabric's only hook of its own."""
-        if "Fabric" not in self.not_checked:
-            self.reporter.skip("Fabric", FABRIC)
-            rank_zero_info(f"Guards: {FABRIC}.")
+        if "Fabric" not in self.not_checked and not journal.is_open():
+            reason = "nothing is checked under Fabric by a callback: use `heldout check`"
+            self.reporter.skip("Fabric", reason)
+            rank_zero_info(f"Guards: {reason}.")
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._busy = False
-        self._relay("teardown", trainer, pl_module, stage)
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+class ModeCheck(Observer):
+    """Checks that dropout and BatchNorm behave as each phase requires.
+
+    Args:
+        allow: Waivers, each a check's id or `id:place`.
+
+    Example:
+        Trainer(callbacks=[ModeCheck(allow=["dropout-in-eval:decoder.prenet"])])
+    """
+
+    def make_checks(self) -> list[Check]:
+        return [Modes(self.reporter)]
+
+
+class LeakageCheck(Observer):
+    """Watches the batches of the first epoch and of the test, and compares the splits.
+
+    A data module with `audited = True` has checked its own splits, and is passed over.
+
+    Args:
+        allow: Waivers, each a check's id or `id:place`.
+
+    Example:
+        Trainer(callbacks=[LeakageCheck(allow=["near-copies"])])
+    """
+
+    def make_checks(self) -> list[Check]:
+        return [Leakage(self.reporter), Epochs(self.reporter)]
+
+
+class WeightDecayGroups(Observer):
+    """Checks what the optimizers do to each parameter, and regroups them on request.
+
+    Args:
+        regroup: Whether to move all that `decay_groups` would exempt into groups without decay.
+        exempt: Shell-style patterns of further parameters or modules to exempt.
+        allow: Waivers, each a check's id or `id:place`.
+
+    Example:
+        Trainer(callbacks=[WeightDecayGroups(regroup=True, exempt=["head.*"])])
+    """
+
+    def __init__(
+        self, regroup: bool = False, exempt: Iterable[str] = (), allow: Iterable[str] = ()
     ) -> None:
-        self._busy = False
-        if journal.is_open():
-            reason = f"a run ended early with {type(exception).__name__}, before its last checks"
-            self.reporter.skip("unfinished", reason)
-        self._relay("on_exception", trainer, pl_module, exception)
+        self.regroup = regroup
+        self.exempt = (exempt,) if isinstance(exempt, str) else tuple(exempt)
+        super().__init__(allow)
 
-    # Not `state_dict`: Lightning would refuse a second bundle, and miss this one on a resume.
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    def make_checks(self) -> list[Check]:
+        return [Decay(self.reporter, self.regroup, self.exempt)]
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """The optimizers' parameters by decay and kind, as plain rows."""
+        return self.check_of(Decay).groups
+
+
+class TestLockout(Observer):
+    """Refuses `trainer.test` until unlocked, and a second model on a test set without a reason.
+
+    Args:
+        unlock: Whether `trainer.test` may run.
+        reason: Why other weights are scored on a test set that has had its look.
+        allow: Waivers, each a check's id or `id:place`.
+        ledger: The file of test looks, if not the project's own.
+
+    Example:
+        Trainer(callbacks=[TestLockout(unlock=True)]).test(model, datamodule=data)
+    """
+
+    __test__ = False  # for pytest, which collects whatever is called Test*
+
+    def __init__(
+        self,
+        unlock: bool = False,
+        reason: str | None = None,
+        allow: Iterable[str] = (),
+        ledger: str | PathLike[str] | None = None,
     ) -> None:
-        for member in self._active:
-            member.on_save_checkpoint(trainer, pl_module, checkpoint)
-            if state := member.state_dict():
-                checkpoint.setdefault("heldout_guards", {})[member.state_key] = state
+        self.unlock, self.reason, self.ledger = unlock, reason, ledger
+        super().__init__(allow)
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        for member in self._active:
-            member.on_load_checkpoint(trainer, pl_module, checkpoint)
-            if state := checkpoint.get("heldout_guards", {}).get(member.state_key):
-                member.load_state_dict(state)
+    def make_checks(self) -> list[Check]:
+        return [Lock(self.reporter, lambda: (self.unlock, self.reason, self.ledger))]
 
-    def _relay(self, hook: str, *args: Any) -> None:
-        for listener in self._listeners[hook]:
-            listener(*args)
+    @property
+    def looks(self) -> int:
+        """After a test, how many looks that test set has had."""
+        return self.check_of(Lock).looks
 
-    def _acting(self, kind: type[Check]) -> Any:
-        return next(check for check in self._beside + self._members if isinstance(check, kind))
-
-
-def _relayed(hook: str) -> Callable[..., None]:
-    def relay(self: Guards, *args: Any, **kwargs: Any) -> None:
-        for listener in self._listeners[hook]:
-            listener(*args, **kwargs)
-
-    return relay
-
-
-# One callback that relays, because Lightning spends 8 µs a step on each callback it holds.
-for _hook in HOOKS:
-    if _hook not in vars(Guards):
-        setattr(Guards, _hook, _relayed(_hook))
-
-# A library may keep its callbacks among the hyperparameters, which Lightning loads safely.
-if hasattr(torch.serialization, "add_safe_globals"):
-    torch.serialization.add_safe_globals([Guards])
+    @property
+    def test_set(self) -> Digest | None:
+        """After a test, the fingerprint that `ledger.count_looks` takes."""
+        return self.check_of(Lock).test_set

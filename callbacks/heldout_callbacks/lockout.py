@@ -2,25 +2,23 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable
-from os import PathLike
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
-from heldout_callbacks import journal
-from heldout_callbacks import ledger as book
-from heldout_callbacks.findings import Finding, GuardError
-from heldout_callbacks.fingerprints import Fingerprint, Sketch
+from heldout_callbacks import journal, ledger
+from heldout_callbacks.catalogue import finding
+from heldout_callbacks.findings import GuardError, Reporter
+from heldout_callbacks.fingerprints import Digest, Sketch
 from heldout_callbacks.hashing import hash_fields, mix
 from heldout_callbacks.observe.batches import as_array, fields_of
-from heldout_callbacks.observe.check import Check
-from heldout_callbacks.observe.loaders import can_reread, each_loader, from_all_ranks, rereading
+from heldout_callbacks.observe.callback import rank_zero_info
+from heldout_callbacks.observe.loaders import can_reread, rereading
+from heldout_callbacks.observe.run import Check, Pass, Run
 from heldout_callbacks.observe.tensors import whole
 from heldout_callbacks.selection.monitors import scores
 
@@ -28,159 +26,139 @@ UNLOCK = "build the Trainer with Guards(unlock_test=True) or TestLockout(unlock=
 REUSED = "test-set-reused"
 
 
-class TestLockout(Check):
-    """Refuses `trainer.test` until unlocked, and a second model on a test set without a reason.
+class Lock(Check):
+    """`settings` returns whether the test set is unlocked, the reason, and the ledger's file."""
 
-    Args:
-        unlock: Whether `trainer.test` may run.
-        reason: Why other weights are scored on a test set that has had its look.
-        allow: Waivers, each a check's id or `id:place`.
-        ledger: The file of test looks, if not the project's own.
+    name, shielded = "TestLockout", False
 
-    Example:
-        Trainer(callbacks=[TestLockout(unlock=True)]).test(model, datamodule=data)
-    """
-
-    __test__ = False  # for pytest, which collects whatever is called Test*
-    observer = False
-
-    def __init__(
-        self,
-        unlock: bool = False,
-        reason: str | None = None,
-        allow: Iterable[str] = (),
-        ledger: str | PathLike[str] | None = None,
-    ) -> None:
-        super().__init__(allow)
-        self.unlock = unlock
-        self.reason = (reason or "").strip() or None
-        self.ledger = ledger
+    def __init__(self, reporter: Reporter, settings: Callable[[], tuple[Any, Any, Any]]) -> None:
+        super().__init__(reporter)
+        self._settings = settings
         self.looks = 0
-        self.test_set: Fingerprint | None = None
-
-    def _reset(self) -> None:
+        self.test_set: Digest | None = None
         self._weights = ""
         self._stream: Sketch | None = None  # the rows so far, where they cannot be read ahead
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def begin(self, run: Run) -> None:
         # No later hook comes before test_dataloader().
-        if stage != "test" or self.unlock or journal.is_open():
+        unlocked, reason, path = self._settings()
+        self._reason = (reason or "").strip() or None
+        self._path: Any = Path(path) if path else None
+        self._locked = not unlocked and not journal.is_open()
+        if run.stage != "test" or not self._locked:
             return
-        saver: Any = trainer.checkpoint_callback
+        saver = run.trainer.checkpoint_callback
         saved = getattr(saver, "best_model_path", "") or getattr(saver, "last_model_path", "")
         message = "the test set is locked: each look at it makes it part of selection."
         way = UNLOCK
         if saved:
             message += f" Nothing is lost: the weights are in {saved}."
             way += f" and call trainer.test(model, ..., ckpt_path={str(saved)!r})"
-        fix = f"choose on validation; for the final score, {_hint(trainer) or way}"
-        self.reporter.report(Finding("test-locked", "test_set", "error", "", message, fix))
+        fix = f"choose on validation; for the final score, {_hint(run) or way}"
+        self.reporter.report(finding("test-locked", "error", "", message, fix))
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.unlock and not journal.is_open():
-            way = _hint(trainer) or UNLOCK
-            rank_zero_info(f"The test set is locked. For the final score, {way}.")
+    def prepare(self, run: Run) -> None:
+        if self._locked:
+            rank_zero_info(f"The test set is locked. For the final score, {_hint(run) or UNLOCK}.")
 
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        if run.stage != "test":
+            return
         self.looks, self.test_set, self._stream = 0, None, None
-        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if run.smoke_test == "fast_dev_run":
             return
-        self._weights = weights_fingerprint(pl_module)
-        if row_ids := getattr(getattr(trainer, "datamodule", None), "test_row_ids", None):
-            self._enter(trainer, Sketch().add(mix(np.asarray(row_ids(), dtype=np.uint64))))
+        self._path = self._path or ledger.ledger_path()
+        self._weights = weights_fingerprint(run.model)
+        row_ids = getattr(run.trainer.datamodule, "test_row_ids", None)
+        if row_ids:
+            self._enter(run, Sketch().add(mix(np.asarray(row_ids(), dtype=np.uint64))))
             return
-        shards = from_all_ranks(_read_ahead(each_loader(trainer.test_dataloaders)))
-        if None in shards:
-            self._stream = Sketch()
-        else:
-            self._enter(trainer, _merged(shards))
+        shards = run.gather(_read_ahead([source.loader for source in passes]))
+        if None not in shards:
+            self._enter(run, _merged(shards))
+            return
+        self._stream, self._last = Sketch(), passes[-1]
+        for source in passes:
+            source.readers.append(functools.partial(self._read_stream, run, passes[0], source))
 
-    def on_test_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if self._stream is None:
-            return
+    def _read_stream(self, run: Run, first: Pass, source: Pass, batch: Any) -> None:
+        """A stream is entered by its first batch, before any score, and again when it is whole."""
+        assert self._stream is not None
         with self.reporter.attempt(REUSED):
             self._stream.add(hash_fields(fields_of(batch)))
-        # A stream is entered by its first batch, before any score, and again when it is whole.
-        if batch_idx == 0 and dataloader_idx == 0:
-            self._enter(trainer, _merged(from_all_ranks(self._stream)), partial=True)
+        if source is first and source.batches == 1:
+            self._enter(run, _merged(run.gather(self._stream)), partial=True)
 
-    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._stream is not None:
-            self._enter(trainer, _merged(from_all_ranks(self._stream)))
+    def end_pass(self, run: Run, source: Pass) -> None:
+        if run.stage == "test" and self._stream is not None and source is self._last:
+            self._enter(run, _merged(run.gather(self._stream)))
 
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.test_set is None:
+    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        if run.stage != "test" or self.test_set is None:
             return
-        if trainer.is_global_zero:
-            book.enter_scores(self._path, self._weights, scores(trainer))
+        if run.rank == 0:
+            ledger.enter_scores(self._path, self._weights, scores(run.trainer))
+            for caveat in ledger.caveats(self.test_set, self._weights, self._path):
+                self.reporter.report(caveat)
+                rank_zero_info(str(caveat))
         if self.looks > 1:
             message = (
                 f"this test set has had {self.looks} looks, so it has taken part in selection "
                 "and its scores are optimistic."
             )
-            note = Finding("test-looks", "test_set", "note", f"look {self.looks}", message, "")
+            note = finding("test-looks", "note", f"look {self.looks}", message)
             self.reporter.report(note)
             rank_zero_info(str(note))
 
-    @property
-    def _path(self) -> Path:
-        return Path(self.ledger or book.ledger_path())
-
-    def _enter(self, trainer: Trainer, sketch: Sketch, partial: bool = False) -> None:
+    def _enter(self, run: Run, sketch: Sketch, partial: bool = False) -> None:
         if not sketch.rows:
             self.reporter.skip(REUSED, "the test batches hold no tensors, arrays or strings")
-        self.test_set = sketch.fingerprint()
+        fingerprint, self.test_set = sketch.fingerprint(), None
         waived = any(r and REUSED in r.allow for r in (self.reporter, self.reporter.bundle))
-        reason = self.reason or ("waived" if waived else None)
+        reason = self._reason or ("waived" if waived else None)
         unexplained = not reason and journal.is_open()
-        reason = "heldout check" if unexplained else reason
+        if unexplained:
+            reason = "heldout check"
         outcome: Any = None
-        if trainer.is_global_zero:
+        if run.rank == 0:
             try:
-                outcome = book.enter_look(self._path, self.test_set, self._weights, reason, partial)
-            except (OSError, book.LedgerError) as error:
+                outcome = ledger.enter_look(self._path, fingerprint, self._weights, reason, partial)
+            except (OSError, ledger.LedgerError) as error:
                 outcome = str(error)
         # The other ranks wait here, and so all stop together.
-        outcome = from_all_ranks(outcome)[0]
+        outcome = run.gather(outcome)[0]
         if isinstance(outcome, str):
             message = f"the look cannot be entered in the ledger: {outcome}."
             fix = "put that right, or name another file in HELDOUT_LEDGER"
-            unusable = Finding("ledger-unusable", "test_set", "error", "", message, fix)
+            unusable = finding("ledger-unusable", "error", "", message, fix)
             if not journal.is_open():
                 raise GuardError(unusable)
-            self.test_set = None
             self.reporter.report(unusable)
             return
         entered, looks = outcome
         self.looks = len(looks)
+        if entered:  # the ledger's own digest, so that no row's hash goes any further
+            self.test_set = next(x["test_set"] for x in looks if x["weights"] == self._weights)
         if not entered:
-            self._refuse(trainer, looks)
+            self._refuse(run, looks)
         elif unexplained and looks[0]["weights"] != self._weights:
-            self._refuse(trainer, [look for look in looks if look["weights"] != self._weights])
+            self._refuse(run, [look for look in looks if look["weights"] != self._weights])
 
-    def _refuse(self, trainer: Trainer, looks: list[book.Entry]) -> None:
+    def _refuse(self, run: Run, looks: list[ledger.Entry]) -> None:
         count = "once" if len(looks) == 1 else f"{len(looks)} times"
         message = (
             f"other weights were scored on this test set {count}, first at {looks[0]['time']} "
             f"(see {self._path}). Choosing between test scores makes the winner's too high."
         )
-        hint = _hint(trainer)
-        way = (
-            f'{hint} with --reason "..."' if hint else 'pass reason="..." to Guards or TestLockout'
-        )
+        way = 'pass reason="..." to Guards or TestLockout'
+        if _hint(run):
+            way = f'{_hint(run)} with --reason "..."'
         fix = f"compare on validation; to look again on the record, {way}"
-        self.reporter.report(Finding(REUSED, "test_set", "error", "", message, fix))
+        self.reporter.report(finding(REUSED, "error", "", message, fix))
 
 
-def _hint(trainer: Trainer) -> str:
-    return getattr(getattr(trainer, "datamodule", None), "unlock_hint", "")
+def _hint(run: Run) -> str:
+    return getattr(run.trainer.datamodule, "unlock_hint", "")
 
 
 def _merged(shards: list[Sketch]) -> Sketch:

@@ -25,13 +25,22 @@ class Idle(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
+class Selector(pl.Callback):
+    """Has what the guards know a monitor by."""
+
+    monitor, mode, patience = "val_loss", "min", 100
+
+    def on_validation_epoch_end(self, trainer, pl_module):
+        pl_module.log("val_loss", 1.0, add_dataloader_idx=False)
+
+
 def trainer(guards, **options):
     defaults = {"max_epochs": 2, "enable_checkpointing": False, **DEVICE}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return pl.Trainer(callbacks=list(guards), **quiet, **defaults | options)
 
 
-def feed(guards, train, val, test=None, batch=BATCH, collate=None, **options):
+def feed(guards, train, val, test=None, batch=BATCH, collate=None, selects=False, **options):
     """Fit, and test if there are test rows. Datasets get the usual loaders."""
 
     def loader(rows, shuffle=False):
@@ -41,6 +50,8 @@ def feed(guards, train, val, test=None, batch=BATCH, collate=None, **options):
             return rows
         return DataLoader(rows, batch, shuffle=shuffle, collate_fn=collate)
 
+    if selects:
+        guards = [*guards, Selector()]
     run, model = trainer(guards, **options), Idle()
     run.fit(model, loader(train, shuffle=True), loader(val))
     if test is not None:

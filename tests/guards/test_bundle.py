@@ -27,7 +27,6 @@ from heldout_callbacks import (
     WeightDecayGroups,
 )
 from heldout_callbacks import TestLockout as Lockout
-from heldout_callbacks.modes.uses import ModeUses
 from tests.guards.programs import (
     BATCH,
     LR,
@@ -41,6 +40,7 @@ from tests.guards.programs import (
     fit,
     keep_best,
     mlp,
+    ndim_groups,
     regularised,
     splits,
 )
@@ -51,7 +51,12 @@ def leaky():
 
 
 def careless():
-    return Classifier(regularised().eval(), lambda module: AdamW(module.parameters(), LR))
+    """It draws three warnings: two for its mode, and one for a decay on its biases."""
+
+    def optimizer(module):
+        return AdamW([{"params": group["params"]} for group in ndim_groups(module)], LR)
+
+    return Classifier(regularised().eval(), optimizer)
 
 
 def outcome(program, callbacks):
@@ -145,11 +150,11 @@ def test_flags_of_a_compiled_model_are_still_read():
 def test_a_finding_names_the_module_the_line_and_the_waiver():
     with pytest.raises(GuardError) as refusal:
         fit([Guards()], Classifier(mlp(leaky())))
-    line = Layer.forward.__code__.co_firstlineno
+    line = leaky.__code__.co_firstlineno + 1
     assert str(refusal.value) == (
         "error [dropout-in-eval] net.1: dropout (p=0.3) ran during validation, so the scores are "
         "noisy and too poor.\n  fix: pass training=self.training "
-        f"(Layer.forward, programs.py:{line}), "
+        f"(<lambda>, test_bundle.py:{line}), "
         'or waive it with allow=["dropout-in-eval:net.1"]'
     )
     assert not torch.overrides.has_torch_function((torch.ones(1),)) and sys.getprofile() is None
@@ -203,9 +208,9 @@ def test_a_check_that_fails_is_listed_and_the_run_goes_on(monkeypatch):
     def broken(*args):
         raise KeyError("surprise")
 
-    monkeypatch.setattr(ModeUses, "hear", broken)
-    monkeypatch.setattr("heldout_callbacks.selection.callback.logged", broken)
-    monkeypatch.setattr("heldout_callbacks.decay.callback.faults", broken)
+    monkeypatch.setattr("heldout_callbacks.modes.check.judge_evaluation", broken)
+    monkeypatch.setattr("heldout_callbacks.selection.check.logged", broken)
+    monkeypatch.setattr("heldout_callbacks.decay.check.faults", broken)
     guards = Guards()
     assert fit([guards]).current_epoch == 3
     failed = {check for check, why in guards.not_checked.items() if "surprise" in why}
@@ -310,7 +315,7 @@ def test_the_older_package_name_works():
         trainer.fit(Model(), *(DataLoader(rows, BATCH) for rows in splits()[:2]))
 
     found = alarms(program, Guards(), ValidationEarlyStopping())
-    assert {finding.check for finding in found} == {"exempt-decayed", "monitor-wrong-direction"}
+    assert {finding.check for finding in found} == {"monitor-wrong-direction"}
 
 
 def test_the_original_lists_what_a_safely_loaded_copy_finds():

@@ -1,10 +1,12 @@
 """Programs with a silent fault in optimizers and weight decay."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
+from heldout_callbacks import Guards
 from tests.guards.programs import (
     DECAY,
     FEATURES,
@@ -16,6 +18,7 @@ from tests.guards.programs import (
     TakingTurns,
     TiedLanguageModel,
     Unfreezing,
+    alarms,
     draws,
     fit,
     grouped_adamw,
@@ -26,10 +29,14 @@ from tests.guards.programs import (
 )
 
 
-@draws("exempt-decayed")
-def test_adamw_default_decays_everything(guards):
-    """AdamW's unstated default of 0.01 also shrinks biases and norm gains."""
-    fit(guards, Classifier(optimizer=lambda module: AdamW(module.parameters(), lr=LR)))
+@pytest.mark.parametrize(("decay", "severity"), [(0.01, "note"), (2.0, "warning")])
+def test_a_decay_of_all_parameters_is_a_note_unless_it_shrinks_the_gains(decay, severity):
+    guards, model = (
+        Guards(),
+        Classifier(optimizer=lambda m: AdamW(m.parameters(), LR, weight_decay=decay)),
+    )
+    alarms(lambda callbacks: fit(callbacks, model), guards)
+    assert (guards.findings[-1].check, guards.findings[-1].severity) == ("exempt-decayed", severity)
 
 
 @draws("exempt-decayed")

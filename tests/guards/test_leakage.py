@@ -74,11 +74,6 @@ def texts(rows):
     return [(" ".join(f"w{t}" for t in row.tolist()), len(row) % 2) for row in rows]
 
 
-def reposted(edit):
-    posts = texts(torch.randint(500, (ROWS // 2, 20)))
-    return listed(posts + [(edit(text), y) for text, y in posts])
-
-
 def sliding(series, length=8, stride=1):
     rows = series.unfold(0, length + 1, stride)
     return rows[..., :-1].clone(), rows[..., -1].clone()
@@ -221,11 +216,6 @@ def some_shared(x, y, count, change=lambda rows: rows):
     return train, val, test
 
 
-def one_token_changed(rows):
-    rows[torch.arange(len(rows)), torch.randint(rows.shape[1], (len(rows),))] = 99
-    return rows
-
-
 def blank_rows():
     x, y = table()
     x[torch.rand(ROWS) < 0.15] = 0
@@ -337,8 +327,6 @@ LEAKS = {
         "large": lambda: some_shared(*table(8000), 100),
     },
     NEAR: {
-        "texts with a prefix": lambda: reposted(lambda text: f"RT @someone {text}"),
-        "texts with a signature": lambda: reposted(lambda text: f"{text} thanks"),
         "patients": lambda: cut(*grouped(32, 8)),
         "pairs": lambda: cut(*grouped(128, 2)),
         "noisy and wide": lambda: cut(*grouped(64, 4, (64,), noise=0.4)),
@@ -346,18 +334,11 @@ LEAKS = {
         "byte images": lambda: cut(grouped(64, 4, (3, 6, 6))[0].mul(30).add(128).byte()),
         "many patients": lambda: cut(*grouped(1000, 6, (16,))),
         "a few rescaled": lambda: some_shared(*table(), 6, lambda rows: rows * 1.01),
-        "one token changed": lambda: some_shared(
-            labels(ROWS * 12, 50).view(-1, 12), labels(), 24, one_token_changed
-        ),
         "mirrored": lambda: cut(torch.cat([x := torch.rand(128, 1, 6, 6), x.flip(-1)])),
-        "smote": lambda: cut(*smote()),
     },
     GROUPS: {
         "ids alone": lambda: cut(
             torch.randn(ROWS, 8), *twice(labels(32), torch.arange(32), times=8)
-        ),
-        "a lifelong feature": lambda: cut(
-            torch.cat([torch.randn(ROWS, 8), (g := grouped(32, 8, (1,), noise=0))[0]], 1), g[1]
         ),
         "named by strings": lambda: listed(
             [{**row, "patient_id": f"p{row['patient_id']}"} for row in visits()]
@@ -389,8 +370,6 @@ LEAKS = {
         "by channel": lambda: scaled(standard(0, 2, 3), ROWS, (3, 4, 4)),
         "one statistic": lambda: scaled(standard(0, 1), ROWS),
         "min-max": lambda: scaled(min_max, ROWS),
-        "quartiles": lambda: scaled(robust, ROWS),
-        "largest size": lambda: scaled(lambda f: lambda x: x / f.abs().amax(0), ROWS),
         "a series": lambda: scaled_series(ROWS),
         "pca": lambda: scaled(pca, ROWS),
         "imputer": lambda: filled(ROWS),

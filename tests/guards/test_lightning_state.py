@@ -2,7 +2,7 @@
 
 import lightning.pytorch as pl
 
-from heldout_callbacks.observe.lightning_state import logged, running_hook
+from heldout_callbacks.observe.lightning_state import logged, passed_test_loaders, running_hook
 from tests.guards.programs import Accumulating, TwoLoaders, fit, keep_best, splits
 
 
@@ -31,24 +31,19 @@ class Reader(pl.Callback):
     on_test_end = on_train_end = on_validation_end
 
     def table(self):
-        return {
-            tuple(sorted(e.keys)): (e.name, e.loop, e.hook, e.per_batch, e.batch_mean)
-            for e in self.entries
-        }
+        return {tuple(sorted(e.keys)): (e.name, e.loop, e.hook, e.per_batch) for e in self.entries}
 
 
 def test_lightning_still_records_where_each_key_was_logged():
     reader, model, data = Reader(), Model(), TwoLoaders(*splits())
     trainer = fit([reader], model, data, [keep_best(None)], max_epochs=1)
     validation = {
-        ("total/dataloader_idx_0",): ("total", "validation", "validation_step", True, False),
-        ("total/dataloader_idx_1",): ("total", "validation", "validation_step", True, False),
-        ("object",): ("object", "validation", "on_validation_epoch_end", False, False),
+        ("total/dataloader_idx_0",): ("total", "validation", "validation_step", True),
+        ("total/dataloader_idx_1",): ("total", "validation", "validation_step", True),
+        ("object",): ("object", "validation", "on_validation_epoch_end", False),
     }
     forked = ("forked", "forked_epoch", "forked_step")
-    assert (
-        reader.table() == {forked: ("forked", "training", "training_step", True, True)} | validation
-    )
+    assert reader.table() == {forked: ("forked", "training", "training_step", True)} | validation
     assert {key for entry in reader.entries for key in entry.keys} == reader.available
     assert [entry.metric is model.metric for entry in reader.entries] == [False] * 3 + [True]
     assert model.hook == "training_step"
@@ -56,4 +51,7 @@ def test_lightning_still_records_where_each_key_was_logged():
     trainer.validate(model, data, verbose=False)
     assert reader.table() == validation
     trainer.test(model, data, verbose=False)
-    assert reader.table() == {("tested",): ("tested", "test", "test_step", True, True)}
+    assert reader.table() == {("tested",): ("tested", "test", "test_step", True)}
+    assert passed_test_loaders(trainer) is None
+    trainer.test(model, loader := data.test_dataloader(), verbose=False)
+    assert passed_test_loaders(trainer) is loader

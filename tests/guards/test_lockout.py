@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from heldout_callbacks import GuardError, ledger
-from heldout_callbacks.lockout import TestLockout
+from heldout_callbacks import GuardError, TestLockout, ledger
 from tests.guards import feeds
 
 ROWS = TensorDataset(torch.arange(200.0).view(100, 2), torch.zeros(100, 1))

@@ -300,7 +300,7 @@ def test_home_made_running_mean_ignores_mode(guards):
     fit(guards, Classifier(mlp(block)))
 
 
-@draws("batch-statistics-in-eval")
+@draws("rows-interact")
 def test_home_made_batch_standardization(guards):
     fit(guards, Classifier(mlp(Layer(lambda s, x: (x - x.mean(0)) / (x.std(0) + 1e-5)))))
 

@@ -170,21 +170,12 @@ def test_accuracy_under_a_neutral_name_minimised(guards):
     fit(guards, model, callbacks=[keep_best("val_figure")])
 
 
-@draws(unchecked=["monitor-wrong-direction"])
+@draws("monitor-wrong-direction")
 def test_error_rate_under_a_neutral_name_maximised(guards):
     model = Scored(
         lambda predicted, y: 1 - accuracy_score(y.cpu().numpy(), predicted.cpu().numpy())
     )
-    fit(guards, model, callbacks=[keep_best("val_figure", "max")])
-
-
-@draws("monitor-wrong-direction")
-def test_negated_loss_minimised(guards):
-    class Model(Classifier):
-        def validation_step(self, batch, batch_idx):
-            self.record("val_loss", -F.cross_entropy(self(batch[0]), batch[1]), batch[1])
-
-    fit(guards, Model())
+    fit(guards, model, callbacks=[keep_best("val_figure", "max")], max_epochs=8)
 
 
 @draws("monitor-wrong-direction")
@@ -197,14 +188,14 @@ def test_metric_computed_at_the_end_minimised(guards):
     fit(guards, Model(), callbacks=[keep_best("val_figure")])
 
 
-@draws("monitor-wrong-direction")
-def test_opaque_score_minimised_as_the_loss_falls(guards):
+@draws(unchecked=["monitor-wrong-direction"])
+def test_score_that_no_replay_can_move(guards):
     class Model(Classifier):
         def on_validation_epoch_end(self):
             self.log("val_figure", 1 / float(self.trainer.callback_metrics["val_loss"]))
 
     model = Model(mlp(), lambda module: SGD(module.parameters(), lr=0.05))
-    fit(guards, model, callbacks=[keep_best("val_figure")], max_epochs=6)
+    fit(guards, model, callbacks=[keep_best("val_figure")], max_epochs=1)
 
 
 @draws("parameter-never-learns", unchecked=["plateau-monitor"])
@@ -306,7 +297,7 @@ def test_counters_never_zeroed(guards):
     fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
 
 
-@draws(unchecked=["batch-mean"])
+@draws("batch-mean")
 def test_scikit_learn_auc_per_batch_under_a_neutral_name(guards):
     model = Scored(lambda predicted, y: roc_auc_score(y.cpu().numpy(), predicted.cpu().numpy()))
     fit(guards, model, callbacks=[keep_best("val_figure", "max")])

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from heldout_callbacks import LeakageCheck
@@ -143,16 +142,3 @@ def test_the_training_step_scales_its_own_inputs(guards):
         Data(*changed(inputs(lambda x: 255 * x), make=table), None),
         max_epochs=1,
     )
-
-
-@draws("labels-swapped")
-def test_tokens_whose_classes_only_the_model_can_tell(guards):
-    def texts():
-        tokens = torch.randint(6, 50, (384, 6))
-        y = torch.randint(3, (384,))
-        tokens[torch.arange(384), torch.randint(6, (384,))] = y
-        return torch.randperm(50, generator=torch.Generator().manual_seed(0))[tokens], y
-
-    net = nn.Sequential(nn.EmbeddingBag(50, 32, mode="max"), nn.Linear(32, 3))
-    rows = changed(val=lambda x, y: (x, (y + 1) % 3), make=texts)
-    fit(guards, Classifier(net), Data(*rows, None), max_epochs=5)

@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 
-from heldout_callbacks import Guards, LeakageCheck
+from heldout_callbacks import Guards, LeakageCheck, ledger
 from tests.guards.feeds import Idle, cut, feed, trainer
 from tests.guards.programs import (
     BATCH,
@@ -78,13 +78,48 @@ def test_validation_is_test_loader(guards):
 @draws("test-in-validation")
 def test_test_set_as_a_second_validation_loader(guards):
     train, val, test = cut(*table())
-    feed(guards, train, [DataLoader(val, BATCH), DataLoader(copy.deepcopy(test), BATCH)], test)
+    feed(
+        guards,
+        train,
+        [DataLoader(val, BATCH), DataLoader(copy.deepcopy(test), BATCH)],
+        test,
+        selects=True,
+    )
 
 
 @draws("test-in-validation")
 def test_the_same_rows_of_few_values(guards):
     train, val, _ = cut(torch.randint(2, (ROWS, 4)), torch.randint(2, (ROWS,)))
-    feed(guards, train, val, copy.deepcopy(val))
+    feed(guards, train, val, copy.deepcopy(val), selects=True)
+
+
+def test_shared_validation_and_test_rows_are_a_note_where_nothing_selects():
+    train, val, _ = cut(*table())
+    check = LeakageCheck()
+    assert alarms(lambda guards: feed(guards, train, val, copy.deepcopy(val)), check) == []
+    assert [(f.check, f.severity) for f in check.findings] == [("test-in-validation", "note")]
+
+
+@pytest.mark.parametrize("unlocked", [True, False])
+def test_training_and_validation_rows_scored_by_test_are_no_leak_and_no_look(unlocked):
+    def program(guards):
+        run = fit(guards, max_epochs=1)
+        for rows in (run.datamodule.train_set, run.datamodule.val_set):
+            run.test(run.lightning_module, DataLoader(rows, 20), verbose=False)
+
+    assert alarms(program, Guards(unlock_test=unlocked)) == []
+    assert not ledger.ledger_path().exists()
+
+
+@pytest.mark.parametrize(("shared", "found"), [(0, []), (16, ["test-in-training"])])
+def test_named_training_rows_are_compared_before_the_look(shared, found):
+    train, val, test = cut(*table())
+    guards = Guards(unlock_test=True)
+    guards.compare_with(DataLoader(train, BATCH, shuffle=True), DataLoader(val, BATCH))
+    rows = DataLoader(test + Subset(copy.deepcopy(train), range(shared)), BATCH)
+    drawn = alarms(lambda callbacks: trainer(callbacks).test(Idle(), rows, verbose=False), guards)
+    assert [finding.check for finding in drawn] == found
+    assert ledger.ledger_path().exists() != bool(found)
 
 
 @draws("test-in-validation")

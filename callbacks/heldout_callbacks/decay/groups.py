@@ -40,7 +40,8 @@ def describe(module: nn.Module, exempt: Iterable[str] = ()) -> dict[int, Describ
     found: dict[int, Described] = {}
     names = []
     for path, parameter in module.named_parameters(remove_duplicate=False):
-        names.append(name := plain_name(path))
+        name = plain_name(path)
+        names.append(name)
         entry = found.setdefault(id(parameter), Described(name, parameter, "weight"))
         if any(_matches(name, pattern) for pattern in declared):
             entry.role = "declared"

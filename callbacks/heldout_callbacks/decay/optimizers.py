@@ -4,18 +4,18 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import LightningModule
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.decay.groups import Described
 from heldout_callbacks.decay.unapplied import decay_setting
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.observe.models import held_by
 from heldout_callbacks.observe.sources import library_of
-from heldout_callbacks.observe.tensors import snapshot
+from heldout_callbacks.observe.tensors import sample_of
 
 Known = dict[int, Described]
 
@@ -23,8 +23,6 @@ _ADAMS = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax)
 # From this size up a coupled decay outweighs the gradient of most weights. Below it, it is
 # usually a deliberate L2 term.
 _ADAMW_SIZED = 1e-3
-# A decay that shrinks a value by less than this fraction over the whole run changes nothing.
-_LEAST_SHRINKAGE = 1e-4
 _SCALE = re.compile(r"(lr|wd|decay|weight_decay)_(scale|mult|multiplier)")
 _SYNONYMS = {
     "weight_decay": r"(weights?_?decay|wd|w_?decay|decay|l2)(_?(rate|factor|coef\w*|reg|value))?",
@@ -34,40 +32,37 @@ _SYNONYMS = {
 }
 
 
-def faults(
-    optimizers: Sequence[Optimizer], known: Known, steps: float, module: LightningModule
-) -> Iterator[Finding]:
-    """`steps` is the length of the run, over which a decay adds up."""
+def faults(optimizers: Sequence[Optimizer], known: Known, module: nn.Module) -> Iterator[Finding]:
     for optimizer in optimizers:
         yield from _listed_twice(optimizer, known)
+        # Decaying every parameter alike is the usual recipe. An exemption that fails is a slip.
+        severity: Severity = "warning" if _means_to_exempt(optimizer, known) else "note"
         for group in optimizer.param_groups:
-            members = _trainable(group, known)
+            members, decay = _trainable(group, known), float(group.get("weight_decay") or 0)
             if members and _is_stock(optimizer):
                 yield from _ignored_keys(optimizer, group)
-            if members and (decay := float(group.get("weight_decay") or 0)):
-                matters = decay * _peak_rate(group) * steps >= _LEAST_SHRINKAGE
-                for finding in _decayed_exempt(members, decay, _regrouping(module, decay)):
-                    yield finding if matters else replace(finding, severity="note")
+            if members and decay:
+                yield from _decayed_exempt(members, decay, severity, how_to_regroup(module, decay))
                 yield from _coupled(optimizer, group)
 
 
-def _peak_rate(group: dict[str, Any]) -> float:
-    rates = [float(group[key]) for key in ("lr", "initial_lr", "max_lr") if group.get(key)]
-    return max(rates, default=1.0)  # an optimizer may set its own rate
+def _means_to_exempt(optimizer: Optimizer, known: Known) -> bool:
+    """Whether some group that holds no matrix stands beside one that does."""
+    groups = [_trainable(group, known) for group in optimizer.param_groups]
+    kinds = {any(entry.role == "weight" for entry in members) for members in groups if members}
+    return kinds == {True, False}
 
 
-def _regrouping(module: LightningModule, decay: float) -> str:
-    if library := library_of(type(module).configure_optimizers):
-        setting = decay_setting(module)
-        return (
-            f"{library} builds this optimizer: add the callback WeightDecayGroups(regroup=True), "
-            f"or set {setting[0] if setting else 'its weight decay'} to 0"
-        )
-    return f"give the optimizer decay_groups(self, {decay:g}) in place of the parameters"
-
-
-def held(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+def how_to_regroup(module: nn.Module, decay: float) -> str:
+    builder = getattr(type(module), "configure_optimizers", None)
+    library = builder and library_of(builder)
+    if not library:
+        return f"give the optimizer decay_groups(model, {decay:g}) in place of the parameters"
+    setting = decay_setting(module)
+    return (
+        f"{library} builds this optimizer: add the callback WeightDecayGroups(regroup=True), "
+        f"or set {setting[0] if setting else 'its weight decay'} to 0"
+    )
 
 
 def _is_stock(optimizer: Optimizer) -> bool:
@@ -78,27 +73,25 @@ def _trainable(group: dict[str, Any], known: Known) -> list[Described]:
     return [known[id(p)] for p in group["params"] if p.requires_grad and id(p) in known]
 
 
-def _finding(check: str, severity: Severity, where: str, message: str, fix: str) -> Finding:
-    return Finding(check, "decay", severity, where, message, fix)
-
-
-def _decayed_exempt(members: list[Described], decay: float, fix: str) -> Iterator[Finding]:
+def _decayed_exempt(
+    members: list[Described], decay: float, severity: Severity, fix: str
+) -> Iterator[Finding]:
     for entry in members:
         scale = entry.role in ("vector", "embedding") and _is_scale(entry)
         if entry.role == "embedding" and not scale:
             message = f"an embedding is decayed ({decay:g}), which some recipes intend."
-            yield _finding("embedding-decayed", "note", entry.name, message, fix)
+            yield finding("embedding-decayed", "note", entry.name, message, fix)
         elif entry.role == "declared":
             message = f"declared exempt from weight decay, but decayed by {decay:g}."
-            yield _finding("exemption-ignored", "warning", entry.name, message, fix)
+            yield finding("exemption-ignored", "warning", entry.name, message, fix)
         elif entry.role in ("bias", "gain") or scale:
             message = f"a weight decay of {decay:g} pulls a bias or a gain towards zero."
-            yield _finding("exempt-decayed", "warning", entry.name, message, fix)
+            yield finding("exempt-decayed", severity, entry.name, message, fix)
 
 
 def _is_scale(entry: Described) -> bool:
     """Outside torch's own layers, only its values tell a gain from a small weight or a token."""
-    values = snapshot(entry.parameter)
+    values = sample_of(entry.parameter)
     if not len(values) or values.is_complex():
         return False
     low, high = values.min(), values.max()
@@ -111,7 +104,7 @@ def _coupled(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Finding]:
     adam = isinstance(optimizer, _ADAMS) and _is_stock(optimizer)  # a subclass has its own step
     if adam and not group.get("decoupled_weight_decay"):
         decay = float(group["weight_decay"])
-        yield _finding(
+        yield finding(
             "coupled-decay",
             "warning" if decay >= _ADAMW_SIZED else "note",
             type(optimizer).__name__,
@@ -130,11 +123,12 @@ def _ignored_keys(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Findi
         meant = [name for name, other in _SYNONYMS.items() if re.fullmatch(other, key.lower())]
         close = difflib.get_close_matches(key.lower(), optimizer.defaults, cutoff=0.85)
         meant += [name for name in close if f"_{name}" not in key and f"{name}_" not in key]
-        meant += ["momentum"] * (key == "betas")
+        if key == "betas":
+            meant.append("momentum")
         option = next((name for name in meant if name in optimizer.defaults), None)
         # A key that a schedule of the user's reads is a copy of its option at first.
         if option and group[option] != value and group.get(f"initial_{option}") != value:
-            yield _finding(
+            yield finding(
                 "ignored-group-key",
                 "warning",
                 key,
@@ -162,7 +156,7 @@ def ignored_scales(optimizer: Optimizer) -> Iterator[Finding]:
                     f"the groups' {key} differs, but nothing applies it: {option} is the same."
                 )
                 fix = f'multiply it into each group\'s "{option}"'
-                yield _finding("ignored-group-key", "warning", key, message, fix)
+                yield finding("ignored-group-key", "warning", key, message, fix)
 
 
 def _listed_twice(optimizer: Optimizer, known: Known) -> Iterator[Finding]:
@@ -171,7 +165,7 @@ def _listed_twice(optimizer: Optimizer, known: Known) -> Iterator[Finding]:
         if times > 1:
             message = f"listed {times} times in the optimizer, so each step updates it as often."
             fix = "collect from self.parameters(), which yields a tied weight once"
-            yield _finding("parameter-listed-twice", "error", name, message, fix)
+            yield finding("parameter-listed-twice", "error", name, message, fix)
 
 
 class Sharing:
@@ -184,7 +178,7 @@ class Sharing:
         self._turns = 0
 
     def after_step(self, optimizer: Optimizer) -> Iterator[Finding]:
-        last, applied, own = self._last, self._applied, held(optimizer)
+        last, applied, own = self._last, self._applied, held_by([optimizer])
         gradients = {key: self._known[key].parameter.grad for key in own & self._known.keys()}
         self._last = optimizer
         self._applied = {k: (g, g._version) for k, g in gradients.items() if g is not None}
@@ -192,7 +186,7 @@ class Sharing:
             return
         self._turns += 1
         # One change of optimizer may be a new phase of training, such as the end of a warm-up.
-        swallows = self._turns > 2 and own == self._everything and held(last) < own
+        swallows = self._turns > 2 and own == self._everything and held_by([last]) < own
         for key, entry in self._known.items():
             if key not in applied or key not in self._applied:
                 continue
@@ -202,4 +196,4 @@ class Sharing:
                 other = "applies the same gradient again" if again else "holds the whole model"
                 message = f"one optimizer updates it, and another {other}."
                 fix = "give each optimizer its own parameters"
-                yield _finding("parameter-in-two-optimizers", "warning", entry.name, message, fix)
+                yield finding("parameter-in-two-optimizers", "warning", entry.name, message, fix)

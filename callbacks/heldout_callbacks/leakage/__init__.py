@@ -1,4 +1,1 @@
-"""Are held-out rows really held out, and like the training rows?
-
-The `find_*` functions take arrays and return findings. `LeakageCheck` applies them to batches.
-"""
+"""Are held-out rows really held out, and like the training rows?"""

@@ -9,7 +9,7 @@ from heldout_callbacks.arrays import evenly, independent_fraction, is_whole
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage import labels, windows
 from heldout_callbacks.leakage.duplicates import shared_beyond_repeats
-from heldout_callbacks.leakage.groups import find_shared_groups, id_like_columns
+from heldout_callbacks.leakage.groups import find_shared_groups
 from heldout_callbacks.leakage.near_duplicates import find_near_duplicates
 from heldout_callbacks.leakage.recorder import TARGET, Record, stack
 from heldout_callbacks.leakage.rows import Rows
@@ -71,20 +71,22 @@ def dependence(held: Record, train: Record, where: str) -> Finding | None:
     seam = windows.find_overlapping_targets(held.sample, train.sample, horizon, where, guessed)
     if seam and seam.severity == "warning":
         return seam
-    if alike and (found := windows.find_overlapping_windows(ours, theirs, where, sampled)):
-        return found
-    series = [theirs] * alike + [rows for name, rows in train.sample.items() if name == horizon]
+    series = [train.sample[horizon]] if horizon in train.sample else []
+    if alike:
+        series.append(theirs)
+        found = windows.find_overlapping_windows(ours, theirs, where, sampled)
+        if found:
+            return found
     if any(windows.slides(rows, sampled) for rows in series):
         return seam  # split by time; a series that repeats itself is not leaking
 
-    if (found := next(filter(None, _shared_groups(held, train)), None)) or held.recombined:
+    found = next(filter(None, _shared_groups(held, train)), None)
+    if found or held.recombined:
         return found
     matrices = _matrices(held, train)
-    if alike and len(held.inputs) == 1:  # images keep their shape, in which they may be mirrored
+    if alike and matrices[0].shape[1] == ours[0].size:  # as images, which may be mirrored
         matrices = [matrix.reshape(-1, *ours.shape[1:]) for matrix in matrices]
-    return find_near_duplicates(
-        matrices[0], matrices[1], where, _classes(train), sampled, words=words
-    )
+    return find_near_duplicates(matrices[0], matrices[1], where, _classes(train), sampled)
 
 
 def _horizon(held: Record, train: Record) -> tuple[str, bool]:
@@ -92,7 +94,8 @@ def _horizon(held: Record, train: Record) -> tuple[str, bool]:
     sample, usage = held.sample, train.usage
     wide = [name for name, rows in sample.items() if rows.ndim > 1 and rows.dtype.kind == "f"]
     scored = [name for name in wide if name in (usage.targets | usage.subtracted) - usage.inputs]
-    if known := scored or [name for name in wide if TARGET.search(name)]:
+    known = scored or [name for name in wide if TARGET.search(name)]
+    if known:
         return min(reversed(known), key=lambda name: sample[name].size), False
     return wide[-1] if len(wide) > 1 and wide[-1] == list(sample)[-1] else "", True
 
@@ -108,11 +111,6 @@ def _shared_groups(held: Record, train: Record) -> Iterator[Finding | None]:
         if name != train.target and name in held.scalars and is_whole(ids):
             for target in [train.target] if train.target else train.scalars.keys() - {name}:
                 yield find_shared_groups(name, held.scalars[name], ids, train.scalars[target])
-    for name in _same_shaped(held, train) if train.target else ():
-        x, y = train.sample[name], train.scalars[train.target]
-        for column in id_like_columns(x[:, :128], y) if x.ndim == 2 else ():
-            ours = held.sample[name][:, column]
-            yield find_shared_groups(f"{name}[:, {column}]", ours, x[:, column], y)
 
 
 def _same_shaped(held: Record, train: Record) -> list[str]:
@@ -142,8 +140,10 @@ def target_in_inputs(train: Record) -> Iterator[Finding]:
 
 def scale_mismatches(held: Record, train: Record, where: str) -> Iterator[Finding | None]:
     """Of the inputs and of a numeric target."""
-    names = [] if train.flattened else train.inputs
-    for name in filter(train.is_used, [*names, *[train.target] * (train.labels is None)]):
+    names = [] if train.flattened else list(train.inputs)
+    if train.labels is None:
+        names.append(train.target)
+    for name in filter(train.is_used, names):
         if name in held.sample and not held.usage.brings_to_scale_of(train.usage, name):
             pair = held.sample[name], train.sample[name]
             if any(map(_is_measured, pair)):
@@ -161,10 +161,10 @@ def label_faults(held: Record, train: Record, where: str, resampled: bool) -> Fi
     x = next((held.sample[key] for key in train.inputs if key in held.sample), None)
     independent = 1.0 if x is None else independent_fraction(x, ours)
     # The start of a sorted split has few of its classes.
-    if all(record.whole or not record.in_order for record in (held, train)) and (
-        shift := labels.find_label_shift(ours, theirs, where, independent, resampled)
-    ):
-        return shift
+    if all(record.whole or not record.in_order for record in (held, train)):
+        shift = labels.find_label_shift(ours, theirs, where, independent, resampled)
+        if shift:
+            return shift
     for key in _same_shaped(held, train)[:1] if len(np.unique(theirs)) <= 256 else ():
         guessed, fitted = labels.nearest_centroid(train.sample[key], theirs, held.sample[key])
         return labels.find_swapped_labels((guessed, ours), (fitted, theirs), where, independent)

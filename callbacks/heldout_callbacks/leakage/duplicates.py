@@ -20,14 +20,11 @@ def find_duplicates(held: Rows, other: Rows) -> Finding | None:
     Args:
         held: Validation or test rows.
         other: Training or validation rows.
-
-    Example:
-        >>> find_duplicates(Rows("val", np.arange(50)), Rows("train", np.arange(25, 200))).check
-        'validation-in-training'
     """
     if not len(held.hashes) or not len(other.hashes):
         return None
-    if fraction := duplicate_fraction(held, other):
+    fraction = duplicate_fraction(held, other)
+    if fraction:
         return overlap_finding(held.name, other.name, fraction)
     shared = among(held.hashes, other.hashes)
     if not shared.any():
@@ -44,7 +41,7 @@ def find_duplicates(held: Rows, other: Rows) -> Finding | None:
 
 
 def _overlap_check(held: str, other: str) -> str:
-    return f"{split_name(held)}-in-{split_name(other)}"
+    return f"{'test' if split_name(held) == 'test' else 'validation'}-in-{split_name(other)}"
 
 
 def overlap_finding(held: str, other: str, fraction: float) -> Finding:
@@ -80,10 +77,6 @@ def find_repeats(held: Rows, other: Rows | None = None) -> Finding | None:
     Args:
         held: Validation or test rows.
         other: More rows of the same kind, which sharpen the estimate of chance.
-
-    Example:
-        >>> find_repeats(Rows("val", np.arange(64) // 2)).check
-        'rows-counted-twice'
     """
     if len(held.hashes) < FEWEST_ROWS or held.repeats_naturally:
         return None

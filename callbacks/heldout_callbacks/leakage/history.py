@@ -6,33 +6,35 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from torch import nn
 
 from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.leakage.splits import Split
 from heldout_callbacks.observe.tensors import sample_of_weights
 
-STORED_ROWS = 2048
+STORED_ROWS = 2048  # of each split: 16 kB a field, and enough to find an overlap of 1%
 
 
 @dataclass
 class History:
     train: Split | None = None
     vals: list[Split] = field(default_factory=list)
+    selected: bool = False  # whether a monitor acted on validation
     weights: bytes = b""  # a sample of them when the fit ended
     stored: dict[str, Any] = field(default_factory=dict)  # the form that a checkpoint keeps
 
-    def record(self, train: Split, vals: list[Split]) -> None:
+    def record(self, train: Split, vals: list[Split], selected: bool) -> None:
         """A checkpoint gets enough to recognize some of the rows, and nothing of their values."""
-        self.train, self.vals = train, vals
+        self.train, self.vals, self.selected = train, vals, selected
         splits = [train, *vals]
         sums = [int(values.sum()) for split in splits for values in split.record.hashes.values()]
         self.stored = {"format": 1, "id": str(sums), "sides": list(map(_stored, splits))}
+        self.stored["selected"] = selected
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
         train, *vals = map(_restored, stored["sides"])
-        return cls(train, vals, stored=stored)
+        return cls(train, vals, stored.get("selected", True), stored=stored)
 
 
 def _stored(split: Split) -> dict[str, Any]:
@@ -52,13 +54,11 @@ class Histories:
     """Those of all the fits that one callback has seen."""
 
     def __init__(self) -> None:
-        self.of: weakref.WeakKeyDictionary[LightningModule, History] = weakref.WeakKeyDictionary()
+        self.of: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
         self._fits = 0
         self._only: History | None = None  # if there was one fit, a reloaded model came from it
 
-    def begin(
-        self, module: LightningModule, history: History, restored: History | None
-    ) -> Split | None:
+    def begin(self, module: nn.Module, history: History, restored: History | None) -> Split | None:
         """Starts a fit, and returns what its weights were trained on before, if anything."""
         before = self.of.get(module)
         goes_on = restored or (before and before.weights == sample_of_weights(module) != b"")
@@ -68,7 +68,7 @@ class Histories:
         self._only = history if self._fits == 1 else None
         return earlier
 
-    def known(self, module: LightningModule, restored: History | None) -> History:
+    def known(self, module: nn.Module, restored: History | None) -> History:
         """The fullest account there is of where the module's weights come from."""
         if restored:
             seen = filter(None, [*self.of.values(), self._only])

@@ -22,10 +22,6 @@ def find_label_shift(
         where: The name of the held-out split.
         independent: The fraction of the held-out rows that count as independent draws.
         resampled: Whether a sampler sets the training frequencies on purpose.
-
-    Example:
-        >>> find_label_shift(np.arange(90) % 3 + 1, np.arange(300) % 3).check
-        'class-missing'
     """
     count = independent * len(held)
     unseen = ~np.isin(held, train)
@@ -79,11 +75,6 @@ def find_swapped_labels(
         train: The same for training rows, which shows the classes that the classifier knows.
         where: The name of the held-out split.
         independent: The fraction of the held-out rows that count as independent draws.
-
-    Example:
-        >>> y = np.arange(200) % 2
-        >>> find_swapped_labels((y, 1 - y), (y, y)).check
-        'labels-swapped'
     """
     (predicted, given), (fitted, taught) = held, train
     swaps = {}
@@ -134,10 +125,6 @@ def find_unmixed_batches(labels: np.ndarray, batches: np.ndarray) -> Finding | N
     Args:
         labels: The class of each training row.
         batches: The number of the optimizer step in which each row was used.
-
-    Example:
-        >>> find_unmixed_batches(np.arange(256) // 128, np.arange(256) // 32).check
-        'one-class-batches'
     """
     _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     sizes = np.unique(batches, return_counts=True)[1]

@@ -1,9 +1,14 @@
 """Whether a scaler or imputer was fitted on held-out rows, by the exact marks that it leaves."""
 
+from typing import Any
+
 import numpy as np
+import torch
+from torch.utils import data
 
 from heldout_callbacks.arrays import evenly, value_counts
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.samplers import Selection
 
 
 def find_preprocessing_leak(train: np.ndarray, held: list[np.ndarray]) -> Finding | None:
@@ -12,17 +17,12 @@ def find_preprocessing_leak(train: np.ndarray, held: list[np.ndarray]) -> Findin
     Args:
         train: The inputs of the whole training split.
         held: The inputs of each whole held-out split.
-
-    Example:
-        >>> x = np.random.default_rng(0).normal(size=(200, 4))
-        >>> x = (x - x.mean(0)) / x.std(0)
-        >>> find_preprocessing_leak(x[:150], [x[150:]]).check
-        'scaler-saw-held-out'
     """
     pools = (np.concatenate(held[: count + 1]) for count in range(len(held)))
+    sign = next(filter(None, (_fitted_on_all(train, pool) for pool in pools)), None)
     if any(map(_fitted_on_itself, held)):
         message = "held-out rows were standardized with their own mean and standard deviation."
-    elif sign := next(filter(None, (_fitted_on_all(train, pool) for pool in pools)), None):
+    elif sign:
         message = (
             f"{sign} over training and held-out rows together, but not over the training "
             "rows: the preprocessing was fitted before the split."
@@ -52,9 +52,7 @@ def _fitted_on_all(train: np.ndarray, held: np.ndarray) -> str | None:
     pool = pool.reshape(len(pool), -1)
     pool = pool[:, evenly(pool.shape[1], 64)]
     real = pool[:, (value_counts(pool[evenly(len(pool), 256)]) == 1).mean(0) > 0.5]
-    scaled_by = real.size and (
-        _range_fitted(real, len(train)) or _quartiles_fitted(real, len(train))
-    )
+    scaled_by = _range_fitted(real, len(train)) if real.size else None
     return scaled_by or _filled_in(pool, len(train))
 
 
@@ -90,23 +88,10 @@ def _range_fitted(pool: np.ndarray, trained: int) -> str | None:
         return None  # on a grid that has 0 and 1 anyway, like pixels
     low = 0 if pool.min() > -1e-6 else -1
     ends = np.concatenate([pool <= low + 1e-8, pool >= 1 - 1.3e-7], axis=1)
-    sizes = np.abs(pool) >= 1 - 1.3e-7
-    for sign, reached, least in (
-        (f"the range is exactly {low} to 1", ends, max(2, 0.6 * ends.shape[1])),
-        ("the largest size is exactly 1", sizes, max(4, pool.shape[1])),
-    ):
-        if reached.sum(0).max() == 1 and reached.sum() >= least and reached[trained:].any():
-            return sign
+    # Some columns may have been left unscaled.
+    if ends.sum(0).max() == 1 and 2 * ends.sum() > ends.shape[1] + 1 and ends[trained:].any():
+        return f"the range is exactly {low} to 1"
     return None
-
-
-def _quartiles_fitted(pool: np.ndarray, trained: int) -> str | None:
-    def scaled(rows: np.ndarray) -> np.ndarray:
-        low, middle, high = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
-        return (np.abs(middle) < 1e-6) & (np.abs(high - low - 1) < 1e-5)
-
-    fitted = (scaled(pool) & ~scaled(pool[:trained])).mean() > 0.5
-    return "the median is 0 and the quartiles are 1 apart" if fitted else None
 
 
 def _filled_in(pool: np.ndarray, trained: int) -> str | None:
@@ -120,3 +105,38 @@ def _filled_in(pool: np.ndarray, trained: int) -> str | None:
     pooled, own = (np.abs(p.mean(0, dtype=np.float64) - commonest) for p in (pool, pool[:trained]))
     filled = eligible & (pooled < 1e-6 * pool.std(0)) & (own > 100 * pooled + 1e-5 * pool.std(0))
     return "the value that fills the gaps is the mean" if filled.any() else None
+
+
+def stored_inputs(parts: list[list[Selection]], most: int) -> list[np.ndarray]:
+    """Each split's inputs, where its dataset keeps them in an array; then the rows left over."""
+    if not all(len(part) == 1 for part in parts):
+        return []
+    chosen = [part[0] for part in parts]
+    first = chosen[0].dataset
+    left = np.ones(len(first), bool)
+    for selection in chosen:
+        if selection.dataset is first:
+            left[selection.rows] = False
+    if left.any():
+        chosen.append(Selection(first, np.flatnonzero(left)))
+    arrays = [_stored(selection.dataset) for selection in chosen]
+    if any(array is None for array in arrays):
+        return []
+    rows = sum(len(selection.rows) for selection in chosen)
+    if rows > most:
+        return []
+    return [
+        np.nan_to_num(array[:, : most // rows][selection.rows], copy=False)  # type: ignore[index]
+        for array, selection in zip(arrays, chosen, strict=True)
+    ]
+
+
+def _stored(dataset: Any) -> np.ndarray | None:
+    parts = getattr(dataset, "__dict__", {})
+    for part in parts["tensors"] if type(dataset) is data.TensorDataset else parts.values():
+        if isinstance(part, torch.Tensor) and part.dtype in (torch.float32, torch.float64):
+            part = part.detach().numpy() if part.is_cpu and not part.is_sparse else None
+        if type(part) is np.ndarray and part.dtype.kind == "f" and part.ndim == 2:  # noqa: SIM102
+            if len(part) == len(dataset):
+                return part
+    return None

@@ -9,8 +9,8 @@ from torch.utils.data import DistributedSampler
 from heldout_callbacks.arrays import among
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.hashing import mix
-from heldout_callbacks.leakage import coverage
 from heldout_callbacks.leakage.recorder import Record
+from heldout_callbacks.observe import samplers
 from heldout_callbacks.observe.loaders import samplers_of
 
 Plan = tuple[tuple[int, ...], int | None]
@@ -18,7 +18,7 @@ Plan = tuple[tuple[int, ...], int | None]
 
 def plan_of(loader: Any) -> Plan:
     """A checksum of the rows that a distributed loader draws from, and the seed of its shuffle."""
-    parts = coverage.selections(loader) if coverage.is_sharded(loader) else []
+    parts = samplers.selections(loader) if samplers.is_sharded(loader) else []
     seeds = (s.seed for s in samplers_of(loader) if type(s) is DistributedSampler and s.shuffle)
     return tuple(int(mix(part.rows.astype(np.uint64)).sum()) for part in parts), next(seeds, None)
 

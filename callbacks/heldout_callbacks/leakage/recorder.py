@@ -9,10 +9,11 @@ import numpy as np
 
 from heldout_callbacks.arrays import is_whole
 from heldout_callbacks.hashing import combined, hash_rows
-from heldout_callbacks.leakage.reads import Usage
+from heldout_callbacks.leakage.usage import Usage
 from heldout_callbacks.observe.batches import TEXT, Fields, Flattened, fields_of
 
 WIDEST = 4096  # wider rows are thinned to this many values
+# These bound the cost of a pass to about a second, and its memory to about 10 MB.
 MOST_BATCHES = 512
 MOST_ROWS = 2**16
 MOST_VALUES = 2**26  # hashed
@@ -129,14 +130,15 @@ class Recorder:
         self._hashes: list[Fields] = []
         self._kept: list[tuple[int, Fields]] = []  # each with the number of its first row
 
+    def is_full(self) -> bool:
+        """Call as another batch comes, which is left out if the answer is yes."""
+        full = self.batches >= self.most_batches or self._cost > MOST_VALUES
+        full = full or self.rows > self.most_rows
+        self.cut_short |= full
+        return full
+
     def add(self, batch: Any) -> None:
-        if (
-            self.batches >= self.most_batches
-            or self._cost > MOST_VALUES
-            or self.rows > self.most_rows
-        ):
-            self.cut_short = True
-        else:
+        if not self.is_full():
             self.add_fields(fields_of(batch, WIDEST))
 
     def add_fields(self, fields: Fields) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 
 from heldout_callbacks.arrays import among
 from heldout_callbacks.findings import Finding, Severity
-from heldout_callbacks.leakage import coverage
 from heldout_callbacks.leakage.duplicates import TOLERATED
 from heldout_callbacks.leakage.recorder import Record, Recorder
+from heldout_callbacks.observe import samplers
 from heldout_callbacks.observe.loaders import can_reread, rereading
 
 
@@ -29,7 +29,11 @@ def changes(first: Record, again: Record, where: str, same_rows: bool) -> Iterat
     # Negatives drawn beside a fixed row, or tokens masked for a language model, are the task.
     codes = {name: rows for name, rows in first.sample.items() if rows.dtype.kind == "i"}
     masked = any((rows.astype(int) == -100).mean() > 0.5 for rows in codes.values())
-    severity: Severity = "note" if changed <= codes.keys() and (anchored or masked) else "warning"
+    is_task = changed <= codes.keys() and (anchored or masked)
+    # So are several random views of each row, which a self-supervised loss compares.
+    views = [first.sample[name] for name in changed if first.sample[name].dtype.kind == "f"]
+    is_task |= len({view.shape for view in views}) < len(views)
+    severity: Severity = "note" if is_task else "warning"
     message = (
         f"{max(new.values()):.0%} of the rows came out differently when read again, "
         "so scores are noisy and cannot be compared."
@@ -40,17 +44,17 @@ def changes(first: Record, again: Record, where: str, same_rows: bool) -> Iterat
 
 def starts_alike(loader: Any, first: Record, sanity: bool) -> bool:
     """Whether another pass can be expected to start with rows of the first one."""
-    if coverage.rows_in(loader):
-        if coverage.in_fixed_order(loader):
+    if samplers.rows_in(loader):
+        if samplers.in_fixed_order(loader):
             return True
     elif sanity:
         return False  # which may have used up the start of a stream
-    return first.whole and first.even and not coverage.is_sharded(loader)
+    return first.whole and first.even and not samplers.is_sharded(loader)
 
 
 def changes_ahead(loader: Any, where: str) -> Iterator[Finding]:
     """A test set is read only once, so read its first rows twice more."""
-    rows = coverage.sure_rows(loader) if can_reread(loader) and loader.batch_size else None
+    rows = samplers.sure_rows(loader) if can_reread(loader) and loader.batch_size else None
     if rows is not None and len(rows):
         passes = [Recorder(), Recorder()]
         with rereading(loader, [rows[:16].tolist()] * 2) as batches:

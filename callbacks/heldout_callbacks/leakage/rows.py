@@ -19,11 +19,6 @@ class Rows:
         sampled: Each of those rows' position in `hashes`, if not simply the first ones.
         total: The size of the whole split, if `hashes` covers only a part.
         repeats_naturally: Whether independent rows are already known to coincide.
-
-    Example:
-        >>> x = np.arange(12.0).reshape(4, 3)
-        >>> Rows("val", hashes=np.arange(4), values=x).total
-        4
     """
 
     name: str
@@ -41,4 +36,4 @@ class Rows:
 
 def split_name(name: str) -> str:
     """The word for a split in a message: validation, for "val" or "val.1"."""
-    return SPLIT_NAMES[name.partition(".")[0]]
+    return SPLIT_NAMES.get(name.partition(".")[0], "evaluation")

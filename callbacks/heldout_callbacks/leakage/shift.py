@@ -19,11 +19,6 @@ def find_scale_mismatch(
         train: The same field of the training rows.
         name: What to call the field.
         where: The name of the held-out split.
-
-    Example:
-        >>> x = np.random.default_rng(0).normal(size=(300, 4))
-        >>> find_scale_mismatch(20 * x[200:] + 120, x[:200]).check
-        'scale-differs'
     """
     if min(len(held), len(train)) < 8:
         return None

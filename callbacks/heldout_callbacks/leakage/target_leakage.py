@@ -17,11 +17,6 @@ def find_target_leakage(
         y: The target of each.
         names: The name of each column.
         classes: Whether the target is a class, and not a quantity.
-
-    Example:
-        >>> x = np.random.default_rng(0).normal(size=(100, 3))
-        >>> [f.where for f in find_target_leakage(x, 2 * x[:, 1], ["a", "b", "c"], classes=False)]
-        ['b']
     """
     findings = []
     for column in target_columns(x, y, classes):
@@ -80,7 +75,8 @@ def _encoding_classes(x: np.ndarray, y: np.ndarray) -> list[int]:
 
 def _encoding_number(x: np.ndarray, y: np.ndarray) -> list[int]:
     linear = _explained(x, y)
-    if len(exact := np.flatnonzero(linear > 1 - 1e-9)):
+    exact = np.flatnonzero(linear > 1 - 1e-9)
+    if len(exact):
         return exact.tolist() if len(exact) <= min(2, x.shape[1] / 2) else []
     explained = linear.copy()
     for column in np.argsort(linear)[-3:]:  # by rank, for a logarithm and the like

@@ -21,12 +21,6 @@ def find_overlapping_windows(
         train: Training windows of the same shape.
         where: The name of the held-out split.
         sampled: The fraction of the training set that `train` holds.
-
-    Example:
-        >>> series = np.random.default_rng(0).normal(size=200)
-        >>> windows = np.lib.stride_tricks.sliding_window_view(series, 8)
-        >>> find_overlapping_windows(windows[::2], windows[1::2]).check
-        'windows-overlap'
     """
     found = _continued(held[evenly(len(held), 1024)], train, sampled)
     if not found.any():
@@ -54,12 +48,6 @@ def find_overlapping_targets(
         where: The name of the held-out split.
         guessed: Whether `target` may be something else, such as a calendar, which recurs without
             any leak. Then every series in the rows has to recur.
-
-    Example:
-        >>> series = np.random.default_rng(0).normal(size=(20, 60))
-        >>> train = np.lib.stride_tricks.sliding_window_view(series[:, :58], 6, 1).reshape(-1, 6)
-        >>> find_overlapping_targets({"y": series[:, -6:]}, {"y": train}, "y").check
-        'windows-overlap'
     """
     fraction = _recurring(target, held, train) if target in held.keys() & train.keys() else None
     if not fraction or fraction < 0.01:

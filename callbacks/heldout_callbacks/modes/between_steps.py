@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from heldout_callbacks.observe.batches import leaves
 from heldout_callbacks.observe.lightning_state import running_hook
-from heldout_callbacks.observe.tensors import snapshot
-from heldout_callbacks.observe.tracing import STEPS
+from heldout_callbacks.observe.tensors import sample_of
+
+STEPS = ("training_step", "validation_step", "test_step")
 
 
 class BetweenSteps:
@@ -19,11 +19,11 @@ class BetweenSteps:
     The rows tell it from an honest pass that recomputes statistics on training data.
     """
 
-    def __init__(self, module: LightningModule, batch: Any) -> None:
+    def __init__(self, module: nn.Module, batch: Any) -> None:
         self.learners: list[nn.Module] = []
         self._module = module
         tensors = (t for _, t in leaves(batch, tensors_only=True) if t.ndim > 1 and len(t))
-        self._first_rows = {t.shape[1:]: snapshot(t[0]) for t in tensors}
+        self._first_rows = {t.shape[1:]: sample_of(t[0]) for t in tensors}
         self._own = set(map(id, module.modules()))
         self._on_validation_rows = False
         self.close = register_module_forward_pre_hook(self._see).remove
@@ -35,7 +35,7 @@ class BetweenSteps:
         if type(given) is Tensor and given.ndim > 1 and not given.is_nested and len(given):
             known = self._first_rows.get(given.shape[1:])
             if known is not None:
-                self._on_validation_rows = snapshot(given[0]).equal(known)
+                self._on_validation_rows = sample_of(given[0]).equal(known)
         learns = isinstance(layer, _BatchNorm) and layer.training and layer.track_running_stats
         if learns and self._on_validation_rows and layer not in self.learners:
             self.learners.append(layer)

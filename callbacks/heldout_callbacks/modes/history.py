@@ -3,22 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.modes import messages as say
-from heldout_callbacks.modes.parts import Parts, Statistics, statistics
-from heldout_callbacks.modes.uses import Use
+from heldout_callbacks.modes.evaluation import describe_dropout
+from heldout_callbacks.modes.parts import FrozenLayer, Parts, frozen_layers
+from heldout_callbacks.modes.uses import Use, training_uses
 from heldout_callbacks.observe.lightning_state import is_finetuning
-
-OPENING_STEPS = 3  # watched in a row as a fit begins, to learn what varies by design
+from heldout_callbacks.observe.run import Run, Step
+from heldout_callbacks.observe.watcher import OPENING_STEPS
 
 
 class TrainingModes:
-    def __init__(self, root: nn.Module) -> None:
-        self._root = root
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._root = root = run.model
         self._held_in_eval = {id(m): part for part in _frozen_in_eval(root) for m in part.modules()}
         self._first_rates = {id(m): m.p for m in root.modules() if isinstance(m, _DropoutNd)}
         self._steps = 0
@@ -27,47 +28,52 @@ class TrainingModes:
         self._earlier: dict[object, Use] = {}
         self._ever_active: set[object] = set()
         self._varies_by_design: set[object] = set()
-        self._frozen: list[Statistics] = []
+        self._frozen: list[FrozenLayer] = []
 
-    def judge_step(
-        self, trainer: Trainer, uses: list[Use], flags: dict[int, bool]
-    ) -> list[Finding]:
-        """`flags` holds each module's mode as the step began."""
+    def judge_step(self, step: Step) -> list[Finding]:
+        run, flags = self._run, step.flags
+        uses = training_uses(self._root, flags, step.trace)
         self._steps += 1
         self._reached |= {id(p) for p in self._root.parameters() if p.grad is not None}
         self._ever_active |= {use.site for use in uses if use.active}
         trainable = [p.requires_grad for p in self._root.parameters()]
         if trainable != self._trainable:  # freezing and unfreezing rightly change modes
             self._trainable, self._earlier = trainable, {}
-        parts, epoch = Parts(self._root, trainer.optimizers, self._reached), trainer.current_epoch
+        parts = Parts(self._root, step.optimizers, self._reached)
+        if self._steps == 1:  # not before, since a checkpoint may be loaded into the layers
+            self._frozen = list(frozen_layers(Parts(self._root, run.optimizers, self._reached)))
         ways = Counter(use.site for use in uses)
         idle, changed = [], []
         for use in uses:
             # A step may switch modes itself: for one pass, or side by side as a GAN's does.
             switched = {flags.get(id(use.module)), use.module.training} != {use.in_train_mode}
-            if switched and len(trainer.optimizers) > 1:
+            if switched and len(run.optimizers) > 1:
                 self._varies_by_design.add(use.site)
             excused = switched and (use.site in self._ever_active or self._steps < OPENING_STEPS)
             if excused or ways[use.site] > 1 or use.site in self._varies_by_design:
                 continue
             where = parts.name(use.module)
             if not use.active and use.rate != 0 and parts.is_trained(use):
-                idle.append(say.idle_in_training(use, where, epoch))
-            elif change := self._change(use, where, epoch):
-                changed.append(change)
+                idle.append(_idle(use, where, run))
+            elif len(step.optimizers) == len(run.optimizers):  # else a GAN's other side may rest
+                changed += filter(None, [self._change(use, where, run.epoch)])
         return idle or changed  # an eval() that was not undone is one fault, not two
 
-    def judge_frozen(self, trainer: Trainer) -> list[Finding]:
+    def judge_frozen(self) -> Iterator[Finding]:
         """Call between epochs. Weights that move by averaging, as MoCo's do, are not frozen."""
-        parts = Parts(self._root, trainer.optimizers, self._reached)
-        earlier, self._frozen = self._frozen, list(statistics(parts, frozen_only=True))
+        parts = Parts(self._root, self._run.optimizers, self._reached)
+        earlier, self._frozen = self._frozen, list(frozen_layers(parts))
         still = {id(layer.module) for layer in self._frozen}
-        return [
-            say.frozen_statistics_move(parts.name(layer.module), is_finetuning(trainer))
-            for layer in earlier
-            if trainer.global_step > 1 and id(layer.module) in still
-            if layer.buffers_moved() and not layer.weights_moved()
-        ]
+        message = "its weights are frozen but its running statistics move, so its outputs drift."
+        fix = "call eval() on the frozen part as well; requires_grad=False does not stop statistics"
+        if is_finetuning(self._run.trainer):
+            fix += "; for Lightning's BaseFinetuning, see the train_bn argument of freeze()"
+        if not any(map(parts.learns, self._root.parameters())):
+            return  # nothing is frozen beside anything else
+        for layer in earlier if self._run.steps > 1 else ():
+            if id(layer.module) in still and layer.buffers_moved() and not layer.weights_moved():
+                where = parts.name(layer.module)
+                yield finding("frozen-statistics-move", "warning", where, message, fix)
 
     def _change(self, use: Use, where: str, epoch: int) -> Finding | None:
         earlier = self._earlier.setdefault(use.site, use)
@@ -77,14 +83,34 @@ class TrainingModes:
         part = self._held_in_eval.get(id(use.module)) if use.kind == "dropout" else None
         woken = use.active and part is not None and _is_frozen(part)
         if flipped or woken:
-            return say.mode_changed(use, where, epoch)
+            what = describe_dropout(use) if use.kind == "dropout" else "BatchNorm"
+            was, now = ("eval", "train") if use.active else ("train", "eval")
+            message = f"{what} was in {was} mode, and is in {now} mode in epoch {epoch}."
+            fix = f"find the {now}() call that reaches it, and restore each module's mode after it"
+            return finding("mode-changed", "warning", where, message, fix)
         before = earlier.rate or self._first_rates.get(id(use.module))
         if use.rate is None or not before or use.rate == before:
             return None
         if use.rate and self._steps <= OPENING_STEPS and epoch == 0:
             self._varies_by_design.add(use.site)
             return None
-        return say.rate_changed(use, where, before, epoch)
+        message = f"the dropout rate was {before:g}, and is {use.rate:g} in epoch {epoch}."
+        fix = "leave the rate alone, and switch dropout off with eval()"
+        return finding("dropout-rate-changed", "warning", where, message, fix)
+
+
+def _idle(use: Use, where: str, run: Run) -> Finding:
+    fix = "call train() on it: pretrained models arrive in eval mode, and nothing else wakes them"
+    if use.in_train_mode:
+        fix = use.remedy + use.at
+    elif run.steps > OPENING_STEPS:
+        fix = "find the eval() call that no train() follows"
+    if use.kind == "dropout":
+        what = describe_dropout(use)
+        message = f"{what} is off in epoch {run.epoch}, in a part that is being trained."
+        return finding("dropout-off-in-training", "warning", where, message, fix)
+    message = f"its part is trained in eval mode in epoch {run.epoch}, so its statistics go stale."
+    return finding("batchnorm-off-in-training", "warning", where, message, fix)
 
 
 def _frozen_in_eval(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,6 +1,5 @@
 """Which parts of a model are being trained, and which keep running statistics."""
 
-import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,15 +7,14 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torchmetrics import Metric
 
 from heldout_callbacks.modes.uses import Use
-from heldout_callbacks.observe.tensors import moved, plain_name, snapshot
-
-_STATISTIC = re.compile(r"running|moving|(^|_)(ema|avg)(_|$)|^_?(mean|var|std|center)$")
+from heldout_callbacks.observe.tensors import moved, plain_name, sample_of
 
 
 class Parts:
+    """`reached` holds the `id` of each parameter that has had a gradient."""
+
     def __init__(
         self, root: nn.Module, optimizers: Sequence[Optimizer] = (), reached: Container[int] = ()
     ) -> None:
@@ -76,8 +74,8 @@ class Parts:
 
 
 @dataclass
-class Statistics:
-    """A layer's running statistics and weights, as they stood at one moment."""
+class FrozenLayer:
+    """A frozen layer's buffers and weights, as they stood at one moment."""
 
     module: nn.Module
     buffers: dict[str, Tensor]
@@ -90,23 +88,20 @@ class Statistics:
         return any(moved(weight, old) for weight, old in self.weights)
 
 
-def statistics(parts: Parts, frozen_only: bool = False) -> Iterator[Statistics]:
+def frozen_layers(parts: Parts) -> Iterator[FrozenLayer]:
+    """The layers that keep running statistics, beside weights of which none is being trained."""
     for module in parts.root.modules():
-        if module is parts.root or isinstance(module, Metric):
-            continue
         buffers = {
-            name: buffer
+            name: sample_of(buffer)
             for name, buffer in module.named_buffers(recurse=False)
-            if _STATISTIC.search(name) and not is_lazy(buffer)
+            if name.startswith(("running", "moving")) and not is_lazy(buffer)
         }
-        if not buffers:
+        if not buffers or module is parts.root:
             continue
         # Only torch's norm layers surely belong to the weights before them. Any other layer
         # without weights may be a model of its own, fitted in closed form.
         owner = parts.behind(module) if isinstance(module, _NormBase) else module
         weights = [p for p in owner.parameters() if not is_lazy(p)]
-        if frozen_only and (not weights or any(map(parts.learns, weights))):
-            continue
-        ends = weights[:2] + weights[2:][-2:] if frozen_only else []
-        before = {name: snapshot(buffer) for name, buffer in buffers.items()}
-        yield Statistics(module, before, [(weight, snapshot(weight)) for weight in ends])
+        if weights and not any(map(parts.learns, weights)):
+            ends = weights[:2] + weights[2:][-2:]
+            yield FrozenLayer(module, buffers, [(weight, sample_of(weight)) for weight in ends])

@@ -1,12 +1,13 @@
 """The rows of a batch of any shape."""
 
+import copy
 import dataclasses
 import itertools
 import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ def fields_of(batch: Any, widest: int | None = None) -> Fields:
     Rows of more than `widest` values are thinned, before they leave their device.
     """
     parts = {name: part for name, part in leaves(batch) if part.ndim and all(part.shape)}
-    if graphs := _graphs(parts, widest):
+    graphs = _graphs(parts, widest)
+    if graphs:
         return graphs
     found = {name: _thinned(part, widest) for name, part in parts.items()}
     if not found:
@@ -59,6 +61,28 @@ def fields_of_items(items: list[Any], widest: int) -> Fields:
 def batch_rows(batch: Any) -> int:
     """The length of a batch's first tensor."""
     return next((len(part) for _, part in leaves(batch, tensors_only=True) if part.ndim), 0)
+
+
+def map_tensors(function: Callable[..., Any], batch: Any, *others: Any) -> Any:
+    """A copy of nested lists, dicts and dataclasses, with `function` applied to each tensor.
+
+    It is also given the tensor at the same place in each of `others`.
+    """
+    if isinstance(batch, torch.Tensor):
+        return function(batch, *others)
+    if isinstance(batch, list | tuple):
+        items = [map_tensors(function, *parts) for parts in zip(batch, *others, strict=True)]
+        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
+    if isinstance(batch, MutableMapping):
+        mapped = copy.copy(batch)
+        for key, part in batch.items():
+            mapped[key] = map_tensors(function, part, *(other[key] for other in others))
+        return mapped
+    if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__"):
+        twin = copy.copy(batch)
+        vars(twin).update(map_tensors(function, vars(batch), *map(vars, others)))
+        return twin
+    return batch
 
 
 def _graphs(parts: dict[str, Any], widest: int | None) -> Fields:
@@ -121,8 +145,8 @@ def leaves(
             yield name, part
         elif part.ndim == 1 and not tensors_only:
             yield from leaves(part.tolist(), name)
-    elif not tensors_only and (rows := _as_rows(part)) is not None:
-        yield name, rows
+    elif not tensors_only and _holds_rows(part):
+        yield name, _as_rows(part)
     elif isinstance(part, Mapping):
         for key, value in part.items():
             yield from leaves(value, f"{name}[{key!r}]", tensors_only, depth)
@@ -145,15 +169,20 @@ def _attributes(part: Any) -> dict[str, Any]:
     return slots | getattr(part, "__dict__", {})
 
 
-def _as_rows(part: Any) -> np.ndarray | None:
-    """A list that holds a string, a number or a tensor of its own length for each row."""
+def _holds_rows(part: Any) -> bool:
+    """Whether it is a list with a string, a number or a tensor of its own length for each row."""
     if not isinstance(part, list | tuple) or not part:
-        return None
-    if all(isinstance(item, str | bytes) for item in part):
+        return False
+    texts = all(isinstance(item, str | bytes) for item in part)
+    return texts or all(isinstance(item, int | float) for item in part) or _is_ragged(part)
+
+
+def _as_rows(part: list | tuple) -> np.ndarray:
+    if isinstance(part[0], str | bytes):
         return words_of(part)
-    if all(isinstance(item, int | float) for item in part):
-        return np.asarray(part, dtype=np.float64)
-    return padded([as_array(row).ravel() for row in part]) if _is_ragged(part) else None
+    if isinstance(part[0], torch.Tensor):
+        return padded([as_array(row).ravel() for row in part])
+    return np.asarray(part, dtype=np.float64)
 
 
 def _is_ragged(part: list | tuple) -> bool:

@@ -3,10 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
-from torchmetrics import Metric
-
 _ONCE = ("on_train_start", "on_validation_start", "on_test_start")
 
 
@@ -19,13 +15,11 @@ class Logged:
     hook: str
     loop: str  # "training", "validation" or "test"
     per_batch: bool
-    metric: Metric | None  # the torchmetrics object, if one was logged
-    batch_mean: bool  # the epoch's value is the mean of values logged batch by batch
-    value: torch.Tensor | None  # what Lightning has summed so far, if it is no metric object
+    metric: Any  # the torchmetrics object, if one was logged
     times: int  # how often it was logged in this pass
 
 
-def logged(trainer: Trainer) -> list[Logged]:
+def logged(trainer: Any) -> list[Logged]:
     """Everything that the running call to `fit`, `validate` or `test` has logged so far."""
     epoch = trainer.fit_loop.epoch_loop
     loops: dict[str, dict[str, Any]] = {
@@ -39,7 +33,6 @@ def logged(trainer: Trainer) -> list[Logged]:
             meta, hook = entry.meta, entry.meta.fx.partition(".")[0]
             keys = [loop._results._forked_name(entry, on_step) for on_step in (False, True)]
             per_batch = "epoch" not in hook and hook not in _ONCE
-            averaged = entry.is_tensor and meta.on_epoch and meta.reduce_fx is torch.mean
             found.append(
                 Logged(
                     keys=frozenset(key for pair in keys for key in pair),
@@ -48,24 +41,28 @@ def logged(trainer: Trainer) -> list[Logged]:
                     loop=name,
                     per_batch=per_batch,
                     metric=entry.value if meta.on_epoch and not entry.is_tensor else None,
-                    batch_mean=per_batch and averaged,
-                    value=entry.value if entry.is_tensor else None,
                     times=entry._update_count,
                 )
             )
     return found
 
 
-def running_hook(module: LightningModule) -> str | None:
+def running_hook(module: Any) -> str | None:
     """The name of the hook that Lightning is in, such as "validation_step"."""
     return module._current_fx_name
 
 
-def is_finetuning(trainer: Trainer) -> bool:
+def passed_test_loaders(trainer: Any) -> Any:
+    """The loaders that were passed to `trainer.test`, or None if a hook is to make them."""
+    source = trainer.test_loop._data_source
+    return None if source.is_module() else source.instance
+
+
+def is_finetuning(trainer: Any) -> bool:
     """Whether Lightning's `BaseFinetuning`, under either package name, freezes the model."""
-    return any(hasattr(c, "finetune_function") for c in trainer.callbacks)  # type: ignore[attr-defined]
+    return any(hasattr(c, "finetune_function") for c in getattr(trainer, "callbacks", ()))
 
 
-def debug_option(trainer: Trainer) -> str | None:
+def debug_option(trainer: Any) -> str | None:
     """The option, if one is on, that makes a run a smoke test whose scores mean nothing."""
     return next((k for k in ("fast_dev_run", "overfit_batches") if getattr(trainer, k, 0)), None)

@@ -1,13 +1,13 @@
 """Looking into a user's data loaders without changing what they will yield."""
 
+import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, IterableDataset
 
 
@@ -15,7 +15,7 @@ def each_loader(loaders: Any) -> list[Any]:
     """The loaders within whatever a `*_dataloader` hook returned, in Lightning's order."""
     if loaders is None:
         return []
-    if isinstance(loaders, CombinedLoader):
+    if type(loaders).__name__ == "CombinedLoader":
         return list(loaders.flattened)
     if isinstance(loaders, Mapping | list | tuple):
         parts = loaders.values() if isinstance(loaders, Mapping) else loaders
@@ -23,9 +23,22 @@ def each_loader(loaders: Any) -> list[Any]:
     return [loaders]
 
 
-def is_audited(trainer: Any) -> bool:
-    """Whether the data module vouches for its splits, having checked them itself."""
-    return bool(getattr(getattr(trainer, "datamodule", None), "audited", False))
+@contextmanager
+def same_randomness() -> Iterator[None]:
+    """Put the random states of Python, NumPy and torch back when the block ends."""
+    python, numpy = random.getstate(), np.random.get_state()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    cpu = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        torch.cuda.set_rng_state_all(cuda)
+        if mps is not None:
+            torch.mps.set_rng_state(mps)
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -34,14 +47,14 @@ def samplers_of(loader: Any) -> list[Any]:
     sampler = getattr(loader, "batch_sampler", None)
     if sampler is None:
         sampler = getattr(loader, "sampler", None)
-    while sampler is not None and len(found) < 8:
+    while sampler is not None and not any(sampler is outer for outer in found):
         found.append(sampler)
         sampler = getattr(sampler, "sampler", None)
     return found
 
 
 def can_reread(loader: Any) -> bool:
-    """Streams and home-made samplers may be used up, or moved on, by a pass of ours."""
+    """Whether a pass of ours is harmless: a stream or a home-made sampler may be used up by it."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
     makers = ("torch.utils.data", "lightning.", "pytorch_lightning.")
@@ -67,7 +80,7 @@ def rereading(
     if loader.batch_sampler is None:
         order = {"sampler": batches or samplers[0], "batch_size": None}
     try:
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+        with same_randomness():
             yield DataLoader(
                 loader.dataset,
                 collate_fn=collate or loader.collate_fn,

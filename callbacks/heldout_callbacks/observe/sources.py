@@ -1,10 +1,36 @@
-"""Where a class or function was written, for findings that point at code."""
+"""Who wrote a class or function, and where, for findings that point at code."""
 
-import inspect
+import functools
+import sys
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 from torch import nn
+
+_ALWAYS_LIBRARIES = ("torch", "heldout_callbacks")  # even where they run from their source
+
+
+class Line(NamedTuple):
+    """A line of a function, printed as in "Block.forward, model.py:41"."""
+
+    code: CodeType
+    number: int
+
+    def __str__(self) -> str:
+        function = self.code.co_qualname.rpartition("<locals>.")[2]
+        return f"{function}, {Path(self.code.co_filename).name}:{self.number}"
+
+
+def calling_line() -> Line | None:
+    """The innermost running line that is neither torch's nor the guards' own."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _ALWAYS_LIBRARIES:
+            return Line(frame.f_code, frame.f_lineno)
+        frame = frame.f_back
+    return None
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -14,21 +40,16 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def library_of(code: Any) -> str | None:
-    """The installed package that defines a class or function, or None for the user's own."""
-    path = getattr(inspect.getmodule(code), "__file__", None) or ""
+    """The installed or standard package of a class or function, or None for the user's own."""
+    return library_named(code.__module__ or "")
+
+
+@functools.cache
+def library_named(module_name: str) -> str | None:
+    """As `library_of`, from the name of a Python module."""
+    package = module_name.partition(".")[0]
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
     installed = {"site-packages", "dist-packages"} & set(Path(path).parts)
-    return code.__module__.partition(".")[0] if installed else None
-
-
-def location(function: Any) -> str:
-    """Such as "Block.forward, model.py:41", or "Block.forward, in the library timm"."""
-    function = inspect.unwrap(function)
-    name = getattr(function, "__qualname__", "").rpartition("<locals>.")[2]
-    if library := library_of(function):
-        return f"{name}, in the library {library}"
-    try:
-        return (
-            f"{name}, {Path(inspect.getfile(function)).name}:{inspect.getsourcelines(function)[1]}"
-        )
-    except (OSError, TypeError):  # typed at a prompt, or compiled
-        return name
+    if installed or package in sys.stdlib_module_names or package in _ALWAYS_LIBRARIES:
+        return package
+    return None

@@ -5,8 +5,7 @@ import re
 import torch
 from torch import Tensor, nn
 
-from heldout_callbacks.observe.batches import as_array
-
+SAMPLED = 256  # values of a tensor: enough to tell later whether it has moved
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\b")
 
 
@@ -20,22 +19,39 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def snapshot(tensor: Tensor) -> Tensor:
-    """A copy of a tensor's first few values: enough to tell later whether it has moved."""
+def sample_of(tensor: Tensor, most: int = SAMPLED) -> Tensor:
+    """A copy on the CPU of some values from all over a tensor, with 0 for NaN."""
     local = local_shard(tensor)
-    if local.is_sparse or not local.untyped_storage().nbytes():  # or gathered, and since freed
+    if local.layout != torch.strided or local.is_nested or local.is_meta or is_freed(local):
         return torch.empty(0)
-    return local.detach().flatten()[:256].cpu().nan_to_num()
+    flat = local.detach().flatten()
+    stride = (len(flat) // most) | 1  # odd, so that it does not stay in one column
+    return flat[::stride][: 2 * most].cpu().nan_to_num()
 
 
 def moved(tensor: Tensor, earlier: Tensor) -> bool:
-    return not torch.equal(snapshot(tensor), earlier)
+    """Whether a tensor differs from an earlier `sample_of` it."""
+    return not torch.equal(sample_of(tensor), earlier)
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP frees a tensor's memory and keeps its shape. Reading it then ends the process."""
+    try:
+        return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+    except (RuntimeError, ValueError):  # sparse, lazy or within vmap: it has no storage of its own
+        return False
+
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    """The parameters that require gradients and have values."""
+    return [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
 
 
 def sample_of_weights(module: nn.Module) -> bytes:
-    """A few values of a few trained tensors: enough to tell that weights were changed."""
-    weights = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-    return b"".join(as_array(snapshot(p)).tobytes() for p in weights[:: -1 - len(weights) // 5])
+    """Some values of about five trained tensors: enough to tell that weights were changed."""
+    weights = trainable(module)
+    chosen = weights[:: -1 - len(weights) // 5]
+    return b"".join(sample_of(p).view(torch.uint8).numpy().tobytes() for p in chosen)
 
 
 def plain_name(name: str) -> str:

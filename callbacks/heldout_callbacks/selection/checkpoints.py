@@ -2,37 +2,36 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-
-from heldout_callbacks.findings import Finding
-from heldout_callbacks.observe.check import Check
+from heldout_callbacks.catalogue import finding
+from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.observe.lightning_state import logged
+from heldout_callbacks.observe.run import Check, Pass, Run
 from heldout_callbacks.observe.tensors import sample_of_weights
-from heldout_callbacks.selection.monitors import Monitor, finding, is_selecting, monitors, scores
+from heldout_callbacks.selection.monitors import Monitor, is_selecting, monitors, scores
+
+_DISCREDITING = ("monitor-wrong-direction", "monitor-not-validation", "monitor-not-finite")
 
 
-class CheckpointCheck(Check):
-    fit_checks = ("best-lost-on-resume",)
-    validation_checks = ("monitor-stale",)
+class Checkpoints(Check):
+    name, covers = "CheckpointCheck", ("best-lost-on-resume", "monitor-stale")
 
-    def _reset(self) -> None:
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__(reporter)
         self._saved_bests: dict[str, float] = {}
         self._savers: list[Monitor] = []
         # Outlives the fit, since another Trainer may test: the last weights, and the case against.
         self._last: tuple[bytes, Finding] | None = None
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def load(self, run: Run, checkpoint: dict[str, Any]) -> None:
         self._saved_bests = {
             state["monitor"]: float(state["best_model_score"])
-            for state in checkpoint["callbacks"].values()
-            if trainer.state.fn == "fit" and state.get("best_model_score") is not None
+            for state in checkpoint.get("callbacks", {}).values()
+            if run.stage == "fit" and state.get("best_model_score") is not None
         }
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def begin_training(self, run: Run) -> None:
         saved, self._saved_bests = self._saved_bests, {}
-        self._savers = _savers(trainer)
+        self._savers = [monitor for monitor in monitors(run.trainer) if monitor.job == "keep"]
         self._paths = [saver.owner.best_model_path for saver in self._savers]
         self._validated_at: int | None = None
         self._weights = b""
@@ -47,13 +46,12 @@ class CheckpointCheck(Check):
                     finding("best-lost-on-resume", "warning", saver.key, message, fix)
                 )
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if is_selecting(trainer):
-            self._validated_at = trainer.global_step
+    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        if is_selecting(run.trainer):
+            self._validated_at = run.trainer.global_step
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def save(self, run: Run, checkpoint: dict[str, Any]) -> None:
+        trainer = run.trainer
         for index, saver in enumerate(self._savers):
             earlier, self._paths[index] = self._paths[index], saver.owner.best_model_path
             unscored = self._validated_at not in (None, trainer.global_step)
@@ -67,19 +65,23 @@ class CheckpointCheck(Check):
                 )
                 self.reporter.report(finding("monitor-stale", "warning", saver.key, message, fix))
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def end_pass(self, run: Run, source: Pass) -> None:
         # Not at the fit's end, by when a callback may have put in better or averaged weights.
-        if monitors(trainer):
-            self._weights = sample_of_weights(pl_module)
+        if source.phase == "train" and monitors(run.trainer):
+            self._weights = sample_of_weights(run.model)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def end_training(self, run: Run) -> None:
+        trainer = run.trainer
         values, self._last = scores(trainer), None
         savers, self._savers = self._savers, []
         # Stochastic weight averaging ends on an epoch of its own, at the weights it means to test.
-        if any("Averaging" in type(c).__name__ for c in trainer.callbacks):  # type: ignore[attr-defined]
+        if any("Averaging" in type(c).__name__ for c in trainer.callbacks):
             return
         stopped = [m for m in monitors(trainer) if getattr(m.owner, "stopped_epoch", 0)]
         judges = [m for m in savers or stopped if m.key in values and _best(m) is not None]
+        # The best by a monitor that is itself at fault is nothing to recommend.
+        unsound = {f.where for f in self.reporter.findings if f.check in _DISCREDITING}
+        judges = [judge for judge in judges if judge.key not in unsound]
         if judges and all(_is_worse(values[judge.key], judge) for judge in judges):
             judge = judges[0]
             message = (
@@ -92,18 +94,14 @@ class CheckpointCheck(Check):
             complaint = finding("last-weights-tested", "warning", judge.key, message, fix)
             self._last = self._weights, complaint
 
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._last:
+    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        if self._last and run.stage == "test":
             last, complaint = self._last
-            if last and last == sample_of_weights(pl_module):
+            if last and last == sample_of_weights(run.model):
                 self.reporter.report(complaint)
 
 
-def _savers(trainer: Trainer) -> list[Monitor]:
-    return [monitor for monitor in monitors(trainer) if monitor.job == "keep"]
-
-
-def _validation_logs(trainer: Trainer, key: str) -> bool:
+def _validation_logs(trainer: Any, key: str) -> bool:
     return {entry.loop for entry in logged(trainer) if key in entry.keys} == {"validation"}
 
 

@@ -1,5 +1,6 @@
 """What a metric's name says about it, for when there is no better evidence."""
 
+import functools
 import re
 from typing import TYPE_CHECKING, Literal
 
@@ -23,12 +24,6 @@ _HIGHER = {
 # Each of these turns a score round, or makes something else of it.
 _TWISTS = {"neg", "negative", "negated", "minus", "inv", "inverse", "inverted", "gap", "drop"}
 _TWISTS |= {"diff", "delta", "std", "reduction", "improvement", "gain", "complement"}
-_NOT_MEANS = {
-    *("f1", "fbeta", "fscore", "auc", "auroc", "aucroc", "auprc", "aupr", "precision", "recall"),
-    *("sensitivity", "specificity", "r2", "mcc", "matthews", "kappa", "pearson", "spearman"),
-    *("pearsonr", "spearmanr", "kendall", "corrcoef", "rmse", "rmsle", "root", "perplexity"),
-    *("ppl", "balanced", "macro", "jaccard", "calibration", "ece", "explained"),
-}
 
 
 def words(name: str) -> list[str]:
@@ -47,22 +42,11 @@ def direction(name: str) -> Direction | None:
     return "max" if parts & _HIGHER and not parts & _LOWER else None
 
 
-def averages(name: str) -> bool:
-    """False for a score of a whole set that is not the mean of its parts' scores."""
-    parts = set(words(name))
-    # Retrieval's recall@k is a mean over queries.
-    per_query = re.search(r"@|retrieval|(^|_)at_?(\d|k)", name.lower())
-    return bool(per_query) or not parts & _NOT_MEANS
-
-
+@functools.cache
 def is_counter(name: str) -> bool:
     """Monitoring the step is Lightning's idiom for keeping the latest checkpoints."""
     parts = set(words(name)) - {"train", "trainer", "current", "num", "global"}
     return bool(parts) and parts <= {"step", "steps", "epoch", "iteration", "iter"}
-
-
-def claims_validation(name: str) -> bool:
-    return bool(set(words(name)) & {"val", "valid", "validation", "dev", "eval"})
 
 
 def declared_direction(metric: "Metric") -> Direction | None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.observe.lightning_state import Logged
 from heldout_callbacks.selection import metric_names
@@ -24,42 +24,37 @@ class Monitor:
         return type(self.owner).__name__
 
 
-def monitors(trainer: Trainer) -> list[Monitor]:
+def monitors(trainer: Any) -> list[Monitor]:
     # Told by what they hold, so that `pytorch_lightning`'s classes and users' own count too.
-    found = [
-        Monitor("keep" if hasattr(callback, "best_model_score") else "stop", callback, key)
-        for callback in trainer.callbacks  # type: ignore[attr-defined]
-        if isinstance(key := getattr(callback, "monitor", None), str)
-        if hasattr(callback, "best_model_score") or hasattr(callback, "patience")
-        if hasattr(callback, "mode") and getattr(callback, "save_top_k", 1) != 0
-    ]
+    found = []
+    for callback in trainer.callbacks:
+        key, keeps = getattr(callback, "monitor", None), hasattr(callback, "best_model_score")
+        acts = (keeps or hasattr(callback, "patience")) and getattr(callback, "save_top_k", 1) != 0
+        if isinstance(key, str) and acts and hasattr(callback, "mode"):
+            found.append(Monitor("keep" if keeps else "stop", callback, key))
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, ReduceLROnPlateau) and config.monitor:
             found.append(Monitor("schedule", config.scheduler, config.monitor))
     return [monitor for monitor in found if not metric_names.is_counter(monitor.key)]
 
 
-def is_selecting(trainer: Trainer) -> bool:
+def is_selecting(trainer: Any) -> bool:
     """Whether the running evaluation is one that monitors act on."""
     return trainer.state.fn == "fit" and not trainer.sanity_checking
 
 
-def scores(trainer: Trainer) -> dict[str, float]:
+def scores(trainer: Any) -> dict[str, float]:
     values = trainer.callback_metrics.items()
     return {k: float(v) for k, v in values if not isinstance(v, torch.Tensor) or v.numel() == 1}
 
 
-def on_each_rank(trainer: Trainer, values: list[float]) -> list[list[float]]:
+def on_each_rank(trainer: Any, values: list[float]) -> list[list[float]]:
     """For each value, what every rank holds. All ranks must call this together."""
     if trainer.world_size == 1 or not values:
         return [[value] for value in values]
     device = trainer.strategy.root_device
     gathered = trainer.strategy.all_gather(torch.tensor(values, dtype=torch.float32, device=device))
     return gathered.reshape(-1, len(values)).T.tolist()
-
-
-def finding(check: str, severity: Severity, key: str, message: str, fix: str) -> Finding:
-    return Finding(check, "selection", severity, key, message, fix)
 
 
 def not_from_validation(who: str, key: str, entries: list[Logged], severity: Severity) -> Finding:
@@ -99,7 +94,7 @@ def differs_between_ranks(key: str, values: list[float]) -> Finding | None:
     return finding("monitor-differs-between-ranks", "warning", key, message, fix)
 
 
-def short_patience(trainer: Trainer, monitor: Monitor) -> Finding | None:
+def short_patience(trainer: Any, monitor: Monitor) -> Finding | None:
     """In a run of one epoch, or one measured in steps, patience can only be meant as it counts."""
     patience, batches = getattr(monitor.owner, "patience", None), trainer.num_training_batches
     in_steps = trainer.check_val_every_n_epoch is None

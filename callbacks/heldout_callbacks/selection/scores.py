@@ -1,248 +1,204 @@
-"""Checks what a logged score means: which way it improves, and whether it covers every row."""
+"""Checks that a score depends on the weights and the held-out rows alone.
 
-import math
-from collections import deque
+It must not depend on how those rows are batched, or on what was scored before them.
+"""
+
+import functools
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-from torchmetrics import MeanMetric
+import torch
 
-from heldout_callbacks.findings import Finding, Severity
-from heldout_callbacks.leakage.coverage import is_shuffled, rows_in
-from heldout_callbacks.observe.batches import batch_rows
-from heldout_callbacks.observe.check import EARLY_PASSES, Check
-from heldout_callbacks.observe.lightning_state import Logged, debug_option, logged
-from heldout_callbacks.observe.loaders import each_loader
+from heldout_callbacks.catalogue import finding
+from heldout_callbacks.findings import Finding, Severity, listed, shared_prefix
+from heldout_callbacks.observe.batches import map_tensors
+from heldout_callbacks.observe.lightning_state import Logged, logged
+from heldout_callbacks.observe.loaders import same_randomness
+from heldout_callbacks.observe.run import PHASE_NAMES, Check, Pass, Run, Step
+from heldout_callbacks.observe.sandbox import CannotExperiment, experiment
+from heldout_callbacks.observe.snapshot import Snapshot
+from heldout_callbacks.observe.trace import DRAWS
 from heldout_callbacks.selection import metric_names
-from heldout_callbacks.selection.metric_names import Direction
-from heldout_callbacks.selection.monitors import (
-    Monitor,
-    finding,
-    is_selecting,
-    monitors,
-    scores,
-    wrong_direction,
-)
-from heldout_callbacks.selection.origins import Form, Origins, Sense
+from heldout_callbacks.selection.directions import Directions
+from heldout_callbacks.selection.metric_objects import judge_logged_objects
+from heldout_callbacks.selection.monitors import is_selecting, monitors
+from heldout_callbacks.selection.replay import Replay, Scores, regrouped
 
-_TRACED_PASSES = 2
-_TREND = 6  # validations in a row that must move with a known score to show a direction
+# The second validation is the first that must follow another. Only a monitor whose direction is
+# still unknown earns the later ones, by when the model has more skill.
+REPLAYED, REPLAYED_IF_UNDECIDED = (0, 1), (2, 3, 7, 15)
 
 
-class ScoreCheck(Check, tests_too=True):
-    validation_checks = ("monitor-wrong-direction", "batch-mean", "monitor-partial")
+class ScoreCheck(Check):
+    name = "scores"
+    covers = ("batch-mean", "monitor-partial", "metric-shared", "metric-not-reset")
 
-    def _reset(self) -> None:
-        self._trace: Origins | None = None
-        self._passes = self._epochs = self._batches = 0
-        self._senses: dict[str, Sense] = {}
-        self._unaveraged: dict[str, str] = {}  # the names of scores that do not average, and why
-        self._partial: dict[str, str] = {}  # the keys that cover a part of the rows, and which
-        self._opaque: set[str] = set()  # the keys whose values were computed outside torch
-        self._first: dict[str, float] = {}
-        self._history: deque[dict[str, float]] = deque(maxlen=_TREND)
-        self._undecided: list[Monitor] = []
+    def begin(self, run: Run) -> None:
+        self._directions = Directions(self.reporter)
+        self._fresh: Snapshot | None = None  # the module's state before it saw any data
+        self._start: Snapshot | None = None  # and as a step began
+        self._written: list[str] = []  # the paths in it that an evaluation step writes to
+        self._written_in_training: list[str] = []
+        self._batches: list[Any] = []
+        self._step: Step | None = None
+        self._logs = True  # false once a replay has shown that the module itself logs nothing
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._reset()
+    close = begin
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._passes, self._batches = self._passes + 1, 0
-        self._trace = Origins(pl_module) if self._passes <= _TRACED_PASSES else None
+    def prepare(self, run: Run) -> None:
+        self._fresh = Snapshot(run.model) if run.world_size == 1 else None
 
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0
+    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        source = passes[0] if passes else None
+        if source and not source.sanity and not run.smoke_test and self._logs:
+            again = self._directions.undecided and source.number in REPLAYED_IF_UNDECIDED
+            if source.number in REPLAYED or again:
+                source.readers.append(functools.partial(self._keep, run, source))
+
+    def _keep(self, run: Run, source: Pass, batch: Any) -> None:
+        """The first batch and a late, whole one: a sorted split differs most between its ends."""
+        with self.reporter.attempt(self.name, self.covers):
+            if source.batches == 1:
+                self._start, self._batches, self._written = Snapshot(run.model), [], []
+            elif source.batches == 2 and self._start:
+                self._written = self._start.changed()
+            if source.batches <= 2 or source.batches == source.length - 1:
+                self._batches[1:] = []
+                self._batches.append(map_tensors(torch.clone, batch))
+
+    def begin_step(self, run: Run, step: Step) -> None:
+        if step.phase == "train" and run.batches == 1 and self._fresh:
+            self._start = Snapshot(run.model)
+
+    def end_step(self, run: Run, step: Step) -> None:
+        if step.phase != "train":
+            self._step = step if step.trace or self._step is None else self._step
+        elif run.batches == 1 and self._start:
+            self._written_in_training, self._start = self._start.changed(), None
+
+    def end_pass(self, run: Run, source: Pass) -> None:
+        if source.phase == "train":
+            self._directions.read(run)
+        elif self._start and len(self._batches) == 1 and not self._written:
+            self._written = self._start.changed()
+
+    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        start, batches, self._start, self._batches = self._start, self._batches, None, []
+        if not passes:
+            return
+        self._directions.read(run)
+        if passes[0].sanity or passes[0].number > max(REPLAYED_IF_UNDECIDED):
+            return
+        entries = logged(run.trainer)
+        if passes[0].number in REPLAYED:
+            self.reporter.report_each(judge_logged_objects(entries))
+        entries = [entry for entry in entries if entry.loop != "training"]
+        if not start or not entries or not self._step:
+            return
+        with experiment(self.reporter, self.name, self.covers):
+            replay = Replay(run, self._step, start)
+            scores = replay.scores(batches)
+            self._logs = bool(scores)
+            if scores and passes[0].number in REPLAYED:
+                judge = _Judge(run, passes[0], entries, replay, scores)
+                carried = list(self._carried_over(judge, start, batches))
+                self.reporter.report_each(carried)
+                if not carried and len(batches) > 1:
+                    with experiment(self.reporter, "batch-mean", ["monitor-partial"]):
+                        self.reporter.report_each(judge.batching(self._step, batches))
+            with experiment(self.reporter, "monitor-wrong-direction", ()):
+                self._directions.measure(run, self._step, replay, batches, scores)
+
+    def end_training(self, run: Run) -> None:
+        self._directions.conclude(run)
+
+    def _carried_over(
+        self, judge: "_Judge", start: Snapshot, batches: list[Any]
+    ) -> Iterator[Finding]:
+        """Score again, with whatever an evaluation step writes to as it was before any data."""
+        fresh = self._fresh
+        # A layer's buffers are weights, and what changes them is reported by the checks on modes.
+        buffers = {name for name, _ in judge.run.model.named_buffers() if "." in name}
+        written = [path for path in self._written if path not in buffers]
+        if not fresh or not written:
+            return
+        try:
+            clean = judge.replay.scores(batches, lambda: start.take_from(fresh, written))
+        except CannotExperiment:
+            return  # a hook makes these anew for each pass, from a placeholder
+        names = judge.replay.differing(judge.scores, clean)
+        if not names:
+            return
+        name = max(names, key=judge.matters)
+        where = shared_prefix(written) or name
+        measured = (
+            f"on the same batches, {name} is {judge.scores[name]:.4g} as things stand, and "
+            f"{clean[name]:.4g} with {listed(written, 3)} as before any data"
+        )
+        severity: Severity = "warning" if judge.matters(name) else "note"
+        if set(written) & set(self._written_in_training):
+            message = f"the score includes training rows: {measured}."
+            fix = "give each stage an object of its own, as with metric.clone()"
+            yield finding("metric-shared", severity, where, message, fix)
+        else:
+            message = f"the score includes an earlier pass: {measured}."
+            fix = "reset that at each epoch's end; Lightning resets a metric object that is logged"
+            yield finding("metric-not-reset", severity, where, message, fix)
+
+
+class _Judge:
+    """One evaluation, with the `scores` that its replay gave on the batches as they came."""
+
+    def __init__(
+        self, run: Run, source: Pass, entries: list[Logged], replay: Replay, scores: Scores
     ) -> None:
-        self._batches = max(self._batches, index + 1)
-        if not (trace := self._trace):
+        self.run, self.source, self.replay, self.scores = run, source, replay, scores
+        keys = {m.key for m in monitors(run.trainer)} if is_selecting(run.trainer) else set()
+        self.monitored = {entry.name for entry in entries if entry.keys & keys}
+
+    def matters(self, name: str) -> bool:
+        """Whether it is surely a score, and no count or timing."""
+        return name in self.monitored or metric_names.direction(name) is not None
+
+    def batching(self, step: Step, batches: list[Any]) -> Iterator[Finding]:
+        assert step.trace is not None
+        if not getattr(self.source.loader, "batch_size", None):
+            raise CannotExperiment("the loader makes its own batches, which may be episodes")
+        if any(op.name in DRAWS for op in step.trace.ops):
+            raise CannotExperiment("the step draws random numbers")
+        replay, scores = self.replay, self.scores
+        other = replay.scores(regrouped(*batches))
+        names = replay.differing(scores, other)
+        if not names:
             return
-        last = is_selecting(trainer) and list(trainer.num_val_batches) == [index + 1] != [1]
-        if last:
-            trace.begin_last_batch(batch)
-        if index == 0 or last:
-            trace.rows = batch_rows(batch)
-            if not trace.start(trainer, batch, index) and self._passes == 1:
-                reason = "compiled code hides how scores are made"
-                self.reporter.skip("batch-mean", reason)
-
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *args: Any
-    ) -> None:
-        if self._trace and self._trace.is_listening:
-            self._trace.finish()
-            if args[2] == 0:
-                self._read(self._trace, [e for e in _evaluated(trainer) if e.per_batch])
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # The module's own hook comes next, and may make its scores of what the steps have left.
-        if not self._trace or trainer.sanity_checking:
-            return
-        self._trace.begin_epoch_end()
-        self._trace.start(trainer)
-        stepwise = (e for e in _evaluated(trainer) if e.per_batch and e.metric is None)
-        for entry in stepwise if len(trainer.num_val_batches) == 1 else ():
-            if 0 < 2 * entry.times <= self._batches:
-                part = f"{entry.times} of the {self._batches} validation batches"
-                self._partial |= dict.fromkeys(entry.keys, part)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trace, self._trace = self._trace, None
-        if trace and trace.is_listening:
-            trace.finish()
-            self._read(trace, [entry for entry in _evaluated(trainer) if not entry.per_batch])
-        if self._passes <= EARLY_PASSES:
-            self._first = scores(trainer) | self._first
-        if trainer.sanity_checking:
-            return
-        active = monitors(trainer) if is_selecting(trainer) else []
-        if self._passes <= EARLY_PASSES:
-            self.reporter.report_each(self._judge_coverage(trainer, active))
-            self.reporter.report_each(self._judge_directions(trainer, active))
-        if active and self._undecided:
-            self._history.append(scores(trainer))
-            self.reporter.report_each(self._judge_trends())
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if 0 < self._epochs <= EARLY_PASSES:  # for keys that are logged as an epoch ends
-            self._first = scores(trainer) | self._first
-            self.reporter.report_each(self._judge_directions(trainer, monitors(trainer)))
-        self._epochs += 1
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._history.append(scores(trainer))
-        self.reporter.report_each(self._judge_trends())
-        for monitor in self._undecided:
-            if named := metric_names.direction(monitor.key):
-                evidence = "so its name suggests, though its values have not shown it"
-                self.reporter.report(
-                    wrong_direction(monitor.who, monitor.key, named, evidence, "note")
-                )
-            elif not self._trend(monitor.key):
-                reason = f"nothing showed which way {monitor.key} improves"
-                self.reporter.skip("monitor-wrong-direction", reason)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._trace:
-            self._trace.stop()
-
-    def _read(self, trace: Origins, entries: list[Logged]) -> None:
-        for entry in entries:
-            value = entry.metric.mean_value if type(entry.metric) is MeanMetric else entry.value
-            if value is None:
-                continue
-            if sense := trace.senses.get(value):
-                self._senses[entry.name] = sense
-            if not entry.per_batch and trace.latest.get(value):
-                self._partial |= dict.fromkeys(entry.keys, "the last validation batch alone")
-            elif why := _why_unaveraged(entry, trace, value, sense):
-                self._unaveraged[entry.name] = why
-            elif entry.batch_mean and trace.exported and trace.forms.get(value) is None:
-                self._opaque |= entry.keys
-
-    def _judge_coverage(self, trainer: Trainer, active: list[Monitor]) -> Iterator[Finding]:
-        for monitor in active:
-            if part := self._partial.get(monitor.key):
-                message = f"{monitor.who} monitors a value that covers {part}."
-                fix = "log it in every validation_step, and let Lightning take the mean"
-                yield finding("monitor-partial", "warning", monitor.key, message, fix)
-            elif limited := _limited(trainer, monitor):
-                yield limited
-            if monitor.key in self._opaque and self._batches > 1:
-                self.reporter.skip("batch-mean", f"{monitor.key} is computed outside torch")
-        for entry in _evaluated(trainer) if self._batches > 1 else ():
-            if why := self._unaveraged.get(entry.name):
-                # A loss is defined by the batch, whatever its form.
-                reported = entry.loop == "test" or any(m.key in entry.keys for m in active)
-                matters = reported and "loss" not in metric_names.words(entry.name)
-                message = f"it is a mean over batches of {why}, which is not its value on all rows."
-                fix = "update a torchmetrics object in each step and log the object"
-                severity: Severity = "warning" if matters else "note"
-                yield finding("batch-mean", severity, entry.name, message, fix)
-
-    def _judge_directions(self, trainer: Trainer, active: list[Monitor]) -> Iterator[Finding]:
-        entries, values = logged(trainer), scores(trainer)
-        for monitor in active:
-            key, mode = monitor.key, monitor.owner.mode
-            if key not in values or mode is None or monitor in self._undecided:
-                continue
-            better, evidence, severity = self._direction([e for e in entries if key in e.keys])
-            if better and better != mode:
-                yield wrong_direction(monitor.who, key, better, evidence, severity)
-            elif not better and metric_names.direction(key) != mode:
-                self._undecided.append(monitor)
-
-    def _direction(self, own: list[Logged]) -> tuple[Direction | None, str, Severity]:
-        for entry in own:
-            if entry.metric is not None and (said := metric_names.declared_direction(entry.metric)):
-                return said, f"it is a {type(entry.metric).__name__}", "error"
-            if (sense := self._senses.get(entry.name)) and sense.better:
-                return sense.better, f"it is {sense.label}", "warning"
-        return None, "", "note"
-
-    def _judge_trends(self) -> Iterator[Finding]:
-        """A name needs only to be borne out by training. A key that says nothing needs a trend."""
-        now = self._history[-1]
-        known = filter(metric_names.claims_validation, now)
-        improving = [k for k in known if (t := self._trend(k)) and t == metric_names.direction(k)]
-        for monitor in list(self._undecided):
-            key = monitor.key
-            first, value = self._first.get(key, math.nan), now.get(key, math.nan)
-            named, better = metric_names.direction(key), self._trend(key) if improving else None
-            # Below zero, it may be a score that was negated under its old name.
-            borne_out = value > first if named == "max" else value < first
-            if named and borne_out and min(first, value) >= 0:
-                better = named
-                evidence = f"its name suggests so, and it went from {first:.3g} to {value:.3g}"
-            elif better:
-                evidence = f"it moved that way in {_TREND} validations as {improving[0]} improved"
+        with same_randomness():  # a timing, or a draw from NumPy, differs by itself
+            repeats = [replay.scores(batches, same_draws=False) for _ in range(2)]
+        unsteady = {name for again in repeats for name in replay.differing(scores, again)}
+        first, last = (replay.scores([batch]) for batch in batches)
+        backwards = replay.scores(batches[::-1])
+        for name in (name for name in names if name not in unsteady):
+            for which, alone, reverse in (("last", last, first), ("first", first, last)):
+                differing = replay.differing(scores, alone) + replay.differing(backwards, reverse)
+                if name not in differing and name in replay.differing(first, last):
+                    yield self._partial(name, which)
+                    break
             else:
-                continue
-            self._undecided.remove(monitor)
-            if better != monitor.owner.mode:
-                yield wrong_direction(monitor.who, key, better, evidence, "warning")
+                yield self._batch_mean(name, other[name], step.trace.compares_rows)
 
-    def _trend(self, key: str) -> Direction | None:
-        series = [values.get(key, math.nan) for values in self._history]
-        if len(series) < _TREND:
-            return None
-        if all(a < b for a, b in pairwise(series)):
-            return "max"
-        return "min" if all(a > b for a, b in pairwise(series)) else None
+    def _partial(self, name: str, which: str) -> Finding:
+        message = f"it is the score of the {which} {PHASE_NAMES[self.source.phase]} batch alone."
+        fix = "log it in every step, and let Lightning take the mean"
+        severity: Severity = "warning" if self.matters(name) else "note"
+        return finding("monitor-partial", severity, name, message, fix)
 
-
-def _evaluated(trainer: Trainer) -> list[Logged]:
-    return [entry for entry in logged(trainer) if entry.loop != "training"]
-
-
-def _limited(trainer: Trainer, monitor: Monitor) -> Finding | None:
-    loader, batches = each_loader(trainer.val_dataloaders)[0], trainer.num_val_batches[0]
-    if not rows_in(loader) or batches >= len(loader) or debug_option(trainer):
-        return None
-    message = f"{monitor.who} monitors {batches} of the {len(loader)} validation batches"
-    if is_shuffled(loader):
-        message += ", and other rows each time, so its scores cannot be compared."
-        return finding("monitor-partial", "warning", monitor.key, message, "turn off shuffle")
-    return finding("monitor-partial", "note", monitor.key, f"{message}.", "")
-
-
-def _why_unaveraged(entry: Logged, trace: Origins, value: Any, sense: Sense | None) -> str | None:
-    """What a batch's value is, if the mean of such values is not the value on all rows."""
-    if entry.per_batch and not entry.batch_mean and entry.metric is None:
-        return None
-    form = trace.forms.get(value)
-    names = f"{entry.name} {sense.label if sense else ''}"
-    words, named = set(metric_names.words(names)), not metric_names.averages(names)
-    if form == Form.NONLINEAR:
-        return "a nonlinear function of the batch's totals"
-    # Accuracy over the labelled rows has the form of a ratio, and averages well enough.
-    ratio = form == Form.RATIO and not words & {"acc", "accuracy"}
-    if ratio or (form == Form.PER_LABEL and named):
-        return "a ratio of the batch's totals"
-    if form is None and named and trace.exported and entry.per_batch:
-        # Micro F1 is a count of rows over the number of rows, as accuracy is.
-        hits = float(value)
-        if not words & {"f1", "precision", "recall"} or abs(hits - round(hits)) > 1e-3:
-            return "what its name suggests is a score of the whole batch"
-    return None
+    def _batch_mean(self, name: str, other: float, contrastive: bool) -> Finding:
+        message = (
+            f"it is {self.scores[name]:.4g} on two batches, and {other:.4g} on the same rows "
+            "batched differently, so it is not the score of all the rows together."
+        )
+        # A mean over tokens or labelled rows only weighs the batches a little differently.
+        is_mean = bool({"loss", "acc", "accuracy"} & set(metric_names.words(name)))
+        reported = name in self.monitored or (self.source.phase == "test" and self.matters(name))
+        severity: Severity = "warning" if reported and not is_mean and not contrastive else "note"
+        fix = "update a torchmetrics object in each step, and log the object"
+        return finding("batch-mean", severity, name, message, fix)

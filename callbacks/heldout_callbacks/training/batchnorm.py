@@ -1,63 +1,58 @@
 """Whether BatchNorm's running statistics describe the batches that the layer trains on."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from heldout_callbacks.findings import Finding, Severity
-from heldout_callbacks.observe.batches import as_array
+from heldout_callbacks.catalogue import finding
+from heldout_callbacks.findings import Finding
 
-_CHANNELS = 64  # that are compared
-
-
-@dataclass
-class Statistics:
-    """Each channel's mean and standard deviation: in a few training batches, and as stored."""
-
-    layer: Any
-    batches: list[np.ndarray] = field(default_factory=list)
-    offsets: list[float] = field(default_factory=list)  # of each from the running statistics
-
-    def add(self, x: Tensor) -> None:
-        values = as_array(x.detach()[:256, :_CHANNELS].transpose(0, 1).flatten(1)[:, :16384])
-        stored = (self.layer.running_mean[:_CHANNELS], self.layer.running_var[:_CHANNELS])
-        batch, running = (
-            np.stack([mean, np.sqrt(variance + self.layer.eps)])
-            for mean, variance in ((values.mean(1), values.var(1)), map(as_array, stored))
-        )
-        self.batches.append(batch)
-        self.offsets.append(_distance(batch, running))
-
-    def judge(self, name: str, steps: int, worse: bool, settled: bool) -> Finding | None:
-        """`worse`: the loss is far higher in evaluation. `settled`: the run is past its start."""
-        momentum, offset = self.layer.momentum, np.median(self.offsets)
-        scatter = np.median([_distance(batch, self.batches[-1]) for batch in self.batches])
-        updates = max(steps, int(self.layer.num_batches_tracked))
-        # What is left of the initial 0 and 1. Without a momentum, all batches count alike.
-        initial = 0.0 if momentum is None or momentum >= 0.05 else (1 - momentum) ** updates
-        what = f"lie {offset:.1f} standard deviations from its training batches'"
-        if 0.9 <= (momentum or 0) < 1:
-            sure, what = True, "are those of the last batch alone"
-            fix = f"momentum weighs the new batch, unlike in Keras: try {1 - momentum:.2g}"
-        elif initial > 0.5 and (offset > 1 or momentum == 0):
-            sure = worse or initial > 0.95
-            fix = f"raise momentum={momentum:g}: {updates} updates have hardly moved them"
-        elif offset > 1 and scatter > 1:
-            sure = worse
-            fix = "mix the rows of each batch, or give each source of rows its own layer"
-        elif offset > 1:  # they lag behind weights that move fast, which may yet mend itself
-            sure = worse and settled
-            fix = "recompute them with torch.optim.swa_utils.update_bn, or let the rate decay"
-        else:
-            return None
-        message = f"its running statistics {what}, so evaluation differs from what was trained."
-        severity: Severity = "warning" if sure else "note"
-        return Finding("batchnorm-stale", "training", severity, name, message, fix)
+FAR = 1.0  # standard deviations: a batch of a few dozen rows lies well within this of the whole
+KERAS_MOMENTUM = 0.9  # Keras weighs the old value, so its usual settings begin here
+SETTLED = 300  # steps; before that, the statistics of a healthy run still lag behind its weights
+WORSE, NEAR_ZERO = 1.5, 0.1  # one batch's loss varies less, except for a cross-entropy near 0
 
 
-def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
+def is_far_worse(evaluation: dict[str, float], training: dict[str, float]) -> bool:
+    """By any loss that a step of each phase computed."""
+    return any(
+        evaluation[name] > WORSE * loss + (NEAR_ZERO if "entropy" in name or "nll" in name else 0)
+        for name, loss in training.items()
+        if name in evaluation
+    )
+
+
+def judge_statistics(
+    name: str, layer: Any, calls: list[Tensor], steps: int, worse: bool
+) -> Finding | None:
+    """`calls` are the layer's in one training step, as `Trace.batch_statistics` holds them."""
+    offset = float(torch.stack([_distance(call[:2], call[2:], layer.eps) for call in calls]).mean())
+    scatter = max(float(_distance(call[:2], calls[0][:2], layer.eps)) for call in calls)
+    momentum, updates = layer.momentum, max(steps, int(layer.num_batches_tracked))
+    # What is left of the initial 0 and 1. The default momentum loses them soon enough.
+    initial = (1 - momentum) ** updates if momentum is not None and momentum < 0.05 else 0.0
+    what = f"lie {offset:.1f} standard deviations from its training batches'"
+    if KERAS_MOMENTUM <= (momentum or 0) < 1:
+        sure, what = True, "are those of the last batch alone"
+        fix = f"momentum weighs the new batch, unlike in Keras: try {1 - momentum:.2g}"
+    elif initial > 0.5 and (offset > FAR or momentum == 0):
+        sure = worse or initial > 0.95
+        fix = f"raise momentum={momentum:g}: {updates} updates have hardly moved them"
+    elif offset > FAR and scatter > FAR:
+        sure = worse
+        fix = "mix the rows of each batch, or give each source of rows its own layer"
+    elif offset > FAR:
+        sure = worse and steps >= SETTLED
+        fix = "recompute them with torch.optim.swa_utils.update_bn, or let the rate decay"
+    else:
+        return None
+    message = f"its running statistics {what}, so evaluation differs from what was trained."
+    return finding("batchnorm-stale", "warning" if sure else "note", name, message, fix)
+
+
+def _distance(ours: Tensor, theirs: Tensor, eps: float) -> Tensor:
     """How far a typical channel's output moves, in standard deviations, under other statistics."""
-    shift, stretch = (ours[0] - theirs[0]) / theirs[1], np.log(ours[1] / theirs[1])
-    return float(np.median(np.hypot(shift, stretch)))
+    deviation = (theirs[1] + eps).sqrt()
+    stretch = ((ours[1] + eps).sqrt() / deviation).log()
+    return torch.hypot((ours[0] - theirs[0]) / deviation, stretch).median()

@@ -1,85 +1,121 @@
 """Learning-rate schedules that do not fit the run: by their stated length, or by what they did."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning.pytorch import Trainer
 from torch.optim import lr_scheduler
 
-from heldout_callbacks.findings import Finding
+from heldout_callbacks.catalogue import finding
+from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.observe.run import Run
 
-_EACH_STEP = 'return it with "interval": "step"'
+STEPS_TO_AN_EPOCH = 3  # with fewer, a count of steps cannot be told from a count of epochs
+OVERRUN = 1.2  # a fifth past its end, a cosine is back at a tenth of the full rate
+# A rate is next to nothing below these fractions of its peak. Decays by epoch go lower on purpose.
+SPENT_BY_STEP, SPENT_BY_EPOCH = 0.01, 1e-4
+_EACH_STEP = 'step it after each optimizer step (in Lightning, "interval": "step")'
+
+
+class Extent(NamedTuple):
+    """The length of a run, as planned or as it was."""
+
+    stepped: float  # how often the scheduler is stepped
+    steps: float
+    batches: float
+    epochs: int
+
+    @property
+    def by_epoch(self) -> bool:
+        return self.steps >= max(STEPS_TO_AN_EPOCH * self.stepped, 8)
 
 
 class Schedule:
-    """One scheduler, from before a checkpoint restores its state to the end of the fit."""
+    """One scheduler, from before a checkpoint restores its state to the end of the run."""
 
-    def __init__(self, config: Any, automatic: bool) -> None:
-        self.scheduler, self.interval = config.scheduler, config.interval
-        self.automatic, self.by_epoch = automatic, automatic and config.interval == "epoch"
-        self._configured = _lengths(self.scheduler)
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        self._configured = _stated_length(scheduler)
         self._samples: list[tuple[int, float]] = []  # steps, and the rates at them
 
-    def judge_plan(self, trainer: Trainer) -> Finding | None:
-        """As training starts."""
-        self._began = getattr(self.scheduler, "last_epoch", None)
-        steps, epochs = trainer.estimated_stepping_batches, trainer.max_epochs or -1
-        counts_epochs = self.by_epoch and steps >= max(3 * epochs, 8) and epochs > 0
-        for key, length in _lengths(self.scheduler).items():
-            if (wanted := self._configured.get(key, length)) != length:
-                message = f"the checkpoint restored {key}={length} in place of {wanted}."
-                return self._finding(message, f"set {key} again in on_train_start")
-            # A length in steps may leave out each epoch's last, short batch.
-            if counts_epochs and steps - epochs <= length <= steps + 1:
-                message = f"{key}={length} is the run's length in steps, but it counts epochs."
-                return self._finding(message, _EACH_STEP)
-            # One cycle is meant to span the run. Any other length may be part of a longer plan.
-            batches = steps * trainer.accumulate_grad_batches
-            spans_run = key == "total_steps" or abs(length - batches) <= max(epochs, 1)
-            if self.automatic and self.interval == "step" and spans_run and 0 < steps <= length / 2:
-                message = f"{key}={length}, but the run takes only {steps} optimizer steps."
-                return self._finding(message, "use trainer.estimated_stepping_batches")
-        return None
+    @property
+    def _stepped(self) -> int:
+        return getattr(self.scheduler, "last_epoch", 0)
 
-    def sample(self, step: int) -> Finding | None:
-        """Notes the rate. A cosine does not stop at its end, but climbs back."""
-        rate = self._largest("lr")
-        self._samples.append((step, rate))
-        length = _lengths(self.scheduler).get("T_max", math.inf)
-        stepped = getattr(self.scheduler, "last_epoch", 0)
-        # Only a rate that still moves: something else may have taken over at the cosine's end.
-        if stepped <= 1.2 * length or math.isclose(rate, self._samples[-2:][0][1]):
+    def judge_plan(self, run: Run) -> Finding | None:
+        """As training starts. Only Lightning knows by then how long it will be."""
+        self._began = self._stepped
+        stated = _stated_length(self.scheduler)
+        if stated and self._configured and stated != self._configured:
+            message = f"the checkpoint restored {stated} in place of {self._configured.steps}."
+            return self._finding(message, f"set {stated.key} again in on_train_start")
+        if not run.trainer or not run.model.automatic_optimization:
             return None
-        message = f"it was stepped {stepped} times, past T_max={length}, so the rate climbs back."
-        return self._finding(message, f"set T_max to the run's length in {self.interval}s")
+        config = next(c for c in run.trainer.lr_scheduler_configs if c.scheduler is self.scheduler)
+        steps, epochs = run.trainer.estimated_stepping_batches, run.trainer.max_epochs or -1
+        stepped = (steps if config.interval == "step" else epochs) / config.frequency
+        if not 0 < stepped < math.inf or steps == math.inf:
+            return None
+        return self._judge_length(Extent(stepped, steps, steps * run.accumulation, max(epochs, 1)))
 
-    def judge_run(self, trainer: Trainer) -> Finding | None:
-        """When the fit has ended."""
+    def sample(self, run: Run) -> Finding | None:
+        """Notes the rate. A cosine does not stop at its end, but climbs back."""
+        rate, stated = self._largest("lr"), _stated_length(self.scheduler)
+        self._samples.append((run.steps, rate))
+        if not stated or stated.key != "T_max" or self._stepped <= OVERRUN * stated.steps:
+            return None
+        if math.isclose(rate, self._samples[-2:][0][1]):
+            return None  # something else has taken over at the cosine's end
+        message = f"it was stepped {self._stepped} times, past {stated}, so the rate climbs back."
+        return self._finding(message, "set T_max to the number of times that it is stepped")
+
+    def judge_run(self, run: Run) -> Finding | None:
+        """When the run has ended."""
         if len(self._samples) < 3 or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
             return None
-        steps, rates = map(list, zip(*self._samples, strict=True))
+        steps = run.trainer.global_step if run.trainer else run.steps // len(run.optimizers)
+        batches = steps * run.accumulation if run.trainer else run.batches
+        extent = Extent(self._stepped, steps, batches, max(run.epoch, 1))
+        rates = [rate for _, rate in self._samples]
         top, full = max(rates), self._largest("max_lr") or self._largest("initial_lr")
-        late = [rate for step, rate in self._samples if 2 * step >= steps[0] + steps[-1]]
-        if full and max(late) <= top * (1e-4 if self.by_epoch else 0.01):
+        late = max(rate for step, rate in self._samples if 2 * step >= self._samples[-1][0])
+        if full and late <= top * (SPENT_BY_EPOCH if extent.by_epoch else SPENT_BY_STEP):
             message = "the rate was next to nothing for the whole second half of the run."
-            return self._finding(message, f"give its length and decay in {self.interval}s")
-        if trainer.should_stop:  # the schedule was cut short, whatever its plan
+            fix = "give its length and decay in the unit in which it is stepped"
+            return self._finding(message, fix)
+        if run.stopped_early:  # the schedule was cut short, whatever its plan
             return None
-        stepped = getattr(self.scheduler, "last_epoch", 0)
-        if not self.automatic and stepped == self._began and len(set(rates)) == 1:
-            fix = "under manual optimization, call self.lr_schedulers().step() yourself"
-            return self._finding("it was never stepped.", fix)
+        if self._stepped == self._began and len(set(rates)) == 1:
+            if run.trainer and run.model.automatic_optimization:
+                return None  # no epoch has ended
+            return self._finding("it was never stepped.", "call its step() in the training loop")
         # A function, such as Noam's, may have peaked far below the rate that it multiplies.
-        peaked = self._factor(2 * stepped + 2) <= self._factor(stepped + 1)
+        peaked = self._factor(2 * self._stepped + 2) <= self._factor(self._stepped + 1)
         if rates == sorted(rates) and rates[0] < top < full / 2 and not peaked:
             message = f"the run ended in its warm-up, at {top / full:.0%} of the full rate."
-            return self._finding(message, _EACH_STEP if self.by_epoch else "shorten the warm-up")
-        end = trainer.global_step
-        ends_there = self._factor(end) < 0.01 and self._factor(end // 2) > 0.25
-        if self.by_epoch and end >= 3 * trainer.current_epoch and ends_there:
+            return self._finding(message, _EACH_STEP if extent.by_epoch else "shorten the warm-up")
+        if extent.by_epoch and self._factor(steps) < SPENT_BY_STEP < self._factor(steps // 2):
             message = "its function ends at the run's length in steps, but it counts epochs."
             return self._finding(message, _EACH_STEP)
-        return None
+        return self._judge_length(extent, may_have_stopped=run.stopped_early is None)
+
+    def _judge_length(self, extent: Extent, may_have_stopped: bool = False) -> Finding | None:
+        """Whether a schedule that states its length is still in its first half as the run ends."""
+        stated = _stated_length(self.scheduler)
+        if not stated or extent.stepped > stated.steps / 2:
+            return None
+        # A length may leave out each epoch's last, short batch.
+        counts = extent.steps, extent.batches
+        fits_run = any(abs(stated.steps - count) <= extent.epochs for count in counts)
+        if extent.by_epoch and fits_run:
+            message = f"{stated} is the run's length in steps, but it counts epochs."
+            return self._finding(message, _EACH_STEP)
+        message = f"it has {stated}, but the run steps it only {extent.stepped:g} times."
+        fix = "give it the run's length: in Lightning, trainer.estimated_stepping_batches steps"
+        # A few epochs of a longer plan are a trial run, and so may be a loop that a score ended.
+        meant = not fits_run and (
+            extent.by_epoch or may_have_stopped or extent.steps <= extent.epochs
+        )
+        return self._finding(message, fix, "note" if meant else "warning")
 
     def _largest(self, key: str) -> float:
         return max(float(group.get(key) or 0) for group in self.scheduler.optimizer.param_groups)
@@ -91,15 +127,26 @@ class Schedule:
         except Exception:
             return math.nan
 
-    def _finding(self, message: str, fix: str) -> Finding:
-        name = type(self.scheduler).__name__
-        return Finding("schedule-mismatch", "training", "warning", name, message, fix)
+    def _finding(self, message: str, fix: str, severity: Severity = "warning") -> Finding:
+        return finding("schedule-mismatch", severity, type(self.scheduler).__name__, message, fix)
 
 
-def _lengths(scheduler: Any) -> dict[str, int]:
-    """The lengths that a scheduler states, counted from the start of the run."""
+class Length(NamedTuple):
+    key: str
+    steps: int
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.steps}"
+
+
+def _stated_length(scheduler: Any) -> Length | None:
+    """The length that a scheduler was given, counted from the start of the run."""
     if isinstance(scheduler, lr_scheduler.SequentialLR):
-        start = max(scheduler._milestones, default=0)
-        return {key: start + n for key, n in _lengths(scheduler._schedulers[-1]).items()}
-    keys = ("T_max", "total_steps", "total_iters")
-    return {key: n for key in keys if type(n := getattr(scheduler, key, None)) is int}
+        last = _stated_length(scheduler._schedulers[-1])
+        return last and Length(last.key, last.steps + max(scheduler._milestones, default=0))
+    function = getattr(scheduler, "lr_lambdas", [None])[0]
+    settings = vars(scheduler) | getattr(function, "keywords", {})  # transformers' are partials
+    for key in ("T_max", "total_steps", "total_iters", "num_training_steps"):
+        if type(settings.get(key)) is int:
+            return Length(key, settings[key])
+    return None

@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.observe.run import Step
 from heldout_callbacks.observe.sources import library_of
 from heldout_callbacks.observe.tensors import local_shard, plain_name
 
+SMALL_PART = 0.05  # of the trainable values: less is often a head or a bias for an unused option
 _CHECK = "parameter-never-learns"
 _FIX = (
     "look for a detach(), no_grad, a learning rate of 0 or a layer that forward skips; "
@@ -20,13 +22,21 @@ _FIX = (
 
 
 class Updates:
-    def __init__(self, root: LightningModule, optimizers: list[Optimizer]) -> None:
+    def __init__(self, root: nn.Module, optimizers: list[Optimizer]) -> None:
         self._root, self._optimizers, self._before = root, optimizers, _checksums(optimizers)
-        self.cut_off: set[Tensor] = set()  # they took part in a step, and got no gradient
+        self._cut_off: set[Tensor] = set()  # they took part in a step, and got no gradient
+        self._flags: dict[int, bool] = {}
+
+    def add(self, step: Step) -> None:
+        """Take in a watched training step."""
+        self._flags = step.flags
+        for op in step.trace.ops if step.trace else ():
+            if op.outputs or op.name in ("item", "float"):
+                self._cut_off.update(weight for weight in op.weights if weight.grad is None)
 
     def judge(self, steps: int) -> Iterator[Finding]:
         root, before, now = self._root, self._before, _checksums(self._optimizers)
-        tracked = [p for p in root.parameters() if p in before and p in now]
+        tracked = [p for p in before if p in now]
         states = {p: state for each in self._optimizers for p, state in each.state.items()}
         idle: set[Tensor] = {
             p for p in tracked if now[p] == before[p] or _only_decayed(states.get(p, {}))
@@ -36,7 +46,7 @@ class Updates:
         if len(idle) == len(tracked):
             message = f"no weight has learned anything in {steps} steps."
             fix = "check the learning rate, the loss, and that optimizer.step() is called"
-            yield Finding(_CHECK, "training", "warning", "", message, fix)
+            yield finding(_CHECK, "warning", "", message, fix)
             return
         total = sum(p.numel() for p in tracked)
         self._learning = {
@@ -48,12 +58,11 @@ class Updates:
                 f"it is in the optimizer, but has learned nothing in {steps} steps "
                 f"({fraction:.0%} of the trainable values)."
             )
-            if library_of(type(author)):  # which carries layers for options that are not in use
-                matters = fraction >= 0.5
-            else:
-                matters = fraction >= 0.05 or self.cut_off.issuperset(weights)
+            matters = fraction >= SMALL_PART or self._cut_off.issuperset(weights)
+            if library_of(type(author)) not in (None, "torch"):
+                matters = False  # a library carries layers for options that are not in use
             severity: Severity = "warning" if matters else "note"
-            yield Finding(_CHECK, "training", severity, plain_name(name), message, _FIX)
+            yield finding(_CHECK, severity, plain_name(name), message, _FIX)
 
     def _idle_parts(
         self, module: nn.Module, path: str, author: nn.Module, idle: set[Tensor]
@@ -65,12 +74,13 @@ class Updates:
         in_a_row = isinstance(module, nn.Sequential | nn.ModuleList)
         for name, child in module.named_children():
             weights: list[Tensor] = [p for p in child.parameters() if p.requires_grad]
-            if not child.training or not idle.intersection(weights):  # a teacher is in eval mode
+            is_teacher = not self._flags.get(id(child), child.training)
+            if is_teacher or not idle.intersection(weights):
                 continue
             twin = next(child.children(), None) is not None and _shapes(child) in self._learning
             if idle.issuperset(weights):
                 # A target network runs beside its twin, and is no link in a chain.
-                if not (twin and not in_a_row and self.cut_off.intersection(weights)):
+                if not (twin and not in_a_row and self._cut_off.intersection(weights)):
                     yield f"{path}.{name}", weights, author
             elif not twin:  # else the last of a row of blocks, with outputs that lead nowhere
                 inner = author if library_of(type(child)) == "torch" else child
@@ -81,7 +91,7 @@ def _checksums(optimizers: list[Optimizer]) -> dict[Tensor, int]:
     """A number for each trainable parameter, which changes with any of its values."""
     held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
     held = [p for p in held if p.requires_grad and not is_lazy(p) and p.is_floating_point()]
-    return {p: int(_bits(shard)) for p in held if (shard := local_shard(p)).numel()}
+    return {p: int(_bits(local_shard(p))) for p in held if local_shard(p).numel()}
 
 
 def _bits(local: Tensor) -> Tensor:

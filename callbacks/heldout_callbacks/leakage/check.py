@@ -1,0 +1,270 @@
+"""The check that held-out rows are really held out, and are each scored once, unchanged."""
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from heldout_callbacks.catalogue import finding
+from heldout_callbacks.findings import Finding, Reporter
+from heldout_callbacks.leakage import compare, coverage, overlap, ranks, rereads, splits
+from heldout_callbacks.leakage.history import Histories, History
+from heldout_callbacks.leakage.recorder import MOST_BATCHES, Record, Recorder
+from heldout_callbacks.leakage.splits import Split
+from heldout_callbacks.leakage.usage import Usage, usage_of
+from heldout_callbacks.observe.run import Check, Pass, Run, Step
+from heldout_callbacks.observe.samplers import is_resampled, rows_in
+from heldout_callbacks.observe.tensors import sample_of_weights
+from heldout_callbacks.selection.monitors import monitors
+
+MOST_LOADERS = 16  # that are recorded in one run
+_BY_COLUMNS = ("near-copies", "groups-across-splits", "windows-overlap", "scale-differs")
+_BY_LABELS = ("class-missing", "label-shift", "labels-swapped")
+_BY_TRAINING_ROWS = ("target-in-inputs", "one-class-batches", "ranks-overlap")
+_BY_ROWS = (
+    *("validation-in-training", "split-redrawn", "rows-counted-twice", "evaluation-inputs-change"),
+    *("scaler-saw-held-out", *_BY_COLUMNS, *_BY_LABELS),
+)
+
+
+class Leakage(Check):
+    """Records the first pass over each loader, and the start of some later ones."""
+
+    name, covers = "leakage", _BY_ROWS + _BY_TRAINING_ROWS
+
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__(reporter)
+        self.fitted_on: tuple[Any, Any] | None = None  # loaders named by `Guards.compare_with`
+        self._histories = Histories()
+        self._datamodule: weakref.ref | None = None
+
+    def begin(self, run: Run) -> None:
+        self._watching = not run.smoke_test and not run.audited and run.stage != "rescore"
+        self._recorders: dict[Pass, Recorder] = {}
+        self._usages: weakref.WeakKeyDictionary[Pass, Usage] = weakref.WeakKeyDictionary()
+        self._sanity: dict[str, Recorder] = {}
+        self._train: Split | None = None
+        self._held: dict[str, Split] = {}
+        self._history = History()
+        self._restored: History | None = None
+        self._earlier: Split | None = None  # what these weights were trained on before this fit
+        self._judged = False
+        if run.smoke_test:
+            self.reporter.skip(self.name, f"{run.smoke_test} is on", self.covers)
+        if run.trainer and run.trainer.datamodule is not None:
+            self._datamodule = weakref.ref(run.trainer.datamodule)
+
+    def close(self, run: Run) -> None:
+        self._recorders, self._sanity, self._held, self._train = {}, {}, {}, None
+
+    def save(self, run: Run, checkpoint: dict[str, Any]) -> None:
+        stored = self._history.stored or (self._restored.stored if self._restored else {})
+        if stored:
+            checkpoint.setdefault("heldout_guards", {})["LeakageCheck"] = dict(stored)
+
+    def load(self, run: Run, checkpoint: dict[str, Any]) -> None:
+        for holder in ("callbacks", "heldout_guards"):
+            stored = checkpoint.get(holder, {}).get("LeakageCheck", {})
+            if stored.get("format") == 1:
+                self._restored = History.restored(stored)
+
+    def _report(self, findings: Iterable[Finding | None]) -> None:
+        """A failure must not end the hook, since the other ranks may wait for its next part."""
+        with self.reporter.attempt(self.name):
+            self.reporter.report_each(findings)
+
+    # ------------------------------------------------------------------------ recording
+
+    def begin_training(self, run: Run) -> None:
+        if self._watching and run.trainer:
+            self._earlier = self._histories.begin(run.model, self._history, self._restored)
+
+    def begin_pass(self, run: Run, source: Pass) -> None:
+        is_power_of_two = source.number & (source.number - 1) == 0
+        if not self._watching or not is_power_of_two or len(self._held) >= MOST_LOADERS:
+            return
+        first = source.number == 0 and not source.sanity
+        if source.phase == "train" and not first:
+            return
+        recorder = Recorder(run.world_size if run.trainer else 1, MOST_BATCHES if first else 2)
+        self._recorders[source] = recorder
+        source.readers.append(functools.partial(self._record, recorder))
+        if source.phase == "train":
+            self._report(ranks.judge_plans(run.gather(ranks.plan_of(source.loader))))
+
+    def _record(self, recorder: Recorder, batch: Any) -> None:
+        if not recorder.is_full():
+            with self.reporter.attempt(self.name, self.covers):
+                recorder.add(batch)
+
+    def end_step(self, run: Run, step: Step) -> None:
+        source = step.source
+        if source in self._recorders and source not in self._usages and step.trace:
+            self._usages[source] = usage_of(step.trace)
+
+    def end_pass(self, run: Run, source: Pass) -> None:
+        recorder = self._recorders.pop(source, None)
+        if recorder is None:
+            pass
+        elif source.phase == "train":
+            self._take_training(run, source, recorder)
+        elif source.sanity:
+            self._sanity[source.name] = recorder
+        elif source.name in self._held:
+            self._held[source.name].passes += 1
+            self._compare_reads(source, recorder)
+        elif source.number == 0 and source.loader is not getattr(run.training_pass, "loader", None):
+            self._take_held_out(run, source, recorder)
+        validated = run.trainer and (self._held or not run.trainer.enable_validation)
+        if source.phase == "train" and validated:
+            self._judge_fit(run)
+
+    def _take_training(self, run: Run, source: Pass, recorder: Recorder) -> None:
+        if source.number > 0 or self._train:
+            return
+        usage = self._usages.get(source)
+        single = recorder.batches == 1 and not getattr(source.loader, "batch_size", None)
+        if single and (usage is None or usage.cuts or not usage.used):
+            # As with a graph, which goes whole into every split with a mask for each.
+            self._skip_rows("train", "its one batch need not be made of separate examples")
+            self._train = self._split(run, source, None)
+        else:
+            self._train = self._split(run, source, recorder)
+
+    def _take_held_out(self, run: Run, source: Pass, recorder: Recorder) -> None:
+        self._held[source.name] = self._split(run, source, recorder)
+        if not source.complete and not run.trainer:
+            return  # a few batches that are taken to be shown are no score
+        drops_padding = getattr(run.model, "drops_padding", False)
+        self._report(coverage.miscounts(source.loader, source.name, drops_padding))
+        if run.world_size == 1 and source.complete and not recorder.cut_short:
+            rows, batch = recorder.rows, recorder.first_rows
+            self._report(coverage.shortfall(source.loader, rows, batch, source.name))
+        if source.name in self._sanity:
+            self._compare_reads(source, self._sanity.pop(source.name))
+
+    def _compare_reads(self, source: Pass, again: Recorder) -> None:
+        first = self._held[source.name].own
+        same_rows = rereads.starts_alike(source.loader, first, sanity=source.number == 0)
+        self._report(rereads.changes(first, again.record(), source.name, same_rows))
+
+    def _split(self, run: Run, source: Pass, recorder: Recorder | None) -> Split:
+        """It never fails, since the other ranks wait for it."""
+        record, name = Record({}), source.name
+        with self.reporter.attempt(f"leakage:{name}", _BY_ROWS):
+            found = recorder and splits.record_of(recorder, self._usages.get(source), source)
+            if isinstance(found, Record):
+                record = found
+            elif found:
+                self._skip_rows(name, found)
+        shards = run.gather(record)
+        with self.reporter.attempt(f"leakage:{name}"):
+            return Split.of(name, record, shards, source.loader)
+        return Split(name, Record({}))
+
+    def _skip_rows(self, name: str, reason: str) -> None:
+        covers = self.covers if name == "train" else _BY_ROWS
+        self.reporter.skip(f"leakage:{name}", reason, covers)
+
+    # -------------------------------------------------------------------------- judging
+
+    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        if run.stage == "rescore":
+            message = "trainer.test was given rows of the fit, so these are no test scores."
+            self.reporter.report(finding("test-in-validation", "note", "", message))
+        if run.stage != "test" or not self._watching:
+            return
+        self._history = self._histories.known(run.model, self._restored)
+        given, self.fitted_on = self.fitted_on, None
+        if given:
+            train, vals = (
+                splits.read_ahead(use, loaders)
+                for use, loaders in zip(("train", "val"), given, strict=True)
+            )
+            self._history = History(train[0] if train else None, vals, selected=True)
+        for source in passes:
+            # What can be known by now is refused before anything is scored.
+            self._report(overlap.before_testing(source, self._history, bool(given), self.reporter))
+            if rows_in(source.loader) and source.length < len(source.loader):
+                batches = f"{source.length} of {len(source.loader)} batches"
+                message, fix = f"limit_test_batches scores only {batches}.", "score them all"
+                self._report([finding("rows-dropped", "warning", source.name, message, fix)])
+            self._report(rereads.changes_ahead(source.loader, source.name))
+
+    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        if not self._watching or not self._held:
+            return
+        if run.stage == "test":
+            self._judge_test(list(self._held.values()))
+        elif run.stage == "validate":
+            self._judge_validate(run, list(self._held.values()))
+        elif self._train or run.batches >= MOST_BATCHES:  # a long epoch need not end first
+            self._judge_fit(run)
+
+    def end_training(self, run: Run) -> None:
+        if self._watching and run.training_pass is None and not run.trainer:
+            self.reporter.skip(self.name, "the training rows came from no DataLoader", self.covers)
+        elif self._watching:
+            self._judge_fit(run)
+
+    def end_fit(self, run: Run) -> None:
+        if self._watching:
+            self._history.weights = sample_of_weights(run.model)
+
+    def _judge_fit(self, run: Run) -> None:
+        source = run.training_pass
+        if self._judged or source is None:
+            return
+        self._judged = True
+        if source in self._recorders:
+            self._take_training(run, source, self._recorders.pop(source))
+        train, vals = self._train or Split("train", Record({})), list(self._held.values())
+        if run.trainer:
+            self._history.record(train, vals, selected=bool(monitors(run.trainer)))
+            self._report(overlap.in_validation(train, vals, self.reporter))
+        else:
+            if not vals:
+                self.reporter.skip("leakage:eval", "no other DataLoader was scored", _BY_ROWS)
+            self._report(overlap.in_evaluation(train, vals, self.reporter))
+            # Scoring the training rows, or all rows, is common where loaders have no names.
+            vals = [val for val in vals if not val.fraction_in(train)]
+        self._report(splits.repeats(vals, train))
+        if self._earlier and vals and not vals[0].fraction_in(train):
+            self._report(overlap.redrawn(self._earlier, vals[0]))
+        if not len(train.record):
+            return
+        if train.record.flattened:
+            reason = "rows are graphs or whole objects, so only exact copies are looked for"
+            self.reporter.skip("near-copies", reason, (*_BY_COLUMNS, "target-in-inputs"))
+        if not train.record.target:
+            reason = "no one value of a row is plainly its target"
+            self.reporter.skip("target-in-inputs", reason, (*_BY_LABELS, "one-class-batches"))
+        accumulation = run.accumulation if run.trainer else max(1, run.batches // max(run.steps, 1))
+        resampled = is_resampled(source.loader)
+        self._report(splits.training_findings(train, vals, accumulation, resampled))
+        self._report(splits.preprocessing([train, *vals], self.reporter))
+
+    def _judge_test(self, tests: list[Split]) -> None:
+        history = self._history
+        train = history.train
+        if train is None:
+            self.reporter.skip("test-in-training", "nothing is known of these weights' training")
+        for test in tests:
+            self._report(overlap.in_test(test, history, self.reporter))
+        self._report(splits.repeats(tests, train))
+        if train and train.record.sample:
+            said = {found.check for found in self.reporter.findings}
+            fresh = [test for test in tests if not test.fraction_in(train)]
+            found = [compare.dependence(test.record, train.record, test.name) for test in fresh]
+            found += splits.unlike_training(train, fresh, resampled=True)
+            self._report(each for each in found if each and each.check not in said)
+            self._report(splits.preprocessing([train, *history.vals, *tests], self.reporter))
+
+    def _judge_validate(self, run: Run, vals: list[Split]) -> None:
+        history = self._histories.of[run.model] = self._histories.known(run.model, self._restored)
+        self._report(splits.repeats(vals, history.train))
+        new = [val for val in vals if not any(val.is_mostly_in(old) for old in history.vals)]
+        history.vals = history.vals[:MOST_LOADERS] + new
+        owner = (self._datamodule and self._datamodule()) or run.model
+        if new:
+            self._report(overlap.validating_on_test(owner, new))

@@ -1,0 +1,170 @@
+"""Two experiments on a call of the model: the same input again, and other rows beside some."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from heldout_callbacks.catalogue import finding
+from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.modes.parts import Parts
+from heldout_callbacks.observe.batches import leaves, map_tensors
+from heldout_callbacks.observe.loaders import same_randomness
+from heldout_callbacks.observe.run import Run, Step
+from heldout_callbacks.observe.samplers import batch_size_of
+from heldout_callbacks.observe.sandbox import CannotExperiment, Sandbox, call_again, differ
+from heldout_callbacks.observe.tensors import sample_of
+from heldout_callbacks.observe.trace import DRAWS, Forward, Trace
+
+FEWEST_ROWS = 4  # two to keep and two to replace
+COMPARED = 4096  # values of each output
+_MESSAGE_PASSING = ("scatter", "index_add", "index_reduce", "segment", "sparse", "spmm")
+
+# What is compared of an output: for each of its tensors, one sample for each axis that may be rows.
+Samples = list[list[Tensor]]
+
+
+def run_experiments(run: Run, step: Step) -> Iterator[Finding]:
+    """Raises `CannotExperiment` if neither could be made on any call of the step."""
+    if step.trace is None or not step.trace.forwards:
+        Sandbox(run, step)
+        raise CannotExperiment("the step calls no module that has weights")
+    parts, tried = Parts(run.model), False
+    for forward in step.trace.forwards:
+        sandbox = Sandbox(run, step, forward)
+        inputs = max(_tensors((forward.args, forward.kwargs)), key=Tensor.numel, default=None)
+        axes, certain = _row_axes(step, forward, inputs)
+        rows = inputs.shape[axes[0]] if inputs is not None and axes else None
+        if not any(op.name in DRAWS for op in forward.ops):
+            culprit = _random_layer(sandbox, forward)
+            if culprit:
+                message = "it gave two answers for one input, though torch drew no random numbers."
+                fix = "draw from NumPy or Python's random only if self.training"
+                yield finding("random-in-eval", "warning", parts.name(culprit), message, fix)
+                continue
+        if inputs is None or rows is None:
+            continue
+        tried = True
+        culprit = _mixing_layer(sandbox, forward, inputs, axes)
+        if culprit and not Trace(forward.ops).compares_rows:
+            # Without a loader to say so, a matrix may be one sequence and not a batch.
+            doubtful = not certain and inputs.ndim == 2 and inputs.is_floating_point()
+            yield _rows_interact(parts.name(culprit), "note" if doubtful else "warning")
+    if not tried:
+        raise CannotExperiment("the model is given a graph, or no batch of four rows or more")
+
+
+def _rows_interact(where: str, severity: Severity) -> Finding:
+    message = (
+        "a row's output changed when other rows of its batch were replaced, so scores depend on "
+        "the batch, and a single row would be predicted differently."
+    )
+    fix = "check batch_first, and the axis of each softmax, mean, view and reshape"
+    return finding("rows-interact", severity, where, message, fix)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    found = (part for _, part in leaves(tree, tensors_only=True))
+    return [part for part in found if part.layout == torch.strided]
+
+
+def _row_axes(step: Step, forward: Forward, inputs: Tensor | None) -> tuple[list[int], bool]:
+    """The axes of the largest input that may be its rows, and whether the loader vouches for it."""
+    if inputs is None or inputs.ndim < 2 or not _is_plain((forward.args, forward.kwargs), inputs):
+        return [], False
+    rows = batch_size_of(step.source.loader) if step.source else 0
+    first = next(iter(_tensors(step.batch)), None)
+    if rows and first is not None and first.ndim and rows not in first.shape[:2]:
+        rows = min(rows, len(first))  # the last batch, or the only one
+    axes = [axis for axis in (0, 1) if inputs.shape[axis] == rows or not rows]
+    if not axes or min(inputs.shape[axis] for axis in axes) < (FEWEST_ROWS if rows else 2):
+        return [], False
+    nodes = inputs.shape[axes[0]]
+    for op in forward.ops:  # a graph mixes its rows on purpose
+        adjacency = any(v.shape == (nodes, nodes) and not v.predicted for v in op.inputs)
+        is_product = op.name in ("mm", "matmul", "einsum", "addmm")
+        if (adjacency and is_product) or any(word in op.name for word in _MESSAGE_PASSING):
+            return [], False
+    return axes, bool(rows)
+
+
+def _is_plain(arguments: Any, inputs: Tensor) -> bool:
+    """Whether `call_again` can reach this tensor, which it cannot inside an object."""
+    reached: list[bool] = []
+    map_tensors(lambda tensor: reached.append(tensor is inputs), arguments)
+    return any(reached)
+
+
+def _observe(
+    sandbox: Sandbox,
+    forward: Forward,
+    select: Callable[[Tensor], list[Tensor]],
+    change: Callable[[Tensor], Tensor] = torch.clone,
+    same_draws: bool = True,
+) -> list[tuple[nn.Module, Samples]]:
+    """Call again, and return what `select` takes of each layer's output. The whole comes last."""
+    seen = []
+
+    def keep(layer: nn.Module, args: Any, output: Any) -> None:
+        real = [part for part in _tensors(output) if part.is_floating_point()]
+        seen.append((layer, [[sample_of(x, COMPARED) for x in select(part)] for part in real]))
+
+    sandbox.call(lambda: call_again(forward, change, keep), same_draws=same_draws)
+    return seen
+
+
+def _changes(ours: Samples, theirs: Samples, forward: Forward) -> list[bool]:
+    """For each tensor that could be compared, whether it changed along every one of its axes."""
+    return [
+        all(differ(a, b, forward) for a, b in zip(left, right, strict=True))
+        for left, right in zip(ours, theirs, strict=False)
+        if left and len(left) == len(right)
+    ]
+
+
+def _first_to_change(ours: list[Any], theirs: list[Any], forward: Forward) -> nn.Module | None:
+    """None if the whole output is the same, and else the first layer whose output is not."""
+    if not any(_changes(ours[-1][1], theirs[-1][1], forward)):
+        return None
+    for (layer, samples), (other, more) in zip(ours, theirs, strict=False):
+        if layer is not other or any(_changes(samples, more, forward)):
+            return layer
+    return forward.module
+
+
+def _random_layer(sandbox: Sandbox, forward: Forward) -> nn.Module | None:
+    with same_randomness():
+        first = _observe(sandbox, forward, lambda part: [part], same_draws=False)
+        second = _observe(sandbox, forward, lambda part: [part], same_draws=False)
+    return _first_to_change(first, second, forward)
+
+
+def _mixing_layer(
+    sandbox: Sandbox, forward: Forward, inputs: Tensor, axes: list[int]
+) -> nn.Module | None:
+    """The layer that mixes rows, unless the outputs are independent along one of the axes."""
+    culprit = None
+    for axis in axes:
+        rows = inputs.shape[axis]
+        kept = rows // 2
+
+        def select(part: Tensor, rows: int = rows, kept: int = kept) -> list[Tensor]:
+            return [
+                part.narrow(a, 0, kept) for a, size in enumerate(part.shape[:2]) if size == rows
+            ]
+
+        def replace(tensor: Tensor, axis: int = axis, rows: int = rows, kept: int = kept) -> Tensor:
+            copy = tensor.clone()
+            if tensor is inputs:  # the second half becomes copies of the first row
+                copy.narrow(axis, kept, rows - kept).copy_(tensor.narrow(axis, 0, 1))
+            return copy
+
+        before = _observe(sandbox, forward, select)
+        if not any(before[-1][1]):
+            continue  # the output has no such axis
+        layer = _first_to_change(before, _observe(sandbox, forward, select, replace), forward)
+        if layer is None:
+            return None
+        culprit = culprit or layer
+    return culprit

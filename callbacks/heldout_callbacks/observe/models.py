@@ -1,0 +1,45 @@
+"""Finds the model that some optimizers train, in a program that names none."""
+
+import gc
+from collections.abc import Iterable
+
+from torch import nn
+from torch.optim import Optimizer
+
+from heldout_callbacks.observe.tracing import WRAPPERS
+
+
+def held_by(optimizers: Iterable[Optimizer]) -> set[int]:
+    """The `id` of each parameter in the optimizers."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
+def model_of(optimizers: Iterable[Optimizer]) -> nn.Module:
+    """The largest module that holds the parameters. Several, as of a GAN, are named by class."""
+    wanted = held_by(optimizers)
+    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+    modules = [m for m in modules if "_modules" in vars(m) and type(m).__name__ not in WRAPPERS]
+    inner = {id(child) for module in modules for child in module._modules.values()}
+    outermost = [module for module in modules if id(module) not in inner]
+    outermost.sort(key=lambda module: -sum(1 for _ in module.modules()))
+    roots: dict[str, nn.Module] = {}
+    for module in outermost:
+        own = wanted.intersection(map(id, module.parameters()))
+        if own:
+            wanted -= own
+            name = type(module).__name__
+            roots[f"{name}_{len(roots)}" if name in roots else name] = module
+    return next(iter(roots.values())) if len(roots) == 1 else nn.ModuleDict(roots)
+
+
+def is_copy_of(module: nn.Module, model: nn.Module) -> bool:
+    """Whether it has the class and the shapes of the model or of a part, as a reloaded one has."""
+    return any(
+        type(part) is type(module) and _shapes(part) == _shapes(module)
+        for part in (model, *model.children())
+    )
+
+
+def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p)]

@@ -1,0 +1,130 @@
+"""Tells the checks what happens in a run, and picks the few steps that are worth tracing."""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from heldout_callbacks.findings import Reporter
+from heldout_callbacks.observe.run import Check, Pass, Run, Step
+from heldout_callbacks.observe.tracing import Tracer, is_compiled
+
+# How a program is wired shows early. Tracing slows a step severalfold, so later ones are rare.
+OPENING_STEPS = 3  # of each phase, traced in a row to learn what varies by design
+EARLY_PASSES, EARLY_BATCHES = 12, 200  # within both, the first step of every pass is traced
+BATCHES_BETWEEN = 1000  # later traced steps
+MOST_STATES = 32  # combinations of modes that each earn a traced step
+ALWAYS_READ, THEN_EVERY = 64, 8  # steps at which the modes are read: a change that matters lasts
+ALWAYS_TOLD = 32  # training batches of which `progress` hears every one
+
+_TRACED = (
+    *("random-in-eval", "rows-interact", "autograd-in-eval", "loss-broadcasts"),
+    *("loss-wrong-input", "labels-not-shifted", "future-tokens-seen", "batchnorm-stale"),
+)
+_TRAINING, _RATE = attrgetter("training"), attrgetter("p")
+
+
+class StepPicker:
+    """Picks a phase's first steps, a step now and then, and any after a mode or rate changes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._passes = self._steps = self._last_picked = 0
+        self._states: set[tuple[Any, ...]] = set()
+        self._read_layers()
+
+    def _read_layers(self) -> None:
+        self._layers = list(self._model.modules())
+        self._dropouts = [layer for layer in self._layers if isinstance(layer, _DropoutNd)]
+
+    def picks(self, opens_pass: bool, trained: int) -> bool:
+        """Call once for each step. `trained` counts the training batches so far."""
+        self._steps += 1
+        if opens_pass:
+            self._passes += 1
+            self._read_layers()
+        elif self._steps > ALWAYS_READ and self._steps % THEN_EVERY:
+            return False
+        early = self._passes <= 2 or (self._passes <= EARLY_PASSES and trained < EARLY_BATCHES)
+        due = self._steps <= OPENING_STEPS or (opens_pass and early)
+        due |= trained - self._last_picked >= BATCHES_BETWEEN
+        state = (*map(_TRAINING, self._layers), *map(_RATE, self._dropouts))
+        if state not in self._states and len(self._states) < MOST_STATES:
+            self._states.add(state)
+            due = True
+        if due:
+            self._last_picked = trained
+        return due
+
+
+class Watcher:
+    """What a framework's driver talks to, for one run."""
+
+    def __init__(self, run: Run, checks: list[Check], reporter: Reporter) -> None:
+        self.run, self.checks, self.reporter = run, checks, reporter
+        self.training, self.evaluation = StepPicker(run.model), StepPicker(run.model)
+        self.step: Step | None = None
+        self.tracer: Tracer | None = None
+        self._next_progress = 0
+
+    def tell(self, event: str, *args: Any) -> None:
+        """Call one of `Check`'s methods on each check. A failure is listed, and the run goes on."""
+        for check in self.checks:
+            try:
+                getattr(check, event)(self.run, *args)
+            except Exception:
+                if not check.shielded:
+                    raise
+                with check.reporter.attempt(check.name, check.covers):
+                    raise
+
+    def count_batch(self, source: Pass, batch: Any) -> None:
+        source.batches += 1
+        for read in source.readers:
+            read(batch)
+
+    def tell_progress(self, count: int, opens_pass: bool) -> None:
+        """Call at each training batch or step, with how many there have been."""
+        if opens_pass or count <= ALWAYS_TOLD or count >= self._next_progress:
+            self._next_progress = count + count // 16
+            self.tell("progress")
+
+    def begin_step(
+        self,
+        step: Step,
+        batches: Iterable[Any],
+        within_step: Callable[[], bool] | None = None,
+        disposable: bool = False,
+        compiled: bool = False,
+    ) -> None:
+        """Watch a step. The other arguments are `Tracer`'s, and whether to expect compiled code."""
+        self.drop_step()
+        self.step, model = step, self.run.model
+        step.flags = {id(layer): layer.training for layer in model.modules()}
+        self.tell("begin_step", step)
+        with self.reporter.attempt("tracing", _TRACED):
+            # Run eagerly, a compiled model would give other numbers.
+            compiled = compiled or is_compiled(model)
+            scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules())
+            if scripted or (compiled and not disposable):
+                reason = "compiled code hides its operations, so only layers' flags are read"
+                self.reporter.skip("modes-in-compiled-code", reason, _TRACED)
+            if disposable or not compiled:
+                self.tracer = Tracer(model, batches, within_step, disposable)
+
+    def drop_step(self) -> Step | None:
+        """Stop watching, and return the step with its trace."""
+        step, tracer, self.step, self.tracer = self.step, self.tracer, None, None
+        if step and tracer:
+            step.trace = tracer.stop()
+            if tracer.failure:
+                with self.reporter.attempt("tracing"):
+                    raise tracer.failure
+        return step
+
+    def close(self) -> None:
+        self.drop_step()
+        self.tell("close")

@@ -1,0 +1,105 @@
+"""Checks that weights which a program keeps by itself, as its best, are the ones that it scores."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from heldout_callbacks.catalogue import finding
+from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.run import Check, Pass, Run
+from heldout_callbacks.observe.tensors import trainable
+
+_CHECK = "last-weights-tested"
+
+
+class KeptWeights(Check):
+    """Outside Lightning it sees `state_dict` calls. Under it, it sees what the callbacks hold."""
+
+    name, covers = "kept-weights", (_CHECK,)
+
+    def begin(self, run: Run) -> None:
+        self._taken = WeakIdKeyDictionary()  # a tensor of each state_dict: the step it was taken at
+        self._began = WeakIdKeyDictionary()  # each pass: the step at which it began
+        self._kept: list[int] = []  # the steps at which weights were taken
+        self._validated: list[int] = []  # and at which a loader was scored again
+        self._tested: int | None = None  # the last at which a new loader was scored
+        self._loaded = -1
+        self._held_at_first: set[str] | None = None
+        self._held: dict[str, Any] = {}  # as the latest validation began
+
+    close = begin
+
+    def weights_taken(self, run: Run, state: Mapping[str, Any]) -> None:
+        self._kept.append(run.steps)
+        for tensor in _aliases(state, run.model):
+            self._taken[tensor] = run.steps
+
+    def weights_loaded(self, run: Run, state: Mapping[str, Any]) -> None:
+        self._loaded = run.steps
+        taken = [self._taken.get(tensor) for tensor in _aliases(state, run.model)]
+        if taken and taken[0] is not None and taken[0] < run.steps:
+            self.reporter.report(_by_reference("", f"at step {taken[0]} of {run.steps}"))
+
+    def begin_pass(self, run: Run, source: Pass) -> None:
+        if not run.trainer:
+            self._began[source] = run.steps
+
+    def end_pass(self, run: Run, source: Pass) -> None:
+        if source.phase != "eval" or run.trainer:
+            return
+        if source.name == "eval":
+            self._validated.append(self._began[source])
+        elif source.number == 0:
+            self._tested = self._began[source]
+
+    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+        if run.stage == "fit" and not run.trainer.sanity_checking:
+            self._held = dict(_held_by_reference(run))
+            if self._held_at_first is None:  # an average of the weights holds the live ones
+                self._held_at_first = set(self._held)
+
+    def end_training(self, run: Run) -> None:
+        for name, state in _held_by_reference(run) if run.trainer else ():
+            if self._held.get(name) is state and name not in (self._held_at_first or ()):
+                self.reporter.report(_by_reference(name, "after an earlier validation"))
+        kept = [place for place, step in enumerate(self._validated) if step in self._kept]
+        if self._tested != run.steps or self._loaded == run.steps or not kept:
+            return
+        # Checkpoints at a fixed interval are for resuming. Any others were chosen by a score.
+        gaps = {later - earlier for earlier, later in pairwise(kept)}
+        left = len(self._validated) - 1 - kept[-1]
+        periodic = len(gaps) == 1 and left < max(gaps) if gaps else kept != [0]
+        if left and not periodic:
+            message = (
+                f"weights were last kept after validation {kept[-1] + 1} of "
+                f"{len(self._validated)}, but the last weights were tested."
+            )
+            fix = "load the best weights before testing"
+            self.reporter.report(finding(_CHECK, "warning", "", message, fix))
+
+
+def _by_reference(where: str, when: str) -> Finding:
+    message = (
+        f"the weights that were kept {when} share their memory with the live ones, so they are "
+        "the last weights and loading them restores nothing."
+    )
+    return finding(_CHECK, "warning", where, message, "keep copy.deepcopy(model.state_dict())")
+
+
+def _aliases(state: Mapping[str, Any], model: nn.Module) -> list[Tensor]:
+    """The tensors of a state_dict that are a trained parameter's own memory."""
+    tensors = [value for value in state.values() if type(value) is Tensor and not value.is_sparse]
+    if not tensors:
+        return []
+    live = {p.data_ptr() for p in trainable(model) if type(p) is nn.Parameter} - {0}
+    return [tensor for tensor in tensors if tensor.data_ptr() in live]
+
+
+def _held_by_reference(run: Run) -> Iterator[tuple[str, Any]]:
+    for owner in (run.model, *run.trainer.callbacks):
+        for name, value in vars(owner).items():
+            if isinstance(value, dict) and value and _aliases(value, run.model):
+                yield f"{type(owner).__name__}.{name}", value
