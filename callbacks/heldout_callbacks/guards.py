@@ -78,13 +78,6 @@ class Guards(Observer):
         """After a test, the fingerprint that `ledger.count_looks` takes."""
         return self.check_of(Lock).test_set
 
-    def compare_with(self, train: Any, val: Any = None) -> None:
-        """Name the loaders that the weights were fitted on, for a test in another process.
-
-        The next test reads them, and reports test rows that they hold too.
-        """
-        self.check_of(Leakage).fitted_on = train, val
-
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_end(trainer, pl_module)
         if not self.is_running:

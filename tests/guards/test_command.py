@@ -1,6 +1,7 @@
 """`heldout check`, on scripts that know nothing of the guards."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import lightning.pytorch as pl
 import pytest
 
 from heldout_callbacks import ledger
-from heldout_callbacks.__main__ import main
+from heldout_callbacks.__main__ import NOTHING_CHECKED, main
 
 SCRIPT = """
 import sys
@@ -46,6 +47,17 @@ for _ in range({fits}):
     trainer.test(model, test, verbose=False)
 print("reached its end", sys.argv[1:])
 """
+LOOP = """
+import importlib.util, sys
+assert importlib.util.find_spec("torch")
+import torch
+net = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(net.parameters(), 0.01)
+for x in torch.randn(12, 8, 4):
+    net(x).square().mean().backward()
+    optimizer.step()
+print("Lightning was imported:", "lightning" in sys.modules)
+"""
 
 
 def checks():
@@ -73,7 +85,20 @@ def test_a_module_whose_second_process_alone_has_the_fault():
 def test_the_status_is_the_scripts_own_and_silence_is_explained(capfd):
     Path("fails.py").write_text("raise SystemExit(7)")
     assert main(["fails.py"]) == 7
-    assert "the script ran no Trainer" in capfd.readouterr().out
+    Path("idle.py").write_text("print('no training')")
+    assert main(["idle.py"]) == NOTHING_CHECKED
+    assert capfd.readouterr().out.count("no torch optimizer trained a model") == 2
+
+
+def test_a_plain_loop_is_checked_and_the_users_own_sitecustomize_still_runs(capfd, monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("print('their sitecustomize')")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path("site").resolve()), *sys.path]))
+    Path("loop.py").write_text(LOOP)
+    assert main(["--report", "report.json", "loop.py"]) == 0
+    assert checks() == {"gradients-not-cleared"}
+    printed = capfd.readouterr().out
+    assert "their sitecustomize" in printed and "Lightning was imported: False" in printed
 
 
 def test_a_missing_script_is_a_short_message(capsys):

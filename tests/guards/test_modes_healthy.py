@@ -430,3 +430,13 @@ def test_rate_drawn_anew_at_each_step(guards):
 @draws()
 def test_batchnorm_on_the_inputs_has_no_weights_to_freeze(guards):
     fit(guards, Classifier(nn.Sequential(nn.BatchNorm1d(FEATURES, affine=False), mlp())))
+
+
+@draws()
+def test_validation_adapts_a_throwaway_copy(guards):
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            logits = copy.deepcopy(self.net).train()(batch[0])
+            self.record("val_loss", F.cross_entropy(logits, batch[1]), batch[1])
+
+    fit(guards, Model(mlp(nn.BatchNorm1d(WIDTH))), max_epochs=1)

@@ -1,6 +1,9 @@
 """Programs with a silent fault in stopping, scheduling and keeping checkpoints."""
 
+import copy
+
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping
@@ -20,6 +23,7 @@ from tests.guards.programs import (
     Scored,
     TwoLoaders,
     Worsening,
+    alarms,
     draws,
     fit,
     grouped_adamw,
@@ -460,3 +464,41 @@ def test_another_part_of_validation_each_time(guards):
             return DataLoader(self.val_set, 16, shuffle=True)
 
     fit(guards, data=Shuffled(*splits()), limit_val_batches=1)
+
+
+@draws("metric-shared")
+def test_home_made_tally_carries_the_training_rows(guards):
+    class Tally:
+        right = seen = 0
+
+    class Model(Classifier):
+        def on_train_epoch_start(self):
+            self.tally.right = self.tally.seen = 0
+
+        def score(self, predicted, y, stage):
+            self.tally.right += int((predicted == y).sum())
+            self.tally.seen += len(y)
+
+        def on_validation_epoch_end(self):
+            self.log("val_acc", self.tally.right / self.tally.seen)
+
+    model = Model()
+    model.tally = Tally()
+    fit(guards, model)
+
+
+@pytest.mark.parametrize(("keep", "found"), [(dict, ["last-weights-tested"]), (copy.deepcopy, [])])
+def test_best_weights_kept_by_a_callback(keep, found):
+    class KeepFirst(pl.Callback):
+        def on_validation_end(self, trainer, pl_module):
+            if trainer.current_epoch == 0 and not trainer.sanity_checking:
+                self.weights = keep(pl_module.state_dict())
+
+    drawn = alarms(lambda guards: fit(guards, callbacks=[KeepFirst()]))
+    assert [finding.check for finding in drawn] == found
+
+
+@draws("monitor-wrong-direction")
+def test_the_best_by_a_wrong_monitor_is_not_recommended(guards):
+    trainer = fit(guards, callbacks=[keep_best("val_loss", "max")])
+    trainer.test(trainer.lightning_module, trainer.datamodule, verbose=False)

@@ -1,5 +1,7 @@
 """Healthy programs that resemble a fault in stopping, scheduling and keeping checkpoints."""
 
+import time
+
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder
@@ -306,4 +308,23 @@ def test_sum_of_two_metric_objects(guards):
     model = Model()
     model.fit_term, model.penalty = MeanMetric(), MeanMetric()
     model.total = model.fit_term + model.penalty
+    fit(guards, model)
+
+
+@draws()
+def test_list_of_outputs_cleared_by_a_training_hook(guards):
+    class Model(Classifier):
+        def on_train_epoch_start(self):
+            self.outputs.clear()
+
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(F.cross_entropy(self(batch[0]), batch[1]))
+
+        def on_validation_epoch_end(self):
+            self.log_dict(
+                {"val_loss": torch.stack(self.outputs).mean(), "val_time": time.time() % 1}
+            )
+
+    model = Model()
+    model.outputs = []
     fit(guards, model)

@@ -142,3 +142,13 @@ def test_the_training_step_scales_its_own_inputs(guards):
         Data(*changed(inputs(lambda x: 255 * x), make=table), None),
         max_epochs=1,
     )
+
+
+@draws()
+def test_few_shot_classes_are_disjoint_by_design(guards):
+    class Model(Classifier):
+        def step(self, batch, stage):
+            return super().step((batch[0], batch[1].unique(return_inverse=True)[1]), stage)
+
+    rows = changed(val=lambda x, y: (x, y + 2), make=table)
+    fit(guards, Model(), Data(*rows, None), max_epochs=1)

@@ -111,17 +111,6 @@ def test_training_and_validation_rows_scored_by_test_are_no_leak_and_no_look(unl
     assert not ledger.ledger_path().exists()
 
 
-@pytest.mark.parametrize(("shared", "found"), [(0, []), (16, ["test-in-training"])])
-def test_named_training_rows_are_compared_before_the_look(shared, found):
-    train, val, test = cut(*table())
-    guards = Guards(unlock_test=True)
-    guards.compare_with(DataLoader(train, BATCH, shuffle=True), DataLoader(val, BATCH))
-    rows = DataLoader(test + Subset(copy.deepcopy(train), range(shared)), BATCH)
-    drawn = alarms(lambda callbacks: trainer(callbacks).test(Idle(), rows, verbose=False), guards)
-    assert [finding.check for finding in drawn] == found
-    assert ledger.ledger_path().exists() != bool(found)
-
-
 @draws("test-in-validation")
 def test_test_loader_passed_to_validate(guards):
     run = fit(guards)
@@ -175,7 +164,7 @@ def test_seeded_split_drawn_for_each_stage(guards):
 @pytest.mark.parametrize(("seed", "found"), [(None, ["test-in-training"]), (1, [])])
 def test_a_checkpoint_remembers_its_rows_for_another_script(seed, found):
     module = Resplit(seed)
-    path = fit([LeakageCheck()], data=module).checkpoint_callback.best_model_path
+    fit([LeakageCheck()], data=module, max_epochs=1).save_checkpoint(path := "after.ckpt")
     torch.load(path, weights_only=True)
 
     def program(guards):
@@ -417,3 +406,12 @@ def test_a_used_check_can_be_sent_to_another_process():
     check = LeakageCheck(allow=["near-copies"])
     feed([check], *splits())
     assert pickle.loads(pickle.dumps(check)).reporter.allow == ("near-copies",)
+
+
+@draws()
+def test_several_random_views_of_each_row(guards):
+    def views(rows):
+        x, y = data.default_collate(rows)
+        return (x + torch.randn_like(x), x + torch.randn_like(x), x), y
+
+    feed(guards, *cut(torch.rand(ROWS, 3, 4, 4), torch.randint(2, (ROWS,)))[:2], collate=views)

@@ -34,7 +34,6 @@ class Leakage(Check):
 
     def __init__(self, reporter: Reporter) -> None:
         super().__init__(reporter)
-        self.fitted_on: tuple[Any, Any] | None = None  # loaders named by `Guards.compare_with`
         self._histories = Histories()
         self._datamodule: weakref.ref | None = None
 
@@ -175,16 +174,9 @@ class Leakage(Check):
         if run.stage != "test" or not self._watching:
             return
         self._history = self._histories.known(run.model, self._restored)
-        given, self.fitted_on = self.fitted_on, None
-        if given:
-            train, vals = (
-                splits.read_ahead(use, loaders)
-                for use, loaders in zip(("train", "val"), given, strict=True)
-            )
-            self._history = History(train[0] if train else None, vals, selected=True)
         for source in passes:
             # What can be known by now is refused before anything is scored.
-            self._report(overlap.before_testing(source, self._history, bool(given), self.reporter))
+            self._report(overlap.before_testing(source, self._history, self.reporter))
             if rows_in(source.loader) and source.length < len(source.loader):
                 batches = f"{source.length} of {len(source.loader)} batches"
                 message, fix = f"limit_test_batches scores only {batches}.", "score them all"

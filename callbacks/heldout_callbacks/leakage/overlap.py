@@ -1,5 +1,6 @@
 """What it means when two splits share rows, which depends on what each was used for."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,10 @@ from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.leakage import compare, ranks
 from heldout_callbacks.leakage.duplicates import overlap_finding
 from heldout_callbacks.leakage.history import History
-from heldout_callbacks.leakage.recorder import Record
+from heldout_callbacks.leakage.recorder import Record, Recorder
 from heldout_callbacks.leakage.rows import split_name
-from heldout_callbacks.leakage.splits import Split, copied, read_ahead
-from heldout_callbacks.observe.loaders import can_reread, each_loader, same_randomness
+from heldout_callbacks.leakage.splits import Split, copied
+from heldout_callbacks.observe.loaders import can_reread, each_loader, rereading, same_randomness
 from heldout_callbacks.observe.run import Pass
 from heldout_callbacks.observe.samplers import selections, shared_rows
 
@@ -86,13 +87,9 @@ def in_test(test: Split, history: History, reporter: Reporter) -> Iterator[Findi
         yield found
 
 
-def before_testing(
-    source: Pass, history: History, by_content: bool, reporter: Reporter
-) -> Iterator[Finding | None]:
-    """What shows before the first step: in row numbers, or `by_content` in a pass of our own."""
+def before_testing(source: Pass, history: History, reporter: Reporter) -> Iterator[Finding | None]:
+    """What the row numbers show before the first step."""
     test = Split(source.name, Record({}), selections(source.loader))
-    if by_content and can_reread(source.loader):
-        test = replace(read_ahead("test", source.loader)[0], name=source.name, shards=[])
     # If all the rows are in both, the step may yet be seen to cut them by time.
     whole = history.train is not None and test.fraction_in(history.train) == 1
     if not whole and not any(val.record.usage.cuts for val in history.vals):
@@ -114,7 +111,12 @@ def validating_on_test(owner: Any, vals: list[Split]) -> Iterator[Finding]:
             loaders = each_loader(owner.test_dataloader())
     except Exception:
         return  # there is none, or not before setup("test")
-    for test in read_ahead("test", list(filter(can_reread, loaders)), most_batches=8):
+    for loader in filter(can_reread, loaders):
+        recorder = Recorder()
+        with rereading(loader) as batches:
+            for batch in itertools.islice(batches, 8):
+                recorder.add(batch)
+        test = Split.of("test", recorder.record(), [recorder.record()], loader)
         for val in vals:
             if not val.record.usage.cuts and 2 * test.fraction_in(val) * len(val.shards) > 1:
                 message = "validate() was given the test rows: a look that no ledger records."

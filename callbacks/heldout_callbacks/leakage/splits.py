@@ -1,7 +1,6 @@
 """One loader's rows over all ranks, and the findings that such splits give beside each other."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -19,7 +18,6 @@ from heldout_callbacks.leakage.duplicates import (
 )
 from heldout_callbacks.leakage.preprocessing import find_preprocessing_leak, stored_inputs
 from heldout_callbacks.leakage.recorder import (
-    MOST_BATCHES,
     SAMPLE_VALUES,
     WIDEST,
     Record,
@@ -31,7 +29,7 @@ from heldout_callbacks.leakage.usage import Usage
 from heldout_callbacks.leakage.windows import slides
 from heldout_callbacks.observe import samplers
 from heldout_callbacks.observe.batches import fields_of_items
-from heldout_callbacks.observe.loaders import can_reread, each_loader, rereading, same_randomness
+from heldout_callbacks.observe.loaders import can_reread, rereading
 from heldout_callbacks.observe.run import Pass
 
 MOSTLY = 0.9  # of a split's rows: the rest may be a last batch that one loader drops
@@ -92,20 +90,6 @@ def record_of(recorder: Recorder, usage: Usage | None, source: Pass) -> Record |
     if usage is not None:
         record.usage, record.watched = usage, True
     return record
-
-
-def read_ahead(use: str, loaders: Any, most_batches: int = MOST_BATCHES) -> list[Split]:
-    """Record the start of each loader in a pass of our own, with the random states put back."""
-    found = []
-    for loader in each_loader(loaders):
-        recorder = Recorder()
-        with rereading(loader) if can_reread(loader) else same_randomness() as copy:
-            for batch in itertools.islice(loader if copy is None else copy, most_batches):
-                recorder.add(batch)
-        record = record_of(recorder, None, Pass("", use, loader, 0))
-        record = record if isinstance(record, Record) else Record({})
-        found.append(Split.of(use, record, [record], loader))
-    return found
 
 
 def _read_items(loader: Any, rows: np.ndarray) -> Record:

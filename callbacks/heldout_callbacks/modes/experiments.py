@@ -1,5 +1,6 @@
 """Two experiments on a call of the model: the same input again, and other rows beside some."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,6 +43,7 @@ def run_experiments(run: Run, step: Step) -> Iterator[Finding]:
                 message = "it gave two answers for one input, though torch drew no random numbers."
                 fix = "draw from NumPy or Python's random only if self.training"
                 yield finding("random-in-eval", "warning", parts.name(culprit), message, fix)
+                tried = True
                 continue
         if inputs is None or rows is None:
             continue
@@ -140,26 +142,30 @@ def _random_layer(sandbox: Sandbox, forward: Forward) -> nn.Module | None:
     return _first_to_change(first, second, forward)
 
 
+def _kept_rows(output: Tensor, rows: int) -> list[Tensor]:
+    """The middle half, since a recurrent layer that runs along the batch looks one way only."""
+    axes = [axis for axis, size in enumerate(output.shape[:2]) if size == rows]
+    return [output.narrow(axis, rows // 4, rows // 2) for axis in axes]
+
+
+def _with_other_neighbours(tensor: Tensor, inputs: Tensor, axis: int) -> Tensor:
+    """A copy. If the tensor is `inputs`, the rows around the kept ones become one of those."""
+    if tensor is not inputs:
+        return tensor.clone()
+    rows = torch.arange(tensor.shape[axis], device=tensor.device)
+    first, count = len(rows) // 4, len(rows) // 2
+    rows[:first] = rows[first + count :] = first
+    return torch.empty_like(tensor).copy_(tensor.index_select(axis, rows))
+
+
 def _mixing_layer(
     sandbox: Sandbox, forward: Forward, inputs: Tensor, axes: list[int]
 ) -> nn.Module | None:
     """The layer that mixes rows, unless the outputs are independent along one of the axes."""
     culprit = None
     for axis in axes:
-        rows = inputs.shape[axis]
-        kept = rows // 2
-
-        def select(part: Tensor, rows: int = rows, kept: int = kept) -> list[Tensor]:
-            return [
-                part.narrow(a, 0, kept) for a, size in enumerate(part.shape[:2]) if size == rows
-            ]
-
-        def replace(tensor: Tensor, axis: int = axis, rows: int = rows, kept: int = kept) -> Tensor:
-            copy = tensor.clone()
-            if tensor is inputs:  # the second half becomes copies of the first row
-                copy.narrow(axis, kept, rows - kept).copy_(tensor.narrow(axis, 0, 1))
-            return copy
-
+        select = functools.partial(_kept_rows, rows=inputs.shape[axis])
+        replace = functools.partial(_with_other_neighbours, inputs=inputs, axis=axis)
         before = _observe(sandbox, forward, select)
         if not any(before[-1][1]):
             continue  # the output has no such axis

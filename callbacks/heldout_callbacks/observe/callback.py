@@ -92,6 +92,7 @@ class Observer(ReportingCallback):
     def _start_afresh(self) -> None:
         self._own_checks = self._checks = self.make_checks()
         self._watcher: Watcher | None = None  # while it leads a run
+        self._led = False  # the latest run
         self._training: Pass | None = None
         self._evaluating: list[Pass] = []
         self._epochs = self._evaluations = self._first_step = 0
@@ -119,7 +120,8 @@ class Observer(ReportingCallback):
             for check in observer._own_checks:
                 acting.setdefault(type(check), check)
         self._checks = list(acting.values())
-        if self is not observers[-1]:
+        self._led = self is observers[-1]
+        if not self._led:
             return
         chain = [c for c in trainer.callbacks if isinstance(c, ReportingCallback)]
         bundles = [observer.reporter for observer in observers if observer.bundles]
@@ -175,6 +177,8 @@ class Observer(ReportingCallback):
 
     # Not `state_dict`: Lightning would refuse a second bundle, and miss this one on a resume.
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._watcher is None and self._led:  # a checkpoint may be saved after the fit
+            Watcher(Run(pl_module, trainer), self._checks, self.reporter).tell("save", checkpoint)
         self._tell("save", checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
