@@ -360,6 +360,11 @@ def test_a_label_written_into_the_text_is_named(rng):
     assert found[0].check == "target-in-inputs" and "the word refund" in found[0].message
 
 
+def test_what_pictures_show_is_no_leak():
+    found = heldout.audit("images", **{"data.source": "digits", "data.fraction": 0.3})
+    assert "target-in-inputs" not in {finding.check for finding in found}
+
+
 def test_a_class_that_the_resolution_gives_away(rng, project):
     for number in range(80):
         (folder := project / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
