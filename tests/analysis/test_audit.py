@@ -301,6 +301,13 @@ def test_training_stops_with_the_flag_and_the_waiver(rng):
     assert "groups-across-splits" not in {finding.check for finding in waived}
 
 
+def test_the_audit_shows_how_each_column_was_read(rng):
+    found = audited(table(rng, 100))
+    kinds = {each["column"]: each["kind"] for each in found.to_json()["columns"]}
+    assert (kinds["a"], kinds["colour"]) == ("number", "category")
+    assert "colour" in str(found) and str(found).endswith("No errors or warnings.")
+
+
 def test_findings_give_their_numbers(rng):
     frame = shifted(rng)
     frame = pd.concat([frame, frame[frame.side == "train"][:40]])

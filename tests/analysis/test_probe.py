@@ -1,5 +1,7 @@
 """The reference model, and what refitting it finds before training, whatever columns are called."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -71,9 +73,11 @@ def test_folds_cover_each_row_once_and_keep_groups_whole(groups):
 
 def test_every_table_is_told_what_its_score_rests_on(rng, project):
     frame = pd.DataFrame(rng.normal(size=(ROWS, 14))).add_prefix("x")
-    frame["y"] = frame.sum(axis=1)
+    frame["y"] = frame.sum(axis=1) + rng.normal(size=ROWS)
     finding = found(frame, project, "strongest-columns")
-    assert "R² 1.000 with all the inputs" in finding.message and "?" not in finding.message
+    assert re.search(
+        r"R² 0\.9\d+ with all the inputs, and 0\.[56]\d+ without.*'\.$", finding.message
+    )
     noise = found(frame.assign(y=rng.normal(size=ROWS)), project, "strongest-columns")
     assert "not clearly better than guessing" in noise.message
 

@@ -51,7 +51,7 @@ def strongest_columns(probe: Probe) -> Iterator[Leak]:
         severity = "warning"
     elif not prepared.encoder.columnar:
         return
-    elif not (_carries_most(whole.value, rest) or _stands_out(whole.value, rest)):
+    elif not _carries_most(whole.value, rest):
         yield Leak(Finding("strongest-columns", "data", "note", "", message, ""))
         return
 

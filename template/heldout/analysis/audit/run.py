@@ -11,6 +11,7 @@ from heldout.analysis.audit.repeats import conflicts, near_duplicates
 from heldout.analysis.audit.split_shift import shift, swapped_labels
 from heldout.config.schema import Recipe
 from heldout.data.prepare import Prepared, prepare
+from heldout.data.schema import describe
 from heldout.data.split.hashing import count_distinct, hash_column
 from heldout.errors import UserError
 from heldout.files import Place
@@ -29,6 +30,7 @@ class Audit(list[Finding]):
 
     Args:
         findings: Those that the recipe does not waive.
+        columns: How each column was read, with an example cell as typed and as read.
         overlaps: If a benchmark was given, each of its rows that overlaps a row of the source.
 
     Example:
@@ -37,19 +39,24 @@ class Audit(list[Finding]):
     """
 
     def __init__(
-        self, findings: Iterable[Finding], overlaps: list[dict[str, Any]] | None = None
+        self,
+        findings: Iterable[Finding],
+        columns: Iterable[dict[str, str]] = (),
+        overlaps: list[dict[str, Any]] | None = None,
     ) -> None:
         super().__init__(findings)
-        self.overlaps = overlaps
+        self.columns, self.overlaps = list(columns), overlaps
 
     def to_json(self) -> dict[str, Any]:
         found: dict[str, Any] = {"findings": [asdict(finding) for finding in self]}
+        found["columns"] = self.columns
         if self.overlaps is not None:
             found["overlaps"] = self.overlaps
         return found
 
     def __str__(self) -> str:
-        lines = [
+        lines = [describe.table_text(self.columns), ""] if self.columns else []
+        lines += [
             f"row {each['row']}: {each['text']!r}\n  shares {each['share']:.0%} with row "
             f"{each['training_row']} of {each['source']}: {each['training_text']!r}"
             for each in self.overlaps or []
@@ -73,7 +80,8 @@ def audit(recipe: Recipe, against: Place | None = None) -> Audit:
         overlaps, found = contamination.against(prepared, against)
     found = [finding for finding in found if not finding.waived_by(recipe.allow)]
     found += [leak.finding for leak in examine(prepared, recipe.allow)]
-    return Audit(sorted(found, key=lambda each: SEVERITIES.index(each.severity)), overlaps)
+    found.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    return Audit(found, describe.table(prepared.loaded, prepared.index("train")), overlaps)
 
 
 def examine(prepared: Prepared, allow: list[str]) -> list[Leak]:

@@ -23,10 +23,10 @@ REGULARIZING = (arms.TIGHTER, arms.ALL_ROWS)
 WIDE_GAP, NOTABLE_GAP = 0.25, 0.15
 # Without regularization, the last weights count too, if they have learnt their rows by heart.
 BY_HEART, WIDE_LAST_GAP = 0.9, 0.4
-# A failing subgroup has at most this share of the other rows' skill, and this many times their
-# error. Real data has hard parts, so one that nobody asked about must be much further behind.
-DECLARED, UNDECLARED = (0.7, 1.25), (0.3, 1.5)
-LEAST_SKILL_BEHIND = {True: 0.2, False: 0.3}  # by whether the subgroup was declared
+# A failing subgroup has at most a share of the other rows' skill, lacks at least so much skill, and
+# has at least so many times their error. Real data has hard parts, so one that nobody asked about
+# must be much further behind. So must a class, since on a noisy task a small class is outvoted.
+DECLARED, UNDECLARED, CLASS = (0.7, 0.2, 1.25), (0.3, 0.3, 1.5), (0.3, 0.55, 2.5)
 LEAST_SUBGROUP_SHARE = 0.1  # of all the error, for an undeclared subgroup
 
 
@@ -165,7 +165,7 @@ def overfitting(scores: Scores) -> CauseRow:
         not scores.evidence.regularized
         and scores.last(["train"]).value >= BY_HEART
         and last_gap.value >= WIDE_LAST_GAP
-        and decline >= LARGE
+        and decline >= SMALLEST
     )
     # Shifted validation rows cannot stop a run in time, so a later decline is the shift's doing.
     stands = is_wide or scores.helps(best) or (declines and not scores.shifted)
@@ -301,11 +301,12 @@ def subgroup(scores: Scores) -> CauseRow:
 
 def fails(group: Subgroup) -> bool:
     """Whether a subgroup is far behind the other rows, beyond chance."""
-    most_skill, least_ratio = DECLARED if group.declared else UNDECLARED
-    is_behind = group.rest - max(group.skill, 0) >= LEAST_SKILL_BEHIND[group.declared]
+    limits = DECLARED if group.declared else UNDECLARED if group.column else CLASS
+    most_skill, least_behind, least_ratio = limits
+    is_behind = group.rest - max(group.skill, 0) >= least_behind
     is_behind = is_behind and group.skill <= most_skill * group.rest and group.ratio >= least_ratio
     if group.declared:
-        return is_behind and group.excess.positive(len(SPLITS))
+        return is_behind and group.excess.positive()
     return is_behind and group.significant and group.excess.value >= LEAST_SUBGROUP_SHARE
 
 

@@ -16,7 +16,7 @@ from heldout.scoring.stats import Estimate
 Splits = Sequence[str] | None  # by default, the held-out rows that are like the training rows
 MOST = 0.7  # of the best gain, for an arm to explain the shortfall as well as the best one does
 # An untrained loss can be any size, so a loss is also judged against the best arm's.
-MUCH_LOSS = 1 / 3
+MUCH_LOSS = 0.4
 BLOWN_UP = -1  # in skill. Such a model varies so much that no gain over it would be clear
 LOSS_RISE = 0.2  # on the validation rows, for a lower score there to be more than a narrower target
 SIGNAL_TESTS = 4  # each way to show a signal is held to a quarter of the usual 5%

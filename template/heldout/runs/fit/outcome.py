@@ -43,17 +43,21 @@ def findings(summary: dict[str, Any], trained: Trained, higher: bool) -> Iterato
 
 def still_improving(summary: dict[str, Any], trained: Trained) -> Iterator[Finding]:
     """A note if the last validation was the best, and the last fifth of the run still gained."""
-    history, epochs = trained.run.history, summary["epochs"]
+    history = trained.run.history
     values = [row.get(summary["monitor"], np.nan) for row in history]
     before = values[min(len(values) * 4 // 5, len(values) - 1) - 1]
     scale = max(abs(before), abs(values[0]))  # or a loss near 0 would improve for ever
     has_moved = abs(values[-1] - before) > LEAST_CHANGE * scale
     if summary["best_step"] == history[-1]["step"] and has_moved:
+        last = "validation" if summary.get("by_steps") else "epoch"
+        longer = f"--trainer.max_epochs={2 * summary['epochs']}"
+        if trained.recipe.trainer.get("max_steps") == summary["cost"]["steps"]:
+            longer = f"--trainer.max_steps={2 * summary['cost']['steps']}"
         message = (
-            f"{summary['monitor']} was best at the last epoch, and went from {before:.4g} to "
+            f"{summary['monitor']} was best at the last {last}, and went from {before:.4g} to "
             f"{values[-1]:.4g} near the end."
         )
-        fix = f"try longer: {_again('train', trained, f'--trainer.max_epochs={2 * epochs}')}"
+        fix = f"try longer: {_again('train', trained, longer)}"
         yield Finding("still-improving", "training", "note", "", message, fix)
 
 
