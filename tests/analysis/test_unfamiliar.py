@@ -10,7 +10,7 @@ RANDOM = np.random.default_rng(0)
 WEIGHT, PAY = RANDOM.normal(70, 12, 1000).round(2), RANDOM.lognormal(10, 0.6, 1000).round()
 YEAR = RANDOM.integers(1974, 1995, 1000).astype(float)
 PLAN = RANDOM.choice(["basic", "plus", "gold"], 1000, p=[0.6, 0.3, 0.1])
-STORE, HALF = RANDOM.choice(list("abcde"), 1000), RANDOM.random(1000) < 0.5
+STORE, HALF = RANDOM.choice(["s1", "s2", "s3"], 1000), RANDOM.random(1000) < 0.5
 
 
 def change(before, after):
@@ -29,6 +29,8 @@ CASES = {
     "a code": (WEIGHT, np.where(HALF, -999, WEIGHT), "constant-column", "certain"),
     "cents": (PAY, PAY * 100, "out-of-range", "certain"),
     "thousands": (PAY, PAY / 1000, "out-of-range", "certain"),
+    "cents, mostly 0": (PAY * (YEAR < 1975), PAY * (YEAR < 1975) * 100, "out-of-range", "certain"),
+    "years for months": (YEAR - 1973, (YEAR - 1973) / 12, "out-of-range", "certain"),
     "pounds": (WEIGHT, WEIGHT * 2.2, "out-of-range", "suspect"),
     "a suffix": (PLAN, np.char.add(PLAN, " plan"), "unseen-categories", "certain"),
     "initials": (PLAN, PLAN.astype("U1"), "unseen-categories", "certain"),
@@ -38,12 +40,8 @@ CASES = {
     "an offset": (WEIGHT, WEIGHT + 60, "out-of-range", "none"),
     "the dearer half": (PAY[PAY < 22_000], PAY[PAY > 22_000], "out-of-range", "none"),
     "a new plan": (PLAN, np.where(HALF, "trial", PLAN), "unseen-categories", "none"),
-    "other stores": (
-        STORE,
-        renamed(STORE, a="v", b="w", c="x", d="y", e="z"),
-        "unseen-categories",
-        "none",
-    ),
+    "other stores": (STORE, np.char.add(STORE, "0"), "unseen-categories", "none"),
+    "one new country": (PLAN, np.full(100, "trial"), "unseen-categories", "none"),
 }
 
 

@@ -25,7 +25,8 @@ def profiles_from(state: dict[str, Any]) -> dict[str, Profile]:
             values = sorted([*values, *state["usual"][:2, place].tolist()])
         # Each stored value stands for its neighbours, so that a column of 0 and 1 keeps two values.
         nearest = np.abs(LEVELS[:, None] - np.array(levels)).argmin(1)
-        found[name]["quantiles"] = np.array(values)[nearest].tolist()
+        quantiles = np.array(values)[nearest].tolist()
+        found[name] |= {"quantiles": quantiles, "nonzero": [q for q in quantiles if q]}
 
     shares = state["shares"].tolist()
     for name, values in state["categories"].items():

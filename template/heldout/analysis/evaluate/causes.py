@@ -16,12 +16,14 @@ from heldout.analysis.evaluate.columns import (
     broken_columns,
     matters,
     moving_columns,
+    stuck_column,
     with_known_spellings,
 )
 from heldout.analysis.evaluate.estimate import Expected, expected_scores
 from heldout.analysis.evaluate.label_shift import class_shares, class_weights
 from heldout.analysis.evaluate.pairs import Pair
 from heldout.analysis.evaluate.samples import Sample, Scores
+from heldout_callbacks.findings import listed
 
 NAMED = 3  # columns or classes in one sentence
 MOST_UNLIKE = 0.5  # of the new rows; with more, an estimate would not be one of the whole file
@@ -106,13 +108,12 @@ class Comparison:
         if labelled is not None:
             pair = self._emptied_pair(with_known_spellings(self._known, labelled)[0])
         if self.broken:
-            facts = [f"{name} {each.fact}." for name, each in self.broken.items()]
             steps = []
             if labelled is not None and self.is_comparable:
                 steps = [(self.val.scores, pair.old.scores), (pair.new.scores, labelled.scores)]
             elif labelled is not None:
                 steps = [(self.val.scores, labelled.scores)]
-            found.append(Cause("broken_input", " ".join(facts[:5]), list(self.broken), steps))
+            found.append(_broken_input(self.broken, steps))
         if self.is_comparable:
             found += self._shifts(pair)
         return found
@@ -126,6 +127,10 @@ class Comparison:
         return Pair(emptied(self.val), emptied(new), self._names, self._is_later)
 
     def _shifts(self, pair: Pair) -> list[Cause]:
+        if self.is_table and pair.new.targets is not None:
+            stuck = stuck_column(pair)  # which the inputs alone did not show
+            if stuck:
+                return [_broken_input(stuck, [(pair.old.scores, pair.new.scores)])]
         by_class = class_weights(pair)
         if by_class is not None:
             return [_label_shift(pair, by_class)]
@@ -161,16 +166,23 @@ def _unlike(pair: Pair) -> float:
     return float(np.average(~pair.has_like, weights=pair.new.weights))
 
 
+def _broken_input(broken: dict[str, BrokenColumn], steps: list[tuple[Scores, Scores]]) -> Cause:
+    facts = [f"{name} {each.fact}." for name, each in broken.items()]
+    if len(facts) > NAMED:
+        facts[NAMED:] = [f"Also broken: {listed(list(broken)[NAMED:])}."]
+    return Cause("broken_input", " ".join(facts), list(broken), steps)
+
+
 def _label_shift(pair: Pair, weights: np.ndarray) -> Cause:
     labels = pair.old.scorer.task.labels
     was, now = class_shares(pair, pair.weights), class_shares(pair, weights)
     if pair.new.targets is not None:
         now = np.bincount(pair.new.targets, pair.new.weights, len(labels)) / pair.new.weights.sum()
     most = np.argsort(-np.abs(now - was))[:NAMED] if len(labels) > 2 else [1]
-    listed = "; ".join(f"{labels[i]!r} from {was[i]:.1%} to {now[i]:.1%}" for i in most)
+    moves = "; ".join(f"{labels[i]!r} from {was[i]:.1%} to {now[i]:.1%}" for i in most)
     if pair.new.targets is None:
-        evidence = f"The predictions have moved as they would if the classes had: {listed}."
+        evidence = f"The predictions have moved as they would if the classes had: {moves}."
         return Cause("label_shift", evidence, [])
-    evidence = f"The classes' shares have moved, and no change within a class was found: {listed}."
+    evidence = f"The classes' shares have moved, and no change within a class was found: {moves}."
     steps = [(pair.old.scores, pair.old.weighted(weights[~pair.is_new]).scores)]
     return Cause("label_shift", evidence, [], steps)

@@ -1,7 +1,6 @@
 """The columns that need a treatment of their own before two sets of rows are compared.
 
 A broken column is no sign of other kinds of rows, and a later date or a new id need not be.
-Nothing here uses the new rows' labels.
 """
 
 from dataclasses import dataclass, replace
@@ -46,21 +45,41 @@ def broken_columns(
     damaged = [each for each in unfamiliar.changes(profiles, new.table) if each.damage != "none"]
     set_aside = {*moving, *(change.column for change in damaged)}
     pair = Pair(val, new, [name for name in known.column_names if name not in set_aside])
-    moved = [drift.column for drift in pair.drift(pair.columns.values()) if drift.material]
+    are_same_rows = not any(drift.material for drift in pair.moved)
     found = {
         change.column: BrokenColumn(change.fact, _damaged_alike(change, val, new))
         for change in damaged
-        if change.damage == "certain" or not moved
+        if change.damage == "certain" or are_same_rows
     }
-    if len(moved) == 1 and _is_stuck(moved[0], pair):
-        value = new.table[moved[0]][0]
-        was = pc.equal(val.table[moved[0]], value).fill_null(False).to_numpy().mean()
-        fact = (
-            f"holds {value.as_py()!r} in every row, against {was:.0%} before, while the other "
-            "columns are unlike those of such rows"
-        )
-        found[moved[0]] = BrokenColumn(fact, pa.repeat(value, len(val)))
-    return found
+    return found | stuck_column(pair)
+
+
+def stuck_column(pair: Pair) -> dict[str, BrokenColumn]:
+    """A column that holds one value, in rows that are not like those which held it before.
+
+    Nothing else has moved, although choosing the rows with that value would have moved it.
+    Where the new rows have labels, the target counts as one of the other columns.
+    """
+    others = dict(pair.columns)
+    if pair.new.targets is not None and pair.new.targets.ndim == 1:
+        others[pair.target.name] = pair.target
+    moved = [drift.column for drift in pair.drift(others.values()) if drift.significant]
+    if len(moved) != 1 or moved[0] not in pair.columns or moved[0] in pair.unseen:
+        return {}
+    name = moved[0]
+    values = pair.new.table[name].unique()
+    if len(values) > 1 or values.null_count:
+        return {}
+    chosen = pair.raked([others.pop(name)])
+    unlike = [drift.column for drift in pair.drift(others.values(), chosen) if drift.significant]
+    if not unlike:
+        return {}
+    was = pc.equal(pair.old.table[name], values[0]).fill_null(False).to_numpy().mean()
+    fact = (
+        f"holds {values[0].as_py()!r} in every row, against {was:.0%} before, while {unlike[0]} is "
+        "as in all the earlier rows and not as in those with this value"
+    )
+    return {name: BrokenColumn(fact, pa.repeat(values[0], len(pair.old)))}
 
 
 def damaged_inputs(warnings: list[Finding]) -> dict[str, BrokenColumn]:
@@ -127,15 +146,6 @@ def _moves_on(known: pa.ChunkedArray, new: pa.ChunkedArray) -> bool:
         return False
     values = pc.unique(known)
     return len(values) > 2 * MOST_CATEGORIES and pc.mean(pc.is_in(new, values)).as_py() < 0.5
-
-
-def _is_stuck(name: str, pair: Pair) -> bool:
-    """Whether a column holds one value, but the rows are not like those that held it before."""
-    column = pair.columns[name]
-    if pc.count_distinct(pair.new.table[name], mode="all").as_py() > 1:
-        return False
-    others = [other for other in pair.columns.values() if other is not column]
-    return any(drift.material for drift in pair.drift(others, pair.raked([column])))
 
 
 def _damaged_alike(change: unfamiliar.ColumnChange, val: Sample, new: Sample) -> Any:

@@ -4,6 +4,7 @@ A table's encoder keeps a profile of each column. `predict` warns of every chang
 here, and `evaluate` calls a column broken only for these same reasons.
 """
 
+import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -100,11 +101,15 @@ def _values(filled: pa.ChunkedArray) -> Profile:
         return {}
     values = filled.to_numpy()
     values = values[np.isfinite(values)]
-    if not len(values):
-        return {}
+    # Zeros are the same in every unit, so the other values are kept apart too.
+    parts = {"quantiles": values, "nonzero": values[values != 0]}
+    return {key: _quantiles(part) for key, part in parts.items() if len(part) >= FEWEST_VALUES}
+
+
+def _quantiles(values: np.ndarray) -> list[float]:
     quantiles = np.quantile(values[:: 1 + len(values) // MOST_ROWS], LEVELS, method="nearest")
     quantiles[[0, -1]] = values.min(), values.max()
-    return {"quantiles": quantiles.tolist()}
+    return quantiles.tolist()
 
 
 def _emptied(name: str, profile: Profile, column: pa.ChunkedArray) -> ColumnChange | None:
@@ -141,9 +146,10 @@ def _out_of_range(name: str, profile: Profile, values: np.ndarray) -> ColumnChan
     low, high = quantiles[0], quantiles[-1]
     if low == high or not len(values):  # the model ignores a column that was constant
         return None
-    factor = _factor(quantiles, values)
+    before, after = np.array(profile.get("nonzero", [])), values[(values != 0) & ~np.isinf(values)]
+    factor = _factor(before[1:-1], after)
     if factor >= LEAST_FACTOR and not _continues(quantiles, values):
-        fact = f"is on another scale: {_span(values)}, against {_span(quantiles)} in training"
+        fact = f"is on another scale: {_span(after)}, against {_span(before)} in training"
         damage: Damage = "certain" if factor >= UNIT_FACTOR else "suspect"
         return ColumnChange("out-of-range", name, fact, damage)
     beyond = np.maximum(low - values, values - high) / (high - low)  # in widths of the range
@@ -157,18 +163,19 @@ def _out_of_range(name: str, profile: Profile, values: np.ndarray) -> ColumnChan
     return ColumnChange("out-of-range", name, fact, "none")
 
 
-def _factor(quantiles: np.ndarray, values: np.ndarray) -> float:
+def _factor(before: np.ndarray, after: np.ndarray) -> float:
     """By how much the values have grown or shrunk, both in size and in spread.
 
-    It is 1 unless most of them lie outside the central 98% of the training values. Zeros are
-    left out, since they are the same in every unit.
+    It is 1 unless most of them are unlike the earlier ones: larger or smaller than any, or
+    fractions where those were whole numbers.
     """
-    before, after = quantiles[1:-1], values[(values != 0) & np.isfinite(values)]
-    before = before[before != 0]
     if min(len(before), len(after)) < FEWEST_VALUES:
         return 1.0
     sizes, known = np.abs(after), np.abs(before)
-    if np.mean((sizes < known.min()) | (sizes > known.max())) <= 0.5:
+    is_unlike = (sizes < known.min()) | (sizes > known.max())
+    if _are_whole(before):
+        is_unlike |= after != after.round()
+    if is_unlike.mean() <= 0.5:
         return 1.0
     spreads = [np.ptp(np.quantile(each, [0.1, 0.9])) for each in (after, before)]
     ratios = [np.median(sizes) / np.median(known)]
@@ -180,8 +187,12 @@ def _factor(quantiles: np.ndarray, values: np.ndarray) -> float:
 def _continues(quantiles: np.ndarray, values: np.ndarray) -> bool:
     """Whether the values go on from where training's ended. A counter may skip a stretch."""
     width, gap = quantiles[-1] - quantiles[0], values.min() - quantiles[-1]
-    is_counter = (quantiles == quantiles.round()).all() and (values == values.round()).all()
+    is_counter = _are_whole(quantiles) and _are_whole(values)
     return bool(0 <= gap <= (width if is_counter else RISE * width))
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return bool((values == values.round()).all())
 
 
 def _unseen(name: str, profile: Profile, column: pa.ChunkedArray) -> ColumnChange | None:
@@ -214,8 +225,7 @@ def _unseen(name: str, profile: Profile, column: pa.ChunkedArray) -> ColumnChang
 def _renaming(gone: dict[str, float], new: dict[str, float]) -> Damage:
     """Whether the `new` categories are those that are `gone`, under other names.
 
-    Both have their commonest first. Renaming keeps the shares. Many equal shares prove nothing,
-    since other stores or countries may well be as evenly spread as the first ones.
+    Both have their commonest first. Renaming keeps the categories' number and their shares.
     """
     old_names = [spelling(value) for value in list(gone)[:FEWEST_VALUES]]
     new_names = [spelling(value) for value in list(new)[:FEWEST_VALUES]]
@@ -225,8 +235,9 @@ def _renaming(gone: dict[str, float], new: dict[str, float]) -> Damage:
     before, after = np.array([*gone.values()]), np.array([*new.values()])
     common = min(len(before), len(after))
     kept = np.minimum(before[:common], after[:common]).sum() / max(before.sum(), after.sum())
-    is_telling = len(gone) <= 2 or bool(respelt) or before[0] > LEAST_FACTOR * before[common - 1]
-    return "suspect" if kept > 1 - 2 * RISE and is_telling else "none"
+    stems = {name.rstrip(string.digits) for name in (*old_names, *new_names)}
+    is_one_series = len(stems) == 1  # such as store 1 to store 9
+    return "suspect" if kept > 1 - 2 * RISE and not is_one_series else "none"
 
 
 def _is_part(first: str, second: str) -> bool:
