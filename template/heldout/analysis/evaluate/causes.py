@@ -127,10 +127,6 @@ class Comparison:
         return Pair(emptied(self.val), emptied(new), self._names, self._is_later)
 
     def _shifts(self, pair: Pair) -> list[Cause]:
-        if self.is_table and pair.new.targets is not None:
-            stuck = stuck_column(pair)  # which the inputs alone did not show
-            if stuck:
-                return [_broken_input(stuck, [(pair.old.scores, pair.new.scores)])]
         by_class = class_weights(pair)
         if by_class is not None:
             return [_label_shift(pair, by_class)]
@@ -143,6 +139,9 @@ class Comparison:
         # Pictures and texts are described too coarsely to say that moved ones are similar.
         if pair.new.targets is not None and pair.has_like.any() and (self.is_table or not moved):
             changed = outcomes.changed_outcomes(pair, pair.matched)
+        stuck = stuck_column(pair, outcomes_changed=True) if changed and moved else {}
+        if stuck:
+            return [_broken_input(stuck, [(pair.old.scores, pair.new.scores)])]
         moved_steps, changed_steps = self._steps(pair) if moved or changed else ([], [])
         found = []
         if moved:

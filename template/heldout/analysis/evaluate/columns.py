@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from heldout.analysis.evaluate.pairs import Pair
 from heldout.analysis.evaluate.samples import Sample
 from heldout.data.encode import unfamiliar
-from heldout.data.read.names import spelling
+from heldout.data.read.names import Spellings, spelling
 from heldout.probes.bins import MOST_CATEGORIES, as_numbers
 from heldout_callbacks import Finding
 
@@ -54,14 +54,14 @@ def broken_columns(
     return found | stuck_column(pair)
 
 
-def stuck_column(pair: Pair) -> dict[str, BrokenColumn]:
+def stuck_column(pair: Pair, outcomes_changed: bool = False) -> dict[str, BrokenColumn]:
     """A column that holds one value, in rows that are not like those which held it before.
 
     Nothing else has moved, although choosing the rows with that value would have moved it.
-    Where the new rows have labels, the target counts as one of the other columns.
+    With `outcomes_changed`, the target is known to be unlike that of such rows.
     """
     others = dict(pair.columns)
-    if pair.new.targets is not None and pair.new.targets.ndim == 1:
+    if outcomes_changed and pair.new.targets.ndim == 1:
         others[pair.target.name] = pair.target
     moved = [drift.column for drift in pair.drift(others.values()) if drift.significant]
     if len(moved) != 1 or moved[0] not in pair.columns or moved[0] in pair.unseen:
@@ -72,6 +72,8 @@ def stuck_column(pair: Pair) -> dict[str, BrokenColumn]:
         return {}
     chosen = pair.raked([others.pop(name)])
     unlike = [drift.column for drift in pair.drift(others.values(), chosen) if drift.significant]
+    if outcomes_changed:
+        unlike.append("the target")
     if not unlike:
         return {}
     was = pc.equal(pair.old.table[name], values[0]).fill_null(False).to_numpy().mean()
@@ -94,7 +96,7 @@ def damaged_inputs(warnings: list[Finding]) -> dict[str, BrokenColumn]:
 def with_known_spellings(known: pa.Table, new: Sample) -> tuple[Sample, dict[str, BrokenColumn]]:
     """The new rows with `OSLO` as `Oslo`, as the model reads it, and the columns so rewritten.
 
-    A column is listed only where the earlier spelling is gone.
+    A column is listed only where the earlier spelling is gone, and never for `True` as `yes`.
     """
     table, found = new.table, {}
     for place, field in enumerate(table.schema):
@@ -104,13 +106,14 @@ def with_known_spellings(known: pa.Table, new: Sample) -> tuple[Sample, dict[str
         after = pc.unique(table[place].drop_null()).to_pylist()
         if before.issuperset(after) or len(before) > unfamiliar.MOST_VALUES:
             continue
-        usual = {spelling(value): value for value in sorted(before)}
-        read = [value if value in before else usual.get(spelling(value), value) for value in after]
+        usual = sorted(before)
+        places = map(Spellings(usual).find, after)
+        read = [typed if at is None else usual[at] for typed, at in zip(after, places, strict=True)]
         column = pa.array(read, field.type).take(pc.index_in(table[place], pa.array(after)))
         table = table.set_column(place, field, column)
         gone = before.difference(after)
         for typed, value in zip(after, read, strict=True):
-            if value in gone:
+            if value in gone and spelling(value) == spelling(typed):
                 fact = f"has {typed!r} where it had {value!r}, though the model reads both alike"
                 found.setdefault(field.name, BrokenColumn(fact, None))
     return replace(new, table=table), found

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import bdtrc
 
-from heldout.data.read.names import spelling
+from heldout.data.read.names import Spellings, spelling
 from heldout_callbacks import Finding
 
 MOST_ROWS = 20_000  # of new rows, or of the training rows' numbers, that are looked at
@@ -205,9 +205,11 @@ def _unseen(name: str, profile: Profile, column: pa.ChunkedArray) -> ColumnChang
 
     if not are_many({value: share for value, share in after.items() if value not in before}):
         return None
-    known, present = set(map(spelling, before)), set(map(spelling, after))
-    new = {value: share for value, share in after.items() if spelling(value) not in known}
-    gone = {value: share for value, share in before.items() if spelling(value) not in present}
+    find = Spellings(list(before)).find
+    places = {value: find(value) for value in after}
+    present = set(places.values())
+    new = {value: share for value, share in after.items() if places[value] is None}
+    gone = dict(item for place, item in enumerate(before.items()) if place not in present)
     if not are_many(new):
         return None
     fact = (
