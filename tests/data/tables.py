@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 from heldout.config.data import DataSettings
+from heldout.data.loading import load
 from heldout.data.prepare import prepare
 
 SIDES = ("train", "val", "test")
@@ -36,6 +37,14 @@ def prepared(data, name="data.csv", **settings):
     if data is not None:
         Path(name).write_bytes(data.encode())
     return prepare(DataSettings(name, **{"target": "y", **settings}), Path.cwd())
+
+
+def loaded(data, **settings):
+    """`data` is a file's text, or a table in memory."""
+    if not isinstance(data, str):
+        return load(DataSettings(**{"target": "y", **settings}), data=data)
+    Path("data.csv").write_text(data)
+    return load(DataSettings(str(Path("data.csv").absolute()), **{"target": "y", **settings}))
 
 
 def sides(result, column="serial", splits=SIDES):

@@ -367,3 +367,38 @@ def test_images_that_were_saved_without_paths_have_no_names():
     ]
     table = ImageEncoder.select(pa.table({"image": cells}), ["image"], DataSettings())[0]
     assert ImageEncoder.row_names(Rows(table, ["image"], pa.table({}))) == {}
+
+
+@pytest.mark.parametrize("beside", ["Examples/0.png", "preview.png"])
+@pytest.mark.parametrize("inner", [["a", "b"], ["train/a", "train/b", "test/a", "test/b"]])
+def test_a_data_set_in_a_wrapper_folder_is_offered(beside, inner):
+    folder = folder_of([*(f"Dataset/{name}/0.png" for name in inner), beside])
+    with pytest.raises(UserError, match=r"two ways(?s:.*)--data\.source=\S+/data/Dataset\n"):
+        read_folder(folder)
+    assert set(read_folder(folder / "Dataset").table["label"].to_pylist()) == {"a", "b"}
+
+
+@pytest.mark.parametrize("spelling", ["{}", "{}.png", "train/{}"])
+def test_listed_images_are_found_without_their_folder_or_extension(spelling):
+    folder = folder_of(f"{split}/{n}.png" for split in ("train", "test") for n in range(6))
+    lines = [f"{n % 2},{spelling.format(n)}\n" for n in range(6)]
+    (folder / "train.csv").write_text("".join(["label,id\n", *lines]))
+    rows = read_folder(folder / "train.csv", target="label")
+    paths = [Path(image["path"]) for image in rows.table["id"].to_pylist()]
+    assert paths == [folder.absolute() / f"train/{n}.png" for n in range(6)]
+    if "/" not in spelling:
+        with pytest.raises(UserError, match=r"may be any of test/0\.png, train/0\.png"):
+            read_folder((folder / "train.csv").rename(folder / "labels.csv"), target="label")
+
+
+def test_a_hub_data_set_may_keep_its_images_in_a_zip(monkeypatch):
+    import datasets
+
+    folder = folder_of(["a.png", "b.png"])
+    archive = shutil.make_archive("train", "zip", folder)
+    paths = [{"bytes": None, "path": f"zip://{name}.png::{archive}"} for name in "ab"]
+    features = datasets.Features({"image": datasets.Image()})
+    table = pa.table({"image": paths}, features.arrow_schema)
+    monkeypatch.setattr("datasets.load_dataset", lambda *_: datasets.Dataset(table))
+    images = ImageEncoder.read("owner/set", DataSettings()).table["image"]
+    assert np.array_equal(image_hashes(images), image_hashes(read_folder(folder).table["image"]))

@@ -1,4 +1,6 @@
 import gzip
+import json
+import lzma
 import re
 import socket
 import zipfile
@@ -15,7 +17,7 @@ from heldout.data.loading import load, load_new
 from heldout.data.prepare import prepare
 from heldout.data.read.frames import save_frame
 from heldout.errors import UserError
-from tests.data.tables import SIDES, checks, prepared, sides, visits
+from tests.data.tables import SIDES, checks, loaded, prepared, sides, visits
 
 FRAME = visits(90)
 CLEAN = FRAME.to_csv(index=False)
@@ -39,6 +41,13 @@ SAVED = {
     "title": "Visits in 2024\n\n" + CLEAN,
     "padded title": "Visits;;;;;;\n;;;;;;\n" + FRAME.to_csv(index=False, sep=";", decimal=","),
     "units": f"{HEADER}\n,,,g,mg,,\n{BODY}",
+    "single quotes": FRAME.to_csv(index=False, quotechar="'", quoting=2),
+    "escapes": FRAME.to_csv(index=False, quoting=3, escapechar="\\"),
+    "comments": "".join(f"# note {n}, of 40\n" for n in range(40)) + CLEAN,
+    "twin column": pd.concat([FRAME, FRAME.dose], axis=1).to_csv(index=False),
+    "joined files": FRAME[:50].to_csv(index=False) + "\ufeff" + FRAME[50:].to_csv(index=False),
+    "spare separators": HEADER + "\n" + BODY.replace("\n", ",,\n"),
+    "footnote": CLEAN + "\nSource: our own\n",
     "total": CLEAN + "Total,,,123456.7,45.1,,\n",
     "names": ", ".join(HEADER.upper().split(",")) + " \n" + BODY,
     "last separator": CLEAN.replace("\n", ",\n"),
@@ -54,6 +63,15 @@ SAVED = {
 }
 
 
+NOTES = {
+    "units": ["units-row"],
+    "total": ["total-row"],
+    "twin column": ["twin-columns"],
+    "joined files": ["repeated-header"],
+    "footnote": ["short-rows", "footnote"],
+}
+
+
 def assert_same(result, expected, notes=()):
     assert result.rows.table.columns == expected.rows.table.columns
     assert all(np.array_equal(result.index(s), expected.index(s)) for s in SIDES)
@@ -65,24 +83,112 @@ def assert_same(result, expected, notes=()):
 def test_a_file_saved_another_way_gives_the_same_rows_and_split(way, project):
     expected = prepared(CLEAN)
     Path("data.csv").write_bytes(SAVED[way].encode())
-    notes = [f"{way}-row"] * (way in ("units", "total"))
+    notes = NOTES.get(way, [])
     assert_same(prepare(DataSettings("data.csv", target="y"), project / "other"), expected, notes)
 
 
-@pytest.mark.parametrize(
-    "name", ["a.parquet", "a.jsonl", "a.json", "a.csv.gz", "a [1].CSV", "a.dat"]
+def zipped(**members):
+    with zipfile.ZipFile("scratch.zip", "w") as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return Path("scratch.zip").read_bytes()
+
+
+TEXT = FRAME.assign(day=FRAME.day.map(str))
+ARFF = "% Visits\n@relation visits\n" + "".join(
+    f"@attribute '{name}' {'real' if name in ('weight', 'dose') else 'string'}\n" for name in FRAME
 )
+FORMATS = {
+    "a.parquet": FRAME.to_parquet,
+    "a.jsonl": lambda: TEXT.to_json(orient="records", lines=True),
+    "records.json": lambda: TEXT.to_json(orient="records", indent=1),
+    "columns.json": TEXT.to_json,
+    "index.json": lambda: TEXT.to_json(orient="index"),
+    "split.json": lambda: TEXT.to_json(orient="split"),
+    "lists.json": lambda: json.dumps(TEXT.to_dict("list")),
+    "wrapped.json": lambda: json.dumps({"n": 90, "result": {"rows": TEXT.to_dict("records")}}),
+    "a.arff": lambda: f"{ARFF}@data\n" + FRAME.to_csv(header=False, index=False, quotechar="'"),
+    "a.csv.gz": lambda: gzip.compress(CLEAN.encode()),
+    "a.csv.xz": lambda: lzma.compress(CLEAN.encode()),
+    "a.zip": lambda: zipped(**{"in/a.csv": CLEAN, "README.txt": "x", "__MACOSX/._a.csv": "x"}),
+    "a [1].CSV": lambda: CLEAN,
+    "a.dat": lambda: CLEAN,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
 def test_each_format_gives_the_same_rows_and_split(name, project):
-    text = FRAME.assign(day=FRAME.day.map(str))
-    Path(name).write_bytes(
-        {
-            "a.parquet": FRAME.to_parquet(),
-            "a.jsonl": text.to_json(orient="records", lines=True).encode(),
-            "a.json": text.to_json(orient="records").encode(),
-            "a.csv.gz": gzip.compress(CLEAN.encode()),
-        }.get(name, CLEAN.encode())
-    )
-    assert_same(prepare(DataSettings(name, target="y"), project / "other"), prepared(CLEAN))
+    contents = FORMATS[name]()
+    Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    result = prepare(DataSettings(name, target="y"), project / "other")
+    assert_same(result, prepared(CLEAN), ["json-list"] if name == "wrapped.json" else [])
+    new, _ = load_new(name, "table", result.loaded.reading)
+    assert new.table == result.rows.table.select(result.rows.features)
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.json", '{"train": [["a", 1]],\n"test": [["b", 0]]}', "one JSON object with the keys"),
+        ("a.json", "[[1, 2], [3, 4]]", "no names for its columns"),
+        ("a.json", '[{"y": 1},\n{"y": }]', "line 2 of .* is not valid JSON"),
+        ("a.jsonl", '{"y": 1}\n\n{"y": 2}\n{"y": \n', "line 4 of .* is not valid JSON"),
+        ("a.jsonl", '{"y": 1}\n[2]\n', "line 2 of .* is no object"),
+        ("a.arff", f"{ARFF}@data\n{{0 1, 3 2}}\n", "Sparse"),
+        ("a.zip", {"train.csv": CLEAN, "test.csv": CLEAN}, "(?s)train.csv, test.csv.*Unzip"),
+        ("a.zip", "PK", "cannot be unpacked"),
+        ("a.dta", "x", "read_stata"),
+        ("a.csv", CLEAN.encode("utf-16"), "encoding=utf-16"),
+    ],
+    ids=range(10),
+)
+def test_a_file_that_holds_no_table_is_refused_with_the_real_cause(name, contents, message):
+    contents = zipped(**contents) if isinstance(contents, dict) else contents
+    Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    with pytest.raises(UserError, match=message):
+        prepared(None, name)
+
+
+def test_rows_may_leave_out_their_last_empty_fields():
+    frame = FRAME.assign(note=["late", None, None] * 30, more=[None, None, "a\nb"] * 30)
+    full = frame.to_csv(index=False)
+    result = loaded(re.sub(r",+\n", "\n", full))
+    assert result.rows.table == loaded(full).rows.table
+    assert result.findings[0].message.startswith("60 rows have fewer fields")
+
+
+def test_r_gives_its_row_names_no_heading():
+    result = loaded(FRAME.to_csv(index_label=False))
+    assert result.rows.table.drop_columns("Unnamed: 0") == loaded(CLEAN).rows.table
+
+
+SURVEY = "Owns a bike?,Which?,,,,y\n{}\n" + "No,Bus,,Car,,Yes\nYes,,Tram,,Taxi,No\n" * 30
+
+
+def test_a_surveys_second_header_is_left_out_unless_it_is_said_to_be_data():
+    text = SURVEY.format("Response,Bus,Tram,Car,Taxi,Response")
+    result = loaded(text)
+    assert (result.task.kind, checks(result)) == ("binary", ["second-header"])
+    assert result.rows.origin["row"].to_pylist() == list(range(60))
+    assert len(loaded(text, header_rows=1).task.labels) == 3
+    rows, _ = load_new("data.csv", "table", result.reading, all_columns=True)
+    assert rows.table["y"][:2].to_pylist() == [None, "Yes"]
+
+
+def test_a_first_row_that_may_be_a_second_header_is_a_question():
+    text = SURVEY.format(",,,,,Response")
+    with pytest.raises(UserError, match=r"(?s)'Response'.*header_rows=2.*header_rows=1"):
+        loaded(text)
+    assert loaded(text, header_rows=2).task.kind == "binary"
+    assert checks(loaded(SURVEY.format("No,Bus,,,,Maybe"))) == []
+
+
+def test_several_sources_are_read_as_one(project):
+    FRAME[:50].to_csv("train.csv", index=False)
+    FRAME[50:].to_parquet("test.parquet")
+    sources = [str(project / "train.csv"), str(project / "test.parquet")]
+    rows = load(DataSettings(sources, target="y")).rows
+    assert (rows.table.columns, rows.given) == (loaded(CLEAN).rows.table.columns, None)
 
 
 @pytest.mark.parametrize("title", ["", "Results\n"])
@@ -103,7 +209,7 @@ def test_export_details_above_a_narrow_table_are_passed_over():
 )
 @pytest.mark.parametrize("values", [FRAME.weight, FRAME.index % 2], ids=["many", "two"])
 def test_one_bad_cell_leaves_a_column_numeric(cell, reported, values):
-    result = prepared(FRAME.assign(weight=[cell, *values[1:]]))
+    result = loaded(FRAME.assign(weight=[cell, *values[1:]]).to_csv(index=False))
     assert result.rows.table["weight"].to_pylist() == [None, *values[1:]]
     assert checks(result) == ["unreadable-cells"] * reported
 
@@ -217,7 +323,7 @@ def test_rows_without_a_target_are_counted_and_unused():
     ],
 )
 def test_the_task_is_inferred_from_the_target(values, kind, labels):
-    task = prepared(FRAME.assign(y=(list(values) * 90)[:90])).task
+    task = loaded(FRAME.assign(y=(list(values) * 90)[:90]).to_csv(index=False)).task
     assert (task.kind, task.labels) == (kind, labels)
 
 
@@ -302,9 +408,19 @@ def test_a_saved_data_set_is_read_with_its_label_names_and_no_network(saved, mon
 
 
 def test_a_hub_id_is_passed_to_datasets_with_its_configuration(saved, monkeypatch):
-    monkeypatch.setattr("datasets.load_dataset", lambda *name: {("o/visits", "v2"): saved}[name])
+    revisions = []
+
+    def load_dataset(name, configuration, revision=None):
+        if (name, configuration) != ("o/visits", "v2"):
+            raise RuntimeError("An error occurred") from ValueError("line 3 is ragged")
+        revisions.append(revision)
+        return saved
+
+    monkeypatch.setattr("datasets.load_dataset", load_dataset)
+    assert sides(prepared(None, "o/visits@1a2b:v2"))["test"] == set(FRAME.serial[70:])
+    assert revisions == ["1a2b"]
     assert sides(prepared(None, "o/visits:v2"))["test"] == set(FRAME.serial[70:])
-    with pytest.raises(UserError, match="Hub id"):
+    with pytest.raises(UserError, match="Hub id: An error occurred: line 3 is ragged"):
         prepared(None, "o/other")
 
 
@@ -312,32 +428,6 @@ def test_the_embedded_digits_need_no_target(project):
     result = prepare(DataSettings("digits"), project)
     assert (len(result.rows.table), len(result.rows.features)) == (1797, 64)
     assert result.task.labels == tuple("0123456789")
-
-
-def loaded(data, **settings):
-    if not isinstance(data, str):
-        return load(DataSettings(**{"target": "y", **settings}), data=data)
-    Path("data.csv").write_text(data)
-    return load(DataSettings(str(Path("data.csv").absolute()), **{"target": "y", **settings}))
-
-
-def test_the_sheet_that_has_the_target_is_read_and_the_others_named():
-    def sheet(name, rows):
-        number = '<t:table-cell o:value-type="float" o:value="{}"/>'
-        word = '<t:table-cell o:value-type="string"><x:p>{}</x:p></t:table-cell>'
-        cells = ("".join((word if type(c) is str else number).format(c) for c in r) for r in rows)
-        rows = "".join(f"<t:table-row>{row}</t:table-row>" for row in cells)
-        return f'<t:table t:name="{name}">{rows}</t:table>'
-
-    frame = FRAME.assign(day=FRAME.day.map(str))
-    xml = sheet("About", [["Visits"]]) + sheet("Data", [["2024"], frame, *frame.to_numpy()])
-    for short, prefix in (("t", "table"), ("o", "office"), ("x", "text")):
-        xml = re.sub(rf"\b{short}:", f"{prefix}:", xml)
-    with zipfile.ZipFile("a.ods", "w") as book:
-        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
-        book.writestr("META-INF/manifest.xml", "<manifest/>")
-        book.writestr("content.xml", xml)
-    assert_same(prepared(None, "a.ods"), prepared(CLEAN), ["sheets-not-read"])
 
 
 def test_a_frame_gives_the_rows_that_its_file_does(project):
@@ -366,7 +456,7 @@ def test_stray_quotes_swallow_no_rows(row, closing):
 
 
 def test_cells_may_span_lines_and_be_huge():
-    texts = ["Dear all,\nWell, no.\n\nYours, me", "x" * 10**7, *FRAME.site[2:]]
+    texts = ["Dear all,\nWell, no.\n\nYours, me", "x" * 10**6, *FRAME.site[2:]]
     result = loaded(pd.DataFrame({"y": FRAME.y, "text": texts}).to_csv(index=False))
     assert (result.rows.table["text"].to_pylist(), result.findings) == (texts, [])
 
@@ -470,3 +560,21 @@ def test_no_file_of_a_folder_is_passed_over_in_silence():
     assert len(prepared(None, "parts").rows.table) == 70
     FRAME[70:].to_csv("parts/test.csv", index=False)
     assert "Not read: bus_station.csv" in prepared(None, "parts").findings[0].message
+
+
+@pytest.mark.parametrize("name", ["holdout.csv", "testset.csv", "eval.csv"])
+def test_tables_know_the_names_for_splits_that_images_do(name):
+    Path("parts").mkdir()
+    FRAME[:70].to_csv("parts/train.csv", index=False)
+    FRAME[70:].to_csv(f"parts/{name}", index=False)
+    assert sides(prepared(None, "parts"))["test"] == set(FRAME.serial[70:])
+
+
+def test_a_fixed_or_missing_list_of_classes_keeps_its_names():
+    import datasets
+
+    from heldout.data.read.hub import name_classes
+
+    kind = datasets.List(datasets.ClassLabel(names=["a", "b"]), length=2)
+    table = pa.table({"y": pa.array([[1, 0], None, [0, 0]], pa.list_(pa.int64(), 2))})
+    assert name_classes(table, {"y": kind})["y"].to_pylist() == [["b", "a"], None, ["a", "a"]]

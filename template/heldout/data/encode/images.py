@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from heldout.config.data import DataSettings
 from heldout.data.encode.base import Encoder
-from heldout.data.encode.pixels import Form, Header, Pixels, headers
+from heldout.data.encode.pixels import ImageForm, ImageHeader, Pixels, headers
 from heldout.data.read.image_files import (
     image_column,
     image_hashes,
@@ -25,10 +25,13 @@ from heldout.data.split.appearance import Pictures
 from heldout.data.split.hashing import sample
 from heldout.data.transfer import send
 from heldout.errors import UserError
+from heldout.migrations.image_encoders import upgraded_images
 from heldout.models.hub import image_preprocessing
 from heldout_callbacks import Finding
 
-THUMBNAIL = 12
+THUMBNAIL = 12  # pixels a side, at which images are compared and probed
+BRIGHTNESS_MARGIN = 0.25  # of training's range of brightness, beyond which an image is unfamiliar
+MANY = 0.1  # of the new images, which is more than a few odd ones
 HEADERS = 2000  # images whose size and depth are looked at
 DEPTHS = {"L": "8-bit", "RGB": "8-bit", "I": "16-bit", "F": "floating-point"}
 
@@ -65,15 +68,15 @@ class ImageEncoder(Encoder):
 
     keys = ("input", "image_size", "flip", "translate", "augment", "pretrained")
 
-    form: Form
+    form: ImageForm
     mean: list[float]  # by channel
     scale: list[float]
     flip: bool
     translate: float
     memory_mb: float
-    pretrained: str | None = None
-    depths: tuple[str, ...] = ()  # of the training images
-    brightness: tuple[float, float] = (-np.inf, np.inf)  # the darkest and the brightest one's mean
+    pretrained: str | None
+    depths: tuple[str, ...]  # of the training images
+    brightness: tuple[float, float]  # the darkest and the brightest one's mean
 
     @classmethod
     def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
@@ -97,7 +100,8 @@ class ImageEncoder(Encoder):
 
     @classmethod
     def row_names(cls, rows: Rows) -> dict[str, pa.Array]:
-        paths = image_names(rows.table[name := rows.features[0]])
+        name = rows.features[0]
+        paths = image_names(rows.table[name])
         return {name: paths} if paths.null_count < len(paths) else {}
 
     @classmethod
@@ -133,7 +137,8 @@ class ImageEncoder(Encoder):
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return replace(cls(**state), form=Form(**state["form"]))
+        state = upgraded_images(state)
+        return replace(cls(**state), form=ImageForm(**state["form"]))
 
     def state(self) -> dict[str, Any]:
         return asdict(self)
@@ -184,16 +189,15 @@ class ImageEncoder(Encoder):
 
     def check_new(self, rows: Rows) -> list[Finding]:
         name, index = rows.features[0], sample(np.arange(len(rows.table)), HEADERS)
-        # The first release kept no depths, but chose mode F for any above 8 bits.
-        known = self.depths or [DEPTHS[mode] for mode in ("IF" if self.form.mode == "F" else "L")]
-        pixels, (dark, bright) = Pixels(column := rows.table[name], self.form), self.brightness
-        unknown = np.mean([DEPTHS[each.mode] not in known for each in headers(column, index)])
+        column = rows.table[name]
+        pixels, (dark, bright) = Pixels(column, self.form), self.brightness
+        unknown = np.mean([DEPTHS[each.mode] not in self.depths for each in headers(column, index)])
         levels = np.array([pixels.read(row).mean() for row in index[:, None]])
-        margin = (bright - dark) / 4
+        margin = BRIGHTNESS_MARGIN * (bright - dark)
         outside = np.mean((levels < dark - margin) | (levels > bright + margin))
         if unknown:
             message = f"{unknown:.0%} of the images have a bit depth that no training image had."
-        elif outside > 0.1:
+        elif outside > MANY:
             message = f"{outside:.0%} of the images are far darker or brighter than in training."
         else:
             return []
@@ -221,8 +225,10 @@ class ImageEncoder(Encoder):
         return torch.cat([F.adaptive_avg_pool2d(images, THUMBNAIL) for images in batches])
 
 
-def _form(column: pa.ChunkedArray, seen: list[Header], settings: DataSettings) -> Form:
-    form = Form.typical(column, seen, side := settings.image_size)
+def _form(column: pa.ChunkedArray, seen: list[ImageHeader], settings: DataSettings) -> ImageForm:
+    """The form of the images that were `seen`, or else the one that the backbone expects."""
+    side = settings.image_size
+    form = ImageForm.typical(column, seen, side)
     if not settings.pretrained:
         return form
     height, width = image_preprocessing(settings.pretrained)[0]
@@ -230,7 +236,7 @@ def _form(column: pa.ChunkedArray, seen: list[Header], settings: DataSettings) -
 
 
 def _channels_first(x: torch.Tensor) -> torch.Tensor:
-    """A view, and so channels_last: but on Apple GPUs that gives BatchNorm wrong gradients."""
+    """A channels_last view, or a copy on Apple GPUs, where that gives BatchNorm wrong gradients."""
     x = x.permute(0, 3, 1, 2)
     return x.contiguous() if x.is_mps else x
 

@@ -22,10 +22,11 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from heldout.data.read.image_files import image_hashes
 from heldout.errors import UserError
 
-DECODING = 1  # part of a cached file's name: raise it when `Form.decode` gives other pixels
+DECODING = 1  # part of a cached file's name: raise it when `ImageForm.decode` gives other pixels
 CHUNK = 128  # images in a record batch
 KEEP_SECONDS = 14 * 24 * 3600  # since a cached file was last used
-DEFAULT_SIDE = 96
+RANGE_IMAGES = 256  # from which the range of 16-bit and floating-point images is found
+DEFAULT_SIDE = 96  # at most, unless data.image_size says otherwise; a small CNN stays quick
 LARGEST_SIDE = 2048
 # Pillow has more formats, some of which start other programs.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
@@ -35,7 +36,7 @@ Range = tuple[float, float]  # the values that stand for black and white
 
 
 @dataclass(frozen=True)
-class Header:
+class ImageHeader:
     """How an image is stored. Its `mode` is L or RGB at 8 bits, else I (integers) or F (floats)."""
 
     row: int
@@ -44,19 +45,19 @@ class Header:
     mode: str
 
 
-def headers(column: pa.ChunkedArray, index: np.ndarray) -> Iterator[Header]:
-    """Those of the rows at `index` that open. Decoding names all the others together."""
+def headers(column: pa.ChunkedArray, index: np.ndarray) -> Iterator[ImageHeader]:
+    """The header of each image at `index` that opens. Decoding will name all the others."""
     for row in index.tolist():
         with suppress(Exception), _open(column[row].as_py()) as image:
             # Pillow would decode a whole PNG to look for a tag that its header lacks.
             tags = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
             turned = tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             height, width = image.size if turned else image.size[::-1]
-            yield Header(row, height, width, _mode(image))
+            yield ImageHeader(row, height, width, _mode(image))
 
 
 @dataclass(frozen=True)
-class Form:
+class ImageForm:
     """What all images are brought to, on a scale of 0 to 255. Mode F is grey, kept as floats."""
 
     height: int
@@ -67,7 +68,7 @@ class Form:
     floats: Range | None = (0, 255)
 
     @classmethod
-    def typical(cls, column: pa.ChunkedArray, seen: list[Header], side: int | None) -> Self:
+    def typical(cls, column: pa.ChunkedArray, seen: list[ImageHeader], side: int | None) -> Self:
         """The median size, the usual mode and the ranges of `seen`, with `side` the longer side."""
         if side is not None and not 1 <= side <= LARGEST_SIDE:
             raise UserError(f"data.image_size is {side}. It must be from 1 to {LARGEST_SIDE}.")
@@ -122,7 +123,7 @@ def _values(image: Image.Image) -> np.ndarray:
 
 
 def _full_range(low: float, high: float, mode: str) -> Range:
-    """A file doesn't say that it uses 12 of its 16 bits, so its values must."""
+    """Black and white for values from `low` to `high`. No file says that it uses 12 of 16 bits."""
     if low >= 0 and mode == "I":
         bits = max(8, int(high).bit_length())
         return 0, 2 ** (bits + bits % 2) - 1
@@ -134,7 +135,7 @@ def _full_range(low: float, high: float, mode: str) -> Range:
 def _shared_range(column: pa.ChunkedArray, rows: list[int]) -> Range | None:
     """One range for all these images, so that a dark one stays darker than the others."""
     ends = []
-    for row in rows[:: 1 + len(rows) // 256]:
+    for row in rows[:: 1 + len(rows) // RANGE_IMAGES]:
         with suppress(Exception), _open(column[row].as_py()) as image:
             values, mode = _values(image), _mode(image)
             ends += [values.min(), values.max()]
@@ -144,7 +145,7 @@ def _shared_range(column: pa.ChunkedArray, rows: list[int]) -> Range | None:
 class Pixels:
     """All the images of a column in one form, memory-mapped."""
 
-    def __init__(self, column: pa.ChunkedArray, form: Form) -> None:
+    def __init__(self, column: pa.ChunkedArray, form: ImageForm) -> None:
         self.form = form
         key = hashlib.sha256(f"{DECODING} {form}".encode() + image_hashes(column).tobytes())
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "heldout"
@@ -192,7 +193,7 @@ def _forget_old(cache: Path) -> None:
                 old.unlink()
 
 
-def _write(column: pa.ChunkedArray, form: Form, path: Path) -> None:
+def _write(column: pa.ChunkedArray, form: ImageForm, path: Path) -> None:
     broken: list[str] = []
 
     def decode(start: int) -> pa.RecordBatch:

@@ -15,6 +15,7 @@ from heldout.config.data import DataSettings
 from heldout.data.read.files import TABLES, format_of
 from heldout.data.read.hub import is_dataset
 from heldout.data.read.image_folders import SUFFIXES, Layout, walk
+from heldout.data.read.image_search import with_found_images
 from heldout.data.read.names import match, target_columns
 from heldout.data.read.rows import Rows
 from heldout.data.read.sources import DIGITS, join, read_source, tables_in
@@ -23,6 +24,12 @@ from heldout_callbacks.findings import Finding, listed
 
 # As `datasets` stores an image: its file's contents, or else where to find them.
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+FIRST_CELLS = 100  # in which a column must name an image
+HASHED_ROWS = 64  # images that are held in memory at a time
+_WRITE_PATHS = (
+    "In a table, give each image's path from the table's own folder, with its extension, as in "
+    "images/a.png."
+)
 
 
 def read_images(source: str, settings: DataSettings, every_row: bool = False) -> Rows:
@@ -35,18 +42,24 @@ def read_images(source: str, settings: DataSettings, every_row: bool = False) ->
         return replace(rows, table=table, features=table.column_names)
     if is_dataset(path):
         return read_source(source, settings)
+    if format_of(path) == ".zip" and not path.is_dir():
+        raise UserError(
+            f"{path} is a zip archive.\n  Unzip it, and name the folder as data.source."
+        )
     if format_of(path) in TABLES:
         return _read_listing(path, settings, every_row)
     return read_folder(path, settings, every_row)
 
 
 def _read_listing(path: Path, settings: DataSettings, every_row: bool = False) -> Rows:
-    """The names of images are relative to the file that lists them."""
+    """The rows of a table that names images, which lie beside it or in folders below it."""
     rows = read_source(str(path), settings, every_row)
     dropped = match(settings.drop, rows.features).values()
     names = [name for name in rows.features if name not in dropped]
     wanted = settings.input and match([settings.input], names).get(settings.input, settings.input)
-    return replace(rows, table=image_column(rows.table, names, wanted, path.parent)[0])
+    table, notes = with_found_images(rows.table, [wanted] if wanted in names else names, path)
+    table = image_column(table, names, wanted, path.parent)[0]
+    return replace(rows, table=table, findings=rows.findings + notes)
 
 
 def read_folder(folder: Path, settings: DataSettings, every_row: bool = False) -> Rows:
@@ -86,7 +99,8 @@ def read_folder(folder: Path, settings: DataSettings, every_row: bool = False) -
             )
         said = f"Classes: {listed(sorted(classes)) or 'none'}."
     splits = [f"{name}/ is {split}" for name, split in layout.split_folders.items()]
-    said += f" Splits: {listed(splits)}." if splits else ""
+    if splits:
+        said += f" Splits: {listed(splits)}."
     note = Finding("images-read", "data", "note", folder.name, said, "")
     return replace(rows, findings=[note, *rows.findings])
 
@@ -113,7 +127,8 @@ def _as_listed(found: Rows, listings: list[Path], settings: DataSettings, every_
         parts["folders"] = Rows(pa.table(cells), list(cells), found.origin.take(added))
         named += [paths[row] for row in added]
     rows = join(parts, settings)
-    if left := int(unlisted.sum()) - len(added):
+    left = int(unlisted.sum()) - len(added)
+    if left:
         message = f"{left:,} of {len(paths):,} images are not listed, and are left unused."
         note = Finding("unlisted-images", "data", "note", listings[0].name, message, "")
         rows = replace(rows, findings=[*rows.findings, note])
@@ -130,11 +145,14 @@ def image_column(
     if wanted is not None and wanted not in table.column_names:
         raise unknown("column", wanted, table.column_names)
     found = [name for name in ([wanted] if wanted else candidates) if _holds_images(table[name])]
-    if len(found) != 1:
+    if len(found) > 1:
         raise UserError(
             f"several columns hold images: {', '.join(found)}.\n  Choose one: --data.input=COLUMN"
-            if found
-            else f"found no images, nor names like a.png, in: {wanted or ', '.join(candidates)}."
+        )
+    if not found:
+        raise UserError(
+            f"found no images, nor names like a.png, in: {wanted or ', '.join(candidates)}.\n"
+            f"  {_WRITE_PATHS}"
         )
     name = found[0]
     column = table[name]
@@ -150,7 +168,7 @@ def image_column(
 def _holds_images(column: pa.ChunkedArray) -> bool:
     if pa.types.is_struct(column.type):
         return {field.name for field in column.type} >= {"bytes", "path"}
-    return any(isinstance(x, str) and SUFFIXES.search(x) for x in column[:100].to_pylist())
+    return any(isinstance(x, str) and SUFFIXES.search(x) for x in column[:FIRST_CELLS].to_pylist())
 
 
 def stored_images(arrays: np.ndarray) -> pa.Array:
@@ -171,13 +189,15 @@ def image_hashes(column: pa.ChunkedArray) -> np.ndarray:
     if column.type.get_field_index("hash") >= 0:
         return pc.struct_field(column, "hash").to_numpy()
     digests = bytearray()
-    for start in range(0, len(column), 64):
-        for image in column[start : start + 64].to_pylist():
+    for start in range(0, len(column), HASHED_ROWS):
+        for image in column[start : start + HASHED_ROWS].to_pylist():
             try:
                 saved = image["bytes"]
                 saved = Path(image["path"]).read_bytes() if saved is None else saved
             except OSError as error:
-                raise UserError(f"cannot open {image['path']}: {error.strerror}.") from None
+                raise UserError(
+                    f"cannot open {image['path']}: {error.strerror}.\n  {_WRITE_PATHS}"
+                ) from None
             digests += hashlib.sha256(saved).digest()[:8]
     return np.frombuffer(digests, "<u8")
 
