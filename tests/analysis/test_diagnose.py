@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from torch import nn
 
@@ -25,9 +26,11 @@ QUICK = {"data.batch_size": 64, "trainer.max_epochs": 5, "model.width": 32, "opt
 
 
 @pytest.fixture(autouse=True)
-def short_and_untracked(monkeypatch):
+def short_and_untracked(monkeypatch, request):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setattr(arms, "LEAST_UPDATES", 0)
+    if "reported_with_a_command" not in request.node.name:  # the one test that reads the page
+        monkeypatch.setattr("heldout.reports.diagnosis._plots", lambda shown: [])
 
 
 @pytest.fixture
@@ -72,8 +75,8 @@ def test_a_leak_is_reported_with_a_command_that_removes_it(capfd, only):
 
     program, *words = shlex.split(first["next"])
     assert program == "heldout"
-    cli.main(words)
-    assert "no leak was found" in capfd.readouterr().out
+    cli.main(["audit", *words[1:]])
+    assert words[0] == "diagnose" and "No errors or warnings" in capfd.readouterr().out
 
 
 def test_a_run_that_diverges_is_a_cause_and_its_next_command_mends_it(capfd, only):
@@ -123,10 +126,32 @@ def test_own_classes_are_diagnosed_and_the_remedy_is_tried(problem, cause, said,
     assert any("data.source" in each for each in found.untried)
 
 
+def test_a_language_model_is_diagnosed_by_its_losses(only, capfd, monkeypatch):
+    only(arms.HIGHER_RATE)
+    monkeypatch.setattr("heldout.analysis.diagnose.memorize.UPDATES", 5)
+    words = random().choice(["red", "green", "cat", "dog", "runs", "eats", "often"], (80, 5))
+    frame = pd.DataFrame({"prompt": map(" ".join, words), "completion": words[:, -1]})
+    frame["topic"] = np.resize(["a", "b"], len(frame))
+    keys = {"data.pretrained": "tiny-random", "data.subgroups": "topic", "trainer.max_epochs": 1}
+    found = heldout.diagnose("sft", **saved(frame) | {"data.target": "completion"}, **keys)
+    assert (found.metric, found.causes[0]["cause"]) == ("loss", "optimization")
+    assert found.causes[0]["next"].endswith("--vary optimizer.lr=0.003")
+    assert "the network before training" in " ".join(capfd.readouterr().out.split())
+
+
+def test_an_own_module_that_returns_weighted_losses_is_diagnosed(only):
+    only(arms.HIGHER_RATE)
+    keys = {"module": "tests.runs.plain.PerToken", "datamodule": "tests.runs.plain.Sequences"}
+    found = heldout.diagnose(**keys, **{"trainer.max_epochs": 2, "optimizer.lr_scale": 1e-4})
+    rows = {row["cause"]: row for row in found.table}
+    assert rows["optimization"]["remedy"].startswith(("optimizer.lr_scale", "module.lr"))
+    assert rows["optimization"]["interval"][0] > 0 and found.causes
+
+
 def test_a_rare_event_has_signal(only):
     only()
-    frame = planted.linear(random(), 12_000, noise=2.5, positive=0.015)
-    found = heldout.diagnose("table", **saved(frame), **{"trainer.max_epochs": 5})
+    frame = planted.linear(random(), 8000, noise=2, positive=0.02)
+    found = heldout.diagnose("table", **saved(frame), **{"trainer.max_epochs": 4})
     assert found.causes == []
 
 

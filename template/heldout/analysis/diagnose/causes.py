@@ -134,7 +134,8 @@ def _stale_statistics(scores: Scores) -> CauseRow:
 def underfitting(scores: Scores) -> CauseRow:
     """Something does better on held-out rows by fitting the training rows better."""
     fitting = [name for name in (*FITTING, arms.BUILT_IN) if name in scores.arms]
-    tried = [name for name in (*fitting, *arms.RATES, *arms.REFERENCES) if name in scores.arms]
+    rates = [name for name in arms.RATES if not _is_wrong_rate(scores, name)]
+    tried = [name for name in (*fitting, *rates, *arms.REFERENCES) if name in scores.arms]
     tried = [name for name in tried if scores.fits_better(name)]
     best = scores.best(tried) or scores.best(fitting)
     if best is None:
@@ -319,8 +320,8 @@ def no_signal(scores: Scores) -> CauseRow:
     half_width = wording.number(skill.half_width() * scores.scale.span)
     said = [
         f"On {scores.rows():,} held-out rows, the best {scores.scale.name} of {len(scores.arms)} "
-        f"models is {wording.score(scores, best)} ± {half_width}, and a trivial model has "
-        f"{wording.number(scores.scale.trivial)}."
+        f"models is {wording.score(scores, best)} ± {half_width}, and that of "
+        f"{scores.scale.trivial_model} is {wording.number(scores.scale.trivial)}."
     ]
     if not scores.has_signal:
         said.append("Shuffled targets are predicted about as well as the real ones.")
@@ -329,7 +330,7 @@ def no_signal(scores: Scores) -> CauseRow:
     said += _also(scores, "conflicting-labels")
     said.append("Check that the targets belong to these rows, and look for better inputs.")
     size, stands = Estimate(1 - skill.value, skill.error, skill.dof), not scores.has_signal
-    words = "better inputs or labels" if stands else "no arm removed this: noise, or missing inputs"
+    words = "better inputs or labels" if stands else "no arm removed this part"
     remedy = Remedy(words, _recheck(scores))
     return CauseRow("no_signal", size, remedy, said, stands, stands)
 

@@ -135,7 +135,10 @@ class EvidenceCollector:
         except TypeError:
             epoch_updates = self.subsets.size("train") // USUAL_BATCH
         changes = self.changes.arms(network.rate_factors, max(epoch_updates, 1))
-        for name, need in arms.NEEDS.items():
+        needs = dict(arms.NEEDS)
+        if self.recipe.init_from or self.recipe.data.pretrained:
+            needs[arms.CAPACITY] = "a larger network to start from"
+        for name, need in needs.items():
             if not changes[name]:
                 evidence.untried.append(f"{name.capitalize()}, which needs {need}.")
         changes[arms.DROPPED] = next(iter(self._drops()), {})

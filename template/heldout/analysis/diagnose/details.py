@@ -76,8 +76,8 @@ def _summary(scores: Scores) -> list[str]:
     train, reserved, val = (wording.score(scores, BASELINE, [split]) for split in SPLITS)
     said.append(
         f"The baseline's {scores.scale.name} is {train} on training rows, {reserved} on rows "
-        f"reserved from among them, and {val} on validation rows. A trivial model has "
-        f"{wording.number(scores.scale.trivial)}."
+        f"reserved from among them, and {val} on validation rows. That of "
+        f"{scores.scale.trivial_model} is {wording.number(scores.scale.trivial)}."
     )
     train_loss, val_loss = (scores.loss([split]).mean() for split in ("train", "val"))
     noisy = evidence.train_mode_loss

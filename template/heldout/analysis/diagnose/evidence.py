@@ -23,6 +23,7 @@ class SkillScale:
     metric: str = "skill"
     trivial: float = 0.0
     perfect: float = 1.0
+    trivial_model: str = "a trivial model"  # or the weights that a run starts from
 
     @property
     def name(self) -> str:

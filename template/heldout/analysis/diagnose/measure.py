@@ -137,13 +137,14 @@ def _scale(
         trivial = CHANCE.get(name, chance)
     else:  # an untrained network's loss can be far worse than a constant answer's
         trivial = min(start, chance)
+    model = "the network before training" if trivial == start else SkillScale.trivial_model
     perfect = float(higher)
     is_unbounded = reached > 1 if higher else min(reached, trivial) < 0
     if is_unbounded:
         perfect = trivial + (UNBOUNDED if higher else -UNBOUNDED) * abs(reached - trivial)
     if abs(perfect - trivial) < 1e-12:
         trivial = perfect - 1 if higher else perfect + 1
-    return SkillScale(name, trivial, perfect)
+    return SkillScale(name, trivial, perfect, model)
 
 
 def _recomputed(trained: Trained, names: set[str]) -> ByScore:
