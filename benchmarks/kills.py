@@ -19,6 +19,7 @@ import torch
 
 import heldout
 from heldout import recipe
+from heldout.runs.fit import fitting
 from heldout.runs.store.folder import Run
 from heldout.runs.train import resume, train
 
@@ -28,6 +29,7 @@ KEYS |= {"trainer.max_epochs": 40}
 
 
 def work(run: Run) -> None:
+    fitting.QUIET_SAVE_SECONDS = 0  # after every epoch, as `heldout train` saves
     if run.path.exists():
         resume(run, quiet=True)
     else:
@@ -52,7 +54,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("pyproject.toml").touch()
-        launch(unbroken := Run(Path("unbroken"))).join()
+        unbroken = Run(Path("unbroken"))
+        launch(unbroken).join()
         for run in (Run(Path(f"killed-{number}")) for number in itertools.count(1)):
             while kills < wanted:
                 before, process = saved(run), launch(run)

@@ -1,4 +1,4 @@
-"""`make test-gpu`: what only real GPUs can show, as a table for docs/multi-gpu.md."""
+"""`make test-gpu`: what only real GPUs can show, as a table for the manual."""
 
 import argparse
 import json
@@ -6,15 +6,21 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from benchmarks import fashion_data
 from heldout.runs.store.folder import Run
 from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, start, write_table
 from tests.runs.two_processes import EXACT
 
 TABLE = ["table", *FLAGS]
+IMAGES = ["images", "--data.source=digits"]
+MUON = [*IMAGES, "--model.width=8", "--trainer.max_epochs=2", "--trainer.precision=64-true"]
+SFT = ["sft", "--data.source=pairs.jsonl", "--data.pretrained=tiny-random", "--optimizer.lr=0.01"]
 STOP = {"class_path": f"{OWN}.At", "init_args": {"step": 12, "send": "SIGTERM"}}
 
 
@@ -31,11 +37,19 @@ def train(name, *words, code=0):
 
 def recipe(name, least, *words):
     run = train(name, *words)
-    score = run.summary["val"][metric := run.summary["metric"]]
+    metric = run.summary["metric"]
+    score = run.summary["val"][metric]
     assert score >= least, f"{metric} is {score:.3f}"
     failed = [why for why in run.summary["not_checked"].values() if "failed" in why]
     assert not failed, failed[0]
     return f"validation {metric} {score:.3f}"
+
+
+def fine_tunes(*overlays):
+    summary = train("sft", *SFT, *overlays).summary
+    before, after = summary["trivial"]["loss"], summary["val"]["loss"]
+    assert after < before / 2, f"the loss went from {before:.3f} to {after:.3f}"
+    return f"validation loss {before:.2f} to {after:.2f}"
 
 
 def verbs():
@@ -52,38 +66,63 @@ def equals_one_device(overlay):
     return "weights agree to 1e-9"
 
 
-def resumes(*overlays):
-    name, words = "-".join(["stopped", *overlays]), [*TABLE, *overlays, f"--model={OWN}.Normed"]
-    stopped = train(name, *words, f"--trainer.callbacks+={json.dumps(STOP)}", code=143)
-    python("heldout", "resume", name)
-    assert_same_run(stopped, train(f"{name}-unbroken", *words), 1e-5)
+def resumes(*words):
+    stopped = train("stopped", *words, f"--trainer.callbacks+={json.dumps(STOP)}", code=143)
+    python("heldout", "resume", stopped)
+    assert_same_run(stopped, train("unbroken", *words), 1e-5)
     return "weights agree to 1e-5"
 
 
+def corpus(accelerator):
+    return python("benchmarks.faults", f"--accelerator={accelerator}").splitlines()[-1]
+
+
 def benchmark(accelerator):
+    if not fashion_data.DEBIAN.is_dir():
+        return "skipped: it needs Debian's package dataset-fashion-mnist"
     output = python("benchmarks.speed", "dense", "--rounds=1", f"--accelerator={accelerator}")
     rows = (line.rsplit(maxsplit=6) for line in output.splitlines() if line.startswith("  "))
     return "; ".join(f"{row[0].strip()} {row[1]} s" for row in rows)
 
 
 def checks(accelerator, several):
-    images = ["images", "--data.source=digits"]
-    text = ["text", "--data.source=texts.csv"]
-    yield "`digits`", lambda: recipe("digits", 0.95, "digits")
-    yield "`table`", lambda: recipe("table", 0.85, *TABLE)
-    yield "`images`", lambda: recipe("images", 0.9, *images)
-    yield "`text`", lambda: recipe("text", 0.9, *text)
-    compiled = ["digits", "--compile=reduce-overhead"]
-    yield "`compile=reduce-overhead`", lambda: recipe("compiled", 0.95, *compiled)
-    yield "`final`, `predict`, `evaluate`, `study`", verbs
-    yield "Resuming", resumes
+    """Each check by name. It returns what it found, or raises AssertionError."""
+    normed = [*TABLE, f"--model={OWN}.Normed"]
+    found = {
+        "`digits`": partial(recipe, "run", 0.95, "digits"),
+        "`table`": partial(recipe, "run", 0.85, *TABLE),
+        "`images`": partial(recipe, "run", 0.9, *IMAGES),
+        "`text`": partial(recipe, "run", 0.9, "text", "--data.source=texts.csv"),
+        "`sft`": fine_tunes,
+        "`compile=reduce-overhead`": partial(
+            recipe, "run", 0.95, "digits", "--compile=reduce-overhead"
+        ),
+        "`final`, `predict`, `evaluate`, `study`": verbs,
+        "Resuming": partial(resumes, *normed),
+        "Resuming under Muon": partial(resumes, *MUON),
+    }
     for name in ("ddp", "fsdp") if several else ():
-        yield f"`images {name}`", lambda name=name: recipe(f"images-{name}", 0.9, *images, name)
-        yield f"`{name}` against one device", lambda name=name: equals_one_device(name)
-        yield f"Resuming `{name}`", lambda name=name: resumes(name)
-    corpus = ["benchmarks.faults", f"--accelerator={accelerator}"]
-    yield "The guards' corpus", lambda: python(*corpus).splitlines()[-1]
-    yield "A dense epoch", lambda: benchmark(accelerator)
+        found[f"`images {name}`"] = partial(recipe, "run", 0.9, *IMAGES, name)
+        found[f"`sft {name}`"] = partial(fine_tunes, name)
+        found[f"`{name}` against one device"] = partial(equals_one_device, name)
+        found[f"Resuming `{name}`"] = partial(resumes, *normed, name)
+    found["The guards' corpus"] = partial(corpus, accelerator)
+    found["A dense epoch"] = partial(benchmark, accelerator)
+    return found
+
+
+def in_a_new_project(check):
+    """So that no check meets another's split or ledger."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        os.environ.update(WANDB_MODE="offline", HELDOUT_LEDGER=f"{folder}/ledger.jsonl")
+        Path("pyproject.toml").touch()
+        write_table(rows=405)
+        moods = list(enumerate(["wonderful", "dreadful"] * 200))
+        texts = [(f"order {n * 7919} was {mood} on day {n}", mood) for n, mood in moods]
+        Path("texts.csv").write_text("\n".join(["text,label", *map(",".join, texts)]))
+        pairs = [{"prompt": text, "completion": f"It was {mood}."} for text, mood in texts]
+        Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+        return check()
 
 
 def main():
@@ -95,26 +134,20 @@ def main():
     if not (gpus or options.rehearse):
         sys.exit("There is no usable GPU. To try the checks themselves, add ARGS=--rehearse.")
     where = f"{gpus} × {torch.cuda.get_device_name()}" if gpus else "CPU (a rehearsal)"
-    print(f"{where}, torch {torch.__version__}" + ": ddp and fsdp need a second GPU" * (gpus == 1))
+    print(f"{where}, torch {torch.__version__}")
+    if gpus == 1:
+        print("ddp and fsdp are left out: they need a second GPU.")
     print("\n| Check | Result | Seconds |\n|---|---|---|")
     failures = 0
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(WANDB_MODE="offline", HELDOUT_LEDGER=f"{folder}/ledger.jsonl")
-        os.chdir(folder)
-        Path("pyproject.toml").touch()
-        write_table(rows=405)
-        moods = ["wonderful", "dreadful"] * 200
-        lines = (f"order {n * 7919} was {mood} on day {n},{mood}" for n, mood in enumerate(moods))
-        Path("texts.csv").write_text("\n".join(["text,label", *lines]))
-        for name, check in checks("cuda" if gpus else "cpu", several=gpus != 1):
-            if options.only and not any(word in name for word in options.only):
-                continue
-            began = time.monotonic()
-            try:
-                result = check()
-            except AssertionError as error:
-                result, failures = "FAILED: " + " ".join(str(error).split()), failures + 1
-            print(f"| {name} | {result} | {time.monotonic() - began:.0f} |", flush=True)
+    for name, check in checks("cuda" if gpus else "cpu", several=gpus != 1).items():
+        if options.only and not any(word in name for word in options.only):
+            continue
+        began = time.monotonic()
+        try:
+            result = in_a_new_project(check)
+        except AssertionError as error:
+            result, failures = "FAILED: " + " ".join(str(error).split()), failures + 1
+        print(f"| {name} | {result} | {time.monotonic() - began:.0f} |", flush=True)
     sys.exit(bool(failures))
 
 

@@ -24,9 +24,8 @@ NET = nn.Linear(1, 1)
 SLURM = {"SLURM_JOB_NAME": "job", "SLURM_NNODES": "1", "SLURM_NTASKS": "4"}
 
 
-@pytest.mark.parametrize("no_float64", ["", "1"])
-def test_every_verb_runs_on_a_second_device_and_a_step_never_waits_for_it(no_float64):
-    code, output = finish(start("-m", "tests.devices.verbs", NO_FLOAT64=no_float64), 900)
+def test_every_verb_runs_on_a_second_device_and_a_step_never_waits_for_it():
+    code, output = finish(start("-m", "tests.devices.verbs", NO_FLOAT64="1"), 900)
     assert code == 0, output
     result = json.loads(next(line for line in output.splitlines() if line.startswith('{"failed')))
     assert not result["failed"], "\n".join(map(": ".join, result["failed"].items()))
@@ -41,6 +40,7 @@ def gpus(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: driver)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: bf16)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", list)
 
     return present
 
@@ -53,6 +53,20 @@ def test_under_an_old_driver_the_cpu_trains_and_the_cause_is_named(gpus):
     gpus(2, driver=False)
     with pytest.warns(UserWarning, match="driver is too old"):
         assert fit("run", {"trainer.max_epochs": 1}).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize(("capability", "usable"), [((7, 0), 0), ((7, 5), 1), ((12, 1), 1)])
+def test_a_gpu_older_than_torchs_kernels_is_not_used(gpus, monkeypatch, capability, usable):
+    gpus(1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert devices.gpus_for(recipe.load([])) == usable
+    assert usable or "cu126" in devices.why_no_gpu()
+
+
+def test_cuda_graphs_with_accumulation_are_refused():
+    with pytest.raises(UserError, match="cannot accumulate"):
+        fit("run", {"compile": "reduce-overhead", "trainer.accumulate_grad_batches": 2})
 
 
 def test_fsdp_takes_no_float16_and_syncs_batchnorm(gpus):

@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import socket
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ from heldout.runs.train import resume
 from heldout.runs.trained import Trained
 from tests.runs.own import Clouds
 from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, fit, start, write_table
-from tests.runs.two_processes import EXACT
+from tests.runs.two_processes import EXACT, free_port, in_two_processes
 
 ROWS = 405
 each_strategy = pytest.mark.parametrize("overlay", ["ddp", "fsdp"])
@@ -30,8 +29,8 @@ def trained(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         write_table(rows=ROWS)
-        code, output = finish(start("-m", "tests.runs.two_processes"))
-    assert code == 0, output
+        for code, output in in_two_processes("-m", "tests.runs.two_processes"):
+            assert code == 0, output
     return folder
 
 
@@ -72,9 +71,9 @@ def test_ones_own_module_counts_each_row_once(runs, overlay):
 
 
 @each_strategy
-@pytest.mark.parametrize("where", ["middle", "end"])
-def test_two_processes_resume_bit_for_bit(runs, overlay, where):
-    assert_same_run(Run.open(f"{overlay}-{where}"), Run.open(f"{overlay}-unbroken"))
+@pytest.mark.parametrize(("stopped", "unbroken"), [("end", "unbroken"), ("own-middle", "own")])
+def test_two_processes_resume_bit_for_bit(runs, overlay, stopped, unbroken):
+    assert_same_run(Run.open(f"{overlay}-{stopped}"), Run.open(f"{overlay}-{unbroken}"))
 
 
 @each_strategy
@@ -90,8 +89,9 @@ def planted(**arguments):
 def test_a_signal_to_one_rank_saves_and_ends_both():
     write_table()
     flag = planted(step=12, send="SIGUSR1", rank=1)
-    code, output = finish(start("-m", "heldout", "train", "table", "ddp", *FLAGS, flag))
-    assert code == 128 + signal.SIGUSR1, output
+    ranks = in_two_processes("-m", "heldout", "train", "table", "ddp", *FLAGS, flag)
+    output = "".join(printed for _, printed in ranks)
+    assert [code for code, _ in ranks] == [128 + signal.SIGUSR1] * 2, output
     assert "rehearsing on 2 CPU processes" in output
     assert output.count("heldout resume") == 1
     (folder,) = Path("runs").iterdir()
@@ -109,11 +109,10 @@ def test_an_exception_on_one_rank_ends_the_job_with_its_message():
 
 def test_two_torchrun_agents_make_one_run():
     write_table(rows=ROWS)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    words = ["-m", "heldout", "train", "table", "multinode", *FLAGS]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--start-method=fork"]
+    Path("command.py").write_text("from heldout.cli import main\nmain()")
+    words = ["--run-path", "command.py", "train", "table", "multinode", *FLAGS]
     words += [f"--{key}={value}" for key, value in EXACT.items()]
     agents = [start(*launch, f"--node-rank={node}", *words) for node in (0, 1)]
     for code, output in [finish(agent) for agent in agents]:

@@ -14,6 +14,7 @@ from heldout.runs.fit.signals import Interrupted
 from heldout.runs.store.folder import Run
 from tests.runs.own import At
 from tests.runs.samples import FLAGS, assert_same_run, finish, fit, start, write_table
+from tests.runs.two_processes import in_two_processes
 
 BRIEF = {"trainer.max_epochs": 1}
 PLANTED = """
@@ -133,7 +134,7 @@ def test_a_script_trains_on_two_processes_and_then_takes_its_look():
     keys = dict(flag[2:].split("=") for flag in FLAGS)
     call = f"heldout.final(heldout.train('table', 'ddp', out='run', **{keys}))"
     Path("script.py").write_text(f"import heldout\nprint('looks', {call}.summary['looks'])")
-    code, output = finish(start("script.py"))
-    assert code == 0, output
-    assert output.count("looks 1") == 2
+    for code, output in in_two_processes("script.py"):
+        assert code == 0, output
+        assert output.count("looks 1") == 1
     assert Path("test-ledger.jsonl").read_text().count('"look"') == 1

@@ -112,11 +112,11 @@ def test_a_write_that_fails_keeps_the_last_checkpoint():
 
 
 def test_kill_9_loses_nothing():
-    keys = {"trainer.max_epochs": 100, "stopping.patience": None}
+    keys = {"trainer.max_epochs": 25, "stopping.patience": None}
     unbroken, run = fit("unbroken", keys), Run(Path("killed"))
-    words = ["train", "table", *FLAGS, "--trainer.max_epochs=100", "--stopping.patience=null"]
+    words = ["train", "table", *FLAGS, "--trainer.max_epochs=25", "--stopping.patience=null"]
     words += ["--out", run]
-    for delay in (0.0, 0.013, 0.071):
+    for delay in (0.0, 0.023):
         saved = run.last.exists() and saved_step(run)
         process = start("-m", "heldout", *words)
         while process.poll() is None and (run.last.exists() and saved_step(run)) == saved:

@@ -1,5 +1,6 @@
 """Which of this machine's devices a recipe can use. No Lightning, so that `predict` starts soon."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,16 +10,37 @@ from heldout.config.schema import Recipe
 
 def scoring_device(recipe: Recipe) -> torch.device:
     """The first GPU that the recipe names, if this machine has it."""
-    if (accelerator := accelerator_for(recipe)) != "cuda":
+    accelerator = accelerator_for(recipe)
+    if accelerator != "cuda":
         return torch.device(accelerator)
     named = named_devices(recipe.trainer.get("devices"))
     return torch.device("cuda", named[0] if named and named[0] < gpus_for(recipe) else 0)
 
 
 def gpus_for(recipe: Recipe) -> int:
-    """Under a driver that is too old, torch still counts the GPUs that it cannot use."""
-    usable = recipe.trainer.get("accelerator") != "cpu" and torch.cuda.device_count()
-    return usable if usable and torch.cuda.is_available() else 0
+    """How many GPUs the recipe may use. torch also counts those that it cannot."""
+    if recipe.trainer.get("accelerator") == "cpu" or not torch.cuda.device_count():
+        return 0
+    return 0 if why_no_gpu() else torch.cuda.device_count()
+
+
+def why_no_gpu() -> str | None:
+    """Why this build of torch cannot use the machine's GPU, and the fix, if it cannot."""
+    build = f"this build of torch (CUDA {torch.version.cuda})"
+    if not torch.cuda.is_available():
+        return (
+            f"its driver is too old for {build}. Update the driver, or install the build for the "
+            "CUDA version that nvidia-smi shows: https://pytorch.org/get-started/locally"
+        )
+    # Such as sm_75, sm_90a and compute_120. AMD's, such as gfx90a, are not numbered by age.
+    built_for = re.findall(r"(?:sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    oldest = min(((int(major), int(minor)) for major, minor in built_for), default=None)
+    if oldest and torch.cuda.get_device_capability(0) < oldest:
+        return (
+            f"{build} has no kernels for one so old. Install the cu126 build: pip install "
+            "--force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+        )
+    return None
 
 
 def accelerator_for(recipe: Recipe) -> str:

@@ -24,15 +24,13 @@ from heldout.runs.fit.devices import (
     is_double,
     named_devices,
     scoring_device,
+    why_no_gpu,
 )
 from heldout.runs.fit.strategies import DDP, FSDP
 
 REHEARSAL_PROCESSES = 2
-OLD_DRIVER = (
-    "there is a GPU, but its driver is too old for this build of torch (CUDA {}), so the CPU is "
-    "used. Update the driver, or install the build for the CUDA version that nvidia-smi shows: "
-    "https://pytorch.org/get-started/locally"
-)
+# On a CPU, the casts to bf16 cost a dense network below both these sizes more than they save.
+BF16_PARAMETERS, BF16_BATCH = 2_000_000, 512
 
 
 class SilentLogger(DummyLogger):
@@ -44,6 +42,7 @@ class SilentLogger(DummyLogger):
 
 
 def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
+    """The `trainer.*` keys, checked, with each `auto` settled and our strategies in place."""
     given = dict(recipe.trainer)
     strategy = given.get("strategy", "auto")
     gpus, world = gpus_for(recipe), processes(recipe)
@@ -59,7 +58,7 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     if arguments.get("accelerator", "auto") == "auto":
         arguments["accelerator"] = accelerator_for(recipe) if world == 1 or gpus else "cpu"
         if not gpus and torch.cuda.device_count():
-            warnings.warn(OLD_DRIVER.format(torch.version.cuda), stacklevel=1)
+            warnings.warn(f"there is a GPU, but the CPU is used: {why_no_gpu()}", stacklevel=1)
     if strategy in ("auto", "ddp", "ddp_find_unused_parameters_true", "fsdp"):
         if world == 1:
             arguments["strategy"] = "auto"
@@ -98,6 +97,7 @@ def one_device(recipe: Recipe) -> dict[str, Any]:
 
 
 def describe(trainer: Trainer) -> str:
+    """The devices and the precision, for the first line that a run prints."""
     device, world = trainer.strategy.root_device, trainer.world_size
     if device.type == "cpu":
         where = "CPU" if world == 1 else f"no GPU: rehearsing on {world} CPU processes"
@@ -112,7 +112,8 @@ def launched() -> tuple[int, int]:
     if TorchElasticEnvironment.detect():
         local = int(os.environ["LOCAL_WORLD_SIZE"])
         return int(os.environ["WORLD_SIZE"]) // local, local
-    if SLURMEnvironment.detect() and (tasks := int(os.environ["SLURM_NTASKS"])) > 1:
+    tasks = int(os.environ["SLURM_NTASKS"]) if SLURMEnvironment.detect() else 0
+    if tasks > 1:
         nodes = int(os.environ["SLURM_NNODES"])
         if "SLURM_NTASKS_PER_NODE" not in os.environ:
             raise UserError(
@@ -124,6 +125,7 @@ def launched() -> tuple[int, int]:
 
 
 def processes(recipe: Recipe) -> int:
+    """How many processes train, over all nodes."""
     nodes, devices = _layout(recipe)
     try:
         count = len(named_devices(devices)) or int(devices)
@@ -137,16 +139,16 @@ def processes(recipe: Recipe) -> int:
 
 def _layout(recipe: Recipe) -> tuple[Any, Any]:
     """Nodes and devices. Unless a strategy asks for all there are, one of each."""
-    nodes, local = launched()
+    (nodes, local), gpus = launched(), gpus_for(recipe)
     if recipe.trainer.get("strategy", "auto") == "auto":
         nodes, local = 1, 1
-    elif local > (gpus := gpus_for(recipe)) > 0:
+    elif local > gpus > 0:
         raise UserError(
             f"{local} processes run on this node, and each sees only {gpus} GPU.\n"
             f"  Each must see them all: under SLURM, use --gpus-per-node={local}, not "
             "--gpus-per-task."
         )
-    automatic = {"num_nodes": nodes, "devices": local or gpus_for(recipe) or REHEARSAL_PROCESSES}
+    automatic = {"num_nodes": nodes, "devices": local or gpus or REHEARSAL_PROCESSES}
     chosen = automatic | {key: value for key, value in recipe.trainer.items() if value != "auto"}
     return chosen["num_nodes"], chosen["devices"]
 
@@ -155,9 +157,10 @@ def _precision(gpus: int, module: nn.Module, batch_size: int) -> str:
     if gpus:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return "bf16-mixed" if native else "16-mixed"
-    # On a CPU the casts cost a small dense network on small batches more than they save.
     capabilities = torch.cpu.get_capabilities()
     native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in module.modules())
-    large = sum(parameter.numel() for parameter in module.parameters()) > 2_000_000
-    return "bf16-mixed" if native and (convolves or large or batch_size >= 512) else "32-true"
+    large = sum(parameter.numel() for parameter in module.parameters()) > BF16_PARAMETERS
+    return (
+        "bf16-mixed" if native and (convolves or large or batch_size >= BF16_BATCH) else "32-true"
+    )

@@ -78,6 +78,8 @@ def acting_only(
             keys = {name: f"{group}.{name}" for name in value}
             acting = [name for name, key in keys.items() if not _idle(key, recipe)]
             kept[group] = {name: value[name] for name in acting if keys[name] not in unread}
+        elif group == "search" and isinstance(value, list):
+            kept[group] = [each for each in value if not _idle(each.partition("=")[0], recipe)]
         elif group != "cluster" and not _idle(group, recipe):
             kept[group] = value
     return kept

@@ -88,5 +88,5 @@ def _stop_the_others(trainer: Trainer) -> None:
     if not trainer.is_global_zero:
         # If rank 0 has the same error, it gets time to record it and to be the one who reports.
         time.sleep(GRACE_SECONDS)
-    elif launcher := trainer.strategy.launcher:
-        launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
+    elif trainer.strategy.launcher:
+        trainer.strategy.launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
