@@ -109,3 +109,10 @@ def test_a_batch_passes_the_data_modules_hooks_without_a_loop():
     _lightning.attach_data(plain_trainer(precision="64-true"), module, data)
     batch = _lightning.batch_as_stepped(module, torch.ones(1))
     assert (batch.item(), batch.dtype, module.trainer.datamodule) == (20, torch.float64, data)
+
+
+def test_batchnorm_is_synced_if_the_trainer_was_asked_to():
+    module = BoringModel()
+    module.layer = torch.nn.BatchNorm1d(2)
+    _lightning.sync_batchnorm(plain_trainer(sync_batchnorm=True).strategy, module)
+    assert isinstance(module.layer, torch.nn.SyncBatchNorm)

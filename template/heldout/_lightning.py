@@ -20,6 +20,12 @@ def skip_sigterm_broadcast(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
+def sync_batchnorm(strategy: Any, module: LightningModule) -> None:
+    """Apply the Trainer's `sync_batchnorm`, which Lightning does under DDP only."""
+    if strategy._layer_sync:
+        strategy._layer_sync.apply(module)
+
+
 def attach_data(trainer: Trainer, module: LightningModule, data: LightningDataModule) -> None:
     """Connect the three as a Trainer's own methods do, without running a loop."""
     trainer.strategy.connect(module)

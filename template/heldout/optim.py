@@ -15,7 +15,7 @@ from heldout.config.schema import OptimizerSettings
 from heldout.data.transfer import sharded_like
 from heldout.errors import UserError
 from heldout_callbacks import decay_groups
-from heldout_callbacks._internal.tensors import whole
+from heldout_callbacks.observe.tensors import whole
 
 UPDATE_RMS = 0.2  # the usual size of an AdamW update, at a rate of 1
 SECOND_BETA = 0.999  # torch's default

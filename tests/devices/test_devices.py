@@ -40,7 +40,6 @@ def gpus(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: driver)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: bf16)
-        monkeypatch.setattr(torch.cuda, "get_arch_list", list)
 
     return present
 

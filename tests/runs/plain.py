@@ -13,6 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics.classification import BinaryAUROC
 
+from heldout_callbacks import Guards
+
 WIDTH, BATCH = 4, 8  # an epoch has 6 batches
 
 
@@ -208,6 +210,11 @@ class Scores(Net):
 
     def on_test_epoch_end(self):
         self.on_validation_epoch_end("test")
+
+
+class Guarded(Net):
+    def configure_callbacks(self):
+        return Guards()
 
 
 class Noisy(Net):

@@ -26,6 +26,8 @@ def test_the_optimizer_and_scheduler_that_are_returned_run():
     unused = [found["where"] for found in run.summary["findings"] if found["check"] == "unused-key"]
     assert unused == ["optimizer.lr"]
     assert "penalty" not in run.summary
+    read = {key for key in run.keys if key.startswith("optimizer.")}
+    assert read == {"optimizer.lr_scale", "optimizer.label_smoothing"}
 
 
 def test_a_score_that_the_module_logs_replaces_ours_for_both_splits():

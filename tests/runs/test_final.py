@@ -45,6 +45,8 @@ def test_one_look_and_then_only_on_the_record(project, capsys):
     assert heldout.final(first).summary["test"] == score
     assert len(looks(project)) == 1
 
+    heldout.train("table", out="runs/c", **KEYS | {"trainer.max_epochs": 1, "data.known": "a,b"})
+    assert "Next: heldout final runs/c --reason" in capsys.readouterr().out
     with pytest.raises(GuardError, match="--reason"):
         heldout.final(second)
     assert "test" not in second.summary

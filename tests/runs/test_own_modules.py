@@ -104,6 +104,12 @@ def test_starting_weights_stay_if_training_only_harms():
     assert final["test_trivial"] == pytest.approx(final["test"])
 
 
+def test_a_modules_own_guards_do_not_displace_the_runs():
+    summary = heldout.final(fit("Guarded")).summary
+    assert summary["decay_groups"]
+    assert summary["looks"] == 1
+
+
 def test_a_test_set_of_training_rows_is_refused():
     run = fit(data="TestedOnTrainingRows")
     with pytest.raises(GuardError, match="training") as raised:

@@ -26,6 +26,7 @@ def test_digits_from_the_command_line(project, capsys):
         "report.html",
         "splits.parquet",
         "rows",
+        "schema.json",
         "mistakes.json",
         "reference.parquet",
         "validation.parquet",
@@ -42,7 +43,7 @@ def test_digits_from_the_command_line(project, capsys):
     printed = capsys.readouterr()
     assert "multiclass" in printed.out
     assert f"heldout final runs/{folder.name}" in printed.out
-    assert len(printed.out.splitlines()) <= 13
+    assert len(printed.out.splitlines()) <= 14
     assert printed.err == ""
 
 

@@ -11,8 +11,8 @@ from heldout.data.subsets import MATCHED_ROWS, NoSubsets, subsets_in
 from heldout.scoring.gathered import Gathered
 from heldout.scoring.loop import row_results, run_pass, score_name
 from heldout.scoring.results import RowResults
-from heldout_callbacks._internal.lightning_state import logged
-from heldout_callbacks._internal.loaders import each_loader
+from heldout_callbacks.observe.lightning_state import logged
+from heldout_callbacks.observe.loaders import each_loader
 
 
 class Evaluation(Callback):

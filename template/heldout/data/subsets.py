@@ -26,7 +26,7 @@ from torch.utils.data import (
 from heldout.config.data import DataSettings
 from heldout.data.contents import digest
 from heldout.errors import UserError
-from heldout_callbacks._internal.loaders import each_loader
+from heldout_callbacks.observe.loaders import each_loader
 
 MATCHED_ROWS = 4096  # on which an accuracy has a standard error under 0.01
 MOST_DRAWS = 10  # for each row, from a sampler that may never end

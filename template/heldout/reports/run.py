@@ -17,6 +17,7 @@ def render(
     history: list[dict[str, float]],
     recipe: str,
     mistakes: dict[str, Any] | None = None,
+    columns: list[dict[str, str]] | None = None,
 ) -> str:
     """The page, with a plot for each validation score and for all else that the module logged."""
     names = [name for name in dict.fromkeys(["loss", *summary["val"]]) if name in summary["val"]]
@@ -34,6 +35,7 @@ def render(
         plots=plots,
         mistakes=mistakes,
         mistake_plots=[plot(partial(_mistakes, title, *xy)) for title, xy in curves.items()],
+        columns=columns,
         recipe=recipe,
     )
 

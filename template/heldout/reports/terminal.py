@@ -41,7 +41,8 @@ def command(verb: str, path: Path, flags: Sequence[str] = ()) -> str:
     if "MAKELEVEL" not in os.environ:
         return f"heldout {verb} {place} {words}".rstrip()
     if path.suffix != ".yaml":
-        return f"make {verb} RUN={place}"
+        reason = f" REASON={shlex.quote(flags[1])}" if "--reason" in flags else ""
+        return f"make {verb} RUN={place}{reason}"
     values = {"RECIPE": place, "ARGS": words}
     given = (f"{k}={shlex.quote(v.replace('$', '$$'))}" for k, v in values.items() if v)
     return f"make {verb} {' '.join(given)}"
@@ -129,11 +130,14 @@ def looks_line(summary: dict[str, Any]) -> str:
     return f"This test set has had {looks} looks: it has helped to choose, so it flatters."
 
 
-def show_start(summary: dict[str, Any], hardware: str) -> None:
+def show_start(summary: dict[str, Any], hardware: str, columns: Sequence[str] = ()) -> None:
+    """What is about to be trained and, in the lines of `columns`, how the data was read."""
     names = {"test": "test (locked)"}
     rows = ", ".join(f"{n:,} {names.get(split, split)}" for split, n in summary["rows"].items())
     parts = (summary["task"], rows, parameters(summary), hardware)
     say(f"{summary['name']}: " + "; ".join(filter(None, parts)))
+    for line in columns:
+        say(line)
     for finding in summary["findings"]:
         if finding["check"] in BEFORE_TRAINING:
             say(_text(finding))
@@ -158,6 +162,9 @@ def next_step(summary: dict[str, Any], run: Path) -> str:
     if "test" not in summary:
         if summary.get("next"):
             return summary["next"]
+        if "final" not in refused and summary.get("test_is_spent"):
+            again = command("final", run, ["--reason", "WHY"])
+            return f"{again}  (this test set has had its look, so another needs a reason)"
         if "final" not in refused:
             return f"{command('final', run)}  (once, when you have chosen)"
     if "predict" not in refused:

@@ -55,6 +55,8 @@ class Conclusion:
         elif not isinstance(trained.recipe.threshold, str):  # as a refit inherits
             decision.store_threshold(summary, trained, trained.recipe.threshold)
         summary["refused"] = next_steps.refused(trained)
+        if not self.quiet and "final" not in summary["refused"]:
+            summary["test_is_spent"] = next_steps.is_test_spent(trained, summary)
         if (
             summary["val"]
             and outcome.is_unsettled(summary)

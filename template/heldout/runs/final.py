@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from heldout import recipe as recipes
 from heldout.callbacks import Evaluation
 from heldout.data.datamodule import Data
 from heldout.data.subsets import NoSubsets
@@ -18,6 +19,7 @@ from heldout.reports import terminal
 from heldout.runs import next_steps, parts, tracking
 from heldout.runs.fit import hardware, keys, processes, randomness
 from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.fit.trainer import without_own_guards
 from heldout.runs.store import checkpoints, summaries
 from heldout.runs.store.folder import Run
 from heldout.runs.trained import Trained, attach
@@ -62,7 +64,8 @@ def final(
         summaries.write_report(run)
         if summary["wandb"] and not rank:
             settings = tracking.named(recipe, run.path)
-            config = keys.acting_only(tracking.config_of(recipe), recipe)
+            unread = recipes.flat(recipe).keys() - run.keys.keys()
+            config = keys.acting_only(tracking.config_of(recipe), recipe, unread)
             with tracking.tracked(settings, run.root, config, summary["wandb"]) as tracker:
                 tracking.conclude(tracker, summary, run, recipe)
     if guards.looks > 1:
@@ -93,6 +96,7 @@ def _test(summary: dict[str, Any], trained: Trained, guards: Guards) -> Evaluati
         **hardware.one_device(trained.recipe), callbacks=callbacks, inference_mode=False
     )
     randomness.seed(trained.recipe.seed)  # as before the fit, for a split that setup() draws
+    without_own_guards(trained.module)
     each_loader = trainer.test(trained.module, datamodule=data, verbose=False)
     logged = {key: score for scores in each_loader for key, score in scores.items()}
     logged |= evaluation.scores  # Lightning rounds to float32

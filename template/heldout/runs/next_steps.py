@@ -1,10 +1,19 @@
 """Which commands would refuse a run, so that none of them is advised."""
 
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from heldout.data.datamodule import Data
 from heldout.data.subsets import NoSubsets
+from heldout.errors import UserError
+from heldout.runs.store.folder import Run
 from heldout.runs.trained import Trained
+from heldout_callbacks import ledger
+from heldout_callbacks.fingerprints import Sketch
+from heldout_callbacks.hashing import mix
 
 
 def refused(trained: Trained) -> dict[str, str]:
@@ -15,6 +24,21 @@ def refused(trained: Trained) -> dict[str, str]:
         "diagnose": _why_not_diagnose(trained),
     }
     return {verb: reason for verb, reason in reasons.items() if reason}
+
+
+def is_test_spent(trained: Trained, summary: dict[str, Any]) -> bool:
+    """Whether other weights have been scored on the test set, so that `final` needs a reason."""
+    run, data = trained.run, trained.data
+    with suppress(UserError, ledger.LedgerError):  # `final` names any damage
+        if isinstance(data, Data):
+            rows = Sketch().add(mix(np.asarray(data.test_row_ids(), dtype=np.uint64)))
+            return ledger.count_looks(rows.fingerprint(), ledger.ledger_path(run.root)) > 0
+        # An own test set is not read before `final`. A run on the same validation rows tells.
+        for file in run.path.resolve().parent.glob("*/summary.json"):
+            other = Run(file.parent).summary
+            if "test" in other and other["val_fingerprint"] == summary["val_fingerprint"]:
+                return True
+    return False
 
 
 def why_not_final(module: LightningModule, data: LightningDataModule) -> str | None:

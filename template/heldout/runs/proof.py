@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from heldout.callbacks import Evaluation
 from heldout.data.contents import digest
 from heldout.runs.fit import hardware, randomness
+from heldout.runs.fit.trainer import without_own_guards
 from heldout.runs.store import summaries
 from heldout.runs.trained import VALIDATION_LIMITS, Trained, attach
 from heldout.scoring.intervals import intervals
@@ -103,6 +104,7 @@ def _validate(trained: Trained) -> tuple[dict[str, float], RowResults | None, bo
     trainer = Trainer(
         **hardware.one_device(recipe), **limits, callbacks=[evaluation, draws], inference_mode=False
     )
+    without_own_guards(module)
     with randomness.kept():
         randomness.seed(recipe.seed, devices=False)  # as before the fit, for a split in setup()
         each_loader = trainer.validate(module, datamodule=trained.data, verbose=False)

@@ -16,7 +16,7 @@ from heldout.runs.fit.signals import Interrupted, Signals
 from heldout.runs.store import checkpoints
 from heldout.runs.store.folder import FORMAT, Run
 from heldout_callbacks import ValidationEarlyStopping
-from heldout_callbacks._internal.loaders import from_all_ranks
+from heldout_callbacks.observe.loaders import from_all_ranks
 from heldout_callbacks.selection.monitors import scores
 
 STATE = "keeper"  # its entry in last.ckpt

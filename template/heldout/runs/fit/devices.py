@@ -33,7 +33,7 @@ def why_no_gpu() -> str | None:
             "CUDA version that nvidia-smi shows: https://pytorch.org/get-started/locally"
         )
     # Such as sm_75, sm_90a and compute_120. AMD's, such as gfx90a, are not numbered by age.
-    built_for = re.findall(r"(?:sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    built_for = re.findall(r"(?:sm|compute)_(\d+)(\d)", _architectures())
     oldest = min(((int(major), int(minor)) for major, minor in built_for), default=None)
     if oldest and torch.cuda.get_device_capability(0) < oldest:
         return (
@@ -41,6 +41,13 @@ def why_no_gpu() -> str | None:
             "--force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
         )
     return None
+
+
+def _architectures() -> str:
+    try:
+        return " ".join(torch.cuda.get_arch_list())
+    except AttributeError:  # a build without CUDA does not say
+        return ""
 
 
 def accelerator_for(recipe: Recipe) -> str:

@@ -1,6 +1,7 @@
 """One stretch of training in a run folder. One process and many run this same code."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -15,6 +16,7 @@ from heldout import recipe as recipes
 from heldout.callbacks import Evaluation, Objective
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
+from heldout.data.schema import describe
 from heldout.errors import UserError
 from heldout.files import write_parquet, write_text
 from heldout.models.building import Shape
@@ -23,7 +25,7 @@ from heldout.runs import parts, tracking
 from heldout.runs.conclusion import Conclusion
 from heldout.runs.fit import hardware, keys, processes, randomness
 from heldout.runs.fit.checkpointer import RunCheckpointer
-from heldout.runs.fit.trainer import arrange_callbacks, new_trainer
+from heldout.runs.fit.trainer import arrange_callbacks, new_trainer, without_own_guards
 from heldout.runs.store import ancestry, summaries
 from heldout.runs.store.checkpoint_io import CheckpointIO
 from heldout.runs.store.folder import Run, require_empty
@@ -69,6 +71,7 @@ class Fit(Callback):
         self.root, self.data, self.findings, self.options = root, data, findings, options
         shape = shape or parts.shape_of(recipe, data)
         self.module = _new_module(recipe, shape)
+        without_own_guards(self.module)
         self._random_once_built = randomness.state(torch.device("cpu"))
         self.recipe = recipe = keys.with_defaults(recipe, shape)
         if isinstance(data, Data):
@@ -127,7 +130,9 @@ class Fit(Callback):
             self._track(self._run)
             self._record()
             if self.reports:
-                terminal.show_start(self.summary, hardware.describe(trainer))
+                data = self.data
+                columns = describe.summary(data.prepared.loaded) if isinstance(data, Data) else []
+                terminal.show_start(self.summary, hardware.describe(trainer), columns)
                 self._held.enter_context(terminal.progress(trainer, self.stopper))
         run: Any = trainer.strategy.broadcast(self._run)
         self.checkpointer.run = run
@@ -195,10 +200,14 @@ class Fit(Callback):
         ancestry.store(run.path, self.recipe, prepared)
         if prepared:
             write_parquet(run.path / "splits.parquet", prepared.splits)
+            columns = describe.table(prepared.loaded, prepared.index("train"))
+            write_text(run.path / summaries.SCHEMA, json.dumps(columns, ensure_ascii=False))
 
     def _track(self, run: Run) -> None:
         settings = tracking.named(self.recipe, run.path)
-        config = keys.acting_only(tracking.config_of(self.recipe), self.recipe)
+        # Which `optimizer.*` keys an own `configure_optimizers` reads is not known until it has.
+        unread = keys.unread(self.module, [])
+        config = keys.acting_only(tracking.config_of(self.recipe), self.recipe, unread)
         tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"])
         self._tracker = self._held.enter_context(tracked)
         self.summary["wandb"] = tracking.reference(self._tracker)
@@ -237,9 +246,12 @@ class Fit(Callback):
         if not self.trainer.is_global_zero:
             return
         unread = keys.unread(self.module, self.trainer.optimizers)
-        if unread:
+        if unread and self._has_stepped:
             self.findings += keys.unread_findings(self.recipe, unread)
             write_text(saved.run.path / "recipe.yaml", keys.as_yaml(self.recipe, unread))
+            config = keys.acting_only(tracking.config_of(self.recipe), self.recipe, unread)
+            with tracking.harmless():
+                self._tracker.config.update(config, allow_val_change=True)
         self._record()
         with processes.alone():
             trained = Trained(saved.run, self.recipe, self.data)

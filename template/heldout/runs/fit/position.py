@@ -12,7 +12,7 @@ from heldout import _lightning
 from heldout.data.batches import TrainingBatches
 from heldout.data.contents import digest
 from heldout.runs.fit import randomness
-from heldout_callbacks._internal.loaders import each_loader
+from heldout_callbacks.observe.loaders import each_loader
 
 State = dict[str, Any]
 

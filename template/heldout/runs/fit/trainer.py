@@ -14,6 +14,7 @@ from heldout.callbacks import Evaluation
 from heldout.callbacks.rates import ScaledLearningRate
 from heldout.config.schema import Recipe
 from heldout.errors import UserError
+from heldout.module import Module
 from heldout.runs.fit import hardware
 from heldout.runs.fit.strategies import FSDP
 from heldout.runs.store.checkpoint_io import CheckpointIO
@@ -76,12 +77,30 @@ def new_trainer(
     return trainer
 
 
-def arrange_callbacks(trainer: Any, recipe: Recipe, last: Sequence[Callback], run: Path) -> None:
-    """In `setup`, once the module has added its own: send each ModelCheckpoint to the run folder.
+def without_own_guards(module: Any) -> None:
+    """Lightning would put a `Guards` or `Evaluation` of the module's own in the place of ours."""
+    if type(module).configure_callbacks in (
+        LightningModule.configure_callbacks,
+        Module.configure_callbacks,
+    ):
+        return
+    own = module.configure_callbacks
 
-    One with no `dirpath` writes to `checkpoints/` there, and a relative path starts there.
+    def others() -> list[Callback]:
+        given = own()
+        listed = given if isinstance(given, Sequence) else [given]
+        return [each for each in listed if each and not isinstance(each, Guards | Evaluation)]
+
+    module.configure_callbacks = others
+
+
+def arrange_callbacks(trainer: Any, recipe: Recipe, ours: Sequence[Callback], run: Path) -> None:
+    """In `setup`, once the module has added its callbacks: check them, and place the checkpoints.
+
+    A ModelCheckpoint with no `dirpath` writes to `checkpoints/` in the `run` folder, and a
+    relative path starts in that folder.
     """
-    _refuse_unsupported(recipe, [each for each in trainer.callbacks if each not in last], {})
+    _refuse_unsupported(recipe, [each for each in trainer.callbacks if each not in ours], {})
     folders = {}
     for spec in _listed(recipe.trainer.get("callbacks")):
         typed = (spec.get("init_args") or {}).get("dirpath") if isinstance(spec, dict) else None

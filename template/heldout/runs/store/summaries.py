@@ -22,6 +22,7 @@ from heldout.scoring.intervals import ROUNDING, class_counts, intervals
 from heldout.scoring.loop import score_name
 from heldout.scoring.results import RowResults
 
+SCHEMA = "schema.json"
 REASON_LENGTH = 300
 COUNTED = ("train", "val", "test", "reserved", "unused")
 
@@ -119,7 +120,12 @@ def write_report(run: Run) -> None:
     """Write report.html from what the folder holds."""
     from heldout.reports import run as run_report  # it loads matplotlib
 
-    file, recipe = run.path / mistakes.FILE, (run.path / "recipe.yaml").read_text("utf-8")
-    errors = json.loads(file.read_bytes()) if file.exists() else None
-    page = run_report.render(run.summary, run.history, recipe, errors)
+    def stored(name: str) -> Any:
+        file = run.path / name
+        return json.loads(file.read_bytes()) if file.exists() else None
+
+    recipe = (run.path / "recipe.yaml").read_text("utf-8")
+    page = run_report.render(
+        run.summary, run.history, recipe, stored(mistakes.FILE), stored(SCHEMA)
+    )
     write_text(run.path / "report.html", page)
