@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import heldout
 from heldout.data.batches import Shard, TrainingBatches
+from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store.folder import Run
 from heldout.runs.train import resume
-from heldout.runs.trained import Trained
 from tests.runs.own import Clouds
 from tests.runs.samples import FLAGS, OWN, assert_same_run, finish, fit, start, write_table
 from tests.runs.two_processes import EXACT, free_port, in_two_processes
@@ -54,7 +54,7 @@ def test_two_processes_end_at_the_weights_of_one(runs, overlay):
 def test_the_scores_are_those_of_the_checkpoint_in_one_process(runs, overlay):
     run = Run.open(f"{overlay}-unbroken")
     for split in ("train", "val"):
-        assert Trained(run).results(split).scores == pytest.approx(run.summary[split], abs=1e-6)
+        assert ReloadedRun(run).results(split).scores == pytest.approx(run.summary[split], abs=1e-6)
     assert heldout.final(run).summary["looks"] == 1
 
 

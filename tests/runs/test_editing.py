@@ -11,7 +11,7 @@ from torch import nn
 
 import heldout
 from heldout import Module, Task
-from heldout.runs.trained import Trained
+from heldout.runs.reloaded import ReloadedRun
 from tests.runs import edits
 from tests.runs.samples import KEYS, OWN, fit, fit_own, weights, write_table
 from tests.test_module import loader, plain_trainer
@@ -82,7 +82,7 @@ def test_matched_scores_leave_a_modules_own_state_alone():
 
 def test_what_a_module_logs_is_resolved_to_subsets_of_its_rows():
     run = fit_own("run", CLASSIFIER | {"data.reserve": 0.25, "data.fraction": 0.5})
-    trained = Trained(run)
+    trained = ReloadedRun(run)
     assert [trained.subsets.size(split) for split in ("train", "reserved")] == [75, 50]
     assert run.summary["cost"]["steps"] == 4 * 8
     results = trained.results("val")

@@ -9,9 +9,9 @@ import heldout
 from heldout import UserError, recipe
 from heldout.reports import terminal
 from heldout.runs.fit.signals import Interrupted
+from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store.summaries import write_report
 from heldout.runs.train import resume, train
-from heldout.runs.trained import Trained
 from heldout_callbacks import GuardError
 from tests.runs import plain
 from tests.runs.own import At
@@ -91,7 +91,7 @@ def test_validation_that_draws_at_random_gets_only_a_note():
 def test_a_limited_validation_is_proved_on_the_rows_that_it_scored():
     run = fit(keys={"trainer.limit_val_batches": 2})
     assert not found(run, "best-not-reproduced")
-    assert len(Trained(run).results("val")) == 16
+    assert len(ReloadedRun(run).results("val")) == 16
 
 
 def test_starting_weights_stay_if_training_only_harms():

@@ -16,8 +16,8 @@ from heldout.data.subsets import DatasetSubsets, NoSubsets, sample
 from heldout.files import write_text
 from heldout.runs import decision, mistakes, next_steps, parts, proof
 from heldout.runs.fit import outcome, randomness
+from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store import reference, summaries
-from heldout.runs.trained import Trained
 from heldout.scoring.intervals import intervals
 from heldout.scoring.loop import run_pass, score_name
 from heldout.scoring.results import RowResults, Supervised
@@ -42,7 +42,7 @@ class Conclusion:
     """
 
     summary: dict[str, Any]
-    trained: Trained
+    trained: ReloadedRun
     trainer: Trainer
     quiet: bool
 
@@ -202,7 +202,7 @@ class Conclusion:
                 self.summary["findings"].append(dataclasses.asdict(finding))
 
 
-def _keep_rows(trained: Trained, val: RowResults) -> None:
+def _keep_rows(trained: ReloadedRun, val: RowResults) -> None:
     """Write what the page and `evaluate` need of the validation rows."""
     prepared = trained.data.prepared if isinstance(trained.data, Data) else None
     if val.outputs is None:

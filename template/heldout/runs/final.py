@@ -20,9 +20,9 @@ from heldout.runs import next_steps, parts, tracking
 from heldout.runs.fit import hardware, keys, processes, randomness
 from heldout.runs.fit.quiet import no_chatter
 from heldout.runs.fit.trainer import without_own_guards
+from heldout.runs.reloaded import ReloadedRun, attach
 from heldout.runs.store import checkpoints, summaries
 from heldout.runs.store.folder import Run
-from heldout.runs.trained import Trained, attach
 from heldout.scoring.loop import centred, row_results, score_name
 from heldout.scoring.results import RowResults
 from heldout_callbacks import Guards, ledger
@@ -45,7 +45,7 @@ def final(
                 f"{run} has not finished ({summary['status']}), and the test set is scored once.\n"
                 f"  Finish it with `heldout resume {shlex.quote(str(run))}`, or give a --reason."
             )
-        trained = Trained(run, recipe, parts.data_of(run, recipe, unlock_test=True))
+        trained = ReloadedRun(run, recipe, parts.data_of(run, recipe, unlock_test=True))
         refusal = next_steps.why_not_final(trained.module, trained.data)
         if refusal:
             raise UserError(refusal)
@@ -85,7 +85,7 @@ class TrainingHistory(Callback):
         self.guards.on_load_checkpoint(trainer, module, checkpoints.read(self.checkpoint))
 
 
-def _test(summary: dict[str, Any], trained: Trained, guards: Guards) -> Evaluation:
+def _test(summary: dict[str, Any], trained: ReloadedRun, guards: Guards) -> Evaluation:
     """Run Lightning's test loop, and put its scores and findings in the summary."""
     run, data, evaluation = trained.run, trained.data, Evaluation()
     data.unlock_hint = f"run `heldout final {shlex.quote(str(run))}`"  # type: ignore[attr-defined]
@@ -114,7 +114,7 @@ def _test(summary: dict[str, Any], trained: Trained, guards: Guards) -> Evaluati
 
 
 def _add_intervals_and_trivial(
-    summary: dict[str, Any], trained: Trained, gathered: RowResults | None
+    summary: dict[str, Any], trained: ReloadedRun, gathered: RowResults | None
 ) -> None:
     """As for validation. `gathered` holds the per-row results of the test loop, if it had any."""
     recipe, data = trained.recipe, trained.data

@@ -9,14 +9,14 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from heldout.data.datamodule import Data
 from heldout.data.subsets import NoSubsets
 from heldout.errors import UserError
+from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store.folder import Run
-from heldout.runs.trained import Trained
 from heldout_callbacks import ledger
 from heldout_callbacks.fingerprints import Sketch
 from heldout_callbacks.hashing import mix
 
 
-def refused(trained: Trained) -> dict[str, str]:
+def refused(trained: ReloadedRun) -> dict[str, str]:
     """For each of `final`, `predict` and `diagnose` that cannot take this run, the reason."""
     reasons = {
         "final": why_not_final(trained.module, trained.data),
@@ -26,7 +26,7 @@ def refused(trained: Trained) -> dict[str, str]:
     return {verb: reason for verb, reason in reasons.items() if reason}
 
 
-def is_test_spent(trained: Trained, summary: dict[str, Any]) -> bool:
+def is_test_spent(trained: ReloadedRun, summary: dict[str, Any]) -> bool:
     """Whether other weights have been scored on the test set, so that `final` needs a reason."""
     run, data = trained.run, trained.data
     with suppress(UserError, ledger.LedgerError):  # `final` names any damage
@@ -60,7 +60,7 @@ def _why_not_predict(module: LightningModule, data: LightningDataModule) -> str 
     return None
 
 
-def _why_not_diagnose(trained: Trained) -> str | None:
+def _why_not_diagnose(trained: ReloadedRun) -> str | None:
     if isinstance(trained.data, Data):
         return None
     try:

@@ -10,8 +10,8 @@ from heldout.callbacks import Evaluation
 from heldout.data.contents import digest
 from heldout.runs.fit import hardware, randomness
 from heldout.runs.fit.trainer import without_own_guards
+from heldout.runs.reloaded import VALIDATION_LIMITS, ReloadedRun, attach
 from heldout.runs.store import summaries
-from heldout.runs.trained import VALIDATION_LIMITS, Trained, attach
 from heldout.scoring.intervals import intervals
 from heldout.scoring.loop import centred, score_name
 from heldout.scoring.results import RowResults
@@ -23,7 +23,7 @@ FLOAT32_TOLERANCE, HALF_TOLERANCE, NEAR_ZERO = 1e-4, 2**-7, 1e-6
 
 
 def prove(
-    summary: dict[str, Any], trained: Trained, results: RowResults | None, precision: str
+    summary: dict[str, Any], trained: ReloadedRun, results: RowResults | None, precision: str
 ) -> tuple[list[Finding], RowResults | None]:
     """Compare the summary's validation scores with the reloaded weights', and correct them.
 
@@ -96,7 +96,7 @@ def _agree(first: float, second: float, tolerance: float) -> bool:
     return math.isclose(first, second, rel_tol=tolerance, abs_tol=NEAR_ZERO)
 
 
-def _validate(trained: Trained) -> tuple[dict[str, float], RowResults | None, bool]:
+def _validate(trained: ReloadedRun) -> tuple[dict[str, float], RowResults | None, bool]:
     """Lightning's validation: its scores, any per-row results, and whether it drew at random."""
     recipe, module = trained.recipe, trained.module
     limits = {key: recipe.trainer[key] for key in VALIDATION_LIMITS if key in recipe.trainer}

@@ -24,12 +24,12 @@ from heldout.reports import terminal
 from heldout.runs import parts, tracking
 from heldout.runs.conclusion import Conclusion
 from heldout.runs.fit import hardware, keys, processes, randomness
-from heldout.runs.fit.checkpointer import RunCheckpointer
+from heldout.runs.fit.saving import RunCheckpointer
 from heldout.runs.fit.trainer import arrange_callbacks, new_trainer, without_own_guards
+from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store import ancestry, summaries
 from heldout.runs.store.checkpoint_io import CheckpointIO
 from heldout.runs.store.folder import Run, require_empty
-from heldout.runs.trained import Trained
 from heldout.runs.wandb.logger import RunLogger
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
@@ -254,7 +254,7 @@ class Fit(Callback):
                 self._tracker.config.update(config, allow_val_change=True)
         self._record()
         with processes.alone():
-            trained = Trained(saved.run, self.recipe, self.data)
+            trained = ReloadedRun(saved.run, self.recipe, self.data)
             Conclusion(self.summary, trained, self.trainer, self.options.quiet).draw()
         self.summary["status"] = "finished"
         saved.run.write_summary(self.summary)
