@@ -114,5 +114,5 @@ def test_a_batch_passes_the_data_modules_hooks_without_a_loop():
 def test_batchnorm_is_synced_if_the_trainer_was_asked_to():
     module = BoringModel()
     module.layer = torch.nn.BatchNorm1d(2)
-    _lightning.sync_batchnorm(plain_trainer(sync_batchnorm=True).strategy, module)
+    _lightning.sync_batchnorm(plain_trainer(sync_batchnorm=True, strategy="ddp").strategy, module)
     assert isinstance(module.layer, torch.nn.SyncBatchNorm)

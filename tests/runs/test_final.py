@@ -61,7 +61,7 @@ def test_one_look_and_then_only_on_the_record(project, capsys):
 
 def test_predictions_give_the_reported_scores():
     write_table(labels=("007", "NA", "high"))
-    run = heldout.final(fit("run"))
+    run = heldout.final(fit("run", {"data.columns.y": "na-label"}))
     heldout.predict(run, "rows.csv", "out.csv")
     right = np.array(
         [a["y"] == b["prediction"] for a, b in zip(read("rows.csv"), read("out.csv"), strict=True)]

@@ -1,6 +1,7 @@
 """From a recipe to its data module and LightningModule, new or as a checkpoint left them."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from heldout.task import Task
 
 
 class WatchedSettings(OptimizerSettings):
-    """Notes in `read` which of its keys a module's own `configure_optimizers` looks at."""
+    """Notes in `read` which of its keys a module with its own `configure_optimizers` looks at."""
 
     read: set[str]
 
@@ -33,7 +34,9 @@ class WatchedSettings(OptimizerSettings):
 
     def __getattribute__(self, name: str) -> Any:
         values = super().__getattribute__("__dict__")
-        if "read" in values:
+        # `vars(settings)` is a look at every key, unless it is the guards that take it.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if "read" in values and not caller.startswith("heldout_callbacks."):
             values["read"].update(values if name == "__dict__" else [name])
         return super().__getattribute__(name)
 

@@ -7,13 +7,15 @@ from contextlib import contextmanager
 
 from heldout_callbacks import GuardWarning
 
-# A profiler's report was asked for.
-LEVELS = {"pytorch": logging.ERROR, "fabric": logging.ERROR, "pytorch.profilers": logging.INFO}
+# Of Lightning's two packages, the one imported last gets the messages of both.
+LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+PROFILERS = "lightning.pytorch.profilers"  # whose report was asked for
 
 
 @contextmanager
 def no_chatter() -> Iterator[None]:
-    loggers = {logging.getLogger(f"lightning.{name}"): level for name, level in LEVELS.items()}
+    loggers = {logging.getLogger(name): logging.ERROR for name in LOGGERS}
+    loggers[logging.getLogger(PROFILERS)] = logging.INFO
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"lightning\.|torch\.distributed\.")
