@@ -101,6 +101,11 @@ def test_a_near_copy_of_the_target_is_a_warning(wrong, rng, project):
     assert grave(before_training(frame, project)) == {"target-in-inputs:ever": "warning"}
 
 
+def test_a_column_is_not_the_target_because_copies_of_a_row_share_both(rng, project):
+    frame = table(rng, 100).eval("y = a + b / 2 + c / 2")
+    assert "error" not in grave(before_training(pd.concat([frame] * 6), project)).values()
+
+
 def test_a_warning_of_a_leak_is_not_followed_by_final(rng, capsys):
     frame = table(rng, 300).assign(ever=lambda t: t.y + rng.normal(0, 0.2, 300))
     keys = {**keys_of(frame), "trainer.max_epochs": 2}

@@ -165,7 +165,9 @@ def _is_the_target(probe: Probe, name: str) -> bool:
     counts = np.unique_counts(y).counts
     if len(y) - counts.max() < FEWEST_OTHERS:
         return False
-    if len(counts) > len(y) / 4:  # any two columns of distinct values would match one to one
-        return bool(abs(np.corrcoef(values, y)[0, 1]) > 1 - 1e-9)
+    if not probe.prepared.task.labels:
+        return bool(np.ptp(values) and abs(np.corrcoef(values, y)[0, 1]) > 1 - 1e-9)
     pairs = np.unique(np.stack([values, y]), axis=1)
-    return pairs.shape[1] == len(counts) == len(np.unique(values))
+    is_one_to_one = pairs.shape[1] == len(counts) == len(np.unique(values))
+    # With a class for every few distinct rows, any column of distinct values would match so.
+    return is_one_to_one and len(counts) <= len(np.unique(x, axis=0)) / 4
