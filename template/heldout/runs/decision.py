@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from heldout.files import writing
+from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store import checkpoints
-from heldout.runs.trained import Trained
 from heldout.scoring import stats, threshold
 from heldout.scoring.loop import run_pass
 from heldout.scoring.metrics import Score, default_metrics
@@ -17,7 +17,7 @@ from heldout.scoring.results import RowResults
 DECIDED_SCORES = ("accuracy", "f1")  # the built-in scores that depend on the threshold
 
 
-def set_threshold(summary: dict[str, Any], trained: Trained, val: RowResults) -> RowResults:
+def set_threshold(summary: dict[str, Any], trained: ReloadedRun, val: RowResults) -> RowResults:
     """Choose the threshold on `val`, and bring the summary's scores and findings up to date.
 
     Returns the validation results to report. Under an aim that is fitted to single rows, each
@@ -38,7 +38,7 @@ def set_threshold(summary: dict[str, Any], trained: Trained, val: RowResults) ->
     return _score_again(summary, trained, val, by_row)
 
 
-def store_threshold(summary: dict[str, Any], trained: Trained, value: float) -> None:
+def store_threshold(summary: dict[str, Any], trained: ReloadedRun, value: float) -> None:
     """Put it in the summary, and in best.ckpt so that every way of loading the model gets it."""
     summary["threshold"] = {"value": value, "aim": trained.recipe.threshold}
     module: Any = trained.module
@@ -50,7 +50,7 @@ def store_threshold(summary: dict[str, Any], trained: Trained, value: float) -> 
 
 
 def _score_again(
-    summary: dict[str, Any], trained: Trained, val: RowResults, by_row: Any
+    summary: dict[str, Any], trained: ReloadedRun, val: RowResults, by_row: Any
 ) -> RowResults:
     """During the fit these scores used 0.5. A module's own scores of those names are kept."""
     module: Any = trained.module

@@ -175,8 +175,8 @@ def _pretrained(run: Run, predictor: Predictor, new: NewRows) -> dict[str, Any] 
     """Where the model to beat is the pretrained one, its scores on the same rows."""
     if not predictor.task.generative:
         return None
-    from heldout.runs.trained import Trained
+    from heldout.runs.reloaded import ReloadedRun
 
-    start = Scorer(predictor, Trained(run).load("initial"))
+    start = Scorer(predictor, ReloadedRun(run).load("initial"))
     results = _answered(start, new).take(np.flatnonzero(new.labelled)).results
     return {"scores": results.scores, "intervals": intervals(results)}

@@ -36,10 +36,10 @@ def by_overlap(run: Run, new: NewRows, scored: Sample | None, encoder: Any) -> P
     if encoder.texts(new.rows) is None:
         return [], []
     from heldout.probes.contamination import overlaps
-    from heldout.runs.trained import Trained
+    from heldout.runs.reloaded import ReloadedRun
 
     try:
-        data: Any = Trained(run).data
+        data: Any = ReloadedRun(run).data
     except UserError as error:
         reason = str(error).splitlines()[0]
         message = f"it was not checked whether these texts overlap the training rows: {reason}"

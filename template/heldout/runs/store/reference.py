@@ -100,10 +100,10 @@ def load(run: Run) -> pa.Table:
         return pq.ParquetFile(run.path / FILE).read()
     if not run.summary["val"]:
         raise UserError(f"{run} has no validation rows to compare with.\n  Use a run that has.")
-    from heldout.runs.trained import Trained  # which imports Lightning
+    from heldout.runs.reloaded import ReloadedRun  # which imports Lightning
 
     try:
-        trained: Any = Trained(run)
+        trained: Any = ReloadedRun(run)
         return build(trained.data.prepared, trained.results("val"))
     except UserError as error:
         raise UserError(f"{run} must score its validation rows again, but {error}") from None
