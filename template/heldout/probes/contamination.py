@@ -14,7 +14,7 @@ from heldout.data.read.rows import Rows
 from heldout.data.read.sources import locate
 from heldout.errors import UserError
 from heldout.files import Place
-from heldout.probes.overlap import Overlap, find_overlaps
+from heldout.probes.overlap import Overlap, find_overlaps, is_repeat
 from heldout_callbacks.findings import Finding, Severity, quoted
 
 SHOWN_CHARACTERS = 100
@@ -42,17 +42,19 @@ def split_findings(prepared: Prepared) -> list[Finding]:
         found = _search(prepared, texts.take(index), prepared.index("train"))
         if not found:
             continue
-        closest = max(found, key=lambda overlap: overlap.share)
-        pair = int(index[closest.row]), closest.training_row
-        held, trained = (prepared.rows.origin["row"][row].as_py() for row in pair)
-        whole = sum(overlap.share == 1 for overlap in found)
+        pairs = [(int(index[overlap.row]), overlap.training_row) for overlap in found]
+        repeats = [pair for pair in pairs if is_repeat(*texts.take(list(pair)).to_pylist())]
+        example = (repeats or pairs)[0]
+        held, trained = prepared.rows.origin["row"].take(list(example)).to_pylist()
         message = (
-            f"{len(found):,} of {len(index):,} {split} rows share half or more of their wording "
-            f"with a training row, and {whole:,} of them all of it. The closest is row {held} "
-            f"(from 0), which matches row {trained}: {_shown(texts, pair[1])!r}."
+            f"{len(found):,} of {len(index):,} {split} rows share half or more of their own "
+            f"wording with a training row, and {len(repeats):,} of them repeat one whole. For "
+            f"example, row {held} (from 0) is like row {trained}: {_shown(texts, example[1])!r}."
         )
         fix = "delete the repeats, or name a column that they have in common as data.group"
-        severity: Severity = "warning" if whole > WARNING_SHARE * len(index) else "note"
+        severity: Severity = "warning"
+        if len(repeats) <= WARNING_SHARE * len(index):
+            severity, fix = "note", ""
         findings.append(Finding("overlapping-rows", "leakage", severity, split, message, fix))
     return findings
 

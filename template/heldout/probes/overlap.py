@@ -57,6 +57,16 @@ def find_overlaps(benchmark: pa.ChunkedArray, training: pa.ChunkedArray) -> list
     return [found[row] for row in sorted(found)]
 
 
+def is_repeat(first: str, second: str) -> bool:
+    """Whether one of two texts has all the words of the other, in a row."""
+    first, second = (f" {' '.join(_words_of(text))} " for text in (first, second))
+    return first in second or second in first
+
+
+def _words_of(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
 @dataclass(frozen=True)
 class _Words:
     """The words of some texts as numbers, end to end."""
@@ -70,8 +80,7 @@ class _Words:
         # Arrow cuts at spaces, so that Python sees each distinct piece only once.
         pieces = pc.utf8_split_whitespace(texts.cast(pa.large_string()).combine_chunks())
         coded = pieces.flatten().dictionary_encode()
-        folded = (unicodedata.normalize("NFKC", x).casefold() for x in coded.dictionary.to_pylist())
-        numbers = [[number(word) for word in _WORD.findall(piece)] for piece in folded]
+        numbers = [list(map(number, _words_of(piece))) for piece in coded.dictionary.to_pylist()]
         words = pa.array(numbers, pa.large_list(pa.uint64())).take(coded.indices)
         rows = pieces.value_parent_indices().to_numpy()[words.value_parent_indices().to_numpy()]
         # The offset keeps a word that the benchmark lacks from vanishing in a hash.
