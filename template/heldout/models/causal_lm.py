@@ -57,6 +57,9 @@ class CausalLM(nn.Module):
         if lora < 0 or not 0 <= dropout < 1:
             raise ValueError(f"lora must be 0 or more, and dropout below 1: {lora=}, {dropout=}")
         self.lora = lora
+        # These nets take over the first weights that they are given, which stay mapped from their
+        # file. A copy would double the memory, and be rounded if they are still in half precision.
+        self._may_adopt = sharded or bool(config)
         model = _empty(config) if config else _pretrained(located(pretrained), revision, dropout)
         if not sharded:
             model.float()
@@ -126,8 +129,9 @@ class CausalLM(nn.Module):
         for name, own in self.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
             if not own.requires_grad:
                 weights.setdefault(name, own)  # a checkpoint holds only the adapters
-            elif own.element_size() < 4 and name in weights and weights[name].shape == own.shape:
-                own.data = weights[name]  # it waits for FSDP in half precision, and would round
+            elif self._may_adopt and _is_like(own, weights.get(name)):
+                own.data = weights[name]
+        self._may_adopt = False
         super()._load_from_state_dict(weights, prefix, *rest)
 
 
@@ -170,6 +174,13 @@ def _with_adapters(model: Any, rank: int) -> Any:
             layer.reset_lora_parameters("default", True)
             layer.lora_A.lr_multiplier = layer.lora_B.lr_multiplier = LORA_LR_MULTIPLIER
     return adapted
+
+
+def _is_like(own: Tensor, given: Tensor | None) -> bool:
+    """Whether `given` can take the place of a whole weight on the host, with no precision lost."""
+    if given is None or type(own) is not nn.Parameter or not (own.is_cpu and given.is_cpu):
+        return False
+    return own.shape == given.shape and (own.dtype == given.dtype or own.element_size() < 4)
 
 
 def _checksum(model: nn.Module) -> str:

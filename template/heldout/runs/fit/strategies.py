@@ -1,5 +1,7 @@
 """DDP and FSDP2, adjusted so that many processes give the answer of one."""
 
+import ctypes
+import platform
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,10 @@ from heldout.data.batches import TrainingBatches
 from heldout.data.transfer import sharded_like
 from heldout.errors import UserError
 from heldout.runs.store.shards import gathered_on_disk
+from heldout.startup import M_MMAP_THRESHOLD
 
 BLOCK_PARAMETERS = 1_000_000  # a smaller layer is not worth a gather of its own
+LARGEST_ON_HEAP = 2**20  # bytes; a larger buffer goes back to the system when it is freed
 
 
 class _ExactScoring:
@@ -63,6 +67,13 @@ class FSDP(_ExactScoring, ModelParallelStrategy):
         super().connect(model)
         if type(model).configure_model is LightningModule.configure_model:
             model.configure_model = self._shard  # type: ignore[method-assign]
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.root_device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            # On the heap, each gathered block would leave a hole that the next cannot use, and
+            # the holes add up to more than the whole model.
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGEST_ON_HEAP)
 
     def _shard(self) -> None:
         module = self.lightning_module
