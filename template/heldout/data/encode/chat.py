@@ -21,6 +21,7 @@ from heldout.data.encode.prose import ProseEncoder
 from heldout.data.encode.template import Template
 from heldout.data.read.names import match
 from heldout.data.read.rows import Rows
+from heldout.data.read.sources import place_of
 from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models import hub
@@ -242,7 +243,7 @@ class ChatEncoder(ProseEncoder):
             try:
                 rendered.append(self.template.render(messages))
             except TemplateError as error:
-                place = conversations.place(rows, int(index[number])) if rows else "a conversation"
+                place = place_of(rows, int(index[number])) if rows else "a conversation"
                 raise UserError(
                     f"the chat template of {self.pretrained} refuses {place}: {error}\n"
                     "  Mend or delete that row."

@@ -4,11 +4,9 @@ The response is the last one of a row. A prompt that is one user message is stor
 longer conversation is stored as JSON behind a control character, so that it is still one string.
 """
 
-import io
 import json
 from collections import Counter
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ import pyarrow.compute as pc
 from heldout.config.data import DataSettings
 from heldout.data.read.names import match, plain
 from heldout.data.read.rows import Rows
+from heldout.data.read.sources import place_of
 from heldout.errors import UserError, unknown
 from heldout_callbacks.findings import Finding, listed
 
@@ -239,23 +238,11 @@ def _blank_responses(rows: Rows, blank: pa.ChunkedArray, name: str | None) -> li
         return []
     message = (
         f"{len(found):,} of {len(blank):,} responses are empty, and their rows are left unused. "
-        f"The first is {place(rows, int(found[0]))}."
+        f"The first is {place_of(rows, int(found[0]))}."
     )
     fix = "fill them in, or delete those rows"
     return [Finding("empty-responses", "data", "warning", name or "", message, fix)]
 
 
 def _refusal(rows: Rows, row: int, problem: str) -> UserError:
-    return UserError(f"{place(rows, row)} {problem}.\n  Mend or delete it.")
-
-
-def place(rows: Rows, row: int) -> str:
-    """Where a row of the table lies in its source: by line in JSON Lines, else by data row."""
-    source, number = (rows.origin[name][row].as_py() for name in ("source", "row"))
-    if ".json" in source.casefold() or ".ndjson" in source.casefold():
-        with io.TextIOWrapper(pa.input_stream(source), "utf-8-sig") as file:
-            filled = ((count, line) for count, line in enumerate(file, 1) if line.strip())
-            for count, line in islice(filled, number, number + 1):
-                if line.startswith("{"):
-                    return f"line {count} of {source}"
-    return f"data row {number + 1} of {source}"
+    return UserError(f"{place_of(rows, row)} {problem}.\n  Mend or delete it.")

@@ -14,7 +14,7 @@ import torch
 from heldout.config.data import DataSettings
 from heldout.data.encode.prose import ProseEncoder
 from heldout.data.read.rows import Rows
-from heldout.data.read.text_columns import PAIR, text_column, with_pair
+from heldout.data.schema.text_columns import PAIR, text_column, with_pair
 from heldout.data.split.appearance import Texts
 from heldout.data.transfer import send
 from heldout.errors import UserError
