@@ -7,12 +7,12 @@ import numpy as np
 from heldout.data.encode.conversations import readable
 from heldout.data.prepare import Prepared
 from heldout.models.generation import answer_columns
-from heldout.runs.trained import Trained
+from heldout.runs.reloaded import ReloadedRun
 
 PROMPTS = 6  # enough to see a change of style. Generating costs far more than scoring does.
 
 
-def sample_answers(trained: Trained, prepared: Prepared) -> list[dict[str, Any]]:
+def sample_answers(trained: ReloadedRun, prepared: Prepared) -> list[dict[str, Any]]:
     """For each prompt: `prompt`, `reference`, `before` and `after`, and whether those two ended."""
     encoder: Any = prepared.encoder
     rows, val = prepared.rows, prepared.index("val")

@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.optim import Optimizer
 
+from heldout import _lightning
 from heldout.data.batches import TrainingBatches
 from heldout.data.transfer import sharded_like
 from heldout.errors import UserError
@@ -82,8 +83,7 @@ class FSDP(_ExactScoring, ModelParallelStrategy):
             raise UserError(
                 f"fsdp cannot shard {loose[0]}.\n  Move it into a submodule, or use ddp."
             )
-        if self._layer_sync:  # Lightning applies `sync_batchnorm` under DDP only
-            self._layer_sync.apply(module)
+        _lightning.sync_batchnorm(self, module)
         for child in module.children():
             if hasattr(child, "sharding_units"):
                 self._shard_language_model(child)
