@@ -70,6 +70,13 @@ def test_na_among_labels_is_a_question(na):
     assert loaded(text, missing=[na]).task.kind == "binary"
 
 
+def test_na_among_a_files_numbers_shows_that_it_means_missing():
+    text = csv(y=["kept", "gone", "NA"], x=[1.5, 2.5, 3.5, "NA"])
+    result = loaded(text)
+    assert (result.task.kind, checks(result)) == ("binary", ["na-target", "missing-target"])
+    assert len(answered(text, result.findings[0].fix.split()[-1]).task.labels) == 3
+
+
 @pytest.mark.parametrize("between", [" ", ",", ", "])
 def test_commas_or_spaces_within_labels_are_a_question(between):
     tags = [["rust"], ["moss"], ["ice"], ["rust", "moss"], ["moss", "ice"], ["rust", "moss", "ice"]]

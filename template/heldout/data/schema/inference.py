@@ -80,10 +80,8 @@ def infer_columns(
 
     questions: list[Question] = []
     if isinstance(settings.target, str):
-        name = settings.target
-        is_stated = name in stated and stated[name].kind is not None
-        columns[name], questions = settle_labels(
-            name, table[name], columns[name], settings, is_stated
+        columns[settings.target], questions = settle_labels(
+            table, columns, settings.target, settings
         )
     for settle in (formats.decimal_marks, formats.day_orders, formats.centuries, formats.clocks):
         settled, open_questions = settle(table, columns, settings, known)

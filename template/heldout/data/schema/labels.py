@@ -7,22 +7,20 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
 from heldout.data.read.columns import clean, is_text
-from heldout.data.read.multilabel import MAX_CLASSES, split_labels
+from heldout.data.read.multilabel import split_labels
 from heldout.data.read.numbers import matches
 from heldout.data.read.questions import Question
 from heldout.data.schema.columns import NA_WORDS, SPACED, Column
-from heldout.data.schema.corrections import flag
+from heldout.data.schema.corrections import Correction, corrections, flag
 
 NA = r"(?i:n/?a|n\.a\.?|<na>|nan|null)|\\N|\?"  # as R, pandas, databases and Weka write it
 
 
 def settle_labels(
-    name: str, cells: pa.ChunkedArray, column: Column, settings: DataSettings, is_stated: bool
+    table: pa.Table, columns: dict[str, Column], name: str, settings: DataSettings
 ) -> tuple[Column, list[Question]]:
-    """A target column with its kind and format, and the questions that its cells leave open.
-
-    With `is_stated`, the user has given its kind.
-    """
+    """The target column `name` with its kind and format, and the questions that it leaves open."""
+    cells, column = table[name], columns[name]
     if column.kind not in ("category", "labels") or not is_text(cells.type):
         return column, []
     distinct = pc.unique(clean(pc.unique(cells))).drop_null()
@@ -30,7 +28,10 @@ def settle_labels(
     questions = []
     doubtful = distinct.filter(matches(distinct, NA))
     if len(doubtful) and not column.word(NA_WORDS):
-        questions.append(_na_question(name, cells, doubtful, settings))
+        if _stand_among_numbers(doubtful, table, columns):
+            column = column.written("na-missing")
+        else:
+            questions.append(_na_question(name, cells, doubtful, settings))
     if column.word(NA_WORDS) != "na-label":
         distinct = distinct.filter(pc.invert(matches(distinct, NA)))
 
@@ -38,7 +39,8 @@ def settle_labels(
         column = replace(column, kind="labels")
         is_marked = pc.match_substring_regex(distinct, r"[|;,]|^[\[{]").true_count
         return column if is_marked else column.written(SPACED), questions
-    if settings.task or is_stated or len(distinct) > MAX_CLASSES * 10:
+    is_stated = corrections(settings).get(name, Correction()).kind is not None
+    if settings.task or is_stated:
         return column, questions
     if pc.match_substring_regex(distinct, r"[|;]|^\[").true_count:
         is_list = _recombine(split_labels(distinct), has_empty=cells.null_count > 0)
@@ -49,6 +51,16 @@ def settle_labels(
         text = f"Is {example!r} in the target {name!r} one label, or several?"
         questions.append(Question(text, answers))
     return column, questions
+
+
+def _stand_among_numbers(values: pa.Array, table: pa.Table, columns: dict[str, Column]) -> bool:
+    """Whether the file has each of these words in a column of numbers, where it means missing."""
+    unseen = set(values.to_pylist())
+    for name, column in columns.items():
+        if unseen and column.kind in ("number", "date") and is_text(table[name].type):
+            found = table[name].filter(pc.is_in(table[name], values.cast(table[name].type)))
+            unseen -= set(pc.unique(found).to_pylist())
+    return not unseen
 
 
 def _na_question(

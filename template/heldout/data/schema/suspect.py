@@ -42,6 +42,13 @@ def suspect_columns(
             distinct = pc.unique(filled_sample(typed[name]))
             findings += _amounts(name, distinct, settings)
             findings += _lookalikes(name, distinct) if kind == "category" else []
+    for name in targets:
+        if "na-missing" in columns[name].format and name not in settings.columns:
+            message = (
+                "`NA` and the like are taken as missing, as they are among the file's numbers."
+            )
+            fix = f"if they are labels, pass {flag(name, 'na-label', settings)}"
+            findings.append(Finding("na-target", "data", "note", name, message, fix))
     for code, names in coded.items():
         message = f"{code} recurs far from the other values, and is likely a code for missing."
         fix = f"if it is, pass --data.missing={','.join([*settings.missing, *coded])}"
