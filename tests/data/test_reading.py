@@ -16,6 +16,7 @@ from heldout.config.data import DataSettings
 from heldout.data.loading import load, load_new
 from heldout.data.prepare import prepare
 from heldout.data.read.frames import save_frame
+from heldout.data.read.sources import read_source
 from heldout.errors import UserError
 from tests.data.tables import SIDES, checks, loaded, prepared, sides, visits
 
@@ -147,6 +148,12 @@ def test_a_file_that_holds_no_table_is_refused_with_the_real_cause(name, content
     Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
     with pytest.raises(UserError, match=message):
         prepared(None, name)
+
+
+def test_one_line_of_json_lines_is_one_row():
+    row = {"prompt": [{"content": "a"}], "completion": [{"content": "b"}]}
+    Path("a.jsonl").write_text(json.dumps(row))
+    assert read_source(str(Path("a.jsonl").absolute()), DataSettings()).table.to_pylist() == [row]
 
 
 def test_rows_may_leave_out_their_last_empty_fields():

@@ -192,6 +192,8 @@ def test_a_column_that_is_left_out_draws_no_question():
         ("P1DT2H", 93_600),
         ("0", 0),
         ("12", np.nan),
+        ("2H23", np.nan),
+        ("P5M", np.nan),
         ("soon", np.nan),
         ("", np.nan),
     ],
@@ -265,6 +267,12 @@ def test_new_dates_may_be_counted_from_1970(per_second, days):
 def test_pandas_milliseconds_are_dates_in_training_too():
     counts = [(day - date(1970, 1, 1)).days * 86_400_000 for day in BIRTHS]
     assert [day.date() for day in cells(loaded(FRAME.assign(x=counts)))] == BIRTHS
+
+
+@pytest.mark.parametrize("written", [20240131, 1_706_659_200, 1_706_659_200_000, 45_322])
+def test_a_bare_number_that_is_said_to_be_a_date_is_read_as_one(written):
+    result = loaded(csv(x=[written]), columns={"x": "date"})
+    assert (cells(result)[0], result.findings) == (datetime(2024, 1, 31), [])
 
 
 def test_lists_of_tags_are_read_as_words_in_one_row_as_in_many():

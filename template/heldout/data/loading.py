@@ -136,7 +136,7 @@ def load_new(
     raw = encoder.arrange(raw, settings, new=True)
     table = _arranged(raw.table, features, settings)
     others = table.drop_columns(features).column_names
-    known = match([name for name in schema.columns if name not in set(features)], others)
+    known = match(sorted(schema.columns.keys() - set(features)), others)
     table = _renamed(table, known)
     ids = [name for name in schema.having("id") or schema.having("row id") if name in known]
 
@@ -163,8 +163,8 @@ def _read(settings: DataSettings, data: Any, own: Schema | None) -> tuple[Rows, 
     """The rows that are data, as they were saved, and a question if one of them is in doubt."""
     encoder = encoder_class(settings.modality)
     if own:
-        opened = {key: own.options[key] for key in ("header", "multiline", "as_shown")}
-        settings = replace(settings, **opened)
+        opened = {key: own.options[key] for key in ("multiline", "as_shown")}
+        settings = replace(settings, header=settings.header is not False, **opened)
     source = settings.source or ""
     if data is not None:
         rows = read_frame(data)

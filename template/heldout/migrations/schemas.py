@@ -20,8 +20,8 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         columns[name] = _column(name, kind, role, hints)
     keys = ("encoding", "decimal", "dayfirst", "header", "multiline", "sheet", "missing")
     options = {key: state[key] for key in (*keys, "memory_mb") if key in state}
-    if "header" not in state:  # release 0.1.0 took these for granted
-        options |= {"header": True, "multiline": True}
+    if "header" not in state:  # release 0.1.0 trusted all quotes
+        options["multiline"] = True
     return {
         "version": 3,
         "columns": columns,

@@ -15,8 +15,8 @@ Order = Literal["day", "month", "year"]  # which comes first in 01/02/03
 STAMP = pa.timestamp("us")
 USUAL_FIRST_YEAR = 1970  # of the hundred that a two-digit year can stand for
 YEAR = 365.25 * 86_400e6  # in microseconds
-MILLISECOND = 1e3
-EPOCH_UNITS = (1e6, MILLISECOND, 1, 1e-3)
+SECOND, MILLISECOND = 1e6, 1e3
+EPOCH_UNITS = (SECOND, MILLISECOND, 1, 1e-3)
 CALENDAR = (-1900 * YEAR, 8000 * YEAR)  # the dates that Python can show
 EPOCH_REACH = 20 * YEAR  # how far from the training dates a number may land, to be taken as one
 
@@ -108,6 +108,7 @@ def _year_first(text: pa.Array, order: Order, first_year: int | None) -> pa.Arra
     That keeps pandas from swapping day and month, as it would to mend 13/01.
     """
     if order == "year":
+        text = pc.replace_substring_regex(text, r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3")
         text = pc.replace_substring_regex(text, r"^(\d\d)[./-](\d\d?)[./-](\d\d?)\b", r"\2/\3/\1")
     start = first_year or USUAL_FIRST_YEAR
     years = range(start, start + 100)

@@ -26,10 +26,10 @@ def parse_durations(cells: pa.Array, minutes_first: bool = False) -> np.ndarray:
     With `minutes_first`, 8:30 is 510.
     """
     coded = cells.dictionary_encode()
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(coded.dictionary))
-    text = pc.replace_substring_regex(text, r"^p(\d+d)?t?(\d.*)?$", r"\1\2")  # ISO 8601
-    text = pc.replace_substring_regex(text, r"^(\d+) ?h ?(\d\d)$", r"\1:\2:00")  # 2h50
-    text = pc.replace_substring_regex(text, r"^0$", "0s")
+    text = pc.utf8_trim_whitespace(coded.dictionary)
+    text = pc.replace_substring_regex(text, r"^P(\d+D)?(?:T(\d.*))?$", r"\1\2")  # ISO 8601
+    text = pc.replace_substring_regex(text, r"^(\d+) ?h ?(\d\d)$", r"\1:\2:00")  # 2h50, not 2H23
+    text = pc.utf8_lower(pc.replace_substring_regex(text, r"^0$", "0s"))
     found = pc.extract_regex(text, _DURATION)
     parts = dict(zip((field.name for field in found.type), found.flatten(), strict=True))
 

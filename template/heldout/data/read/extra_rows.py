@@ -191,7 +191,7 @@ def _likeness(column: pa.ChunkedArray, row: int) -> Likeness:
 
 def _footnotes(table: pa.Table) -> int:
     """How many of the last rows are a remark in the first column, and nothing else."""
-    if table.num_columns < 3:
+    if table.num_columns < 3 or not pa.types.is_string(table[0].type):
         return 0
     for count in range(min(FOOTNOTES + 1, len(table))):
         first, *others = (column[len(table) - 1 - count] for column in table.columns)

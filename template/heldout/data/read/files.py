@@ -15,13 +15,12 @@ from heldout.config.data import DataSettings
 from heldout.data.read.arff import read_arff
 from heldout.data.read.delimited import read_delimited
 from heldout.data.read.hub import name_classes
-from heldout.data.read.json_files import read_json
+from heldout.data.read.json_files import JSON_LINES, read_json
 from heldout.data.read.storage import collect, rows_at_once
 from heldout.errors import UserError
 from heldout_callbacks.findings import Finding, listed
 
 PARQUET = (".parquet", ".pq")
-JSON_LINES = (".jsonl", ".ndjson")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 # Beside these, the other formats are more often notes, settings or a list of columns.
 USUAL = (".csv", ".tsv", ".tab", *JSON_LINES, *PARQUET)

@@ -17,6 +17,7 @@ from heldout.data.read.storage import collect
 from heldout.errors import UserError
 from heldout_callbacks.findings import Finding, listed
 
+JSON_LINES = (".jsonl", ".ndjson")
 _AS_ROWS = (
     "Save the rows as objects with named fields, one on each line, as pandas' `to_json(orient=\""
     'records", lines=True)` does.'
@@ -38,9 +39,12 @@ def read_json(path: Path, name: str, settings: DataSettings) -> tuple[pa.Table, 
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
-        if error.msg == "Extra data" or ".json" not in path.suffixes:  # it was meant as lines
+        if error.msg == "Extra data" or _is_named_for_lines(path):  # it was meant as lines
             return _read_lines(path, name, settings), []
         raise _invalid(name, error.lineno, error) from None
+    is_line = isinstance(document, dict) and not all(isinstance(v, dict) for v in document.values())
+    if is_line and _is_named_for_lines(path):  # in JSON Lines, one line is one row
+        return to_table([document]), []
     return _document_table(document, name, expected_name(settings))
 
 
@@ -50,6 +54,10 @@ def line_of_row(path: Path, row: int) -> int | None:
         return None
     numbers = (number for number, _ in _filled_lines(path, "latin-1"))
     return next((number for place, number in enumerate(numbers) if place == row), None)
+
+
+def _is_named_for_lines(path: Path) -> bool:
+    return any(suffix.casefold() in JSON_LINES for suffix in path.suffixes)
 
 
 def _filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
@@ -98,10 +106,11 @@ def _document_table(document: Any, name: str, expected: str) -> tuple[pa.Table, 
     if table is not None:
         return table, []
     lists = dict(_record_lists(document, ""))
-    is_one_row = expected in map(plain, document) or not any(map(_holds_rows, document.values()))
-    if is_one_row or set(lists) & {"messages", "conversations"}:  # a chat's turns are one row
-        return to_table([document]), []
     with_column = [key for key, records in lists.items() if expected in map(plain, records[0])]
+    is_chat = bool(set(lists) & {"messages", "conversations"})  # whose turns are one row
+    is_flat = not any(map(_holds_rows, document.values()))
+    if is_chat or is_flat or (expected in map(plain, document) and not with_column):
+        return to_table([document]), []
     chosen = with_column or list(lists)
     if len(chosen) != 1:
         raise UserError(
@@ -128,7 +137,7 @@ def _pandas_table(document: dict[str, Any], expected: str) -> pa.Table | None:
         labels = list(values[0])  # of the rows
         if (has_column or not expected) and all(list(value) == labels for value in values):
             return to_table({key: list(value.values()) for key, value in document.items()})
-    all_lists = all(isinstance(value, list) for value in values)
+    all_lists = all(isinstance(value, list) and not _is_records(value) for value in values)
     if has_column and all_lists and len(set(map(len, values))) == 1:
         return to_table(document)
     return None

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from heldout.config.data import DataSettings
-from heldout.data.read.files import JSON_LINES, TABLES, USUAL, format_of, read_file
+from heldout.data.read.files import TABLES, USUAL, format_of, read_file
 from heldout.data.read.frames import to_table, without_twins
 from heldout.data.read.hub import HUB_ID, is_dataset, read_dataset
-from heldout.data.read.json_files import line_of_row
+from heldout.data.read.json_files import JSON_LINES, line_of_row
 from heldout.data.read.names import check_width, match, target_columns
 from heldout.data.read.rows import Rows
 from heldout.data.read.split_names import EVAL, SPLIT_NAMES, SPLITS, settle_eval, split_of

@@ -8,7 +8,15 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
 from heldout.data.read.columns import clean, is_list, is_text
-from heldout.data.read.dates import CALENDAR, MILLISECOND, STAMP, day_order, from_epoch, parse_dates
+from heldout.data.read.dates import (
+    CALENDAR,
+    MILLISECOND,
+    SECOND,
+    STAMP,
+    day_order,
+    from_epoch,
+    parse_dates,
+)
 from heldout.data.read.durations import parse_durations, stored_seconds, stored_ticks
 from heldout.data.read.numbers import (
     NOTHING,
@@ -19,7 +27,7 @@ from heldout.data.read.numbers import (
     without_units,
 )
 from heldout.data.read.storage import GLANCE, SAMPLE, collect, slices, spread
-from heldout.data.schema.columns import EPOCH, SPACED, WITH_UNITS, ZERO_ONE, Column
+from heldout.data.schema.columns import EPOCHS, SPACED, WITH_UNITS, ZERO_ONE, Column
 from heldout.data.schema.labels import NA
 from heldout_callbacks import Finding
 
@@ -153,12 +161,15 @@ def _dates(cells: pa.Array, column: Column, is_fixed: bool) -> pa.Array:
             text, "month" if column.order == "day" else "day", column.first_year
         )
         dates = pc.coalesce(dates, other_way)
-    if dates.null_count == text.null_count or not (column.span or EPOCH in column.format):
-        return dates
-    counts = parse_numbers(text, "point")
-    if EPOCH in column.format:
-        return pc.coalesce(dates, from_epoch(counts, CALENDAR, [MILLISECOND]))
-    return pc.coalesce(dates, from_epoch(counts, column.span or CALENDAR))
+    epoch = column.word(EPOCHS)
+    if dates.null_count > text.null_count and (epoch or column.span):
+        counts = parse_numbers(text, "point")
+        if epoch:
+            unit = SECOND if epoch == "epoch-s" else MILLISECOND
+            dates = pc.coalesce(dates, from_epoch(counts, CALENDAR, [unit]))
+        elif column.span:
+            dates = pc.coalesce(dates, from_epoch(counts, column.span))
+    return dates
 
 
 def _without(cells: pa.Array, codes: list[str]) -> pa.Array:

@@ -21,7 +21,7 @@ FORMATS: dict[tuple[str, ...], Kind | None] = {
     columns.CLOCKS: "duration",
     columns.ORDERS: "date",
     (columns.YEARS_FROM,): "date",
-    (columns.EPOCH,): "date",
+    columns.EPOCHS: "date",
     (columns.SPACED,): "labels",
     columns.NA_WORDS: None,
 }

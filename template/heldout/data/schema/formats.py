@@ -18,7 +18,7 @@ from heldout.data.read.durations import parse_durations
 from heldout.data.read.numbers import decimal_evidence, matches
 from heldout.data.read.questions import Question
 from heldout.data.read.storage import GLANCE, spread
-from heldout.data.schema.columns import CLOCKS, DECIMALS, ORDERS, YEARS_FROM, Column
+from heldout.data.schema.columns import CLOCKS, DECIMALS, EPOCHS, ORDERS, YEARS_FROM, Column
 from heldout.data.schema.corrections import flag
 from heldout.errors import UserError
 
@@ -121,6 +121,23 @@ def day_orders(
             )
         orders[name] = order or "month"
     return {n: columns[n].written(f"{order}-first") for n, order in orders.items()}, questions
+
+
+def counted_dates(table: pa.Table, columns: Columns) -> Columns:
+    """The columns of dates that are bare numbers: 20240131, or counts since 1970."""
+    settled = {}
+    for name, column in columns.items():
+        if column.kind != "date" or column.word(EPOCHS) or pa.types.is_temporal(table[name].type):
+            continue
+        cells = filled_sample(table[name], GLANCE)
+        if not len(cells) or matches(cells, r"-?\d+").false_count:
+            continue
+        # Up to five digits are a spreadsheet's days, which need no word.
+        digits = pc.max(pc.utf8_length(pc.utf8_ltrim(cells, "-"))).as_py()
+        if digits >= len("20240131"):
+            word = {8: "year-first", 9: "epoch-s", 10: "epoch-s"}.get(digits, "epoch-ms")
+            settled[name] = column.written(word)
+    return settled
 
 
 def centuries(

@@ -17,7 +17,6 @@ from heldout.data.read.questions import Question
 from heldout.data.schema import formats
 from heldout.data.schema.columns import (
     DECIMALS,
-    EPOCH,
     ORDERS,
     WITH_UNITS,
     YEARS_FROM,
@@ -30,7 +29,6 @@ from heldout.data.schema.columns import (
 from heldout.data.schema.corrections import Correction, corrections
 from heldout.data.schema.formats import Columns
 from heldout.data.schema.kinds import (
-    holds_epoch_days,
     holds_sentences,
     holds_tags,
     infer_kind,
@@ -72,8 +70,6 @@ def infer_columns(
             kind = correction.kind or _kind(table[name], role, settings)
         _check_correction(name, table[name], kind, correction, role)
         columns[name] = Column(kind, role, correction.format)
-        if kind == "date" and holds_epoch_days(table[name]):
-            columns[name] = columns[name].written(EPOCH)
         if name in known:
             columns[name] = columns[name].written(*{ZERO_ONE, WITH_UNITS} & {*known[name].format})
     _check_kinds(table, columns, features, settings)
@@ -83,6 +79,7 @@ def infer_columns(
         columns[settings.target], questions = settle_labels(
             table, columns, settings.target, settings
         )
+    columns |= formats.counted_dates(table, columns)
     for settle in (formats.decimal_marks, formats.day_orders, formats.centuries, formats.clocks):
         settled, open_questions = settle(table, columns, settings, known)
         columns |= settled
@@ -111,23 +108,24 @@ def new_columns(
 
     A row's answer never depends on its neighbours in those.
     """
-    columns, fixed = {}, set()
+    columns, fixed, features = {}, set(), set(schema.features)
     for name in table.column_names:
         if name not in schema.columns:
             columns[name] = Column(infer_kind(table[name]), "unused")
             continue
         column = schema[name]
         has_format = column.order if column.kind == "date" else column.span
-        if schema.fixes_formats and name in schema.features and has_format:
+        if schema.fixes_formats and name in features and has_format:
             fixed.add(name)
         columns[name] = column if name in fixed else _unsettled(column)
         if column.kind == "date" and column.span and not column.first_year:
             middle = 1970 + round(sum(column.span) / 2 / YEAR)
             columns[name] = columns[name].written(f"{YEARS_FROM}{middle - 50}")
     columns, questions = _by_own_cells(table, columns, settings, schema)
-    for name in (name for name in schema.features if name in questions):
+    unclear = [question for name, question in questions.items() if name in features]
+    if unclear:
         raise UserError(
-            f"training does not show how to read these rows. {questions[name].text}\n"
+            f"training does not show how to read these rows. {unclear[0].text}\n"
             "  Write dates as YYYY-MM-DD, or train with --data.dayfirst=true or false."
         )
     return columns, fixed
@@ -202,7 +200,7 @@ def _check_correction(
     name: str, cells: pa.ChunkedArray, kind: Kind, correction: Correction, role: Role
 ) -> None:
     """Raise UserError if `data.columns` gives a column a kind that it cannot have."""
-    if not correction.kind:
+    if not correction.kind or (kind, correction.kind) == ("verbatim", "text"):
         return
     if kind == "verbatim":
         reason = "it is the model's input or response, and is read as it is"

@@ -76,7 +76,7 @@ def holds_tags(column: pa.ChunkedArray) -> bool:
     return is_text(item) or pa.types.is_integer(item) or pa.types.is_null(item)
 
 
-def holds_epoch_days(column: pa.ChunkedArray) -> bool:
+def _holds_epoch_days(column: pa.ChunkedArray) -> bool:
     """Whether whole numbers are all midnights in milliseconds since 1970, as in pandas' JSON."""
     if not pa.types.is_int64(column.type):
         return False
@@ -109,7 +109,7 @@ def _stored_kind(column: pa.ChunkedArray) -> Kind:
         return "duration"
     if types.is_dictionary(stored):
         return "category"
-    return "date" if holds_epoch_days(column) else "number"
+    return "date" if _holds_epoch_days(column) else "number"
 
 
 def _holds_durations(distinct: pa.Array, cells: pa.Array) -> bool:
