@@ -1,9 +1,11 @@
 """python -m benchmarks.guard_cost
 
-What `Guards` adds to a steady epoch and to a whole fit, in CPU time on one thread. The network is
-small and its batches are ready, so that nothing hides the cost.
+What `Guards` adds to a steady epoch and to a whole fit, and what `heldout check` adds to a plain
+loop, in CPU time on one thread. The network is small and its batches are ready, so that nothing
+hides the cost.
 """
 
+import contextlib
 import logging
 import statistics
 import time
@@ -16,6 +18,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from heldout_callbacks import Guards, decay_groups
+from heldout_callbacks.checks import checks_of_any_loop
+from heldout_callbacks.findings import Reporter
+from heldout_callbacks.observe import patches
+from heldout_callbacks.observe.loop import LoopObserver
 
 EPOCHS, SETTLED = 80, 14
 
@@ -51,6 +57,34 @@ def loader(batches):
     return DataLoader(rows, batch_size=None)
 
 
+def plain_loop():
+    """Each epoch's time. From epoch SETTLED on, the observer is muted for every other one."""
+    model, train, val, epochs = Model().net, loader(100), loader(10), []
+    observer = LoopObserver(checks_of_any_loop, Reporter())
+    with patches.install(observer):
+        optimizer = torch.optim.AdamW(decay_groups(model, 0.01), fused=True)
+        for epoch in range(EPOCHS):
+            began = time.process_time()
+            with observer.muted() if epoch >= SETTLED and epoch % 2 else contextlib.nullcontext():
+                model.train()
+                for x, y in train:
+                    optimizer.zero_grad()
+                    F.cross_entropy(model(x), y).backward()
+                    optimizer.step()
+                with torch.no_grad():
+                    model.eval()
+                    sum(F.cross_entropy(model(x), y) for x, y in val)
+            epochs.append(time.process_time() - began)
+    return epochs
+
+
+def report(name, epochs):
+    on, off = epochs[SETTLED::2], epochs[SETTLED + 1 :: 2]
+    plain, ratios = statistics.median(off), [a / b for a, b in zip(on, off, strict=False)]
+    print(f"{name}: a steady epoch of {plain:.3f} s, {statistics.median(ratios) - 1:+.1%}")
+    print(f"  the first {SETTLED} epochs: {sum(epochs[:SETTLED]) - SETTLED * plain:+.2f} s in all")
+
+
 def main():
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
@@ -59,11 +93,8 @@ def main():
     model = Model()
     trainer = pl.Trainer(max_epochs=EPOCHS, callbacks=[Guards()], accelerator="cpu", **quiet)
     trainer.fit(model, loader(100), loader(10))
-    epochs = torch.tensor(model.starts, dtype=torch.float64).diff().tolist()
-    on, off = epochs[SETTLED::2], epochs[SETTLED + 1 :: 2]
-    plain, ratios = statistics.median(off), [a / b for a, b in zip(on, off, strict=False)]
-    print(f"a steady epoch of 100 steps: {plain:.3f} s, {statistics.median(ratios) - 1:+.1%}")
-    print(f"the first {SETTLED} epochs: {sum(epochs[:SETTLED]) - SETTLED * plain:+.2f} s in all")
+    report("Lightning", torch.tensor(model.starts, dtype=torch.float64).diff().tolist())
+    report("a plain loop", plain_loop())
 
 
 if __name__ == "__main__":

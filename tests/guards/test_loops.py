@@ -97,8 +97,12 @@ def test_q_learning_acts_and_bootstraps_in_train_mode():
         optimizer.step()
 
 
-@draws()
-def test_a_gan_that_previews_in_train_mode():
+@pytest.mark.parametrize(("in_time", "found"), [(True, set()), (False, {"gradients-not-cleared"})])
+def test_a_gan_that_previews_in_train_mode(in_time, found):
+    assert alarms_of(lambda: gan(in_time)) == found
+
+
+def gan(clears_in_time):
     generator = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
     critic = mlp(nn.Dropout(0.2))
     for_generator, for_critic = Adam(generator.parameters()), Adam(critic.parameters())
@@ -106,15 +110,35 @@ def test_a_gan_that_previews_in_train_mode():
     for _ in range(3):
         for x, _ in train:
             fake = generator(torch.randn(BATCH, 4))
-            for_critic.zero_grad()
+            if clears_in_time:
+                for_critic.zero_grad()
             critic(x).mean().backward()
             critic(fake.detach()).mean().neg().backward()
             for_critic.step()
+            for_critic.zero_grad()
             for_generator.zero_grad()
             critic(fake).mean().backward()
             for_generator.step()
         with torch.no_grad():
             generator(torch.randn(4, 4))
+
+
+@draws()
+def test_a_policy_samples_one_action():
+    def forward(layer, x):
+        return torch.distributions.Normal(x, x.exp()).rsample()
+
+    loop(nn.Sequential(mlp(), Layer(forward)), score=lambda net, _: net.eval()(torch.ones(1, 8)))
+
+
+@draws("weights-learn-in-eval")
+def test_validation_steps_the_optimizer_too():
+    net, (train, val, _) = mlp(), loaders()
+    optimizer = Adam(net.parameters(), LR)
+    for loader in (train, val, train, val):
+        net.train(loader is train)
+        for batch in loader:
+            usual_step(net, optimizer, batch, 0)
 
 
 @draws()

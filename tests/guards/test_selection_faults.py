@@ -498,6 +498,22 @@ def test_best_weights_kept_by_a_callback(keep, found):
     assert [finding.check for finding in drawn] == found
 
 
+@pytest.mark.parametrize(("loads", "found"), [(False, ["last-weights-tested"]), (True, [])])
+def test_a_copy_of_the_best_weights_is_loaded_before_the_test(loads, found):
+    class Model(Classifier):
+        def on_validation_end(self):
+            if self.global_step == 4:
+                self.best = copy.deepcopy(self.state_dict())
+
+    def program(guards):
+        trainer = fit(guards, model := Model(), callbacks=[keep_best(None)], max_epochs=2)
+        if loads:
+            model.load_state_dict(model.best)
+        trainer.test(model, trainer.datamodule, verbose=False)
+
+    assert [finding.check for finding in alarms(program)] == found
+
+
 @draws("monitor-wrong-direction")
 def test_the_best_by_a_wrong_monitor_is_not_recommended(guards):
     trainer = fit(guards, callbacks=[keep_best("val_loss", "max")])

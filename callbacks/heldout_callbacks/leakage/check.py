@@ -12,6 +12,7 @@ from heldout_callbacks.leakage.history import Histories, History
 from heldout_callbacks.leakage.recorder import MOST_BATCHES, Record, Recorder
 from heldout_callbacks.leakage.splits import Split
 from heldout_callbacks.leakage.usage import Usage, usage_of
+from heldout_callbacks.observe.lightning_state import passed_test_loaders
 from heldout_callbacks.observe.run import Check, Pass, Run, Step
 from heldout_callbacks.observe.samplers import is_resampled, rows_in
 from heldout_callbacks.observe.tensors import sample_of_weights
@@ -187,6 +188,8 @@ class Leakage(Check):
         if not self._watching or not self._held:
             return
         if run.stage == "test":
+            for test in self._held.values():
+                test.passed = passed_test_loaders(run.trainer) is not None
             self._judge_test(list(self._held.values()))
         elif run.stage == "validate":
             self._judge_validate(run, list(self._held.values()))

@@ -74,13 +74,14 @@ def _only_across_ranks(val: Split, train: Split) -> bool:
 
 
 def in_test(test: Split, history: History, reporter: Reporter) -> Iterator[Finding | None]:
-    if history.train:
-        yield overlaps(test, history.train, reporter)
-    for val in history.vals:
-        found = overlaps(test, val, reporter)
-        if found and not history.selected:
+    for other in filter(None, [history.train, *history.vals]):
+        found = overlaps(test, other, reporter)
+        # Another copy of a whole split may be passed just to print that split's score.
+        if found and test.passed and test.is_mostly_in(other) and other.is_mostly_in(test):
+            found = replace(found, severity="warning")
+        if found and other is not history.train and not history.selected:
             message = (
-                f"{test.fraction_in(val):.0%} of the test rows are also validation rows. No "
+                f"{test.fraction_in(other):.0%} of the test rows are also validation rows. No "
                 "monitor selected by them, so the test score holds unless you did."
             )
             found = replace(found, severity="note", message=message)

@@ -46,6 +46,7 @@ class Split:
 
     own: Record = field(default_factory=lambda: Record({}))  # this rank's part
     passes: int = 1  # that were recorded
+    passed: bool = False  # whether its loader was an argument of `trainer.test`
 
     @classmethod
     def of(cls, name: str, own: Record, shards: list[Record], loader: Any) -> Self:

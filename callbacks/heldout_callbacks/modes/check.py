@@ -60,6 +60,8 @@ class Modes(Check):
             if step.trace.differentiates and self._weights:
                 self._changed_weights = self._changed_weights or (step.phase, self._weights)
         if not run.trainer:
+            if step.optimizers:
+                self._changed_weights = step.phase, b""
             self._judge_changes(run)
         trained = run.batches > 0 or run.steps > 0 or run.stage != "fit"
         if trained and not self._experimented:
@@ -102,9 +104,9 @@ class Modes(Check):
                 found.append(_learns(run, layer, phase, "error" if certain else "warning"))
         if weights and weights[1] != sample_of_weights(run.model):
             message = (
-                f"a {PHASE_NAMES[weights[0]]} step updated weights, so its rows are not held out."
+                f"{PHASE_NAMES[weights[0]]} updated the weights, so its rows are not held out."
             )
-            fix = "step the optimizer in training_step only, or adapt a copy of the model"
+            fix = "step the optimizer in training only, or adapt a copy of the model"
             where = type(run.model).__name__
             found.append(finding("weights-learn-in-eval", "warning", where, message, fix))
         self.reporter.report_merged(found)

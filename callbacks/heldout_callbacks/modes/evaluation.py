@@ -10,9 +10,11 @@ from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.modes.parts import Parts
 from heldout_callbacks.modes.uses import Use, declared_uses, traced_uses
 from heldout_callbacks.observe.run import PHASE_NAMES, Run, Step
-from heldout_callbacks.observe.trace import COPIES, DRAWS, Op, Trace
+from heldout_callbacks.observe.trace import COPIES, DRAWS, Op, Trace, Value
 
 BACK_TO_EVAL = "call eval() before evaluating, and remove any train() call that undoes it"
+FEWEST_DRAWS = 16  # to tell noise around 1 from noise around 0: four standard errors apart
+_YES_OR_NO = ("bernoulli", "lt", "le", "gt", "ge", "floor", "round")
 
 
 def judge_evaluation(run: Run, step: Step) -> Iterator[Finding]:
@@ -107,9 +109,18 @@ def _acts_as_dropout(op: Op) -> bool:
         fills = [x for x in op.args[1:] if isinstance(x, int | float)]
         return not any(fills) and sum(bool(v.fields or v.predicted) for v in data) == 1
     if op.name in ("mul", "rmul"):  # a VAE multiplies by noise too, but by noise around zero
-        return len(noise.unique()) <= 2 or bool(noise.mean() > noise.std())
+        around_one = len(noise) >= FEWEST_DRAWS and bool(noise.mean() > noise.std())
+        return around_one or any(_is_mask(value) for value in op.inputs if value.draw)
     # Noise that is never negative dequantizes the pixels for a flow.
     return op.name in ("add", "radd") and is_whole_layer and bool(noise.min() < 0)
+
+
+def _is_mask(noise: Value) -> bool:
+    """Whether a draw was made of yes and no, or was turned into that."""
+    maker = noise.maker
+    if maker is None:
+        return False
+    return maker.name in _YES_OR_NO or any(_is_mask(v) for v in maker.inputs if v.draw)
 
 
 def _holds_no_weights(layer: nn.Module) -> bool:

@@ -45,6 +45,7 @@ class LoopRun:
         self._calls: list[tuple[nn.Module, bool, bool]] = []  # module, its mode, and autograd's
         self._inputs: Tensor | None = None  # of the model's latest call with gradients
         self._passed_over = self._is_training = self._evaluated = self._had_gradients = False
+        self._trains_in_train_mode = False
         self._watched = 0
         watcher.tell("begin")
 
@@ -122,6 +123,7 @@ class LoopRun:
             if source is self._source or (alongside and not source.phase):
                 source.phase, self.run.training_pass = "train", source
                 self._trained_on[id(source.loader.dataset)] = source.loader.dataset
+                self._trains_in_train_mode |= self.run.model.training
 
     # ----------------------------------------------------------------------------- steps
 
@@ -193,11 +195,19 @@ class LoopRun:
         opens = self._source is not None and self._source.batches <= 2
         if self.compiled and watcher.training.picks(opens, run.steps):
             self._begin_step()
-        self._mark_as_training()
+        if not self._is_in_held_out_pass():
+            self._mark_as_training()
         run.steps += 1
         self.end_step(optimizer)
         self._source, self._passed_over = None, False
         watcher.tell_progress(run.steps, opens)
+
+    def _is_in_held_out_pass(self) -> bool:
+        """Whether the model was put in eval mode for a loader that it is not trained on."""
+        source = self._source
+        if not source or not self._trained_on or id(source.loader.dataset) in self._trained_on:
+            return False
+        return self._trains_in_train_mode and not self.run.model.training
 
     def end_step(self, optimizer: Optimizer | None = None) -> None:
         """End the watched step if anything has happened in it, and decide what it was."""
@@ -207,6 +217,8 @@ class LoopRun:
         if step is None:
             return
         step.phase = "train" if optimizer else self._phase_of(step, calls)
+        if optimizer and self._is_in_held_out_pass():
+            step.phase, step.optimizers = "eval", [optimizer]
         if step.phase == "train":
             self.begin_training()
             self._mark_as_training()

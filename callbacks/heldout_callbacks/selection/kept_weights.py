@@ -10,15 +10,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.observe.run import Check, Pass, Run
-from heldout_callbacks.observe.tensors import trainable
+from heldout_callbacks.observe.tensors import moved, sample_of, sample_of_weights, trainable
 
 _CHECK = "last-weights-tested"
+_LOAD = "load the best weights before testing"
 
 
 class KeptWeights(Check):
     """Outside Lightning it sees `state_dict` calls. Under it, it sees what the callbacks hold."""
 
     name, covers = "kept-weights", (_CHECK,)
+
+    # Outlives the fit, since another Trainer may test: the last weights, and the case against.
+    _unloaded: tuple[bytes, Finding] | None = None
 
     def begin(self, run: Run) -> None:
         self._taken = WeakIdKeyDictionary()  # a tensor of each state_dict: the step it was taken at
@@ -56,15 +60,28 @@ class KeptWeights(Check):
             self._tested = self._began[source]
 
     def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
-        if run.stage == "fit" and not run.trainer.sanity_checking:
-            self._held = dict(_held_by_reference(run))
+        if run.stage == "test" and self._unloaded:
+            if self._unloaded[0] == sample_of_weights(run.model):
+                self.reporter.report(self._unloaded[1])
+        elif run.stage == "fit" and not run.trainer.sanity_checking:
+            self._held = dict(_held_states(run))
             if self._held_at_first is None:  # an average of the weights holds the live ones
                 self._held_at_first = set(self._held)
 
-    def end_training(self, run: Run) -> None:
-        for name, state in _held_by_reference(run) if run.trainer else ():
-            if self._held.get(name) is state and name not in (self._held_at_first or ()):
+    def end_fit(self, run: Run) -> None:
+        """Judge the weights that were kept after some validation, and not after the last."""
+        self._unloaded, live = None, dict(run.model.named_parameters())
+        for name, state in _held_states(run):
+            if self._held.get(name) is not state or name in (self._held_at_first or ()):
+                continue
+            if _aliases(state, run.model):
                 self.reporter.report(_by_reference(name, "after an earlier validation"))
+            elif any(moved(live[key], sample_of(state[key])) for key in live.keys() & state.keys()):
+                message = "it kept earlier weights, but the model is tested with other ones."
+                found = finding(_CHECK, "warning", name, message, _LOAD)
+                self._unloaded = sample_of_weights(run.model), found
+
+    def end_training(self, run: Run) -> None:
         kept = [place for place, step in enumerate(self._validated) if step in self._kept]
         if self._tested != run.steps or self._loaded == run.steps or not kept:
             return
@@ -77,8 +94,7 @@ class KeptWeights(Check):
                 f"weights were last kept after validation {kept[-1] + 1} of "
                 f"{len(self._validated)}, but the last weights were tested."
             )
-            fix = "load the best weights before testing"
-            self.reporter.report(finding(_CHECK, "warning", "", message, fix))
+            self.reporter.report(finding(_CHECK, "warning", "", message, _LOAD))
 
 
 def _by_reference(where: str, when: str) -> Finding:
@@ -98,8 +114,10 @@ def _aliases(state: Mapping[str, Any], model: nn.Module) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.data_ptr() in live]
 
 
-def _held_by_reference(run: Run) -> Iterator[tuple[str, Any]]:
-    for owner in (run.model, *run.trainer.callbacks):
+def _held_states(run: Run) -> Iterator[tuple[str, Any]]:
+    """The dicts of tensors that the module and the callbacks hold, in a run of one process."""
+    for owner in (run.model, *run.trainer.callbacks) if run.world_size == 1 else ():
         for name, value in vars(owner).items():
-            if isinstance(value, dict) and value and _aliases(value, run.model):
+            is_state = isinstance(value, dict) and type(next(iter(value.values()), None)) is Tensor
+            if is_state and name != "_buffers":
                 yield f"{type(owner).__name__}.{name}", value

@@ -4,6 +4,7 @@ It must not depend on how those rows are batched, or on what was scored before t
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ from heldout_callbacks.selection.replay import Replay, Scores, regrouped
 # The second validation is the first that must follow another. Only a monitor whose direction is
 # still unknown earns the later ones, by when the model has more skill.
 REPLAYED, REPLAYED_IF_UNDECIDED = (0, 1), (2, 3, 7, 15)
+REWEIGHING = 0.05  # the most that a mean over tokens is taken to move when rows change batches
 
 
 class ScoreCheck(Check):
@@ -131,9 +133,10 @@ class ScoreCheck(Check):
             return
         name = max(names, key=judge.matters)
         where = shared_prefix(written) or name
+        holders = dict.fromkeys(path.partition(".")[0] for path in written)
         measured = (
             f"on the same batches, {name} is {judge.scores[name]:.4g} as things stand, and "
-            f"{clean[name]:.4g} with {listed(written, 3)} as before any data"
+            f"{clean[name]:.4g} with {listed(holders, 3)} as before any data"
         )
         severity: Severity = "warning" if judge.matters(name) else "note"
         if set(written) & set(self._written_in_training):
@@ -167,7 +170,8 @@ class _Judge:
         if any(op.name in DRAWS for op in step.trace.ops):
             raise CannotExperiment("the step draws random numbers")
         replay, scores = self.replay, self.scores
-        other = replay.scores(regrouped(*batches))
+        others = regrouped(*batches)
+        other = replay.scores(others)
         names = replay.differing(scores, other)
         if not names:
             return
@@ -183,7 +187,8 @@ class _Judge:
                     yield self._partial(name, which)
                     break
             else:
-                yield self._batch_mean(name, other[name], step.trace.compares_rows)
+                same_size = len(others) == len(batches)
+                yield self._batch_mean(name, other[name], same_size, step.trace.compares_rows)
 
     def _partial(self, name: str, which: str) -> Finding:
         message = f"it is the score of the {which} {PHASE_NAMES[self.source.phase]} batch alone."
@@ -191,13 +196,15 @@ class _Judge:
         severity: Severity = "warning" if self.matters(name) else "note"
         return finding("monitor-partial", severity, name, message, fix)
 
-    def _batch_mean(self, name: str, other: float, contrastive: bool) -> Finding:
+    def _batch_mean(self, name: str, other: float, same_size: bool, contrastive: bool) -> Finding:
         message = (
             f"it is {self.scores[name]:.4g} on two batches, and {other:.4g} on the same rows "
             "batched differently, so it is not the score of all the rows together."
         )
         # A mean over tokens or labelled rows only weighs the batches a little differently.
         is_mean = bool({"loss", "acc", "accuracy"} & set(metric_names.words(name)))
+        if same_size and not math.isclose(self.scores[name], other, rel_tol=REWEIGHING):
+            is_mean = False
         reported = name in self.monitored or (self.source.phase == "test" and self.matters(name))
         severity: Severity = "warning" if reported and not is_mean and not contrastive else "note"
         fix = "update a torchmetrics object in each step, and log the object"

@@ -21,6 +21,11 @@ _FINDINGS = {
         "each step also applied the gradients of the earlier ones, which nothing had cleared.",
         "call optimizer.zero_grad() after each step",
     ),
+    "foreign": (
+        "gradients-not-cleared",
+        "each step also applied gradients of the loss that another optimizer minimizes.",
+        "call its zero_grad() just before its own backward()",
+    ),
     "dropped": (
         "gradients-discarded",
         "gradients were cleared between the batches of one step, so only the last batch taught.",
@@ -44,11 +49,13 @@ class Account:
 
     def begin(self) -> None:
         self._batch: int | None = None  # of the latest gradient, while that is still owed a step
-        self._arrivals = 0
+        self.arrivals = 0
+        self._left_over = False  # whether it holds a gradient that was made for another optimizer
         self.faults: set[str] = set()
 
     def forgive(self) -> None:
         """Another optimizer has stepped, so the gradients so far were made for that one."""
+        self._left_over |= self._batch is not None
         self._batch = None
 
     def _is_empty(self) -> bool:
@@ -61,13 +68,16 @@ class Account:
     def after_arrival(self, _: Tensor) -> None:
         """Unlike the hook before it, this one is not called by `torch.autograd.grad`."""
         if self._was_empty:
-            self.faults.discard("kept")
+            self.faults -= {"kept", "foreign"}
+            self._left_over = False
             # Within one batch, an attack or a sharpness-aware step clears gradients on purpose.
             if self._batch not in (None, self._run.batch_id):
                 self.faults.add("dropped")
-        elif not self._arrivals:
+        elif not self.arrivals:
             self.faults.add("kept")
-        self._arrivals += 1
+        elif self._left_over:
+            self.faults.add("foreign")
+        self.arrivals += 1
         self._batch = None if self._is_empty() else self._run.batch_id
         self.faults.discard("wiped")
 
@@ -115,6 +125,9 @@ class Gradients(Check):
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         self._steps[optimizer] += 1
         faults = set().union(*(account.faults for account in self._accounts[optimizer]))
+        others = (accounts for owner, accounts in self._accounts.items() if owner is not optimizer)
+        if any(account.arrivals for accounts in others for account in accounts):
+            faults.discard("foreign")  # one loss feeds them all, and they step at different paces
         self._faults.update((optimizer, fault) for fault in faults)
         for owner, accounts in self._accounts.items():
             for account in accounts:

@@ -14,6 +14,7 @@ OVERRUN = 1.2  # a fifth past its end, a cosine is back at a tenth of the full r
 # A rate is next to nothing below these fractions of its peak. Decays by epoch go lower on purpose.
 SPENT_BY_STEP, SPENT_BY_EPOCH = 0.01, 1e-4
 _EACH_STEP = 'step it after each optimizer step (in Lightning, "interval": "step")'
+_RUN_LENGTH = "give it the run's length: in Lightning, trainer.estimated_stepping_batches steps"
 
 
 class Extent(NamedTuple):
@@ -61,12 +62,12 @@ class Schedule:
         """Notes the rate. A cosine does not stop at its end, but climbs back."""
         rate, stated = self._largest("lr"), _stated_length(self.scheduler)
         self._samples.append((run.steps, rate))
-        if not stated or stated.key != "T_max" or self._stepped <= OVERRUN * stated.steps:
+        if not stated or stated.key == "total_iters" or self._stepped <= OVERRUN * stated.steps:
             return None
         if math.isclose(rate, self._samples[-2:][0][1]):
             return None  # something else has taken over at the cosine's end
-        message = f"it was stepped {self._stepped} times, past {stated}, so the rate climbs back."
-        return self._finding(message, "set T_max to the number of times that it is stepped")
+        message = f"it was stepped {self._stepped} times, past {stated}, so the rate climbs."
+        return self._finding(message, f"set {stated.key} to the number of times that it is stepped")
 
     def judge_run(self, run: Run) -> Finding | None:
         """When the run has ended."""
@@ -93,16 +94,20 @@ class Schedule:
         if rates == sorted(rates) and rates[0] < top < full / 2 and not peaked:
             message = f"the run ended in its warm-up, at {top / full:.0%} of the full rate."
             return self._finding(message, _EACH_STEP if extent.by_epoch else "shorten the warm-up")
-        if extent.by_epoch and self._factor(steps) < SPENT_BY_STEP < self._factor(steps // 2):
-            message = "its function ends at the run's length in steps, but it counts epochs."
-            return self._finding(message, _EACH_STEP)
+        for unit, count in (("steps", steps), ("batches", batches)):
+            ends_there = self._factor(count) < SPENT_BY_STEP < self._factor(count // 2)
+            if ends_there and self._stepped <= count / 2 and not _stated_length(self.scheduler):
+                message = f"its function ends at the run's {count} {unit}, but it was stepped "
+                message += f"{self._stepped} times."
+                return self._finding(message, _EACH_STEP if extent.by_epoch else _RUN_LENGTH)
         return self._judge_length(extent, may_have_stopped=run.stopped_early is None)
 
     def _judge_length(self, extent: Extent, may_have_stopped: bool = False) -> Finding | None:
-        """Whether a schedule that states its length is still in its first half as the run ends."""
+        """Whether a schedule that states its length is unfinished as the run ends."""
         stated = _stated_length(self.scheduler)
-        if not stated or extent.stepped > stated.steps / 2:
+        if not stated or extent.stepped * OVERRUN >= stated.steps:
             return None
+        near_end = extent.stepped > stated.steps / 2
         # A length may leave out each epoch's last, short batch.
         counts = extent.steps, extent.batches
         fits_run = any(abs(stated.steps - count) <= extent.epochs for count in counts)
@@ -110,12 +115,11 @@ class Schedule:
             message = f"{stated} is the run's length in steps, but it counts epochs."
             return self._finding(message, _EACH_STEP)
         message = f"it has {stated}, but the run steps it only {extent.stepped:g} times."
-        fix = "give it the run's length: in Lightning, trainer.estimated_stepping_batches steps"
         # A few epochs of a longer plan are a trial run, and so may be a loop that a score ended.
         meant = not fits_run and (
             extent.by_epoch or may_have_stopped or extent.steps <= extent.epochs
         )
-        return self._finding(message, fix, "note" if meant else "warning")
+        return self._finding(message, _RUN_LENGTH, "note" if meant or near_end else "warning")
 
     def _largest(self, key: str) -> float:
         return max(float(group.get(key) or 0) for group in self.scheduler.optimizer.param_groups)
