@@ -253,6 +253,10 @@ class Fit(Callback):
             with tracking.harmless():
                 self._tracker.config.update(config, allow_val_change=True)
         self._record()
+        # The conclusion loads the weights again, and a large model needs this room for them.
+        self.module.zero_grad()
+        for optimizer in self.trainer.optimizers:
+            optimizer.state.clear()
         with processes.alone():
             trained = ReloadedRun(saved.run, self.recipe, self.data)
             Conclusion(self.summary, trained, self.trainer, self.options.quiet).draw()
