@@ -17,6 +17,7 @@ from heldout.runs.store.folder import Run
 from heldout_callbacks import GuardError
 from tests.runs.own import At
 from tests.runs.samples import KEYS, OWN, fit, fit_own, write_table
+from tests.sft import samples as language
 
 BRIEF = KEYS | {"trainer.max_epochs": 2, "data.batch_size": 64, "model.depth": 1}
 IMAGES = {"data.source": "digits", "model.width": 2, "model.depth": 1, "data.batch_size": 256}
@@ -49,6 +50,13 @@ def resumes():
     assert heldout.resume("stopped").summary["status"] == "finished"
 
 
+def fine_tunes():
+    language.write_project()
+    keys = {"model.lora": 2, "data.batch_size": 32, "trainer.max_epochs": 1}
+    run = language.fit("sft", keys, quiet=False)
+    assert run.summary["val"]["loss"] < run.summary["trivial"]["loss"]
+
+
 def guards_catch():
     with pytest.raises(GuardError, match="dropout"):
         fit("leaky", {"model": f"{OWN}.Leaky"})
@@ -75,6 +83,7 @@ def main():
         "images": partial(
             heldout.train, "images", trainer={"max_epochs": 1, "precision": 32}, **IMAGES
         ),
+        "sft": fine_tunes,
         "guards": guards_catch,
         "diagnose": partial(heldout.diagnose, "table", **BRIEF),
     }.items():
