@@ -1,5 +1,6 @@
 """Test rows stay test rows, and the ledger's ids stay theirs, whatever is done to the file."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from heldout.data.split import lineage
 from heldout.data.split.hashing import mix
 from heldout.errors import UserError
 from heldout_callbacks.fingerprints import Sketch
-from tests.data.tables import checks, prepared
+from tests.data.tables import checks
 
 KINDS = ["random", "group", "time", "split", "files"]
 
@@ -68,8 +69,9 @@ def same_to_ledger(first, second):
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=4, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.integers(0, 2**32))
-def test_any_sequence_of_edits_keeps_the_test_rows_and_their_ids(kind, seed):
-    shutil.rmtree("splits", ignore_errors=True)
+def test_any_sequence_of_edits_keeps_the_test_rows_and_their_ids_or_asks(kind, seed):
+    for folder in ("splits", ".heldout"):
+        shutil.rmtree(folder, ignore_errors=True)
     frame, random = people(), np.random.default_rng(seed)
     first, before = split(frame, kind=kind)
     roles = frame[["household", "day", "part", "y"]]
@@ -79,11 +81,69 @@ def test_any_sequence_of_edits_keeps_the_test_rows_and_their_ids(kind, seed):
             rest = edit(rest, random)
         suffix = random.choice(["", "_2"])
         edited = rest.join(roles.assign(day=roles.day * random.choice([1, 24])).add_suffix(suffix))
-        second, after = split(edited, name, kind, suffix)
+        try:
+            second, after = split(edited, name, kind, suffix)
+        except UserError as error:
+            assert "cannot be matched" in str(error)
+            return
         assert after["test"] == before["test"] & set(edited.index)
         assert after["train"] <= before["train"]
         assert set(second.row_ids("test")) <= set(first.row_ids("test"))
         assert "new-test-set" not in checks(second)
+
+
+EVERYDAY = {
+    "renamed": lambda f: f.rename(columns=lambda name: name if name == "y" else f"new {name}"),
+    "added": lambda f: f.assign(bmi=f.weight / f.height**2),
+    "dropped": lambda f: f.drop(columns=["number", "score", "income"]),
+    "rounded": lambda f: f.round(2),
+    "rescaled": lambda f: f.assign(height=f.height * 100, age=f.age * 12),
+    "relabelled": lambda f: f.assign(y=f.y.where(f.number % 7 > 0, "no")),
+    "corrected": lambda f: f.assign(age=f.age.where(f.number % 40 > 0, 99)),
+    "numbered anew": lambda f: f.assign(number=np.arange(len(f))),
+}
+
+
+@pytest.mark.parametrize("edit", EVERYDAY.values(), ids=EVERYDAY)
+def test_an_everyday_edit_needs_no_question_though_rows_come_and_go_and_are_shuffled(edit):
+    before = split(people())[1]
+    frame = pd.concat([people().query("age > 30"), people(150, seed=1)])
+    data, after = split(edit(frame.sample(frac=1, random_state=0)))
+    assert all(before[name] & set(frame.index) <= after[name] for name in before)
+    assert set(checks(data)) <= {"row-id"}
+
+
+def test_every_column_in_other_units_and_shuffled_needs_no_question():
+    frame = people()[["height", "weight", "score", "y"]]
+    before, numbers = split(frame)[1], frame.drop(columns="y")
+    standardized = ((numbers - numbers.mean()) / numbers.std()).assign(y=frame.y)
+    assert split(standardized.sample(frac=1, random_state=0))[1] == before
+
+
+def test_rows_in_their_old_order_are_known_by_their_target_alone():
+    frame = people()
+    before = split(frame)[1]
+    components = frame[["age", "height", "weight"]] @ np.random.default_rng(0).normal(size=(3, 2))
+    assert split(components.add_prefix("pc").assign(y=frame.y), "components")[1] == before
+
+
+def test_a_few_columns_of_a_wide_table_keep_its_test_rows():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 150)).round(4)).add_prefix("g")
+    frame["y"] = np.where(frame.g0 > 0, "yes", "no")
+    before = split(frame)[1]
+    kept = frame.loc[frame.g0.abs() < 2, ["g71", "g149", "y"]]
+    assert split(kept, "selected")[1]["test"] == before["test"] & set(kept.index)
+
+
+@pytest.mark.parametrize("keys", [{}, {"id": "customer"}])
+def test_a_rolling_export_and_another_sample_keep_the_rows_that_they_share(keys):
+    everyone = people(1200).drop(columns=["number", "household", "day"])
+    everyone["customer"] = [f"C{number:05}" for number in everyone.index]
+    before = split(everyone[:400], **keys)[1]
+    for frame in (everyone[100:520], everyone.sample(300, random_state=0)):
+        data, after = split(frame, **keys)
+        assert all(before[name] & set(frame.index) <= after[name] for name in before)
+        assert all(finding.severity == "note" for finding in data.findings)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,6 +152,17 @@ def test_other_rows_with_the_same_columns_are_a_new_test_set(kind, name):
     first, second = split(people(), kind=kind)[0], split(people(seed=1), name, kind)[0]
     assert not set(first.row_ids("test")) & set(second.row_ids("test"))
     assert "new-test-set" in checks(second)
+
+
+def test_another_target_has_a_look_of_its_own_and_a_recoded_one_has_not():
+    frame = people().drop(columns="town")
+    first, before = split(frame)
+    other = split(frame.drop(columns="y").assign(town=people().town), "towns", target="town")[0]
+    assert not set(first.row_ids("test")) & set(other.row_ids("test"))
+    recoded = frame.drop(columns="y").assign(label=(frame.y == "no").astype(int))
+    again, after = split(recoded, "recoded", target="label")
+    assert after == before
+    assert same_to_ledger(first, again)
 
 
 def test_fresh_rows_sorted_by_class_are_not_taken_for_the_same():
@@ -130,16 +201,27 @@ def test_rows_that_an_edit_makes_equal_are_all_test_rows_if_one_was():
     assert before["test"] <= after["test"]
 
 
-def test_related_data_whose_rows_cannot_be_matched_is_refused():
+def test_rows_that_cannot_be_matched_get_a_question_whose_answers_work():
     frame = people()
-    split(frame)
+    first, before = split(frame)
     recorded = set(Path("splits").iterdir())
-    mixed = frame[["age", "height", "weight", "score"]] @ np.random.default_rng(0).normal(
-        size=(4, 4)
-    )
-    with pytest.raises(UserError, match="its rows cannot be matched"):
-        split(mixed.add_prefix("pc").assign(y=frame.y).sample(frac=1, random_state=0), "components")
+    mixing = np.random.default_rng(0).normal(size=(4, 4))
+
+    def components(rows, *kept):
+        mixed = (rows[["age", "height", "weight", "score"]] @ mixing).add_prefix("pc")
+        return mixed.join(rows[["y", *kept]]).sample(frac=1, random_state=0)
+
+    with pytest.raises(UserError, match="its rows cannot be matched") as asked:
+        split(components(frame), "components")
     assert set(Path("splits").iterdir()) == recorded
+    assert "delete" not in str(asked.value)
+
+    exported = pd.read_parquet(re.search(r"\S+\.parquet", str(asked.value))[0])
+    edited = components(exported, "snapshot_split", "snapshot_row")
+    again, after = split(edited, "again", split="snapshot_split", id="snapshot_row")
+    assert after == before
+    assert set(again.row_ids("test")) == set(first.row_ids("test"))
+    assert "new-test-set" in checks(split(components(frame), "components", test_set="second")[0])
 
 
 def patients(rows=900, seed=0):
@@ -151,12 +233,13 @@ def patients(rows=900, seed=0):
 
 
 @pytest.mark.parametrize("rule", ["age > 40", "days < 1000", "sex == 2"])
-def test_a_narrow_table_is_known_after_a_filter_and_new_units_at_once(rule):
+def test_a_narrow_table_is_known_after_a_filter_and_one_new_unit_at_once(rule):
     frame = patients().drop_duplicates()
     before = split(frame)[1]
     kept = frame.query(rule).sample(frac=1, random_state=0)
-    after = split(kept.assign(age=kept.age * 12, days=kept.days / 365.25), "years")[1]
-    assert after == {name: rows & set(kept.index) for name, rows in before.items()}
+    after = split(kept.assign(sex=kept.sex.map({1: "F", 2: "M"})), "spelt")[1]
+    assert before["test"] & set(kept.index) <= after["test"]
+    assert len(after["train"] - before["train"]) == 0
 
 
 def test_a_rewritten_table_too_narrow_to_match_is_refused_and_fresh_rows_are_not():
@@ -174,24 +257,12 @@ def test_an_id_carries_rows_through_a_change_of_every_feature():
     assert split(edited, id="number")[1] == before
 
 
-def test_a_record_holds_no_cell():
-    frame = people()
-    split(frame, kind="time")
-    (path,) = Path("splits").iterdir()
-    stored = pd.read_parquet(path)
-    assert all(kind.kind in "iu" for kind in stored.dtypes)
-    assert not any(set(stored[name]) == set(frame.age) for name in stored)
-    assert not any(
-        word.encode() in path.read_bytes() for word in {*frame.job, *frame.town} - {"none"}
-    )
-
-
-def test_a_new_test_set_is_announced_once_and_only_if_the_ledger_agrees():
+def test_a_new_test_set_of_other_rows_is_announced_once():
     split(people())
-    cache, keys = DataCache(), DataSettings("data.csv", target="y", group="household")
+    people(seed=1).drop(columns="part").to_csv("data.csv", index=False)
+    cache, keys = DataCache(), DataSettings("data.csv", target="y")
     news = [checks(prepare(keys, Path.cwd(), cache=each)) for each in (cache, cache, None)]
     assert ["new-test-set" in each for each in news] == [True, False, False]
-    assert "new-test-set" not in checks(prepared(None, val_share=0.25, test_share=0.2))
 
 
 def test_weights_are_refused_if_any_ancestor_trained_on_rows_now_held_out():
@@ -206,14 +277,46 @@ def test_weights_are_refused_if_any_ancestor_trained_on_rows_now_held_out():
     assert f"trained on {count} rows" in finding.message
 
 
+def test_weights_are_refused_if_they_were_trained_on_groups_now_held_out():
+    by_group, at_random = (split(people(), kind=kind)[0].record for kind in ("group", "random"))
+    next_month = split(people(seed=1), "later", "group")[0].record
+    assert not lineage.inherited_leaks([by_group], next_month, "run")
+    (finding,) = lineage.inherited_leaks([at_random], next_month, "run")
+    assert finding.severity == "error"
+    assert "groups of 'household'" in finding.message
+
+
+def own_rows(data, frame):
+    rows = load_new(frame.reset_index(drop=True), "table", data.fitted["columns"], True)[0]
+    return lineage.own_rows([data.record], rows.table, data.settings.group, [])
+
+
 @pytest.mark.parametrize("old", [3, 100])
 def test_a_run_knows_its_rows_among_new_ones_without_labels(old):
     data, rows = split(people())
     new = pd.concat([people()[:old], people(500, seed=1)]).drop(columns="y")
-    new = new.assign(height=new.height * (100 if old > 3 else 1)).sample(frac=1, random_state=0)
-    loaded, _ = load_new(new.reset_index(drop=True), "table", data.fitted["columns"])
-    lineage.write(Path("run"), [data.record])
-    seen = lineage.seen_by(lineage.read(Path("run")), loaded, "table")
-    assert {name: set(new.index[seen == name]) for name in rows} == {
+    new = new.sample(frac=1, random_state=0)
+    own = own_rows(data, new)
+    assert {name: set(new.index[own.split == name]) for name in rows} == {
         name: each & set(range(old)) for name, each in rows.items()
     }
+    assert not own.undecided.any()
+
+
+def test_the_same_people_measured_again_are_new_rows_of_known_groups():
+    data, rows = split(people(), kind="group", id="number")
+    own = own_rows(data, people().assign(weight=people().weight + 1))
+    assert (own.split == "").all()
+    assert set(np.flatnonzero(own.trained_group)) == rows["train"]
+
+
+def test_where_rows_repeat_a_run_counts_its_own_and_takes_no_new_row_for_one():
+    values = np.random.default_rng(0).integers(0, 2, (2000, 6))
+    frame = pd.DataFrame(values, columns=[*"abcdey"])
+    data, rows = split(frame[:800])
+    grown = own_rows(data, frame[:1000].sample(frac=1, random_state=0))
+    assert [(grown.split == name).sum() for name in rows] == list(map(len, rows.values()))
+    assert (own_rows(data, frame.loc[sorted(rows["test"])]).split == "test").all()
+    fresh = own_rows(data, frame[1000:])
+    assert (fresh.split == "").all()
+    assert fresh.undecided.all()

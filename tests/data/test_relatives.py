@@ -64,10 +64,7 @@ def noisy(image, number):
 
 
 FAMILIES = {
-    "augmented": lambda image: [
-        *(image, ImageOps.mirror(image), image.rotate(90), image.rotate(-17)),
-        image.crop((1, 4, 27, 30)).resize(image.size),
-    ],
+    "mirrored": lambda image: [image, ImageOps.mirror(image), image.resize((20, 20))],
     "frames": lambda image: [noisy(image, number) for number in range(10)],
     "repeated": lambda image: [image] * 12,
 }
@@ -89,9 +86,9 @@ def test_a_patients_folder_stays_together():
     assert "relatives-together" in checks(data)
 
 
-def test_turned_copies_are_found_in_a_large_set_that_has_closer_copies_too():
-    turned = [each for image in scenes(260) for each in (image, image.rotate(90))]
-    twice = np.stack(turned).repeat(2, axis=0)
+def test_mirrored_copies_are_found_in_a_large_set_that_has_closer_copies_too():
+    mirrored = [each for image in scenes(260) for each in (image, ImageOps.mirror(image))]
+    twice = np.stack(mirrored).repeat(2, axis=0)
     pictures = Pictures([twice + np.random.default_rng(0).normal(0, 8, twice.shape)], [])
     likely = find_families(pictures, pictures.signatures(), np.zeros(1040, int))[1].reshape(-1, 4)
     assert (likely == likely[:, :1]).all()

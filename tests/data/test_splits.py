@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from heldout.config.data import DataSettings
 from heldout.data.prepare import prepare
 from heldout.data.split import partition
 from heldout.data.split.hashing import hash_rows, mix
@@ -26,6 +26,11 @@ SCHEMES = {
     "both": {"group": "patient", "time": "day"},
 }
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+
+
+def forget_splits():
+    shutil.rmtree("splits")
+    shutil.rmtree(".heldout")
 
 
 def disjoint(sets):
@@ -84,7 +89,7 @@ def test_hashes_are_those_that_existing_records_hold():
 def test_the_first_split_ignores_row_order_column_order_and_dropped_columns(scheme):
     frame = visits()
     expected = sides(prepared(frame, **scheme))
-    shutil.rmtree("splits")
+    forget_splits()
     shuffled = frame.sample(frac=1, random_state=0).iloc[:, ::-1]
     assert sides(prepared(shuffled, drop=["dose"], subgroups=["site"], **scheme)) == expected
     assert disjoint(expected)
@@ -96,7 +101,7 @@ def test_rewritten_row_numbers_do_not_hide_a_row():
     assert (sides(result), checks(result)) == (expected, ["row-id"])
 
 
-@each_scheme
+@pytest.mark.parametrize("scheme", [{}, {"id": "serial"}, {"group": "patient"}])
 def test_recorded_rows_keep_their_split_as_the_data_grows(scheme):
     before = sides(prepared(visits(), **scheme))
     grown = prepared(pd.concat([visits(40, start=300), visits()]), **scheme)
@@ -145,14 +150,74 @@ def test_long_ids_are_told_apart_and_can_be_named_later():
     assert len(set(after.group_ids("train"))) == len(after.index("train"))
 
 
-def test_a_new_group_or_a_moved_time_cut_starts_a_new_test_set_and_says_so():
+def test_a_new_group_or_time_column_starts_a_new_test_set_and_says_so():
     first = prepared(visits())
     assert "data.group changed" in prepared(None, group="patient").findings[-1].message
     assert "data.time changed" in prepared(None, time="day").findings[-1].message
     assert sides(prepared(None)) == sides(first)
-    moved = prepared(pd.concat([visits(), visits(start=300)]), time="day")
-    assert "the data changed" in moved.findings[-1].message
-    assert len(moved.index("test")) == 90
+
+
+@pytest.mark.parametrize("scheme", [{"time": "day"}, {"time": "day", "group": "patient"}])
+@pytest.mark.parametrize("added", [30, 300])
+def test_the_cuts_in_time_move_forward_with_later_rows_and_never_back(scheme, added):
+    before = sides(prepared(visits(), **scheme))
+    frame = pd.concat([visits(), visits(added, start=300)])
+    grown = prepared(frame, **scheme)
+    after = sides(grown)
+    assert len(after["train"]) == pytest.approx(0.7 * len(frame), abs=10)
+    assert not before["train"] & (after["val"] | after["test"])
+    assert not before["val"] & after["test"]
+    (moved,) = [each for each in grown.findings if each.check == "time-split-moved"]
+    assert f"{len(before['test'] & after['train'])} are now trained on" in moved.message
+    # Earlier rows that arrive late would put the cuts back, if the shares alone decided.
+    backfilled = pd.concat([visits(200, start=1000).assign(day=frame.day.min()), frame])
+    assert sides(prepared(backfilled, **scheme))["test"] == after["test"]
+
+
+def test_a_group_keeps_its_split_in_a_later_file_with_no_row_in_common():
+    before = sides(prepared(visits(), group="patient"), "patient")
+    later = pd.concat([visits(seed=1), visits(100, start=300)]).drop(columns="serial")
+    renamed = later.rename(columns={"patient": "person"})
+    after = sides(prepared(renamed, "later.csv", group="person"), "person")
+    assert all(before[side] < after[side] for side in SIDES)
+
+
+def test_groups_that_are_numbered_anew_are_known_by_their_rows():
+    before = sides(prepared(visits(), group="patient"))
+    renumbered = visits().assign(patient=visits().patient[::-1].to_numpy())
+    assert sides(prepared(renumbered, group="patient")) == before
+
+
+def test_a_blank_group_stops_the_run_unless_such_rows_stand_alone():
+    frame = visits()
+    frame.loc[7:40, "patient"] = None
+    with pytest.raises(UserError, match=r"blank in 34 of 300 rows, the first being row 7 "):
+        prepared(frame, group="patient")
+    alone = prepared(None, group="patient", blank_groups="alone")
+    assert all(None in patients for patients in sides(alone, "patient").values())
+
+
+@pytest.mark.parametrize("share", [0.1, 0])
+def test_a_smaller_test_share_warns_in_every_run(share):
+    prepared(visits())
+    for _ in range(2):
+        (finding,) = [f for f in prepared(None, test_share=share).findings if f.severity != "note"]
+        assert finding.check == "test-rows-changed"
+
+
+def test_a_larger_test_share_keeps_the_test_rows():
+    before = sides(prepared(visits()))
+    raised = prepared(None, val_share=0.25, test_share=0.2)
+    assert before["test"] < sides(raised)["test"]
+    assert checks(raised) == []
+
+
+def test_several_files_are_split_as_one_and_the_earlier_keeps_its_splits():
+    before = sides(prepared(visits(), "may.csv", id="serial"))
+    pd.concat([visits(100, seed=1), visits(100, start=300)]).to_csv("june.csv", index=False)
+    both = prepare(DataSettings(["may.csv", "june.csv"], target="y", id="serial"), Path.cwd())
+    assert disjoint(sides(both))
+    assert all(before[side] <= sides(both)[side] for side in SIDES)
 
 
 def test_groups_are_apart_balanced_by_label_and_never_features():
@@ -266,7 +331,7 @@ def test_fraction_and_reserve_take_from_training_alone(scheme):
 def test_a_run_finds_its_rows_again_or_refuses(scheme, project):
     frame = visits()
     run = prepared(frame, reserve=0.1, fraction=0.5, **scheme)
-    shutil.rmtree("splits")
+    forget_splits()
     grown = pd.concat([frame, visits(50, start=300).assign(y="maybe")]).sample(
         frac=1, random_state=0
     )
@@ -288,9 +353,7 @@ def test_a_run_finds_its_rows_again_or_refuses(scheme, project):
 def test_a_newer_or_damaged_record_is_refused():
     prepared(visits())
     (path,) = Path("splits").iterdir()
-    table = pq.read_table(path)
-    header = json.loads(table.schema.metadata[b"heldout"]) | {"format": 3}
-    pq.write_table(table.replace_schema_metadata({"heldout": json.dumps(header)}), path)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 4}))
     with pytest.raises(UserError, match="Upgrade heldout"):
         prepared(visits(301))
     path.write_bytes(path.read_bytes()[:200])

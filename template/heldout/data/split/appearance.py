@@ -12,10 +12,12 @@ import pyarrow.compute as pc
 
 from heldout.data.split.hashing import hash_cells, mix
 
-SIGNATURE = 48  # codes. Projects store signatures, so a change to them needs a new record format.
-SIDE = 24  # of a thumbnail
+# Snapshots store signatures, so a change to these needs a new record format.
+SIDE = 24  # of a thumbnail, in pixels
 WAVES = 10  # cosines along each side
-UNCHANGED = (1, 0, 1, 0, 0)  # a view: mirrored if -1, angle, scale, and the centre's x and y
+TEXT_CHARACTERS = 4000  # from the start of a text, which is plenty to know it by
+TEXT_DIMENSIONS = 96
+_BUCKETS = 2**16  # that words and pairs of words are hashed into
 
 
 class Appearance(ABC):
@@ -23,15 +25,14 @@ class Appearance(ABC):
 
     farthest: float  # the distance, from 0 to 1, beyond which rows are no near copies
     blank: np.ndarray  # the rows that show nothing
-    views: Sequence[tuple[float, ...]] = ()  # transformations under which to compare, too
 
     @abstractmethod
     def signatures(self) -> np.ndarray:
-        """For each row, `SIGNATURE` codes from 1 to 255, most of which outlast a small change."""
+        """A vector for each row, at a small angle to those of its near copies."""
 
-    @abstractmethod
-    def vectors(self, index: np.ndarray, view: tuple[float, ...] | None = None) -> np.ndarray:
-        """These rows as vectors, at a small angle for near copies."""
+    def mirrored(self, signatures: np.ndarray) -> np.ndarray | None:
+        """The signatures of these rows' mirror images, if the modality has such a thing."""
+        return None
 
     def folders(self) -> list[np.ndarray]:
         """For each depth, the name of the folder that each row lies in."""
@@ -40,17 +41,6 @@ class Appearance(ABC):
     def stems(self) -> list[np.ndarray]:
         """Beginnings of the rows' file names, which may say what each was made from."""
         return []
-
-
-def _grid() -> list[tuple[float, ...]]:
-    """Views: turns in steps of 10°, and crops down to two thirds."""
-    turns = [(np.radians(angle), 1.0, 0.0, 0.0) for angle in range(0, 360, 10)]
-    crops = [
-        (0.0, scale, x, y)
-        for scale, steps in [(1.0, 3), (0.88, 3), (0.77, 4), (0.67, 5)]
-        for x, y in itertools.product((np.arange(steps) - (steps - 1) / 2) * 0.14, repeat=2)
-    ]
-    return list(dict.fromkeys((sign, *view) for sign in (1, -1) for view in turns + crops))[1:]
 
 
 class Pictures(Appearance):
@@ -62,7 +52,6 @@ class Pictures(Appearance):
     """
 
     farthest = 0.6
-    views = _grid()
 
     def __init__(self, batches: Iterable[np.ndarray], paths: Sequence[str | None]) -> None:
         self.paths = [PurePath(path or "") for path in paths] if any(paths) else []
@@ -79,19 +68,15 @@ class Pictures(Appearance):
         self.blank = np.asarray(~self.thumbnails.any(1))
 
     def signatures(self) -> np.ndarray:
-        """A perceptual hash: the signs of the lowest cosine coefficients, and of sums of them.
-
-        The first differ among pictures that share a strong pattern. The second hold in smooth ones.
-        """
-        waves, bits = _waves(UNCHANGED, tapered=False), 2 * SIGNATURE
+        """The lowest cosine coefficients of each thumbnail."""
+        waves = _waves()
         parts = np.array_split(self.thumbnails, 1 + len(self.thumbnails) // 4096)
-        found = np.concatenate([part.astype(np.float32) @ waves for part in parts])[:, :bits]
-        sums = (found / np.sqrt(np.abs(found) + 1e-9)) @ _signs(bits, bits)
-        signs = np.hstack([found > 1e-4, sums > 0]).reshape(len(found), SIGNATURE, 4)
-        return (signs @ np.array([1, 2, 4, 8], np.uint8) + 1).astype(np.uint8)
+        return np.concatenate([part.astype(np.float32) @ waves for part in parts])
 
-    def vectors(self, index: np.ndarray, view: tuple[float, ...] | None = None) -> np.ndarray:
-        return self.thumbnails[index].astype(np.float32) @ _waves(view or UNCHANGED)
+    def mirrored(self, signatures: np.ndarray) -> np.ndarray:
+        # Mirroring turns over the cosines that have an odd number of half waves across.
+        is_odd = np.arange(1, WAVES**2) // WAVES % 2 == 1
+        return np.where(is_odd, -signatures, signatures)
 
     def folders(self) -> list[np.ndarray]:
         parts = (path.parts[:-1] for path in self.paths)
@@ -110,17 +95,14 @@ def _shrink(size: int) -> np.ndarray:
     return (np.diff(covered, axis=0) * SIDE / size).astype(np.float32)
 
 
-def _waves(view: tuple[float, ...], tapered: bool = True) -> np.ndarray:
-    """The matrix from a thumbnail to the cosine coefficients of one view of it."""
-    sign, angle, scale, left, top = view
+def _waves() -> np.ndarray:
+    """The matrix from a thumbnail to its cosine coefficients, without the constant one."""
     y, x = (np.indices((SIDE, SIDE)).reshape(2, -1) + 0.5) * 2 / SIDE - 1
-    point = (x - left + 1j * (y - top)) / scale * np.exp(1j * angle)
-    # Fading out towards a circle hides the corners that a rotation fills in.
-    window = np.clip(1.05 - np.abs(point) ** 2, 0, 1) if tapered else np.ones(len(x))
-    window = window.astype(np.float32)
+    # Fading out towards the corners makes a shift or a border matter less.
+    window = np.clip(1.05 - x**2 - y**2, 0, 1).astype(np.float32)
     across, down = (
         np.cos(np.outer(np.pi * (axis + 1) / 2, np.arange(WAVES)).astype(np.float32))
-        for axis in (sign * point.real, point.imag)
+        for axis in (x, y)
     )
     waves = (across[:, :, None] * down[:, None]).reshape(len(x), -1)
     waves = (waves - window @ waves / window.sum()) * window[:, None]
@@ -130,6 +112,7 @@ def _waves(view: tuple[float, ...], tapered: bool = True) -> np.ndarray:
 
 
 def _signs(rows: int, columns: int) -> np.ndarray:
+    """A matrix of 1 and -1 at random, the same in every release."""
     bits = np.unpackbits(mix(np.arange(rows * columns // 64 + 1)).astype("<u8").view(np.uint8))
     return bits[: rows * columns].reshape(rows, columns) * np.float32(2) - 1
 
@@ -145,7 +128,7 @@ class Texts(Appearance):
 
     def __init__(self, column: pa.ChunkedArray) -> None:
         texts = column.cast(pa.large_string()).fill_null("").combine_chunks()
-        texts = pc.utf8_lower(pc.utf8_slice_codeunits(texts, 0, 4000))
+        texts = pc.utf8_lower(pc.utf8_slice_codeunits(texts, 0, TEXT_CHARACTERS))
         texts = pc.replace_substring_regex(texts, r"[^\pL\pN\pM]+", " ")
         # These scripts put no spaces between words.
         texts = pc.replace_substring_regex(
@@ -159,20 +142,14 @@ class Texts(Appearance):
         self.pairs[self.starts[1:] - 1] = mix(self.words[self.starts[1:] - 1])
 
     def signatures(self) -> np.ndarray:
-        """MinHash: two texts agree in as large a share of the codes as of their words."""
-        parts = [(hashes >> 32).astype(np.uint32) for hashes in (self.words, self.pairs)]
-        factors = enumerate(mix(np.arange(SIGNATURE)).astype(np.uint32) | 1)
-        least = [np.minimum.reduceat(parts[n % 3 == 2] * f, self.starts[:-1]) for n, f in factors]
-        return (np.stack(least, 1) % 255 + 1).astype(np.uint8)
-
-    def vectors(self, index: np.ndarray, view: tuple[float, ...] | None = None) -> np.ndarray:
         """TF-IDF, projected at random. A prefix that many texts have weighs next to nothing."""
         from scipy.sparse import csr_array
 
+        rows = len(self.starts) - 1
         buckets = (np.stack([self.words, self.pairs], 1).ravel() >> 48).astype(np.int32)
         ones = np.ones(len(buckets), np.float32)
-        counts = csr_array((ones, buckets, self.starts * 2), (len(self.starts) - 1, 2**16))[index]
+        counts = csr_array((ones, buckets, self.starts * 2), (rows, _BUCKETS))
         counts.sum_duplicates()
-        rarity = np.log((len(index) + 1) / (np.bincount(counts.indices, minlength=2**16) + 0.5))
+        rarity = np.log((rows + 1) / (np.bincount(counts.indices, minlength=_BUCKETS) + 0.5))
         counts.data = rarity[counts.indices].astype(np.float32)
-        return counts @ _signs(2**16, 96)
+        return counts @ _signs(_BUCKETS, TEXT_DIMENSIONS)

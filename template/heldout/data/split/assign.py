@@ -1,181 +1,244 @@
 """Train, validation and test: as the source gives them, as the project recorded them, or anew."""
 
-import hashlib
-import json
-import re
-from dataclasses import asdict, dataclass, replace
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from heldout.data.loading import Loaded
-from heldout.data.read.names import plain, target_columns
-from heldout.data.split import legacy
-from heldout.data.split.hashing import count_distinct, hash_rows, look_up
-from heldout.data.split.identity import column_keys, content_ids, find_groups, told_apart
-from heldout.data.split.near_duplicates import tie
+from heldout.data.read.names import target_columns
+from heldout.data.read.split_names import SPLITS
+from heldout.data.schema import Loaded
+from heldout.data.split import notices
+from heldout.data.split.hashing import hash_rows, look_up, mix, numbered
+from heldout.data.split.history import SplitHistory
+from heldout.data.split.identity import content_ids, find_groups, require_groups
 from heldout.data.split.partition import LEFT_OUT
-from heldout.data.split.recall import Recall, nearness
-from heldout.data.split.record import FOLDER, SPLITS, TEST, TRAIN, Header, Record, read_header
-from heldout.data.split.relatives import Relatives
-from heldout.data.split.splitter import Splitter, time_gap
-from heldout.errors import UserError
-from heldout_callbacks import Finding
+from heldout.data.split.record import TEST, TRAIN, SplitRecord, read_records
+from heldout.data.split.related_rows import RelatedRows
+from heldout.data.split.snapshot import Snapshot, find_snapshots, read_snapshot
+from heldout.data.split.source import Source
+from heldout.data.split.splitter import Splitter
+from heldout_callbacks import Finding, ledger
+
+# Test rows that are kept from another kind of split may have relatives everywhere. They are given
+# up if their groups would make the test set this many times larger.
+MOST_GROWTH = 1.5
 
 
 @dataclass(frozen=True)
 class FirstSplit:
-    """The split before folds, fractions and reserved rows."""
+    """The split before folds, fractions and reserved rows. The arrays are in the source's order."""
 
-    record: Record
-    path: Path
     splitter: Splitter
+    splits: np.ndarray  # each row's place in SPLITS, or LEFT_OUT
+    ids: np.ndarray
+    findings: list[Finding]  # which hold for each run
     news: list[Finding]  # what happened when it was recorded, which is said once
-
-    @property
-    def findings(self) -> list[Finding]:
-        return [Finding(**finding) for finding in self.record.header.findings]  # type: ignore[arg-type]
+    snapshot: Snapshot | None = None
+    places: np.ndarray | None = None  # each row's place in the snapshot
 
 
-def first_split(loaded: Loaded, root: Path) -> FirstSplit:
-    """Data that is just as recorded is not looked at again. Any other gets a record of its own."""
-    header = _new_header(loaded, root)
-    path = _record_path(loaded, root, header)
-    news: list[Finding] = []
-    if path.exists():
-        record = Record.read(path)
-    else:
-        try:
-            record, news = _record(loaded, header, path)
-        except FileNotFoundError:  # another process has replaced a record meanwhile
-            record, news = _record(loaded, header, path)
-    return FirstSplit(record, path, Splitter.of(loaded, record.groups), news)
+def first_split(source: Source, root: Path, earlier: Sequence[Snapshot] = ()) -> FirstSplit:
+    """The split of a source in a project, which is recorded there if it is new.
+
+    Args:
+        source: The rows.
+        root: The project.
+        earlier: Snapshots beside the project's own, made from what earlier releases recorded.
+    """
+    require_groups(source.loaded)
+    return _Assignment(source, root, earlier).run()
 
 
-def _record(loaded: Loaded, header: Header, path: Path) -> tuple[Record, list[Finding]]:
-    settings = loaded.settings
-    given, fractions = _given_splits(loaded)
-    relatives = Relatives.find(loaded)
-    sketch, ids = relatives.sketch, content_ids(loaded, natural=relatives.copies is None)
-    named_by = settings.id or settings.group
-    keys = column_keys(loaded, named_by, ids) if named_by else np.zeros_like(ids)
+class _Assignment:
+    def __init__(self, source: Source, root: Path, earlier: Sequence[Snapshot]) -> None:
+        self.source, self.root, self.record = source, root, source.record(root)
+        self.committed, self.stored = read_records(root), find_snapshots(root)
+        self.loaded = {
+            each.record.key: each for each in earlier if each.record.key not in self.stored
+        }
+        self.local = {key: record for key, (record, _) in self.stored.items()}
+        self.local |= {key: each.record for key, each in self.loaded.items()}
 
-    recall = Recall(header, sketch, ids, keys)
-    stored = {file: read_header(file) for file in sorted(path.parent.glob("*.split"))}
-    headers = {file: fields["header"] for file, fields in stored.items() if fields["format"] > 1}
-    outgrown = []
-    for file in sorted(headers, key=lambda file: nearness(header, headers[file])):
-        if (recall.assigned[given != LEFT_OUT] == LEFT_OUT).any():
-            recall.consult(file, earlier := Record.read(file))
-            same = (earlier.header.source, earlier.header.scheme) == (header.source, header.scheme)
-            if same and (look_up(sketch.checksums, earlier.sketch.checksums) >= 0).all():
-                outgrown.append(file)
-    for file in sorted(
-        stored.keys() - headers, key=lambda f: (stored[f]["source"] != header.source, f)
-    ):
-        legacy.consult(recall, loaded, file, stored[file], [h["source"] for h in headers.values()])
-    news, ids = recall.check(), recall.ids
+    def run(self) -> FirstSplit:
+        key, news = self.record.key, list[Finding]()
+        committed = self.committed.get(key)
+        compared = set(self.local[key].compared) if key in self.stored else None
+        if compared is not None and (not committed or compared >= set(committed.compared)):
+            snapshot = self._snapshot(key)
+            if snapshot.record != committed:
+                snapshot.record.write(self.root)
+        elif committed and key not in self.loaded:
+            snapshot = self._reproduce(committed)
+        else:
+            snapshot, news = self._split_anew()
+        if any(map(snapshot.record.is_unaware_of, self.local.values())):
+            snapshot = self._reconcile(snapshot)
 
-    chance = ids
-    if count_distinct(ids) < len(ids):  # equal rows that are no copies each get their own draw
-        copies = relatives.copies
-        copied = copies is not None and copies == copies[look_up(ids, ids)]
-        chance = np.where(copied, ids, told_apart(loaded, ids))
-    groups = column_keys(loaded, named_by, chance) if named_by else chance
-    groups = find_groups(loaded, groups, relatives.copies)
-    if not settings.group:  # which says better what belongs together
-        groups = tie(groups, relatives.likely)
-    assigned, splits, findings = _divide(Splitter.of(loaded, groups), given, fractions, recall)
-    findings += relatives.findings(loaded, splits)
-    header = replace(
-        header,
-        number=1 + max((fields["number"] for fields in headers.values()), default=0),
-        findings=[asdict(finding) for finding in findings],
-    )
-    record = Record(header, sketch, ids, keys, groups, assigned, splits)
-    record.write(path)
-    for file in outgrown:
-        if file != path:
-            file.unlink(missing_ok=True)
-    return record, news + recall.news(path, splits)
+        unknown = [each for each in self._missing() if each.is_unaware_of(snapshot.record)]
+        places = np.arange(len(snapshot.ids))
+        if not np.array_equal(snapshot.checksums, self.source.checksums):  # in another order
+            places = look_up(numbered(snapshot.checksums), numbered(self.source.checksums))
+        splitter = Splitter.of(self.source.loaded, snapshot.groups[places])
+        findings = snapshot.findings + notices.not_compared(unknown)
+        splits, ids = snapshot.splits[places], snapshot.ids[places]
+        return FirstSplit(splitter, splits, ids, findings, news, snapshot, places)
+
+    def _split_anew(self) -> tuple[Snapshot, list[Finding]]:
+        """For data that no record describes."""
+        history = self._history(self.record, list(self.local))
+        may_ask = TEST not in self.source.given and self.record.scheme.test_share > 0
+        missing = self._missing() if (~history.known & (self.source.given == TRAIN)).any() else []
+        if missing and may_ask:
+            raise notices.missing_snapshot(missing, same_data=False)
+        doubts = notices.check_unmatched(history, self.root, may_ask)
+        # Records whose snapshots are missing stay out of `compared`, until those are fetched.
+        compared = sorted(
+            {*self.local, *self.committed} - {each.key for each in [self.record, *missing]}
+        )
+        snapshot = self._divide(replace(self.record, compared=compared), history)
+        lasting, news = notices.changes(history, snapshot.splits)
+        snapshot.findings += doubts + lasting
+        self._save(snapshot, history)
+        return snapshot, news
+
+    def _reproduce(self, record: SplitRecord) -> Snapshot:
+        """For data that a teammate has split. Stops unless this gives the very same split."""
+        keys = [key for key in self.local if key in record.compared or key == record.key]
+        history = self._history(record, keys)
+        snapshot = self._divide(record, history)
+        if snapshot.record.split_digest != record.split_digest:
+            raise notices.missing_snapshot([record], same_data=True)
+        snapshot.findings += notices.changes(history, snapshot.splits)[0]
+        self._save(snapshot, history)
+        return snapshot
+
+    def _reconcile(self, own: Snapshot) -> Snapshot:
+        """Bring a split into line with snapshots that were made without knowing of it."""
+        rivals = [key for key, record in self.local.items() if record.is_unaware_of(own.record)]
+        self.loaded[own.record.key] = own
+        record = replace(own.record, compared=sorted({*own.record.compared, *rivals}))
+        history = self._history(record, [own.record.key, *rivals])
+        snapshot = replace(own, record=record)
+        if history.conflicts:
+            snapshot = self._divide(record, history)
+        said = [each for each in own.findings if each not in snapshot.findings]
+        snapshot.findings = said + snapshot.findings + notices.changes(history, snapshot.splits)[0]
+        self._save(snapshot, history)
+        return snapshot
+
+    def _missing(self) -> list[SplitRecord]:
+        """The committed records that may share test rows with this data, and have no snapshot."""
+        ours = self.record
+        missing = []
+        for key, theirs in self.committed.items():
+            changed = ours.scheme.differences(theirs.scheme)
+            if key in self.local or key == ours.key or changed & {"test_set", "modality"}:
+                continue
+            if theirs.data_digest == ours.data_digest and changed & {"target", "group", "time"}:
+                continue  # the same columns in other roles, which starts a new test set anyway
+            if theirs.source == ours.source or theirs.shares_columns_with(ours):
+                missing.append(theirs)
+        return missing
+
+    def _snapshot(self, key: str) -> Snapshot:
+        if key not in self.loaded:
+            self.loaded[key] = read_snapshot(self.stored[key][1])
+        return self.loaded[key]
+
+    @cached_property
+    def _related(self) -> RelatedRows:
+        return RelatedRows.find(self.source)
+
+    def _history(self, record: SplitRecord, keys: list[str]) -> SplitHistory:
+        ids = content_ids(self.source.loaded, natural=self._related.copies is None)
+        present = self.source.version(record.scheme, self._related.signatures)
+        return SplitHistory(record, present, ids, map(self._snapshot, keys))
+
+    def _divide(self, record: SplitRecord, history: SplitHistory) -> Snapshot:
+        """The snapshot in which each row keeps the split that it had, and the others get one."""
+        source, related = self.source, self._related
+        record = _with_own_ids(record, history, source.loaded)
+        groups = find_groups(source, history.ids, related.copies, related.likely)
+        splitter = Splitter.of(source.loaded, groups)
+        assigned, splits, findings = _divide_rows(splitter, source.given, history)
+        findings += related.findings(source.loaded, splits)
+        snapshot = source.snapshot(
+            record, history.ids, groups, assigned, splits, related.signatures
+        )
+        snapshot.findings = findings
+        return snapshot
+
+    def _save(self, snapshot: Snapshot, history: SplitHistory) -> None:
+        snapshot.save(self.root)
+        self.local[snapshot.record.key] = snapshot.record
+        related = [link.snapshot for link in history.links if (link.found >= 0).any()]
+        # A teammate's look names its test set by a digest, which this makes comparable here.
+        with suppress(OSError):  # `final` says what is wrong with the ledger's folder
+            for each in (snapshot, *related):
+                if TEST in each.splits:
+                    test_set = notices.sketch_of(each.ids, each.splits).fingerprint()
+                    ledger.remember(test_set, ledger.ledger_path(self.root))
 
 
-def _divide(
-    splitter: Splitter, given: np.ndarray, fractions: dict[int, float], recall: Recall
+def _with_own_ids(record: SplitRecord, history: SplitHistory, loaded: Loaded) -> SplitRecord:
+    """Change the ids in `history` of new rows that would have an old row's id.
+
+    A row's id says nothing of its target. So the same features with another label are told apart
+    here, and so are the same rows with another target, which has a look of its own.
+    """
+    ids, fresh = history.ids, ~history.has_old_id
+    others = [link.snapshot.ids for link in history.links if "target" in link.changed]
+    if record.id_salt or any(np.isin(ids[fresh], theirs).any() for theirs in others):
+        record = replace(record, id_salt=",".join(record.scheme.target))
+        ids[fresh] = mix(ids[fresh], zlib.crc32(record.id_salt.encode()))
+    if history.links and fresh.any():
+        old_ids = np.concatenate([link.snapshot.ids for link in history.links])
+        old_rows = np.concatenate([link.snapshot.checksums for link in history.links])
+        clash = np.flatnonzero(fresh & (look_up(old_ids, ids) >= 0))
+        clash = clash[~np.isin(history.present.checksums[clash], old_rows)]
+        ids[clash] += hash_rows(loaded.contents, target_columns(loaded.settings))[clash]
+    return record
+
+
+def _divide_rows(
+    splitter: Splitter, given: np.ndarray, history: SplitHistory
 ) -> tuple[np.ndarray, np.ndarray, list[Finding]]:
-    """The split that each row belongs to, and the one that it can be used in."""
+    """The split that each row belongs to, the one that it can be used in, and what to note."""
+    settings = splitter.loaded.settings
     # A row that has no target for now keeps its place.
-    assigned, splits = np.where(given == LEFT_OUT, recall.assigned, given), given.copy()
-    if len(fractions) == 1:
+    assigned, splits = np.where(given == LEFT_OUT, history.assigned, given), given.copy()
+    wanted = enumerate((settings.val_share, settings.test_share), 1)
+    taken = {split: share for split, share in wanted if share and split not in given}
+    if not taken:
         return assigned, splits, []
-    index, sizes = np.flatnonzero(given == TRAIN), list(fractions.values())
-    places = np.array([*fractions, LEFT_OUT], np.int8)
+    index, fractions = np.flatnonzero(given == TRAIN), [1 - sum(taken.values()), *taken.values()]
+    # The splitter numbers its parts from 0, whichever splits they are.
+    places = np.array([TRAIN, *taken, LEFT_OUT], np.int8)
     fixed, periods = (
-        look_up(places[:-1], known[index]) for known in (recall.assigned, recall.splits)
+        look_up(places[:-1], old[index]) for old in (history.assigned, history.periods)
     )
-    cuts = splitter.recorded_cuts(index, sizes, periods)
-    # Test rows kept from another kind of split may have relatives everywhere.
     groups, kept = splitter.groups[index], fixed != LEFT_OUT
-    tangled = TRAIN not in fixed and np.isin(groups, groups[kept]).sum() > 1.5 * kept.sum()
-    anew = cuts is None or tangled or not kept.any()
-    belongs, parts = splitter.divide(index, sizes, cuts=cuts, fixed=None if anew else fixed)
-    splitter.require(index, parts, [f"{SPLITS[split]} rows" for split in fractions])
+    if TRAIN not in fixed and history.kept_only_tests:
+        kept &= np.isin(groups, groups[kept]).sum() <= MOST_GROWTH * kept.sum()
+    cuts = splitter.cuts_after(index, fractions, periods, history.known[index])
+    salt = zlib.crc32((settings.test_set or "").encode())
+    belongs, parts = splitter.divide(index, fractions, salt, cuts, fixed if kept.any() else None)
+    splitter.require(index, parts, [f"{SPLITS[split]} rows" for split in places[:-1]], kept.any())
     assigned[index], splits[index] = places[belongs], places[parts]
-    findings = _left_out(int((parts == LEFT_OUT).sum()), splitter.loaded)
-    if splitter.loaded.rows.given is not None and TEST in fractions:
+
+    findings = []
+    unused = int((parts == LEFT_OUT).sum())
+    if unused:
+        reason = "lie outside their group's period" if settings.group else "lie in a gap"
+        message = f"{unused:,} rows are left unused, since they {reason}."
+        findings.append(Finding("rows-left-out", "data", "note", "", message, ""))
+    if splitter.loaded.rows.given is not None and TEST in taken:
         message = "the source has no labelled test rows, so some were taken from its training rows."
         fix = "to have no test set, pass --data.test_share=0"
         findings.append(Finding("no-test-split", "data", "note", "", message, fix))
     return assigned, splits, findings
-
-
-def _given_splits(loaded: Loaded) -> tuple[np.ndarray, dict[int, float]]:
-    """What the source decides, and the fractions in which its training rows are to be divided."""
-    settings, given = loaded.settings, loaded.rows.given
-    splits = np.zeros(len(loaded.usable), np.int8)
-    if given is not None:
-        splits = np.select([given == name for name in SPLITS], range(3), LEFT_OUT).astype(np.int8)
-    splits[~loaded.usable] = LEFT_OUT
-    if TRAIN not in splits:
-        raise UserError(
-            "no row is left to train on.\n  Check data.split, data.time and the target."
-        )
-    wanted = enumerate((settings.val_share, settings.test_share), 1)
-    taken = {split: share for split, share in wanted if share and split not in splits}
-    return splits, {TRAIN: 1 - sum(taken.values()), **taken}
-
-
-def _new_header(loaded: Loaded, root: Path) -> Header:
-    settings, source = loaded.settings, loaded.settings.source
-    if isinstance(source, dict):
-        source = source[min(source, key=lambda name: "train" not in name.casefold())]
-    path = Path(source or "")
-    roles = {key: getattr(settings, key) for key in ("id", "group", "time")}
-    scheme = {
-        "target": sorted(map(plain, target_columns(settings))),
-        **{key: [plain(name)] if name else [] for key, name in roles.items()},
-        "split": loaded.rows.given is not None,
-        "gap": time_gap(loaded),
-        "val_share": settings.val_share,
-        "test_share": settings.test_share,
-    }
-    return Header(
-        (path.relative_to(root) if path.is_relative_to(root) else path).as_posix(), scheme
-    )
-
-
-def _record_path(loaded: Loaded, root: Path, header: Header) -> Path:
-    described = [header.source, header.scheme, loaded.settings.input]
-    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
-    digest.update(hash_rows(loaded.contents, loaded.contents.column_names, exact=True).data)
-    digest.update(_given_splits(loaded)[0].data)
-    name = re.sub(r"[^A-Za-z0-9_]+", "-", Path(header.source).stem)[:40].strip("-") or "data"
-    return root / FOLDER / f"{name}-{digest.hexdigest()[:12]}.split"
-
-
-def _left_out(count: int, loaded: Loaded) -> list[Finding]:
-    reason = "tie together rows that are recorded in different splits"
-    if loaded.settings.time:
-        reason = "lie outside their group's period" if loaded.settings.group else "lie in a gap"
-    message = f"{count:,} rows are left unused, since they {reason}."
-    return [Finding("rows-left-out", "data", "note", "", message, "")] if count else []

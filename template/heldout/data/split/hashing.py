@@ -11,7 +11,7 @@ from heldout.data.read.columns import is_list, is_text
 from heldout.data.read.names import keys
 from heldout.data.read.numbers import NOTHING, matches
 from heldout.data.read.storage import slices
-from heldout_callbacks._internal.hashing import mix as scatter
+from heldout_callbacks.hashing import mix as scatter
 
 _NUMBER = r"-?(0|[1-9]\d*)(\.\d+)?"
 _SHORT_INTEGER = r"-?(0|[1-9]\d{0,14})(\.0+)?"
@@ -27,8 +27,8 @@ def _digests(values: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(joined, "<u8").copy()
 
 
-def _hash_numbers(values: np.ndarray) -> np.ndarray:
-    # Saving a file again disturbs the last digits of a fraction, so those don't count.
+def hash_numbers(values: np.ndarray) -> np.ndarray:
+    """NaN is 0. Saving a file again disturbs a fraction's last digits, so those do not count."""
     with np.errstate(over="ignore"):
         coarse, fine = values.astype(np.float32), np.rint(values * 1024) / 1024
     rounded = np.where(np.abs(values) < 2**20, coarse, fine) + 0.0  # the sum turns -0 into 0
@@ -46,22 +46,24 @@ def hash_cells(column: pa.ChunkedArray, exact: bool = False) -> np.ndarray:
     if pa.types.is_timestamp(stored):
         return mix(column.cast(pa.int64()).fill_null(0).to_numpy()) * column.is_valid().to_numpy()
     if pa.types.is_floating(stored) or pa.types.is_integer(stored):
-        return _hash_numbers(column.cast(pa.float64(), safe=False).to_numpy())
+        return hash_numbers(column.cast(pa.float64(), safe=False).to_numpy())
     if not is_text(stored):
-        order = sorted if is_list(stored) and is_text(stored.value_type) else lambda cell: cell
-        return _digests(repr(cell and order(cell)).encode() for cell in column.to_pylist())
+        cells = column.to_pylist()
+        if is_list(stored) and is_text(stored.value_type):  # labels, whose order means nothing
+            cells = [cell and sorted(cell) for cell in cells]
+        return _digests(repr(cell).encode() for cell in cells)
     coded = column.combine_chunks().cast(pa.string()).dictionary_encode()
     text = coded.dictionary
     numeric = matches(text, _SHORT_INTEGER if exact else _NUMBER)
     numbers = pc.if_else(numeric, text, NOTHING).cast(pa.float64())
-    hashes = _hash_numbers(numbers.to_numpy(zero_copy_only=False))
+    hashes = hash_numbers(numbers.to_numpy(zero_copy_only=False))
     words = numbers.is_null().to_numpy(zero_copy_only=False)
     hashes[words] = _digests(text.filter(words).cast(pa.binary()).to_pylist())
     return np.append(hashes, np.uint64(0))[coded.indices.fill_null(-1).to_numpy()]
 
 
 def hash_rows(table: pa.Table, columns: Sequence[str], exact: bool = False) -> np.ndarray:
-    """The order of the columns and the case of their names make no difference."""
+    """A hash of each row. The order of the columns and the case of their names do not count."""
     salts = _digests(key.encode() for key in keys(columns).values())
     hashes = np.zeros(len(table), np.uint64)
     for start, piece in slices(table.select(list(columns))):
@@ -71,7 +73,7 @@ def hash_rows(table: pa.Table, columns: Sequence[str], exact: bool = False) -> n
 
 
 def hash_column(column: pa.ChunkedArray | np.ndarray) -> np.ndarray:
-    """Of one column's values alone, whatever its name."""
+    """A hash of each cell, whatever the column's name."""
     return hash_rows(pa.table({"": column}), [""], exact=True)
 
 
@@ -80,7 +82,9 @@ def occurrence(hashes: np.ndarray) -> np.ndarray:
     order = np.argsort(hashes, kind="stable")
     ordered = hashes[order]
     counts = np.empty(len(hashes), np.uint64)
-    counts[order] = np.arange(len(hashes)) - np.searchsorted(ordered, ordered)
+    places = np.arange(len(hashes))
+    is_first = np.append(True, ordered[1:] != ordered[:-1])[: len(hashes)]
+    counts[order] = places - np.maximum.accumulate(np.where(is_first, places, 0))
     return counts
 
 
@@ -109,16 +113,3 @@ def sample(index: np.ndarray, most: int, salt: int = 0) -> np.ndarray:
 
 def count_distinct(hashes: np.ndarray) -> int:
     return int(np.count_nonzero(np.diff(np.sort(hashes)))) + bool(len(hashes))
-
-
-def repeats_are_natural(table: pa.Table, columns: Sequence[str]) -> bool:
-    """Whether these columns allow so few distinct rows that independent rows would repeat too."""
-    repeats = 1 - count_distinct(hash_rows(table, columns)) / len(table)
-    if repeats < 0.2:
-        return False
-    shuffled = np.zeros(len(table), np.uint64)
-    for salt, key in enumerate(sorted(keys(columns).items(), key=lambda item: item[1])):
-        order = np.argsort(mix(np.arange(len(table)), salt))
-        shuffled += np.sort(hash_rows(table, [key[0]]))[order]
-    by_chance = 1 - count_distinct(shuffled) / len(table)
-    return by_chance >= max(0.2, repeats / 2)

@@ -4,38 +4,35 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.data.encode import encoder_class
-from heldout.data.loading import Loaded
 from heldout.data.read.columns import is_text
-from heldout.data.read.names import target_columns
+from heldout.data.read.names import keys, target_columns
+from heldout.data.schema import Loaded
 from heldout.data.split.hashing import (
     count_distinct,
     hash_column,
     hash_rows,
+    look_up,
+    mix,
     numbered,
-    repeats_are_natural,
 )
 from heldout.data.split.near_duplicates import FEWEST, tie, tie_unless_chained, too_frequent
+from heldout.data.split.source import Source
+from heldout.errors import UserError
+
+# With fewer repeats than this, keeping equal rows together costs little even if they are no copies.
+MANY_REPEATS = 0.2
 
 
 def own_columns(loaded: Loaded) -> list[str]:
-    """A row's contents: neither its target nor its split, and whatever `data.drop` says."""
+    """The columns that say what a row is: all but its target and its split, even dropped ones."""
     aside = {*target_columns(loaded.settings), loaded.settings.split}
     if loaded.settings.input:
         aside.add("subfolder")  # where an image lies is not what it is
     return [name for name in loaded.contents.column_names if name not in aside]
 
 
-def is_counter(column: pa.ChunkedArray) -> bool:
-    """Row numbers, which many programs write anew each time that they save."""
-    if not is_serial(column) or not str(column[0].as_py())[:1].isdigit():
-        return False
-    total = hash_column(column).sum()
-    return any(total == hash_column(np.arange(len(column)) + start).sum() for start in (0, 1))
-
-
 def is_serial(column: pa.ChunkedArray) -> bool:
-    """Names or whole numbers that never repeat."""
+    """Whether a column holds names or whole numbers that never repeat."""
     head = column[:1000]
     if pa.types.is_floating(column.type):
         if not pc.all(pc.equal(pc.floor(head), head)).as_py():
@@ -45,11 +42,20 @@ def is_serial(column: pa.ChunkedArray) -> bool:
     return all(pc.count_distinct(part).as_py() == len(part) for part in (head, column))
 
 
+def _holds_row_numbers(column: pa.ChunkedArray) -> bool:
+    """In any order, from 0 or from 1."""
+    if not is_serial(column) or not str(column[0].as_py())[:1].isdigit():
+        return False
+    total = hash_column(column).sum()
+    return any(total == hash_column(np.arange(len(column)) + start).sum() for start in (0, 1))
+
+
 def content_ids(loaded: Loaded, natural: bool) -> np.ndarray:
-    """The ids of rows that no record knows. Row numbers count only if repeats are `natural`."""
+    """The ids of rows that no snapshot knows. Row numbers count only if repeats are `natural`."""
     columns = own_columns(loaded)
     if not natural:
-        columns = [name for name in columns if not is_counter(loaded.contents[name])] or columns
+        cells = loaded.contents
+        columns = [name for name in columns if not _holds_row_numbers(cells[name])] or columns
     return hash_rows(loaded.contents, columns)
 
 
@@ -59,9 +65,9 @@ def told_apart(loaded: Loaded, ids: np.ndarray) -> np.ndarray:
 
 
 def find_copies(loaded: Loaded) -> np.ndarray | None:
-    """A hash that copies of a row share, or None where repeats are natural."""
+    """A hash that copies of a row share, or None where independent rows would repeat too."""
     settings, table = loaded.settings, loaded.contents
-    if settings.input and not encoder_class(settings.modality).columnar:
+    if settings.input:  # an image, a text or a prompt
         return _copied_inputs(table[settings.input])
     # A copy is often given a new id, or filed under another group.
     names = [name for name in own_columns(loaded) if name not in (settings.id, settings.group)]
@@ -69,12 +75,23 @@ def find_copies(loaded: Loaded) -> np.ndarray | None:
     if not names:
         return None
     copies = hash_rows(table, names)
-    few = count_distinct(copies) <= 0.8 * len(table)
-    return None if few and repeats_are_natural(table, names) else copies
+    repeats = 1 - count_distinct(copies) / len(table)
+    if repeats >= MANY_REPEATS and chance_repeats(table, names) >= max(MANY_REPEATS, repeats / 2):
+        return None
+    return copies
+
+
+def chance_repeats(table: pa.Table, columns: list[str]) -> float:
+    """The share of the rows that repeat another once each of these columns is shuffled."""
+    shuffled = np.zeros(len(table), np.uint64)
+    for salt, (name, _) in enumerate(sorted(keys(columns).items(), key=lambda item: item[1])):
+        order = np.argsort(mix(np.arange(len(table)), salt))
+        shuffled += np.sort(hash_rows(table, [name]))[order]
+    return 1 - count_distinct(shuffled) / len(table)
 
 
 def _copied_inputs(column: pa.ChunkedArray) -> np.ndarray | None:
-    """Empty inputs, and very frequent ones, will recur in new data: no copies."""
+    """As `find_copies`. Empty and very frequent inputs recur in new data, so they are no copies."""
     empty = np.zeros(len(column), bool)
     if is_text(column.type):
         words = pc.utf8_split_whitespace(pc.utf8_lower(column.cast(pa.string())))
@@ -87,17 +104,60 @@ def _copied_inputs(column: pa.ChunkedArray) -> np.ndarray | None:
     return np.where(too_frequent(counts)[kind] | empty, numbered(copies), copies)
 
 
-def column_keys(loaded: Loaded, name: str, contents: np.ndarray) -> np.ndarray:
-    """A hash of each row's id or group. A row that has none stands alone."""
-    column = loaded.contents[name]
-    return np.where(column.is_valid().to_numpy(), hash_column(column), contents)
+def require_groups(loaded: Loaded) -> None:
+    """Stop if a row that would be used has no group, unless such rows are said to stand alone."""
+    name = loaded.settings.group
+    if not name or loaded.settings.blank_groups == "alone":
+        return
+    blank = np.flatnonzero(_is_blank(loaded.contents[name]) & loaded.usable)
+    if len(blank):
+        first = loaded.rows.origin.slice(blank[0], 1).to_pylist()[0]
+        raise UserError(
+            f"the group column {name!r} is blank in {len(blank):,} of {len(loaded.usable):,} rows, "
+            f"the first being row {first['row']} (from 0) of {first['source']}. Rows of one group "
+            "could then end up in several splits.\n"
+            "  Fill those cells in. If each such row is a group of its own, pass "
+            "--data.blank_groups=alone."
+        )
 
 
-def find_groups(loaded: Loaded, keys: np.ndarray, copies: np.ndarray | None) -> np.ndarray:
-    """One hash for all the rows that a key, a group or being copies ties together."""
-    groups = keys
-    if loaded.settings.group:
-        groups = tie(groups, column_keys(loaded, loaded.settings.group, keys))
-    if copies is None or count_distinct(copies) == len(copies):
-        return groups
-    return (tie_unless_chained if loaded.settings.group else tie)(groups, copies)
+def _is_blank(column: pa.ChunkedArray) -> np.ndarray:
+    if is_text(column.type):
+        return pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True).to_numpy()
+    return pc.is_null(column, nan_is_null=True).to_numpy()
+
+
+def find_groups(
+    source: Source, ids: np.ndarray, copies: np.ndarray | None, likely: np.ndarray
+) -> np.ndarray:
+    """One hash for all the rows that must stay together. It also stands in for chance.
+
+    Args:
+        source: The rows, which their ids, groups and split keys tie together.
+        ids: Each row's id.
+        copies: As `find_copies` returns them.
+        likely: Equal for images or texts that seem to have one origin.
+    """
+    loaded, settings = source.loaded, source.loaded.settings
+    groups = ids
+    if count_distinct(ids) < len(ids):  # equal rows that are no copies each get their own draw
+        copied = copies is not None and copies == copies[look_up(ids, ids)]
+        groups = np.where(copied, ids, told_apart(loaded, ids))
+    named_by = settings.id or settings.group
+    if named_by:
+        groups = _keys_of(loaded.contents[named_by], groups)
+    if settings.group:
+        groups = tie(groups, _keys_of(loaded.contents[settings.group], groups))
+    if copies is not None and count_distinct(copies) < len(copies):
+        groups = tie_unless_chained(groups, copies) if settings.group else tie(groups, copies)
+    if not settings.group:  # which says better what belongs together
+        groups = tie(groups, likely)
+    split_keys = source.split_keys()
+    if split_keys is not None:
+        groups = tie(groups, _keys_of(pa.chunked_array([split_keys]), groups))
+    return groups
+
+
+def _keys_of(column: pa.ChunkedArray, otherwise: np.ndarray) -> np.ndarray:
+    """A hash of each cell. A row whose cell is blank stands alone."""
+    return np.where(_is_blank(column), otherwise, hash_column(column))

@@ -1,84 +1,136 @@
-"""The rows behind a run's weights: its own, and those of every run that it started from.
-
-A run folder's `rows/` holds a record for each of these runs, the earliest first.
-"""
+"""The rows behind a run's weights: its own, and those of every run that it started from."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
-from heldout.config.data import DataSettings, Modality
-from heldout.data.encode import encoder_class
-from heldout.data.read.rows import Rows
-from heldout.data.split.hashing import count_distinct, look_up
-from heldout.data.split.matching import match
+from heldout.data.read.names import match
+from heldout.data.read.split_names import SPLITS
+from heldout.data.split.columns import MOSTLY
+from heldout.data.split.doubts import Doubt, doubt_about
+from heldout.data.split.equal_rows import equal_rows
+from heldout.data.split.hashing import count_distinct, hash_column, look_up
+from heldout.data.split.history import match_with, roles_in
+from heldout.data.split.matching import RowMatch, Version, agreement
 from heldout.data.split.partition import LEFT_OUT
-from heldout.data.split.record import SPLITS, TRAIN, Record
-from heldout.data.split.resemblance import resembles
-from heldout.data.split.sketch import Sketch
+from heldout.data.split.record import TRAIN
+from heldout.data.split.snapshot import Snapshot
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 
-FOLDER = "rows"
+TOLERATED = 0.01  # of the held-out rows. Real data has a few that are equal by chance.
 
 
-def read(run: Path) -> list[Record]:
-    return [Record.read(path) for path in sorted((run / FOLDER).glob("*.parquet"))]
+@dataclass(frozen=True)
+class UsedRows:
+    """A snapshot's rows as one run used them, after its folds and fraction."""
+
+    snapshot: Snapshot
+    splits: np.ndarray  # a place in SPLITS, or LEFT_OUT. Reserved rows count as validation rows.
 
 
-def write(run: Path, records: Sequence[Record]) -> None:
-    for number, record in enumerate(records):
-        record.write(run / FOLDER / f"{number:03}.parquet")
+@dataclass(frozen=True)
+class OwnRows:
+    """What a run knows of some new rows. Each array has an entry for each of those.
+
+    Attributes:
+        split: "train", "val" or "test" if the row is provably the run's own, and else "".
+        undecided: Whether it equals one of the run's rows, in data where new rows often do.
+        trained_group: Whether its group was trained on. None if that is not known.
+    """
+
+    split: np.ndarray
+    undecided: np.ndarray
+    trained_group: np.ndarray | None
 
 
-def seen_by(records: Sequence[Record], rows: Rows, modality: Modality) -> np.ndarray:
-    """For each new row "train", "val" or "test" if a run had it there, else "".
+def own_rows(
+    lineage: Sequence[UsedRows], cells: pa.Table, group: str | None, ignored: Sequence[str | None]
+) -> OwnRows:
+    """Find a run's rows, and those of the runs before it, among new ones.
 
     Args:
-        records: The run's, from `heldout.runs.ancestry.records_of`.
-        rows: The new rows, with as many of their columns as there are. Labels are not needed.
-        modality: The run's `data.modality`.
-
-    Example:
-        fresh = seen_by(records_of(run), rows, "table") == ""
+        lineage: The rows of those runs, the run's own last.
+        cells: The new rows, with as many of their columns as there are.
+        group: The run's `data.group`.
+        ignored: Columns that say nothing of what a row is.
     """
-    encoder = encoder_class(modality)
-    appearance = encoder.appearance(rows, DataSettings(modality=modality))
-    signatures = appearance.signatures() if appearance else None
-    sketch = Sketch.of(encoder.contents(rows), rows.features[:16], signatures)
-    return np.array([*SPLITS, ""])[_earliest_split(records, sketch)]
+    splits, undecided = np.full(len(cells), LEFT_OUT), np.zeros(len(cells), bool)
+    for used in lineage:
+        new = used.snapshot.comparable(cells)
+        found, unsure = equal_rows(used.snapshot.cells, new, used.splits, ignored)
+        is_own = (found >= 0) & (splits != TRAIN)
+        splits[is_own] = used.splits[found[is_own]]
+        undecided |= unsure
+    trained_group = None
+    if group in cells.column_names and lineage and lineage[-1].snapshot.has_cells:
+        trained = [_trained_values(used, group, cells[group]) for used in lineage]
+        trained_group = np.any(trained, axis=0)
+    return OwnRows(np.array([*SPLITS, ""])[splits], undecided & (splits < 0), trained_group)
 
 
-def inherited_leaks(ancestors: Sequence[Record], now: Record, name: str) -> list[Finding]:
-    """Weights that were fitted to rows which are now held out would inflate the score."""
-    held = (now.splits != TRAIN) & (now.splits != LEFT_OUT)
-    earliest = _earliest_split(ancestors, now.sketch, lenient=True)
-    count = int((held & (earliest == TRAIN)).sum())
-    message = f"{name}, or a run before it, was trained on {count:,} rows that are now held out."
-    if not count:
-        unmatched = (earliest < len(SPLITS)).mean() < 0.05
-        if not (unmatched and any(resembles(r.sketch, now.sketch, [], False) for r in ancestors)):
-            return []
+def inherited_leaks(ancestors: Sequence[UsedRows], now: UsedRows, name: str) -> list[Finding]:
+    """Findings if the weights of the run `name` were fitted to rows or groups now held out."""
+    snapshot, held = now.snapshot, now.splits > TRAIN
+    roles = roles_in(snapshot.cells, snapshot.record.scheme)
+    present = Version(snapshot.cells, snapshot.checksums, roles, snapshot.signatures)
+    rows, groups = np.zeros((2, len(held)), bool)
+    unmatched = False
+    for used in ancestors:
+        matched = match_with(used.snapshot, present, used.splits, np.arange(len(used.splits)))
+        found = _with_same_ids(matched.found, used.snapshot, snapshot)
+        rows |= _trained_rows(used, found, snapshot, held)
+        if "group" in roles and _keeps_its_groups(matched):
+            groups |= held & _trained_values(used, roles["group"], snapshot.cells[roles["group"]])
+        gone, fresh = np.setdiff1d(matched.unpaired()[0], found), np.flatnonzero(found < 0)
+        if used.snapshot.has_cells and held[fresh].any() and TRAIN in used.splits[gone]:
+            unmatched |= doubt_about(matched, gone, fresh, same_file=False) == Doubt.STRONG
+
+    severity: Severity = "error" if (rows | groups).sum() > TOLERATED * held.sum() else "note"
+    message = f"{name}, or a run before it, was trained on "
+    if groups.any():
+        count = count_distinct(hash_column(snapshot.cells[roles["group"]])[groups])
+        message += f"{count:,} groups of {roles['group']!r} that are now held out."
+    elif rows.any():
+        message += f"{rows.sum():,} rows that are now held out."
+    if unmatched and severity == "note":
+        severity = "error"
         message = f"{name} was trained on related data, whose rows cannot be matched with these."
+    elif not (rows | groups).any():
+        return []
     fix = "start from a run with the same split"
-    # Real data has a few rows that are equal by chance.
-    severity: Severity = "note" if 0 < count <= held.sum() / 100 else "error"
     return [Finding("init-from-leak", "leakage", severity, "", message, fix)]
 
 
-def _earliest_split(records: Sequence[Record], sketch: Sketch, lenient: bool = False) -> np.ndarray:
-    splits = np.full(len(sketch), len(SPLITS))
-    for record in records:
-        matched = match(record.sketch, sketch)
-        used = np.where(record.splits == LEFT_OUT, len(SPLITS), record.splits)
-        if lenient and matched.twins is not None:
-            # Of rows that cannot be told apart, one that was held out then may be this one.
-            used[np.isin(matched.twins, matched.twins[used != TRAIN])] = len(SPLITS)
-        if matched.certain:
-            splits = np.minimum(splits, np.append(used, len(SPLITS))[matched.found])
-        if not lenient and count_distinct(record.sketch.checksums) > 0.8 * len(record.sketch):
-            first = look_up(sketch.checksums, sketch.checksums)  # a row that is there twice
-            np.minimum.at(splits, first, splits.copy())
-            splits = splits[first]
-    return splits
+def _with_same_ids(found: np.ndarray, old: Snapshot, new: Snapshot) -> np.ndarray:
+    """Rows keep their ids through many small edits, which together may leave no cell as it was."""
+    if count_distinct(old.ids) < MOSTLY * len(old.ids):
+        return found
+    return np.where(found >= 0, found, look_up(old.ids, new.ids))
+
+
+def _trained_rows(used: UsedRows, found: np.ndarray, now: Snapshot, held: np.ndarray) -> np.ndarray:
+    """The held-out rows that were trained on. Equal rows may have traded places, at no harm."""
+    trained = (found >= 0) & (used.splits[found] == TRAIN)
+    kind = np.unique(now.checksums, return_inverse=True)[1]
+    too_many = np.bincount(kind, held) > np.bincount(kind, ~trained)
+    return held & trained & too_many[kind]
+
+
+def _keeps_its_groups(matched: RowMatch) -> bool:
+    """False if the same rows now have other group values, as when groups are numbered anew."""
+    group = matched.column("group")
+    return not (group and matched.is_related) or agreement(group, *matched.pairs()) > MOSTLY
+
+
+def _trained_values(used: UsedRows, name: str, column: pa.ChunkedArray) -> np.ndarray:
+    """Whether each group occurs in a run's training rows, under this name or as its own groups."""
+    cells = used.snapshot.cells
+    declared = roles_in(cells, used.snapshot.record.scheme).get("group")
+    then = match([name], cells.column_names).get(name, declared)
+    if then is None or not used.snapshot.has_cells:
+        return np.zeros(len(column), bool)
+    trained = hash_column(cells[then])[used.splits == TRAIN]
+    return (look_up(trained, hash_column(column)) >= 0) & column.is_valid().to_numpy()

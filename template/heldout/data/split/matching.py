@@ -1,219 +1,354 @@
-"""Recognizing rows after edits. The split, the ledger's row ids and `init_from` all rest on it.
+"""Finding the rows of a new table in an old one, by exact joins.
 
-This is record linkage. A guess at which columns correspond gives some pairs of rows; those pairs
-show which columns really do, and how closely; and that gives more pairs. Matches count only where
-they far outnumber those that a table finds within itself, which is the rate of chance.
+A row is the same row if it has the same `data.id`, the same cells in the columns that were left
+unchanged, or the same place in a file whose order was kept. Which columns were left unchanged is
+measured: on those, the two tables have many more equal rows than chance would give them.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
-from heldout.data.read.names import plain
-from heldout.data.split import correspondence, exact
-from heldout.data.split.correspondence import agreement, is_recoded, learn
-from heldout.data.split.hashing import count_distinct, look_up, numbered, sample
-from heldout.data.split.linkage import SURE, Blocking, Field, nearest, pair_all, score
-from heldout.data.split.resemblance import are_other_rows
-from heldout.data.split.sketch import Sketch
+from heldout.data.read.names import match
+from heldout.data.split.chance import CONVINCING, count_in, evidence
+from heldout.data.split.columns import (
+    CONVINCING_STEPS,
+    MOSTLY,
+    SAMPLE,
+    Cells,
+    ColumnPair,
+    contained,
+    pair_columns,
+)
+from heldout.data.split.hashing import (
+    count_distinct,
+    hash_rows,
+    look_up,
+    numbered,
+    occurrence,
+    sample,
+)
+from heldout.data.split.near_duplicates import same_inputs
+from heldout.data.split.record import TRAIN
 
-SAMPLE = 1500  # rows on which a guess is tried
-ROUNDS = 5
-FEW = 0.05  # of the smaller table: fewer matches than this may be look-alikes
+# Once the tables are known to be related, a key only picks up stragglers, and needs less evidence.
+LATER_EVIDENCE = 6.0
+LEAST_ODDS = 5  # times the odds by chance, so that a key's pairs are mostly true ones
+MOST_CHANCE = 0.5  # of a row having an equal by chance, beyond which a key says too little
+MOST_KEYS = 12  # that are joined on in turn
+Key = Sequence[ColumnPair]
 
 
 @dataclass(frozen=True)
-class Match:
-    """`found` is each new row's place among the old ones, or -1."""
+class Version:
+    """One version of some data, as it is compared."""
 
-    found: np.ndarray
-    twins: np.ndarray | None = None  # equal for old rows that nothing in the new table tells apart
-    certain: bool = True  # False if rows repeat so much that fresh ones cannot be told from them
+    cells: pa.Table
+    checksums: np.ndarray
+    roles: dict[str, str] = field(default_factory=dict)  # the column of "target", "id" and so on
+    signatures: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.checksums)
+
+    def take(self, rows: np.ndarray) -> "Version":
+        if len(rows) == len(self):
+            return self
+        signatures = None if self.signatures is None else self.signatures[rows]
+        return Version(self.cells.take(rows), self.checksums[rows], self.roles, signatures)
 
 
-@dataclass(frozen=True)
-class Trial:
-    """How some fields did on a sample of rows."""
+class RowMatch:
+    """Pairs the rows of two versions, in time that is near linear in their number.
 
-    fields: list[Field]
-    clearest: np.ndarray  # pairs
-    excess: float = 0  # the share of the sample that was matched beyond chance
-    differing: int = 0  # the most fields in which a matched pair may differ
-    chance: float = 0  # the share of rows that have an equal by chance
+    Args:
+        old: The earlier version.
+        new: The present one.
+        splits: Each old row's split. A new row that could be any of several old ones is taken for
+            the one in the latest split, so that a test row is never mistaken for a training row.
+        groups: Equal for old images or texts that are near copies of each other.
 
-
-def match(old: Sketch, new: Sketch) -> Match:
-    """Pairs rows one to one, in time that is near linear in their number.
-
-    Example:
-        match(Sketch.of(before), Sketch.of(after)).found
+    Attributes:
+        found: For each new row its place among the old ones, or -1.
+        guessed: The new rows that could have been any of several, in different splits.
+        by_id: Whether `data.id` settled the pairs, so that the other rows are certainly new.
+        remeasured: Whether the pairs share their ids and nothing else.
     """
-    found = look_up(numbered(old.checksums), numbered(new.checksums))
-    if (found >= 0).sum() == min(len(old), len(new)):
-        certain = len(old) == len(new) or count_distinct(old.checksums) > len(old) / 2
-        return _with_twins(found, old.checksums, certain)
-    if not (old.columns and new.columns):
-        return Match(np.full(len(new), -1))
-    swap = len(new) > len(old)  # a sample of the smaller table holds more of the shared rows
-    known, asked = (new, old) if swap else (old, new)
-    in_place = np.tile(_sample(len(asked)), (2, 1))
-    fields = learn(known, asked, in_place)
-    unmoved = len(old) == len(new) and _speak_of_rows(fields, known, asked, in_place, unmoved=True)
-    if unmoved and (score(fields, in_place)[1] == 0).mean() > 0.9:
-        return Match(np.arange(len(new)))
 
-    filtered = exact.after_filter(correspondence.by_shape(known, asked), known, asked)
-    trial = _best_trial(known, asked, [fields, filtered], pairs_of(found)[:: -1 if swap else 1])
-    if unmoved and trial.excess < 0.5:
-        return Match(np.arange(len(new)))
-    fields, pairs = _paired(trial, filtered, known, asked)
-    certain = trial.excess > FEW
-    # Where rows repeat by nature, all that can be seen is that one table holds all of the other.
-    alike = len(old) == len(new) or old.names >= new.names or old.names <= new.names
-    if not (certain or (alike and trial.chance > 0.5 and pairs.shape[1] == len(asked))):
-        # A few rows may still have come over unchanged.
-        fields = correspondence.by_name(known, asked)
-        pairs = pair_all(fields, len(known), len(asked), 0, passes=1)
-        free = [field for field in fields if not field.is_patterned]
-        pairs = pairs[:, score(free, pairs)[0] > np.log(len(old) * len(new)) + SURE / 2]
-        certain = bool(pairs.size) or trial.chance <= 0.5 or are_other_rows(known, asked)
-    found = np.full(len(new), -1)
-    found[pairs[int(not swap)]] = pairs[int(swap)]
-    return _with_twins(found, Blocking(fields).twins(swap) if fields else found, certain)
+    def __init__(self, old: Version, new: Version, splits: np.ndarray, groups: np.ndarray) -> None:
+        self.old, self.new, self.splits = old, new, splits
+        self.found = np.full(len(new), -1)
+        self.guessed = np.zeros(len(new), bool)
+        self.by_id = self.remeasured = False
+        shared_roles = old.roles.keys() & new.roles.keys()
+        roles = {old.roles[role]: new.roles[role] for role in sorted(shared_roles)}
+        self.columns = pair_columns(old.cells, new.cells, roles)
 
+        self._join(old.checksums, new.checksums)
+        if self.is_complete:
+            return
+        self._join_on_unchanged_columns()
+        if not self.is_complete and old.signatures is not None and new.signatures is not None:
+            nearest = same_inputs(old.signatures, new.signatures, groups)
+            self.found = np.where(self.found >= 0, self.found, nearest)
+        if not self.is_complete or self.guessed.any():
+            self._join_by_position()
+        self._join_on_id()
+        self._unpair_later_rows()
 
-def _paired(
-    trial: Trial, filtered: list[Field], known: Sketch, asked: Sketch
-) -> tuple[list[Field], np.ndarray]:
-    """All the pairs, and the fields that tell their rows apart. Exact pairs come before loose."""
-    sharp = loose = trial.fields
-    limits = len(known), len(asked), trial.differing
-    pairs = pair_all(loose, *limits, given=exact.equal_rows(filtered if loose else []))
-    rounds = ROUNDS if trial.excess > FEW else 1  # rows that repeat by nature never settle
-    for _ in range(rounds if pairs.shape[1] > FEW * len(asked) else 0):
-        if trial.excess > 0.5:  # with fewer, wrong pairs would widen the tolerances
-            loose = learn(known, asked, pairs[:, _sample(pairs.shape[1])]) or loose
-        before, sharp = np.sort(pairs[0]), exact.refined(loose, pairs)
-        pairs = pair_all(loose, *limits, given=exact.equal_rows(sharp, before))
-        if np.array_equal(np.sort(pairs[0]), before):
-            break
-    return sharp, pairs
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The places of the old and the new rows that are surely the same."""
+        rows = np.flatnonzero((self.found >= 0) & ~self.guessed)
+        return self.found[rows], rows
 
+    def unpaired(self) -> tuple[np.ndarray, np.ndarray]:
+        """The old rows that are gone, and the new rows that were not found."""
+        gone = np.ones(len(self.old), bool)
+        gone[self.found[self.found >= 0]] = False
+        return np.flatnonzero(gone), np.flatnonzero(self.found < 0)
 
-def _with_twins(found: np.ndarray, twins: np.ndarray, certain: bool) -> Match:
-    steps = np.diff(found[found >= 0])
-    in_order = (steps > 0).sum() >= 0.95 * len(steps)  # which tells equal rows apart
-    return Match(found, None if in_order else twins, certain)
+    @property
+    def is_complete(self) -> bool:
+        return not all(map(len, self.unpaired()))
 
+    @property
+    def is_related(self) -> bool:
+        """Whether more than a few stray rows of the shorter version are surely in the other."""
+        return len(self.pairs()[0]) > (1 - MOSTLY) * min(len(self.old), len(self.new))
 
-def pairs_of(found: np.ndarray) -> np.ndarray:
-    """A sample of the pairs (old row, new row) that `found` stands for."""
-    rows = sample(np.flatnonzero(found >= 0), SAMPLE)
-    return np.stack([found[rows], rows])
+    def column(self, role: str) -> ColumnPair | None:
+        """The column that has this role now, or else had it, if both versions have that column."""
+        now = [pair for pair in self.columns if pair.new.name == self.new.roles.get(role)]
+        then = [pair for pair in self.columns if pair.old.name == self.old.roles.get(role)]
+        return next(iter(now + then), None)
 
+    def pair_of(self, old_name: str, new_name: str) -> ColumnPair:
+        """Any two columns, whether or not they correspond."""
+        old, new = self.old.cells[old_name], self.new.cells[new_name]
+        return ColumnPair(Cells(old_name, old), Cells(new_name, new))
 
-def _sample(count: int, salt: int = 0) -> np.ndarray:
-    return sample(np.arange(count), SAMPLE, salt)
+    def key(self, columns: Key) -> tuple[np.ndarray, np.ndarray]:
+        """A hash of each old and each new row's cells in these columns."""
+        old, new = np.zeros(len(self.old), np.uint64), np.zeros(len(self.new), np.uint64)
+        for pair in columns:
+            old += pair.hashes[0]
+            new += pair.hashes[1]
+        return old, new
 
+    def _join(self, old_keys: np.ndarray, new_keys: np.ndarray) -> None:
+        """Pair the unpaired rows that have equal keys: the first with the first, and so on."""
+        gone, fresh = self.unpaired()
+        if not (len(gone) and len(fresh)):
+            return
+        coded = pa.array(np.concatenate([old_keys, new_keys])).dictionary_encode()
+        old, new = np.split(coded.indices.to_numpy(), [len(old_keys)])
+        count = len(coded.dictionary)
+        had, has = np.bincount(old[gone], minlength=count), np.bincount(new[fresh], minlength=count)
+        gone, concerned = gone[has[old[gone]] > 0], fresh[had[new[fresh]] > 0]
+        if not len(concerned):
+            return
+        # Where fewer equal rows are left than there were, those in the latest splits are kept.
+        gone = gone[np.argsort(-self.splits[gone], kind="stable")]
+        gone = np.sort(gone[occurrence(old[gone]) < has[old[gone]]])
+        fresh = concerned[occurrence(new[concerned]) < had[new[concerned]]]
+        old_order, new_order = (np.argsort(keys, kind="stable") for keys in (old[gone], new[fresh]))
+        self.found[fresh[new_order]] = gone[old_order]
+        self._guess_safely(old, new, concerned)
 
-def _best_trial(known: Sketch, asked: Sketch, first: list[list[Field]], equal: np.ndarray) -> Trial:
-    """`first` are guesses to begin with, and `equal` pairs of rows that are unchanged."""
+    def _guess_safely(self, old: np.ndarray, new: np.ndarray, rows: np.ndarray) -> None:
+        """Where these new rows may have traded places with others, take the latest split.
 
-    def guesses() -> Iterator[list[Field]]:
-        yield from (fields for fields in first if len(fields) > 1)
-        yield learn(known, asked, equal) if equal.shape[1] >= 50 else []
-        named = correspondence.by_name(known, asked)
-        yield [field for field in named if not is_recoded(*field.columns)]
-        yield (fields := correspondence.by_shape(known, asked))
-        yield correspondence.by_cells(known, asked)
-        yield [*fields, correspondence.by_position(known, asked)]
+        `old` and `new` number the keys that were joined on. Rows with the same key cannot have
+        traded places if the file's order was kept, and it makes no difference if they are equal.
+        """
+        count = max(old.max(), new.max()) + 1
+        had, has = np.bincount(old, minlength=count), np.bincount(new, minlength=count)
+        rows = rows[np.maximum(had, has)[new[rows]] > 1]
+        if not len(rows):
+            return
+        all_kept = (had == has)[new]
+        if (np.diff(self.found[all_kept & (self.found >= 0)]) > 0).all():
+            rows = rows[~all_kept[rows]]
+        one_of_them = np.zeros(count, np.uint64)
+        one_of_them[new] = self._new_contents
+        rows = rows[np.isin(new[rows], new[one_of_them[new] != self._new_contents])]
 
-    best, most, tried = Trial([], equal), 0.0, set()
-    for fields in filter(None, guesses()):
-        last = -1.0
-        for number in range(ROUNDS):
-            guess = frozenset((*(c.name for c in f.columns), f.tolerance) for f in fields)
-            if (guess, number > 0) in tried:
+        latest, by_split = np.zeros(count, int), np.argsort(self.splits, kind="stable")
+        latest[old[by_split]] = by_split
+        present = np.where(self.found[rows] >= 0, self.splits[self.found[rows]], TRAIN)
+        rows = rows[present < self.splits[latest[new[rows]]]]
+        self.found[rows], self.guessed[rows] = latest[new[rows]], True
+
+    @cached_property
+    def _new_contents(self) -> np.ndarray:
+        """A hash of each new row's cells, without its row number."""
+        cells = self.new.cells
+        names = [name for name in cells.column_names if not Cells(name, cells[name]).is_counter]
+        return self.new.checksums if len(names) == cells.num_columns else hash_rows(cells, names)
+
+    def _join_on_unchanged_columns(self) -> None:
+        """Whole rows first, and then the rest on fewer and fewer columns."""
+        columns = [p for p in self.columns if not (p.old.is_counter and p.new.is_counter)]
+        if columns and self._are_whole_rows(columns):
+            self._join(*self.key(columns))
+        if self.is_complete:
+            return
+        columns = [pair for pair in columns if not pair.is_rewritten]
+        used: Key = columns
+        for _ in range(MOST_KEYS):
+            if self.is_complete:
+                return
+            key = next(filter(self._beats_chance, self._candidates(columns, used)), None)
+            if key is None:
                 break
-            tried.add((guess, number > 0))
-            trial = _try(fields, known, asked)
-            # A guess may hold fields that are wrong, so one that was learned is better.
-            merit = trial.excess * (1 if number else 0.9) if trial.excess > FEW else 0
-            most_columns = len(fields) > len(asked.columns) / 2
-            if not merit and most_columns and _are_exact(fields, len(asked)):
-                merit = FEW * trial.chance  # they fit, but so they would in fresh rows
-            if merit > most:
-                best, most = trial, merit
-            if number and trial.excess > max(0.5, 0.97 - trial.chance):
-                return best
-            if trial.clearest.shape[1] < 8 or (number > 1 and trial.excess <= last):
-                break
-            if not (fields := learn(known, asked, trial.clearest)):
-                break
-            last = trial.excess
-    return best
+            self._join(*self.key(key))
+            used = key
+        self._join_corrected_rows(columns)
+
+    def _are_whole_rows(self, columns: Key) -> bool:
+        """Whether rows that are equal in these columns are copies, even if they are few."""
+        old, new = self.old.cells.column_names, self.new.cells.column_names
+        named = len(match(old, new))
+        if named == len(new) or len(self.columns) == len(old) == len(new):
+            return True  # the new rows have no other cell in which to differ
+        old_keys, new_keys = self.key(columns)
+        if named == len(old) and contained(old_keys, new_keys) > MOSTLY:
+            return True  # columns were added
+        # Two tables with little in common have a column or two that agree by chance.
+        most = len(columns) > max(2, min(len(old), len(new)) / 2)
+        return most and count_distinct(old_keys) > MOSTLY * len(old_keys)
+
+    def _candidates(self, columns: Key, used: Key) -> Iterator[Key]:
+        """Sets of columns that the unpaired rows may have kept unchanged, the largest first."""
+        gone, fresh = self.unpaired()
+        kept = [pair.kept for pair in columns]
+        if len(fresh) < len(self.new):
+            kept = [contained(pair.hashes[0][gone], pair.hashes[1][fresh]) for pair in columns]
+        variety = [len(pair.old.tally[0]) for pair in columns]
+        possible = [place for place, share in enumerate(kept) if share > 0]
+        # A changed column may still hold the old values, so no one order always puts it last.
+        orders = [
+            sorted(possible, key=lambda place: (-kept[place], variety[place])),
+            sorted(possible, key=lambda place: -kept[place] * variety[place]),
+        ]
+        keys = {frozenset(order[:size]) for order in orders for size in range(1, len(order) + 1)}
+        last = frozenset(place for place in possible if any(columns[place] is p for p in used))
+        keys |= {last - {place} for place in last if len(last) > 1}
+        for places in sorted(map(sorted, keys), key=lambda places: (-len(places), places)):
+            yield [columns[place] for place in places]
+
+    def _beats_chance(self, key: Key) -> bool:
+        """Whether the unpaired rows have equals in these columns far more often than by chance.
+
+        Chance is how often a table's rows have an equal among its own other rows.
+        """
+        sides = list(zip(self.key(key), self.unpaired(), strict=True))
+        asking = int(len(sides[1][1]) <= len(sides[0][1]))  # the side with fewer unpaired rows
+        (keys, rows), (other_keys, other_rows) = sides[asking], sides[1 - asking]
+        rows, known = sample(rows, SAMPLE), np.sort(other_keys[other_rows])
+        hits = count_in(known, keys[rows]) > 0
+        if not hits.any():
+            return False
+        is_known = np.zeros(len(other_keys), int)
+        is_known[other_rows] = 1
+        least = LATER_EVIDENCE if self.is_related else CONVINCING
+        everyone = sample(np.arange(len(other_keys)), SAMPLE)
+        by_chance = count_in(known, other_keys[everyone]) > is_known[everyone]
+        among_unpaired = count_in(known, other_keys[sample(other_rows, SAMPLE)]) > 1
+        if among_unpaired.mean() > MOST_CHANCE or not _exceeds(hits, by_chance, least):
+            return False
+        if among_unpaired.any() and not _exceeds(hits, among_unpaired, 0):
+            return False
+        if not any(pair.has_pattern for pair in key):
+            return True
+
+        # Any file of this layout has the same serial numbers and dates. So the other columns
+        # must fit their own row better than its neighbour, or one outside the key must follow.
+        free = self.key([pair for pair in key if not pair.has_pattern])[asking]
+        shifted = keys - free + np.roll(free, 1)
+        by_layout = count_in(known, shifted[sample(np.arange(len(keys)), SAMPLE)]) > 0
+        if _exceeds(hits, by_layout, least, most_chance=1):
+            return True
+        old_keys, new_keys = self.key(key)
+        found = look_up(numbered(old_keys), numbered(new_keys))
+        outside = [pair for pair in self.columns if not any(pair is each for each in key)]
+        return _are_confirmed(found[found >= 0], np.flatnonzero(found >= 0), outside)
+
+    def _join_corrected_rows(self, columns: Key) -> None:
+        """Among related rows, pair those that differ in one cell and are known without it."""
+        old_rows, new_rows = (rows[sample(np.arange(len(rows)), SAMPLE)] for rows in self.pairs())
+        if len(old_rows) < CONVINCING_STEPS:
+            return
+        unchanged = [pair for pair in columns if agreement(pair, old_rows, new_rows) > 0.5]
+        old_keys, new_keys = self.key(unchanged)
+        distinct = count_distinct(old_keys)
+        if len(unchanged) < 3 or distinct < MOSTLY * len(self.old):
+            return
+        for pair in unchanged:
+            gone, fresh = self.unpaired()
+            old, new = old_keys - pair.hashes[0], new_keys - pair.hashes[1]
+            if np.isin(new[fresh], old[gone]).any() and count_distinct(old) == distinct:
+                self._join(old, new)
+
+    def _join_by_position(self) -> None:
+        """Pair rows by their places, if a column rises and falls at just the same rows."""
+        rows = np.arange(min(len(self.old), len(self.new)))
+        if _are_confirmed(rows, rows, self.columns):
+            self.found[:], self.guessed[:] = -1, False
+            self.found[rows] = rows
+
+    def _join_on_id(self) -> None:
+        """Pair rows by `data.id` and `data.time`, unless their cells show that the ids are new."""
+        named, time = self.column("id"), self.column("time")
+        if named is None:
+            return
+        old_rows, new_rows = self.pairs()
+        if len(old_rows) and agreement(named, old_rows, new_rows) < MOSTLY:
+            return
+        old_keys, new_keys = self.key([named, time] if time and not time.is_rewritten else [named])
+        if count_distinct(old_keys) < MOSTLY * len(old_keys):
+            return  # ids that recur name a group of rows, and no single one
+        self.found[self.guessed], self.guessed[:] = -1, False
+        self._join(old_keys, new_keys)
+        if len(old_rows):
+            self.by_id = True
+            return
+        old_rows, new_rows = self.pairs()
+        target = self.column("target")
+        self.by_id = bool(len(old_rows))
+        same_target = target and self.by_id and agreement(target, old_rows, new_rows) > MOSTLY
+        self.remeasured = not (same_target or _are_confirmed(old_rows, new_rows, self.columns))
+
+    def _unpair_later_rows(self) -> None:
+        """Under a split by time, a row after the end of the old data is a new observation."""
+        time = self.column("time")
+        if time is None or time.old.numbers is None or time.new.numbers is None:
+            return
+        if not time.is_rewritten or time.has_moved_on:
+            later = time.new.numbers > np.nanmax(time.old.numbers)
+            old_rows, new_rows = self.pairs()
+            if time.has_moved_on or (len(old_rows) and agreement(time, old_rows, new_rows) > 0.5):
+                self.found[later], self.guessed[later] = -1, False
 
 
-def _try(fields: list[Field], known: Sketch, asked: Sketch) -> Trial:
-    rows, decoys, floor = _sample(len(asked), 1), _sample(len(known), 2), np.log(len(known))
-
-    def shares(evidence: np.ndarray, differing: np.ndarray, count: int) -> np.ndarray:
-        """Of the rows, those matched with at most 0, 1, 2 ... fields that differ."""
-        matched = differing[(evidence > floor) | (differing == 0)]
-        return np.cumsum(np.bincount(matched, minlength=len(fields) + 1)) / count
-
-    pairs, evidence, differing, lead = nearest(fields, known.families, rows)
-    own = [field.with_itself() for field in fields]
-    real = shares(evidence, differing, len(rows))
-    within = nearest(own, known.families, decoys, itself=True)
-    chance = shares(within[1], within[2], len(decoys))
-    if len(free := [field for field in own if not field.is_patterned]) < len(own):
-        # Fresh data has the same row numbers and dates. It would match as the next row does.
-        beside = score(free, np.stack([known.next_stranger(decoys), decoys]))
-        chance = np.maximum(chance, shares(beside[0] + floor, beside[1], len(decoys)))
-    excess, matched, allowed = 0.0, 0.0, 0
-    for level in np.flatnonzero(np.diff(real, prepend=0)):
-        left = 1 - matched  # only rows that are still unmatched can be matched wrongly
-        seen, expected = real[level] - matched, chance[level] * left
-        noise = 3 * np.sqrt((expected + 1 / len(decoys)) / len(rows))
-        if seen > min(3 * expected + noise, (3 * left + expected) / 4 + noise * left / 2):
-            excess, matched, allowed = excess + seen - expected, real[level], int(level)
-    clear = (lead > max(1, np.median(lead) if len(lead) else 0) / 1.5) & (evidence > floor - 2)
-    if excess and (clear & (differing <= allowed)).sum() >= 8:
-        clear &= differing <= allowed
-    if not _speak_of_rows(fields, known, asked, pairs[:, differing <= allowed]):
-        return Trial(fields, pairs[:, clear])
-    if matched > 0.75:  # the few rows left on each side are most likely each other's
-        allowed = max(allowed, len(fields) // 2)
-    return Trial(fields, pairs[:, clear], excess, allowed, float(chance[0]))
+def agreement(pair: ColumnPair, old_rows: np.ndarray, new_rows: np.ndarray) -> float:
+    """The share of these pairs of rows that have the same cell in a column."""
+    return float((pair.hashes[0][old_rows] == pair.hashes[1][new_rows]).mean())
 
 
-def _are_exact(fields: list[Field], pairs: int) -> bool:
-    return all(f.tolerance < 0.02 + 4 / (1 + pairs) for f in fields if len(f.columns[0].hashes))
+def _are_confirmed(old_rows: np.ndarray, new_rows: np.ndarray, columns: Key) -> bool:
+    """Whether a column that has no pattern of its own follows these pairs of rows throughout."""
+    return any(pair.confirms(old_rows, new_rows) for pair in columns)
 
 
-def _speak_of_rows(
-    fields: list[Field], known: Sketch, asked: Sketch, pairs: np.ndarray, unmoved: bool = False
+def _exceeds(
+    hits: np.ndarray, chance: np.ndarray, least: float, most_chance: float = MOST_CHANCE
 ) -> bool:
-    """Whether these pairs agree in enough to be the same rows, and not only the same layout.
-
-    Fresh data repeats row numbers, dates, sorted labels and the cycles of a design, so a column
-    counts for little if it follows a pattern or, in `unmoved` rows, fits the next row as well.
-    One that has kept its name and its kind of values, but not its cells, counts against.
-    """
-    wrong = np.stack([known.next_stranger(pairs[0]), pairs[1]]) if unmoved else None
-    signature = [field for field in fields if not field.columns[0].shape]
-    if agreement(signature, pairs, wrong) > max(0.1, 1 / np.sqrt(1 + pairs.shape[1])):
-        return True
-    cells = [field for field in fields if plain(field.columns[0].name) in known.names]
-    agreeing = [field for field in cells if agreement([field], pairs) > 0.5]
-    paired = {plain(column.name) for field in agreeing for column in field.columns}
-    unpaired = (known.varied.keys() & asked.varied.keys()) - paired
-    against = sum(not is_recoded(known.varied[name], asked.varied[name]) for name in unpaired)
-    count = len({field.columns[0].name for field in agreeing})
-    free = [f for f in agreeing if not f.is_patterned and agreement([f], pairs, wrong) > 0.5]
-    votes = len({field.columns[0].name for field in free})
-    most = count > max(1, 2 / 3 * max(len(known.varied), len(asked.varied)))
-    alike = most and _are_exact(agreeing, pairs.shape[1])
-    return (votes > 0 or alike) and votes + (count - votes) / 3 > against
+    """Whether the first trials succeed far more often than the second, with `least` evidence."""
+    seen, expected = hits.mean(), chance.mean()
+    if expected > most_chance or seen * (1 - expected) <= LEAST_ODDS * expected * (1 - seen):
+        return False
+    return evidence(hits, chance) >= least

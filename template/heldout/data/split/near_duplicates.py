@@ -1,17 +1,19 @@
 """Families of images or texts: near copies, and files that their folders or names tie together."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from heldout.data.split.appearance import Appearance
 from heldout.data.split.hashing import look_up, mix, occurrence
+from heldout.data.split.neighbours import NeighbourSearch, unit
 
-NEIGHBOURS = 8
+NEIGHBOURS = 8  # that are looked up for each row
 FEWEST = 15  # fewer clusters than this are kinds of row, not families
-GAP = 1.5  # strangers lie this many times farther away than the links that hold a family together
-PROBES = 100  # rows on which all views are tried
-QUERIES = 600_000  # rows times views, at most
+GAP = 1.5  # unrelated rows lie this many times farther away than the links within a family
+STEPS = 4  # in which single linkage lengthens its links by that factor
+COMMON = 0.05  # of the rows: with more near copies than this, the data was made with copies
+FEWEST_FOLDERS = 10  # fewer are kinds of row, such as "day" and "night", and not patients
+# An input that was saved anew lies this many times nearer to its old self than to an unrelated one.
+SAME_INPUT = 2.0
 
 
 def find_families(
@@ -19,41 +21,52 @@ def find_families(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Two numbers for each row: one that near copies share, and one that likely relatives share.
 
-    No threshold suits all data, so a family is a cluster with
-    a gap around it. One that makes up much of its class shows only that the class is distinct.
+    No threshold suits all data, so a family is a cluster with a gap around it. One that makes up
+    much of its class shows only that the class is distinct.
     """
     rows = np.arange(len(classes))
-    keys = mix(np.ascontiguousarray(signatures).view(np.uint64), 1).sum(1)
+    # Rows whose signatures have the same signs are searched as one, in an order that is no file's.
+    signs = np.packbits(unit(signatures) > 1e-4, axis=1)
+    keys = np.sum([mix(column, place) for place, column in enumerate(signs.T)], axis=0)
     _, kind, counts = np.unique(keys, return_inverse=True, return_counts=True)
     wanted = ~too_frequent(counts)[kind] & ~appearance.blank
-    index = rows[wanted][np.unique(keys[wanted], return_index=True)[1]]  # in no file's order
+    index = rows[wanted][np.unique(keys[wanted], return_index=True)[1]]
     if len(index) < FEWEST:
         return rows, _by_folder(appearance, classes)
     place = np.where(wanted, look_up(keys[index], keys), -1)
-    start, end, distance = _links(appearance, index)
-    sizes = np.bincount(classes[index])[classes[index]]
-    largest = np.minimum(len(index) / FEWEST, np.maximum(sizes / 3, 2))
-    close = _clusters(start, end, distance, largest, appearance.farthest)
-    common = appearance.views and (np.bincount(close)[close] > 1).mean() > 0.05
-    close = np.where(place >= 0, index[close[place]], rows)
-    order = np.argsort(distance)
-    start, end = index[start[order]], index[end[order]]
-    origins, nearest = _by_folder(appearance, classes), occurrence(start) == 0
-    for stems in appearance.stems():
-        names = np.unique(stems, return_inverse=True)[1]
-        # A name only nominates: the rows that share it must be each other's nearest.
-        shared = names[start[nearest]] == names[end[nearest]]
-        if shared.mean() > 0.3 and _divides_classes(names, classes):
-            origins = tie_unless_chained(origins, names)
-            break
+
+    start, end, distance = _links(appearance, signatures[index])
+    class_sizes = np.bincount(classes[index])[classes[index]]
+    largest = np.minimum(len(index) / FEWEST, np.maximum(class_sizes / 3, 2))
+    clusters = _clusters(start, end, distance, largest, appearance.farthest)
+    close = np.where(place >= 0, index[clusters[place]], rows)
+
+    shortest_first = np.argsort(distance)
+    start, end = index[start[shortest_first]], index[end[shortest_first]]
+    origins = _with_names(_by_folder(appearance, classes), appearance, classes, start, end)
     likely = tie_unless_chained(origins, close)
-    if common:
-        likely = _completed(likely, start[: 20 * len(index)], end[: 20 * len(index)])
+    are_pictures = appearance.mirrored(signatures[:1]) is not None
+    if are_pictures and (np.bincount(clusters)[clusters] > 1).mean() > COMMON:
+        likely = _completed(likely, start, end)
     return close, likely
 
 
+def same_inputs(old: np.ndarray, new: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each new signature the old one of the same picture or text, or -1.
+
+    `groups` is equal for old rows that are near copies of each other.
+    """
+    if old.shape[1] != new.shape[1] or len(old) <= NEIGHBOURS:
+        return np.full(len(new), -1)
+    old, new = old.astype(np.float32), new.astype(np.float32)
+    centre = old.mean(0)
+    found, distance = NeighbourSearch(old - centre).nearest(new - centre, 2 * NEIGHBOURS)
+    unrelated = np.where(groups[found] != groups[found[:, :1]], distance, 1).min(1)
+    return np.where(SAME_INPUT * distance[:, 0] < unrelated, found[:, 0], -1)
+
+
 def too_frequent(counts: np.ndarray) -> np.ndarray:
-    """An input far more frequent than the rest, such as "n/a", will recur in new data too."""
+    """Which inputs are so much more frequent than the rest, as "n/a" is, that they will recur."""
     return np.asarray(counts > max(15 * np.median(counts), counts.sum() / 50))
 
 
@@ -63,13 +76,17 @@ def tie(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
 
 
 def tie_unless_chained(groups: np.ndarray, links: np.ndarray) -> np.ndarray:
-    """Chance links can chain many groups into one, which would leave nothing to split."""
+    """As `tie`, unless chance links chain so many groups into one that little is left to split."""
     tied = tie(groups, links)
-    after, *before = (np.unique(a, return_counts=True)[1].max() for a in (tied, groups, links))
-    return groups if after > max(2 * before[0], before[1], len(groups) / 10) else tied
+    largest_tied, largest_group, largest_link = (
+        np.unique(each, return_counts=True)[1].max() for each in (tied, groups, links)
+    )
+    is_chained = largest_tied > max(2 * largest_group, largest_link, len(groups) / 10)
+    return groups if is_chained else tied
 
 
 def _merged(groups: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """Groups merged wherever a link joins two of their rows."""
     if (groups[start] == groups[end]).all():
         return groups
     from scipy.sparse import coo_array
@@ -93,10 +110,28 @@ def _by_folder(appearance: Appearance, classes: np.ndarray) -> np.ndarray:
     return rows
 
 
+def _with_names(
+    origins: np.ndarray,
+    appearance: Appearance,
+    classes: np.ndarray,
+    start: np.ndarray,
+    end: np.ndarray,
+) -> np.ndarray:
+    """Origins tied by the beginnings of file names, if rows' nearest often share those."""
+    nearest = occurrence(start) == 0  # the links come shortest first
+    for stems in appearance.stems():
+        names = np.unique(stems, return_inverse=True)[1]
+        shared = names[start[nearest]] == names[end[nearest]]
+        if shared.mean() > 0.3 and _divides_classes(names, classes):
+            return tie_unless_chained(origins, names)
+    return origins
+
+
 def _divides_classes(groups: np.ndarray, classes: np.ndarray) -> bool:
+    """Whether there are many groups, and most rows lie in one of at most a third of their class."""
     counts = np.bincount(groups)
     small = counts[groups] <= np.bincount(classes)[classes] / 3
-    return bool(np.count_nonzero(counts) >= 10 and small.mean() > 0.5)
+    return bool(np.count_nonzero(counts) >= FEWEST_FOLDERS and small.mean() > 0.5)
 
 
 def _clusters(
@@ -105,19 +140,24 @@ def _clusters(
     """Single-linkage clusters that gain no row while the links grow `GAP` times longer."""
     families = clusters = np.arange(len(largest))
     history = []
-    for limit in farthest * GAP ** (np.arange(-28, 5) / 4):
+    for limit in farthest * GAP ** (np.arange(-7 * STEPS, STEPS + 1) / STEPS):
         short = distance <= limit
         clusters = _merged(clusters, start[short], end[short])
         start, end, distance = start[~short], end[~short], distance[~short]
-        history.append(sizes := np.bincount(clusters)[clusters])
-        if len(history) > 4:
-            families = np.where((sizes == history[-5]) & (sizes <= largest), clusters, families)
+        sizes = np.bincount(clusters)[clusters]
+        history.append(sizes)
+        if len(history) > STEPS:
+            has_gap = sizes == history[-STEPS - 1]
+            families = np.where(has_gap & (sizes <= largest), clusters, families)
     return families
 
 
 def _completed(families: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """Where copies are common, some have changed too much to leave a gap. So families grow along
-    the shortest links until they have the usual size: a stranger taken in does little harm."""
+    """Families grown along these links, in order, until they have the usual size.
+
+    Where copies are common, some have changed too much to leave a gap. An unrelated row that is
+    taken in does little harm.
+    """
     from scipy.cluster.hierarchy import DisjointSet
 
     sizes = np.bincount(families)[families]
@@ -132,108 +172,14 @@ def _completed(families: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.n
     return np.array([sets[row] for row in range(len(families))])
 
 
-def _links(appearance: Appearance, index: np.ndarray) -> tuple[np.ndarray, ...]:
-    """From each row to its nearest, and to the nearest under each view that finds anything."""
-    vectors, rows = appearance.vectors(index), np.arange(len(index))
-    centre = vectors.mean(0) * (len(index) > 200)
-    search = _Search(vectors - centre)
-    links = [search.nearest(vectors - centre, rows, NEIGHBOURS)]
-
-    def under(views: list[tuple[float, ...]], rows: np.ndarray) -> tuple[np.ndarray, ...]:
-        seen = np.concatenate([appearance.vectors(index[rows], view) - centre for view in views])
-        return search.nearest(seen, np.tile(rows, len(views)), 1)
-
-    views = list(appearance.views)
-    if views and len(index) > 1000:  # most data has no such copies, which a few rows can show
-        ours, theirs, found = (a.reshape(len(views), -1) for a in under(views, rows[:PROBES]))
-        plain = links[0][2].reshape(len(rows), -1)[:PROBES]
-        best = np.argsort(-(found < plain[:, -1] / GAP).sum(1), kind="stable")
-        # A view must bring a row nearer than it was, and nearer than any but the row's copies.
-        unturned = np.sqrt((1 - (search.vectors[ours] * search.vectors[theirs]).sum(2)).clip(0))
-        near = plain[:, -1] / GAP**2
-        stranger = np.where(plain >= near[:, None], plain, np.inf).min(1)
-        promising = (found < np.minimum(np.minimum(unturned, stranger) / GAP, near)).any(0)
-        common = promising.mean() > (0.03 if len(index) < 5000 else 0.15)  # a large set is slow
-        views = [views[n] for n in best[: max(8, QUERIES // len(index))] if common]
-    if views:
-        step = max(1, 100_000 // len(index))
-        parts = [under(views[first : first + step], rows) for first in range(0, len(views), step)]
-        start, end, distance = map(np.concatenate, zip(*parts, strict=True))
-        order = np.argsort(distance)
-        best = order[occurrence(end[order]) < NEIGHBOURS]
-        for number in np.unique(best // len(index)):
-            link = best[best // len(index) == number]
-            distance[link] = _aligned(
-                appearance, index[start[link]], views[number], centre, search.vectors[end[link]]
-            )
-        links.append((start[best], end[best], distance[best]))
-    return tuple(map(np.concatenate, zip(*links, strict=True)))
-
-
-def _aligned(
-    appearance: Appearance,
-    rows: np.ndarray,
-    view: tuple[float, ...],
-    centre: np.ndarray,
-    to: np.ndarray,
-) -> np.ndarray:
-    """The tangent distance: what is left once the view has been nudged to fit each pair."""
-    nudges = 0.03 * np.eye(len(view))[1:]
-    seen = appearance.vectors(rows, view)
-    slopes = [appearance.vectors(rows, tuple(view + nudge)) - seen for nudge in nudges]
-    basis = np.linalg.qr(np.stack([seen - centre, *slopes], 2))[0]
-    return np.sqrt((1 - np.linalg.norm(to[:, None] @ basis, axis=(1, 2))).clip(0))
-
-
-class _Search:
-    """Nearest neighbours by angle. A large set is divided into cells, of which one is searched."""
-
-    def __init__(self, vectors: np.ndarray) -> None:
-        self.vectors = _unit(vectors)
-        count = 1 if len(vectors) <= 4000 else int(np.sqrt(len(vectors)))
-        self.centres = self.vectors[:count]
-        sample = self.vectors[: 30 * count]
-        for _ in range(2):  # steps of k-means, which even out the cells
-            nearest = (sample @ self.centres.T).argmax(1)
-            self.centres = _unit((nearest == np.arange(count)[:, None]).astype(np.float32) @ sample)
-        # A row is listed in several cells, so that a copy across a border finds it.
-        self.members = dict(self._by_cell(self.vectors, min(3, count)))
-
-    def _by_cell(self, vectors: np.ndarray, each: int) -> Iterator[tuple[int, np.ndarray]]:
-        parts = np.array_split(vectors, 1 + len(vectors) // 4096)
-        cells = np.concatenate([_largest(part @ self.centres.T, each)[0] for part in parts]).ravel()
-        order = np.argsort(cells, kind="stable")
-        found, first = np.unique(cells[order], return_index=True)
-        return zip(found.tolist(), np.split(order // each, first[1:]), strict=True)
-
-    def nearest(
-        self, queries: np.ndarray, owners: np.ndarray, count: int
-    ) -> tuple[np.ndarray, ...]:
-        """Links (owner, row, distance) to the `count` nearest rows but the query's owner."""
-        queries = _unit(queries)
-        found = np.repeat(owners[:, None], count, 1)
-        cosines = np.full(found.shape, -1, np.float32)
-        for cell, asking in self._by_cell(queries, 1):
-            members = self.members.get(cell, owners[:1])
-            for part in np.array_split(asking, 1 + len(asking) * len(members) // 2**20):
-                similar = queries[part] @ self.vectors[members].T
-                own = np.searchsorted(members, owners[part]).clip(max=len(members) - 1)
-                similar[np.arange(len(part)), own] -= 4 * (members[own] == owners[part])
-                places, cosines[part] = _largest(similar, count)
-                found[part] = members[places]
-        return owners.repeat(count), found.ravel(), np.sqrt((1 - cosines.ravel()).clip(0, 4))
-
-
-def _largest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The places and values of each row's largest. For a few, this is faster than partitioning."""
-    rows, found = np.arange(len(values)), []
-    for _ in range(count):
-        place = values.argmax(1)
-        found.append((place, values[rows, place]))
-        values[rows, place] = -4
-    places, largest = zip(*found, strict=True)
-    return np.stack(places, 1), np.stack(largest, 1)
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + np.float32(1e-12))
+def _links(appearance: Appearance, signatures: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Links (start, end, distance) from each row to its nearest, and from its mirror image."""
+    # What all rows share says nothing. The mean of a few rows is mostly those rows themselves.
+    centre = signatures.mean(0) if len(signatures) > 200 else np.float32(0)
+    search, rows = NeighbourSearch(signatures - centre), np.arange(len(signatures))
+    found, distance = search.nearest(signatures - centre, NEIGHBOURS, own_rows=rows)
+    mirrored = appearance.mirrored(signatures)
+    if mirrored is not None:
+        more, farther = search.nearest(mirrored - centre, 2, own_rows=rows)
+        found, distance = np.hstack([found, more]), np.hstack([distance, farther])
+    return rows.repeat(found.shape[1]), found.ravel(), distance.ravel()

@@ -21,6 +21,8 @@ def stratify(targets: np.ndarray, kind: TaskKind) -> np.ndarray:
     if kind == "regression":
         bins = int(np.clip(len(targets) // 20, 1, 10))
         return np.searchsorted(np.quantile(targets, np.arange(1, bins) / bins), targets)
+    if kind == "sft":
+        return np.zeros(len(targets), int)
     if kind == "multilabel":
         rarest_first = targets[:, np.argsort(targets.sum(0), kind="stable")]
         return np.where(rarest_first.any(1), rarest_first.argmax(1), targets.shape[1])

@@ -1,93 +1,125 @@
-"""The files that say which split each row is in: in a project's `splits/`, and in a run folder.
+"""The committed record of a split: a small JSON file in a project's `splits/`.
 
-A record is a Parquet file with a JSON header. It describes one version of some data.
+It describes one version of some data by digests of all its rows together. Those let someone who has
+the data check that they have the same split, and tell nothing to someone who lacks it.
 """
 
+import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from heldout.data.split.sketch import Sketch
+from heldout.data.read.names import plain
 from heldout.errors import UserError
-from heldout.files import write_parquet
+from heldout.files import write_text
 
-FORMAT = 2
+FORMAT = 3
 FOLDER = "splits"
-SPLITS = ("train", "val", "test")
-TRAIN, VAL, TEST = range(3)
-_ARRAYS = ("ids", "keys", "groups", "assigned", "splits")
+TRAIN, VAL, TEST = range(3)  # places in `read.split_names.SPLITS`
+KEPT_NAMES = 32  # hashed column names, enough to tell whether two tables share most of theirs
 
 
 @dataclass(frozen=True)
-class Header:
+class Scheme:
+    """The settings that a split followed. Columns go by their plain names."""
+
+    modality: str
+    target: list[str]
+    id: str | None
+    group: str | None
+    time: str | None
+    split: bool  # whether the source has splits of its own
+    gap: float
+    val_share: float
+    test_share: float
+    test_set: str | None
+
+    def differences(self, other: "Scheme") -> set[str]:
+        names = (each.name for each in fields(self))
+        return {name for name in names if getattr(self, name) != getattr(other, name)}
+
+
+@dataclass(frozen=True)
+class SplitRecord:
+    """One version of some data under one scheme, and a digest of the split that it got."""
+
     source: str  # relative to the project, where it lies inside it
-    scheme: dict[str, Any]  # the settings that the split followed
-    number: int = 0  # higher for a later record
-    findings: list[dict[str, str]] = field(default_factory=list)  # which hold for each run
+    scheme: Scheme
+    rows: int
+    columns: list[str]  # see `hashed_names`
+    data_digest: str  # of all cells, in any order of rows and columns
+    split_digest: str = ""  # of each row's split and id
+    id_salt: str = ""  # mixed into new row ids, if they would equal those of another target
+    compared: list[str] = field(default_factory=list)  # the keys of the records that it respects
 
+    @property
+    def key(self) -> str:
+        """The same for the same data under the same scheme, whatever the file is called."""
+        described = json.dumps([asdict(self.scheme), self.data_digest], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:12]
 
-@dataclass(frozen=True)
-class Record:
-    """The arrays have an entry for each row, in the source's order."""
+    @property
+    def name(self) -> str:
+        stem = re.sub(r"[^A-Za-z0-9_]+", "-", Path(self.source).stem)[:40].strip("-")
+        return f"{stem or 'data'}-{self.key}"
 
-    header: Header
-    sketch: Sketch
-    ids: np.ndarray  # a row's hash when it was first seen, by which the ledger knows it
-    keys: np.ndarray  # the hash of its `data.id` or `data.group`, or 0
-    groups: np.ndarray  # equal for rows that stay together
-    assigned: np.ndarray  # its place in SPLITS, or LEFT_OUT
-    splits: np.ndarray  # the same, but also LEFT_OUT if it cannot be used, as in a gap
+    def is_unaware_of(self, other: "SplitRecord") -> bool:
+        """Whether each was made without the other, as on two branches."""
+        unaware = other.key not in self.compared and self.key not in other.compared
+        return unaware and self.key != other.key
+
+    def shares_columns_with(self, other: "SplitRecord") -> bool:
+        """Whether over half of the narrower table's column names are in the wider one."""
+        tables = [self.columns, other.columns]
+        # Of a wide table only the lowest hashes are kept, so compare the range that both cover.
+        limit = min((names[-1] for names in tables if len(names) == KEPT_NAMES), default="z")
+        ours, theirs = ({name for name in names if name <= limit} for names in tables)
+        return len(ours & theirs) > min(len(ours), len(theirs)) / 2
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        fields, arrays = read_header(path), read_arrays(path)
-        with _reading(path):
-            sketch = Sketch.restored(arrays, fields["columns"])
-            arrays["groups"] = arrays["groups"] ^ arrays["ids"]
-            return cls(Header(**fields["header"]), sketch, *(arrays[name] for name in _ARRAYS))
-
-    def write(self, path: Path) -> None:
-        arrays, columns = self.sketch.stored()
-        arrays |= {name: getattr(self, name) for name in _ARRAYS}
-        arrays["groups"] = self.groups ^ self.ids  # 0 for most rows, which takes no room
-        fields = {"format": FORMAT, "header": asdict(self.header), "columns": columns}
-        table = pa.table(arrays, metadata={"heldout": json.dumps(fields)})
-        small = [name for name, array in arrays.items() if array.itemsize < 4]
-        write_parquet(path, table, compression="zstd", use_dictionary=small, write_statistics=False)
-
-
-def read_header(path: Path) -> dict[str, Any]:
-    with _reading(path):
-        fields: dict[str, Any] = json.loads(pq.read_metadata(path).metadata[b"heldout"])
-        if fields["format"] > FORMAT:
+    def from_json(cls, stored: dict[str, Any], path: Path) -> Self:
+        if stored["format"] > FORMAT:
             raise UserError(
-                f"{path} has format {fields['format']}, and this release reads up to {FORMAT}.\n"
+                f"{path} has format {stored['format']}, and this release reads up to {FORMAT}.\n"
                 "  Upgrade heldout."
             )
-        return fields
+        values = {each.name: stored[each.name] for each in fields(cls)}
+        return cls(**values | {"scheme": Scheme(**stored["scheme"])})
+
+    def write(self, root: Path) -> None:
+        text = json.dumps(self.to_json(), indent=2, ensure_ascii=False)
+        write_text(root / FOLDER / f"{self.name}.split", text + "\n")
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    with _reading(path):
-        table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
-        return {name: table[name].to_numpy() for name in table.column_names}
+def read_records(root: Path) -> dict[str, SplitRecord]:
+    """The project's records, by key."""
+    records = {}
+    for path in sorted((root / FOLDER).glob("*.split")):
+        try:
+            record = SplitRecord.from_json(json.loads(path.read_bytes()), path)
+        except (OSError, ValueError, LookupError, TypeError):
+            raise UserError(
+                f"the split record {path} is damaged.\n"
+                "  Restore it from version control. After a merge conflict, keep either side."
+            ) from None
+        records[record.key] = record
+    return records
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
-        raise UserError(
-            f"the record of rows {path} is damaged.\n"
-            "  Restore it from a copy. If you delete it, the rows that it kept apart are forgotten."
-        ) from None
+def digest(hashes: np.ndarray) -> str:
+    """Of a set of row hashes. Two digests do not reveal the row by which their sets differ."""
+    return hashlib.sha256(np.sort(hashes).astype("<u8").tobytes()).hexdigest()[:32]
+
+
+def hashed_names(names: Iterable[str]) -> list[str]:
+    """Short hashes of some column names. They are too short to confirm a guessed name."""
+    hashes = {hashlib.sha256(plain(name).encode()).hexdigest()[:3] for name in names}
+    return sorted(hashes)[:KEPT_NAMES]

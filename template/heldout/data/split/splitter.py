@@ -8,13 +8,12 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from heldout.data.loading import Loaded
+from heldout.data.schema import Loaded
 from heldout.data.split import partition
 from heldout.data.split.partition import LEFT_OUT
 from heldout.errors import UserError
 
-BLOCKS = 20  # of time in a split, for resampling
-DRIFT = 2  # time is cut anew once a split is this many times too large or too small
+BLOCKS = 20  # of time in a split: enough to resample, and each long enough to be nearly independent
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = r"(\d+\.?\d*) ?(s(?:ec(?:ond)?s?)?|min(?:ute)?s?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?)?"
 
@@ -35,7 +34,7 @@ def time_gap(loaded: Loaded) -> float:
 
 @dataclass(frozen=True)
 class Splitter:
-    """Arrays cover all rows; `index` picks those to divide."""
+    """Divides rows of one source. Its arrays cover all rows, and `index` picks those to divide."""
 
     loaded: Loaded
     groups: np.ndarray  # equal for rows that stay together
@@ -54,29 +53,32 @@ class Splitter:
     def strata(self, index: np.ndarray) -> np.ndarray:
         return partition.stratify(self.loaded.targets[index], self.loaded.task.kind)
 
-    def cuts(self, index: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
-        return (
-            np.empty(0) if self.times is None else partition.time_cuts(self.times[index], fractions)
-        )
-
-    def recorded_cuts(
-        self, index: np.ndarray, fractions: Sequence[float], periods: np.ndarray
+    def cuts_after(
+        self, index: np.ndarray, fractions: Sequence[float], periods: np.ndarray, known: np.ndarray
     ) -> np.ndarray | None:
-        """The cuts between the `periods` that rows had, in the time column's present units.
+        """The times at which the parts begin, given the `periods` that some rows lay in before.
 
-        None if they now give some part far too many rows, or far too few.
+        The cuts stay where they were until rows arrive that are later than all the `known` ones.
+        They then move forward to where the fractions put them, and never back. None without time.
         """
-        fresh = self.cuts(index, fractions)
         if self.times is None:
-            return fresh
-        known = periods != LEFT_OUT
-        before = np.cumsum(np.bincount(periods[known], minlength=len(fractions)))[:-1]
-        recorded = np.append(np.sort(self.times[index][known]), np.inf)[before]
-        old, new = (
-            np.bincount(partition.by_time(self.times[index], cuts, 0), minlength=len(fractions))
-            for cuts in (recorded, fresh)
-        )
-        return None if ((old > DRIFT * new) | (new > DRIFT * old)).any() else recorded
+            return None
+        times = self.times[index]
+        fresh = partition.time_cuts(times, fractions)
+        has_grown = known.any() and times.max() > times[known].max()
+        cuts = fresh.copy()
+        for part in range(1, len(fractions)):
+            before, after = times[(periods != LEFT_OUT) & (periods < part)], times[periods >= part]
+            if len(before) and len(after) and not has_grown:
+                cuts[part - 1] = after.min()
+            elif len(before):
+                first_open = times[times > before.max()].min(initial=np.inf)
+                cuts[part - 1] = max(cuts[part - 1], first_open)
+            elif len(after) and not has_grown:
+                cuts[part - 1] = min(cuts[part - 1], after.min())
+        # A file that ends before the old cuts has no way to keep them.
+        filled = np.unique(partition.by_time(times, np.sort(cuts), 0))
+        return cuts if len(filled) == len(fractions) and (np.diff(cuts) > 0).all() else fresh
 
     def divide(
         self,
@@ -86,26 +88,36 @@ class Splitter:
         cuts: np.ndarray | None = None,
         fixed: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The part that each row belongs to, and the part that it can be used in, if any."""
+        """The part that each row belongs to, and the part that it can be used in, or LEFT_OUT.
+
+        Args:
+            index: The rows to divide.
+            fractions: Of the rows, for each part.
+            salt: Another salt gives an independent draw.
+            cuts: The times at which the parts begin, if not where the fractions put them.
+            fixed: The part that each row already has, or LEFT_OUT. Its group follows it.
+        """
         groups = self.groups[index]
-        torn = np.zeros(len(index), bool)
         if fixed is not None:
-            fixed, torn = _follow(groups, fixed)
+            fixed = _latest_in_group(groups, fixed)
         if self.times is None:
             parts = partition.at_random(groups, self.strata(index), fractions, salt, fixed)
             return parts, parts
-        cuts = self.cuts(index, fractions) if cuts is None else cuts
-        periods = partition.by_time(self.times[index], cuts, self.gap)
+        times = self.times[index]
+        cuts = partition.time_cuts(times, fractions) if cuts is None else cuts
+        periods = partition.by_time(times, cuts, self.gap)
         if not self.loaded.settings.group:
-            return partition.by_time(self.times[index], cuts, 0), periods
+            return partition.by_time(times, cuts, 0), periods
         parts = partition.by_period(groups, periods, fractions)
         if fixed is not None:
-            parts = np.where(torn | (fixed != LEFT_OUT), fixed, parts)
+            # A group keeps its part, unless the cuts have moved past all of its rows.
+            last = _latest_in_group(groups, partition.by_time(times, cuts, 0))
+            parts = np.where(fixed == LEFT_OUT, parts, np.minimum(fixed, last))
         return parts, np.where(parts == periods, parts, LEFT_OUT)
 
     def fold(self, index: np.ndarray, folds: int, fold: int, salt: int) -> tuple[np.ndarray, ...]:
         """The rows to learn from and those to score. In time, only earlier rows are learnt from."""
-        count = folds + (self.times is not None)
+        count = folds if self.times is None else folds + 1
         _, parts = self.divide(index, [1 / count] * count, salt)
         self.require(index, parts, [f"rows for each of {folds} folds"] * count)
         if self.times is None:
@@ -113,12 +125,16 @@ class Splitter:
         return index[(parts != LEFT_OUT) & (parts <= fold)], index[parts == fold + 1]
 
     def resampled_together(self, index: np.ndarray) -> np.ndarray:
+        """For each row, the number of its group or its block of time."""
         if self.times is None or self.loaded.settings.group or not len(index):
             return np.unique(self.groups[index], return_inverse=True)[1]
         edges = np.quantile(self.times[index], np.arange(1, BLOCKS) / BLOCKS, method="higher")
         return np.unique(np.searchsorted(edges, self.times[index], "right"), return_inverse=True)[1]
 
-    def require(self, index: np.ndarray, parts: np.ndarray, names: Sequence[str]) -> None:
+    def require(
+        self, index: np.ndarray, parts: np.ndarray, names: Sequence[str], inherited: bool = False
+    ) -> None:
+        """Stop if one of the named parts is empty. `inherited` says that rows kept old splits."""
         empty = [name for part, name in enumerate(names) if part not in parts]
         if not empty:
             return
@@ -130,15 +146,15 @@ class Splitter:
             times = f"{len(np.unique(self.times[index])):,} distinct times in {settings.time!r}"
             counted = f"{counted} and {times}" if settings.group else times
         fix = "Shorten data.gap" if self.gap else "Add data, or split by a finer column"
+        if inherited:
+            counted += ", which keep the splits that they had in earlier files"
+            fix += ", or start a new test set with --data.test_set=NAME"
         raise UserError(f"the split leaves no {empty[0]}: there are only {counted}.\n  {fix}.")
 
 
-def _follow(groups: np.ndarray, fixed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """New rows take their group's part. If that lies in two parts they are torn, and get none."""
-    ranks, group = np.unique(groups, return_inverse=True)
-    known = fixed != LEFT_OUT
-    low, high = np.full(len(ranks), np.iinfo(np.int8).max), np.full(len(ranks), LEFT_OUT)
-    np.minimum.at(low, group[known], fixed[known])
-    np.maximum.at(high, group[known], fixed[known])
-    torn = ~known & (low < high)[group]
-    return np.where(known | torn, fixed, high[group]), torn
+def _latest_in_group(groups: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """For each row, the latest part that any row of its group has."""
+    distinct, group = np.unique(groups, return_inverse=True)
+    latest = np.full(len(distinct), LEFT_OUT)
+    np.maximum.at(latest, group, parts)
+    return latest[group]

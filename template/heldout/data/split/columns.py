@@ -1,0 +1,310 @@
+"""Comparing the columns of two tables: which correspond, and what has happened to each."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heldout.data.read.columns import is_text
+from heldout.data.read.names import match, plain
+from heldout.data.read.numbers import matches
+from heldout.data.split.hashing import hash_cells, hash_numbers, hash_rows, mix, sample
+
+MOST_COLUMNS = 48  # that are compared one by one; the others of a wide table are compared as one
+SAMPLE = 2048  # rows, which give a share to within about two points
+PATTERN_SIZE = 0.7  # a column whose steps compress to this share of shuffled ones has a pattern
+CONVINCING_STEPS = 20  # that agree between two columns, which chance does once in a million times
+# The Kolmogorov-Smirnov distance beyond which a column is in other units. Filtering out a quarter
+# of the rows, or ordinary drift, stays below it.
+OTHER_UNITS = 0.3
+KOLMOGOROV = 1.95  # the critical value of that distance at the level 0.001, for small tables
+MOSTLY = 0.9  # of some rows or cells
+_SHORT_NUMBER = r"-?\d{1,15}(\.\d+)?"
+
+
+class Cells:
+    """One column of one table, as numbers if it holds any, and else as hashes."""
+
+    def __init__(self, name: str, column: pa.ChunkedArray) -> None:
+        self.name, self.column = name, column
+        self.is_date = pa.types.is_timestamp(column.type)
+
+    def __len__(self) -> int:
+        return len(self.column)
+
+    @cached_property
+    def numbers(self) -> np.ndarray | None:
+        """NaN where a cell is missing. Ids are numbers under one setting and text under another."""
+        column, kind = self.column, self.column.type
+        if is_text(kind):
+            column = column.cast(pa.string())
+            if any(matches(part, _SHORT_NUMBER).false_count for part in _head_and_all(column)):
+                return None
+        elif self.is_date:
+            column = column.cast(pa.int64())
+        elif kind == pa.uint64() or not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+            return None
+        values = column.cast(pa.float64(), safe=False).to_numpy()
+        return np.where(np.isfinite(values), values, np.nan)
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """Equal for equal cells. The case and padding of a text make no difference."""
+        if self.numbers is not None:
+            return hash_numbers(self.numbers)
+        column = self.column
+        if is_text(column.type):
+            column = pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.string())))
+        return hash_cells(column, exact=True)
+
+    @cached_property
+    def decimals(self) -> int | None:
+        """The places to which the numbers are rounded, such as -2 for hundreds. None if to none."""
+        if self.numbers is None or self.is_date:
+            return None
+        present = self.numbers[~np.isnan(self.numbers)]
+        for places in range(-3, 9):
+            parts = (present[:16], present)
+            if all((np.round(part, places) == part).all() for part in parts):
+                return places
+        return None
+
+    @cached_property
+    def is_counter(self) -> bool:
+        """Whether it holds the row numbers, which many programs write anew each time they save."""
+        if self.numbers is None or not len(self) or self.numbers[0] not in (0, 1):
+            return False
+        return bool((np.diff(self.numbers) == 1).all())
+
+    @cached_property
+    def has_pattern(self) -> bool:
+        """Whether it counts, is sorted or runs in cycles, as it would in any file of its layout."""
+        if self.numbers is not None:
+            ranks = np.unique(self.numbers[:SAMPLE], return_inverse=True)[1]
+        elif is_text(self.column.type):
+            head = self.column[:SAMPLE].cast(pa.string()).combine_chunks()
+            ranks = pc.rank(head, tiebreaker="dense").to_numpy()
+        else:
+            ranks = np.unique(self.hashes[:SAMPLE], return_inverse=True)[1]
+        shuffled = ranks[np.argsort(mix(np.arange(len(ranks))))]
+        as_is, by_chance = (
+            len(zlib.compress(np.diff(each).astype(np.int16).tobytes(), 1))
+            for each in (ranks, shuffled)
+        )
+        return as_is < PATTERN_SIZE * by_chance
+
+    @cached_property
+    def tally(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct hashes in order, and how often each occurs."""
+        return np.unique(self.hashes, return_counts=True)
+
+
+@dataclass(frozen=True)
+class ColumnPair:
+    """A column of the old table, and the column of the new one that corresponds to it."""
+
+    old: Cells
+    new: Cells
+
+    @cached_property
+    def hashes(self) -> tuple[np.ndarray, np.ndarray]:
+        """For the old and the new rows. Sums of these over several columns are keys to join on."""
+        old, new = self._ranks() or self.rounded_hashes()
+        salt = zlib.crc32(self.old.name.encode(errors="replace"))
+        return mix(old, salt), mix(new, salt)
+
+    def rounded_hashes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each side's hashes, with the old numbers rounded as the new ones are."""
+        old, new = self.old, self.new
+        rounded = new.decimals is not None and (old.decimals is None or new.decimals < old.decimals)
+        if rounded and old.numbers is not None and not old.is_date:
+            return hash_numbers(np.round(old.numbers, new.decimals or 0)), new.hashes
+        return old.hashes, new.hashes
+
+    def _ranks(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Each cell's rank, if the new column holds just the old numbers in other units."""
+        old, new = self.old.numbers, self.new.numbers
+        if old is None or new is None or len(old) != len(new):
+            return None
+        before, after = (np.sort(each[~np.isnan(each)]) for each in (old, new))
+        if len(before) != len(after) or len(before) < CONVINCING_STEPS:
+            return None
+        # Evenly spaced values, such as ids or two classes, fit any others of their kind.
+        if len(np.unique(np.diff(before[:: 1 + len(before) // SAMPLE]))) < 4 or not np.ptp(after):
+            return None
+        scaled = [(each - each[0]) / np.ptp(each) for each in (before, after)]
+        if np.array_equal(before, after) or not np.allclose(*scaled, rtol=0, atol=1e-6):
+            return None
+        return np.searchsorted(before, old), np.searchsorted(after, new)
+
+    def follows(self, old_rows: np.ndarray, new_rows: np.ndarray) -> bool:
+        """Whether the new column is the old one in other units, rounded, or under other codes."""
+        return sum(self._common_steps(old_rows, new_rows)) > 0
+
+    def confirms(self, old_rows: np.ndarray, new_rows: np.ndarray) -> bool:
+        """Whether it follows through so many rises and falls that these must be the same rows."""
+        rises, falls = self._common_steps(old_rows, new_rows)
+        return min(rises, falls) >= CONVINCING_STEPS / 2 and not self.has_pattern
+
+    def _common_steps(self, old_rows: np.ndarray, new_rows: np.ndarray) -> tuple[int, int]:
+        """From one pair of rows to the next, how often both columns rise, and how often both fall.
+
+        One may run opposite to the other throughout. If they sometimes do, both counts are 0.
+        """
+        if self.old.numbers is not None and self.new.numbers is not None:
+            old, new = self.old.numbers[old_rows], self.new.numbers[new_rows]
+        else:
+            old, new = _codes(self.old.hashes[old_rows]), _codes(self.new.hashes[new_rows])
+        steps = np.sign(np.diff(old))
+        together = steps * np.sign(np.diff(new))
+        if (together > 0).any() and (together < 0).any():
+            return 0, 0
+        moved = steps[np.abs(together) == 1]
+        return int((moved > 0).sum()), int((moved < 0).sum())
+
+    def is_recoded(self, old_rows: np.ndarray, new_rows: np.ndarray) -> bool:
+        """Whether on these pairs of rows, each old value has become one new value of its own."""
+        return np.array_equal(_codes(self.old.hashes[old_rows]), _codes(self.new.hashes[new_rows]))
+
+    @cached_property
+    def kept(self) -> float:
+        """The share of the shorter column's cells that the longer one holds."""
+        return contained(*self.hashes)
+
+    @property
+    def is_renamed(self) -> bool:
+        return plain(self.old.name) != plain(self.new.name)
+
+    @property
+    def has_pattern(self) -> bool:
+        return self.old.has_pattern or self.new.has_pattern
+
+    @cached_property
+    def has_moved_on(self) -> bool:
+        """Whether the new dates or serial numbers carry on where the old ones ended."""
+        old, new = self._present()
+        if not (len(old) and len(new)) or self.old.is_date != self.new.is_date:
+            return False
+        gap = new.min() - old.max()
+        whole = all(cells.decimals is not None and cells.decimals <= 0 for cells in self._both)
+        return bool(gap > 0 and (self.new.is_date or (whole and gap <= max(1, np.ptp(old)))))
+
+    @cached_property
+    def is_rewritten(self) -> bool:
+        """Whether the new cells are in other units or codes, so that equal rows would not show."""
+        if self.kept > MOSTLY:
+            return False
+        if (self.old.numbers is None) != (self.new.numbers is None):
+            return True
+        if self.has_moved_on or self.old.is_date or self.new.is_date:
+            return self.old.is_date != self.new.is_date
+        if self.old.numbers is None:
+            # Good-Turing: another sample has a known value about as often as this one repeats one.
+            values, counts = self.old.tally
+            expected = 1 - (counts == 1).sum() / len(self.old)
+            return bool(expected > 0.5 and np.isin(self.new.hashes, values).mean() < expected / 2)
+        old, new = (np.sort(each[sample(np.arange(len(each)), SAMPLE)]) for each in self._present())
+        if not (len(old) and len(new)):
+            return len(old) != len(new)
+        places = self.old.decimals
+        if places is not None and (np.round(new, max(places, 0)) != new).mean() > 0.5:
+            return True  # arithmetic has left more decimals than the old numbers had
+        points = np.concatenate([old, new])
+        shares = [np.searchsorted(each, points, "right") / len(each) for each in (old, new)]
+        by_chance = KOLMOGOROV * np.sqrt(1 / len(old) + 1 / len(new))
+        return bool(np.abs(shares[0] - shares[1]).max() > max(OTHER_UNITS, by_chance))
+
+    @property
+    def _both(self) -> tuple[Cells, Cells]:
+        return self.old, self.new
+
+    def _present(self) -> list[np.ndarray]:
+        numbers = (np.empty(0) if each.numbers is None else each.numbers for each in self._both)
+        return [each[~np.isnan(each)] for each in numbers]
+
+
+def pair_columns(old: pa.Table, new: pa.Table, roles: Mapping[str, str]) -> list[ColumnPair]:
+    """The columns that correspond: by name, then by role, and then by their values.
+
+    Args:
+        old: The earlier table.
+        new: The present one.
+        roles: The new name of each old column that has a role, such as the target.
+    """
+    named = match(old.column_names, new.column_names)
+    for before, after in roles.items():
+        if before not in named and after not in named.values():
+            named[before] = after
+    rest = []
+    if len(named) > MOST_COLUMNS:
+        by_variety = sorted(named, key=lambda name: (name not in roles, -_variety(old[name])))
+        rest = by_variety[MOST_COLUMNS:]
+    singly = named.keys() - set(rest)
+    pairs = [
+        ColumnPair(Cells(before, old[before]), Cells(after, new[after]))
+        for before, after in named.items()
+        if before in singly
+    ]
+    if rest:
+        tables = old.select(rest), new.select([named[name] for name in rest]).rename_columns(rest)
+        before, after = (pa.chunked_array([hash_rows(table, rest)]) for table in tables)
+        pairs.append(ColumnPair(Cells("", before), Cells("", after)))
+    taken = set(named.values())
+    gone = [Cells(name, old[name]) for name in old.column_names if name not in named]
+    added = [Cells(name, new[name]) for name in new.column_names if name not in taken]
+    return pairs + _renamed(gone, added[:MOST_COLUMNS])
+
+
+def contained(old: np.ndarray, new: np.ndarray) -> float:
+    """The share of the shorter array that the longer one holds, counting repeats."""
+    (before, was), (after, now) = (np.unique(each, return_counts=True) for each in (old, new))
+    places = np.searchsorted(before, after).clip(max=len(before) - 1)
+    shared = np.minimum(was[places], now)[before[places] == after]
+    return float(shared.sum() / min(len(old), len(new)))
+
+
+def _renamed(gone: list[Cells], added: list[Cells]) -> list[ColumnPair]:
+    """Pairs of columns whose values occur about as often in each. Of equals, those in order."""
+    candidates = [
+        (-_likeness(old, new), abs(old_place - new_place), old_place, new_place)
+        for old_place, old in enumerate(gone)
+        for new_place, new in enumerate(added)
+    ]
+    partners: dict[int, int] = {}
+    for unlikeness, _, old_place, new_place in sorted(candidates):
+        if unlikeness < 0 and old_place not in partners and new_place not in partners.values():
+            partners[old_place] = new_place
+    return [ColumnPair(gone[old], added[new]) for old, new in partners.items()]
+
+
+def _likeness(old: Cells, new: Cells) -> float:
+    """How far two histograms overlap, judged on some of the new column's values."""
+    (before, was), (after, now) = old.tally, new.tally
+    step = 1 + len(after) // SAMPLE
+    after, now = after[::step], now[::step] / len(new)
+    places = np.searchsorted(before, after).clip(max=len(before) - 1)
+    shared = np.minimum(was[places] / len(old), now)[before[places] == after]
+    # A value or two in common, such as 0 or the missing cell, say nothing of varied columns.
+    is_chance = len(shared) < min(len(before), len(after)) / 10
+    return 0.0 if is_chance else float(shared.sum() / now.sum())
+
+
+def _variety(column: pa.ChunkedArray) -> float:
+    """The share of the first cells that differ from the commonest."""
+    counts = np.unique(hash_cells(column[:SAMPLE]), return_counts=True)[1]
+    return float(1 - counts.max() / counts.sum())
+
+
+def _codes(hashes: np.ndarray) -> np.ndarray:
+    """Numbers for the values in order of first appearance, which no recoding changes."""
+    return pa.array(hashes).dictionary_encode().indices.to_numpy()
+
+
+def _head_and_all(column: pa.ChunkedArray) -> tuple[pa.Array, pa.Array]:
+    """A cheap look first, since most text fails on its first cells."""
+    present = column.drop_null()
+    return present[:16].combine_chunks(), present.combine_chunks()

@@ -1,0 +1,214 @@
+"""What a project's snapshots say of some data's rows: their ids, and the splits that they have."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from heldout.data.read.names import plain
+from heldout.data.split.columns import MOSTLY, ColumnPair
+from heldout.data.split.doubts import Doubt, doubt_about
+from heldout.data.split.hashing import hash_column, look_up
+from heldout.data.split.matching import RowMatch, Version, agreement
+from heldout.data.split.partition import LEFT_OUT
+from heldout.data.split.record import TEST, Scheme, SplitRecord
+from heldout.data.split.snapshot import ROW_COLUMN, Snapshot
+
+# Another column in one of these roles, or another name for the test set, starts a new test set.
+STARTS_ANEW = {"target", "group", "time", "test_set"}
+
+
+def roles_in(cells: pa.Table, scheme: Scheme) -> dict[str, str]:
+    """The table's column for each role that the scheme gives to one."""
+    wanted = {
+        "target": scheme.target[0],
+        "id": scheme.id,
+        "group": scheme.group,
+        "time": scheme.time,
+    }
+    names = {plain(name): name for name in cells.column_names}
+    return {role: names[name] for role, name in wanted.items() if name in names}
+
+
+def match_with(
+    snapshot: Snapshot, present: Version, splits: np.ndarray, old_rows: np.ndarray
+) -> RowMatch:
+    """Match the present rows with some of a snapshot's, which lie in these `splits`."""
+    cells = snapshot.cells
+    if ROW_COLUMN in present.cells.column_names and ROW_COLUMN not in cells.column_names:
+        cells = cells.append_column(ROW_COLUMN, snapshot.row_names())  # the user edited its export
+    roles = roles_in(cells, snapshot.record.scheme)
+    old = Version(cells, snapshot.checksums, roles, snapshot.signatures).take(old_rows)
+    new = replace(present, cells=snapshot.comparable(present.cells))
+    if old.signatures is None or new.signatures is None:
+        new = replace(new, signatures=None)
+    return RowMatch(old, new, splits[old_rows], snapshot.groups[old_rows])
+
+
+@dataclass(frozen=True)
+class Link:
+    """How the present data stands to one snapshot."""
+
+    snapshot: Snapshot
+    match: RowMatch  # of `old_rows` with `new_rows`
+    old_rows: np.ndarray
+    new_rows: np.ndarray
+    found: np.ndarray  # for each present row its place in the snapshot, or -1
+    changed: set[str]  # the settings that differ
+
+    @property
+    def was_test(self) -> np.ndarray:
+        """Which of the present rows were test rows."""
+        return (self.found >= 0) & (self.snapshot.splits[self.found] == TEST)
+
+
+class SplitHistory:
+    """Goes through snapshots, those with the same settings first, and of those the latest.
+
+    The first that knows a row decides its split. Where two were made without each other, as on two
+    branches, the later split wins: a test row of either stays a test row.
+
+    Args:
+        record: The present source and settings.
+        present: The present rows.
+        ids: Their ids, where no snapshot has one for them.
+        snapshots: The project's.
+
+    Attributes:
+        ids: Each row's id for the ledger.
+        has_old_id: Whether it came from a snapshot.
+        known: Whether any snapshot has the row, or its group.
+        assigned: The split that the row belongs to, or LEFT_OUT if that is open.
+        periods: Under a split by time, the period that the row lay in, or LEFT_OUT.
+        kept_only_tests: Whether test rows were kept from a split with other settings.
+        conflicts: For each snapshot that disagrees with another, on how many rows.
+    """
+
+    def __init__(
+        self, record: SplitRecord, present: Version, ids: np.ndarray, snapshots: Iterable[Snapshot]
+    ) -> None:
+        self.record, self.present, self.ids = record, present, ids.copy()
+        self.has_old_id, self.known = np.zeros((2, len(ids)), bool)
+        self.assigned, self.periods = np.full((2, len(ids)), LEFT_OUT, np.int8)
+        self.links: list[Link] = []
+        self.conflicts: dict[str, int] = {}
+        self.kept_only_tests = False
+        self._settled = np.zeros(len(ids), bool)  # by a snapshot with the same settings
+        for snapshot in sorted(snapshots, key=self._nearness):
+            self._consult(snapshot)
+
+    def doubt(self, link: Link) -> Doubt:
+        """Whether test rows of that snapshot may be among the rows that no snapshot knows."""
+        snapshot, same_file = link.snapshot, link.snapshot.record.source == self.record.source
+        gone, fresh = link.match.unpaired()
+        gone = gone[~np.isin(snapshot.ids[link.old_rows[gone]], self.ids[self.has_old_id])]
+        fresh = fresh[~self.known[link.new_rows[fresh]]]
+        if not len(fresh) or TEST not in snapshot.splits[link.old_rows[gone]]:
+            return Doubt.NONE
+        if snapshot.record.scheme.modality != self.record.scheme.modality:
+            return Doubt.NONE
+        if not snapshot.has_cells:  # short hashes do not show how a column has changed
+            few = len(link.match.pairs()[0]) < min(len(link.old_rows), len(link.new_rows)) / 2
+            return Doubt.STRONG if few and same_file else Doubt.FAINT
+        return doubt_about(link.match, gone, fresh, same_file)
+
+    def _nearness(self, snapshot: Snapshot) -> tuple[int, int, str]:
+        record, now = snapshot.record, self.record.scheme
+        # Another name in a role may be the same column, which only its cells can show.
+        changed = record.scheme.differences(now) - {"id", "target"}
+        changed -= {"group"} if record.scheme.group and now.group else set()
+        changed -= {"time"} if record.scheme.time and now.time else set()
+        return len(changed), -len(record.compared), record.key
+
+    def _consult(self, snapshot: Snapshot) -> None:
+        is_rival = any(link.snapshot.record.is_unaware_of(snapshot.record) for link in self.links)
+        old_rows, new_rows = np.arange(len(snapshot.ids)), np.arange(len(self.ids))
+        if self._settled.any() and not is_rival:  # a later snapshot has the last word on its rows
+            old_rows = old_rows[~np.isin(snapshot.ids, self.ids[self._settled])]
+            new_rows = new_rows[~self._settled]
+        if not (len(old_rows) and len(new_rows)):
+            return
+        match = match_with(snapshot, self.present.take(new_rows), snapshot.assigned, old_rows)
+        found = np.full(len(self.ids), -1)
+        found[new_rows] = np.where(match.found >= 0, old_rows[match.found], -1)
+        link = Link(snapshot, match, old_rows, new_rows, found, self._changes(snapshot, match))
+        self.links.append(link)
+        self.known |= found >= 0
+        if "target" in link.changed:
+            return
+        if not match.remeasured:
+            self._take_ids(snapshot, found, (found >= 0) & ~self.has_old_id)
+        lowered = self.record.scheme.test_share < snapshot.record.scheme.test_share
+        if not (link.changed & STARTS_ANEW or lowered):
+            self._take_splits(link, is_rival)
+
+    def _take_ids(self, snapshot: Snapshot, found: np.ndarray, rows: np.ndarray) -> None:
+        self.ids[rows] = snapshot.ids[found[rows]]
+        self.has_old_id |= rows
+
+    def _take_splits(self, link: Link, is_rival: bool) -> None:
+        snapshot, found, scheme = link.snapshot, link.found, self.record.scheme
+        rows = found >= 0
+        splits = np.where(rows, snapshot.assigned[found], self._splits_by_value(link))
+        # Without groups, a row in a gap also belongs to its period.
+        periods = np.where(
+            rows, (snapshot.splits if scheme.group else snapshot.assigned)[found], -1
+        )
+        self.known |= splits != LEFT_OUT
+        if link.changed - {"gap"}:  # only the test rows stay, and the others are divided anew
+            splits, periods = (np.where(each == TEST, TEST, LEFT_OUT) for each in (splits, periods))
+            self.kept_only_tests |= TEST in splits
+        else:
+            self._settled |= rows
+        if is_rival and not scheme.time:
+            differ = (splits != LEFT_OUT) & (self.assigned != LEFT_OUT) & (splits != self.assigned)
+            later = differ & (splits > self.assigned)
+            if differ.any():
+                self.conflicts[snapshot.record.name] = int(differ.sum())
+            self.assigned[later] = splits[later]
+            self._take_ids(snapshot, found, later & rows)  # so that the looks at both still count
+        self.assigned = np.where(self.assigned == LEFT_OUT, splits, self.assigned).astype(np.int8)
+        self.periods = np.where(self.periods == LEFT_OUT, periods, self.periods).astype(np.int8)
+
+    def _splits_by_value(self, link: Link) -> np.ndarray:
+        """The split that each present row's group had, or else its id. LEFT_OUT for a new one."""
+        snapshot, scheme = link.snapshot, self.record.scheme
+        role = "group" if scheme.group else "id"
+        pair = link.match.column(role)
+        unknown = np.full(len(self.ids), LEFT_OUT, np.int8)
+        if pair is None or not snapshot.has_cells or not self._names_the_same_things(link, pair):
+            return unknown
+        if role == "id" and (scheme.time or not scheme.id):
+            return unknown
+        before, after = snapshot.cells[pair.old.name], self.present.cells[pair.new.name]
+        latest_first = np.argsort(-snapshot.assigned, kind="stable")
+        places = look_up(hash_column(before)[latest_first], hash_column(after))
+        known = (places >= 0) & after.is_valid().to_numpy()
+        return np.where(known, snapshot.assigned[latest_first][places], unknown)
+
+    def _names_the_same_things(self, link: Link, pair: ColumnPair) -> bool:
+        """Whether equal values in a column of groups or ids mean the same in both files."""
+        if pair.old.name not in link.snapshot.cells.column_names:
+            return False
+        if link.match.is_related:  # they may have been numbered anew
+            return agreement(pair, *link.match.pairs()) > MOSTLY
+        return not pair.is_renamed or link.snapshot.record.shares_columns_with(self.record)
+
+    def _changes(self, snapshot: Snapshot, match: RowMatch) -> set[str]:
+        """The settings that differ. A column is the same under a new name, or in other units."""
+        then, now = snapshot.record.scheme, self.record.scheme
+        changed = now.differences(then) - {"id", "modality"}
+        old_rows, new_rows = match.pairs()
+        for role in changed & {"target", "group", "time"}:
+            if role not in match.old.roles or role not in match.new.roles:
+                continue
+            pair = match.pair_of(match.old.roles[role], match.new.roles[role])
+            if len(old_rows):
+                same = (pair.is_recoded if role == "group" else pair.follows)(old_rows, new_rows)
+            else:  # other rows, so all that shows is that one name has taken the other's place
+                replaced = pair.old.name not in match.new.cells.column_names
+                same = replaced and role != "target"
+            if same:
+                changed.remove(role)
+        return changed

@@ -1,0 +1,113 @@
+"""Split records of formats 1 and 2, which were Parquet files with hashes of every row or cell."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from heldout.data.read.columns import is_text
+from heldout.data.read.names import match
+from heldout.data.split.hashing import hash_cells, hash_column, mix
+from heldout.data.split.lineage import UsedRows
+from heldout.data.split.record import TRAIN, Scheme, SplitRecord, digest, hashed_names
+from heldout.data.split.snapshot import Snapshot, reading
+from heldout.data.split.source import checksums_with
+from heldout_callbacks import Finding
+
+PICTURE_CODES = 16  # the largest code in a picture's signature; a text's went up to 255
+
+
+def is_earlier(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def read_earlier(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A record's description and its arrays."""
+    with reading(path):
+        table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
+        described = json.loads(pq.read_metadata(path).metadata[b"heldout"])
+        return described, {name: table[name].to_numpy() for name in table.column_names}
+
+
+@dataclass
+class CoarseSnapshot(Snapshot):
+    """A record of format 2. In place of each cell it has one byte of that cell's hash."""
+
+    has_cells = False
+
+    def comparable(self, table: pa.Table) -> pa.Table:
+        names = match(self.cells.column_names, table.column_names).values()
+        return pa.table({name: _byte_hashes(table[name]) for name in names or table.column_names})
+
+
+def coarse_snapshot(path: Path) -> CoarseSnapshot:
+    described, arrays = read_earlier(path)
+    with reading(path):
+        cells, codes = {}, []
+        for place, (name, is_column) in enumerate(described["columns"]):
+            if is_column:
+                cells[name] = arrays[f"hashes{place}"].astype(np.uint64)
+            else:
+                codes.append(arrays[f"hashes{place}"].max())
+        modality = "table" if not codes else "images" if max(codes) <= PICTURE_CODES else "text"
+        header, splits = described["header"], arrays["splits"]
+        scheme = _scheme(header["scheme"], modality)
+        checksums = checksums_with(arrays["checksum"], np.full(len(splits), TRAIN))
+        record = SplitRecord(
+            header["source"], scheme, len(splits), hashed_names(cells), digest(checksums)
+        )
+        ids, groups = arrays["ids"], arrays["groups"] ^ arrays["ids"]
+        findings = [Finding(**finding) for finding in header["findings"]]
+        table = pa.table(cells or {"checksum": checksums})
+    assigned = arrays["assigned"]
+    return CoarseSnapshot(
+        record, lambda: table, checksums, ids, groups, assigned, splits, None, findings, path
+    )
+
+
+def coarse_rows(folder: Path) -> list[UsedRows]:
+    """What release 0.2.0 kept in a run's `rows/`, the earliest run first."""
+    snapshots = map(coarse_snapshot, sorted(folder.glob("[0-9][0-9][0-9].parquet")))
+    return [UsedRows(snapshot, snapshot.splits) for snapshot in snapshots]
+
+
+def _scheme(stored: dict[str, Any], modality: str) -> Scheme:
+    """The records in a run folder have none."""
+    roles = {role: next(iter(stored.get(role, ())), None) for role in ("id", "group", "time")}
+    numbers = {key: float(stored.get(key, 0)) for key in ("gap", "val_share", "test_share")}
+    target, given = stored.get("target", [""]), stored.get("split", False)
+    return Scheme(modality, target, split=given, test_set=None, **roles, **numbers)
+
+
+def _byte_hashes(column: pa.ChunkedArray) -> np.ndarray:
+    """From 1 to 255, and 0 for a missing cell."""
+    present, hashes = _rough_hashes(column)
+    return np.where(present, mix(hashes) % np.uint64(255) + np.uint64(1), np.uint64(0))
+
+
+def _rough_hashes(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+    """Which cells are present, and their hashes, which outlast an export with fewer decimals."""
+    kind = column.type
+    if is_text(kind):
+        words = pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.string())))
+        try:
+            return _rough_hashes(words.cast(pa.float64()))
+        except pa.ArrowInvalid:
+            return words.is_valid().to_numpy(), hash_column(words)
+    if pa.types.is_timestamp(kind):
+        column = column.cast(pa.int64())
+    elif kind == pa.uint64() or not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        return np.ones(len(column), bool), hash_cells(column)
+    values = column.cast(pa.float64(), safe=False).to_numpy()
+    present = np.isfinite(values)
+    values = np.where(present, values, 0)
+    # Whole numbers count in full, and a fraction by its first eight binary digits.
+    fraction, exponent = np.frexp(values)
+    rough = np.ldexp(np.floor(fraction * 256 + 0.4871), exponent - 8) * 1.001
+    return present, (np.where(values == np.floor(values), values, rough) + 0.0).view(np.uint64)
