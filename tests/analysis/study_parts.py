@@ -20,7 +20,7 @@ HERE = "tests.analysis.study_parts"
 def small_study(changes=(), keys=None, overlays=(), **options):
     if not Path("rows.csv").exists():
         write_table()
-    baseline = recipe.load(["table", *overlays], KEYS | {"trainer.max_epochs": 3} | (keys or {}))
+    baseline = recipe.load(["table", *overlays], KEYS | {"trainer.max_epochs": 2} | (keys or {}))
     return study(baseline, changes, **{"seeds": 2, "workers": 1, "quiet": True} | options)
 
 

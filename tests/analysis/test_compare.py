@@ -7,8 +7,8 @@ import pytest
 import heldout
 from heldout import UserError, cli
 from heldout.runs.store.folder import Run
-from tests.analysis.study_parts import small_study
-from tests.runs.samples import OWN, finish, fit, start, write_table
+from tests.analysis.study_parts import HERE, small_study
+from tests.runs.samples import OWN, finish, fit, fit_own, start, write_table
 
 QUICK = {"trainer.max_epochs": 2}
 
@@ -99,6 +99,27 @@ def test_a_folder_of_many_runs_gives_one_sorted_table_and_one_note(project, caps
     assert " 0.0586 " in said[1]
     assert len(said) < 30
     assert result.page.read_text().count("<svg") == 4  # two of curves, and one for each key
+
+
+def test_own_classes_rank_by_the_monitored_score_on_rows_known_to_be_the_same():
+    keys = QUICK | {"datamodule": f"{HERE}.FixedClouds"}
+    runs = fit_own("narrow", keys), fit_own("wide", keys | {"module.code": 6})
+    result = heldout.compare(*runs, fit_own("drawn", QUICK))
+    assert [run["comparable"] for run in result.runs] == [True, True, False]
+    assert not any("nothing shows" in note for note in result.notes)
+    beside = heldout.compare(fit("f1", QUICK | {"stopping.monitor": "val/f1"}), runs[0])
+    assert (beside.metric, beside.higher_is_better) == ("f1", True)
+    assert [run["settings"]["optimizer.lr"] for run in beside.runs] == [0.02, None]
+
+
+def test_the_page_replaces_an_earlier_comparison_and_no_other_file():
+    run = fit("run", QUICK)
+    assert heldout.compare(run, out="page.html").page == heldout.compare(run, out="page.html").page
+    for file in (run.path / "report.html", Path("rows.csv")):
+        file.write_text("<title>Mine</title>")
+        with pytest.raises(UserError, match="is not a comparison"):
+            heldout.compare(run, out=file)
+        assert file.read_text() == "<title>Mine</title>"
 
 
 def test_what_is_no_run_is_refused():

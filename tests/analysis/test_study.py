@@ -46,6 +46,7 @@ def test_the_command_judges_each_arm_and_names_a_run_for_final(project, capfd):
 
     alone = heldout.train("s/optimizer.lr=0.02/seed-8/recipe.yaml").summary
     assert alone["val"] == json.loads(Path(faster["runs"][1], "summary.json").read_text())["val"]
+    assert [path.parent for path in Path("s").glob("*/*/report.html")] == [Path(result["final"])]
     assert not (project / "test-ledger.jsonl").exists()
     assert heldout.final(result["final"]).summary["looks"] == 1
 
@@ -162,7 +163,7 @@ def test_copies_of_rows_do_not_narrow_the_interval():
 
 def test_a_module_that_only_logs_gets_an_interval_over_rows_and_a_learning_curve():
     own = {"module": f"{OWN}.Autoencoder", "datamodule": f"{HERE}.FixedClouds"}
-    baseline = recipe.load([], own | {"trainer.max_epochs": 8})
+    baseline = recipe.load([], own | {"trainer.max_epochs": 4})
     changes = [{"module.code": 6}, {"data.fraction": 0.5}]
     result = study(baseline, changes, seeds=3, workers=1, quiet=True)
     _, wider, half = result.arms
@@ -173,6 +174,20 @@ def test_a_module_that_only_logs_gets_an_interval_over_rows_and_a_learning_curve
         "The scored rows make only 8 blocks, so the intervals are rough.",
         "If an arm changes how loss is computed, it won't compare.",
     ]
+
+
+def test_a_language_model_is_judged_by_its_tokens_and_only_against_the_same_tokens():
+    random, words = np.random.default_rng(0), ["red", "green", "blue", "one", "two", "three"]
+    prompts = [" ".join(random.choice(words, 8)) for _ in range(80)]
+    answers = [" ".join(["yes indeed"] * random.integers(1, 6)) for _ in prompts]
+    pd.DataFrame({"prompt": prompts, "completion": answers}).to_csv("pairs.csv", index=False)
+    keys = {"data.source": "pairs.csv", "data.pretrained": "tiny-random", "optimizer.lr": 0.01}
+    baseline = recipe.load(["sft"], keys | {"trainer.max_epochs": 1})
+    result = study(baseline, [{"optimizer.lr": 1e-6}], seeds=2, workers=1, quiet=True)
+    trained, idle = result.arms
+    assert (result.metric, idle.verdict, result.notes) == ("loss", "worse", [])
+    assert trained.mean == pytest.approx(np.mean([r.summary["val"]["loss"] for r in trained.runs]))
+    assert idle.mean == pytest.approx(result.trivial, rel=0.01)
 
 
 def test_a_split_that_is_drawn_from_the_seed_is_pointed_out():

@@ -1,9 +1,14 @@
 """Failures, interruptions and several processes to a run."""
 
+import contextlib
+import io
 import json
 import signal
+import threading
+from pathlib import Path
 
 import pytest
+from lightning.pytorch import Callback
 
 import heldout
 from heldout import UserError
@@ -11,7 +16,7 @@ from heldout.analysis.executors import pool, worker
 from heldout.analysis.study.publish import publish
 from heldout.runs.fit.signals import Interrupted
 from tests.analysis.study_parts import HERE, small_study
-from tests.runs.samples import OWN, assert_same_run
+from tests.runs.samples import OWN, assert_same_run, finish, start
 
 BRITTLE = {"model": f"{HERE}.Brittle"}
 
@@ -90,10 +95,46 @@ def test_the_ddp_overlay_gives_the_scores_of_one_process_and_survives_a_failed_r
     assert two.arms[2].scores == pytest.approx(one.arms[1].scores, abs=1e-3)
 
 
-def test_spawned_workers_give_the_scores_of_forked_ones(monkeypatch):
-    forked = small_study(seeds=1)
-    monkeypatch.setattr(worker, "can_fork", lambda: False)
-    assert small_study(seeds=1).arms[0].scores == forked.arms[0].scores
+SPAWNING = """
+import os, pathlib
+pathlib.Path(f"{__name__}.txt").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+if __name__ == "__main__":
+    from heldout.analysis.executors import pool, worker
+    from tests.analysis.study_parts import small_study
+    worker.can_fork, pool.share_gpus = lambda: False, lambda *_: ["99"]
+    print(small_study(keys={"trainer.accelerator": "cpu"}, seeds=1).arms[0].scores)
+"""
+
+
+def test_a_spawned_worker_has_its_gpu_before_the_script_and_scores_as_a_forked_one():
+    Path("script.py").write_text(SPAWNING)
+    code, output = finish(start(Path("script.py").resolve()))
+    assert code == 0, output
+    assert Path("__mp_main__.txt").read_text() == "99"
+    assert str(small_study(seeds=1).arms[0].scores) in output
+
+
+def test_workers_need_no_file_behind_standard_error():
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        result = small_study(seeds=1, quiet=False)
+    assert result.arms[0].error is None
+    assert "[1/1]" in said.getvalue()
+
+
+def test_a_callback_that_cannot_reach_the_workers_is_refused():
+    callback = Callback()
+    callback.lock = threading.Lock()
+    with pytest.raises(UserError, match="cannot be pickled"):
+        small_study(callbacks=[callback])
+
+
+def test_the_guards_watch_every_seed_of_own_code_and_the_first_of_the_rest():
+    def watched(**options):
+        runs = small_study(**options).arms[0].runs
+        return ["guards" not in run.summary["not_checked"] for run in runs]
+
+    assert watched() == [True, False]
+    assert watched(keys=BRITTLE) == [True, True]
 
 
 def test_gpus_are_shared_out_among_the_workers(monkeypatch):

@@ -66,5 +66,12 @@ def _record(run: Run, name: str) -> RunRecord:
         except ledger.LedgerError as error:
             raise UserError(str(error)) from None
         summary["looks"] = max(looks, summary["looks"])
-    config = recipes.flat(run.recipe)  # an older run's has today's keys too
-    return RunRecord(name, str(run), config, summary, lambda: run.history)
+    return RunRecord(name, str(run), _config(run), summary, lambda: run.history)
+
+
+def _config(run: Run) -> dict[str, Any]:
+    """With the keys that are newer than the run, but not those that its own classes replace."""
+    recipe, acted = run.recipe, run.keys
+    replaceable = ("optimizer.", "data.") if recipe.datamodule else ("optimizer.",)
+    flat = recipes.flat(recipe)
+    return {k: value for k, value in flat.items() if k in acted or not k.startswith(replaceable)}

@@ -29,6 +29,7 @@ class Job:
     label: str = ""
     measure: Callable[[Run, DataCache], Any] | None = None
     callbacks: Sequence[Callback] = ()
+    guards: bool = True
 
     @property
     def run(self) -> Run | None:
@@ -66,11 +67,12 @@ def pickled(job: Job) -> bytes:
 
 def perform(job: Job, cache: DataCache, measuring: bool = True) -> Outcome:
     """Train, or continue, or find the run finished. A failure is returned, not raised."""
+    options: dict[str, Any] = {"callbacks": job.callbacks, "guards": job.guards, "quiet": True}
     try:
         if (job.folder / "recipe.yaml").exists():
-            run = resume(job.folder, callbacks=job.callbacks, quiet=True)
+            run = resume(job.folder, **options)
         else:
-            run = train(job.recipe, job.folder, callbacks=job.callbacks, quiet=True, cache=cache)
+            run = train(job.recipe, job.folder, cache=cache, **options)
         measured = job.measure(run, cache) if job.measure and measuring else None
     except (UserError, GuardError) as error:
         return Outcome(job.run, error=str(error))

@@ -120,6 +120,12 @@ def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, Grid]) -> Non
                 "The validation rows differ from seed to seed. So they are not resampled, and a "
                 "search has trained on some of them. Fix the split in your data module."
             )
+        elif (_each(grid, "weights") != _each(grids[0], "weights")).any():
+            notes.append(
+                f"{arm.label} weighs the rows otherwise than the baseline, as another tokenizer "
+                f"does. So their {study.metric} does not compare, and there is no verdict."
+            )
+            continue
         elif blocks == 1 or not np.isfinite([ours, baseline]).all():
             notes.append(f"The scored rows are too few to resample {study.metric}: no verdict.")
             continue
@@ -153,8 +159,8 @@ def _on_more_seeds(unsettled: Sequence[Arm]) -> list[str]:
     ]
     if labels := [arm.label for arm in unsettled if not arm.seeds_needed]:
         notes.append(
-            f"Even {stats.MOST_SEEDS} seeds would not settle a difference as small as that of "
-            f"{', '.join(labels)} on these rows."
+            f"As measured, {', '.join(labels)} would stay unclear even with {stats.MOST_SEEDS} "
+            "seeds on these rows."
         )
     return notes
 

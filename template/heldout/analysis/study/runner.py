@@ -103,15 +103,20 @@ class StudyRunner:
         callbacks: Sequence[Callback] = (),
         job_type: str | None = None,
     ) -> list[Job]:
-        """An arm's runs: seed by seed, and within a seed fold by fold."""
+        """An arm's runs: seed by seed, and within a seed fold by fold.
+
+        The guards watch the study's first seed. They watch the others if any code is the user's.
+        """
         jobs, folds = [], plan.recipe.data.folds
+        has_own_code = bool(self.callbacks) or _names_own_code(plan.recipe)
         for seed in seeds:
             for fold in range(folds or 1):
                 name = f"seed-{seed}-fold-{fold}" if folds else f"seed-{seed}"
                 label = f"{plan.label} {name}"
                 recipe = recipes.changed(plan.recipe, {"seed": seed, "data.fold": fold})
                 recipe = self.grouped(recipe, job_type or plan.label, label)
-                jobs.append(Job(recipe, self.place(plan) / name, label, measure, callbacks))
+                guards = has_own_code or seed == self.setup.baseline.seed
+                jobs.append(Job(recipe, self.place(plan) / name, label, measure, callbacks, guards))
         return jobs
 
     def grouped(self, recipe: Recipe, job_type: str, name: str) -> Recipe:
@@ -140,6 +145,12 @@ class StudyRunner:
         from heldout.analysis.executors.cluster import Cluster
 
         return Cluster(settings, self.path)
+
+
+def _names_own_code(recipe: Recipe) -> bool:
+    paths = (value for key, value in recipes.flat(recipe).items() if key.endswith("class_path"))
+    is_custom = any(not str(path).startswith("heldout.") for path in paths)
+    return is_custom or bool(recipe.trainer.get("callbacks"))
 
 
 def at_least(least: int, **counts: int | None) -> None:

@@ -37,6 +37,7 @@ class RunScore:
     pseudo_values: np.ndarray | None = None
     rows: str | None = None  # equal for runs that were scored on the same rows
     in_time: bool = False
+    weights: str | None = None  # equal for runs that weigh those rows alike, as by their tokens
 
 
 @dataclass
@@ -63,9 +64,9 @@ class Scorer:
             return RunScore(metric, np.nan if score is None else score, gpus)
         values = pseudo_values(results, metric, halved=not recipe.data.folds)
         score = values.mean() if np.isfinite(values).all() else results.value(metric)
-        return RunScore(
-            metric, float(score), gpus, values, f"{rows} {len(values)}", results.in_time
-        )
+        weights = None if results.weights is None else _digest(results.weights)
+        rows = f"{rows} {len(values)}"
+        return RunScore(metric, float(score), gpus, values, rows, results.in_time, weights)
 
     def _usual_metric(self, summary: dict[str, Any]) -> str:
         """Of a user's module: the monitored score, else the first whose direction is known.
@@ -103,6 +104,11 @@ def targets_hash(subsets: Subsets) -> str | None:
     except NoSubsets:
         return None
     return digest.hexdigest()
+
+
+def _digest(weights: np.ndarray) -> str:
+    """Of their shares. `data.weight` is scaled by the training rows, which an arm may change."""
+    return hashlib.sha256((weights / weights.max()).round(4).tobytes()).hexdigest()
 
 
 def _fold(run: Run, recipe: Recipe, cache: DataCache) -> tuple[RowResults | None, str | None]:
