@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from heldout.runs.reloaded import ReloadedRun
 from lightning.pytorch import Callback
 from sklearn.metrics import r2_score, roc_auc_score
 
 from heldout.analysis.study.crossfit import CrossFit
 from heldout.analysis.study.scorer import Scorer
 from heldout.callbacks.evaluation import Evaluation
-from heldout.runs.trained import Trained
 from heldout.scoring import stats
 from tests.runs.samples import fit, write_table
 
@@ -29,7 +29,7 @@ def test_each_half_is_scored_at_the_epoch_that_the_other_half_chose(metric):
     write_table(labels=("no", "yes") if metric == "auroc" else None)
     seen = EveryEpoch()
     run = fit("run", NOISY, callbacks=[CrossFit(), seen])
-    trained = Trained(run, run.recipe)
+    trained = ReloadedRun(run, run.recipe)
     second = torch.from_numpy(stats.second_half(stats.blocks(trained.subsets.groups("val"))))
     outputs, target, loss = torch.stack(seen.outputs), seen.target, trained.module.loss
     by_first, by_second = (

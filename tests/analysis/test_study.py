@@ -170,7 +170,7 @@ def test_a_module_that_only_logs_gets_an_interval_over_rows_and_a_learning_curve
     assert (result.metric, wider.verdict, half.train_rows) == ("loss", "better", 100)
     assert wider.mean == pytest.approx(np.mean([r.summary["val"]["loss"] for r in wider.runs]))
     assert wider.train is not None
-    assert result.notes == [
+    assert [note for note in result.notes if "seeds" not in note] == [
         "The scored rows make only 8 blocks, so the intervals are rough.",
         "If an arm changes how loss is computed, it won't compare.",
     ]

@@ -17,7 +17,7 @@ from heldout.scoring.loop import score_name
 from heldout.scoring.results import RowResults
 from heldout_callbacks import ValidationEarlyStopping
 
-RANKING = ("auroc", "average_precision")
+RANKING = ("auroc", "average_precision")  # scores that compare rows with one another
 
 
 class CrossFit(Callback):
@@ -35,27 +35,24 @@ class CrossFit(Callback):
             results = Evaluation.of(trainer).results(trainer)
         except Exception:  # a stream, or hooks that run only in a fit. The study notes it.
             return
-        state = self.state = self.state or _opening(results)
-        if results.target is not None and not torch.equal(state["target"], results.target.cpu()):
+        self.state = self.state or _opening(results)
+        if not self._are_same_rows(results):
             return  # the loader shuffles. The count of validations then falls short.
-        state["validations"] += 1
+        self.state["validations"] += 1
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         stopper = [each for each in callbacks if isinstance(each, ValidationEarlyStopping)][-1]
-        name, sign = score_name(str(stopper.monitor)), -1 if stopper.mode == "max" else 1
-        second = stats.second_half(state["blocks"].numpy())
-        halves, badness = np.stack([~second, second]), np.full(2, np.nan)
-        if second.any() and name in results.names:
-            badness = sign * results.score(name, halves.astype(float))
-        for half, scored in enumerate(torch.from_numpy(~halves)):
+        second = stats.second_half(self.state["blocks"].numpy())
+        halves = np.stack([~second, second])
+        monitored, losses = score_name(str(stopper.monitor)), np.full(2, np.nan)
+        if second.any() and monitored in results.names:
+            sign = -1 if stopper.mode == "max" else 1  # so that lower is better
+            losses = sign * results.score(monitored, halves.astype(float))
+        for half, loss in enumerate(losses):
             # A half that cannot be scored, having one class or no rows, follows the whole.
-            if badness[half] < state["best"][half] or (
-                np.isnan(badness[half]) and stopper.improved
-            ):
-                state["best"][half] = float(np.fmin(badness[half], state["best"][half]))
-                if results.outputs is not None:
-                    state["outputs"][scored] = results.outputs.cpu()[scored]
-                for key, kept in state.get("logged", {}).items():
-                    kept[scored] = torch.from_numpy(results.logged[key])[scored]
+            is_best = stopper.improved if np.isnan(loss) else loss < self.state["best"][half]
+            if is_best:
+                self.state["best"][half] = float(np.fmin(loss, self.state["best"][half]))
+                self._keep(results, torch.from_numpy(~halves[half]))
 
     def state_dict(self) -> dict[str, Any]:
         return self.state
@@ -63,9 +60,21 @@ class CrossFit(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.state = state_dict
 
+    def _are_same_rows(self, results: RowResults) -> bool:
+        """Whether the targets and weights come in the order of the first validation."""
+        now = {"target": _copied(results.target), "weights": _copied(results.weights)}
+        pairs = ((values, self.state.get(key)) for key, values in now.items())
+        return all(a is None or b is None or torch.equal(a, b) for a, b in pairs)
+
+    def _keep(self, results: RowResults, rows: torch.Tensor) -> None:
+        if results.outputs is not None:
+            self.state["outputs"][rows] = results.outputs.cpu()[rows]
+        for name, kept in self.state.get("logged", {}).items():
+            kept[rows] = torch.from_numpy(results.logged[name])[rows]
+
 
 def cross_fitted(state: dict[str, Any], module: Any) -> RowResults:
-    """From the callback's saved `state`. The groups are its blocks."""
+    """Each row's result at the other half's epoch, from the `state` that `CrossFit` saved."""
     logged = {name: values.numpy() for name, values in state.get("logged", {}).items()}
     weights = None if state.get("weights") is None else state["weights"].numpy()
     groups, in_time = state["blocks"].numpy(), state.get("in_time", False)
@@ -73,21 +82,26 @@ def cross_fitted(state: dict[str, Any], module: Any) -> RowResults:
 
 
 def _opening(results: RowResults) -> dict[str, Any]:
-    def copied(values: Any) -> torch.Tensor | None:
-        return None if values is None else torch.as_tensor(values).to("cpu", copy=True)
-
+    """The callback's state at the first validation. It is plain, to go into a checkpoint."""
     return {
-        **{key: copied(getattr(results, key)) for key in ("outputs", "target", "weights")},
-        "logged": {name: copied(values) for name, values in results.logged.items()},
-        "blocks": copied(stats.blocks(results.groups, results.in_time).astype(np.int16)),
+        **{key: _copied(getattr(results, key)) for key in ("outputs", "target", "weights")},
+        "logged": {name: _copied(values) for name, values in results.logged.items()},
+        "blocks": _copied(stats.blocks(results.groups, results.in_time).astype(np.int16)),
         "in_time": results.in_time,
         "best": [float("inf")] * 2,
         "validations": 0,
     }
 
 
+def _copied(values: Any) -> torch.Tensor | None:
+    return None if values is None else torch.as_tensor(values).to("cpu", copy=True)
+
+
 def pseudo_values(results: RowResults, metric: str, halved: bool = False) -> np.ndarray:
-    """One for each block of rows, and their mean is the score. `halved` rows mix two epochs."""
+    """The jackknife's pseudo-value of `metric` for each block of rows. Their mean is the score.
+
+    `halved` says that the results are cross-fitted, so that the two halves come from two epochs.
+    """
     blocks = stats.blocks(results.groups, results.in_time)
     second = stats.second_half(blocks)
 

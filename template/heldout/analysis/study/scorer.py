@@ -19,9 +19,9 @@ from heldout.runs import parts
 from heldout.runs.fit import hardware
 from heldout.runs.fit.devices import gpus_for
 from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store import checkpoints
 from heldout.runs.store.folder import Run
-from heldout.runs.trained import Trained
 from heldout.scoring.loop import score_name
 from heldout.scoring.results import RowResults
 from heldout_callbacks.selection.metric_names import direction
@@ -95,7 +95,10 @@ class Scorer:
 
 
 def targets_hash(subsets: Subsets) -> str | None:
-    """Of the validation rows. Any batch has its targets last, and an arm may change its inputs."""
+    """A hash of the last tensor of each validation batch, or None for a stream.
+
+    That is usually the target. The inputs are left out, since an arm may change them.
+    """
     digest = hashlib.sha256()
     try:
         for batch in subsets.loader("val"):
@@ -112,15 +115,17 @@ def _digest(weights: np.ndarray) -> str:
 
 
 def _fold(run: Run, recipe: Recipe, cache: DataCache) -> tuple[RowResults | None, str | None]:
+    """The results on the run's fold, and what identifies those rows."""
     data = parts.set_up(recipe, parts.new_data(recipe, run.root, cache=cache))
     fitted = checkpoints.read(run.best)["heldout"]["fitted"]
     # The run may have other preprocessing than a new one would get. Then its data is read again.
     same = not fitted or repr(fitted) == repr(data.prepared.fitted)  # type: ignore[attr-defined]
-    results = Trained(run, recipe, data if same else None).results("reserved")
+    results = ReloadedRun(run, recipe, data if same else None).results("reserved")
     return results, targets_hash(subsets_of(data)) if recipe.datamodule else ""
 
 
 def _validation(run: Run, recipe: Recipe, cache: DataCache) -> tuple[RowResults | None, str | None]:
+    """The cross-fitted validation results, if there are any, and what identifies their rows."""
     state = checkpoints.read(run.last)["callbacks"].get(CrossFit.state_key)
     if not state or state["validations"] != len(run.history):
         return None, None

@@ -134,11 +134,12 @@ def _search(
             continue
         earlier = found[: wave.start]
         proposed = searching.propose(space, earlier, len(wave), scorer.higher_is_better, seed)
+        # After a kill, the journal may hold a part of this wave.
         wanted = {f"trial-{n}": proposed[n - wave.start] for n in wave if n >= len(found)}
         if not found:
             wanted["baseline"] = {}  # the first wave also scores the unchanged recipe
         new = [each.frozen(space) for each in train_wave(runner, wanted, earlier, folds, scorer)]
-        if not (store and found):
+        if not (store and found):  # the direction of the score is known only now
             if all(trial.state == TrialState.FAIL for trial in new):
                 raise UserError(f"the first trials all failed: {new[-1].user_attrs['error']}")
             store = searching.stored(journal, scorer.higher_is_better)
