@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from heldout.runs.reloaded import ReloadedRun
 from lightning.pytorch import Callback
 from sklearn.metrics import r2_score, roc_auc_score
 
 from heldout.analysis.study.crossfit import CrossFit
 from heldout.analysis.study.scorer import Scorer
 from heldout.callbacks.evaluation import Evaluation
+from heldout.runs.reloaded import ReloadedRun
 from heldout.scoring import stats
 from tests.runs.samples import fit, write_table
 
