@@ -16,8 +16,8 @@ from heldout.analysis.diagnose.samples import HELD_OUT, SPLITS, Shuffled, positi
 from heldout.data.prepare import DataCache
 from heldout.data.subsets import Subsets
 from heldout.runs.fit.quiet import no_chatter
+from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store.folder import Run
-from heldout.runs.trained import Trained
 from heldout.scoring import stats
 from heldout.scoring.loop import row_results, run_pass
 from heldout.scoring.results import RowResults
@@ -67,7 +67,7 @@ class Measured:
 def measure(run: Run, cache: DataCache, last: bool = False, details: bool = False) -> Measured:
     """Score the run's best weights. `last` adds its last weights, and `details` those above."""
     with no_chatter():
-        trained, summary = Trained(run), run.summary
+        trained, summary = ReloadedRun(run), run.summary
         results = _results(trained.module, trained.subsets)
         names = {_headline(trained, results["train"]), "loss"}.intersection(results["val"].names)
         found = Measured(trained.subsets.size("train"), _pseudo_values(results, names))
@@ -81,7 +81,7 @@ def measure(run: Run, cache: DataCache, last: bool = False, details: bool = Fals
     return found
 
 
-def _details(trained: Trained, results: Results, names: set[str]) -> Details:
+def _details(trained: ReloadedRun, results: Results, names: set[str]) -> Details:
     module, subsets = trained.module, trained.subsets
     untrained, train = trained.load("initial"), results["train"]
     start = _training_scores(untrained, subsets)
@@ -118,7 +118,7 @@ def _details(trained: Trained, results: Results, names: set[str]) -> Details:
 
 
 def _scale(
-    trained: Trained, train: RowResults, name: str, start: float, chance: float
+    trained: ReloadedRun, train: RowResults, name: str, start: float, chance: float
 ) -> SkillScale:
     """The trivial and the perfect value of one score.
 
@@ -147,7 +147,7 @@ def _scale(
     return SkillScale(name, trivial, perfect, model)
 
 
-def _recomputed(trained: Trained, names: set[str]) -> ByScore:
+def _recomputed(trained: ReloadedRun, names: set[str]) -> ByScore:
     """The better of the best and the last weights, since stale statistics may have chosen badly."""
     if not any(isinstance(part, _BatchNorm) for part in trained.module.modules()):
         return {}
@@ -196,7 +196,7 @@ def _alike(first: dict[str, float], second: dict[str, float]) -> bool:
     return np.allclose([*first.values()], [second[name] for name in first], 1e-6, equal_nan=True)
 
 
-def _headline(trained: Trained, results: RowResults) -> str:
+def _headline(trained: ReloadedRun, results: RowResults) -> str:
     """The task's own score. Of logged ones, a score up to 1 comes before a loss."""
     usual = trained.run.summary["metric"]
     bounded = [n for n in results.names if direction(n) == "max" and results.value(n) <= 1]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from heldout.reports.terminal import command
-from heldout.runs.trained import Trained
+from heldout.runs.reloaded import ReloadedRun
 from heldout.scoring import stats
 from heldout.scoring.loop import score_name
 from heldout.scoring.metrics import decide
@@ -25,7 +25,7 @@ FEWEST_DEGREES = 4  # of freedom, for an interval over groups to say anything
 FIND_OUT = "find out whether the data or the training is at fault"
 
 
-def findings(summary: dict[str, Any], trained: Trained, higher: bool) -> Iterator[Finding]:
+def findings(summary: dict[str, Any], trained: ReloadedRun, higher: bool) -> Iterator[Finding]:
     """Compare the run with the trivial model, and with its starting weights where those matter.
 
     `higher` says which way the monitored score improves.
@@ -41,7 +41,7 @@ def findings(summary: dict[str, Any], trained: Trained, higher: bool) -> Iterato
         yield from _against_start(results, start, name, higher, stands_in=not trivial)
 
 
-def still_improving(summary: dict[str, Any], trained: Trained) -> Iterator[Finding]:
+def still_improving(summary: dict[str, Any], trained: ReloadedRun) -> Iterator[Finding]:
     """A note if the last validation was the best, and the last fifth of the run still gained."""
     history = trained.run.history
     values = [row.get(summary["monitor"], np.nan) for row in history]
@@ -61,7 +61,7 @@ def still_improving(summary: dict[str, Any], trained: Trained) -> Iterator[Findi
         yield Finding("still-improving", "training", "note", "", message, fix)
 
 
-def next_step(trained: Trained) -> str:
+def next_step(trained: ReloadedRun) -> str:
     """What to do in place of `final`, where `is_unsettled`."""
     return _again("diagnose", trained)
 
@@ -142,5 +142,5 @@ def _warning(check: str, message: str, fix: str) -> Finding:
     return Finding(check, "training", "warning", "", message, fix)
 
 
-def _again(verb: str, trained: Trained, *flags: str) -> str:
+def _again(verb: str, trained: ReloadedRun, *flags: str) -> str:
     return command(verb, trained.run.path / "recipe.yaml", flags)
