@@ -167,6 +167,14 @@ def test_rows_with_one_prompt_share_a_split_and_are_resampled_together(tiny, pro
     assert len(set(prepared.group_ids("val"))) == len(prompts[1])
 
 
+def test_a_conversation_and_its_continuation_share_a_split(tiny, project):
+    openings = [chat(f"u:topic {number}", "a:yes") for number in range(40)]
+    rows = [{"messages": start + more} for more in ([], chat("u:on", "a:no")) for start in openings]
+    settings = DataSettings(write_lines("rows.jsonl", rows), "sft", pretrained=tiny)
+    prepared = prepare(settings, project)
+    assert sum(len(set(prepared.index(split) % 40)) for split in ("train", "val", "test")) == 40
+
+
 def test_conversations_are_grouped_by_their_opening_unless_it_is_a_greeting():
     chats = [chat("u:Hi", "a:Hello", f"u:topic {number}") for number in range(30)]
     chats += [chat("u:rare"), chat("u:rare", "a:yes", "u:more")]

@@ -64,7 +64,8 @@ class CausalLM(nn.Module):
         if not sharded:
             model.float()
         if activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            with warnings.catch_warnings(action="ignore"):  # the new name is not in all of v5
+                model.gradient_checkpointing_enable({"use_reentrant": False})
         if lora:
             self.checksum = _checksum(model)
             if checksum not in (None, self.checksum):

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from heldout.config.data import DataSettings
 from heldout.data.encode import conversations
-from heldout.data.encode.conversations import PROMPT, RESPONSE, Message
+from heldout.data.encode.conversations import PROMPT, RESPONSE
 from heldout.data.encode.prose import ProseEncoder
-from heldout.data.encode.template import Template
+from heldout.data.encode.template import Template, Tokens
 from heldout.data.read.names import match
 from heldout.data.read.rows import Rows
 from heldout.data.read.sources import place_of
@@ -34,8 +34,6 @@ CHUNK = 1024  # rows tokenized at once
 MEASURED_ROWS = 10_000  # lengths are measured on a sample of this size, where there are more rows
 SCORING_TOKENS = 4096  # in a batch: with 150,000 logits for each, 2.5 GB at most
 SHOWN_CHARACTERS = 400  # of each prompt or response of the example row
-
-Tokens = tuple[np.ndarray, np.ndarray]  # a row's ids, and whether each is scored
 
 
 @dataclass(frozen=True)
@@ -220,50 +218,26 @@ class ChatEncoder(ProseEncoder):
     def end_ids(self) -> list[int]:
         """The tokens that end an answer: the tokenizer's own, and its chat template's."""
         example = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
-        ids, is_scored = self._encode([example])[0]
+        ids, is_scored = self.template.tokenize([self.template.render(example)])[0]
         return sorted({int(ids[is_scored][-1]), self.tokenizer.eos_token_id})
 
     def _tokenized(self, rows: Rows, index: np.ndarray, responses: Any) -> Iterator[Tokens]:
-        prompts = rows.table[rows.features[0]]
-        for start in range(0, len(index), CHUNK):
-            part = index[start : start + CHUNK]
-            pairs = zip(
-                prompts.take(part).to_pylist(), responses.take(part).to_pylist(), strict=True
-            )
-            yield from self._encode([_conversation(*pair) for pair in pairs], rows, part)
-
-    def _encode(
-        self, chats: list[list[Message]], rows: Rows | None = None, index: Any = None
-    ) -> list[Tokens]:
-        """Whole conversations are tokenized, as the model will meet them, and never their parts."""
         from jinja2 import TemplateError
 
-        rendered = []
-        for number, messages in enumerate(chats):
-            try:
-                rendered.append(self.template.render(messages))
-            except TemplateError as error:
-                place = place_of(rows, int(index[number])) if rows else "a conversation"
-                raise UserError(
-                    f"the chat template of {self.pretrained} refuses {place}: {error}\n"
-                    "  Mend or delete that row."
-                ) from None
-        encoded = self.tokenizer(
-            [text for text, _ in rendered],
-            add_special_tokens=not self.tokenizer.chat_template,  # a template writes its own
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        tokens = []
-        for number, (_, spans) in enumerate(rendered):
-            first, last = np.array(encoded["offset_mapping"][number]).T
-            is_scored = np.zeros(len(first), bool)
-            for start, end in spans:
-                # Some tokenizers give a token of spaces an empty range, at its end.
-                is_scored |= (last > start) & (first < end) & (last > 0)
-            is_scored[0] = False  # nothing predicts it
-            tokens.append((np.array(encoded["input_ids"][number], np.int32), is_scored))
-        return tokens
+        prompts = rows.table[rows.features[0]]
+        for start in range(0, len(index), CHUNK):
+            rendered = []
+            for row in index[start : start + CHUNK].tolist():
+                messages = conversations.messages_of(prompts[row].as_py() or "")
+                messages.append({"role": "assistant", "content": responses[row].as_py() or ""})
+                try:
+                    rendered.append(self.template.render(messages))
+                except TemplateError as error:
+                    raise UserError(
+                        f"the chat template of {self.pretrained} refuses {place_of(rows, row)}: "
+                        f"{error}\n  Mend or delete that row."
+                    ) from None
+            yield from self.template.tokenize(rendered)
 
     def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
         answered = np.flatnonzero(self.has_responses(rows))
@@ -325,13 +299,6 @@ class ChatEncoder(ProseEncoder):
         else:
             fix = f"shorten the longest rows, since this model takes {self.context:,} tokens"
         return [Finding("truncated-responses", "data", "warning", self.target, message, fix)]
-
-
-def _conversation(prompt: str | None, response: str | None) -> list[Message]:
-    return [
-        *conversations.messages_of(prompt or ""),
-        {"role": "assistant", "content": response or ""},
-    ]
 
 
 def _sample(index: np.ndarray) -> np.ndarray:

@@ -4,10 +4,13 @@ import re
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from heldout.data.encode.conversations import Message
 from heldout.errors import UserError
 
 Span = tuple[int, int]  # a range of characters
+Tokens = tuple[np.ndarray, np.ndarray]  # a row's ids, and whether each is scored
 
 PLACEHOLDER = "\ue000response\ue000"  # in private-use characters, so that no text holds it
 
@@ -31,6 +34,24 @@ class Template:
         if self.tokenizer.chat_template:
             return self._templated(messages)
         return self._joined(messages)
+
+    def tokenize(self, rendered: list[tuple[str, list[Span]]]) -> list[Tokens]:
+        """Whole texts from `render`, since their parts alone might be tokenized otherwise."""
+        encoded = self.tokenizer(
+            [text for text, _ in rendered],
+            add_special_tokens=not self.tokenizer.chat_template,  # a template writes its own
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        tokens = []
+        for number, (_, spans) in enumerate(rendered):
+            first, last = np.array(encoded["offset_mapping"][number]).T
+            is_scored = np.zeros(len(first), bool)
+            for start, end in spans:
+                is_scored |= (last > start) & (first < end)
+            is_scored[0] = False  # nothing predicts it
+            tokens.append((np.array(encoded["input_ids"][number], np.int32), is_scored))
+        return tokens
 
     def _joined(self, messages: list[Message]) -> tuple[str, list[Span]]:
         text, spans = messages[0]["content"], []
