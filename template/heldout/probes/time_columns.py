@@ -15,6 +15,7 @@ from heldout_callbacks.findings import Severity
 LATEST = 0.2  # the share of the rows that stands for the future
 FEWEST_PERIODS, FEWEST_COUNTED = 4, 8  # of dates or years, and of a bare counter
 TRIED, TRIED_THOROUGHLY = 2, 4  # columns
+RISING_STEPS = 0.75  # of the steps from row to row, in a panel of four periods or more
 LONGEST_CYCLE = 31  # a counter that stays this low may go round, like the day of the month
 YEARS, EPOCH_SECONDS = (1900, 2100), (1e8, np.inf)
 # How surely a column is a clock. Only the first two can give a warning.
@@ -31,7 +32,7 @@ def undeclared_time(probe: Probe, thorough: bool, ids: list[str]) -> Leak | None
     clocks = [each for each in clocks if thorough or each[1] != POSSIBLE]
     for name, sureness, times in clocks[: TRIED_THOROUGHLY if thorough else TRIED]:
         late = times >= np.quantile(times, 1 - LATEST)
-        if late.mean() > 0.6:
+        if late.mean() > 3 * LATEST:
             continue  # there is hardly an earlier period
         if in_val.any() and times[in_val].min() >= times[~in_val].max():
             return None  # the source's own split is by time
@@ -84,7 +85,7 @@ def _sureness(values: np.ndarray, is_feature: bool) -> int | None:
     if not is_spread_evenly(values) or (distinct % 1).any():
         return POSSIBLE if is_calendar else None
     # In a panel the years go up anew for each firm, and a shuffled counter starts at 0 or 1.
-    is_counter = np.mean(np.diff(values) > 0) > 0.75 or low in (0, 1)
+    is_counter = bool(np.mean(np.diff(values) > 0) > RISING_STEPS) or low in (0, 1)
     if is_calendar or (is_counter and high > LONGEST_CYCLE):
         return LIKELY
     return POSSIBLE if is_counter and counts.std() < counts.mean() / 2 else None

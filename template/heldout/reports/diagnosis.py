@@ -63,9 +63,9 @@ def text(shown: Shown) -> str:
         if is_question or (finding.severity != "note" and finding.kind != "leakage"):
             lines += [str(finding), ""]
     lines.append(_wrapped(conclusion(shown)))
-    for number, each in enumerate(shown["causes"], 1):
-        lines.append(_wrapped(each["evidence"], f"{number}. {each['cause']}: ", "   "))
-        if number > 1:
+    for place, each in enumerate(shown["causes"], 1):
+        lines.append(_wrapped(each["evidence"], f"{place}. {each['cause']}: ", "   "))
+        if place > 1:
             lines.append(f"   Then: {each['next']}")
     if _lone_rival(shown):
         lines.append(_wrapped(shown["rival"]))
@@ -103,39 +103,42 @@ def _wrapped(said: str, opening: str = "", indent: str = "") -> str:
     return wrapper.fill(said)
 
 
-def _number(value: float, sign: str = "") -> str:
+def fixed(value: float, decimals: int, sign: str = "") -> str:
+    """With the same decimals as its neighbours, unless it has blown up."""
     if not math.isfinite(value):
         return "–"
-    return f"{value:{sign}z.3f}" if abs(value) < 1000 else f"{value:{sign}.3g}"
+    return f"{value:{sign}z.{decimals}f}" if abs(value) < 1e6 else f"{value:{sign}.1e}"
 
 
 def _legend(shown: Shown) -> str:
+    shortfall, name = fixed(shown["shortfall"], shown["decimals"]), shown["metric_name"]
     return (
-        f"Each share is of the shortfall, the {_number(shown['shortfall'])} between the baseline's "
-        f"{shown['metric_name']} on new rows and a perfect {shown['perfect']:z.3g}. Shares can "
-        "overlap. A leak's is the part of the true shortfall that it hides."
+        f"The baseline's {name} on new rows is {shortfall} from a perfect {shown['perfect']:z.3g}, "
+        "and each share is of that shortfall. Shares can overlap. A leak's share is the part of "
+        "the true shortfall that it hides."
     )
 
 
 def _cause_rows(shown: Shown) -> list[list[str]]:
+    number = partial(fixed, decimals=shown["decimals"])
     rows = [["cause", f"cost in {shown['metric_name']}", "95% interval", "share", "remedy"]]
     for row in shown["table"]:
         cells = ["–", "–", "–"]
         if row["estimate"] is not None:
-            bounds = " to ".join(map(_number, row["interval"] or ())) or "–"
-            cells = [_number(row["estimate"]), bounds, f"{row['share']:.0%}"]
+            bounds = " to ".join(map(number, row["interval"] or ())) or "–"
+            cells = [number(row["estimate"]), bounds, f"{row['share']:.0%}"]
         rows.append([row["cause"], *cells, row["remedy"]])
     return rows
 
 
 def _arm_rows(shown: Shown) -> list[list[str]]:
-    name = shown["metric_name"]
+    name, number = shown["metric_name"], partial(fixed, decimals=shown["decimals"])
     rows = [["arm", "change", f"train {name}", f"held-out {name}", "gain", "CPU s"]]
     for arm in shown["arms"]:
         cells = ["", "failed", "", ""]
         if not arm["failed"]:
-            gain = f"{_number(arm['gain'], '+')} ± {_number(arm['half_width'])}"
-            cells = [_number(arm["train"]), _number(arm["score"])]
+            gain = f"{number(arm['gain'], sign='+')} ± {number(arm['half_width'])}"
+            cells = [number(arm["train"]), number(arm["score"])]
             cells += ["" if arm["name"] == "baseline" else gain, f"{arm['cpu_seconds']:,.1f}"]
         rows.append([arm["name"], " ".join(arm["keys"]), *cells])
     return rows
@@ -143,15 +146,13 @@ def _arm_rows(shown: Shown) -> list[list[str]]:
 
 def _plots(shown: Shown) -> list[Markup]:
     has_data: dict[Callable[[Shown, Axes], None], Any] = {
-        _shares: any(row["share"] for row in shown["table"]),
         _gains: any(not arm["failed"] for arm in shown["arms"][1:]),
         _splits: shown["splits"],
         _training: any("gap/loss" in row for row in shown["history"]),
         _learning: len(shown["learning"]) > 1,
-        _subgroups: shown["subgroups"],
         _tiny_batch: shown["tiny_batch"],
     }
-    labelled = (_shares, _gains, _splits, _subgroups)
+    labelled = (_gains, _splits)
     drawn = [draw for draw, wanted in has_data.items() if wanted]
     return [plot(partial(draw, shown), fit=draw in labelled) for draw in drawn]
 
@@ -161,15 +162,6 @@ def _keep_in_view(axes: Axes, centre: float, span: float) -> None:
     axes.axvline(centre, color="black", linewidth=0.8)
     low, high = axes.get_xlim()
     axes.set_xlim(max(low, centre - 1.5 * span), min(high, centre + 1.5 * span))
-
-
-def _shares(shown: Shown, axes: Axes) -> None:
-    rows = [row for row in shown["table"] if row["share"] is not None]
-    named = [each["cause"] for each in shown["causes"]]
-    inks = [COLOURS[1] if row["cause"] in named else GREY for row in rows]
-    axes.barh(range(len(rows)), [100 * row["share"] for row in rows], 0.55, color=inks)
-    name_rows(axes, [row["cause"] for row in rows])
-    axes.set(title="Share of the shortfall", xlabel="%", xlim=(0, 100))
 
 
 def _gains(shown: Shown, axes: Axes) -> None:
@@ -206,15 +198,6 @@ def _learning(shown: Shown, axes: Axes) -> None:
         axes.plot(rows, [point[key] for point in shown["learning"]], "o-", label=label)
     axes.set(title=f"Learning curve: {shown['metric_name']}", xlabel="training rows", xticks=rows)
     axes.legend()
-
-
-def _subgroups(shown: Shown, axes: Axes) -> None:
-    subgroups = shown["subgroups"]
-    inks = [COLOURS[1] if each["fails"] else COLOURS[0] for each in subgroups]
-    axes.barh(range(len(subgroups)), [each["ratio"] for each in subgroups], 0.55, color=inks)
-    axes.axvline(1, color="black", linewidth=0.8)
-    name_rows(axes, [f"{each['condition']} ({each['rows']:,})" for each in subgroups])
-    axes.set(title="Subgroups (rows)", xlabel="error over the other rows'")
 
 
 def _tiny_batch(shown: Shown, axes: Axes) -> None:

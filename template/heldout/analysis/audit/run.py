@@ -75,7 +75,8 @@ def audit(recipe: Recipe, against: Place | None = None) -> Audit:
         message = "a data module's rows cannot be audited; the guards check them during training."
         return Audit([Finding("not-audited", "data", "note", "", message, "")])
     prepared = prepare(recipe.data, project_root())
-    overlaps, found = None, []
+    overlaps = None
+    found: list[Finding] = []
     if against is not None:
         overlaps, found = contamination.against(prepared, against)
     found = [finding for finding in found if not finding.waived_by(recipe.allow)]

@@ -21,7 +21,6 @@ Change = dict[str, Any]
 BASELINE = "baseline"
 LOWER_RATE = "a lower learning rate"
 HIGHER_RATE = "a higher learning rate"
-MOMENTUM = "BatchNorm's usual momentum"
 UPDATES = "more updates"
 CAPACITY = "more capacity"
 LOOSER = "less regularization"
@@ -47,7 +46,7 @@ NEEDS = {
 
 # A very short run is lengthened to about LEAST_UPDATES, which a small network needs to converge.
 LEAST_UPDATES, MOST_LONGER = 600, 20
-USUAL_MOMENTUM, USUAL_RATE = 0.1, 1e-3  # PyTorch's defaults for BatchNorm and for Adam
+USUAL_RATE = 1e-3  # PyTorch's default for Adam, tried where the recipe's rate is 0
 MORE_DROPOUT, MOST_DROPOUT = 0.3, 0.5
 
 _SIZES = "width|hidden|latent|bottleneck|channels|filters|units|embed|d_model"
@@ -88,8 +87,7 @@ class Changes:
         found = {UPDATES: self.updates(epoch_updates), CAPACITY: self.capacity()}
         for factor in rate_factors:
             found[HIGHER_RATE if factor > 1 else LOWER_RATE] = self.rate(factor)
-        found |= {LOOSER: self.looser(), TIGHTER: self.tighter()}
-        found |= {BUILT_IN: self.built_in(), MOMENTUM: self.momentum()}
+        found |= {LOOSER: self.looser(), TIGHTER: self.tighter(), BUILT_IN: self.built_in()}
         fraction = self.recipe.data.fraction
         if fraction < 1:
             return found | {ALL_ROWS: {"data.fraction": 1.0}}
@@ -151,14 +149,6 @@ class Changes:
         if not self.recipe.data.augment:
             change["data.augment"] = True
         return change
-
-    def momentum(self) -> Change:
-        """BatchNorm's default, where the network or the module sets another."""
-        return {
-            key: USUAL_MOMENTUM
-            for key, (now, _) in self.named("(bn_|norm_)?momentum").items()
-            if now != USUAL_MOMENTUM and not key.startswith("optimizer")
-        }
 
     def built_in(self) -> Change:
         """heldout's own module and network in place of the user's, where the data is heldout's."""

@@ -209,7 +209,6 @@ class EvidenceCollector:
         if not evidence.arms[BASELINE].skills:
             return
         evidence.last, evidence.history = self._skills(measured.last), outcome.run.history
-        evidence.train_mode_loss = details.train_mode_loss
         kinds = {
             "best": measured.best,
             "shuffled": details.shuffled,

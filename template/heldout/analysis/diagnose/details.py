@@ -6,14 +6,10 @@ from typing import Any
 
 from heldout.analysis.diagnose import arms, wording
 from heldout.analysis.diagnose.arms import BASELINE
-from heldout.analysis.diagnose.causes import fails
 from heldout.analysis.diagnose.evidence import Evidence
 from heldout.analysis.diagnose.samples import SPLITS
 from heldout.analysis.diagnose.scores import Scores
 from heldout.analysis.diagnose.verdict import Verdict
-
-SHOWN_SUBGROUPS = 8
-SHOWN_CHANGE = 5e-4  # the least that three decimals show
 
 
 def cause_table(evidence: Evidence, verdict: Verdict) -> list[dict[str, Any]]:
@@ -42,12 +38,12 @@ def cause_table(evidence: Evidence, verdict: Verdict) -> list[dict[str, Any]]:
 def details(evidence: Evidence, verdict: Verdict) -> dict[str, Any]:
     """What the terminal and the page show beside the `Diagnosis` itself."""
     scores, scale, tiny = Scores(evidence), evidence.scale, evidence.tiny_batch
-    subgroups = sorted(evidence.subgroups or [], key=lambda each: not fails(each))
     splits = [scores.skill(BASELINE, [split]) for split in SPLITS if scores.trained]
     sizes = [name for name in (arms.HALF_ROWS, BASELINE, arms.ALL_ROWS) if name in scores.arms]
     return {
         "name": evidence.name,
         "metric_name": scale.name,
+        "decimals": scale.decimals,
         "trivial": scale.trivial,
         "perfect": scale.perfect,
         "shortfall": scores.shortfall() * scale.span,
@@ -57,9 +53,6 @@ def details(evidence: Evidence, verdict: Verdict) -> dict[str, Any]:
         "held_out": scores.rows(),
         "arms": [_arm(scores, name) for name in evidence.arms],
         "splits": [(scale.score(each.value), each.half_width() * scale.span) for each in splits],
-        "subgroups": [
-            {**asdict(each), "fails": fails(each)} for each in subgroups[:SHOWN_SUBGROUPS]
-        ],
         "learning": [_arm(scores, name) for name in sizes],
         "history": evidence.history,
         "tiny_batch": asdict(tiny) if tiny else None,
@@ -77,15 +70,8 @@ def _summary(scores: Scores) -> list[str]:
     said.append(
         f"The baseline's {scores.scale.name} is {train} on training rows, {reserved} on rows "
         f"reserved from among them, and {val} on validation rows. That of "
-        f"{scores.scale.trivial_model} is {wording.number(scores.scale.trivial)}."
+        f"{scores.scale.trivial_model} is {scores.scale.shown(scores.scale.trivial)}."
     )
-    train_loss, val_loss = (scores.loss([split]).mean() for split in ("train", "val"))
-    noisy = evidence.train_mode_loss
-    if noisy is not None and abs(train_loss - noisy) >= SHOWN_CHANGE:
-        said.append(
-            f"The gap in loss is {wording.number(val_loss - train_loss, '+')}. With dropout on "
-            f"in the training loss it would seem to be {wording.number(val_loss - noisy, '+')}."
-        )
     return said
 
 

@@ -4,6 +4,7 @@ Scores are kept as *skill*: 0 for the trivial model and 1 for one that never err
 of jackknife pseudo-values, one for each block of rows, so that any difference has an interval.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from heldout.analysis.diagnose.memorize import TinyBatch
 from heldout.probes.probe import METRIC_NAMES, Leak
+from heldout.reports.diagnosis import fixed
 from heldout.scoring.stats import Estimate
 
 BySplit = dict[str, np.ndarray]  # for "train", "reserved" and "val"; never the test rows
@@ -37,6 +39,14 @@ class SkillScale:
     def span(self) -> float:
         """One unit of skill, in the score's own units."""
         return abs(self.perfect - self.trivial)
+
+    @property
+    def decimals(self) -> int:
+        """Three, or more for a score that is always small."""
+        return max(3, 2 - math.floor(math.log10(self.span)))
+
+    def shown(self, value: float) -> str:
+        return fixed(value, self.decimals)
 
     def skill(self, scores: np.ndarray) -> np.ndarray:
         return (scores - self.trivial) / (self.perfect - self.trivial)
@@ -96,5 +106,4 @@ class Evidence:
     # Its losses: "best", "shuffled" with each input given another row's target, and "recomputed"
     # with BatchNorm's statistics taken anew. One that does not apply is absent.
     losses: dict[str, BySplit] = field(default_factory=dict)
-    train_mode_loss: float | None = None  # on the training rows, with dropout on
     history: list[dict[str, float]] = field(default_factory=list)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningModule
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from heldout.analysis.diagnose.evidence import BySplit, SkillScale
 from heldout.analysis.diagnose.samples import HELD_OUT, SPLITS, Shuffled, positions
@@ -28,6 +28,8 @@ ByScore = dict[str, BySplit]  # by the name of a score
 CHANCE = {"auroc": 0.5, "auc": 0.5, "r2": 0.0}
 # A score with no known limit is taken to have come four fifths of the way on the training rows.
 UNBOUNDED = 1.25
+# A calibrated model's skill in loss is about the square of its skill in AUROC or accuracy.
+RANKS_WELL, LAGGING = 0.3, 0.1
 
 
 @dataclass
@@ -50,7 +52,6 @@ class Details:
     held_out: HeldOutRows
     shuffled: ByScore  # with each input given another row's target
     recomputed: ByScore  # with BatchNorm's statistics taken anew
-    train_mode_loss: float | None
 
 
 @dataclass
@@ -102,8 +103,8 @@ def _details(trained: ReloadedRun, results: Results, names: set[str]) -> Details
     skills = {name: scale.skill(np.array(train.value(name))) for name, scale in scales.items()}
     metric = _headline(trained, train)
     # Rows can be ranked well by outputs that have hardly moved, or that have blown up.
-    if "loss" in names and skills[metric] > 0.3 and skills["loss"] < 0.1 * skills[metric] ** 2:
-        metric = "loss"
+    if "loss" in names and skills[metric] > RANKS_WELL:
+        metric = "loss" if skills["loss"] < LAGGING * skills[metric] ** 2 else metric
 
     held = [results[split] for split in HELD_OUT]
     held_out = HeldOutRows(
@@ -113,8 +114,8 @@ def _details(trained: ReloadedRun, results: Results, names: set[str]) -> Details
         weights=np.concatenate([_weights(each) for each in held]),
     )
     blocks = {split: _blocks(each) for split, each in results.items()}
-    recomputed, noisy = _recomputed(trained, names), _train_mode_loss(module, subsets)
-    return Details(scales[metric], bool(shuffled), blocks, held_out, shuffled, recomputed, noisy)
+    recomputed = _recomputed(trained, names)
+    return Details(scales[metric], bool(shuffled), blocks, held_out, shuffled, recomputed)
 
 
 def _scale(
@@ -163,14 +164,6 @@ def _recomputed(trained: ReloadedRun, names: set[str]) -> ByScore:
     if "loss" not in names:
         return found[-1]
     return min(found, key=lambda each: each["loss"]["reserved"].mean())
-
-
-def _train_mode_loss(module: LightningModule, subsets: Subsets) -> float | None:
-    for part in module.modules():
-        part.training = not isinstance(part, _NormBase)
-    loss = _training_scores(module, subsets).get("loss")
-    module.eval()
-    return loss
 
 
 def _results(module: Any, subsets: Subsets, splits: tuple[str, ...] = SPLITS) -> Results:

@@ -42,7 +42,8 @@ class References:
         self.groups = np.concatenate(
             [3 * subsets.groups(s)[rows[s]] + n for n, s in enumerate(rows)]
         )
-        self.weights, self.categorical = np.ones(len(self.split)), None
+        self.weights = np.ones(len(self.split))
+        self.categorical: np.ndarray | None = None
         self.usable = self._read(subsets, prepared, rows)
 
     def arms(self, scale: SkillScale, blocks: BySplit) -> dict[str, Arm]:

@@ -103,9 +103,6 @@ def _command(remedy: Remedy, recipe: Path, waived: list[str]) -> str:
     flags = [f"--{setting}" for setting in settings]
     if remedy.verb == "study" and "data.folds" not in remedy.change:
         flags = [word for setting in settings for word in ("--vary", setting)]
-    # A study will not compare the losses of modules that differ.
-    if remedy.by_loss and not any(key.startswith("module") for key in remedy.change):
-        flags.append("--metric=loss")
     if remedy.verb in ("study", "train", "tune"):
         flags += [f"--allow+={check}" for check in waived]
     return terminal.command(remedy.verb, recipe, flags)

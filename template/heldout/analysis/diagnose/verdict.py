@@ -3,14 +3,15 @@
 from dataclasses import dataclass, replace
 
 from heldout.analysis.audit import split_shift
-from heldout.analysis.diagnose import arms, causes, wording
+from heldout.analysis.diagnose import arms, causes, data_causes, wording
 from heldout.analysis.diagnose.causes import CauseRow
 from heldout.analysis.diagnose.evidence import Evidence
-from heldout.analysis.diagnose.scores import Scores
+from heldout.analysis.diagnose.scores import BLOWN_UP, Scores
 from heldout.probes.probe import LARGE
 from heldout.runs.fit import outcome
 from heldout_callbacks import Finding
 
+MOST_SKILL = 0.5  # a model that lacks this much is poor, whatever may leak
 VAGUE = 0.2  # with an interval this wide on each side of the skill, most causes could hide
 
 
@@ -38,10 +39,10 @@ def judge(evidence: Evidence) -> Verdict:
         causes.optimization(scores),
         causes.underfitting(scores),
         causes.overfitting(scores),
-        causes.leakage(scores),
-        causes.shift(scores),
-        causes.subgroup(scores),
-        causes.no_signal(scores),
+        data_causes.leakage(scores),
+        data_causes.shift(scores),
+        data_causes.subgroup(scores),
+        data_causes.no_signal(scores),
     ]
     rows = {row.cause: row for row in table}
     named = _ordered(scores, rows) or _largest(scores, rows)
@@ -72,9 +73,11 @@ def _ordered(scores: Scores, rows: dict[str, CauseRow]) -> list[CauseRow]:
     if "leakage" in standing:
         # A suspicion that the validation score is too high cannot explain why it is too low.
         place = 0
-        if causes.leaks(scores.evidence)[0].finding.severity != "error":
+        if data_causes.leaks(scores.evidence)[0].finding.severity != "error":
             for number, row in enumerate(found, 1):
-                if row.cause == "shift" or (row.cause == "underfitting" and _size(row) >= 0.5):
+                if row.cause == "shift" or (
+                    row.cause == "underfitting" and _size(row) >= MOST_SKILL
+                ):
                     place = number
         found.insert(place, standing["leakage"])
     return found
@@ -106,8 +109,8 @@ def _doubts(scores: Scores) -> list[str]:
     said = []
     if not scores.trained:
         said.append("The baseline did not finish, so other causes may hide behind this one.")
-    elif scores.skill().half_width() > VAGUE and scores.skill().value > -1:
-        half_width = wording.number(scores.skill().half_width() * scores.scale.span)
+    elif scores.skill().half_width() > VAGUE and scores.skill().value > BLOWN_UP:
+        half_width = scores.scale.shown(scores.skill().half_width() * scores.scale.span)
         said.append(
             f"{scores.rows():,} held-out rows fix the {scores.scale.name} only to ± {half_width}. "
             "They are too few, or too alike, to rule out other causes."

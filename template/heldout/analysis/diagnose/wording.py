@@ -1,6 +1,5 @@
 """Scores and arms as a diagnosis writes them: in the score's own units, never as skill."""
 
-import math
 from typing import Any
 
 from heldout.analysis.diagnose import arms
@@ -10,21 +9,15 @@ from heldout.reports.labels import as_typed
 from heldout.scoring.stats import Estimate
 
 
-def number(value: float, sign: str = "") -> str:
-    """Three decimals, or three figures for a value that those would not show well."""
-    if not math.isfinite(value):
-        return "undefined"
-    return f"{value:{sign}z.3f}" if abs(value) < 1000 else f"{value:{sign}.3g}"
-
-
 def score(scores: Scores, arm: str = BASELINE, splits: Splits = None) -> str:
-    return number(scores.scale.score(scores.skill(arm, splits).value))
+    return scores.scale.shown(scores.scale.score(scores.skill(arm, splits).value))
 
 
-def difference(scores: Scores, skill: Estimate, sign: str = "") -> str:
+def difference(scores: Scores, skill: Estimate) -> str:
     """A difference in skill, with half of its 95% interval."""
-    span = scores.scale.span
-    return f"{number(skill.value * span, sign)} ± {number(skill.half_width() * span)}"
+    scale = scores.scale
+    value, half_width = skill.value * scale.span, skill.half_width() * scale.span
+    return f"{scale.shown(value)} ± {scale.shown(half_width)}"
 
 
 def settings(change: dict[str, Any] | None) -> list[str]:
