@@ -77,6 +77,9 @@ class Observer(ReportingCallback):
     """A callback made of checks. Of several on one Trainer, one runs the checks of all."""
 
     bundles = False  # whether it also reports what the callbacks beside it find
+    # Lightning passes over a hook that is None. It spends 3 µs on each that does nothing.
+    on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
+    on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
     def __init__(self, allow: Iterable[str] = ()) -> None:
         super().__init__(allow)
