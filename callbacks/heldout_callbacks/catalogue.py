@@ -98,8 +98,6 @@ _TABLE: dict[tuple[Kind, Needs], dict[str, str]] = {
         "scale-differs": "Held-out inputs or targets are on another scale than training's.",
         "labels-swapped": "Held-out classes look like other training classes.",
         "class-missing": "Held-out rows have a label that no training row has.",
-        "label-shift": "Class frequencies differ widely between the splits. It is a note if one "
-        "split is balanced.",
     },
     ("test_set", "test"): {
         "test-locked": "`trainer.test` is called before the test set is unlocked (an error).",
@@ -128,14 +126,13 @@ _TABLE: dict[tuple[Kind, Needs], dict[str, str]] = {
     ("leakage", "evaluation"): {
         "validation-in-training": "Validation rows are training rows, beyond chance. It is an "
         "error under Lightning, which says what a loader is for.",
-        "near-copies": "Held-out rows are noisy or mirrored copies of training rows.",
         "groups-across-splits": "An id that fixes the label is in both splits.",
         "windows-overlap": "Held-out windows or forecast targets overlap those of training.",
-        "scaler-saw-held-out": "A scaler or imputer was fitted before the split.",
+        "scaler-saw-held-out": "A standard or min-max scaler was fitted before the split.",
     },
     ("leakage", "training"): {
         "ranks-split-differently": "The processes drew different splits (an error).",
-        "target-in-inputs": "An input column is the target in another form.",
+        "target-in-inputs": "An input column is exactly the target in another form.",
         "future-tokens-seen": "A next-token model can see the token that it is to predict.",
     },
 }

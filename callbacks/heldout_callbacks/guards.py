@@ -129,7 +129,7 @@ class LeakageCheck(Observer):
         allow: Waivers, each a check's id or `id:place`.
 
     Example:
-        Trainer(callbacks=[LeakageCheck(allow=["near-copies"])])
+        Trainer(callbacks=[LeakageCheck(allow=["rows-dropped"])])
     """
 
     def make_checks(self) -> list[Check]:

@@ -333,7 +333,7 @@ def test_each_fit_ends_with_one_line(caplog):
         fit([guards], data=data, callbacks=[keep_best(None)], limit_val_batches=0, max_epochs=1)
     lines = [r.getMessage() for r in caplog.records if r.getMessage().startswith("Guards:")]
     first, second = dict.fromkeys(lines)
-    assert "found 3 warnings (" in first and "Not checked" not in first
+    assert "found 3 warnings (" in first and "Not checked: near-copies (" in first
     assert second.endswith("found nothing. Not checked: validation (the fit ran no validation).")
     assert int(first.split()[1]) > int(second.split()[1]) > 0
 

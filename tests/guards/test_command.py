@@ -14,7 +14,8 @@ from heldout_callbacks.__main__ import NOTHING_CHECKED, main
 
 SCRIPT = """
 import sys
-import {package} as pl
+sys.modules["lightning"] = None  # only the older package is installed
+import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -37,11 +38,11 @@ torch.manual_seed(0)
 rows = [TensorDataset(torch.randn(64, 4), torch.randn(64, 1)) for _ in range(3)]
 train, val, test = (DataLoader(part, 8) for part in rows)
 callbacks = [pl.Callback()]  # Lightning adds to it in place
-for _ in range({fits}):
+for _ in range(2):
     model = Model()
     trainer = pl.Trainer(
         max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False,
-        enable_progress_bar=False, callbacks=callbacks, {options}
+        enable_progress_bar=False, callbacks=callbacks, devices=2, strategy="ddp_fork"
     )
     trainer.fit(model, train, val)
     trainer.test(model, test, verbose=False)
@@ -65,21 +66,15 @@ def checks():
     return {f["check"] for f in report["findings"] if f["severity"] != "note"}
 
 
-def test_findings_are_collected_and_every_look_is_entered(capfd):
-    Path("train.py").write_text(SCRIPT.format(package="pytorch_lightning", fits=2, options=""))
-    assert main(["--report", "report.json", "train.py", "--report", "theirs", "-m"]) == 1
+def test_a_module_whose_second_process_alone_has_the_fault(capfd):
+    """Its findings are collected after it has ended, and each of its looks is entered."""
+    Path("fit.py").write_text(SCRIPT)
+    assert main(["--report", "report.json", "-m", "fit", "--report", "theirs", "-m"]) == 1
     printed = capfd.readouterr().out
     assert "reached its end ['--report', 'theirs', '-m']" in printed
     assert "--allow dropout-in-eval" in printed and "checks ran and found 2 errors" in printed
     assert checks() == {"dropout-in-eval", "test-set-reused"}
     assert [entry["event"] for entry in ledger.read(ledger.ledger_path())].count("look") == 2
-
-
-def test_a_module_whose_second_process_alone_has_the_fault():
-    options = 'devices=2, strategy="ddp"'
-    Path("fit.py").write_text(SCRIPT.format(package="lightning", fits=1, options=options))
-    assert main(["--report", "report.json", "-m", "fit"]) == 1
-    assert checks() == {"dropout-in-eval"}
 
 
 def test_the_status_is_the_scripts_own_and_silence_is_explained(capfd):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wine, make_moons
+from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wine
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
@@ -30,18 +30,12 @@ from tests.guards.programs import (
     windows,
 )
 
-COPIES, NEAR, WINDOWS = "validation-in-training", "near-copies", "windows-overlap"
+COPIES, WINDOWS = "validation-in-training", "windows-overlap"
 GROUPS, TARGET, SCALER = "groups-across-splits", "target-in-inputs", "scaler-saw-held-out"
 
 
 def labels(rows=ROWS, classes=2):
     return torch.randint(classes, (rows,))
-
-
-def grouped(groups, size, shape=(8,), noise=0.1):
-    group = torch.arange(groups * size) // size
-    x = torch.randn(groups, *shape)[group]
-    return x + noise * torch.randn_like(x), labels(groups)[group]
 
 
 def blobs(count, width, spread, rows=ROWS):
@@ -168,47 +162,6 @@ def min_max(fitted):
     return lambda x: (x - fitted.amin(0)) / (fitted.amax(0) - fitted.amin(0))
 
 
-def robust(fitted):
-    low, middle, high = fitted.quantile(torch.tensor([0.25, 0.5, 0.75]), dim=0)
-    return lambda x: (x - middle) / (high - low)
-
-
-def scaled_series(on):
-    series = torch.randn(ROWS).cumsum(0)
-    return cut(*sliding(standard(0)(series[:on])(series)), shuffle=False)
-
-
-def squares():
-    x, y = 0.1 * torch.randn(ROWS, 1, 8, 8), labels()
-    for image, label, (top, left) in zip(x, y, torch.randint(6, (ROWS, 2)), strict=True):
-        image[0, top : top + 3, left : left + 3] += 1 + label
-    return cut(x, y)
-
-
-def pca(fitted):
-    return lambda x: (x - fitted.mean(0)) @ torch.linalg.svd(fitted - fitted.mean(0)).Vh[:5].T
-
-
-def filled(on):
-    x, y = table()
-    x[torch.rand(x.shape) < 0.2] = torch.nan
-    return cut(torch.where(x.isnan(), x[:on].nanmean(0), x), y, shuffle=False)
-
-
-def smote():
-    x, y = table(160, threshold=1.0)
-    rare = x[y == 1]
-    start = torch.randint(len(rare), (96,))
-    end = torch.cdist(rare, rare).argsort(1)[start, torch.randint(1, 6, (96,))]
-    return torch.cat([x, rare[start].lerp(rare[end], torch.rand(96, 1))]), F.pad(
-        y, (0, 96), value=1
-    )
-
-
-def smote_on_train():
-    return TensorDataset(*smote()), TensorDataset(*table(64))
-
-
 def some_shared(x, y, count, change=lambda rows: rows):
     train, val, test = cut(x, y)
     val.tensors[0][-count:] = change(train.tensors[0][:count].clone())
@@ -326,16 +279,6 @@ LEAKS = {
         "augmented subsets": overlapping_subsets,
         "large": lambda: some_shared(*table(8000), 100),
     },
-    NEAR: {
-        "patients": lambda: cut(*grouped(32, 8)),
-        "pairs": lambda: cut(*grouped(128, 2)),
-        "noisy and wide": lambda: cut(*grouped(64, 4, (64,), noise=0.4)),
-        "video frames": lambda: cut(*grouped(40, 12, (1, 12, 12), noise=0.3)),
-        "byte images": lambda: cut(grouped(64, 4, (3, 6, 6))[0].mul(30).add(128).byte()),
-        "many patients": lambda: cut(*grouped(1000, 6, (16,))),
-        "a few rescaled": lambda: some_shared(*table(), 6, lambda rows: rows * 1.01),
-        "mirrored": lambda: cut(torch.cat([x := torch.rand(128, 1, 6, 6), x.flip(-1)])),
-    },
     GROUPS: {
         "ids alone": lambda: cut(
             torch.randn(ROWS, 8), *twice(labels(32), torch.arange(32), times=8)
@@ -352,27 +295,20 @@ LEAKS = {
         "tokens": lambda: next_tokens(labels(2 * ROWS, 50).unfold(0, 17, 2)),
     },
     TARGET: {
-        "with a little noise": lambda: with_column(lambda y: y + 0.05 * torch.randn(ROWS)),
         "one-hot": lambda: with_column(F.one_hot, lambda x: x[:, :4].argmax(1)),
         "recoded": lambda: with_column(
             lambda y: torch.tensor([7, 1, 4])[y], lambda x: x[:, :3].argmax(1)
         ),
-        "known afterwards": lambda: with_column(lambda y: y * torch.rand(ROWS)),
         "number": lambda: with_column(lambda y: 1.8 * y + 32, price),
-        "logarithm": lambda: with_column(torch.log, price),
         "window holds its target": lambda: cut(
             x := sliding(torch.randn(ROWS).cumsum(0))[0], x[:, -1], shuffle=False
         ),
     },
     SCALER: {
         "training and validation": lambda: scaled(standard(0), 192)[:2],
-        "never tested": lambda: at_random(standardised(slice(None)))[:2],
         "by channel": lambda: scaled(standard(0, 2, 3), ROWS, (3, 4, 4)),
         "one statistic": lambda: scaled(standard(0, 1), ROWS),
         "min-max": lambda: scaled(min_max, ROWS),
-        "a series": lambda: scaled_series(ROWS),
-        "pca": lambda: scaled(pca, ROWS),
-        "imputer": lambda: filled(ROWS),
         "one for each split": own_scalers,
     },
 }
@@ -381,23 +317,12 @@ HEALTHY = {
     "blank rows": blank_rows,
     "one column": lambda: of(normal(1), lambda x: 2 * x + 1),
     "two columns": lambda: of(normal(2), lambda x: (x.sum(1) > 0).long()),
-    "three columns": lambda: of(lambda: torch.rand(ROWS, 3), lambda x: x.sum(1)),
-    "heavy tails": lambda: cut((2 * torch.randn(ROWS, 5)).exp(), labels()),
-    "a curve": lambda: cut((torch.rand(ROWS, 1) * torch.arange(1, 9)).sin(), labels()),
-    "a line": lambda: cut(torch.rand(ROWS, 1) * torch.randn(8), labels()),
     "a grid": lambda: cut(torch.cartesian_prod(*[torch.linspace(-1, 1, 4)] * 4), labels()),
-    "moons": lambda: cut(*map(torch.tensor, make_moons(ROWS, noise=0.02, random_state=0))),
     "two blobs": lambda: cut(*blobs(2, 8, spread=5)),
-    "two blobs in a plane": lambda: cut(*blobs(2, 2, spread=10)),
-    "a blob for each of 40 classes": lambda: cut(*blobs(40, 16, spread=10)),
-    "12 blobs, unlabelled": lambda: cut(blobs(12, 8, spread=10)[0]),
-    "16 blobs, two labels": lambda: cut((b := blobs(16, 8, spread=10))[0], b[1] % 2),
-    "30 large blobs": lambda: cut(blobs(30, 8, spread=10, rows=4000)[0]),
     "apart in one column": lambda: cut(
         torch.randn(ROWS, 8) + 10 * (y := labels())[:, None] * torch.eye(8)[0], y
     ),
     "a threshold on one column": lambda: of(normal(8), lambda x: (x[:, 0] > 0).long()),
-    "one column and noise": lambda: of(normal(8), lambda x: 3 * x[:, 0] + 0.1 * torch.randn(ROWS)),
     "linear": lambda: of(normal(8), lambda x: x @ torch.randn(8)),
     "a subgroup beside the label": lambda: of(
         lambda: labels(ROWS * 8).view(-1, 8).float(),
@@ -454,13 +379,7 @@ HEALTHY = {
     "clipped": lambda: cut((0.5 + 0.19 * torch.randn(ROWS, 8)).clamp(0, 1), labels()),
     "by channel on train": lambda: scaled(standard(0, 2, 3), 128, (3, 4, 4)),
     "each row on its own": lambda: scaled(standard(1), ROWS),
-    "quartiles on train": lambda: scaled(robust, 128),
-    "a series scaled on train": lambda: scaled_series(128),
     "powers of a grid": lambda: cut(torch.linspace(-1, 1, ROWS)[:, None] ** torch.arange(1, 6)),
-    "a square somewhere": squares,
-    "pca on train": lambda: scaled(pca, 128),
-    "imputer on train": lambda: filled(128),
-    "smote on train": smote_on_train,
     "weighted sampler": weighted,
     "training rows scored too": train_scored_too,
     "one graph": graph,

@@ -347,6 +347,11 @@ def test_a_sampler_that_is_never_told_the_epoch(advances, found):
     assert alarms_of(program) == found
 
 
+@draws()
+def test_a_shuffled_loader_of_one_graph():
+    loop(data=(DataLoader([table()], None, shuffle=True), DataLoader([table()], None)))
+
+
 class OwnGenerator(Dataset):
     def __init__(self, rows):
         self.rows, self.generator = rows, np.random.default_rng(0)

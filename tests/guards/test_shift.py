@@ -9,7 +9,7 @@ from heldout_callbacks import LeakageCheck
 from tests.guards.feeds import feed
 from tests.guards.programs import Classifier, Data, alarms, draws, fit, mlp, table
 
-SCALE, SHIFT, MISSING = "scale-differs", "label-shift", "class-missing"
+SCALE, MISSING = "scale-differs", "class-missing"
 
 
 def blobs(rows=384, classes=4, chances=None, seed=0):
@@ -42,11 +42,6 @@ def by_class(x, y):
 
 def unshuffled(rows, **options):
     return DataLoader(TensorDataset(*rows), 32, **options), TensorDataset(*blobs(128))
-
-
-def sorted_then_split():
-    x, y = by_class(*blobs(512))
-    return TensorDataset(x[:420], y[:420]), TensorDataset(x[420:], y[420:])
 
 
 def rebalanced():
@@ -98,15 +93,10 @@ CASES = {
     "a mild shift": (lambda: changed(val=inputs(lambda x: 1.3 * x + 1)), None),
     "a trend": (trend, None),
     "labels from one": (lambda: changed(val=lambda x, y: (x, y + 1)), MISSING),
-    "sorted, then split": (sorted_then_split, SHIFT),
     "other numbers": (lambda: changed(val=lambda x, y: (x, (y + 1) % 4)), "labels-swapped"),
     "yes and no swapped": (
         lambda: changed(val=lambda x, y: (x, 1 - y), make=table),
         "labels-swapped",
-    ),
-    "rare in one, common in the other": (
-        lambda: [TensorDataset(*blobs(256, 2, chances)) for chances in ([0.8, 0.2], [0.3, 0.7])],
-        SHIFT,
     ),
     "rare in both": (lambda: changed(make=lambda: blobs(384, 2, [0.9, 0.1])), None),
     "a sampler rebalances training": (rebalanced, None),

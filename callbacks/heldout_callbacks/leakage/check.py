@@ -19,8 +19,8 @@ from heldout_callbacks.observe.tensors import sample_of_weights
 from heldout_callbacks.selection.monitors import monitors
 
 MOST_LOADERS = 16  # that are recorded in one run
-_BY_COLUMNS = ("near-copies", "groups-across-splits", "windows-overlap", "scale-differs")
-_BY_LABELS = ("class-missing", "label-shift", "labels-swapped")
+_BY_COLUMNS = ("groups-across-splits", "windows-overlap", "scale-differs")
+_BY_LABELS = ("class-missing", "labels-swapped")
 _BY_TRAINING_ROWS = ("target-in-inputs", "one-class-batches", "ranks-overlap")
 _BY_ROWS = (
     *("validation-in-training", "split-redrawn", "rows-counted-twice", "evaluation-inputs-change"),
@@ -228,9 +228,11 @@ class Leakage(Check):
             self._report(overlap.redrawn(self._earlier, vals[0]))
         if not len(train.record):
             return
+        if vals:
+            self.reporter.skip("near-copies", "only exact copies of rows are looked for")
         if train.record.flattened:
-            reason = "rows are graphs or whole objects, so only exact copies are looked for"
-            self.reporter.skip("near-copies", reason, (*_BY_COLUMNS, "target-in-inputs"))
+            reason = "rows are graphs or whole objects, in which a column means nothing"
+            self.reporter.skip("windows-overlap", reason, (*_BY_COLUMNS, "target-in-inputs"))
         if not train.record.target:
             reason = "no one value of a row is plainly its target"
             self.reporter.skip("target-in-inputs", reason, (*_BY_LABELS, "one-class-batches"))
@@ -251,7 +253,7 @@ class Leakage(Check):
             said = {found.check for found in self.reporter.findings}
             fresh = [test for test in tests if not test.fraction_in(train)]
             found = [compare.dependence(test.record, train.record, test.name) for test in fresh]
-            found += splits.unlike_training(train, fresh, resampled=True)
+            found += splits.unlike_training(train, fresh)
             self._report(each for each in found if each and each.check not in said)
             self._report(splits.preprocessing([train, *history.vals, *tests], self.reporter))
 

@@ -1,20 +1,19 @@
 """Picks from two splits' recorded batches the arrays that each leakage function takes."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from heldout_callbacks.arrays import evenly, independent_fraction, is_whole
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage import labels, windows
 from heldout_callbacks.leakage.duplicates import shared_beyond_repeats
 from heldout_callbacks.leakage.groups import find_shared_groups
-from heldout_callbacks.leakage.near_duplicates import find_near_duplicates
 from heldout_callbacks.leakage.recorder import TARGET, Record, stack
 from heldout_callbacks.leakage.rows import Rows
 from heldout_callbacks.leakage.shift import find_scale_mismatch
-from heldout_callbacks.leakage.target_leakage import find_target_leakage
+from heldout_callbacks.leakage.target_leakage import target_columns
 from heldout_callbacks.observe.batches import TEXT
 
 
@@ -71,22 +70,8 @@ def dependence(held: Record, train: Record, where: str) -> Finding | None:
     seam = windows.find_overlapping_targets(held.sample, train.sample, horizon, where, guessed)
     if seam and seam.severity == "warning":
         return seam
-    series = [train.sample[horizon]] if horizon in train.sample else []
-    if alike:
-        series.append(theirs)
-        found = windows.find_overlapping_windows(ours, theirs, where, sampled)
-        if found:
-            return found
-    if any(windows.slides(rows, sampled) for rows in series):
-        return seam  # split by time; a series that repeats itself is not leaking
-
-    found = next(filter(None, _shared_groups(held, train)), None)
-    if found or held.recombined:
-        return found
-    matrices = _matrices(held, train)
-    if alike and matrices[0].shape[1] == ours[0].size:  # as images, which may be mirrored
-        matrices = [matrix.reshape(-1, *ours.shape[1:]) for matrix in matrices]
-    return find_near_duplicates(matrices[0], matrices[1], where, _classes(train), sampled)
+    found = windows.find_overlapping_windows(ours, theirs, where, sampled) if alike else None
+    return found or seam or next(filter(None, _shared_groups(held, train)), None)
 
 
 def _horizon(held: Record, train: Record) -> tuple[str, bool]:
@@ -98,12 +83,6 @@ def _horizon(held: Record, train: Record) -> tuple[str, bool]:
     if known:
         return min(reversed(known), key=lambda name: sample[name].size), False
     return wide[-1] if len(wide) > 1 and wide[-1] == list(sample)[-1] else "", True
-
-
-def _classes(train: Record) -> np.ndarray | None:
-    """The target if it is a class; where the target is in doubt, the field with fewest values."""
-    fields = [train.scalars[train.target]] if train.target else train.scalars.values()
-    return min(filter(is_whole, fields), key=lambda y: len(np.unique(y)), default=None)
 
 
 def _shared_groups(held: Record, train: Record) -> Iterator[Finding | None]:
@@ -126,16 +105,15 @@ def target_in_inputs(train: Record) -> Iterator[Finding]:
     rows = evenly(len(train.sampled), int(np.clip(2**19 // width, 128, 2048)))
     y = train.scalars[train.target][rows]
     blocks = {name: train.sample[name][rows].reshape(len(y), -1) for name in inputs}
-    places = {f"{name}[:, {i}]": (name, i) for name, x in blocks.items() for i in range(x.shape[1])}
-    classes = is_whole(y) and len(np.unique(y)) <= len(y) / 4
-    x = np.concatenate(list(blocks.values()), axis=1)
-    for finding in find_target_leakage(x, y, list(places), classes)[:1]:
-        name, column = places[finding.where]
+    places = [(name, column) for name, x in blocks.items() for column in range(x.shape[1])]
+    for place in target_columns(np.concatenate(list(blocks.values()), axis=1), y)[:1]:
+        name, column = places[place]
         if column + 1 < blocks[name].shape[1] and windows.slides(train.sample[name]):
             continue  # an earlier value of a series that repeats itself
-        # Which field is the target, and which columns the model reads, is only inferred.
-        message = f"column {column}: {finding.message} The target was taken to be {train.target}."
-        yield replace(finding, severity="warning", where=name, message=message)
+        # No error: which field is the target, and which columns the model reads, is inferred.
+        message = f"column {column} is the target, {train.target}, in another form."
+        fix = "if it is unknown at prediction time, drop it"
+        yield finding("target-in-inputs", "warning", name, message, fix)
 
 
 def scale_mismatches(held: Record, train: Record, where: str) -> Iterator[Finding | None]:
@@ -150,7 +128,7 @@ def scale_mismatches(held: Record, train: Record, where: str) -> Iterator[Findin
                 yield find_scale_mismatch(*pair, name, where)
 
 
-def label_faults(held: Record, train: Record, where: str, resampled: bool) -> Finding | None:
+def label_faults(held: Record, train: Record, where: str) -> Finding | None:
     name, theirs = train.target, train.labels
     ours = held.scalars.get(name)
     if ours is None or theirs is None or not is_whole(ours) or not held.is_used(name):
@@ -161,21 +139,12 @@ def label_faults(held: Record, train: Record, where: str, resampled: bool) -> Fi
     x = next((held.sample[key] for key in train.inputs if key in held.sample), None)
     independent = 1.0 if x is None else independent_fraction(x, ours)
     # The start of a sorted split has few of its classes.
-    if all(record.whole or not record.in_order for record in (held, train)):
-        shift = labels.find_label_shift(ours, theirs, where, independent, resampled)
-        if shift:
-            return shift
-    for key in _same_shaped(held, train)[:1] if len(np.unique(theirs)) <= 256 else ():
+    missing = labels.find_missing_classes(ours, theirs, where, independent)
+    if missing and (train.whole or not train.in_order):
+        return missing
+    for key in (
+        _same_shaped(held, train)[:1] if len(np.unique(theirs)) <= labels.MOST_CLASSES else ()
+    ):
         guessed, fitted = labels.nearest_centroid(train.sample[key], theirs, held.sample[key])
         return labels.find_swapped_labels((guessed, ours), (fitted, theirs), where, independent)
     return None
-
-
-def series_of(records: list[Record]) -> list[np.ndarray]:
-    """Each split's own values of the series that its windows and targets were cut from."""
-    parts, known = [], np.zeros(0, np.float32)
-    for record in records:
-        values = [rows.ravel() for rows in record.sample.values() if rows.dtype.kind == "f"]
-        parts.append(np.setdiff1d(np.concatenate([known, *values]), known)[:, None])
-        known = np.append(known, parts[-1])
-    return parts

@@ -10,8 +10,16 @@ from heldout_callbacks.hashing import hash_rows
 from heldout_callbacks.leakage.rows import Rows, split_name
 
 TOLERATED = 0.01  # published data sets have a few copies across their own splits
-FEWEST_ROWS = 8
-LARGEST_GROUP = 32
+FEWEST_ROWS = 8  # of a split, to say anything of it
+FEWEST_COPIES = 5  # where only a part of the other split was seen
+# Rows from fewer distinct ones, or that each repeat more often, are categories and not individuals.
+FEWEST_DISTINCT, LARGEST_GROUP = 14, 32
+RARE = 0.01  # a row is expected to recur less often than this, were its columns independent
+CONFIDENCE = 1e-4  # the chance that so many rare rows recur by accident
+SURELY = 1e-6  # the same, where no values are at hand to model the chance
+# A held-out set is wholly contained if this share of the training rows is unique, and so many of
+# its own rows should therefore have been new: none is, with a chance of e^-24.
+UNIQUE, EXPECTED_NEW = 0.3, 24
 
 
 def find_duplicates(held: Rows, other: Rows) -> Finding | None:
@@ -63,7 +71,7 @@ def duplicate_fraction(held: Rows, other: Rows) -> float:
     shared = among(held.hashes, other.hashes)
     # Having seen only part of the other split, we find only that part of the copies.
     seen = len(other.hashes) / other.total
-    if shared.mean() <= TOLERATED * seen or (seen < 0.9 and shared.sum() < 5):
+    if shared.mean() <= TOLERATED * seen or (seen < 1 and shared.sum() < FEWEST_COPIES):
         return 0.0
     if wholly_contained(held.hashes, other.hashes):
         return 1.0
@@ -84,7 +92,7 @@ def find_repeats(held: Rows, other: Rows | None = None) -> Finding | None:
     fraction = 1 - len(counts) / len(which)
     if fraction <= 2 * TOLERATED:
         return None
-    all_alike = len(counts) >= 16 and counts.min() == counts.max()
+    all_alike = len(counts) >= 2 * FEWEST_ROWS and counts.min() == counts.max()
     repeated = counts[which] > 1
     if not all_alike and _beyond_chance(held, repeated, other, len(which)) <= 2 * TOLERATED:
         return None
@@ -133,7 +141,7 @@ def unlikely_copies(
     coincide = ((counts - 1).sum(0) + 10) / len(rows) ** 2
     chances = np.where(counts > 1, counts / len(rows), np.minimum(1 / len(rows), 2 * coincide))
     expected = draws * np.exp(np.where(usual, 0, np.log(chances)).sum(1))
-    rare = expected < 0.01
+    rare = expected < RARE
     if repeats.max() > 2:
         rare[repeats.argmax()] = False  # a blank or default row
     rare &= rows.min(1) < rows.max(1)
@@ -146,7 +154,7 @@ def unlikely_copies(
     alone = misses.min(1) >= np.maximum(3, 0.2 * (~usual[tried]).sum(1))
     suspect = (alone & rare[tried]).mean()
     chance = 10 * expected[which][rare[which]].sum()
-    if suspect < 0.5 or _poisson_tail(suspect * len(matched), chance) > 1e-4:
+    if 2 * suspect < 1 or _poisson_tail(suspect * len(matched), chance) > CONFIDENCE:
         return none
     return shared & rare[which]
 
@@ -159,7 +167,7 @@ def _few_distinct(rows: np.ndarray, counts: np.ndarray, repeats: np.ndarray) -> 
     if repeats[repeats == 1].sum() > repeats.sum() / 2:
         return False
     one_attribute = deciding.any() and values <= 1.5 * len(rows)
-    return bool(len(rows) < 14 or repeats.mean() > LARGEST_GROUP or one_attribute)
+    return bool(len(rows) < FEWEST_DISTINCT or repeats.mean() > LARGEST_GROUP or one_attribute)
 
 
 def _poisson_tail(count: float, mean: float) -> float:
@@ -174,7 +182,7 @@ def shared_beyond_repeats(held: np.ndarray, train: np.ndarray) -> bool:
     counts = np.unique(train, return_counts=True)[1]
     expected = len(held) * (counts[counts > 1].sum() + 3) / len(train)
     shared = among(np.unique(held), train).sum()
-    return shared > 3 * expected and _poisson_tail(shared, expected) < 1e-6
+    return shared > 3 * expected and _poisson_tail(shared, expected) < SURELY
 
 
 def wholly_contained(held: np.ndarray, train: np.ndarray) -> bool:
@@ -182,7 +190,8 @@ def wholly_contained(held: np.ndarray, train: np.ndarray) -> bool:
     distinct, repeats = np.unique(train, return_counts=True)
     if not among(held, distinct).all():
         return False
-    if len(distinct) >= 8 and np.array_equal(np.sort(held), np.sort(train)):
+    if len(distinct) >= FEWEST_ROWS and np.array_equal(np.sort(held), np.sort(train)):
         return True
     # Good and Turing: a new row is unseen about as often as a training row is the only one.
-    return (repeats == 1).mean() > 0.3 and (repeats == 1).sum() / len(train) * len(held) > 24
+    unique = repeats == 1
+    return unique.mean() > UNIQUE and unique.sum() / len(train) * len(held) > EXPECTED_NEW

@@ -42,6 +42,8 @@ class Epochs(Check):
         opening, loader = self._openings.pop(source, []), source.loader
         if source.phase != "train" or len(set(opening)) < FEWEST_ROWS or self._done:
             return
+        if source.batches < 2:
+            return  # one graph, say, whose nodes no shuffle reorders
         if self._first is None:
             self._first = opening, _read_by_new_worker(loader, seed=0)
             return

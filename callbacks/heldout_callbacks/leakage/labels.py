@@ -1,33 +1,37 @@
-"""Whether the splits' class labels mean the same, are as common, and are mixed within batches."""
+"""Whether the splits' class labels mean the same, and are mixed within batches."""
 
 import numpy as np
 
 from heldout_callbacks.arrays import evenly
-from heldout_callbacks.findings import Finding, Severity
+from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage.rows import split_name
 
+MOST_CLASSES = 256  # beyond which a sample has too few rows of each
+UNSEEN, FEWEST_UNSEEN = 0.05, 4  # of the held-out rows: fewer are rare classes, and no fault
+# Classes are swapped if most of a class's rows go to one other class, its own recall falls by
+# much, that other class has lost its own rows too, and so many rows are moved in all.
+MOST_ROWS, RECALL_FALLS, RECALL_LEFT, FEWEST_IN_CLASS, FEWEST_MOVED = 0.6, 0.45, 0.4, 6, 24
+# Of the way from shuffled to pure batches. Samplers for metric learning stay below a third.
+UNMIXED = 0.55
+SMALLEST_BATCH, FEWEST_BATCHES, FEWEST_OTHERS = 4, 3, 16  # to measure that at all
 
-def find_label_shift(
-    held: np.ndarray,
-    train: np.ndarray,
-    where: str = "val",
-    independent: float = 1.0,
-    resampled: bool = False,
+
+def find_missing_classes(
+    held: np.ndarray, train: np.ndarray, where: str = "val", independent: float = 1.0
 ) -> Finding | None:
-    """Held-out classes that training lacks, or classes that are far more common in one split.
+    """Held-out classes that training lacks.
 
     Args:
         held: The class of each held-out row.
         train: The class of each training row.
         where: The name of the held-out split.
         independent: The fraction of the held-out rows that count as independent draws.
-        resampled: Whether a sampler sets the training frequencies on purpose.
     """
     count = independent * len(held)
     unseen = ~np.isin(held, train)
     # Good and Turing: a new row's class is unseen about as often as a class has only one row.
     singles = (np.unique(train, return_counts=True)[1] == 1).sum() / len(train)
-    if unseen.mean() > 0.05 + 3 * singles and unseen.mean() * count >= 4:
+    if unseen.mean() > UNSEEN + 3 * singles and unseen.mean() * count >= FEWEST_UNSEEN:
         classes = ", ".join(map(_named, np.unique(held[unseen])[:5]))
         message = (
             f"{unseen.mean():.0%} of the {split_name(where)} rows have a label that no training "
@@ -35,31 +39,7 @@ def find_label_shift(
         )
         fix = "code the labels once for all splits, and shuffle or stratify before splitting"
         return Finding("class-missing", "data", "warning", "train", message, fix)
-
-    if train.dtype.kind in "if":  # -1 marks an unlabelled row
-        train = train[(train >= 0) | np.isin(train, held)]
-    labels, codes = np.unique(np.concatenate([held, train]), return_inverse=True)
-    if resampled or not len(train) or not count:
-        return None
-    ours, theirs = (
-        np.bincount(part, minlength=len(labels)) / len(part)
-        for part in np.split(codes, [len(held)])
-    )
-    distance = np.abs(ours - theirs).sum() / 2
-    pooled = (ours + theirs) / 2
-    noise = np.sqrt(pooled * (1 - pooled) * (1 / count + 1 / (independent * len(train)))).sum() / 2
-    if distance < max(0.25, 4 * noise):
-        return None
-    # Balancing one split is a method, unless the other has lost whole classes.
-    balanced = any(part.max() - part.min() <= 0.1 * part.max() for part in (ours, theirs))
-    severity: Severity = "note" if balanced and theirs[ours == 0].sum() < 0.25 else "warning"
-    worst = np.abs(ours - theirs).argmax()
-    message = (
-        f"class {_named(labels[worst])} is {theirs[worst]:.0%} of the training rows but "
-        f"{ours[worst]:.0%} of the {split_name(where)} rows, so their scores cannot be compared."
-    )
-    fix = "shuffle or stratify before splitting, and code the labels once for all splits"
-    return Finding("label-shift", "data", severity, where, message, fix)
+    return None
 
 
 def find_swapped_labels(
@@ -78,21 +58,23 @@ def find_swapped_labels(
     """
     (predicted, given), (fitted, taught) = held, train
     swaps = {}
-    for label in np.unique(given)[:256]:
+    for label in np.unique(given)[:MOST_CLASSES]:
         rows = predicted[given == label]
         guesses, counts = np.unique(rows, return_counts=True)
         guess, rate = guesses[counts.argmax()], counts.max() / len(rows)
         known = fitted[taught == label]
-        if guess == label or rate < 0.6 or min(len(known), independent * len(rows)) < 6:
+        few = min(len(known), independent * len(rows)) < FEWEST_IN_CLASS
+        if guess == label or rate < MOST_ROWS or few:
             continue
-        if (known == label).mean() - (rows == label).mean() > 0.45:
+        if (known == label).mean() - (rows == label).mean() > RECALL_FALLS:
             swaps[label] = guess
     # A model that fails puts many classes into one. Other codes move each to a place of its own.
     moved = np.isin(given, list(swaps))
-    if len(swaps) < 2 or len(set(swaps.values())) < len(swaps) or independent * moved.sum() < 24:
+    distinct = len(set(swaps.values())) == len(swaps) > 1
+    if not distinct or independent * moved.sum() < FEWEST_MOVED:
         return None
     if any(
-        (predicted[given == guess] == guess).sum() > 0.4 * (given == guess).sum()
+        (predicted[given == guess] == guess).sum() > RECALL_LEFT * (given == guess).sum()
         for guess in swaps.values()
     ):
         return None
@@ -129,12 +111,13 @@ def find_unmixed_batches(labels: np.ndarray, batches: np.ndarray) -> Finding | N
     _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     sizes = np.unique(batches, return_counts=True)[1]
     cells = np.unique(batches * len(counts) + codes, return_counts=True)[1]
-    if len(sizes) < 3 or np.median(sizes) < 4 or len(labels) - counts.max() < 16:
+    too_small = len(sizes) < FEWEST_BATCHES or np.median(sizes) < SMALLEST_BATCH
+    if too_small or len(labels) - counts.max() < FEWEST_OTHERS:
         return None
     # How often two rows have one class: within a batch, and anywhere.
     within = (cells * (cells - 1)).sum() / (sizes * (sizes - 1)).sum()
     chance = np.square(counts / len(labels)).sum()
-    if within - chance < 0.55 * (1 - chance):
+    if within - chance < UNMIXED * (1 - chance):
         return None
     message = (
         f"two rows of a batch have the same class {within:.0%} of the time, where shuffling "

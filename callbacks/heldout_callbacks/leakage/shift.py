@@ -7,6 +7,12 @@ from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage.rows import split_name
 
 _LEVELS = np.linspace(0.1, 0.9, 9)
+FEWEST_ROWS, FEWEST_INDEPENDENT, WIDEST_TABLE = 8, 16, 512
+SAME_SHAPE = 0.3  # the mean distance between the deciles of the standardized values
+# The stretch, and the offset in standard deviations, beyond ordinary drift and augmentation. All
+# the pixels of a split measure a scale far more exactly than one column does.
+OF_A_COLUMN, OF_PIXELS = (3, 4), (1.8, 2)
+OTHER_UNITS = 20  # a factor that nothing but a change of units gives
 
 
 def find_scale_mismatch(
@@ -20,9 +26,9 @@ def find_scale_mismatch(
         name: What to call the field.
         where: The name of the held-out split.
     """
-    if min(len(held), len(train)) < 8:
+    if min(len(held), len(train)) < FEWEST_ROWS:
         return None
-    table = held.ndim <= 2 and held.shape[1:] == train.shape[1:] and held[0].size <= 512
+    table = held.ndim <= 2 and held.shape[1:] == train.shape[1:] and held[0].size <= WIDEST_TABLE
     ours, theirs = (_columns(rows, table) for rows in (held, train))
     varying = (ours.std(0) > 0) & (theirs.std(0) > 0)
     if not varying.any():
@@ -35,16 +41,17 @@ def find_scale_mismatch(
     stretch = np.fmin.reduce(ratios).clip(min=0) + np.fmax.reduce(ratios).clip(max=0)
     offset = np.abs(np.median(ours, 0) - np.median(theirs, 0))
     offset /= np.maximum(ours.std(0), theirs.std(0))
-    same_shape = np.abs(_shape(ours) - _shape(theirs)).mean(0) < 0.3
-    # All the pixels of a split measure a scale far more exactly than one column does.
-    least, far = (np.log(3), 4) if table else (np.log(1.8), 2)
-    differs = same_shape & ((np.abs(stretch) > least) | (offset > far))
+    same_shape = np.abs(_shape(ours) - _shape(theirs)).mean(0) < SAME_SHAPE
+    least, far = OF_A_COLUMN if table else OF_PIXELS
+    differs = same_shape & ((np.abs(stretch) > np.log(least)) | (offset > far))
     # A trend or a few groups wander off by themselves, and amount to few independent rows.
     independent = independent_fraction(held)
-    differs &= independent >= 0.5 and independent * len(held) >= 16
-    differs |= np.maximum(stretch if table else np.abs(stretch), np.log1p(offset)) > np.log(20)
-    alone = measured & same_shape & (stretch > np.log(20))  # one column in other units
-    if not alone.any() and (not measured.any() or differs[measured].mean() < 0.5):
+    differs &= 2 * independent >= 1 and independent * len(held) >= FEWEST_INDEPENDENT
+    differs |= np.maximum(stretch if table else np.abs(stretch), np.log1p(offset)) > np.log(
+        OTHER_UNITS
+    )
+    alone = measured & same_shape & (stretch > np.log(OTHER_UNITS))
+    if not alone.any() and (not measured.any() or 2 * differs[measured].mean() < 1):
         return None
     column = int(np.argmax((differs & measured) * (np.abs(stretch) + offset)))
     part = f"column {np.flatnonzero(varying)[column]} of {name}" if len(varying) > 1 else name

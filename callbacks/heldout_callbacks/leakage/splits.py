@@ -16,9 +16,8 @@ from heldout_callbacks.leakage.duplicates import (
     duplicate_fraction,
     find_repeats,
 )
-from heldout_callbacks.leakage.preprocessing import find_preprocessing_leak, stored_inputs
+from heldout_callbacks.leakage.preprocessing import find_preprocessing_leak
 from heldout_callbacks.leakage.recorder import (
-    SAMPLE_VALUES,
     WIDEST,
     Record,
     Recorder,
@@ -26,7 +25,6 @@ from heldout_callbacks.leakage.recorder import (
     join,
 )
 from heldout_callbacks.leakage.usage import Usage
-from heldout_callbacks.leakage.windows import slides
 from heldout_callbacks.observe import samplers
 from heldout_callbacks.observe.batches import fields_of_items
 from heldout_callbacks.observe.loaders import can_reread, rereading
@@ -111,13 +109,13 @@ def training_findings(
         yield labels.find_unmixed_batches(record.labels, record.batches // accumulated)
     if not resampled:
         yield from ranks.judge_shards(train.shards)
-    yield from unlike_training(train, vals, resampled)
+    yield from unlike_training(train, vals)
 
 
-def unlike_training(train: Split, held: list[Split], resampled: bool) -> Iterator[Finding | None]:
+def unlike_training(train: Split, held: list[Split]) -> Iterator[Finding | None]:
     for split in held[:1]:  # further loaders are often meant to be unlike training
         yield from compare.scale_mismatches(split.record, train.record, split.name)
-        yield compare.label_faults(split.record, train.record, split.name, resampled)
+        yield compare.label_faults(split.record, train.record, split.name)
 
 
 def repeats(held: list[Split], train: Split | None) -> Iterator[Finding | None]:
@@ -133,21 +131,12 @@ def repeats(held: list[Split], train: Split | None) -> Iterator[Finding | None]:
 
 def preprocessing(splits: list[Split], reporter: Reporter) -> Iterator[Finding | None]:
     """The training split comes first. Only whole splits can show what a scaler was fitted on."""
-    candidates = []
     splits = [splits[0], *(split for split in splits[1:] if not split.fraction_in(splits[0]))]
     records = [split.record for split in splits]
-    whole = all(r.whole and len(r.sampled) == len(r) and not r.flattened for r in records)
-    for name in records[0].inputs if whole else ():
+    if not all(r.whole and len(r.sampled) == len(r) and not r.flattened for r in records):
+        reporter.skip("scaler-saw-held-out", "the splits were not seen whole")
+        return
+    for name in records[0].inputs:
         arrays = [record.sample[name] for record in records if name in record.sample]
         if len({array.shape[1:] for array in arrays}) == 1 and arrays[0].dtype.kind == "f":
-            candidates.append(arrays)
-            if slides(arrays[0]):
-                candidates.append(compare.series_of(records))
-    stored = stored_inputs([split.selections for split in splits], SAMPLE_VALUES)
-    if stored:
-        if not whole or len(stored) > len(splits):
-            candidates.append(stored)
-    elif not whole:
-        reporter.skip("scaler-saw-held-out", "the splits were not seen whole")
-    found = (find_preprocessing_leak(train, held) for train, *held in candidates)
-    yield next(filter(None, found), None)
+            yield find_preprocessing_leak(arrays[0], arrays[1:])

@@ -8,6 +8,12 @@ from heldout_callbacks.arrays import among, evenly
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.hashing import hash_rows, mix
 
+# Of the values to forecast: windows that are split without a gap share a few at the seam.
+NOTED, MORE_THAN_A_SEAM = 0.01, 0.15
+BY_CHANCE = 0.02  # of the stretches: if more recur when played backwards, they are too short
+# A random split of sliding windows continues nearly all of them, and one by time only a few.
+CONTINUED, SLIDING, FEWEST_WINDOWS = 0.25, 0.4, 8
+SHORTEST_WINDOW = 4
 _FIX = "split the series by time first, and then cut each part into windows"
 
 
@@ -50,7 +56,7 @@ def find_overlapping_targets(
             any leak. Then every series in the rows has to recur.
     """
     fraction = _recurring(target, held, train) if target in held.keys() & train.keys() else None
-    if not fraction or fraction < 0.01:
+    if not fraction or fraction < NOTED:
         return None
     others = (_recurring(name, held, train) for name in held if name != target and name in train)
     if guessed and any(other is not None and other < fraction / 2 for other in others):
@@ -59,8 +65,7 @@ def find_overlapping_targets(
         f"about {fraction:.0%} of the values to forecast are training targets too, "
         "so the score rewards remembering them."
     )
-    # Windows that are split without a gap share a few moments at the seam.
-    severity: Severity = "warning" if fraction >= 0.15 else "note"
+    severity: Severity = "warning" if fraction >= MORE_THAN_A_SEAM else "note"
     return Finding("windows-overlap", "leakage", severity, where, message, _FIX)
 
 
@@ -86,7 +91,7 @@ def _recurring(
         moving = forward != backward  # a flat stretch recurs anywhere
         pool = _stretches(known, span)
         # Played backwards, a stretch recurs only by chance, as in rounded or periodic series.
-        if not moving.any() or among(backward[moving], pool.ravel()).mean() > 0.02:
+        if not moving.any() or among(backward[moving], pool.ravel()).mean() > BY_CHANCE:
             continue
         if len(np.unique(pool[:, 0])) > len(pool) / 2:
             # An exact copy of a whole row is a duplicate, and shows no sliding.
@@ -98,19 +103,22 @@ def _recurring(
 def _continued(held: np.ndarray, train: np.ndarray, sampled: float = 1.0) -> np.ndarray:
     """The held-out windows whose end lies inside a training window, which so holds their future."""
     for inside, by_chance in _recurrences(held, train):
-        if inside.sum() >= max(8, 0.25 * sampled * len(held)) + 5 * by_chance:
+        if inside.sum() >= max(FEWEST_WINDOWS, CONTINUED * sampled * len(held)) + 5 * by_chance:
             return inside
     return np.zeros(len(held), bool)
 
 
 def slides(rows: np.ndarray, sampled: float = 1.0) -> bool:
     """Whether the rows are overlapping windows over a series of real numbers."""
-    if rows.dtype.kind != "f" or len(np.unique(rows.reshape(len(rows), -1)[:, -1])) < 8:
+    if (
+        rows.dtype.kind != "f"
+        or len(np.unique(rows.reshape(len(rows), -1)[:, -1])) < FEWEST_WINDOWS
+    ):
         return False
     ends = rows[evenly(len(rows), 512)]
     _, which, counts = np.unique(hash_rows(ends.reshape(len(ends), -1)[:, -2:]), False, True, True)
     ends = ends[counts[which] <= len(ends) / 6]  # a blank margin recurs anywhere
-    least = max(8, 0.4 * sampled * len(ends))
+    least = max(FEWEST_WINDOWS, SLIDING * sampled * len(ends))
     return len(ends) >= least and any(hit.sum() >= least for hit, _ in _recurrences(ends, rows))
 
 
@@ -120,7 +128,7 @@ def _recurrences(held: np.ndarray, train: np.ndarray) -> Iterator[tuple[np.ndarr
     """
     for axis in range(1, min(held.ndim, 3)):
         length = held.shape[axis]
-        if length < 4:
+        if length < SHORTEST_WINDOW:
             continue
         ends, steps = _steps(held, axis), _steps(train, axis)
         varied = held.dtype.kind == "f" and len(np.unique(steps[:, -1])) > len(steps) / 2

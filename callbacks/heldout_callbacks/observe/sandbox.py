@@ -35,6 +35,7 @@ RELATIVE_TOLERANCE, ROUNDING_STEPS = 1e-3, 8
 _COMPUTING = {
     *("torch", "numpy", "scipy", "pandas", "sklearn", "narwhals", "joblib", "threadpoolctl"),
     *("torchmetrics", "torchvision", "einops", "opt_einsum", "accelerate", "huggingface_hub"),
+    *("transformers", "kernels", "bitsandbytes", "triton"),
     *("lightning", "lightning_fabric", "lightning_utilities", "packaging", "typing_extensions"),
     *("heldout_callbacks", "pytorch_lightning", *sys.stdlib_module_names),
 } - {"queue", "subprocess", "multiprocessing", "socket"}

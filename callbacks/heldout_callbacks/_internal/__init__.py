@@ -1,1 +1,0 @@
-"""What the checks share: Lightning's private names, loaders, batches and hashing."""
