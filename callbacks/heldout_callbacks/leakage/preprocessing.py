@@ -76,7 +76,8 @@ def _in_range(pool: np.ndarray, trained: int) -> str | None:
     low = 0 if pool.min() > -ROUNDING else -1
     ends = np.concatenate([pool <= low + END, pool >= 1 - END], axis=1)
     steps = np.diff(np.sort(pool, axis=0), axis=0)
-    on_a_grid = np.isclose(steps, steps[0], atol=ROUNDING).all(0).any()
+    multiples = steps / np.where(steps > ROUNDING, steps, 1).min(0)
+    on_a_grid = np.isclose(multiples, multiples.round(), atol=0.02).all(0).any()
     # Some columns may have been left unscaled.
     scaled = ends.sum(0).max() == 1 and 2 * ends.sum() > ends.shape[1] + 1 and not on_a_grid
     return f"the range is exactly {low} to 1" if scaled and ends[trained:].any() else None
