@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
+from heldout.analysis.audit.near_copies import find_near_duplicates, near_copies
 from heldout.data.prepare import Prepared
 from heldout.data.split.hashing import count_distinct, look_up, sample
 from heldout.probes.copies import Copies
@@ -14,7 +15,6 @@ from heldout.probes.reference_model import standardized
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 from heldout_callbacks.leakage.duplicates import find_repeats
-from heldout_callbacks.leakage.near_duplicates import find_near_duplicates, near_copies
 
 # TRIED_ROWS of each split are looked for among POOL_ROWS of the training rows.
 POOL_ROWS, TRIED_ROWS = 16_000, 512
