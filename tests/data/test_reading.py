@@ -507,7 +507,7 @@ def test_whole_numbers_are_a_quantity_if_they_thin_out_or_are_many(seed):
         ("regression", x, (score / 1.5 + 3).round().clip(1, 5)),
         ("regression", x, score.argsort().argsort() // 15),
         ("multiclass", x, classes),
-        ("multiclass", x, 100 + 7 * (np.arange(1500) % 12)),
+        ("regression", x, 1990 + np.arange(1500) % 12),
     ]:
         result = loaded(pd.DataFrame(features).assign(y=y))
         assert result.task.kind == kind

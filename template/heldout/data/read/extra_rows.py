@@ -177,6 +177,8 @@ def _likeness(column: pa.ChunkedArray, row: int) -> Likeness:
     below = column.slice(MORE_HEADER_ROWS, COMPARED_ROWS).drop_null().to_pylist()
     values = {value.strip() for value in below}
     values = {value for value in values if value and not _NO_VALUE.fullmatch(value)}
+    if cell == "-" and values and all(map(_NUMERIC.match, values)):  # a number without a unit
+        return "word" if "-" not in below else "unknown"
     # A survey's column for one option holds that option's name, or nothing.
     if not cell or _NO_VALUE.fullmatch(cell) or not values or values == {cell}:
         return "unknown"

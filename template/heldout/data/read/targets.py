@@ -96,7 +96,7 @@ def _is_quantity(
     elif as_amount or size > NUMBERED_CLASSES:
         quantity = True
     else:
-        quantity = size > FEW_LEVELS and _thins_out(counts)
+        quantity = size > FEW_LEVELS and (not is_numbered or _thins_out(counts))
     # Evenly frequent values may be codes such as 107, 114 and 121, however many they are.
     if not may_be_classes and (as_amount or counts.min() < max(3, THIN_END * counts.mean())):
         return True, []
