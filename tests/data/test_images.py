@@ -378,17 +378,13 @@ def test_a_data_set_in_a_wrapper_folder_is_offered(beside, inner):
     assert set(read_folder(folder / "Dataset").table["label"].to_pylist()) == {"a", "b"}
 
 
-@pytest.mark.parametrize("spelling", ["{}", "{}.png", "train/{}"])
-def test_listed_images_are_found_without_their_folder_or_extension(spelling):
-    folder = folder_of(f"{split}/{n}.png" for split in ("train", "test") for n in range(6))
+@pytest.mark.parametrize("spelling", ["p{}", "p{}.png"])
+def test_a_table_that_names_images_without_folder_or_extension_is_told_what_to_write(spelling):
+    folder = folder_of(f"train/p{n}.png" for n in range(6))
     lines = [f"{n % 2},{spelling.format(n)}\n" for n in range(6)]
     (folder / "train.csv").write_text("".join(["label,id\n", *lines]))
-    rows = read_folder(folder / "train.csv", target="label")
-    paths = [Path(image["path"]) for image in rows.table["id"].to_pylist()]
-    assert paths == [folder.absolute() / f"train/{n}.png" for n in range(6)]
-    if "/" not in spelling:
-        with pytest.raises(UserError, match=r"may be any of test/0\.png, train/0\.png"):
-            read_folder((folder / "train.csv").rename(folder / "labels.csv"), target="label")
+    with pytest.raises(UserError, match="relative to the table's own folder, and with its ext"):
+        prepare(DataSettings("data/train.csv", "images"), Path.cwd())
 
 
 def test_a_hub_data_set_may_keep_its_images_in_a_zip(monkeypatch):

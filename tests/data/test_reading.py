@@ -1,6 +1,5 @@
 import gzip
 import json
-import lzma
 import re
 import socket
 import zipfile
@@ -48,7 +47,6 @@ SAVED = {
     "twin column": pd.concat([FRAME, FRAME.dose], axis=1).to_csv(index=False),
     "joined files": FRAME[:50].to_csv(index=False) + "\ufeff" + FRAME[50:].to_csv(index=False),
     "spare separators": HEADER + "\n" + BODY.replace("\n", ",,\n"),
-    "footnote": CLEAN + "\nSource: our own\n",
     "total": CLEAN + "Total,,,123456.7,45.1,,\n",
     "names": ", ".join(HEADER.upper().split(",")) + " \n" + BODY,
     "last separator": CLEAN.replace("\n", ",\n"),
@@ -69,7 +67,6 @@ NOTES = {
     "total": ["total-row"],
     "twin column": ["twin-columns"],
     "joined files": ["repeated-header"],
-    "footnote": ["short-rows", "footnote"],
 }
 
 
@@ -96,9 +93,13 @@ def zipped(**members):
 
 
 TEXT = FRAME.assign(day=FRAME.day.map(str))
-ARFF = "% Visits\n@relation visits\n" + "".join(
-    f"@attribute '{name}' {'real' if name in ('weight', 'dose') else 'string'}\n" for name in FRAME
-)
+ARFF = """% Visits
+@relation visits
+@attribute dose real
+@attribute 'ward' {1,2}
+@attribute y {no,yes}
+@data
+"""
 FORMATS = {
     "a.parquet": FRAME.to_parquet,
     "a.jsonl": lambda: TEXT.to_json(orient="records", lines=True),
@@ -108,9 +109,7 @@ FORMATS = {
     "split.json": lambda: TEXT.to_json(orient="split"),
     "lists.json": lambda: json.dumps(TEXT.to_dict("list")),
     "wrapped.json": lambda: json.dumps({"n": 90, "result": {"rows": TEXT.to_dict("records")}}),
-    "a.arff": lambda: f"{ARFF}@data\n" + FRAME.to_csv(header=False, index=False, quotechar="'"),
     "a.csv.gz": lambda: gzip.compress(CLEAN.encode()),
-    "a.csv.xz": lambda: lzma.compress(CLEAN.encode()),
     "a.zip": lambda: zipped(**{"in/a.csv": CLEAN, "README.txt": "x", "__MACOSX/._a.csv": "x"}),
     "a [1].CSV": lambda: CLEAN,
     "a.dat": lambda: CLEAN,
@@ -135,19 +134,24 @@ def test_each_format_gives_the_same_rows_and_split(name, project):
         ("a.json", '[{"y": 1},\n{"y": }]', "line 2 of .* is not valid JSON"),
         ("a.jsonl", '{"y": 1}\n\n{"y": 2}\n{"y": \n', "line 4 of .* is not valid JSON"),
         ("a.jsonl", '{"y": 1}\n[2]\n', "line 2 of .* is no object"),
-        ("a.arff", f"{ARFF}@data\n{{0 1, 3 2}}\n", "Sparse"),
+        ("a.arff", f"{ARFF}{{0 1, 3 2}}\n", "(?s)ARFF file.*Save it as CSV"),
         ("a.zip", {"train.csv": CLEAN, "test.csv": CLEAN}, "(?s)train.csv, test.csv.*Unzip"),
         ("a.zip", "PK", "cannot be unpacked"),
-        ("a.dta", "x", "read_stata"),
         ("a.csv", CLEAN.encode("utf-16"), "encoding=utf-16"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_file_that_holds_no_table_is_refused_with_the_real_cause(name, contents, message):
     contents = zipped(**contents) if isinstance(contents, dict) else contents
     Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
     with pytest.raises(UserError, match=message):
         prepared(None, name)
+
+
+def test_arff_keeps_its_names_and_its_nominal_attributes():
+    Path("a.arff").write_text(ARFF + "0.5,1,no\n?,?,yes\n" * 20)
+    table = load(DataSettings(str(Path("a.arff").absolute()), target="y")).rows.table
+    assert table[:2].to_pydict() == {"dose": [0.5, None], "ward": ["1", None], "y": ["no", "yes"]}
 
 
 def test_one_line_of_json_lines_is_one_row():

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from datetime import date, datetime, timedelta
+from datetime import date, datetime
 from pathlib import Path
 
 import numpy as np
@@ -140,13 +140,6 @@ def test_two_digit_years_that_may_lie_in_the_future_are_a_question(spelling):
     assert load_new(new, "table", past.reading)[0].table["born on"][0].as_py().year == 1945
 
 
-def test_a_two_digit_year_may_come_first():
-    days = [date(2024, 1, 1) + timedelta(n) for n in range(90)]
-    days[-1] = date(2024, 1, 31)
-    text = csv(x=[f"{day:%y/%m/%d}" for day in days])
-    assert [day.date() for day in cells(loaded(text, columns={"x": "year-first"}))] == days
-
-
 def test_without_a_first_year_two_digits_are_read_as_earlier_releases_read_them():
     dates = parse_dates(pa.array(["1/31/69", "1/31/70"]), "month").to_pylist()
     assert [day.year for day in dates] == [2069, 1970]
@@ -217,10 +210,10 @@ def test_amounts_that_became_categories_are_named_however_few_cells_are_filled(s
     assert checks(loaded(frame.assign(x=filled).to_csv(index=False))) == ["numbers-as-text"]
 
 
-def test_the_fix_for_amounts_in_one_unit_works():
-    text = csv(x=[f"Rs. {n / 4} Lakh" for n in range(30)])
+def test_the_fixes_for_numbers_that_a_leading_zero_made_categories_work():
+    text = csv(x=["07", *range(90, 120)])
     as_numbers, as_categories = re.findall(r"--data[^;]+", loaded(text).findings[0].fix)
-    assert cells(answered(text, as_numbers))[:3] == [0, 0.25, 0.5]
+    assert cells(answered(text, as_numbers))[:3] == [7, 90, 91]
     assert answered(text, as_categories).findings == []
 
 
@@ -235,7 +228,6 @@ def test_values_that_differ_in_training_stay_apart():
     result = loaded(csv(x=[*codes * 11, "E11", "oslo"]))
     x = encoded(result, fitted(result), {"x": [*codes, "oslo"], "dose": [0.5] * 9})
     assert len(x.unique(dim=0)) == 9
-    assert checks(result) == ["lookalike-categories"]
 
 
 def test_an_unseen_spelling_takes_the_nearest_category():
@@ -267,12 +259,6 @@ def test_new_dates_may_be_counted_from_1970(per_second, days):
 def test_pandas_milliseconds_are_dates_in_training_too():
     counts = [(day - date(1970, 1, 1)).days * 86_400_000 for day in BIRTHS]
     assert [day.date() for day in cells(loaded(FRAME.assign(x=counts)))] == BIRTHS
-
-
-@pytest.mark.parametrize("written", [20240131, 1_706_659_200, 1_706_659_200_000, 45_322])
-def test_a_bare_number_that_is_said_to_be_a_date_is_read_as_one(written):
-    result = loaded(csv(x=[written]), columns={"x": "date"})
-    assert (cells(result)[0], result.findings) == (datetime(2024, 1, 31), [])
 
 
 def test_lists_of_tags_are_read_as_words_in_one_row_as_in_many():

@@ -108,7 +108,9 @@ def test_merged_cells_are_filled(kind):
     else:
         merged = ["B2:D2", *(f"B{n}:B{n + 2}" for n in range(4, 34, 3)), "B34:D34"]
         name = xlsx({"A": [["Visits"], ROWS[0], *body, ["Source: our own"]]}, merged, top=2)
-    assert opened(name).rows.table["site"].to_pylist() == [row[0] for row in ROWS[1:]]
+    result = opened(name)
+    assert result.rows.table["site"][:30].to_pylist() == [row[0] for row in ROWS[1:]]
+    assert result.task.labels == ("a", "b")
     assert opened(name, as_shown=False).rows.table["site"].null_count == 20
 
 

@@ -23,7 +23,8 @@ def clean(cells: pa.Array) -> pa.Array:
         return pc.if_else(cells, "True", "False")
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
-    coded = cells.cast(pa.string()).dictionary_encode()
+    cells = cells.cast(pa.string())
+    coded = cells.dictionary_encode()
     text = coded.dictionary
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\xa0", " ")
@@ -31,7 +32,8 @@ def clean(cells: pa.Array) -> pa.Array:
     empty = pc.equal(text, "")
     if pc.or_(pc.starts_with(text, "#"), pc.starts_with(text, "Err:")).true_count:
         empty = pc.or_(empty, is_error(text))
-    return pc.if_else(empty, NOTHING, text).take(coded.indices)
+    text = pc.if_else(empty, NOTHING, text)
+    return cells if text.equals(coded.dictionary) else text.take(coded.indices)
 
 
 def filled_sample(column: pa.ChunkedArray, count: int = SAMPLE) -> pa.Array:

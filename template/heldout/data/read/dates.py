@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -11,13 +10,10 @@ import pyarrow.compute as pc
 
 from heldout.data.read.numbers import NOTHING, matches, parse_numbers
 
-Order = Literal["day", "month", "year"]  # which comes first in 01/02/03
+Order = Literal["day", "month"]  # which comes first in 01/02/2024
 STAMP = pa.timestamp("us")
 USUAL_FIRST_YEAR = 1970  # of the hundred that a two-digit year can stand for
 YEAR = 365.25 * 86_400e6  # in microseconds
-SECOND, MILLISECOND = 1e6, 1e3
-EPOCH_UNITS = (SECOND, MILLISECOND, 1, 1e-3)
-CALENDAR = (-1900 * YEAR, 8000 * YEAR)  # the dates that Python can show
 EPOCH_REACH = 20 * YEAR  # how far from the training dates a number may land, to be taken as one
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
@@ -107,9 +103,6 @@ def _year_first(text: pa.Array, order: Order, first_year: int | None) -> pa.Arra
 
     That keeps pandas from swapping day and month, as it would to mend 13/01.
     """
-    if order == "year":
-        text = pc.replace_substring_regex(text, r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3")
-        text = pc.replace_substring_regex(text, r"^(\d\d)[./-](\d\d?)[./-](\d\d?)\b", r"\2/\3/\1")
     start = first_year or USUAL_FIRST_YEAR
     years = range(start, start + 100)
     for century in {year // 100 for year in years}:
@@ -123,16 +116,14 @@ def _year_first(text: pa.Array, order: Order, first_year: int | None) -> pa.Arra
     return pc.replace_substring_regex(text, rf"{_NUMBERED}(\d{{4}})", rf"\3-{month_and_day}")
 
 
-def from_epoch(
-    numbers: np.ndarray, span: tuple[float, float], units: Sequence[float] = EPOCH_UNITS
-) -> pa.Array:
+def from_epoch(numbers: np.ndarray, span: tuple[float, float]) -> pa.Array:
     """Counts of seconds, ms, µs or ns since 1970 as timestamps, by the unit that lands near `span`.
 
     `span` has the first and last training date in microseconds. A count that lands elsewhere in
     every unit is null.
     """
     stamps = np.full(len(numbers), np.nan)
-    for microseconds in units:
+    for microseconds in (1e6, 1e3, 1, 1e-3):
         with np.errstate(over="ignore"):
             tried = numbers * microseconds
         near = (tried >= span[0] - EPOCH_REACH) & (tried <= span[1] + EPOCH_REACH)

@@ -1,4 +1,4 @@
-"""Rows of a text file or a sheet that are no data: more of the header, totals and footnotes."""
+"""Rows of a text file or a sheet that are no data: more of the header, and totals."""
 
 import re
 from collections import Counter
@@ -20,7 +20,6 @@ from heldout.errors import UserError
 from heldout_callbacks import Finding
 
 MORE_HEADER_ROWS = 2  # at most; Qualtrics writes that many below the names
-FOOTNOTES = 5  # at most
 COMPARED_ROWS, COMPARED_COLUMNS = 200, 100  # a row is compared with these, below it
 REPEATS = 5  # a column holds categories if its values occur this often on average
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
@@ -94,25 +93,14 @@ def _extra_rows(
         count, questions = _more_header_rows(table, target, set(repeated))
     if count:
         rows = "row below its header is" if count == 1 else f"{count} rows below its header are"
-        message = f"the {rows} taken as units or sub-headings, and left out: {_quoted(table, 0)}"
+        cells = ", ".join(str(column[0]) for column in table.columns if column[0].is_valid)
+        message = f"the {rows} taken as units or sub-headings, and left out: {cells[:60]!r}"
         fix = "" if settings.header_rows else "if that is data, pass --data.header_rows=1"
         has_units = any(_likeness(cells, 0) == "word" for cells in table.columns[:COMPARED_COLUMNS])
         extra["units-row" if has_units else "second-header"] = (list(range(count)), message, fix)
-    end = len(table) - _footnotes(table)
-    if end < len(table):
-        message = f"the text below its last row is left out: {_quoted(table, end)}"
-        extra["footnote"] = (list(range(end, len(table))), message, "")
-    if _ends_in_total(table[:end]):
-        extra["total-row"] = ([end - 1], "its last row holds totals, and is left out.", "")
+    if _ends_in_total(table):
+        extra["total-row"] = ([len(table) - 1], "its last row holds totals, and is left out.", "")
     return extra, questions
-
-
-def _cells(table: pa.Table, row: int) -> list[str]:
-    return [str(column[row].as_py() or "").strip() for column in table.columns]
-
-
-def _quoted(table: pa.Table, row: int) -> str:
-    return repr(", ".join(filter(None, _cells(table, row)))[:60])
 
 
 def _repeated_headers(table: pa.Table) -> list[int]:
@@ -189,17 +177,6 @@ def _likeness(column: pa.ChunkedArray, row: int) -> Likeness:
     if len(below) < REPEATS * len(values):
         return "unknown"
     return "usual" if pc.index(column[row + 1 :], column[row]).as_py() >= 0 else "new"
-
-
-def _footnotes(table: pa.Table) -> int:
-    """How many of the last rows are a remark in the first column, and nothing else."""
-    if table.num_columns < 3 or not pa.types.is_string(table[0].type):
-        return 0
-    for count in range(min(FOOTNOTES + 1, len(table))):
-        first, *others = (column[len(table) - 1 - count] for column in table.columns)
-        if any(cell.is_valid for cell in others) or " " not in str(first.as_py()).strip():
-            return count
-    return 0
 
 
 def _ends_in_total(table: pa.Table) -> bool:

@@ -1,8 +1,7 @@
 """One file of any format as an Arrow table, whose cells are still as they were saved."""
 
-import lzma
+import io
 import re
-import shutil
 import tempfile
 import zipfile
 import zlib
@@ -12,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from heldout.config.data import DataSettings
-from heldout.data.read.arff import read_arff
-from heldout.data.read.delimited import read_delimited
+from heldout.data.read.delimited import read_delimited, text_lines
 from heldout.data.read.hub import name_classes
 from heldout.data.read.json_files import JSON_LINES, read_json
 from heldout.data.read.storage import collect, rows_at_once
@@ -25,24 +23,11 @@ SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 # Beside these, the other formats are more often notes, settings or a list of columns.
 USUAL = (".csv", ".tsv", ".tab", *JSON_LINES, *PARQUET)
 TABLES = (*USUAL, ".txt", ".data", ".dat", ".json", ".arff", *SPREADSHEETS)
-# Formats that are not read, and the function of pandas that converts each.
-_BY_PANDAS = {
-    ".dta": "read_stata",
-    ".sas7bdat": "read_sas",
-    ".xpt": "read_sas",
-    ".sav": "read_spss",
-    ".pkl": "read_pickle",
-    ".pickle": "read_pickle",
-    ".feather": "read_feather",
-    ".h5": "read_hdf",
-    ".orc": "read_orc",
-    ".xml": "read_xml",
-}
 
 
 def format_of(path: Path) -> str:
     """A file's suffix in lower case, whatever compression it ends in."""
-    return Path(re.sub(r"(?i)\.(gz|bz2|zst|xz)$", "", path.name)).suffix.casefold()
+    return Path(re.sub(r"(?i)\.(gz|bz2|zst)$", "", path.name)).suffix.casefold()
 
 
 def read_file(
@@ -53,16 +38,11 @@ def read_file(
     `name` stands for the file in messages. With `every_row`, blank rows are kept too.
     """
     kind = format_of(path)
-    if path.suffix.casefold() in (".zip", ".xz"):  # pyarrow unpacks the others as it reads
+    if kind == ".zip":
         with tempfile.TemporaryDirectory() as folder:
-            return read_file(_unpacked(path, Path(folder)), name, settings, every_row)
+            return read_file(_unzipped(path, Path(folder)), name, settings, every_row)
     if settings.sheet and kind not in SPREADSHEETS and not every_row:
         raise UserError(f"data.sheet is set, but {name} is no spreadsheet.\n  Leave it out.")
-    if kind in _BY_PANDAS:
-        raise UserError(
-            f"{name} is a {kind} file, and that format is not read.\n  Convert it with pandas: "
-            f"pandas.{_BY_PANDAS[kind]}({name!r}).to_parquet('table.parquet')"
-        )
     if kind in PARQUET:
         return _read_parquet(path, name, settings.memory_mb), []
     if kind in (".json", *JSON_LINES):
@@ -72,20 +52,16 @@ def read_file(
 
         return read_spreadsheet(path, name, settings, every_row)
     if kind == ".arff" and settings.header is not False:
-        return read_arff(path, name, settings), []
+        return _read_arff(path, name, settings.encoding), []
     return read_delimited(path, name, settings, every_row)
 
 
-def _unpacked(path: Path, folder: Path) -> Path:
-    """The one table in an archive, written into `folder`."""
+def _unzipped(path: Path, folder: Path) -> Path:
+    """The one table in a zip archive, written into `folder`."""
     try:
-        if path.suffix.casefold() == ".xz":
-            with lzma.open(path) as packed, (folder / path.stem).open("wb") as file:
-                shutil.copyfileobj(packed, file)
-            return folder / path.stem
         with zipfile.ZipFile(path) as archive:
             return Path(archive.extract(_only_table(archive.namelist(), path), folder))
-    except (zipfile.BadZipFile, lzma.LZMAError, zlib.error, EOFError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise UserError(
             f"{path} cannot be unpacked: {error}\n  Fetch it again, or unpack it yourself."
         ) from None
@@ -101,6 +77,27 @@ def _only_table(members: list[str], path: Path) -> str:
             "table.\n  Unzip it, and name the file or the folder as data.source."
         )
     return found[0]
+
+
+def _read_arff(path: Path, name: str, encoding: str) -> pa.Table:
+    """Weka's and OpenML's format. Its nominal attributes are categories."""
+    from scipy.io import arff
+
+    try:
+        records, _ = arff.loadarff(io.StringIO("".join(text_lines(path, encoding))))
+    except Exception as error:  # SciPy raises many kinds
+        raise UserError(
+            f"{name} is an ARFF file that cannot be read: {error!r}\n  Save it as CSV: one line "
+            "with the attributes' names, and then the lines that follow @data."
+        ) from None
+    columns = {}
+    for column in records.dtype.names:
+        cells = records[column]
+        if cells.dtype.kind == "S":
+            columns[column] = pa.array(cells.astype(str), mask=cells == b"?").dictionary_encode()
+        else:
+            columns[column] = pa.array(cells, from_pandas=True)
+    return pa.table(columns)
 
 
 def _read_parquet(path: Path, name: str, memory_mb: float) -> pa.Table:

@@ -50,7 +50,8 @@ def _is_serial_number(name: str, column: pa.ChunkedArray) -> bool:
     The sign is an id's name, filling half of their range, or running in order at one width.
     """
     head = column[:GLANCE].drop_null().to_numpy()
-    if (head % 1).any() or len(np.unique(head)) < len(head) / RESTARTS:  # spares a sort
+    least_distinct = len(head) / RESTARTS if is_id_name(name) else len(head) / 2
+    if (head % 1).any() or len(np.unique(head)) < least_distinct:  # which spares a long sort
         return False
     values = column.drop_null().to_numpy()
     if (values % 1).any():

@@ -15,7 +15,6 @@ from heldout.config.data import DataSettings
 from heldout.data.read.files import TABLES, format_of
 from heldout.data.read.hub import is_dataset
 from heldout.data.read.image_folders import SUFFIXES, Layout, walk
-from heldout.data.read.image_search import with_found_images
 from heldout.data.read.names import match, target_columns
 from heldout.data.read.rows import Rows
 from heldout.data.read.sources import DIGITS, join, read_source, tables_in
@@ -27,8 +26,8 @@ IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 FIRST_CELLS = 100  # in which a column must name an image
 HASHED_ROWS = 64  # images that are held in memory at a time
 _WRITE_PATHS = (
-    "In a table, give each image's path from the table's own folder, with its extension, as in "
-    "images/a.png."
+    "In a table, write each image's path relative to the table's own folder, and with its "
+    "extension, as in train/a.png."
 )
 
 
@@ -52,14 +51,12 @@ def read_images(source: str, settings: DataSettings, every_row: bool = False) ->
 
 
 def _read_listing(path: Path, settings: DataSettings, every_row: bool = False) -> Rows:
-    """The rows of a table that names images, which lie beside it or in folders below it."""
+    """The rows of a table that names images, by paths that are relative to its own folder."""
     rows = read_source(str(path), settings, every_row)
     dropped = match(settings.drop, rows.features).values()
     names = [name for name in rows.features if name not in dropped]
     wanted = settings.input and match([settings.input], names).get(settings.input, settings.input)
-    table, notes = with_found_images(rows.table, [wanted] if wanted in names else names, path)
-    table = image_column(table, names, wanted, path.parent)[0]
-    return replace(rows, table=table, findings=rows.findings + notes)
+    return replace(rows, table=image_column(rows.table, names, wanted, path.parent)[0])
 
 
 def read_folder(folder: Path, settings: DataSettings, every_row: bool = False) -> Rows:

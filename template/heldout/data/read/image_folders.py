@@ -18,18 +18,18 @@ _NAME_THEM = "--data.source='{train: FOLDER, test: FOLDER}'"
 Place = tuple[str, ...]  # the folders between the source and an image
 
 
-def walk(folder: Path, strict: bool = True) -> Iterator[Path]:
-    """Every image at any depth that is not hidden. If `strict`, other formats are an error."""
+def walk(folder: Path) -> Iterator[Path]:
+    """Every image at any depth that is not hidden. An unreadable format is an error."""
     for entry in os.scandir(folder):
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
         path = folder / entry.name
         if entry.is_dir():
             if not folder.resolve().is_relative_to(path.resolve()):  # else a link that loops
-                yield from walk(path, strict)
+                yield from walk(path)
         elif SUFFIXES.search(entry.name):
             yield path
-        elif strict and _UNREADABLE.search(entry.name):
+        elif _UNREADABLE.search(entry.name):
             raise UserError(f"{path} is in a format that cannot be read.\n  Convert it to PNG.")
 
 

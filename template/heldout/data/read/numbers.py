@@ -41,7 +41,7 @@ def parse_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
             coded = cells.take(others).dictionary_encode()
             written = _written_numbers(coded.dictionary, decimal)
             values[others.to_numpy()] = written[coded.indices.to_numpy()]
-    return np.where(np.isfinite(values), values, np.nan)
+    return np.where(np.isinf(values), np.nan, values)
 
 
 def plain_numbers(cells: pa.Array) -> np.ndarray | None:
@@ -92,9 +92,3 @@ def _written_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
     if clocks.true_count:
         values[clocks.to_numpy(zero_copy_only=False)] = parse_durations(cells.filter(clocks))
     return np.where(percent, values / 100, values)
-
-
-def without_units(cells: pa.Array) -> pa.Array:
-    """The cells without what stands before and after their one number: `12.5` for `12.5 kg`."""
-    pattern = r"^(?:[^-+\d]*[^-+\d.,]|[^-+\d]*\pL\.)?([-+]?[.,]?\d(?:[\d.,]*\d)?)\D*$"
-    return pc.replace_substring_regex(cells, pattern, r"\1")

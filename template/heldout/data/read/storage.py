@@ -88,5 +88,6 @@ def spread(column: pa.ChunkedArray, count: int) -> pa.Array:
     step = max(1, math.ceil(len(column) / count))
     if step == 1:
         return column.combine_chunks()
-    chunks = [chunk.take(np.arange(0, len(chunk), step)) for chunk in column.chunks]
+    places = pa.array(np.arange(0, max(map(len, column.chunks)), step))
+    chunks = [chunk.take(places[: math.ceil(len(chunk) / step)]) for chunk in column.chunks]
     return pa.concat_arrays(chunks)

@@ -19,13 +19,12 @@ Role = Literal[
 
 # A format is a few of these words, with at most one from each line. Users type the same words.
 DECIMALS = ("decimal-point", "decimal-comma")
-ORDERS = ("day-first", "month-first", "year-first")
+ORDERS = ("day-first", "month-first")
 YEARS_FROM = "years-from-"  # and the first of the hundred years that two digits stand for
-EPOCHS = ("epoch-s", "epoch-ms")  # dates as seconds or milliseconds since 1970
+EPOCH = "epoch-ms"  # dates as milliseconds since 1970
 CLOCKS = ("hours-minutes", "minutes-seconds")
 NA_WORDS = ("na-missing", "na-label")
 SPACED = "space-separated"  # of labels
-WITH_UNITS = "with-units"  # what stands before and after the number is passed over
 ZERO_ONE = "zero-one"  # so that `True` and `yes` can stand for 1
 
 

@@ -8,15 +8,7 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
 from heldout.data.read.columns import clean, is_list, is_text
-from heldout.data.read.dates import (
-    CALENDAR,
-    MILLISECOND,
-    SECOND,
-    STAMP,
-    day_order,
-    from_epoch,
-    parse_dates,
-)
+from heldout.data.read.dates import STAMP, day_order, from_epoch, parse_dates
 from heldout.data.read.durations import parse_durations, stored_seconds, stored_ticks
 from heldout.data.read.numbers import (
     NOTHING,
@@ -24,10 +16,9 @@ from heldout.data.read.numbers import (
     is_placeholder,
     matches,
     parse_numbers,
-    without_units,
 )
 from heldout.data.read.storage import GLANCE, SAMPLE, collect, slices, spread
-from heldout.data.schema.columns import EPOCHS, SPACED, WITH_UNITS, ZERO_ONE, Column
+from heldout.data.schema.columns import EPOCH, SPACED, ZERO_ONE, Column
 from heldout.data.schema.labels import NA
 from heldout_callbacks import Finding
 
@@ -126,8 +117,6 @@ def _numbers(cells: pa.Array, column: Column, is_fixed: bool) -> np.ndarray:
     if not (is_text(cells.type) or pa.types.is_dictionary(cells.type)):
         return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     cells = cells.cast(pa.string())
-    if WITH_UNITS in column.format:
-        cells = without_units(cells)
     values = _as_trained(cells, column) if is_fixed else parse_numbers(cells, column.decimal)
     if ZERO_ONE in column.format and np.isnan(values).sum() > cells.null_count:
         values = np.where(np.isnan(values), _truths(cells), values)
@@ -154,6 +143,8 @@ def _as_trained(cells: pa.Array, column: Column) -> np.ndarray:
 def _dates(cells: pa.Array, column: Column, is_fixed: bool) -> pa.Array:
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         return cells.cast(STAMP, safe=False)
+    if EPOCH in column.format and pa.types.is_int64(cells.type):
+        return cells.cast(pa.timestamp("ms")).cast(STAMP, safe=False)
     text = clean(cells)
     dates = parse_dates(text, column.order or "month", column.first_year)
     if is_fixed and dates.null_count > text.null_count:
@@ -161,14 +152,8 @@ def _dates(cells: pa.Array, column: Column, is_fixed: bool) -> pa.Array:
             text, "month" if column.order == "day" else "day", column.first_year
         )
         dates = pc.coalesce(dates, other_way)
-    epoch = column.word(EPOCHS)
-    if dates.null_count > text.null_count and (epoch or column.span):
-        counts = parse_numbers(text, "point")
-        if epoch:
-            unit = SECOND if epoch == "epoch-s" else MILLISECOND
-            dates = pc.coalesce(dates, from_epoch(counts, CALENDAR, [unit]))
-        elif column.span:
-            dates = pc.coalesce(dates, from_epoch(counts, column.span))
+    if column.span and dates.null_count > text.null_count:
+        dates = pc.coalesce(dates, from_epoch(parse_numbers(text, "point"), column.span))
     return dates
 
 
@@ -203,7 +188,7 @@ def _written_differently(name: str, saved: pa.ChunkedArray, column: Column) -> l
     cells = pc.unique(spread(saved, SAMPLE)).drop_null().cast(pa.string())
     if column.kind == "date":
         orders, example = day_order(cells)
-        if column.order == "year" or not orders - {column.order}:
+        if not orders - {column.order}:
             return []
         way = f"the {column.order} first"
     else:

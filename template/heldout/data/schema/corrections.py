@@ -16,12 +16,11 @@ ROLES = ("feature", "id", "drop")
 # The words of each choice of format, and the kind that they are for.
 FORMATS: dict[tuple[str, ...], Kind | None] = {
     columns.DECIMALS: "number",
-    (columns.WITH_UNITS,): "number",
     (columns.ZERO_ONE,): "number",
     columns.CLOCKS: "duration",
     columns.ORDERS: "date",
     (columns.YEARS_FROM,): "date",
-    columns.EPOCHS: "date",
+    (columns.EPOCH,): "date",
     (columns.SPACED,): "labels",
     columns.NA_WORDS: None,
 }

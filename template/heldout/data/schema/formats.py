@@ -18,7 +18,7 @@ from heldout.data.read.durations import parse_durations
 from heldout.data.read.numbers import decimal_evidence, matches
 from heldout.data.read.questions import Question
 from heldout.data.read.storage import GLANCE, spread
-from heldout.data.schema.columns import CLOCKS, DECIMALS, EPOCHS, ORDERS, YEARS_FROM, Column
+from heldout.data.schema.columns import CLOCKS, DECIMALS, ORDERS, YEARS_FROM, Column
 from heldout.data.schema.corrections import flag
 from heldout.errors import UserError
 
@@ -123,23 +123,6 @@ def day_orders(
     return {n: columns[n].written(f"{order}-first") for n, order in orders.items()}, questions
 
 
-def counted_dates(table: pa.Table, columns: Columns) -> Columns:
-    """The columns of dates that are bare numbers: 20240131, or counts since 1970."""
-    settled = {}
-    for name, column in columns.items():
-        if column.kind != "date" or column.word(EPOCHS) or pa.types.is_temporal(table[name].type):
-            continue
-        cells = filled_sample(table[name], GLANCE)
-        if not len(cells) or matches(cells, r"-?\d+").false_count:
-            continue
-        # Up to five digits are a spreadsheet's days, which need no word.
-        digits = pc.max(pc.utf8_length(pc.utf8_ltrim(cells, "-"))).as_py()
-        if digits >= len("20240131"):
-            word = {8: "year-first", 9: "epoch-s", 10: "epoch-s"}.get(digits, "epoch-ms")
-            settled[name] = column.written(word)
-    return settled
-
-
 def centuries(
     table: pa.Table, columns: Columns, settings: DataSettings, earlier: Columns
 ) -> Settled:
@@ -156,15 +139,13 @@ def centuries(
         known = earlier[name].word(YEARS_FROM) if name in earlier else None
         settled[name] = columns[name].written(known or f"{YEARS_FROM}{USUAL_FIRST_YEAR}")
         future = np.flatnonzero((2000 + years > this_year) & (1900 + years < USUAL_FIRST_YEAR))
-        if known or not len(future) or columns[name].order == "year":
+        if known or not len(future):
             continue
         year, cell = int(years[future[0]]), cells[future[0]].as_py()
         readings = {
             f"{YEARS_FROM}{this_year - 99}": f"{1900 + year}: no year is after {this_year}",
             f"{YEARS_FROM}{USUAL_FIRST_YEAR}": f"{2000 + year}: no year is before 1970",
         }
-        if matches(cells, r"\d\d\D(0?[1-9]|1[0-2])\D(0[1-9]|[12]\d|3[01])\b.*").false_count == 0:
-            readings["year-first"] = "neither: the year comes first"
         questions[name] = Question(
             f"Is {cell!r} in column {name!r} in {1900 + year} or in {2000 + year}?",
             {flag(name, word, settings): meaning for word, meaning in readings.items()},

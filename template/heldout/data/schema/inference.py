@@ -17,8 +17,8 @@ from heldout.data.read.questions import Question
 from heldout.data.schema import formats
 from heldout.data.schema.columns import (
     DECIMALS,
+    EPOCH,
     ORDERS,
-    WITH_UNITS,
     YEARS_FROM,
     ZERO_ONE,
     Column,
@@ -29,6 +29,7 @@ from heldout.data.schema.columns import (
 from heldout.data.schema.corrections import Correction, corrections
 from heldout.data.schema.formats import Columns
 from heldout.data.schema.kinds import (
+    holds_epoch_days,
     holds_sentences,
     holds_tags,
     infer_kind,
@@ -71,7 +72,9 @@ def infer_columns(
         _check_correction(name, table[name], kind, correction, role)
         columns[name] = Column(kind, role, correction.format)
         if name in known:
-            columns[name] = columns[name].written(*{ZERO_ONE, WITH_UNITS} & {*known[name].format})
+            columns[name] = columns[name].written(known[name].word(ZERO_ONE))
+        if kind == "date" and holds_epoch_days(table[name]):
+            columns[name] = columns[name].written(EPOCH)
     _check_kinds(table, columns, features, settings)
 
     questions: list[Question] = []
@@ -79,7 +82,6 @@ def infer_columns(
         columns[settings.target], questions = settle_labels(
             table, columns, settings.target, settings
         )
-    columns |= formats.counted_dates(table, columns)
     for settle in (formats.decimal_marks, formats.day_orders, formats.centuries, formats.clocks):
         settled, open_questions = settle(table, columns, settings, known)
         columns |= settled
@@ -181,7 +183,7 @@ def _kind(cells: pa.ChunkedArray, role: Role, settings: DataSettings) -> Kind:
 
 def _unsettled(column: Column) -> Column:
     """The column without the words that a file saved in another country would change."""
-    words = [w for w in column.format if w not in (*DECIMALS, *ORDERS) or w == "year-first"]
+    words = [word for word in column.format if word not in (*DECIMALS, *ORDERS)]
     return replace(column, format=tuple(words))
 
 

@@ -8,7 +8,7 @@ from heldout.data.read.columns import clean, filled_sample, is_list, is_text
 from heldout.data.read.dates import DATE, parse_dates
 from heldout.data.read.durations import parse_durations
 from heldout.data.read.numbers import is_placeholder, matches, parse_numbers, plain_numbers
-from heldout.data.read.storage import GLANCE, spread
+from heldout.data.read.storage import GLANCE, SAMPLE, spread
 from heldout.data.read.targets import FEW_CLASSES
 from heldout.data.schema.columns import Kind
 
@@ -76,7 +76,7 @@ def holds_tags(column: pa.ChunkedArray) -> bool:
     return is_text(item) or pa.types.is_integer(item) or pa.types.is_null(item)
 
 
-def _holds_epoch_days(column: pa.ChunkedArray) -> bool:
+def holds_epoch_days(column: pa.ChunkedArray) -> bool:
     """Whether whole numbers are all midnights in milliseconds since 1970, as in pandas' JSON."""
     if not pa.types.is_int64(column.type):
         return False
@@ -86,7 +86,10 @@ def _holds_epoch_days(column: pa.ChunkedArray) -> bool:
 
 def holds_sentences(column: pa.ChunkedArray) -> bool:
     """Whether many of these typed cells have several words, and do not recur as categories do."""
-    cells = pc.unique(spread(column, GLANCE * 10)).drop_null()
+    sample = spread(column, SAMPLE)
+    cells = pc.unique(sample).drop_null()
+    if len(cells) < UNCOVERED_SHARE * len(sample) / 2:  # which spares counting a long column
+        return False
     several = pc.match_substring_regex(cells, rf"\pL\W*[\s,;|]\W*\pL|[{UNSPACED}]{{2}}")
     if several.true_count <= SENTENCE_SHARE * len(cells):
         return False
@@ -109,7 +112,7 @@ def _stored_kind(column: pa.ChunkedArray) -> Kind:
         return "duration"
     if types.is_dictionary(stored):
         return "category"
-    return "date" if _holds_epoch_days(column) else "number"
+    return "date" if holds_epoch_days(column) else "number"
 
 
 def _holds_durations(distinct: pa.Array, cells: pa.Array) -> bool:

@@ -1,7 +1,6 @@
 """Typed columns that may not be what they seem: amounts held as text, and codes for missing."""
 
 import re
-from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -9,10 +8,10 @@ import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings
 from heldout.data.read.columns import filled_sample
-from heldout.data.read.names import plain, target_columns
+from heldout.data.read.names import target_columns
 from heldout.data.read.numbers import matches
 from heldout.data.read.storage import SAMPLE, spread
-from heldout.data.schema.columns import WITH_UNITS, Column
+from heldout.data.schema.columns import Column
 from heldout.data.schema.corrections import corrections, flag
 from heldout.data.schema.kinds import FEW
 from heldout_callbacks.findings import Finding, Severity, listed
@@ -39,9 +38,7 @@ def suspect_columns(
             for code in _codes(spread(typed[name], SAMPLE).drop_null().to_numpy()):
                 coded.setdefault(code, []).append(name)
         elif kind in ("category", "text") and name not in (*targets, *stated):
-            distinct = pc.unique(filled_sample(typed[name]))
-            findings += _amounts(name, distinct, settings)
-            findings += _lookalikes(name, distinct) if kind == "category" else []
+            findings += _amounts(name, pc.unique(filled_sample(typed[name])), settings)
     for name in targets:
         if "na-missing" in columns[name].format and name not in settings.columns:
             message = (
@@ -57,46 +54,23 @@ def suspect_columns(
     return findings
 
 
-def amounts_in(distinct: pa.Array) -> tuple[list[str], set[str]]:
-    """The values that are numbers with or without a unit, and those units, if that is most of them.
-
-    Addresses begin with a number too, but have too many different endings.
-    """
+def _amounts(name: str, distinct: pa.Array, settings: DataSettings) -> list[Finding]:
+    """A warning if most of a column's many categories are numbers, with or without a unit."""
     amounts = distinct.filter(matches(distinct, _AMOUNT)).to_pylist()
     if len(amounts) <= max(FEW, len(distinct) / 2):
-        return [], set()
-    units = {re.sub(r"[-+]?\d[\d,.]*", "#", cell).replace(" ", "") for cell in amounts}
-    return (amounts, units) if len(units) <= FEW else ([], set())
-
-
-def _amounts(name: str, distinct: pa.Array, settings: DataSettings) -> list[Finding]:
-    amounts, units = amounts_in(distinct)
-    if not amounts:
         return []
-    padded = distinct.filter(matches(distinct, r"0\d+")).to_pylist()
-    if padded and len({len(cell) for cell in [*padded, *amounts] if cell.isdigit()}) == 1:
-        return []  # codes of one width, such as postcodes
+    # Addresses begin with a number too, but end in many ways. Postcodes have one width.
+    units = {re.sub(r"[-+]?\d[\d,.]*| ", "", cell) for cell in amounts}
+    widths = pc.utf8_length(distinct.filter(matches(distinct, r"\d+")))
+    is_padded = matches(distinct, r"0\d+").true_count
+    if len(units) > FEW or (is_padded and len(pc.unique(widths)) == 1):
+        return []
     message = f"cells such as {amounts[0]!r} are taken as categories, not as numbers."
-    if units == {"#"}:
-        fix = f"if they are amounts, pass {flag(name, 'number', settings)}"
-    elif len(units - {"#"}) == 1 and all(unit.count("#") == 1 for unit in units):
-        fix = f"if they are amounts in one unit, pass {flag(name, WITH_UNITS, settings)}"
-    else:
-        fix = "if they are amounts, write them as bare numbers in one unit"
-    fix += f"; if not, pass {flag(name, 'category', settings)}"
+    mend = "write them as bare numbers in one unit"
+    if units == {""}:
+        mend = f"pass {flag(name, 'number', settings)}"
+    fix = f"if they are amounts, {mend}; if not, pass {flag(name, 'category', settings)}"
     return [Finding("numbers-as-text", "data", "warning", name, message, fix)]
-
-
-def _lookalikes(name: str, distinct: pa.Array) -> list[Finding]:
-    """`OSLO` beside `Oslo` is likely a slip. `A` beside `a` may well be meant."""
-    values = [value for value in distinct.to_pylist() if len(value) > 2]
-    repeated = [key for key, count in Counter(map(plain, values)).items() if count > 1]
-    if not repeated:
-        return []
-    first, second, *_ = (value for value in values if plain(value) == repeated[0])
-    message = f"{first!r} and {second!r} are taken as two categories."
-    fix = "if they are one, write them alike"
-    return [Finding("lookalike-categories", "data", "note", name, message, fix)]
 
 
 def _codes(cells: np.ndarray) -> list[str]:
