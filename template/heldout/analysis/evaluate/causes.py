@@ -5,6 +5,7 @@ inputs alone is covariate or label shift, and what remains among similar rows is
 Broken columns are found first, and emptied in both samples.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +18,7 @@ from heldout.analysis.evaluate.columns import (
     matters,
     moving_columns,
     stuck_column,
+    with_earlier_values,
     with_known_spellings,
 )
 from heldout.analysis.evaluate.estimate import Expected, expected_scores
@@ -58,6 +60,7 @@ class Comparison:
         broken: By column. Those that only have another spelling have no `alike`.
         moving: Dates, counters and ids with new values.
         ignored: Those of them that are not compared, since their new values are no change.
+        dates: The other dates among them.
         is_comparable: False where what is broken leaves nothing else to compare.
         pair: Both samples, without the broken and the ignored columns.
         unlike: The share of the new rows that no validation row is like.
@@ -80,85 +83,96 @@ class Comparison:
             self.moving = [name for name in moving if name not in self.broken]
         # Validation was itself later than training, so it has tested how the model meets `time`.
         self.ignored = [n for n in self.moving if n == time or not matters(n, val, new)]
-        self._alike = {n: each.alike for n, each in self.broken.items() if each.alike is not None}
-        set_aside = {*self._alike, *self.ignored}
-        self._names = [name for name in val.table.column_names if name not in set_aside]
-        self._is_later = time in self.ignored
+        dates = [field.name for field in known.schema if pa.types.is_timestamp(field.type)]
+        self.dates = [name for name in dates if name in self.moving and name not in self.ignored]
         # No validation row can be made like a damaged picture, or like a row of an unknown date.
         self.is_comparable = not any(
-            not self.is_table or name == time or pa.types.is_timestamp(known[name].type)
-            for name in self.broken
+            not self.is_table or name in (time, *dates) for name in self.broken
         )
+        self._alike = {n: each.alike for n, each in self.broken.items() if each.alike is not None}
+        self._is_later = time in self.ignored
         self.new = new
-        self.pair = self._emptied_pair(new)
+        self.pair = self._pair(self._emptied(val), self._emptied(new))
         self.unlike = _unlike(self.pair)
 
     def expected(self) -> Expected | None:
         """None where most new rows have no like in validation, or the two do not compare."""
         if self.unlike > MOST_UNLIKE or not self.is_comparable:
             return None
-        pair = self.pair
-        if self._alike:
-            pair = Pair(self.val.edited(self._alike), self.new, self._names, self._is_later)
+        pair = self._pair(self.val.edited(self._alike), self.new) if self._alike else self.pair
         return expected_scores(pair, class_weights(self.pair))
 
     def causes(self, labelled: Sample | None) -> list[Cause]:
         """In the order in which they were looked for. `labelled` holds some of the new rows."""
-        pair, found = self.pair, []
-        if labelled is not None:
-            pair = self._emptied_pair(with_known_spellings(self._known, labelled)[0])
-        if self.broken:
-            steps = []
-            if labelled is not None and self.is_comparable:
-                steps = [(self.val.scores, pair.old.scores), (pair.new.scores, labelled.scores)]
-            elif labelled is not None:
-                steps = [(self.val.scores, labelled.scores)]
-            found.append(_broken_input(self.broken, steps))
-        if self.is_comparable:
-            found += self._shifts(pair)
-        return found
-
-    def _emptied_pair(self, new: Sample) -> Pair:
-        def emptied(sample: Sample) -> Sample:
-            types = {name: sample.table[name].type for name in self._alike}
-            empty = {name: pa.nulls(len(sample), kind) for name, kind in types.items()}
-            return sample.edited(empty) if empty else sample
-
-        return Pair(emptied(self.val), emptied(new), self._names, self._is_later)
-
-    def _shifts(self, pair: Pair) -> list[Cause]:
-        by_class = class_weights(pair)
-        if by_class is not None:
-            return [_label_shift(pair, by_class)]
-        moved = [drift for drift in pair.drivers if drift.material]
-        if not (moved or self.ignored):  # with later dates, the predictions may well move
-            moved = [drift for drift in pair.drift(pair.predictions) if drift.material]
-        columns = [drift.column for drift in moved[:NAMED] if drift.column in pair.columns]
-        evidence = f"The rows are of other kinds: {'; '.join(map(str, moved[:NAMED]))}."
-        changed = None
-        # Pictures and texts are described too coarsely to say that moved ones are similar.
-        if pair.new.targets is not None and pair.has_like.any() and (self.is_table or not moved):
-            changed = outcomes.changed_outcomes(pair, pair.matched)
-        stuck = stuck_column(pair, outcomes_changed=True) if changed and moved else {}
-        if stuck:
-            return [_broken_input(stuck, [(pair.old.scores, pair.new.scores)])]
-        moved_steps, changed_steps = self._steps(pair) if moved or changed else ([], [])
+        if not self.is_comparable:
+            steps = [] if labelled is None else [(self.val.scores, labelled.scores)]
+            return [_broken_input(self.broken, steps)]
+        if labelled is None:
+            found = [_broken_input(self.broken, [])] if self.broken else []
+            return found + _shifts(self.pair)
+        old, new = self.pair.old, self._emptied(with_known_spellings(self._known, labelled)[0])
         found = []
-        if moved:
-            found.append(Cause("covariate_shift", evidence, columns, moved_steps))
-        if changed:
-            evidence = outcomes.describe(pair, pair.matched, changed)
-            named = list(dict.fromkeys(changed.columns))
-            found.append(Cause("concept_shift", evidence, named, changed_steps))
-        return found
+        if self.broken:
+            steps = [(self.val.scores, old.scores), (new.scores, labelled.scores)]
+            found.append(_broken_input(self.broken, steps))
+        # With labels, what a later date does to the scores can be measured, and then set aside.
+        for name in self.dates:
+            undated = with_earlier_values(name, self.val, new)
+            if new.error - undated.error > self.val.least_harm:
+                evidence = f"The model extrapolates badly to the later values of {name}."
+                steps = [(undated.scores, new.scores)]
+                found.append(Cause("covariate_shift", evidence, [name], steps))
+                new = undated
+        return found + _shifts(self._pair(old, new, self.dates))
 
-    def _steps(self, pair: Pair) -> tuple[list, list]:
-        """The parts of the change that are due to other kinds of rows, and to other targets."""
-        if pair.new.targets is None or _unlike(pair) > MOST_UNLIKE:
-            return [], []
-        expected = expected_scores(pair).scores
-        similar = pair.new.take(np.flatnonzero(pair.has_like)).scores
-        return [(pair.old.scores, expected), (similar, pair.new.scores)], [(expected, similar)]
+    def _emptied(self, sample: Sample) -> Sample:
+        empty = {name: pa.nulls(len(sample), sample.table[name].type) for name in self._alike}
+        return sample.edited(empty) if empty else sample
+
+    def _pair(self, old: Sample, new: Sample, dates: Sequence[str] = ()) -> Pair:
+        """Without the broken and the ignored columns, and without these `dates`."""
+        set_aside = {*self._alike, *self.ignored, *dates}
+        names = [name for name in old.table.column_names if name not in set_aside]
+        return Pair(old, new, names, is_later=self._is_later or bool(dates))
+
+
+def _shifts(pair: Pair) -> list[Cause]:
+    """Label shift alone, or else covariate shift, concept shift, both or neither."""
+    by_class = class_weights(pair)
+    if by_class is not None:
+        return [_label_shift(pair, by_class)]
+    moved = [drift for drift in pair.drivers if drift.material]
+    if not (moved or pair.is_later):
+        moved = [drift for drift in pair.drift(pair.predictions) if drift.material]
+    changed = None
+    # Pictures and texts are described too coarsely to say that moved ones are similar.
+    are_similar = pair.old.scorer.encoder.columnar or not moved
+    if pair.new.targets is not None and pair.has_like.any() and are_similar:
+        changed = outcomes.changed_outcomes(pair, pair.matched)
+    stuck = stuck_column(pair, outcomes_changed=True) if changed and moved else {}
+    if stuck:
+        return [_broken_input(stuck, [(pair.old.scores, pair.new.scores)])]
+
+    moved_steps, changed_steps = _steps(pair) if moved or changed else ([], [])
+    found = []
+    if moved:
+        evidence = f"The rows are of other kinds: {'; '.join(map(str, moved[:NAMED]))}."
+        columns = [drift.column for drift in moved[:NAMED] if drift.column in pair.columns]
+        found.append(Cause("covariate_shift", evidence, columns, moved_steps))
+    if changed:
+        evidence = outcomes.describe(pair, pair.matched, changed)
+        columns = list(dict.fromkeys(changed.columns))
+        found.append(Cause("concept_shift", evidence, columns, changed_steps))
+    return found
+
+
+def _steps(pair: Pair) -> tuple[list, list]:
+    """The parts of the change that are due to other kinds of rows, and to other targets."""
+    if pair.new.targets is None or _unlike(pair) > MOST_UNLIKE:
+        return [], []
+    expected = expected_scores(pair).scores
+    similar = pair.new.take(np.flatnonzero(pair.has_like)).scores
+    return [(pair.old.scores, expected), (similar, pair.new.scores)], [(expected, similar)]
 
 
 def _unlike(pair: Pair) -> float:

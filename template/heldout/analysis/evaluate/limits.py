@@ -52,10 +52,12 @@ def _unlike_rows(comparison: Comparison) -> Iterator[Finding]:
         f"{listed(most)}. "
     )
     if comparison.unlike <= MOST_UNLIKE:
-        message += "The expected scores, and the search for concept shift, cover only the others."
+        message += "The expected scores cover only the others."
         yield note("unlike-rows", message)
         return
-    message += "So no estimate can be made, and concept shift was not checked for those rows."
+    message += "So no estimate can be made."
+    if any(name not in comparison.dates for name in most):
+        message += " Nor can concept shift be checked there."
     fix = "validate on such rows"
     if most[0] in comparison.moving:
         fix += f". If {most[0]} counts time, train with --data.time={shlex.quote(most[0])}"
