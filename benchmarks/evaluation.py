@@ -67,12 +67,11 @@ class Case(NamedTuple):
     rows: pd.DataFrame
 
 
-def trained(rows: pd.DataFrame, **keys: object) -> Run:
+def trained(rows: pd.DataFrame, modality: str = "table", **keys: object) -> Run:
     """In a project of its own, so that no earlier table's split is recalled."""
     os.chdir(tempfile.mkdtemp(dir=Path.cwd()))
     Path("pyproject.toml").touch()
     rows.to_parquet("rows.parquet")
-    modality = "images" if "image" in rows else "table"
     settings = recipe.load([modality], {"data.source": "rows.parquet", **keys})
     return train(settings, Path("run").absolute(), quiet=True)
 
@@ -120,7 +119,7 @@ def image_cases() -> Iterator[Case]:
         odds = (np.arange(len(labels)) >= TRAINING_ROWS) * odds
         return random.choice(len(labels), count, replace=False, p=odds / odds.sum())
 
-    run = trained(rows(np.arange(TRAINING_ROWS)), **{"trainer.max_epochs": 2})
+    run = trained(rows(np.arange(TRAINING_ROWS)), "images", **{"trainer.max_epochs": 2})
     brightness = images.mean((1, 2))
     edits = {
         "inverted": lambda x: 255 - x,
