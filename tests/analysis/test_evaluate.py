@@ -13,7 +13,7 @@ from sklearn import metrics
 import heldout
 from heldout import UserError
 from heldout.cli import main
-from tests.runs.samples import KEYS
+from tests.runs.samples import KEYS, finish, start
 
 SCRIPT = "<script>alert(1)</script>"
 
@@ -51,6 +51,11 @@ def trained(tmp_path_factory):
         OLD.to_csv("rows.csv", index=False)
         heldout.train("table", out="run", **KEYS | {"data.batch_size": 128})
     return folder
+
+
+@pytest.fixture(autouse=True)
+def untracked(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
 
 
 @pytest.fixture
@@ -187,6 +192,14 @@ def test_groups_that_were_trained_on_are_scored_apart(regression):
         assert part["rows"] == mask.sum()
         assert part["scores"]["mae"] == pytest.approx(errors[mask].abs().mean(), rel=1e-4)
     assert f"trained on {rows.shop[is_met].nunique()} of this file's" in str(found)
+
+
+def test_a_built_in_module_is_evaluated_without_importing_lightning(run):
+    NEW[:200].to_csv("new.csv", index=False)
+    code = "import sys, heldout; heldout.evaluate('run', 'new.csv'); print(sorted(sys.modules))"
+    status, modules = finish(start("-c", code, cold=True))
+    assert (status, "'torch'" in modules) == (0, True)
+    assert not [name for name in ("lightning", "torchmetrics", "sklearn") if f"'{name}'" in modules]
 
 
 def test_the_runs_own_rows_are_no_back_door(run):

@@ -34,7 +34,8 @@ Tables = dict[str, pd.DataFrame]
 def mistakes(val: RowResults, prepared: Prepared | None) -> dict[str, Any]:
     """`tables` and `curves` by title, and `pictures`. Without `prepared`, no row is shown."""
     weights = np.ones(len(val)) if val.weights is None else val.weights
-    tables, pictures = {}, []
+    tables: Tables = {}
+    pictures = []
     if val.module.task.labels:
         tables |= _by_class(val, weights)
     if prepared:

@@ -5,7 +5,6 @@ inputs alone is covariate or label shift, and what remains among similar rows is
 Broken columns are found first, and emptied in both samples.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,7 +17,6 @@ from heldout.analysis.evaluate.columns import (
     matters,
     moving_columns,
     stuck_column,
-    with_earlier_values,
     with_known_spellings,
 )
 from heldout.analysis.evaluate.estimate import Expected, expected_scores
@@ -59,8 +57,7 @@ class Comparison:
     Attributes:
         broken: By column. Those that only have another spelling have no `alike`.
         moving: Dates, counters and ids with new values.
-        ignored: Those of them that are not compared, since their new values are no change.
-        dates: The other dates among them.
+        ignored: Those of them that are not compared: the dates, and what the model hardly uses.
         is_comparable: False where what is broken leaves nothing else to compare.
         pair: Both samples, without the broken and the ignored columns.
         unlike: The share of the new rows that no validation row is like.
@@ -81,16 +78,12 @@ class Comparison:
             moving = moving_columns(known, new.table, time)
             self.broken |= broken_columns(known, val, new, time, moving)
             self.moving = [name for name in moving if name not in self.broken]
-        # Validation was itself later than training, so it has tested how the model meets `time`.
-        self.ignored = [n for n in self.moving if n == time or not matters(n, val, new)]
-        dates = [field.name for field in known.schema if pa.types.is_timestamp(field.type)]
-        self.dates = [name for name in dates if name in self.moving and name not in self.ignored]
+        dates = {time, *(f.name for f in known.schema if pa.types.is_timestamp(f.type))}
+        self.ignored = [n for n in self.moving if n in dates or not matters(n, val, new)]
         # No validation row can be made like a damaged picture, or like a row of an unknown date.
-        self.is_comparable = not any(
-            not self.is_table or name in (time, *dates) for name in self.broken
-        )
+        self.is_comparable = not any(name in dates or not self.is_table for name in self.broken)
         self._alike = {n: each.alike for n, each in self.broken.items() if each.alike is not None}
-        self._is_later = time in self.ignored
+        self._is_later = not dates.isdisjoint(self.ignored)
         self.new = new
         self.pair = self._pair(self._emptied(val), self._emptied(new))
         self.unlike = _unlike(self.pair)
@@ -115,25 +108,17 @@ class Comparison:
         if self.broken:
             steps = [(self.val.scores, old.scores), (new.scores, labelled.scores)]
             found.append(_broken_input(self.broken, steps))
-        # With labels, what a later date does to the scores can be measured, and then set aside.
-        for name in self.dates:
-            undated = with_earlier_values(name, self.val, new)
-            if new.error - undated.error > self.val.least_harm:
-                evidence = f"The model extrapolates badly to the later values of {name}."
-                steps = [(undated.scores, new.scores)]
-                found.append(Cause("covariate_shift", evidence, [name], steps))
-                new = undated
-        return found + _shifts(self._pair(old, new, self.dates))
+        return found + _shifts(self._pair(old, new))
 
     def _emptied(self, sample: Sample) -> Sample:
         empty = {name: pa.nulls(len(sample), sample.table[name].type) for name in self._alike}
         return sample.edited(empty) if empty else sample
 
-    def _pair(self, old: Sample, new: Sample, dates: Sequence[str] = ()) -> Pair:
-        """Without the broken and the ignored columns, and without these `dates`."""
-        set_aside = {*self._alike, *self.ignored, *dates}
+    def _pair(self, old: Sample, new: Sample) -> Pair:
+        """Without the broken and the ignored columns."""
+        set_aside = {*self._alike, *self.ignored}
         names = [name for name in old.table.column_names if name not in set_aside]
-        return Pair(old, new, names, is_later=self._is_later or bool(dates))
+        return Pair(old, new, names, self._is_later)
 
 
 def _shifts(pair: Pair) -> list[Cause]:

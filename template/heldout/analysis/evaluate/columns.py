@@ -78,8 +78,8 @@ def stuck_column(pair: Pair, outcomes_changed: bool = False) -> dict[str, Broken
         return {}
     was = pc.equal(pair.old.table[name], values[0]).fill_null(False).to_numpy().mean()
     fact = (
-        f"holds {values[0].as_py()!r} in every row, against {was:.0%} before, while {unlike[0]} is "
-        "as in all the earlier rows and not as in those with this value"
+        f"holds {values[0].as_py()!r} in every row, against {was:.0%} before, although "
+        f"{unlike[0]} has not moved as it would in such rows"
     )
     return {name: BrokenColumn(fact, pa.repeat(values[0], len(pair.old)))}
 
@@ -98,7 +98,7 @@ def with_known_spellings(known: pa.Table, new: Sample) -> tuple[Sample, dict[str
 
     A column is listed only where the earlier spelling is gone, and never for `True` as `yes`.
     """
-    table, found = new.table, {}
+    table, found = new.table, dict[str, BrokenColumn]()
     for place, field in enumerate(table.schema):
         if not pa.types.is_string(field.type):
             continue
@@ -124,14 +124,10 @@ def moving_columns(known: pa.Table, new: pa.Table, time: str | None) -> list[str
     return [name for name in new.column_names if name == time or _moves_on(known[name], new[name])]
 
 
-def with_earlier_values(name: str, val: Sample, new: Sample) -> Sample:
-    """The new rows and the model's answers, with one column drawn from the validation rows."""
-    return new.edited({name: val.table[name].take(_draws(len(val), len(new)))})
-
-
 def matters(name: str, val: Sample, new: Sample) -> bool:
     """Whether the model answers the new rows otherwise when a column has its earlier values."""
-    change = with_earlier_values(name, val, new).predictions - new.predictions
+    earlier = val.table[name].take(_draws(len(val), len(new)))
+    change = new.edited({name: earlier}).predictions - new.predictions
     return bool(np.square(change).sum() / len(new) > val.least_harm)
 
 

@@ -56,9 +56,9 @@ def _edges(column: pa.ChunkedArray, is_new: np.ndarray) -> np.ndarray:
     low, high = np.min(ends), np.max(ends)
     if low == high:
         low, high = distinct[0], distinct[-1]
-    step = (high - low) / BARS
+    step = float(high - low) / BARS
     if pa.types.is_timestamp(column.type):
-        unit = np.timedelta64(1, "D") / np.timedelta64(1, column.type.unit)
+        unit = float(np.timedelta64(1, "D") / np.timedelta64(1, column.type.unit))
         unit = unit if step > unit else step
     else:
         unit = 10 ** np.floor(np.log10(step))

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from heldout.analysis.evaluate.causes import MOST_UNLIKE, NAMED, Comparison
-from heldout.analysis.evaluate.columns import with_earlier_values
 from heldout.analysis.evaluate.new_rows import note, warning
 from heldout.analysis.evaluate.samples import Sample
 from heldout.scoring.intervals import class_counts
@@ -27,8 +26,6 @@ def limits(comparison: Comparison, labelled: Sample | None, scored: Sample | Non
         found.append(note("no-labels", message))
     else:
         found += _undefined_scores(scored)
-    if labelled is not None:
-        found += _misleading_dates(comparison, labelled)
     sizes = {"validation": len(comparison.val), "new": len(labelled or comparison.new)}
     which = min(sizes, key=sizes.__getitem__)
     if sizes[which] < FEW_ROWS:
@@ -52,12 +49,10 @@ def _unlike_rows(comparison: Comparison) -> Iterator[Finding]:
         f"{listed(most)}. "
     )
     if comparison.unlike <= MOST_UNLIKE:
-        message += "The expected scores cover only the others."
+        message += "The expected scores, and the search for concept shift, cover only the others."
         yield note("unlike-rows", message)
         return
-    message += "So no estimate can be made."
-    if any(name not in comparison.dates for name in most):
-        message += " Nor can concept shift be checked there."
+    message += "So no estimate can be made, and concept shift was not checked for those rows."
     fix = "validate on such rows"
     if most[0] in comparison.moving:
         fix += f". If {most[0]} counts time, train with --data.time={shlex.quote(most[0])}"
@@ -72,15 +67,3 @@ def _undefined_scores(scored: Sample) -> Iterator[Finding]:
     why = f"every row's class is {present[0]!r}" if len(present) == 1 else "the target never varies"
     verb = "is" if len(undefined) == 1 else "are"
     yield note("undefined-score", f"{' and '.join(undefined)} {verb} undefined, since {why}.")
-
-
-def _misleading_dates(comparison: Comparison, labelled: Sample) -> Iterator[Finding]:
-    for name in comparison.moving:
-        error = with_earlier_values(name, comparison.val, labelled).error
-        if labelled.error - error > comparison.val.least_harm:
-            message = (
-                f"the squared error on these rows is {1 - error / labelled.error:.0%} lower when "
-                f"{name} is given its earlier values."
-            )
-            fix = f"try training with --data.drop={shlex.quote(name)}"
-            yield warning("misleading-date", message, fix)

@@ -147,15 +147,14 @@ def _ranked(
         return change / found["changes"][name]["difference"]
 
     def harm(cause: Cause) -> float:
-        amount = share(cause) if worse else cause.change("loss")
-        if amount is None:  # nothing was measured, so the order in which they were found stays
-            return math.inf
-        if cause.cause != "broken_input":
-            return amount
-        return BROKEN_LEAD * amount if worse else math.inf
+        if cause.cause == "broken_input":
+            return BROKEN_LEAD * (share(cause) or 0) if worse else math.inf
+        return (share(cause) if worse else cause.change("loss")) or 0
 
+    if all(cause.steps for cause in causes):  # else they stay in the order in which they were found
+        causes = sorted(causes, key=harm, reverse=True)
     described = []
-    for cause in sorted(causes, key=harm, reverse=True):
+    for cause in causes:
         part = share(cause)
         described.append(
             {
