@@ -35,7 +35,7 @@ def measure(run: Run, source: Any) -> dict[str, Any]:
     answered = _answered(scorer, new)
     comparison, labelled = _compared(run, new, answered)
     scored = None if new.labelled is None else answered.take(np.flatnonzero(new.labelled))
-    if scored is not None and hasattr(ancestry, "remember_scored"):
+    if scored is not None:
         ancestry.remember_scored(run, new.rows, new.index[new.labelled])
 
     found = _scores(run, comparison, scored)

@@ -45,7 +45,7 @@ class NewRows:
         self.rows = predictor.read(source, all_columns=True)[0]
         self.findings = list(self.rows.findings)
         self.unfamiliar = predictor.encoder.check_new(self.rows)
-        own = _own_rows(run, self.rows)
+        own = ancestry.own_rows(run, self.rows)
         weights = self._weights()
         self.left_out = self._count_own(own.split, own.undecided)
         self.index = np.flatnonzero(self._with_weight(own.split == "", weights))
@@ -156,14 +156,3 @@ class NewRows:
 
 def _is_filled(column: pa.ChunkedArray) -> bool:
     return column.null_count < len(column)
-
-
-def _own_rows(run: Run, rows: Any) -> Any:
-    from importlib import import_module
-    from types import SimpleNamespace
-
-    if hasattr(ancestry, "own_rows"):
-        return ancestry.own_rows(run, rows)
-    seen_by = import_module("heldout.data.split.lineage").seen_by
-    split = seen_by(vars(ancestry)["records_of"](run), rows, run.recipe.data.modality)
-    return SimpleNamespace(split=split, undecided=np.zeros(len(split), bool), trained_group=None)
