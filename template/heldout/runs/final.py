@@ -21,7 +21,7 @@ from heldout.runs.fit import hardware, keys, processes, randomness
 from heldout.runs.fit.quiet import no_chatter
 from heldout.runs.fit.trainer import without_own_guards
 from heldout.runs.reloaded import ReloadedRun, attach
-from heldout.runs.store import checkpoints, summaries
+from heldout.runs.store import ancestry, checkpoints, summaries
 from heldout.runs.store.folder import Run
 from heldout.scoring.loop import centred, row_results, score_name
 from heldout.scoring.results import RowResults
@@ -101,7 +101,8 @@ def _test(summary: dict[str, Any], trained: ReloadedRun, guards: Guards) -> Eval
     logged = {key: score for scores in each_loader for key, score in scores.items()}
     logged |= evaluation.scores  # Lightning rounds to float32
     known = {(finding["check"], finding["where"]) for finding in summary["findings"]}
-    for finding in guards.findings:
+    evaluated = ancestry.scored_before(run, data.prepared) if isinstance(data, Data) else []
+    for finding in [*guards.findings, *evaluated]:
         if (finding.check, finding.where) not in known and finding.check != "test-looks":
             summary["findings"].append(dataclasses.asdict(finding))
     summary["not_checked"] = summary.get("not_checked", {}) | guards.not_checked
