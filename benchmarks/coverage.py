@@ -13,13 +13,15 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule
 from scipy.signal import lfilter
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import BinaryAUROC
 
+from heldout.config.schema import Recipe
 from heldout.data.subsets import DatasetSubsets
 from heldout.module import Module
+from heldout.runs.reloaded import attach
 from heldout.scoring.intervals import intervals
 from heldout.scoring.loop import row_results
 from heldout.scoring.results import RowResults
@@ -126,8 +128,7 @@ def main() -> None:
     module, worlds = None, WORLDS
     if options.logged:
         module, worlds = Logger().eval(), LOGGED_WORLDS
-        module.trainer = Trainer(accelerator="cpu", logger=False)
-        module.trainer.strategy.connect(module)
+        attach(module, Recipe(trainer={"accelerator": "cpu"}), LightningDataModule())
     rows = {name: coverage(world, options.draws, module) for name, world in worlds.items()}
     print(pd.DataFrame(rows).T.to_string(float_format="{:.1%}".format, na_rep=""))
 

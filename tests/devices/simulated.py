@@ -83,7 +83,8 @@ def run(op, args, kwargs):
     composite = op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
     if composite or op.overloadpacket in (aten.to, aten.item):
         with Dispatch():  # inference mode leaves these undecomposed
-            if (whole := op.decompose(*args, **kwargs)) is not NotImplemented:
+            whole = op.decompose(*args, **kwargs)
+            if whole is not NotImplemented:
                 return whole
     on_host = [t for t in given if not isinstance(t, OnDevice) and t.ndim and t.numel()]
     if op.overloadpacket in INDEXING and isinstance(args[0], OnDevice):

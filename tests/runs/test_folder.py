@@ -99,7 +99,8 @@ def test_zeros_in_a_checkpoint_are_detected():
 def test_a_damaged_or_missing_file_is_named_and_costs_no_look():
     run = fit("run", BRIEF)
     for name in ("splits.parquet", "recipe.yaml", "metrics.csv", "summary.json"):
-        whole = (path := run.path / name).read_bytes()
+        path = run.path / name
+        whole = path.read_bytes()
         for damaged in (b"\0\xff" * 20, b"", None):
             path.unlink() if damaged is None else path.write_bytes(damaged)
             with pytest.raises(UserError, match=name):

@@ -64,6 +64,16 @@ def test_logged_scores_get_intervals_within_their_range_at_a_bounded_cost(capsys
     assert "heldout predict" not in capsys.readouterr().out
 
 
+def test_each_validation_loader_gets_its_intervals():
+    keys = {"datamodule.kind": "several", "stopping.monitor": "val/other_loss"}
+    summary = fit(keys=keys, quiet=False).summary
+    for name in ("loss", "other_loss"):
+        low, high = summary["intervals"]["val"][name]
+        assert 0 < low < summary["val"][name] < high
+    assert summary["reloaded"] == pytest.approx({"other_loss": summary["val"]["other_loss"]})
+    assert "no-better-than-trivial" not in summary["not_checked"]
+
+
 def test_the_matched_sample_can_be_turned_off():
     plain.Scores.given.clear()
     assert fit("Scores", {"matched_rows": 0}).summary["train"] == {}

@@ -16,13 +16,21 @@ from heldout.errors import UserError
 
 
 class Data(LightningDataModule, Subsets):
+    """Batches of built-in data, kept on the training device.
+
+    Args:
+        prepared: The rows, split and encoded.
+        seed: Decides the order of the batches and their augmentation.
+        unlock_test: Whether the test rows are given out. Only `heldout final` sets it.
+    """
+
     audited = True  # the raw rows were checked for leaks, so the guards need not check tensors
     unlock_hint = "run `heldout final` on the run folder"
 
     def __init__(self, prepared: Prepared, seed: int = 0, unlock_test: bool = False) -> None:
         super().__init__()
         self.prepared, self.seed, self.unlock_test = prepared, seed, unlock_test
-        self.resume_at = (0, 0)
+        self.resume_at = (0, 0)  # the epoch in which a run resumes, and the batches that it has had
         self.shard_scoring = True  # needs a module that gathers the shards and drops the padding
         self._tensors: dict[str, tuple[Inputs, torch.Tensor]] = {}
 
@@ -93,7 +101,8 @@ class Data(LightningDataModule, Subsets):
     def _weights(self, split: str) -> torch.Tensor | None:
         """Scaled to a mean of 1 in training, so that their unit changes no penalty's strength."""
         prepared = self.prepared
-        if (weights := prepared.loaded.weights) is None:
+        weights = prepared.loaded.weights
+        if weights is None:
             return None
         scaled = weights[prepared.index(split)] / weights[prepared.index("train")].mean()
         return torch.from_numpy(scaled).float()

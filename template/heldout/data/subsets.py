@@ -1,11 +1,7 @@
 """Subsets: these rows of that split, with their groups, of built-in data or of a user's own."""
 
-import copy
-import itertools
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -13,31 +9,23 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
-    DistributedSampler,
-    IterableDataset,
     RandomSampler,
     SequentialSampler,
-    Subset,
     WeightedRandomSampler,
 )
 
 from heldout.config.data import DataSettings
 from heldout.data.contents import digest
-from heldout.errors import UserError
+from heldout.data.loader_rows import LoaderRows, ShuffledBatches
+from heldout.data.loader_rows import NoSubsets as NoSubsets
+from heldout.data.loader_rows import listed_groups as listed_groups
 from heldout_callbacks.observe.loaders import each_loader
 
 MATCHED_ROWS = 4096  # on which an accuracy has a standard error under 0.01
-MOST_DRAWS = 10  # for each row, from a sampler that may never end
+HOOKED = ("train", "val", "test")  # the splits for which a data module has a hook
 # The `data.*` keys that act on a user's data module too.
 KEYS = ("task", "fraction", "reserve", "folds", "fold", "validation", "val_share")
-_OVER_ALL_ROWS = (RandomSampler, SequentialSampler, DistributedSampler, WeightedRandomSampler)
-_SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
-
-
-class NoSubsets(UserError):
-    """The rows behind a loader cannot be chosen one by one."""
 
 
 def sample(rows: int, most: int = MATCHED_ROWS) -> np.ndarray:
@@ -49,7 +37,8 @@ def sample(rows: int, most: int = MATCHED_ROWS) -> np.ndarray:
 class Subsets(ABC):
     """The rows of "train", "val", "reserved" (held back by a reserve or a fold) and "test".
 
-    Only `heldout final` asks for the last.
+    Only `heldout final` asks for the last. Where a split has several loaders, its name stands for
+    the first, and "val:1" for the second.
     """
 
     @abstractmethod
@@ -90,7 +79,7 @@ def subsets_of(datamodule: Any, settings: DataSettings | None = None) -> Subsets
     if isinstance(datamodule, Subsets):
         return datamodule
     if "heldout_subsets" not in vars(datamodule):
-        hooks = {split: getattr(datamodule, f"{split}_dataloader") for split in _SPLIT_WORDS}
+        hooks = {split: getattr(datamodule, f"{split}_dataloader") for split in HOOKED}
         matched = getattr(datamodule, "matched_dataloader", None)
         datamodule.heldout_subsets = subsets = DatasetSubsets(hooks, matched, settings)
         if subsets.is_restricted:
@@ -107,72 +96,6 @@ def subsets_in(trainer: Any) -> Subsets:
     return DatasetSubsets(
         {"train": lambda: trainer.train_dataloader, "val": lambda: trainer.val_dataloaders}
     )
-
-
-def listed_groups(dataset: Any) -> np.ndarray | None:
-    """The group of each item, if the dataset, or the one behind a `Subset`, lists `groups`."""
-    if isinstance(dataset, Subset):
-        groups = listed_groups(dataset.dataset)
-        return None if groups is None else groups[np.asarray(dataset.indices)]
-    listed: Any = getattr(dataset, "groups", None)
-    return np.asarray(listed) if np.shape(listed) == (len(dataset),) else None
-
-
-@dataclass
-class LoaderRows:
-    """Items of the dataset behind a user's loader."""
-
-    loader: DataLoader
-    items: np.ndarray
-    # Under a batch sampler, the batch in which it put each item. Only such items are known to
-    # fit together, in shape and in memory, so only they are ever batched together.
-    batch_of: np.ndarray | None = None
-
-    @classmethod
-    def of(cls, loader: Any, split: str) -> "LoaderRows":
-        """All the items that the loader draws from. Raises NoSubsets for a stream."""
-        if (
-            not isinstance(loader, DataLoader)
-            or isinstance(loader.dataset, IterableDataset)
-            or loader.batch_sampler is None
-        ):
-            raise NoSubsets(
-                f"the {_SPLIT_WORDS[split]} loader has no rows to choose from.\n  Make it a "
-                "DataLoader with a batch_size or a batch_sampler, over an indexable dataset."
-            )
-        if type(loader.batch_sampler) is BatchSampler:
-            sampler = loader.batch_sampler.sampler
-            if type(sampler) in _OVER_ALL_ROWS:
-                return cls(loader, np.arange(len(loader.dataset)))  # type: ignore[arg-type]
-            return cls(loader, np.unique([int(item) for item in _drawn(sampler, loader.dataset)]))
-        batch_of: dict[int, int] = {}
-        for number, batch in enumerate(_drawn(loader.batch_sampler, loader.dataset)):
-            for item in batch:
-                batch_of.setdefault(int(item), number)
-        return cls(loader, np.array(list(batch_of)), np.array(list(batch_of.values())))
-
-    def take(self, positions: np.ndarray) -> "LoaderRows":
-        batch_of = None if self.batch_of is None else self.batch_of[positions]
-        return LoaderRows(self.loader, self.items[positions], batch_of)
-
-    def groups(self) -> np.ndarray:
-        """Numbered from 0. Without listed groups, each row is its own."""
-        listed = listed_groups(self.loader.dataset)
-        ids = self.items if listed is None else listed[self.items]
-        return np.unique(ids, return_inverse=True)[1]
-
-    def batches(self) -> list[np.ndarray]:
-        """The positions of each batch that the batch sampler made."""
-        return np.split(np.arange(len(self.items)), np.flatnonzero(np.diff(self.batch_of)) + 1)  # type: ignore[arg-type]
-
-    def new_loader(self, **options: Any) -> DataLoader:
-        """A loader of these items, in this order unless the `options` say otherwise."""
-        if self.batch_of is None:
-            options["batch_size"] = self.loader.batch_sampler.batch_size  # type: ignore[union-attr]
-        else:
-            options.setdefault("batch_sampler", [batch.tolist() for batch in self.batches()])
-        dataset = Subset(self.loader.dataset, self.items.tolist())
-        return DataLoader(dataset, collate_fn=self.loader.collate_fn, **options)
 
 
 class DatasetSubsets(Subsets):
@@ -272,7 +195,9 @@ class DatasetSubsets(Subsets):
 
     def _open(self, split: str) -> LoaderRows:
         if split not in self._opened:
-            self._opened[split] = LoaderRows.of(next(iter(self._each_loader(split)), None), split)
+            name, _, number = split.partition(":")
+            loaders = self._each_loader(name) or [None]
+            self._opened[split] = LoaderRows.of(loaders[int(number or 0)], name)
         return self._opened[split]
 
     @cached_property
@@ -292,29 +217,3 @@ class DatasetSubsets(Subsets):
             rest = rest & ~masks["val"]
         masks["train"] = rest & (place <= np.quantile(place[rest], settings.fraction))
         return {split: rows.take(np.flatnonzero(mask)) for split, mask in masks.items()}
-
-
-@dataclass
-class ShuffledBatches:
-    """Yields `length` of these batches in each epoch, in a new order."""
-
-    batches: list[np.ndarray]
-    length: int
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __iter__(self) -> Iterator[list[int]]:
-        for number in RandomSampler(range(len(self.batches)), num_samples=self.length):
-            batch = self.batches[number]
-            yield np.resize(batch, max(len(batch), 2)).tolist()  # BatchNorm needs two rows
-
-
-def _drawn(sampler: Any, dataset: Any) -> list[Any]:
-    """One epoch of a copy of the sampler, the same in every process. The sampler is not moved."""
-    with isolate_rng(include_cuda=False):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        own = copy.deepcopy(sampler, {id(dataset): dataset})
-        return list(itertools.islice(own, MOST_DRAWS * len(dataset)))

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 
 def number(value: float | None, signed: bool = False, digits: int = 4) -> str:
+    """A score with `digits` decimals, or fewer if it is large. A dash if it is undefined."""
     if value is None or not math.isfinite(value):
         return "–"
-    sign, size = "+" * signed, abs(value)
+    sign = "+" if signed else ""
+    size = abs(value)
     if size >= 1e9 or (0 < value < 1e-3 and not signed):  # a tiny negative R² is as good as 0
         return f"{value:{sign}.2e}"
-    return f"{value:{sign}z,.{digits if size < 10 else 2 if size < 1000 else 0}f}"
+    if size >= 10:
+        digits = 2 if size < 1000 else 0
+    return f"{value:{sign}z,.{digits}f}"
 
 
 def span(bounds: Sequence[float] | None) -> str:

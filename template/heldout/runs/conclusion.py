@@ -87,8 +87,10 @@ class Conclusion:
             findings, results = proof.prove(summary, trained, results, self.trainer.precision)
             self._add(findings)
         if summary["metric"] not in summary["val"]:
-            monitored = score_name(summary["monitor"])
-            summary["metric"] = monitored if monitored in summary["val"] else min(summary["val"])
+            names = [score_name(summary["monitor"]), "loss", *summary["val"]]
+            known = [name for name in names if name in summary["val"]]
+            by_row = [name for name in known if results and name in results.names]
+            summary["metric"] = (by_row or known)[0]
         if "train-scores" not in summary["not_checked"]:
             with self._attempt("train-scores"):
                 self._score_training_rows()
@@ -153,6 +155,7 @@ class Conclusion:
         if not self.quiet:
             summaries.add_intervals(summary, "val", reported)
             _keep_rows(trained, results)
+            summaries.add_further_intervals(summary, "val", trained.module, trained.subsets)
         elif trained.recipe.data.validation != "unused":
             names = {summary["metric"], score_name(summary["monitor"])} & set(reported.names)
             estimates = {name: reported.estimate(name) for name in sorted(names)}

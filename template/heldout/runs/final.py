@@ -132,6 +132,7 @@ def _add_intervals_and_trivial(
         results = gathered  # a stream's rows, taken as independent
     summaries.add_intervals(summary, "test", centred(results, scores))
     summary["rows"].setdefault("test", len(results))
+    summaries.add_further_intervals(summary, "test", module, trained.subsets)
     if results.outputs is not None:
         parts.set_up(recipe, data)
         trivial = trained.trivial(results)

@@ -180,13 +180,20 @@ def _inspect(recipe: Recipe, data: LightningDataModule) -> tuple[Task, dict[str,
         targets.append(batch[1])
     arguments = {"input_shape": tuple(batch[0].shape[1:])} if torch.is_tensor(batch[0]) else {}
     target = torch.cat(targets)
-    kind: TaskKind | None = recipe.data.task
-    if kind is None and target[0].numel() > 1:
-        kind = "multilabel"
-    elif kind is None and ((target == 0) | (target == 1)).all():
-        kind = "binary"
-    elif kind is None:
-        kind = "regression" if target.is_floating_point() else "multiclass"
-    count = {"multilabel": target[0].numel(), "binary": 2, "regression": 0}
-    labels = tuple(map(str, range(count.get(kind, int(target.max()) + 1))))
-    return task if isinstance(task, Task) else Task(kind, labels), arguments
+    return task if isinstance(task, Task) else _task_of(target, recipe.data.task), arguments
+
+
+def _task_of(target: torch.Tensor, kind: TaskKind | None) -> Task:
+    """The task of these training targets, unless its `kind` is given. Labels are numbers."""
+    if kind is None:
+        if target[0].numel() > 1:
+            kind = "multilabel"
+        elif ((target == 0) | (target == 1)).all():
+            kind = "binary"
+        else:
+            kind = "regression" if target.is_floating_point() else "multiclass"
+    if kind == "multiclass":
+        count = int(target.max()) + 1
+    else:
+        count = {"multilabel": target[0].numel(), "binary": 2}.get(kind, 0)
+    return Task(kind, tuple(map(str, range(count))))

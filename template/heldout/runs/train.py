@@ -99,7 +99,7 @@ def resume(
 
 
 def _checked(recipe: Recipe, prepared: Prepared, cache: DataCache) -> list[Finding]:
-    """What is wrong with the data. An error is raised."""
+    """The data's warnings and notes. Raises GuardError at the first error."""
     reporter = Reporter(recipe.allow)
     reporter.report_each([*prepared.findings, *ancestry.check(recipe, prepared)])
     if cache.checks is None:  # they fit probe models, which a study pays for once
@@ -109,7 +109,7 @@ def _checked(recipe: Recipe, prepared: Prepared, cache: DataCache) -> list[Findi
 
 
 def to_train_again(run: Run, overrides: Mapping[str, Any]) -> Recipe:
-    """A stored recipe may send no logs or files outside the project. They go to the run folder."""
+    """The run's recipe, with any log or file outside the project sent to the run folder instead."""
     recipe = run.relocated(overrides)
     return dataclasses.replace(recipe, trainer=_contained(recipe.trainer, run))
 

@@ -28,12 +28,11 @@ ENDS = ("plot_lower_bound", "plot_upper_bound")
 ROUNDING = 1e-6  # of a score that was logged in float32
 
 
-def subset(results: RowResults, rows: np.ndarray) -> RowResults:
-    return results.take(rows)
-
-
 def whole_groups(groups: np.ndarray, most: float) -> np.ndarray:
-    """About `most` rows, drawn by group. Where the groups are few, rows from each of them."""
+    """The positions of about `most` rows, drawn as whole groups.
+
+    If that would leave too few groups for an interval, rows are drawn from all of them instead.
+    """
     if len(groups) <= most:
         return np.arange(len(groups))
     random, group = np.random.default_rng(0), np.unique(groups, return_inverse=True)[1]

@@ -30,9 +30,9 @@ def run_pass(module: LightningModule, batches: Iterable[Any], epoch_hooks: bool 
     The module is in eval mode and has a Trainer. Its state and the random generators stay as
     they were. Without `epoch_hooks`, nothing but the step is called.
     """
-    loaders = subsets_in(module.trainer).loader_count("val")
+    loader = 0 if subsets_in(module.trainer).loader_count("val") > 1 else None
     with isolate_rng(include_cuda=module.device.type == "cuda"):
-        stand_in = StandIn(module, "validation", epoch_hooks, loaders)
+        stand_in = StandIn(module, "validation", epoch_hooks, loader)
         stand_in.run(batches)
         return stand_in.gathered.results(batches), stand_in.scores()
 
@@ -50,7 +50,11 @@ def row_results(
     `whole` is their pass, if one was made already. It is enough unless the module logs scores.
     """
     positions = np.arange(subsets.size(split)) if positions is None else np.asarray(positions)
-    if whole is None and split != "test" and getattr(module, "drops_padding", False):
+    if (
+        whole is None
+        and split in ("train", "val", "reserved")
+        and getattr(module, "drops_padding", False)
+    ):
         whole = run_pass(module, subsets.loader(split, positions))
     results, logged = whole or (None, {})
     if results is not None:
@@ -86,10 +90,12 @@ def _by_blocks(
     """One pass, a block of rows at a time, since a logged score has no value for each row."""
     groups, in_time = subsets.groups(split)[positions], subsets.in_time(split)
     block = _blocks(groups, in_time)
-    stage, source = ("test", "test") if split == "test" else ("validation", "val")
+    part, _, index = split.partition(":")
+    stage, source = ("test", "test") if part == "test" else ("validation", "val")
+    loader = int(index or 0) if subsets.loader_count(source) > 1 else None
     running = []
     with isolate_rng(include_cuda=module.device.type == "cuda"):
-        stand_in = StandIn(module, stage, True, subsets.loader_count(source))
+        stand_in = StandIn(module, stage, True, loader)
         for number in range(block.max() + 1):
             stand_in.run(subsets.loader(split, positions[block == number]))
             try:

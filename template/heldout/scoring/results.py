@@ -74,11 +74,13 @@ class RowResults:
     @cached_property
     @torch.no_grad()
     def predictions(self) -> Any:
+        """Probabilities, or values in the target's units, in float64. None without outputs."""
         outputs = self.outputs
         if outputs is None:
             return None
         wide = widened(outputs)
-        if wide.shape[1:] == (1,) or not outputs.stride(0):
+        is_one_answer = outputs.stride(0) == 0  # as the trivial model's
+        if wide.shape[1:] == (1,) or is_one_answer:
             # torch's sigmoid rounds by a row's position, and equal outputs must tie.
             _, first, place = np.unique(wide.flatten(1)[:, 0].cpu().numpy(), True, True)
             return self.module.prediction(wide[torch.from_numpy(first)]).cpu().numpy()[place]
@@ -92,7 +94,7 @@ class RowResults:
     @cached_property
     @torch.no_grad()
     def losses(self) -> Any:
-        """None for a module that logs no `loss`."""
+        """Each row's loss. None for a module that neither returns nor logs one."""
         if "loss" in self.logged or self.outputs is None or self.target is None:
             return self.logged.get("loss")
         return row_losses(self.module.loss, self.outputs, self.target).cpu().double().numpy()
@@ -104,7 +106,7 @@ class RowResults:
         return float(self.score(name, np.ones((1, len(self))))[0])
 
     def score(self, name: str, weights: np.ndarray) -> np.ndarray:
-        """The score under each of these weightings, shaped (draws, rows). A mask is one too."""
+        """The score under each of these weightings, shaped (draws, rows). A mask will do."""
         weights = np.atleast_2d(weights) * (1.0 if self.weights is None else self.weights)
         if name in self.logged:
             return mean(self.logged[name], weights)
@@ -121,7 +123,7 @@ class RowResults:
 
     @cached_property
     def _loss_is_a_mean(self) -> bool:
-        """Class weights, for one, make it something else."""
+        """Whether the loss is the mean of the rows' own. Under class weights it is not."""
         return bool(np.isclose(np.mean(self.losses), self.value("loss"), rtol=1e-3))
 
     @torch.no_grad()

@@ -30,18 +30,21 @@ class StandIn:
         module: In eval mode, and attached to a Trainer.
         stage: "validation" or "test", which names the step and the hooks that are called.
         hooks: Whether to call the module's hooks around its step. They may write files.
-        loaders: How many loaders the stage has. The batches given are those of the first.
+        loader: The index of the loader that the batches come from. None if it is the only one.
     """
 
-    def __init__(self, module: LightningModule, stage: str, hooks: bool, loaders: int) -> None:
+    def __init__(
+        self, module: LightningModule, stage: str, hooks: bool, loader: int | None
+    ) -> None:
         self.module, self.stage, self.hooks = module, stage, hooks
         self.gathered = Gathered(module)
-        self.log = Log("/dataloader_idx_0" if loaders > 1 else "")
+        self.log = Log("" if loader is None else f"/dataloader_idx_{loader}")
+        self.loader = () if loader is None else (loader,)
         self.copy = _copy_of(module, self.log, reset=True)
         self.batches = 0
         self.step = getattr(self.copy, f"{stage}_step")
         # As in Lightning, a step is given only the indices that it asks for.
-        self.arguments = min(len(inspect.signature(self.step).parameters), 3 if loaders > 1 else 2)
+        self.arguments = len(inspect.signature(self.step).parameters)
         self._hook(self.copy, "start")
         self._hook(self.copy, "epoch_start")
 
@@ -50,11 +53,11 @@ class StandIn:
         plugin = self.module.trainer.precision_plugin
         for loaded in batches:
             self.log.batch = batch = _lightning.batch_as_stepped(self.module, loaded)
-            self._hook(self.copy, "batch_start", batch, self.batches)
+            self._hook(self.copy, "batch_start", batch, self.batches, *self.loader)
             with plugin.val_step_context():
-                returned = self.step(*(batch, self.batches, 0)[: self.arguments])
+                returned = self.step(*(batch, self.batches, *self.loader)[: self.arguments])
                 self.gathered.add(returned, batch)
-            self._hook(self.copy, "batch_end", returned, batch, self.batches)
+            self._hook(self.copy, "batch_end", returned, batch, self.batches, *self.loader)
             self.batches += 1
         self.log.batch = None
 

@@ -72,7 +72,7 @@ def acting_only(
     tree: dict[str, Any], recipe: Recipe, unread: Collection[str] = ()
 ) -> dict[str, Any]:
     """`tree`, which nests the recipe's keys, without those that cannot act on this run."""
-    kept = {}
+    kept: dict[str, Any] = {}
     for group, value in tree.items():
         if group in ("data", "optimizer"):
             keys = {name: f"{group}.{name}" for name in value}
@@ -94,7 +94,7 @@ def unread(module: LightningModule, optimizers: Sequence[Optimizer]) -> list[str
     # The template always reads the rate, to keep it in `self.lr`. So the optimizers are asked.
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     rates = [group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr")]
-    if module.lr not in [*rates, *(each.defaults.get("lr") for each in optimizers)]:  # type: ignore[operator]
+    if module.lr not in [*rates, *(each.defaults.get("lr") for each in optimizers)]:
         read.discard("lr")
     names = [field.name for field in dataclasses.fields(OptimizerSettings)]
     return [f"optimizer.{name}" for name in names if name not in read]

@@ -16,13 +16,16 @@ from heldout.errors import UserError
 from heldout.runs.fit.signals import Interrupted, Signals, leave_with
 
 POLL_SECONDS, POLL_STEPS = 1.0, 200  # at most, between two checks for a signal on any process
-GRACE_SECONDS = 3
+GRACE_SECONDS = 3  # for rank 0 to record an error before the others end the job
 LAUNCHER = "HELDOUT_LAUNCHER_PID"
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 class SignalPoll:
-    """Asking the other processes waits for the GPU, so it is done about once a second."""
+    """Tells all processes of a signal that any of them has received.
+
+    Asking the others waits for the GPU, so it is done only about once a second.
+    """
 
     def __init__(self, signals: Signals, trainer: Trainer) -> None:
         self.signals, self.strategy, self.shared = signals, trainer.strategy, trainer.world_size > 1
@@ -34,6 +37,7 @@ class SignalPoll:
         return self.steps >= self.interval if self.shared else bool(self.signals.received)
 
     def signal(self) -> int:
+        """The signal's number, or 0. All processes must call it together."""
         if not self.shared:
             return self.signals.received
         pace = (time.monotonic() - self.since) / max(self.steps, 1)

@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+RANK_STRIDE = 0x9E3779B9  # 2³² over the golden ratio, so that rank 1 does not repeat the next seed
+
 
 def seed(value: int, rank: int = 0, devices: bool = True) -> None:
+    """Seed Python, NumPy and torch, differently for each `rank`. `devices` includes the GPUs."""
     # Unlike seed_everything, this leaves nothing in the environment to reseed a later Trainer.
-    value = (value + rank * 0x9E3779B9) % 2**32
+    value = (value + rank * RANK_STRIDE) % 2**32
     random.seed(value)
     np.random.seed(value)
     (torch if devices else torch.default_generator).manual_seed(value)
 
 
 def state(device: torch.device) -> dict[str, Any]:
+    """The generators' states as tensors and plain values, which a checkpoint can hold."""
     numpy: Any = np.random.get_state()
     return {
         "python": torch.tensor(random.getstate()[1]),

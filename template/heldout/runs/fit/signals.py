@@ -39,6 +39,8 @@ def leave_with(parent: int, grace: float = 0) -> None:
 
 
 class Signals:
+    """While entered, a stopping signal only sets `received` to its number."""
+
     def __init__(self) -> None:
         self.received = 0
         self._before: dict[int, Any] = {}

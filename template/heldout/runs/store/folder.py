@@ -40,6 +40,8 @@ def check_format(stored: dict[str, Any], path: Path) -> None:
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder. Each property reads its file anew, and raises UserError if it is damaged."""
+
     path: Path
 
     def __fspath__(self) -> str:
@@ -50,6 +52,7 @@ class Run:
 
     @classmethod
     def open(cls, path: Place, begun: bool = True) -> "Run":
+        """An existing run. Unless it must have `begun`, it may still lack its summary."""
         run = cls(Path(path))
         if not os.fspath(path):
             raise UserError("no run was given.\n  Name its folder, as in RUN=runs/...")

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from heldout.config.schema import Recipe
 from heldout.data.datamodule import Data
+from heldout.data.subsets import Subsets
 from heldout.errors import UserError
 from heldout.files import write_text
 from heldout.module import Module
@@ -19,7 +20,7 @@ from heldout.runs import mistakes
 from heldout.runs.store.folder import Run
 from heldout.scoring import threshold
 from heldout.scoring.intervals import ROUNDING, class_counts, intervals
-from heldout.scoring.loop import score_name
+from heldout.scoring.loop import centred, row_results, score_name
 from heldout.scoring.results import RowResults
 
 SCHEMA = "schema.json"
@@ -90,7 +91,10 @@ def reason_for(error: Exception) -> str:
 
 def of_split(logged: Mapping[str, float], split: str) -> dict[str, float]:
     """The scores logged as `val/loss` or `val_loss`, by their names."""
-    return {score_name(k, split): v for k, v in logged.items() if score_name(k, split) != k}
+    # Lightning repeats a key that is logged both by step and by epoch under this ending.
+    repeated = {f"{key}_epoch" for key in logged}
+    names = {key: score_name(key, split) for key in logged if key not in repeated}
+    return {name: logged[key] for key, name in names.items() if name != key}
 
 
 def of_best(row: dict[str, float], monitor: str | None) -> dict[str, Any]:
@@ -114,6 +118,22 @@ def add_intervals(summary: dict[str, Any], split: str, results: RowResults) -> N
             bounds[name] = [low, high]
     summary.setdefault("intervals", {})[split] = bounds
     summary.setdefault("classes", {})[split] = class_counts(results)
+
+
+def add_further_intervals(
+    summary: dict[str, Any], split: str, module: LightningModule, subsets: Subsets
+) -> None:
+    """Add the intervals of the scores on each loader of a split after its first."""
+    scores = summary[split]
+    for index in range(1, subsets.loader_count(split)):
+        results = row_results(module, subsets, f"{split}:{index}")
+        suffix = f"/dataloader_idx_{index}"
+        # The scores that heldout computes are named as the first loader's until they are logged.
+        names = {name: name + suffix if name + suffix in scores else name for name in results.names}
+        centred(results, {name: scores[full] for name, full in names.items() if full in scores})
+        for name, bounds in intervals(results).items():
+            if names[name] in scores:
+                summary["intervals"][split].setdefault(names[name], bounds)
 
 
 def write_report(run: Run) -> None:
