@@ -22,8 +22,8 @@ from heldout.files import write_parquet, write_text
 from heldout.models.building import Shape
 from heldout.reports import terminal
 from heldout.runs import parts, tracking
-from heldout.runs.conclusion import Conclusion
 from heldout.runs.fit import hardware, keys, processes, randomness
+from heldout.runs.fit.conclusion import Conclusion
 from heldout.runs.fit.saving import RunCheckpointer
 from heldout.runs.fit.trainer import arrange_callbacks, new_trainer, without_own_guards
 from heldout.runs.reloaded import ReloadedRun

@@ -14,8 +14,8 @@ from heldout.data.contents import digest
 from heldout.data.datamodule import Data
 from heldout.data.subsets import DatasetSubsets, NoSubsets, sample
 from heldout.files import write_text
-from heldout.runs import decision, mistakes, next_steps, parts, proof
-from heldout.runs.fit import outcome, randomness
+from heldout.runs import decision, mistakes, next_steps, parts
+from heldout.runs.fit import outcome, proof, randomness
 from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store import reference, summaries
 from heldout.scoring.intervals import intervals
