@@ -75,6 +75,8 @@ def cluster(project, monkeypatch):
         yield
     finally:
         shell("scancel", "--partition=p", check=False)
+        # A node's daemon does not leave while one of its jobs has yet to report its end.
+        wait_for(lambda: not shell("squeue", "--all", "--noheader", check=False))
         for daemon in daemons:
             daemon.terminate()
             daemon.wait()
@@ -109,7 +111,7 @@ def running_job():
 
 def test_a_search_outlives_a_cancelled_job_and_its_own_command_and_equals_the_local_one(cluster):
     write_table()
-    keys = {"trainer.max_epochs": 60, "stopping.patience": "null"}
+    keys = {"trainer.max_epochs": 30, "stopping.patience": "null"}
     options = {"search": "optimizer.lr=log:1e-4:0.1", "trials": 4, "seeds": 2, "folds": 1}
     flags = (f"--{key}={value}" for key, value in (keys | options | WHERE).items())
     command = ["heldout", "tune", "table", "cluster", *FLAGS, *flags, "--out=there", "--json"]

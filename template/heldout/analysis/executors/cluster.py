@@ -18,13 +18,12 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from heldout.analysis.executors.base import POLL_SECONDS, Executor
 from heldout.analysis.executors.chunk import Chunk
 from heldout.analysis.executors.jobs import Job, Outcome
-from heldout.analysis.executors.schedulers import LocalProcesses, Scheduler, Slurm, Task
+from heldout.analysis.executors.schedulers import LocalProcesses, Slurm, Task
 from heldout.config.schema import ClusterSettings
 from heldout.errors import UserError
 
 ASK_SECONDS = 10  # between requests to the scheduler, which the whole cluster shares
 MOST_LOSSES = 3  # of a run's job in a row without a step of progress. Then the run has failed.
-MOST_REFUSALS = 30  # by sbatch in a row while no job runs, which is five minutes of them
 NFS_SECONDS = 90  # for another machine's file to appear. NFS caches a miss for up to 60.
 
 
@@ -44,11 +43,11 @@ class Cluster(Executor):
         self.settings, self.logs = settings, folder.absolute() / "cluster" / "logs"
         self.logs.mkdir(parents=True, exist_ok=True)
         kind = Slurm if settings.executor == "slurm" else LocalProcesses
-        self._scheduler: Scheduler = kind(settings, self.logs)
+        self._scheduler = kind(settings, self.logs)
         self._waiting: list[Job] = []
         self._sent: list[Sent] = []
         self._losses: Counter[Path] = Counter()  # by run folder
-        self._refusals, self._was_accepted = 0, False
+        self._was_accepted = False
         self._next_send = self._next_question = 0.0
 
     def submit(self, job: Job) -> None:
@@ -73,12 +72,11 @@ class Cluster(Executor):
         return outcomes
 
     def state(self) -> str:
-        jobs = [job for sent in self._sent for job in sent.jobs]
-        training = [str(job) for job in jobs if job.run and not job.is_finished]
-        finished = sum(job.is_finished for job in jobs)
+        begun = [
+            str(job) for sent in self._sent for job in sent.jobs if job.status == "interrupted"
+        ]
         ids = ", ".join(sent.task.job_id for sent in self._sent)
-        doing = "; ".join(training) or "waiting for the scheduler"
-        return f"jobs {ids} have finished {finished} of {len(jobs)} runs; {doing}"
+        return f"jobs {ids}: {'; '.join(begun) or 'waiting for the scheduler'}"
 
     def shutdown(self) -> None:
         if self._sent:
@@ -94,15 +92,13 @@ class Cluster(Executor):
         except (FailedJobError, FailedSubmissionError) as error:
             self._refused(str(error).strip().splitlines()[-1][:300])
             return
-        self._refusals, self._was_accepted = 0, True
+        self._was_accepted = True
         self._sent += map(Sent, tasks, shares, steps)
         self._waiting = [job for jobs in shares[len(tasks) :] for job in jobs]
 
     def _refused(self, reason: str) -> None:
         """Once a job has been accepted the settings are right, and a refusal may well pass."""
-        if not self._sent:
-            self._refusals += 1
-        if not self._was_accepted or self._refusals > MOST_REFUSALS:
+        if not self._was_accepted:
             raise UserError(f"SLURM refused the job: {reason}\n  Check cluster.*")
         warnings.warn(f"SLURM refused a job, which will be sent again: {reason}", stacklevel=1)
         self._next_send = time.monotonic() + ASK_SECONDS
@@ -155,7 +151,7 @@ def _steps(jobs: Sequence[Job]) -> int:
 def _seen_from_here(job: Job, outcome: Outcome) -> Outcome:
     """The outcome, once this machine too can see that its run has finished."""
     deadline = time.monotonic() + NFS_SECONDS
-    while not (outcome.error or job.is_finished):
+    while not (outcome.error or job.status == "finished"):
         if time.monotonic() > deadline:
             problem = f"its job has finished, but {job.folder} does not show that here."
             return Outcome(job.run, error=f"{problem}\n  The nodes must share this folder.")

@@ -37,9 +37,10 @@ class Job:
         return run if run.has_begun else None
 
     @property
-    def is_finished(self) -> bool:
+    def status(self) -> str | None:
+        """As in its summary, which says "interrupted" while it trains."""
         run = self.run
-        return run is not None and run.summary["status"] == "finished"
+        return run.summary["status"] if run else None
 
     def __str__(self) -> str:
         run = self.run

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import submitit
 
@@ -17,28 +17,16 @@ from heldout.analysis.executors.chunk import Chunk
 from heldout.config.schema import ClusterSettings
 from heldout.errors import UserError
 
-MOST_TIMEOUTS = 100  # of one job. With the default limit, that is more than four days of training.
+MOST_TIMEOUTS = 100  # of one job: 16 days at the limit in the recipe `cluster`
 WARNING_SECONDS = 90  # before the time limit, for the runs to save themselves
 
 Task = submitit.Job[Any]  # one job of an array
 
 
-class Scheduler(Protocol):
-    parent: int | None  # the process that the jobs must not outlive
-
-    def send(self, chunks: Sequence[Chunk], at_once: int) -> list[Task]:
-        """One array, of which `at_once` jobs may run at a time."""
-
-    def ended(self, tasks: Sequence[Task]) -> list[Task]:
-        """Those that are certainly neither waiting nor running."""
-
-    def cancel(self, tasks: Sequence[Task]) -> None: ...
-
-
 class Slurm:
     """The jobs of one study share a name. Those that a killed command left are stopped first."""
 
-    parent: int | None = None
+    parent: int | None = None  # no process here that its jobs must not outlive
 
     def __init__(self, settings: ClusterSettings, logs: Path) -> None:
         if not (shutil.which("sbatch") and shutil.which("srun")):
@@ -67,10 +55,12 @@ class Slurm:
             time.sleep(2)
 
     def send(self, chunks: Sequence[Chunk], at_once: int) -> list[Task]:
+        """As one array, of which `at_once` jobs may run at a time."""
         self._executor.update_parameters(array_parallelism=at_once)
         return self._executor.submit_array(chunks)
 
     def ended(self, tasks: Sequence[Task]) -> list[Task]:
+        """Those that are certainly neither waiting nor running."""
         listed = self._listed()
         return [] if listed is None else [task for task in tasks if task.job_id not in listed]
 

@@ -69,7 +69,8 @@ def _findings(arms: list[Arm]) -> list[dict[str, str]]:
     found: dict[tuple[str, str], dict[str, Any]] = {}
     for arm in arms:
         for finding in (each for run in arm.runs for each in run.summary["findings"]):
-            found.setdefault((finding["check"], finding["where"]), {})[arm.label] = finding
+            by_arm = found.setdefault((finding["check"], finding["where"]), {})
+            by_arm.setdefault(arm.label, finding)
     merged = []
     for by_arm in found.values():
         finding = next(iter(by_arm.values()))
@@ -153,14 +154,14 @@ def _without_rows(study: Study) -> str:
 
 def _on_more_seeds(unsettled: Sequence[Arm]) -> list[str]:
     notes = [
-        f"If its difference holds, about {arm.seeds_needed} seeds would settle {arm.label}."
+        f"If the difference holds, about {arm.seeds_needed} seeds would settle {arm.label}."
         for arm in unsettled
         if arm.seeds_needed
     ]
     if labels := [arm.label for arm in unsettled if not arm.seeds_needed]:
         notes.append(
-            f"As measured, {', '.join(labels)} would stay unclear even with {stats.MOST_SEEDS} "
-            "seeds on these rows."
+            f"If the difference holds, even {stats.MOST_SEEDS} seeds would not settle "
+            f"{', '.join(labels)}."
         )
     return notes
 
