@@ -123,8 +123,9 @@ class CausalLM(nn.Module):
 
     def fitted_arguments(self) -> dict[str, Any]:
         if self.lora:
-            return {"checksum": self.checksum}
-        return {"config": json.loads(self.model.config.to_json_string(use_diff=False))}
+            return {"config": None, "checksum": self.checksum}
+        config = json.loads(self.model.config.to_json_string(use_diff=False))
+        return {"config": config, "checksum": None}
 
     def _load_from_state_dict(self, weights: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         for name, own in self.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
