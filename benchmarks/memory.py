@@ -39,7 +39,8 @@ def peak_mb(command: list[str], folder: Path) -> float:
     peak = 0
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL) as job:
         while job.poll() is None:
-            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{job.pid}/status").read_text()):
+            found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{job.pid}/status").read_text())
+            if found:
                 peak = max(peak, int(found[1]))
             time.sleep(0.02)
     if job.returncode:

@@ -71,7 +71,8 @@ def parameters(size: int) -> Steps:
 def images(size: int) -> Steps:
     random = np.random.default_rng(0)
     for number in range(size):
-        (folder := Path("photos", f"class-{number % 4}")).mkdir(parents=True, exist_ok=True)
+        folder = Path("photos", f"class-{number % 4}")
+        folder.mkdir(parents=True, exist_ok=True)
         blotches = Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8))
         blotches.resize((64, 64)).save(folder / f"{number}.jpg")
     yield from one_epoch("images", "--data.source=photos", new="photos")

@@ -95,7 +95,8 @@ class ImageForm:
             side = max(self.height, self.width)
             image.draft(None, (side, side))  # a JPEG decodes several times faster when scaled down
             ImageOps.exif_transpose(image, in_place=True)
-            if (mode := _mode(image)) in ("I", "F"):  # Pillow would clip these at 255
+            mode = _mode(image)
+            if mode in ("I", "F"):  # Pillow would clip these at 255
                 values = _values(image)
                 known = self.integers if mode == "I" else self.floats
                 black, white = known or _full_range(values.min(), values.max(), mode)

@@ -56,7 +56,7 @@ def table(loaded: Loaded, train: np.ndarray) -> list[dict[str, str]]:
     rows = []
     for name, column in loaded.schema.columns.items():
         typed = read = ""
-        if name in loaded.written.column_names:
+        if column.kind != "verbatim":
             cells = loaded.written[name]
             place = _example(cells, loaded.rows.table[name], loaded.written_at, shown)
             if place is not None:
