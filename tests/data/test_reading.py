@@ -184,6 +184,8 @@ def test_a_surveys_second_header_is_left_out_unless_it_is_said_to_be_data():
     assert len(loaded(text, header_rows=1).task.labels) == 3
     rows, _ = load_new("data.csv", "table", result.reading, all_columns=True)
     assert rows.table["y"][:2].to_pylist() == [None, "Yes"]
+    joined = loaded(text + text.replace("Which?", "WHICH?"))
+    assert (len(joined.targets), joined.task.kind) == (120, "binary")
 
 
 def test_a_first_row_that_may_be_a_second_header_is_a_question():

@@ -210,6 +210,14 @@ def test_amounts_that_became_categories_are_named_however_few_cells_are_filled(s
     assert checks(loaded(frame.assign(x=filled).to_csv(index=False))) == ["numbers-as-text"]
 
 
+def test_amounts_and_durations_that_never_repeat_are_not_passed_off_as_ids():
+    result = loaded(csv(x=[f"{n}.5kg" for n in range(90)], took=[f"{n} min" for n in range(90)]))
+    assert (result.rows.features, checks(result)) == (
+        ["dose", "took"],
+        ["row-id", "numbers-as-text"],
+    )
+
+
 def test_the_fixes_for_numbers_that_a_leading_zero_made_categories_work():
     text = csv(x=["07", *range(90, 120)])
     as_numbers, as_categories = re.findall(r"--data[^;]+", loaded(text).findings[0].fix)

@@ -90,8 +90,7 @@ def load(
     if not own:
         columns, features, notes = completed(columns, typed, features, settings, not earlier)
         findings += notes
-    inspected = typed.select(list(dict.fromkeys([*features, *target_columns(settings)])))
-    findings += suspect_columns(inspected, columns, settings)
+    findings += suspect_columns(typed, columns, settings)
     schema = own or Schema(columns, features, {key: getattr(settings, key) for key in OPTIONS})
 
     kinds: dict[str, str] = {name: column.kind for name, column in columns.items()}

@@ -85,19 +85,22 @@ def _extra_rows(
         times = "once" if len(repeated) == 1 else f"{len(repeated):,} times"
         message = f"its header is repeated {times} among the rows, and is left out there."
         extra["repeated-header"] = (repeated, message, "")
+    first = table[: repeated[0]] if repeated else table  # of the files that were joined
     if settings.header_rows is not None:
         count = min(settings.header_rows - 1, len(table))
     elif settings.header is False:
         count = 0
     else:
-        count, questions = _more_header_rows(table, target, set(repeated))
-    if count:
+        count, questions = _more_header_rows(first, target)
+    if count and len(first):
         rows = "row below its header is" if count == 1 else f"{count} rows below its header are"
         cells = ", ".join(str(column[0]) for column in table.columns if column[0].is_valid)
         message = f"the {rows} taken as units or sub-headings, and left out: {cells[:60]!r}"
         fix = "" if settings.header_rows else "if that is data, pass --data.header_rows=1"
-        has_units = any(_likeness(cells, 0) == "word" for cells in table.columns[:COMPARED_COLUMNS])
-        extra["units-row" if has_units else "second-header"] = (list(range(count)), message, fix)
+        has_units = any(_likeness(cells, 0) == "word" for cells in first.columns[:COMPARED_COLUMNS])
+        again = [at + 1 for at in repeated if table.slice(at + 1, count) == table[:count]]
+        places = [start + row for start in (0, *again) for row in range(count)]
+        extra["units-row" if has_units else "second-header"] = (places, message, fix)
     if _ends_in_total(table):
         extra["total-row"] = ([len(table) - 1], "its last row holds totals, and is left out.", "")
     return extra, questions
@@ -113,7 +116,8 @@ def _repeated_headers(table: pa.Table) -> list[int]:
     if len(names) < 2:
         return []
     # The first column may begin with a byte order mark there, so the second is searched.
-    named = pc.equal(pc.utf8_trim_whitespace(table[names[1]]), names[1]).fill_null(False)
+    cells = pc.utf8_lower(pc.utf8_trim_whitespace(table[names[1]]))
+    named = pc.equal(cells, names[1].lower()).fill_null(False)
     places = np.flatnonzero(named.to_numpy())
     if not len(places):
         return []
@@ -125,15 +129,12 @@ def _repeated_headers(table: pa.Table) -> list[int]:
     return places[np.array(alike) > len(names) / 2].tolist()
 
 
-def _more_header_rows(
-    table: pa.Table, target: str | None, repeated: set[int]
-) -> tuple[int, list[Question]]:
+def _more_header_rows(table: pa.Table, target: str | None) -> tuple[int, list[Question]]:
     """How many rows at the top are unlike the rest, and a question if that is in doubt."""
     names = [name for name in table.column_names if not name.startswith(UNNAMED)]
     names = list(dict.fromkeys([*names[:COMPARED_COLUMNS], *filter(None, [target])]))
-    if repeated:  # each further file of a joined one would have these rows too
-        table = table[: min(repeated)]
-    for row in range(min(MORE_HEADER_ROWS, len(table) - MORE_HEADER_ROWS - 1)):
+    most = max(0, min(MORE_HEADER_ROWS, len(table) - MORE_HEADER_ROWS - 1))
+    for row in range(most):
         likeness = {name: _likeness(table[name], row) for name in names}
         votes = Counter(likeness.values())
         odd = votes["word"] + votes["new"]
@@ -154,7 +155,7 @@ def _more_header_rows(
             },
         )
         return row + 1, [question]
-    return max(0, min(MORE_HEADER_ROWS, len(table) - MORE_HEADER_ROWS - 1)), []
+    return most, []
 
 
 def _likeness(column: pa.ChunkedArray, row: int) -> Likeness:

@@ -143,7 +143,7 @@ def completed(
     """
     columns, findings = dict(columns), list[Finding]()
     if is_new:
-        ids, findings = _row_ids(typed, features, settings)
+        ids, findings = _row_ids(typed, columns, features, settings)
         columns |= {name: replace(columns[name], role="row id") for name in ids}
         features = [name for name in features if columns[name].role != "row id"]
         stated = {name for name, each in corrections(settings).items() if each.kind}
@@ -249,11 +249,12 @@ def _check_kinds(
 
 
 def _row_ids(
-    typed: pa.Table, features: list[str], settings: DataSettings
+    typed: pa.Table, columns: Columns, features: list[str], settings: DataSettings
 ) -> tuple[list[str], list[Finding]]:
     """The features to leave out because they count or name the rows, and a finding on each."""
     stated = [name for name, each in corrections(settings).items() if each.kind or each.role]
     meant = {*settings.keep, *settings.subgroups, *stated, settings.time, settings.input}
+    meant |= {name for name in features if columns[name].kind == "duration"}
     found = [name for name in features if name not in meant and is_identifier(name, typed[name])]
     if found == features and all(map(is_id_name, found)):
         raise UserError(

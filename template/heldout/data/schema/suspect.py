@@ -28,16 +28,17 @@ RECURS = 3  # a code occurs at least this often
 def suspect_columns(
     typed: pa.Table, columns: dict[str, Column], settings: DataSettings
 ) -> list[Finding]:
-    """Findings on the features and targets in `typed`. What the user has stated is not doubted."""
+    """Findings on the features and targets. What the user has stated is not doubted."""
     targets, findings = target_columns(settings), []
     stated = {name for name, correction in corrections(settings).items() if correction.kind}
     coded: dict[str, list[str]] = {}
-    for name in typed.column_names:
-        kind = columns[name].kind
-        if kind == "number":
+    for name, column in columns.items():
+        # Amounts such as 12.53kg may never repeat, and then look like an id.
+        may_be_amounts = column.role in ("feature", "row id") and name not in stated
+        if column.kind == "number" and column.role in ("feature", "time", "target"):
             for code in _codes(spread(typed[name], SAMPLE).drop_null().to_numpy()):
                 coded.setdefault(code, []).append(name)
-        elif kind in ("category", "text") and name not in (*targets, *stated):
+        elif column.kind in ("category", "text") and may_be_amounts:
             findings += _amounts(name, pc.unique(filled_sample(typed[name])), settings)
     for name in targets:
         if "na-missing" in columns[name].format and name not in settings.columns:
