@@ -159,6 +159,8 @@ def test_another_target_has_a_look_of_its_own_and_a_recoded_one_has_not():
     first, before = split(frame)
     other = split(frame.drop(columns="y").assign(town=people().town), "towns", target="town")[0]
     assert not set(first.row_ids("test")) & set(other.row_ids("test"))
+    part = frame.drop(columns="y").assign(old_yes=(frame.y == "yes") & (frame.age > 70))
+    assert not same_to_ledger(first, split(part, "part", target="old_yes")[0])
     recoded = frame.drop(columns="y").assign(label=(frame.y == "no").astype(int))
     again, after = split(recoded, "recoded", target="label")
     assert after == before

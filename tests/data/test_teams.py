@@ -72,6 +72,14 @@ def test_a_teammate_with_an_edited_file_is_told_what_to_fetch(work_in, project, 
     assert sides(prepared(edited))["test"] == hers["test"] & set(edited.serial)
 
 
+def test_the_same_file_gives_the_same_split_after_a_change_of_settings(work_in):
+    work_in("alice")
+    prepared(visits())
+    hers = sides(prepared(None, id="serial", val_share=0.2))
+    work_in("bob", "alice")
+    assert sides(prepared(visits(), id="serial", val_share=0.2)) == hers
+
+
 def test_the_earlier_file_does_as_well_as_its_snapshot(work_in):
     work_in("alice")
     prepared(visits())
@@ -85,7 +93,7 @@ def test_unrelated_data_needs_no_snapshot(work_in):
     work_in("alice")
     prepared(visits())
     work_in("bob", "alice")
-    other = visits(seed=1).rename(columns=lambda name: name if name == "y" else name[::-1])
+    other = visits(200, seed=1).rename(columns=lambda name: name if name == "y" else name[::-1])
     assert set(checks(prepared(other, "other.csv"))) <= {"row-id"}
 
 

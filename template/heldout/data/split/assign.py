@@ -1,7 +1,7 @@
 """Train, validation and test: as the source gives them, as the project recorded them, or anew."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,14 +14,15 @@ from heldout.data.read.split_names import SPLITS
 from heldout.data.schema import Loaded
 from heldout.data.split import notices
 from heldout.data.split.hashing import hash_rows, look_up, mix, numbered
-from heldout.data.split.history import SplitHistory
+from heldout.data.split.history import SplitHistory, roles_in
 from heldout.data.split.identity import content_ids, find_groups, require_groups
 from heldout.data.split.partition import LEFT_OUT
 from heldout.data.split.record import TEST, TRAIN, SplitRecord, read_records
 from heldout.data.split.related_rows import RelatedRows
-from heldout.data.split.snapshot import Snapshot, find_snapshots, read_snapshot
+from heldout.data.split.snapshot import Snapshot, find_snapshots, has_snapshot, read_snapshot
 from heldout.data.split.source import Source
 from heldout.data.split.splitter import Splitter
+from heldout.errors import UserError
 from heldout_callbacks import Finding, ledger
 
 # Test rows that are kept from another kind of split may have relatives everywhere. They are given
@@ -51,7 +52,30 @@ def first_split(source: Source, root: Path, earlier: Sequence[Snapshot] = ()) ->
         earlier: Snapshots beside the project's own, made from what earlier releases recorded.
     """
     require_groups(source.loaded)
+    for other in _under_earlier_settings(source, root):
+        with suppress(UserError):  # the present split says what is missing, if it matters
+            _Assignment(other, root, earlier).run()
     return _Assignment(source, root, earlier).run()
+
+
+def _under_earlier_settings(source: Source, root: Path) -> Iterator[Source]:
+    """This same data as a teammate has split it, with other shares or another id, oldest first.
+
+    The present split may follow from those, and their snapshots need not be fetched.
+    """
+    ours, loaded = source.record(root), source.loaded
+    if has_snapshot(ours, root):
+        return
+    for theirs in sorted(read_records(root).values(), key=lambda record: len(record.compared)):
+        changed, then = theirs.scheme.differences(ours.scheme), theirs.scheme
+        if theirs.data_digest != ours.data_digest or has_snapshot(theirs, root):
+            continue
+        if changed and changed <= {"id", "val_share", "test_share"}:
+            named_by = roles_in(loaded.contents, then).get("id")
+            settings = replace(
+                loaded.settings, id=named_by, val_share=then.val_share, test_share=then.test_share
+            )
+            yield replace(source, loaded=replace(loaded, settings=settings))
 
 
 class _Assignment:
@@ -141,7 +165,8 @@ class _Assignment:
                 continue
             if theirs.data_digest == ours.data_digest and changed & {"target", "group", "time"}:
                 continue  # the same columns in other roles, which starts a new test set anyway
-            if theirs.source == ours.source or theirs.shares_columns_with(ours):
+            same_file = theirs.source == ours.source or theirs.rows == ours.rows
+            if same_file or theirs.shares_columns_with(ours):
                 missing.append(theirs)
         return missing
 

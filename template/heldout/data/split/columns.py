@@ -103,7 +103,7 @@ class Cells:
         return np.unique(self.hashes, return_counts=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ColumnPair:
     """A column of the old table, and the column of the new one that corresponds to it."""
 
@@ -121,7 +121,8 @@ class ColumnPair:
         """Each side's hashes, with the old numbers rounded as the new ones are."""
         old, new = self.old, self.new
         rounded = new.decimals is not None and (old.decimals is None or new.decimals < old.decimals)
-        if rounded and old.numbers is not None and not old.is_date:
+        # A column of zeros is rounded to any number of places, which says nothing.
+        if rounded and old.numbers is not None and not old.is_date and len(new.tally[0]) > 1:
             return hash_numbers(np.round(old.numbers, new.decimals or 0)), new.hashes
         return old.hashes, new.hashes
 
@@ -142,29 +143,32 @@ class ColumnPair:
         return np.searchsorted(before, old), np.searchsorted(after, new)
 
     def follows(self, old_rows: np.ndarray, new_rows: np.ndarray) -> bool:
-        """Whether the new column is the old one in other units, rounded, or under other codes."""
-        return sum(self._common_steps(old_rows, new_rows)) > 0
+        """Whether one column is the other in other units, rounded, binned or under other codes."""
+        old, new = self._steps(old_rows, new_rows)
+        is_function = not ((old == 0) & (new != 0)).any() or not ((new == 0) & (old != 0)).any()
+        return is_function and len({-1, 1} & set(np.unique(old * new))) == 1
 
     def confirms(self, old_rows: np.ndarray, new_rows: np.ndarray) -> bool:
-        """Whether it follows through so many rises and falls that these must be the same rows."""
-        rises, falls = self._common_steps(old_rows, new_rows)
+        """Whether both rise and fall together so often, and never apart, that the rows match.
+
+        One column may also run opposite to the other throughout.
+        """
+        old, new = self._steps(old_rows, new_rows)
+        together = old * new
+        if (together > 0).any() and (together < 0).any():
+            return False
+        rises, falls = (((old == way) & (np.abs(together) == 1)).sum() for way in (1, -1))
         return min(rises, falls) >= CONVINCING_STEPS / 2 and not self.has_pattern
 
-    def _common_steps(self, old_rows: np.ndarray, new_rows: np.ndarray) -> tuple[int, int]:
-        """From one pair of rows to the next, how often both columns rise, and how often both fall.
-
-        One may run opposite to the other throughout. If they sometimes do, both counts are 0.
-        """
+    def _steps(self, old_rows: np.ndarray, new_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From each of these rows to the next, 1 where a column rises and -1 where it falls."""
         if self.old.numbers is not None and self.new.numbers is not None:
             old, new = self.old.numbers[old_rows], self.new.numbers[new_rows]
         else:
             old, new = _codes(self.old.hashes[old_rows]), _codes(self.new.hashes[new_rows])
-        steps = np.sign(np.diff(old))
-        together = steps * np.sign(np.diff(new))
-        if (together > 0).any() and (together < 0).any():
-            return 0, 0
-        moved = steps[np.abs(together) == 1]
-        return int((moved > 0).sum()), int((moved < 0).sum())
+        old, new = np.sign(np.diff(old)), np.sign(np.diff(new))
+        present = ~np.isnan(old * new)
+        return old[present], new[present]
 
     def is_recoded(self, old_rows: np.ndarray, new_rows: np.ndarray) -> bool:
         """Whether on these pairs of rows, each old value has become one new value of its own."""
@@ -227,36 +231,31 @@ class ColumnPair:
         return [each[~np.isnan(each)] for each in numbers]
 
 
-def pair_columns(old: pa.Table, new: pa.Table, roles: Mapping[str, str]) -> list[ColumnPair]:
-    """The columns that correspond: by name, then by role, and then by their values.
+def pair_columns(
+    old: Mapping[str, Cells], new: Mapping[str, Cells], roles: Mapping[str, str]
+) -> list[ColumnPair]:
+    """The columns of two tables that correspond: by name, then by role, and then by their values.
 
-    Args:
-        old: The earlier table.
-        new: The present one.
-        roles: The new name of each old column that has a role, such as the target.
+    `roles` gives the new name of each old column that has a role, such as the target.
     """
-    named = match(old.column_names, new.column_names)
+    named = match(list(old), list(new))
     for before, after in roles.items():
-        if before not in named and after not in named.values():
+        if before not in named and after in new and after not in named.values():
             named[before] = after
-    rest = []
-    if len(named) > MOST_COLUMNS:
-        by_variety = sorted(named, key=lambda name: (name not in roles, -_variety(old[name])))
-        rest = by_variety[MOST_COLUMNS:]
-    singly = named.keys() - set(rest)
-    pairs = [
-        ColumnPair(Cells(before, old[before]), Cells(after, new[after]))
-        for before, after in named.items()
-        if before in singly
-    ]
-    if rest:
-        tables = old.select(rest), new.select([named[name] for name in rest]).rename_columns(rest)
-        before, after = (pa.chunked_array([hash_rows(table, rest)]) for table in tables)
-        pairs.append(ColumnPair(Cells("", before), Cells("", after)))
+    pairs = [ColumnPair(old[before], new[after]) for before, after in named.items()]
+    if len(pairs) > MOST_COLUMNS:
+        pairs.sort(key=lambda pair: (pair.old.name not in roles, -_variety(pair.old.column)))
+        pairs, rest = pairs[:MOST_COLUMNS], pairs[MOST_COLUMNS:]
+        pairs.append(ColumnPair(_as_one([p.old for p in rest]), _as_one([p.new for p in rest])))
     taken = set(named.values())
-    gone = [Cells(name, old[name]) for name in old.column_names if name not in named]
-    added = [Cells(name, new[name]) for name in new.column_names if name not in taken]
+    gone = [cells for name, cells in old.items() if name not in named]
+    added = [cells for name, cells in new.items() if name not in taken]
     return pairs + _renamed(gone, added[:MOST_COLUMNS])
+
+
+def _as_one(columns: list[Cells]) -> Cells:
+    table = pa.table({str(place): cells.column for place, cells in enumerate(columns)})
+    return Cells("", pa.chunked_array([hash_rows(table, table.column_names)]))
 
 
 def contained(old: np.ndarray, new: np.ndarray) -> float:

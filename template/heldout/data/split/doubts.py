@@ -7,6 +7,7 @@ import numpy as np
 from heldout.data.read.names import match as match_names
 from heldout.data.split.columns import MOSTLY, ColumnPair, contained
 from heldout.data.split.matching import RowMatch, agreement
+from heldout.data.split.unchanged import key_hashes
 
 MOST_GUESSED = 0.1  # of the paired rows, which may join a later split without a question
 
@@ -62,12 +63,14 @@ def _are_other_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> boo
             is_rewritten = pair.is_rewritten or (pair.is_renamed and pair.kept <= MOSTLY)
         if is_rewritten:
             rewritten += 1
-        elif contained(pair.hashes[0][gone], pair.hashes[1][fresh]) < 0.5:
+        elif pair.kept < 0.5 or contained(pair.hashes[0][gone], pair.hashes[1][fresh]) < 0.5:
             redrawn += 1
         else:
             kept.append(pair)
     # A slight change of units can pass for new values, so that must be the rule among the columns.
     if redrawn and redrawn >= rewritten:
         return True
-    old_keys, new_keys = match.key(kept)
+    if not kept:
+        return False
+    old_keys, new_keys = key_hashes(kept)
     return contained(old_keys[gone], new_keys[fresh]) < (0.5 if rewritten else MOSTLY)

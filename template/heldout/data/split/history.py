@@ -40,10 +40,9 @@ def match_with(
         cells = cells.append_column(ROW_COLUMN, snapshot.row_names())  # the user edited its export
     roles = roles_in(cells, snapshot.record.scheme)
     old = Version(cells, snapshot.checksums, roles, snapshot.signatures).take(old_rows)
-    new = replace(present, cells=snapshot.comparable(present.cells))
-    if old.signatures is None or new.signatures is None:
-        new = replace(new, signatures=None)
-    return RowMatch(old, new, splits[old_rows], snapshot.groups[old_rows])
+    if not snapshot.has_cells:
+        present = replace(present, cells=snapshot.comparable(present.cells))
+    return RowMatch(old, present, splits[old_rows], snapshot.groups[old_rows])
 
 
 @dataclass(frozen=True)
@@ -201,9 +200,9 @@ class SplitHistory:
         changed = now.differences(then) - {"id", "modality"}
         old_rows, new_rows = match.pairs()
         for role in changed & {"target", "group", "time"}:
-            if role not in match.old.roles or role not in match.new.roles:
+            if role not in match.old.roles or match.new.roles.get(role) not in match.new.columns:
                 continue
-            pair = match.pair_of(match.old.roles[role], match.new.roles[role])
+            pair = ColumnPair(*(each.columns[each.roles[role]] for each in (match.old, match.new)))
             if len(old_rows):
                 same = (pair.is_recoded if role == "group" else pair.follows)(old_rows, new_rows)
             else:  # other rows, so all that shows is that one name has taken the other's place

@@ -5,7 +5,6 @@ unchanged, or the same place in a file whose order was kept. Which columns were 
 measured: on those, the two tables have many more equal rows than chance would give them.
 """
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,33 +12,20 @@ import numpy as np
 import pyarrow as pa
 
 from heldout.data.read.names import match
-from heldout.data.split.chance import CONVINCING, count_in, evidence
 from heldout.data.split.columns import (
     CONVINCING_STEPS,
     MOSTLY,
-    SAMPLE,
     Cells,
     ColumnPair,
     contained,
     pair_columns,
 )
-from heldout.data.split.hashing import (
-    count_distinct,
-    hash_rows,
-    look_up,
-    numbered,
-    occurrence,
-    sample,
-)
+from heldout.data.split.hashing import count_distinct, hash_rows, occurrence
 from heldout.data.split.near_duplicates import same_inputs
 from heldout.data.split.record import TRAIN
+from heldout.data.split.unchanged import CONVINCING, LATER_EVIDENCE, Key, KeySearch, key_hashes
 
-# Once the tables are known to be related, a key only picks up stragglers, and needs less evidence.
-LATER_EVIDENCE = 6.0
-LEAST_ODDS = 5  # times the odds by chance, so that a key's pairs are mostly true ones
-MOST_CHANCE = 0.5  # of a row having an equal by chance, beyond which a key says too little
-MOST_KEYS = 12  # that are joined on in turn
-Key = Sequence[ColumnPair]
+MOST_KEYS = 12  # that are joined on in turn. Edits of a few cells in many columns need several.
 
 
 @dataclass(frozen=True)
@@ -53,6 +39,12 @@ class Version:
 
     def __len__(self) -> int:
         return len(self.checksums)
+
+    @cached_property
+    def columns(self) -> dict[str, Cells]:
+        """What is computed of a column is kept, since one version meets many snapshots."""
+        named = zip(self.cells.column_names, self.cells.columns, strict=True)
+        return {name: Cells(name, column) for name, column in named}
 
     def take(self, rows: np.ndarray) -> "Version":
         if len(rows) == len(self):
@@ -85,7 +77,7 @@ class RowMatch:
         self.by_id = self.remeasured = False
         shared_roles = old.roles.keys() & new.roles.keys()
         roles = {old.roles[role]: new.roles[role] for role in sorted(shared_roles)}
-        self.columns = pair_columns(old.cells, new.cells, roles)
+        self.columns = pair_columns(old.columns, new.columns, roles)
 
         self._join(old.checksums, new.checksums)
         if self.is_complete:
@@ -124,19 +116,6 @@ class RowMatch:
         now = [pair for pair in self.columns if pair.new.name == self.new.roles.get(role)]
         then = [pair for pair in self.columns if pair.old.name == self.old.roles.get(role)]
         return next(iter(now + then), None)
-
-    def pair_of(self, old_name: str, new_name: str) -> ColumnPair:
-        """Any two columns, whether or not they correspond."""
-        old, new = self.old.cells[old_name], self.new.cells[new_name]
-        return ColumnPair(Cells(old_name, old), Cells(new_name, new))
-
-    def key(self, columns: Key) -> tuple[np.ndarray, np.ndarray]:
-        """A hash of each old and each new row's cells in these columns."""
-        old, new = np.zeros(len(self.old), np.uint64), np.zeros(len(self.new), np.uint64)
-        for pair in columns:
-            old += pair.hashes[0]
-            new += pair.hashes[1]
-        return old, new
 
     def _join(self, old_keys: np.ndarray, new_keys: np.ndarray) -> None:
         """Pair the unpaired rows that have equal keys: the first with the first, and so on."""
@@ -186,26 +165,27 @@ class RowMatch:
     def _new_contents(self) -> np.ndarray:
         """A hash of each new row's cells, without its row number."""
         cells = self.new.cells
-        names = [name for name in cells.column_names if not Cells(name, cells[name]).is_counter]
+        names = [name for name, column in self.new.columns.items() if not column.is_counter]
         return self.new.checksums if len(names) == cells.num_columns else hash_rows(cells, names)
 
     def _join_on_unchanged_columns(self) -> None:
         """Whole rows first, and then the rest on fewer and fewer columns."""
         columns = [p for p in self.columns if not (p.old.is_counter and p.new.is_counter)]
         if columns and self._are_whole_rows(columns):
-            self._join(*self.key(columns))
+            self._join(*key_hashes(columns))
         if self.is_complete:
             return
         columns = [pair for pair in columns if not pair.is_rewritten]
-        used: Key = columns
+        last: Key = columns if (self.found >= 0).any() else []
         for _ in range(MOST_KEYS):
-            if self.is_complete:
-                return
-            key = next(filter(self._beats_chance, self._candidates(columns, used)), None)
+            least = LATER_EVIDENCE if self.is_related else CONVINCING
+            key = KeySearch(self.columns, *self.unpaired(), least).best(columns, last)
             if key is None:
                 break
-            self._join(*self.key(key))
-            used = key
+            self._join(*key_hashes(key))
+            if self.is_complete:
+                return
+            last = key
         self._join_corrected_rows(columns)
 
     def _are_whole_rows(self, columns: Key) -> bool:
@@ -214,78 +194,24 @@ class RowMatch:
         named = len(match(old, new))
         if named == len(new) or len(self.columns) == len(old) == len(new):
             return True  # the new rows have no other cell in which to differ
-        old_keys, new_keys = self.key(columns)
+        old_keys, new_keys = key_hashes(columns)
         if named == len(old) and contained(old_keys, new_keys) > MOSTLY:
             return True  # columns were added
         # Two tables with little in common have a column or two that agree by chance.
         most = len(columns) > max(2, min(len(old), len(new)) / 2)
         return most and count_distinct(old_keys) > MOSTLY * len(old_keys)
 
-    def _candidates(self, columns: Key, used: Key) -> Iterator[Key]:
-        """Sets of columns that the unpaired rows may have kept unchanged, the largest first."""
-        gone, fresh = self.unpaired()
-        kept = [pair.kept for pair in columns]
-        if len(fresh) < len(self.new):
-            kept = [contained(pair.hashes[0][gone], pair.hashes[1][fresh]) for pair in columns]
-        variety = [len(pair.old.tally[0]) for pair in columns]
-        possible = [place for place, share in enumerate(kept) if share > 0]
-        # A changed column may still hold the old values, so no one order always puts it last.
-        orders = [
-            sorted(possible, key=lambda place: (-kept[place], variety[place])),
-            sorted(possible, key=lambda place: -kept[place] * variety[place]),
-        ]
-        keys = {frozenset(order[:size]) for order in orders for size in range(1, len(order) + 1)}
-        last = frozenset(place for place in possible if any(columns[place] is p for p in used))
-        keys |= {last - {place} for place in last if len(last) > 1}
-        for places in sorted(map(sorted, keys), key=lambda places: (-len(places), places)):
-            yield [columns[place] for place in places]
-
-    def _beats_chance(self, key: Key) -> bool:
-        """Whether the unpaired rows have equals in these columns far more often than by chance.
-
-        Chance is how often a table's rows have an equal among its own other rows.
-        """
-        sides = list(zip(self.key(key), self.unpaired(), strict=True))
-        asking = int(len(sides[1][1]) <= len(sides[0][1]))  # the side with fewer unpaired rows
-        (keys, rows), (other_keys, other_rows) = sides[asking], sides[1 - asking]
-        rows, known = sample(rows, SAMPLE), np.sort(other_keys[other_rows])
-        hits = count_in(known, keys[rows]) > 0
-        if not hits.any():
-            return False
-        is_known = np.zeros(len(other_keys), int)
-        is_known[other_rows] = 1
-        least = LATER_EVIDENCE if self.is_related else CONVINCING
-        everyone = sample(np.arange(len(other_keys)), SAMPLE)
-        by_chance = count_in(known, other_keys[everyone]) > is_known[everyone]
-        among_unpaired = count_in(known, other_keys[sample(other_rows, SAMPLE)]) > 1
-        if among_unpaired.mean() > MOST_CHANCE or not _exceeds(hits, by_chance, least):
-            return False
-        if among_unpaired.any() and not _exceeds(hits, among_unpaired, 0):
-            return False
-        if not any(pair.has_pattern for pair in key):
-            return True
-
-        # Any file of this layout has the same serial numbers and dates. So the other columns
-        # must fit their own row better than its neighbour, or one outside the key must follow.
-        free = self.key([pair for pair in key if not pair.has_pattern])[asking]
-        shifted = keys - free + np.roll(free, 1)
-        by_layout = count_in(known, shifted[sample(np.arange(len(keys)), SAMPLE)]) > 0
-        if _exceeds(hits, by_layout, least, most_chance=1):
-            return True
-        old_keys, new_keys = self.key(key)
-        found = look_up(numbered(old_keys), numbered(new_keys))
-        outside = [pair for pair in self.columns if not any(pair is each for each in key)]
-        return _are_confirmed(found[found >= 0], np.flatnonzero(found >= 0), outside)
-
     def _join_corrected_rows(self, columns: Key) -> None:
         """Among related rows, pair those that differ in one cell and are known without it."""
-        old_rows, new_rows = (rows[sample(np.arange(len(rows)), SAMPLE)] for rows in self.pairs())
+        old_rows, new_rows = self.pairs()
         if len(old_rows) < CONVINCING_STEPS:
             return
         unchanged = [pair for pair in columns if agreement(pair, old_rows, new_rows) > 0.5]
-        old_keys, new_keys = self.key(unchanged)
+        if len(unchanged) < 3:
+            return
+        old_keys, new_keys = key_hashes(unchanged)
         distinct = count_distinct(old_keys)
-        if len(unchanged) < 3 or distinct < MOSTLY * len(self.old):
+        if distinct < MOSTLY * len(self.old):
             return
         for pair in unchanged:
             gone, fresh = self.unpaired()
@@ -296,9 +222,12 @@ class RowMatch:
     def _join_by_position(self) -> None:
         """Pair rows by their places, if a column rises and falls at just the same rows."""
         rows = np.arange(min(len(self.old), len(self.new)))
-        if _are_confirmed(rows, rows, self.columns):
+        if self._are_confirmed(rows, rows):
             self.found[:], self.guessed[:] = -1, False
             self.found[rows] = rows
+
+    def _are_confirmed(self, old_rows: np.ndarray, new_rows: np.ndarray) -> bool:
+        return any(pair.confirms(old_rows, new_rows) for pair in self.columns)
 
     def _join_on_id(self) -> None:
         """Pair rows by `data.id` and `data.time`, unless their cells show that the ids are new."""
@@ -308,7 +237,9 @@ class RowMatch:
         old_rows, new_rows = self.pairs()
         if len(old_rows) and agreement(named, old_rows, new_rows) < MOSTLY:
             return
-        old_keys, new_keys = self.key([named, time] if time and not time.is_rewritten else [named])
+        old_keys, new_keys = key_hashes(
+            [named, time] if time and not time.is_rewritten else [named]
+        )
         if count_distinct(old_keys) < MOSTLY * len(old_keys):
             return  # ids that recur name a group of rows, and no single one
         self.found[self.guessed], self.guessed[:] = -1, False
@@ -320,7 +251,7 @@ class RowMatch:
         target = self.column("target")
         self.by_id = bool(len(old_rows))
         same_target = target and self.by_id and agreement(target, old_rows, new_rows) > MOSTLY
-        self.remeasured = not (same_target or _are_confirmed(old_rows, new_rows, self.columns))
+        self.remeasured = not (same_target or self._are_confirmed(old_rows, new_rows))
 
     def _unpair_later_rows(self) -> None:
         """Under a split by time, a row after the end of the old data is a new observation."""
@@ -337,18 +268,3 @@ class RowMatch:
 def agreement(pair: ColumnPair, old_rows: np.ndarray, new_rows: np.ndarray) -> float:
     """The share of these pairs of rows that have the same cell in a column."""
     return float((pair.hashes[0][old_rows] == pair.hashes[1][new_rows]).mean())
-
-
-def _are_confirmed(old_rows: np.ndarray, new_rows: np.ndarray, columns: Key) -> bool:
-    """Whether a column that has no pattern of its own follows these pairs of rows throughout."""
-    return any(pair.confirms(old_rows, new_rows) for pair in columns)
-
-
-def _exceeds(
-    hits: np.ndarray, chance: np.ndarray, least: float, most_chance: float = MOST_CHANCE
-) -> bool:
-    """Whether the first trials succeed far more often than the second, with `least` evidence."""
-    seen, expected = hits.mean(), chance.mean()
-    if expected > most_chance or seen * (1 - expected) <= LEAST_ODDS * expected * (1 - seen):
-        return False
-    return evidence(hits, chance) >= least

@@ -134,13 +134,10 @@ def _guesses(links: list[Link]) -> list[Finding]:
 
 def _were_held_out(history: SplitHistory, link: Link) -> np.ndarray:
     """The present rows that were test rows there, unless a snapshot since then has moved them."""
-    later = (
-        each for each in history.links if link.snapshot.record.key in each.snapshot.record.compared
-    )
-    rows = link.was_test
-    for each in later:
-        if not each.changed:
-            rows = rows & (each.found < 0)
+    rows, key = link.was_test, link.snapshot.record.key
+    for later in history.links if rows.any() else []:
+        if key in later.snapshot.record.compared and not later.changed:
+            rows &= later.found < 0
     return rows
 
 

@@ -2,6 +2,9 @@
 
 Rows with the same `groups` value stay together, and that value, a hash, stands in for chance.
 Each function returns a part for every row, or LEFT_OUT.
+
+A random split lines each stratum's groups up in the order of their hashes, and cuts each line by
+the number of rows. Groups of 1, 3, 2 and 4 rows, cut at 60%, give parts of 6 rows and 4.
 """
 
 from collections.abc import Sequence
@@ -13,13 +16,17 @@ from heldout.data.split.hashing import mix
 
 LEFT_OUT = -1
 DRAWS = 64  # a few uneven groups are assigned this often, and the best balanced draw is kept
-FEW_GROUPS = 2000
+FEW_GROUPS = 2000  # more balance by themselves
+UNEVEN = 1.5  # rows a group on average, from which a draw can be out of balance
+MOST_RARE = 0.1  # of the rows, that may go straight to training because their strata are tiny
+ROWS_A_BIN, MOST_BINS = 20, 10  # of a numeric target, which is balanced by its quantiles
+_GOLDEN = 0.6180339887  # its multiples spread evenly between 0 and 1
 
 
 def stratify(targets: np.ndarray, kind: TaskKind) -> np.ndarray:
     """What to balance: the class, the row's rarest label, or the target's decile."""
     if kind == "regression":
-        bins = int(np.clip(len(targets) // 20, 1, 10))
+        bins = int(np.clip(len(targets) // ROWS_A_BIN, 1, MOST_BINS))
         return np.searchsorted(np.quantile(targets, np.arange(1, bins) / bins), targets)
     if kind == "sft":
         return np.zeros(len(targets), int)
@@ -38,23 +45,23 @@ def at_random(
 ) -> np.ndarray:
     """Each stratum divided in these fractions. Rows that are `fixed` in a part count towards it."""
     parts = np.full(len(groups), LEFT_OUT) if fixed is None else fixed.astype(np.int64)
-    ranks, group, weights, stratum = _gather(groups, strata)
-    free = np.ones(len(ranks), bool)
+    hashes, group, sizes, stratum = _describe_groups(groups, strata)
+    free = np.ones(len(hashes), bool)
     free[group[parts != LEFT_OUT]] = False
     # A stratum too small to reach every part goes to training, unless much of the data is so.
     rare = np.bincount(stratum)[stratum] < len(fractions)
-    if fractions[0] > 0.5 and weights[rare].sum() <= len(groups) / 10:
+    if fractions[0] > 0.5 and sizes[rare].sum() <= MOST_RARE * len(groups):
         parts[(rare & free)[group]] = 0
         free &= ~rare
     stratum = np.where(rare, stratum.max() + 1, stratum)
-    wanted = np.outer(np.bincount(stratum, weights), fractions)
+    wanted = np.outer(np.bincount(stratum, sizes), fractions)
     missing = np.maximum(0, wanted - _tally(stratum[group], parts, wanted.shape))
     ideal = np.outer(np.bincount(strata), fractions)
 
     def draw(number: int) -> np.ndarray:
-        assigned = np.full(len(ranks), LEFT_OUT)
-        chance = mix(mix(ranks[free], salt), number)
-        assigned[free] = _assign(chance, weights[free], stratum[free], missing, fixed is None)
+        assigned = np.full(len(hashes), LEFT_OUT)
+        chance = mix(mix(hashes[free], salt), number)
+        assigned[free] = _cut_lines(chance, sizes[free], stratum[free], missing, fixed is None)
         return np.where(free[group], assigned[group], parts)
 
     def imbalance(drawn: np.ndarray) -> float:
@@ -62,7 +69,7 @@ def at_random(
 
     if not free.any():
         return parts
-    uneven = len(ranks) <= FEW_GROUPS and len(groups) >= 1.5 * len(ranks)
+    uneven = len(hashes) <= FEW_GROUPS and len(groups) >= UNEVEN * len(hashes)
     best = min(map(draw, range(DRAWS)), key=imbalance) if uneven else draw(0)
     if fixed is None and strata.any() and len(np.unique(best)) < len(fractions):
         return at_random(groups, np.zeros_like(strata), fractions, salt)
@@ -71,11 +78,11 @@ def at_random(
 
 def nested(groups: np.ndarray, strata: np.ndarray, fraction: float, salt: int) -> np.ndarray:
     """Which rows to keep. A larger fraction keeps them too, and every stratum keeps some."""
-    ranks, group, weights, stratum = _gather(groups, strata)
-    order, position, first = _line_up(mix(ranks, salt), weights, stratum)
-    totals = np.bincount(stratum, weights)
+    hashes, group, sizes, stratum = _describe_groups(groups, strata)
+    order, position, first = _line_up(mix(hashes, salt), sizes, stratum)
+    totals = np.bincount(stratum, sizes)
     before = np.cumsum(totals) - totals
-    kept = np.zeros(len(ranks), bool)
+    kept = np.zeros(len(hashes), bool)
     kept[order] = position < (before + fraction * totals)[stratum[order]]
     kept[order[first[totals > 0]]] = True
     return kept[group]
@@ -85,76 +92,88 @@ def time_cuts(times: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
     """The time at which each part but the first begins. Equal times are never parted."""
     distinct, counts = np.unique(times, return_counts=True)
     places = np.searchsorted(np.cumsum(counts) - counts / 2, np.cumsum(fractions)[:-1] * len(times))
-    return distinct[_apart(places[None], np.array([len(distinct)]))[0].clip(0, len(distinct) - 1)]
+    return distinct[
+        _separate(places[None], np.array([len(distinct)]))[0].clip(0, len(distinct) - 1)
+    ]
 
 
 def by_time(times: np.ndarray, cuts: np.ndarray, gap: float) -> np.ndarray:
+    """The period that each time lies in, or LEFT_OUT within the gap before a cut."""
     parts = np.searchsorted(cuts, times, side="right")
     return np.where(times >= np.append(cuts, np.inf)[parts] - gap, LEFT_OUT, parts)
 
 
 def by_period(groups: np.ndarray, periods: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
     """A part for each group: the later its rows lie, the later its part."""
-    ranks, group, weights = np.unique(groups, return_inverse=True, return_counts=True)
-    rows = _tally(group, periods, (len(ranks), len(fractions)))
+    hashes, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    rows = _tally(group, periods, (len(hashes), len(fractions)))
     lateness = rows @ np.arange(len(fractions)) / np.maximum(1, rows.sum(1))
-    place = np.argsort(np.lexsort((ranks, lateness)))
-    parts = _assign(place, weights, np.zeros(len(ranks), int), np.array([fractions]), True)
-    absent = rows[np.arange(len(ranks)), parts] == 0
+    place = np.argsort(np.lexsort((hashes, lateness)))
+    parts = _cut_lines(place, sizes, np.zeros(len(hashes), int), np.array([fractions]), True)
+    absent = rows[np.arange(len(hashes)), parts] == 0
     return np.where(absent, rows.argmax(1), parts)[group]
 
 
-def _gather(groups: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each group's hash, each row's group, each group's size, and its stratum: its rows' rarest."""
-    ranks, group, weights = np.unique(groups, return_inverse=True, return_counts=True)
+def _describe_groups(groups: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each group's hash, each row's group, each group's size, and its rows' rarest stratum."""
+    hashes, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     by_rarity = np.argsort(np.bincount(strata), kind="stable")
-    rarest = np.full(len(ranks), len(by_rarity))
+    rarest = np.full(len(hashes), len(by_rarity))
     np.minimum.at(rarest, group, np.argsort(by_rarity)[strata])
-    return ranks, group, weights, by_rarity[rarest]
+    return hashes, group, sizes, by_rarity[rarest]
 
 
 def _tally(kinds: np.ndarray, parts: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """How many rows of each kind lie in each part."""
     cells = (kinds * shape[1] + parts)[parts != LEFT_OUT]
     return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
 
 
-def _line_up(
-    chance: np.ndarray, weights: np.ndarray, stratum: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    """Groups lined up by stratum: their order, where each stands, and each stratum's first."""
+def _line_up(chance: np.ndarray, sizes: np.ndarray, stratum: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Line the groups up, one stratum after another and within each by `chance`.
+
+    Returns the groups in that order, how many rows along the line each stands, and the place in
+    the line at which each stratum begins.
+    """
     order = np.lexsort((chance, stratum))
     # Strata round up or down in turn, so that many small ones still add up to the right fractions.
-    offset = (0.5 + stratum[order] * 0.6180339887) % 1
-    position = np.cumsum(weights[order]) - offset * weights[order]
+    offset = (0.5 + stratum[order] * _GOLDEN) % 1
+    position = np.cumsum(sizes[order]) - offset * sizes[order]
     counts = np.bincount(stratum)
     return order, position, np.cumsum(counts) - counts
 
 
-def _assign(
+def _cut_lines(
     chance: np.ndarray,
-    weights: np.ndarray,
+    sizes: np.ndarray,
     stratum: np.ndarray,
     wanted: np.ndarray,
     all_parts: bool,
 ) -> np.ndarray:
-    """Cut each stratum's line in proportion to its row of `wanted`."""
-    order, position, first = _line_up(chance, weights, stratum)
-    totals, counts = np.bincount(stratum, weights), np.bincount(stratum)
+    """A part for each group, from cutting each stratum's line as its row of `wanted` says.
+
+    With `all_parts`, a stratum that has enough groups gives one at least to every part.
+    """
+    order, position, first = _line_up(chance, sizes, stratum)
+    totals, counts = np.bincount(stratum, sizes), np.bincount(stratum)
     reached = np.cumsum(wanted[: len(totals)], axis=1)
     within = reached[:, :-1] / np.maximum(reached[:, -1:], 1e-9) * totals[:, None]
     ends = (
         np.searchsorted(position, (np.cumsum(totals) - totals)[:, None] + within) - first[:, None]
     )
     if all_parts:
-        ends = np.where((counts >= wanted.shape[1])[:, None], _apart(ends, counts), ends)
+        ends = np.where((counts >= wanted.shape[1])[:, None], _separate(ends, counts), ends)
     parts = np.empty(len(order), np.int64)
     place = np.arange(len(order)) - first[stratum[order]]
     parts[order] = (place[:, None] >= ends[stratum[order]]).sum(1)
     return parts
 
 
-def _apart(cuts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Cuts in lines of these lengths, moved just enough to leave no part empty."""
+def _separate(cuts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Cuts in lines of these lengths, moved just enough to leave no part empty.
+
+    In a line of 3 groups, the cuts [3, 3] become [1, 2].
+    """
     steps = np.arange(1, cuts.shape[1] + 1)
     slack = np.maximum.accumulate(np.maximum(cuts - steps, 0), axis=1)
     return np.minimum(slack, (lengths - len(steps) - 1)[:, None]) + steps

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,7 +58,7 @@ class SplitRecord:
     id_salt: str = ""  # mixed into new row ids, if they would equal those of another target
     compared: list[str] = field(default_factory=list)  # the keys of the records that it respects
 
-    @property
+    @cached_property
     def key(self) -> str:
         """The same for the same data under the same scheme, whatever the file is called."""
         described = json.dumps([asdict(self.scheme), self.data_digest], sort_keys=True)

@@ -106,6 +106,10 @@ def project_folder(root: Path, name: str) -> Path:
         ) from None
 
 
+def has_snapshot(record: SplitRecord, root: Path) -> bool:
+    return (root / FOLDER / f"{record.name}.parquet").exists()
+
+
 def find_snapshots(root: Path) -> dict[str, tuple[SplitRecord, Path]]:
     """The record and the file of each snapshot in the project, by key."""
     found = {}
