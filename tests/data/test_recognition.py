@@ -253,6 +253,24 @@ def test_a_rewritten_table_too_narrow_to_match_is_refused_and_fresh_rows_are_not
     assert "new-test-set" in checks(split(patients(500, seed=1), "fresh")[0])
 
 
+def test_rows_that_match_only_where_a_rescaled_column_is_empty_settle_nothing():
+    frame = patients().drop(columns="days")
+    frame["age"] = frame.age.where(frame.index % 4 > 0)
+    split(frame)
+    some = frame.sample(frac=0.8, random_state=0)
+    with pytest.raises(UserError, match="its rows cannot be matched"):
+        split(some.assign(age=some.age * 2.54), "rescaled")
+
+
+def test_a_later_file_that_only_shares_its_ids_does_not_take_rows_from_their_own():
+    def shuffled(frame, seed):
+        return frame.drop(columns=["household", "day"]).sample(frac=1, random_state=seed)
+
+    before = split(shuffled(people(), 0), "first", test_share=0.2)[1]
+    split(shuffled(people(seed=1), 1), "second", test_share=0.2)
+    assert split(shuffled(people(), 2).round(3), "third", test_share=0.2)[1] == before
+
+
 def test_an_id_carries_rows_through_a_change_of_every_feature():
     before = split(people(), id="number")[1]
     edited = people(seed=1).set_axis(range(400)).assign(y=people().y).sample(frac=1, random_state=0)

@@ -125,7 +125,8 @@ def test_a_refit_ignores_added_rows_refuses_changed_ones_and_is_evaluated_after_
     with monkeypatch.context() as patch, pytest.raises(OSError, match="stopped"):
         patch.setattr(refit, "train", stop_at_once)
         heldout.refit("runs/churn", "runs/again")
-    assert heldout.resume("runs/again").summary["rows"] == {"train": 255, "val": 0, "test": 45}
+    rows = heldout.resume("runs/again").summary["rows"]
+    assert rows == {"train": 255, "val": 0, "test": 45, "unused": len(new)}
     assert heldout.evaluate("runs/again", "new.csv").rows == len(new)
 
     frame.assign(churn=frame.churn[::-1].to_numpy()).to_csv("customers.csv", index=False)
@@ -139,7 +140,7 @@ class Stop(Callback):
             raise OSError("stopped")
 
 
-def test_digits_as_a_table_and_then_as_images_have_one_test_set():
-    table, images = (split("digits", modality=modality) for modality in ("table", "images"))
-    assert table.splits["split"].equals(images.splits["split"])
-    assert list(table.row_ids("test")) == list(images.row_ids("test"))
+def test_digits_can_be_a_table_and_then_images():
+    split("digits")
+    findings = split("digits", modality="images").findings
+    assert [each.severity for each in findings if "test" in each.check] == ["note"]

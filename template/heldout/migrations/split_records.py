@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from heldout.data.read.columns import is_text
-from heldout.data.read.names import match
+from heldout.data.read.names import match, plain
+from heldout.data.split.columns import Cells
 from heldout.data.split.hashing import hash_cells, hash_column, mix
 from heldout.data.split.lineage import UsedRows
 from heldout.data.split.record import TRAIN, Scheme, SplitRecord, digest, hashed_names
@@ -49,10 +50,12 @@ class CoarseSnapshot(Snapshot):
 def coarse_snapshot(path: Path) -> CoarseSnapshot:
     described, arrays = read_earlier(path)
     with reading(path):
-        cells, codes = {}, []
+        cells, codes, patterned = {}, [], set()
         for place, (name, is_column) in enumerate(described["columns"]):
             if is_column:
                 cells[name] = arrays[f"hashes{place}"].astype(np.uint64)
+                if Cells(name, pa.chunked_array([arrays[f"ranks{place}"]])).has_pattern:
+                    patterned.add(plain(name))
             else:
                 codes.append(arrays[f"hashes{place}"].max())
         modality = "table" if not codes else "images" if max(codes) <= PICTURE_CODES else "text"
@@ -67,7 +70,17 @@ def coarse_snapshot(path: Path) -> CoarseSnapshot:
         table = pa.table(cells or {"checksum": checksums})
     assigned = arrays["assigned"]
     return CoarseSnapshot(
-        record, lambda: table, checksums, ids, groups, assigned, splits, None, findings, path
+        record,
+        lambda: table,
+        checksums,
+        ids,
+        groups,
+        assigned,
+        splits,
+        None,
+        findings,
+        path,
+        patterned,
     )
 
 

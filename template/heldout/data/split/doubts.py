@@ -9,7 +9,7 @@ from heldout.data.split.columns import MOSTLY, ColumnPair, contained
 from heldout.data.split.matching import RowMatch, agreement
 from heldout.data.split.unchanged import key_hashes
 
-MOST_GUESSED = 0.1  # of the paired rows, which may join a later split without a question
+MOST_GUESSED = 0.1  # of the rows, which may join a later split without a question
 
 
 class Doubt(IntEnum):
@@ -23,7 +23,7 @@ class Doubt(IntEnum):
 
 def is_mostly_guessed(match: RowMatch) -> bool:
     """Whether too many rows could each be several old ones to put them all in the latest split."""
-    return bool(match.guessed.sum() > MOST_GUESSED * (match.found >= 0).sum())
+    return bool(match.guessed.sum() > MOST_GUESSED * min(len(match.old), len(match.new)))
 
 
 def doubt_about(match: RowMatch, gone: np.ndarray, fresh: np.ndarray, same_file: bool) -> Doubt:
@@ -58,10 +58,10 @@ def _are_other_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> boo
         if pair.old.is_counter and pair.new.is_counter:
             continue
         if match.is_related:
-            is_rewritten = agreement(pair, old_rows, new_rows) < 0.5
+            differs = agreement(pair, old_rows, new_rows) < 0.5
         else:  # a column that was paired by a few of its values may be another altogether
-            is_rewritten = pair.is_rewritten or (pair.is_renamed and pair.kept <= MOSTLY)
-        if is_rewritten:
+            differs = pair.is_renamed and pair.kept <= MOSTLY
+        if differs or pair.is_rewritten:
             rewritten += 1
         elif pair.kept < 0.5 or contained(pair.hashes[0][gone], pair.hashes[1][fresh]) < 0.5:
             redrawn += 1

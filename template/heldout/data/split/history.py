@@ -41,8 +41,18 @@ def match_with(
     roles = roles_in(cells, snapshot.record.scheme)
     old = Version(cells, snapshot.checksums, roles, snapshot.signatures).take(old_rows)
     if not snapshot.has_cells:
-        present = replace(present, cells=snapshot.comparable(present.cells))
-    return RowMatch(old, present, splits[old_rows], snapshot.groups[old_rows])
+        # Short hashes hide the pattern by which dates or serial numbers agree in any two files.
+        hidden = [
+            name
+            for name, column in present.columns.items()
+            if column.has_pattern or plain(name) in snapshot.patterned
+        ]
+        kept = present.cells.drop_columns(hidden if len(hidden) < len(present.columns) else [])
+        present = replace(present, cells=snapshot.comparable(kept))
+    match = RowMatch(old, present, splits[old_rows], snapshot.groups[old_rows])
+    if not (snapshot.has_cells or match.is_related):  # a few short hashes agree by chance
+        match.found[:], match.guessed[:] = -1, False
+    return match
 
 
 @dataclass(frozen=True)
@@ -94,8 +104,11 @@ class SplitHistory:
         self.conflicts: dict[str, int] = {}
         self.kept_only_tests = False
         self._settled = np.zeros(len(ids), bool)  # by a snapshot with the same settings
+        self._remeasured: list[tuple[Link, bool]] = []
         for snapshot in sorted(snapshots, key=self._nearness):
             self._consult(snapshot)
+        for link, is_rival in self._remeasured:  # the very same rows, if there are any, come first
+            self._take_splits(link, is_rival)
 
     def doubt(self, link: Link) -> Doubt:
         """Whether test rows of that snapshot may be among the rows that no snapshot knows."""
@@ -136,10 +149,15 @@ class SplitHistory:
         self.known |= found >= 0
         if "target" in link.changed:
             return
-        if not match.remeasured:
+        is_remeasured = match.is_remeasured()  # new observations, which have a look of their own
+        if not is_remeasured:
             self._take_ids(snapshot, found, (found >= 0) & ~self.has_old_id)
         lowered = self.record.scheme.test_share < snapshot.record.scheme.test_share
-        if not (link.changed & STARTS_ANEW or lowered):
+        if link.changed & STARTS_ANEW or lowered:
+            return
+        if is_remeasured:
+            self._remeasured.append((link, is_rival))
+        else:
             self._take_splits(link, is_rival)
 
     def _take_ids(self, snapshot: Snapshot, found: np.ndarray, rows: np.ndarray) -> None:

@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from heldout.data.read.names import match
 from heldout.data.split.columns import (
-    CONVINCING_STEPS,
     MOSTLY,
     Cells,
     ColumnPair,
@@ -67,14 +66,13 @@ class RowMatch:
         found: For each new row its place among the old ones, or -1.
         guessed: The new rows that could have been any of several, in different splits.
         by_id: Whether `data.id` settled the pairs, so that the other rows are certainly new.
-        remeasured: Whether the pairs share their ids and nothing else.
     """
 
     def __init__(self, old: Version, new: Version, splits: np.ndarray, groups: np.ndarray) -> None:
         self.old, self.new, self.splits = old, new, splits
         self.found = np.full(len(new), -1)
         self.guessed = np.zeros(len(new), bool)
-        self.by_id = self.remeasured = False
+        self.by_id = False
         shared_roles = old.roles.keys() & new.roles.keys()
         roles = {old.roles[role]: new.roles[role] for role in sorted(shared_roles)}
         self.columns = pair_columns(old.columns, new.columns, roles)
@@ -110,6 +108,18 @@ class RowMatch:
     def is_related(self) -> bool:
         """Whether more than a few stray rows of the shorter version are surely in the other."""
         return len(self.pairs()[0]) > (1 - MOSTLY) * min(len(self.old), len(self.new))
+
+    def is_remeasured(self) -> bool:
+        """Whether the pairs have other targets and mostly other cells, as a later visit would."""
+        rows = self.pairs()
+
+        def is_kept(pair: ColumnPair) -> bool:
+            return agreement(pair, *rows) > MOSTLY or pair.follows(*rows)
+
+        target = self.column("target")
+        if target is None or not len(rows[0]) or is_kept(target):
+            return False
+        return sum(map(is_kept, self.columns)) <= len(self.columns) / 2
 
     def column(self, role: str) -> ColumnPair | None:
         """The column that has this role now, or else had it, if both versions have that column."""
@@ -204,7 +214,7 @@ class RowMatch:
     def _join_corrected_rows(self, columns: Key) -> None:
         """Among related rows, pair those that differ in one cell and are known without it."""
         old_rows, new_rows = self.pairs()
-        if len(old_rows) < CONVINCING_STEPS:
+        if not self.is_related:
             return
         unchanged = [pair for pair in columns if agreement(pair, old_rows, new_rows) > 0.5]
         if len(unchanged) < 3:
@@ -222,12 +232,9 @@ class RowMatch:
     def _join_by_position(self) -> None:
         """Pair rows by their places, if a column rises and falls at just the same rows."""
         rows = np.arange(min(len(self.old), len(self.new)))
-        if self._are_confirmed(rows, rows):
+        if any(pair.confirms(rows, rows) for pair in self.columns):
             self.found[:], self.guessed[:] = -1, False
             self.found[rows] = rows
-
-    def _are_confirmed(self, old_rows: np.ndarray, new_rows: np.ndarray) -> bool:
-        return any(pair.confirms(old_rows, new_rows) for pair in self.columns)
 
     def _join_on_id(self) -> None:
         """Pair rows by `data.id` and `data.time`, unless their cells show that the ids are new."""
@@ -244,14 +251,7 @@ class RowMatch:
             return  # ids that recur name a group of rows, and no single one
         self.found[self.guessed], self.guessed[:] = -1, False
         self._join(old_keys, new_keys)
-        if len(old_rows):
-            self.by_id = True
-            return
-        old_rows, new_rows = self.pairs()
-        target = self.column("target")
-        self.by_id = bool(len(old_rows))
-        same_target = target and self.by_id and agreement(target, old_rows, new_rows) > MOSTLY
-        self.remeasured = not (same_target or self._are_confirmed(old_rows, new_rows))
+        self.by_id = bool((self.found >= 0).any())
 
     def _unpair_later_rows(self) -> None:
         """Under a split by time, a row after the end of the old data is a new observation."""

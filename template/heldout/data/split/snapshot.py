@@ -4,7 +4,7 @@ Snapshots are Parquet files in the project's `.heldout/snapshots/`, which git ig
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -43,6 +43,7 @@ class Snapshot:
     signatures: np.ndarray | None = None  # of images and texts: see `Appearance.signatures`
     findings: list[Finding] = field(default_factory=list)  # which hold for each run on this split
     path: Path | None = None
+    patterned: Collection[str] = ()  # without cells: the columns that were sorted or counted up
 
     has_cells: ClassVar[bool] = True  # False if `cells` only holds short hashes of them
 
