@@ -71,7 +71,7 @@ def shift(scores: Scores) -> CauseRow:
         said += [*swapped, "Give each class the same label everywhere, then check again."]
         remedy = Remedy("mend the labels", _recheck(scores))
         return CauseRow("shift", drop, remedy, said, scores.shifted, scores.shifted)
-    said += _also(scores, *split_shift.CHECKS, "label-shift", "scale-differs")
+    said += _also(scores, *split_shift.CHECKS, "scale-differs")
     # Folds in time show whether every period falls as far.
     remedy = Remedy("train on rows like the new ones", _recheck(scores))
     if in_time:
