@@ -7,7 +7,7 @@ from heldout.analysis.diagnose.causes import NOTABLE_GAP, CauseRow, Remedy
 from heldout.analysis.diagnose.evidence import Evidence, Subgroup
 from heldout.analysis.diagnose.samples import SPLITS
 from heldout.analysis.diagnose.scores import Scores
-from heldout.probes.probe import SMALLEST, Leak, flags
+from heldout.probes.probe import LARGE, SMALLEST, Leak, flags
 from heldout.scoring.stats import Estimate
 
 # A failing subgroup has at most a share of the other rows' skill, lacks at least so much skill, and
@@ -96,11 +96,14 @@ def shift(scores: Scores) -> CauseRow:
 def subgroup(scores: Scores) -> CauseRow:
     """One part of the data has far more error, and far less skill, than the rest."""
     found = scores.evidence.subgroups
-    if not found:
-        why = "not measured: no columns to cut by" if found is None else "no subgroup errs more"
-        return CauseRow("subgroup", None, Remedy(why))
+    if found is None:
+        return CauseRow("subgroup", None, Remedy("not measured: no columns to cut by"))
     failing = [each for each in found if fails(each)]
-    worst = (failing or [each for each in found if each.significant] or found)[0]
+    # The worst of many subgroups always errs more, if only by luck or by a wider target.
+    behind = [each for each in found if each.significant and each.rest - each.skill >= LARGE]
+    if not failing and not behind:
+        return CauseRow("subgroup", None, Remedy("no subgroup is clearly behind"))
+    worst = (failing or behind)[0]
     stands, excess, shortfall = bool(failing), worst.excess, scores.shortfall()
     size = Estimate(excess.value * shortfall, excess.error * shortfall, excess.dof)
     if stands and scores.shifted:
@@ -119,10 +122,7 @@ def subgroup(scores: Scores) -> CauseRow:
         )
     said.append("Check their labels and add more such rows, then diagnose again.")
     change = {} if worst.declared or not worst.column else {"data.subgroups": worst.column}
-    by = worst.column or "class"
-    words = (
-        f"check the failing rows, by {by}" if stands else f"none fails; errors differ most by {by}"
-    )
+    words = f"check the weakest rows, by {worst.column or 'class'}"
     return CauseRow("subgroup", size, Remedy(words, "diagnose", change), said, stands, stands)
 
 

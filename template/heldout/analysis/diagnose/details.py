@@ -25,9 +25,9 @@ def cause_table(evidence: Evidence, verdict: Verdict) -> list[dict[str, Any]]:
         }
         if row.size and math.isfinite(row.size.value):
             size, half_width = row.size.value, row.size.half_width()
-            entry["estimate"] = size * span
+            entry["estimate"] = max(size, 0.0) * span  # a remedy that harms shows no cost
             if math.isfinite(half_width):
-                entry["interval"] = [(size - half_width) * span, (size + half_width) * span]
+                entry["interval"] = [max(size + sign * half_width, 0.0) * span for sign in (-1, 1)]
             # A leak does not add to the shortfall that is seen. It hides part of the true one.
             whole = shortfall + size if row.cause == "leakage" else shortfall
             entry["share"] = min(max(size / max(whole, 1e-12), 0.0), 1.0)

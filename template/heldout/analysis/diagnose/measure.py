@@ -138,7 +138,8 @@ def _scale(
         trivial = CHANCE.get(name, chance)
     else:  # an untrained network's loss can be far worse than a constant answer's
         trivial = min(start, chance)
-    model = "the network before training" if trivial == start else SkillScale.trivial_model
+    is_start = trivial == start and not constant
+    model = "the network before training" if is_start else SkillScale.trivial_model
     perfect = float(higher)
     is_unbounded = reached > 1 if higher else min(reached, trivial) < 0
     if is_unbounded:
