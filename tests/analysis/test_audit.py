@@ -273,15 +273,17 @@ def test_a_fault_is_reported_and_stops_training_only_if_certain(name, rng, proje
     found = audited(frame, **keys)
     for waiver, severity in expected.items():
         assert any(f.waived_by([waiver]) and f.severity == severity for f in found), found
-    stops = {f.waiver for f in before_training(frame, project, **keys) if f.severity == "error"}
-    assert stops == {waiver for waiver, severity in expected.items() if severity == "error"}
+    errors = {waiver for waiver, severity in expected.items() if severity == "error"}
+    if errors:  # `train` runs a part of the audit, so it has no error that the audit lacks
+        found = before_training(frame, project, **keys)
+    assert {f.waiver for f in found if f.severity == "error"} == errors
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_healthy_data_draws_notes_at_most(name, rng, project):
+def test_healthy_data_draws_notes_at_most(name, rng):
     make, keys = HEALTHY[name]
     frame = make(rng)
-    found = grave([*audited(frame, **keys), *before_training(frame, project, **keys)])
+    found = grave(audited(frame, **keys))
     assert found.keys() <= ({"copies-within-split:train"} if "each visit" in name else set())
 
 

@@ -39,9 +39,10 @@ def strongest_columns(probe: Probe) -> Iterator[Leak]:
         return
     others = probe.predict(without=strongest)
     rest, fall = probe.value(others), probe.skill(everything, less=others)
+    which = "the strongest outside data.known" if prepared.settings.known else "the strongest"
     message = (
         f"a quick reference model has {probe.shown(whole.value)} with all the inputs, and "
-        f"{probe.number(rest)} without the strongest, {quoted(strongest)}."
+        f"{probe.number(rest)} without {which}, {quoted(strongest)}."
     )
     severity: Severity = "note"
     copies = [name for name in strongest if _is_the_target(probe, name)]

@@ -21,6 +21,7 @@ MOST_RANKED = 100  # with more classes, AUROC is slow to resample and accuracy t
 EPOCHS_TRIED = 20  # the best of so many epochs must not pass for skill
 LARGE_GAIN = 0.2  # in AUROC, accuracy or R². Luck seldom gives it, even on a few rows
 LEAST_CHANGE = 0.01  # of the monitored score: less than this is no progress, and no loss
+ROUNDING = 1e-5  # the same weights score this differently in other batches, on every row alike
 FEWEST_DEGREES = 4  # of freedom, for an interval over groups to say anything
 FIND_OUT = "find out whether the data or the training is at fault"
 
@@ -119,7 +120,7 @@ def _against_start(
     if gain.value < -LEAST_CHANGE * abs(before) and (gain.dof < 1 or (-gain.value > gain.error)):
         fix = "lower the learning rate, or keep the weights that the run started from"
         yield _warning("worse-than-start", f"training made the model worse: {both}.", fix)
-    elif stands_in and not gain.positive():
+    elif stands_in and not (gain.positive() and gain.value > ROUNDING * abs(before)):
         yield _warning(CHECK, f"{both}. On {len(results):,} rows, that shows no gain.", FIND_OUT)
 
 
