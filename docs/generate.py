@@ -10,10 +10,52 @@ from pathlib import Path
 
 import yaml
 
+from heldout import catalogue
 from heldout.config.schema import Recipe
+from heldout_callbacks import catalogue as guards
 
 REFERENCE = Path(__file__).with_name("reference")
 NOTICE = "<!-- Written by `make docs` from {}. Edit that, not this page. -->\n"
+
+
+GUARD_TITLES = {
+    "modes": "Training and evaluation modes",
+    "selection": "Scores and selection",
+    "test_set": "The test set",
+    "decay": "Weight decay",
+    "training": "Training",
+    "leakage": "Leakage",
+    "data": "Loaders and their rows",
+}
+GUARD_LOOPS = {
+    "training": "Any",
+    "evaluation": "Any",
+    "Lightning": "Lightning",
+    "test": "Lightning",
+}
+
+
+def checks_page() -> str:
+    parts = [
+        NOTICE.format("each package's catalogue.py"),
+        "# Checks\n",
+        "Each finding names its check. To waive one, put `CHECK` or `CHECK:PLACE` under `allow`.\n",
+        "## The guards\n",
+        "These run in every `heldout train`, and on [your own script](../guides/check-a-script.md)."
+        "\nA finding is a warning unless its entry says otherwise.\n",
+    ]
+    for kind, title in GUARD_TITLES.items():
+        rows = ["| Check | Loop | What it means |", "|---|---|---|"]
+        for check in guards.of_kind(kind):
+            entry = guards.CHECKS[check]
+            rows.append(f"| `{check}` | {GUARD_LOOPS[entry.needs]} | {_cell(entry.summary)} |")
+        parts += [f"### {title}\n", "\n".join(rows) + "\n"]
+    parts += ["## heldout's own\n", "These need data that heldout reads, or a run's folder.\n"]
+    for title, summaries in catalogue.CHECKS.items():
+        rows = ["| Check | What it means |", "|---|---|"]
+        rows += [f"| `{check}` | {_cell(summary)} |" for check, summary in summaries.items()]
+        parts += [f"### {title}\n", "\n".join(rows) + "\n"]
+    return "\n".join(parts)
 
 
 def keys_page() -> str:
@@ -80,7 +122,7 @@ def _cell(text: str) -> str:
 
 
 def pages() -> dict[Path, str]:
-    return {REFERENCE / "keys.md": keys_page()}
+    return {REFERENCE / "keys.md": keys_page(), REFERENCE / "checks.md": checks_page()}
 
 
 if __name__ == "__main__":
