@@ -29,7 +29,8 @@ REUSED = "test-set-reused"
 class Lock(Check):
     """`settings` returns whether the test set is unlocked, the reason, and the ledger's file."""
 
-    name, shielded = "TestLockout", False
+    name = "TestLockout"
+    unshielded = ("begin", "begin_evaluation", "end_pass", "end_evaluation")
 
     def __init__(self, reporter: Reporter, settings: Callable[[], tuple[Any, Any, Any]]) -> None:
         super().__init__(reporter)

@@ -320,6 +320,17 @@ def test_batchnorm_momentum(momentum, found):
     assert checks(lambda guards: normalized(guards, momentum)) == found
 
 
+@draws(STALE)
+def test_a_batchnorm_that_calls_other_kernels_in_training_as_syncbatchnorm_does(guards):
+    class Synced(nn.SyncBatchNorm):
+        def forward(self, x):
+            if not self.training:
+                return super().forward(x)
+            return (x - x.mean(0)) / x.std(0) * self.weight + self.bias
+
+    fit(guards, Classifier(mlp(Synced(WIDTH, momentum=0.0))))
+
+
 @pytest.mark.parametrize(("together", "found"), [(False, {STALE}), (True, set())])
 def test_one_batchnorm_for_two_sources(together, found):
     class Model(Classifier):

@@ -32,8 +32,8 @@ class Decay(Check):
     ) -> None:
         super().__init__(reporter)
         self._regroups, self._exempt = regroups, exempt
-        # A regrouping that fails, or a pattern that matches nothing, must be heard.
-        self.shielded = not regroups and not exempt
+        if regroups or exempt:  # a regrouping that fails, or a pattern that matches nothing
+            self.unshielded = ("prepare",)
         self.groups: list[dict[str, Any]] = []
         self._hooks: list[Any] = []
 
@@ -59,10 +59,9 @@ class Decay(Check):
                 regroup(optimizer, run.schedulers, spared)
 
     def progress(self, run: Run) -> None:
-        with self.reporter.attempt(self.name, self.covers):
-            self._inspect(run)
-            if self._gains:
-                self._gains.add(run.steps)
+        self._inspect(run)
+        if self._gains:
+            self._gains.add(run.steps)
 
     def end_step(self, run: Run, step: Step) -> None:
         if step.phase == "train":

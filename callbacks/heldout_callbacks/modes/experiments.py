@@ -36,23 +36,21 @@ def run_experiments(run: Run, step: Step) -> Iterator[Finding]:
         sandbox = Sandbox(run, step, forward)
         inputs = max(_tensors((forward.args, forward.kwargs)), key=Tensor.numel, default=None)
         axes, certain = _row_axes(step, forward, inputs)
-        rows = inputs.shape[axes[0]] if inputs is not None and axes else None
-        if not any(op.name in DRAWS for op in forward.ops):
-            culprit = _random_layer(sandbox, forward)
-            if culprit:
-                message = "it gave two answers for one input, though torch drew no random numbers."
-                fix = "draw from NumPy or Python's random only if self.training"
-                yield finding("random-in-eval", "warning", parts.name(culprit), message, fix)
-                tried = True
-                continue
-        if inputs is None or rows is None:
-            continue
-        tried = True
-        culprit = _mixing_layer(sandbox, forward, inputs, axes)
-        if culprit and not Trace(forward.ops).compares_rows:
+        draws = any(op.name in DRAWS for op in forward.ops)
+        # A healthy model passes both experiments in two calls, so the second only tells them apart.
+        with same_randomness():
+            mixing = _mixing_layer(sandbox, forward, inputs, axes, draws)
+            suspect = not draws and (mixing is not None or not axes)
+            random = _random_layer(sandbox, forward) if suspect else None
+        tried |= bool(axes) or random is not None
+        if random is not None:
+            message = "it gave two answers for one input, though torch drew no random numbers."
+            fix = "draw from NumPy or Python's random only if self.training"
+            yield finding("random-in-eval", "warning", parts.name(random), message, fix)
+        elif mixing is not None and inputs is not None and not Trace(forward.ops).compares_rows:
             # Without a loader to say so, a matrix may be one sequence and not a batch.
             doubtful = not certain and inputs.ndim == 2 and inputs.is_floating_point()
-            yield _rows_interact(parts.name(culprit), "note" if doubtful else "warning")
+            yield _rows_interact(parts.name(mixing), "note" if doubtful else "warning")
     if not tried:
         raise CannotExperiment("the model is given a graph, or no batch of four rows or more")
 
@@ -103,7 +101,8 @@ def _observe(
     forward: Forward,
     select: Callable[[Tensor], list[Tensor]],
     change: Callable[[Tensor], Tensor] = torch.clone,
-    same_draws: bool = True,
+    *,
+    same_draws: bool,
 ) -> list[tuple[nn.Module, Samples]]:
     """Call again, and return what `select` takes of each layer's output. The whole comes last."""
     seen = []
@@ -136,9 +135,8 @@ def _first_to_change(ours: list[Any], theirs: list[Any], forward: Forward) -> nn
 
 
 def _random_layer(sandbox: Sandbox, forward: Forward) -> nn.Module | None:
-    with same_randomness():
-        first = _observe(sandbox, forward, lambda part: [part], same_draws=False)
-        second = _observe(sandbox, forward, lambda part: [part], same_draws=False)
+    first = _observe(sandbox, forward, lambda part: [part], same_draws=False)
+    second = _observe(sandbox, forward, lambda part: [part], same_draws=False)
     return _first_to_change(first, second, forward)
 
 
@@ -159,18 +157,19 @@ def _with_other_neighbours(tensor: Tensor, inputs: Tensor, axis: int) -> Tensor:
 
 
 def _mixing_layer(
-    sandbox: Sandbox, forward: Forward, inputs: Tensor, axes: list[int]
+    sandbox: Sandbox, forward: Forward, inputs: Any, axes: list[int], same_draws: bool
 ) -> nn.Module | None:
     """The layer that mixes rows, unless the outputs are independent along one of the axes."""
     culprit = None
     for axis in axes:
         select = functools.partial(_kept_rows, rows=inputs.shape[axis])
         replace = functools.partial(_with_other_neighbours, inputs=inputs, axis=axis)
-        before = _observe(sandbox, forward, select)
+        before = _observe(sandbox, forward, select, same_draws=same_draws)
         if not any(before[-1][1]):
             continue  # the output has no such axis
-        layer = _first_to_change(before, _observe(sandbox, forward, select, replace), forward)
+        after = _observe(sandbox, forward, select, replace, same_draws=same_draws)
+        layer = _first_to_change(before, after, forward)
         if layer is None:
             return None
-        culprit = culprit or layer
+        culprit = layer if culprit is None else culprit
     return culprit

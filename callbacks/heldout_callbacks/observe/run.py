@@ -83,7 +83,7 @@ class Check:
 
     name = ""  # under which a failure of the check itself is listed
     covers: tuple[str, ...] = ()  # the ids that are then left unchecked
-    shielded = True  # a check that acts on the run sets this to False: its failures must be heard
+    unshielded: tuple[str, ...] = ()  # the events in which it acts, whose failures must be heard
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter

@@ -76,7 +76,7 @@ class Watcher:
             try:
                 getattr(check, event)(self.run, *args)
             except Exception:
-                if not check.shielded:
+                if event in check.unshielded:
                     raise
                 with check.reporter.attempt(check.name, check.covers):
                     raise

@@ -18,6 +18,7 @@ from heldout_callbacks.observe.loaders import same_randomness
 from heldout_callbacks.observe.run import PHASE_NAMES, Check, Pass, Run, Step
 from heldout_callbacks.observe.sandbox import CannotExperiment, experiment
 from heldout_callbacks.observe.snapshot import Snapshot
+from heldout_callbacks.observe.sources import library_of
 from heldout_callbacks.observe.trace import DRAWS
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection.directions import Directions
@@ -43,7 +44,7 @@ class ScoreCheck(Check):
         self._written_in_training: list[str] = []
         self._batches: list[Any] = []
         self._step: Step | None = None
-        self._logs = True  # false once a replay has shown that the module itself logs nothing
+        self._logs = True  # false once the module itself is known to log nothing
 
     close = begin
 
@@ -95,12 +96,15 @@ class ScoreCheck(Check):
         if passes[0].number in REPLAYED:
             self.reporter.report_each(judge_logged_objects(entries))
         entries = [entry for entry in entries if entry.loop != "training"]
-        if not start or not entries or not self._step:
+        hook = getattr(run.model, f"on_{'test' if run.trainer.testing else 'validation'}_epoch_end")
+        concludes = "lightning" not in (library_of(hook) or "")
+        # What a callback logs is not replayed.
+        self._logs = concludes or any(entry.per_batch for entry in entries)
+        if not start or not entries or not self._step or not self._logs:
             return
         with experiment(self.reporter, self.name, self.covers):
             replay = Replay(run, self._step, start)
             scores = replay.scores(batches)
-            self._logs = bool(scores)
             if scores and passes[0].number in REPLAYED:
                 judge = _Judge(run, passes[0], entries, replay, scores)
                 carried = list(self._carried_over(judge, start, batches))
