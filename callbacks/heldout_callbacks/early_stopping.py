@@ -16,6 +16,7 @@ from heldout_callbacks.selection import monitors as say
 from heldout_callbacks.selection.metric_names import Direction
 
 _FORMAT = 1
+_USUAL_KEYS = ("val_loss", "val/loss", "val_loss/dataloader_idx_0", "val/loss/dataloader_idx_0")
 _STATE = ("best_score", "best_epoch", "wait_count", "_reference", "_weights")
 
 
@@ -23,7 +24,8 @@ class ValidationEarlyStopping(ReportingCallback):
     """Stops after `patience` validations without a gain of over `min_delta`; None never stops.
 
     Args:
-        monitor: A key that only validation logs; by default "val/loss" or "val_loss".
+        monitor: A key that only validation logs; by default "val/loss" or "val_loss", of the
+            first loader if there are several.
         patience: How many validations without a gain it waits for.
         min_delta: The gain that renews patience. A smaller one still counts as the best.
         mode: "min" or "max"; by default the metric object's direction, or the name's.
@@ -141,7 +143,8 @@ class ValidationEarlyStopping(ReportingCallback):
         """Find the key and its direction, or refuse."""
         entries = logged(trainer)
         if self.monitor is None:
-            self.monitor = "val_loss" if any("val_loss" in e.keys for e in entries) else "val/loss"
+            keys = {key for entry in entries for key in entry.keys}
+            self.monitor = next((key for key in _USUAL_KEYS if key in keys), "val/loss")
         key, who = self.monitor, type(self).__name__
         own = [entry for entry in entries if key in entry.keys]
         if {entry.loop for entry in own} != {"validation"}:

@@ -6,7 +6,17 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torchmetrics import MeanAbsoluteError
 
 from heldout_callbacks import GuardError, Guards, GuardWarning, ValidationEarlyStopping
-from tests.guards.programs import Accumulating, Classifier, Data, Worsening, alarms, fit, splits
+from tests.guards.programs import (
+    Accumulating,
+    Classifier,
+    Data,
+    TwoLoaders,
+    Worsening,
+    alarms,
+    fit,
+    keep_best,
+    splits,
+)
 
 
 class Scripted(Classifier):
@@ -150,3 +160,13 @@ def test_restored_weights_may_be_tested_as_they_are():
         fit(guards, model, data).test(model, datamodule=data, verbose=False)
 
     assert alarms(program, Guards(unlock_test=True), ValidationEarlyStopping()) == []
+
+
+def test_of_several_loaders_the_first_is_monitored_by_default():
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            self.step(batch, "val")
+
+    stopper = ValidationEarlyStopping()
+    fit([stopper], Model(), TwoLoaders(*splits()), [keep_best(None)], max_epochs=1)
+    assert stopper.monitor == "val_loss/dataloader_idx_0" and stopper.best_epoch == 0
