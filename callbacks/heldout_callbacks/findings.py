@@ -30,8 +30,8 @@ class Finding:
         fix: What to do.
 
     Example:
-        >>> Finding("near-copies", "leakage", "warning", "val", "...", "...").waiver
-        'near-copies:val'
+        >>> Finding("rows-dropped", "test_set", "warning", "val", "...", "...").waiver
+        'rows-dropped:val'
     """
 
     check: str

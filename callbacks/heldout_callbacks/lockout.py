@@ -18,7 +18,7 @@ from heldout_callbacks.hashing import hash_fields, mix
 from heldout_callbacks.observe.batches import as_array, fields_of
 from heldout_callbacks.observe.callback import rank_zero_info
 from heldout_callbacks.observe.loaders import can_reread, rereading
-from heldout_callbacks.observe.run import Check, Pass, Run
+from heldout_callbacks.observe.run import Check, Pass, RunView
 from heldout_callbacks.observe.tensors import whole
 from heldout_callbacks.selection.monitors import scores
 
@@ -40,7 +40,7 @@ class Lock(Check):
         self._weights = ""
         self._stream: Sketch | None = None  # the rows so far, where they cannot be read ahead
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         # No later hook comes before test_dataloader().
         unlocked, reason, path = self._settings()
         self._reason = (reason or "").strip() or None
@@ -58,11 +58,11 @@ class Lock(Check):
         fix = f"choose on validation; for the final score, {_hint(run) or way}"
         self.reporter.report(finding("test-locked", "error", "", message, fix))
 
-    def prepare(self, run: Run) -> None:
+    def prepare(self, run: RunView) -> None:
         if self._locked:
             rank_zero_info(f"The test set is locked. For the final score, {_hint(run) or UNLOCK}.")
 
-    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def begin_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         if run.stage != "test":
             return
         self.looks, self.test_set, self._stream = 0, None, None
@@ -82,7 +82,7 @@ class Lock(Check):
         for source in passes:
             source.readers.append(functools.partial(self._read_stream, run, passes[0], source))
 
-    def _read_stream(self, run: Run, first: Pass, source: Pass, batch: Any) -> None:
+    def _read_stream(self, run: RunView, first: Pass, source: Pass, batch: Any) -> None:
         """A stream is entered by its first batch, before any score, and again when it is whole."""
         assert self._stream is not None
         with self.reporter.attempt(REUSED):
@@ -90,11 +90,11 @@ class Lock(Check):
         if source is first and source.batches == 1:
             self._enter(run, _merged(run.gather(self._stream)), partial=True)
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         if run.stage == "test" and self._stream is not None and source is self._last:
             self._enter(run, _merged(run.gather(self._stream)))
 
-    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def end_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         if run.stage != "test" or self.test_set is None:
             return
         if run.rank == 0:
@@ -111,7 +111,7 @@ class Lock(Check):
             self.reporter.report(note)
             rank_zero_info(str(note))
 
-    def _enter(self, run: Run, sketch: Sketch, partial: bool = False) -> None:
+    def _enter(self, run: RunView, sketch: Sketch, partial: bool = False) -> None:
         if not sketch.rows:
             self.reporter.skip(REUSED, "the test batches hold no tensors, arrays or strings")
         fingerprint, self.test_set = sketch.fingerprint(), None
@@ -145,7 +145,7 @@ class Lock(Check):
         elif unexplained and looks[0]["weights"] != self._weights:
             self._refuse(run, [look for look in looks if look["weights"] != self._weights])
 
-    def _refuse(self, run: Run, looks: list[ledger.Entry]) -> None:
+    def _refuse(self, run: RunView, looks: list[ledger.Entry]) -> None:
         count = "once" if len(looks) == 1 else f"{len(looks)} times"
         message = (
             f"other weights were scored on this test set {count}, first at {looks[0]['time']} "
@@ -158,7 +158,7 @@ class Lock(Check):
         self.reporter.report(finding(REUSED, "error", "", message, fix))
 
 
-def _hint(run: Run) -> str:
+def _hint(run: RunView) -> str:
     return getattr(run.trainer.datamodule, "unlock_hint", "")
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from heldout_callbacks import Guards
-from heldout_callbacks.observe.run import Run, Step
+from heldout_callbacks.observe.run import RunView, Step
 from heldout_callbacks.observe.sandbox import CannotExperiment, Sandbox
 from heldout_callbacks.observe.trace import Trace
 from tests.guards.programs import Classifier, alarms, fit
@@ -24,7 +24,7 @@ class Meter:
 
 
 def sandbox_of(model):
-    return Sandbox(Run(model), Step("val", None, None, {}, Trace()))
+    return Sandbox(RunView(model), Step("val", None, None, {}, Trace()))
 
 
 def test_every_kind_of_state_is_put_back(capsys):

@@ -17,7 +17,7 @@ from heldout_callbacks.decay.unapplied import decay_setting, decays, has_penalty
 from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.observe.lightning_state import is_finetuning
 from heldout_callbacks.observe.models import held_by
-from heldout_callbacks.observe.run import Check, Pass, Run, Step
+from heldout_callbacks.observe.run import Check, Pass, RunView, Step
 from heldout_callbacks.observe.tensors import moved, plain_name, sample_of
 from heldout_callbacks.observe.watcher import ALWAYS_TOLD
 
@@ -37,7 +37,7 @@ class Decay(Check):
         self.groups: list[dict[str, Any]] = []
         self._hooks: list[Any] = []
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._decayed = False
         self._penalized: bool | None = None  # None until a step has been seen
         self._layout: list[Any] = []
@@ -49,7 +49,7 @@ class Decay(Check):
 
     close = begin
 
-    def prepare(self, run: Run) -> None:
+    def prepare(self, run: RunView) -> None:
         # This lies between building the optimizers and restoring their state, so a checkpoint of
         # regrouped optimizers finds the same groups again.
         if self._regroups or self._exempt:
@@ -58,29 +58,29 @@ class Decay(Check):
             for optimizer in run.optimizers if self._regroups else ():
                 regroup(optimizer, run.schedulers, spared)
 
-    def progress(self, run: Run) -> None:
+    def progress(self, run: RunView) -> None:
         self._inspect(run)
         if self._gains:
             self._gains.add(run.steps)
 
-    def end_step(self, run: Run, step: Step) -> None:
+    def end_step(self, run: RunView, step: Step) -> None:
         if step.phase == "train":
             self._flags = step.flags | {id(m): m.training for o in run.others for m in o.modules()}
             if step.trace and not self._decayed and not self._penalized:
                 self._penalized = has_penalty(step.trace)
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         if source.phase == "train":
             self._judge_updates(run)
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         self._judge_updates(run)
         # Not before, since a schedule may raise the decay from zero.
         if not self._decayed:
             setting = decay_setting(run.model) if self._penalized is False else None
             self.reporter.report_each([not_applied(run.optimizers, setting)])
 
-    def _judge_updates(self, run: Run) -> None:
+    def _judge_updates(self, run: RunView) -> None:
         if self._gains:
             self.reporter.report_merged(self._gains.judge(run.model))
         self.reporter.report_merged(
@@ -90,7 +90,7 @@ class Decay(Check):
             if not moved(entry.parameter, values)  # else something else updates it
         )
 
-    def _inspect(self, run: Run) -> None:
+    def _inspect(self, run: RunView) -> None:
         optimizers, module = run.optimizers, run.model
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         layout = [
@@ -127,7 +127,7 @@ class Decay(Check):
         self._decayed |= decays(optimizers)
         self.reporter.report_merged(faults(optimizers, known, module))
 
-    def _follow(self, run: Run, optimizers: list[Optimizer]) -> None:
+    def _follow(self, run: RunView, optimizers: list[Optimizer]) -> None:
         """Gradients are there only around a step, so hook the steps while there is a doubt."""
 
         def after_step(optimizer: Optimizer, *_: Any) -> None:
@@ -163,7 +163,7 @@ def _with_owners(root: nn.Module, known: Known) -> Iterator[tuple[Described, nn.
                         yield known.get(id(p), Described(name, p, "weight")), item
 
 
-def _not_optimized(entry: Described, training: bool, owner: nn.Module, run: Run) -> Finding:
+def _not_optimized(entry: Described, training: bool, owner: nn.Module, run: RunView) -> Finding:
     if not training:  # a teacher or a perceptual loss: meant to stay as it is
         message = "it is in eval mode and in no optimizer, yet its gradient is computed."
         fix = "save the time with requires_grad_(False)"

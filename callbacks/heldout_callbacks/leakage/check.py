@@ -13,7 +13,7 @@ from heldout_callbacks.leakage.recorder import MOST_BATCHES, Record, Recorder
 from heldout_callbacks.leakage.splits import Split
 from heldout_callbacks.leakage.usage import Usage, usage_of
 from heldout_callbacks.observe.lightning_state import passed_test_loaders
-from heldout_callbacks.observe.run import Check, Pass, Run, Step
+from heldout_callbacks.observe.run import Check, Pass, RunView, Step
 from heldout_callbacks.observe.samplers import is_resampled, rows_in
 from heldout_callbacks.observe.tensors import sample_of_weights
 from heldout_callbacks.selection.monitors import monitors
@@ -38,7 +38,7 @@ class Leakage(Check):
         self._histories = Histories()
         self._datamodule: weakref.ref | None = None
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._watching = not run.smoke_test and not run.audited and run.stage != "rescore"
         self._recorders: dict[Pass, Recorder] = {}
         self._usages: weakref.WeakKeyDictionary[Pass, Usage] = weakref.WeakKeyDictionary()
@@ -54,15 +54,15 @@ class Leakage(Check):
         if run.trainer and run.trainer.datamodule is not None:
             self._datamodule = weakref.ref(run.trainer.datamodule)
 
-    def close(self, run: Run) -> None:
+    def close(self, run: RunView) -> None:
         self._recorders, self._sanity, self._held, self._train = {}, {}, {}, None
 
-    def save(self, run: Run, checkpoint: dict[str, Any]) -> None:
+    def save(self, run: RunView, checkpoint: dict[str, Any]) -> None:
         stored = self._history.stored or (self._restored.stored if self._restored else {})
         if stored:
             checkpoint.setdefault("heldout_guards", {})["LeakageCheck"] = dict(stored)
 
-    def load(self, run: Run, checkpoint: dict[str, Any]) -> None:
+    def load(self, run: RunView, checkpoint: dict[str, Any]) -> None:
         for holder in ("callbacks", "heldout_guards"):
             stored = checkpoint.get(holder, {}).get("LeakageCheck", {})
             if stored.get("format") == 1:
@@ -75,11 +75,11 @@ class Leakage(Check):
 
     # ------------------------------------------------------------------------ recording
 
-    def begin_training(self, run: Run) -> None:
+    def begin_training(self, run: RunView) -> None:
         if self._watching and run.trainer:
             self._earlier = self._histories.begin(run.model, self._history, self._restored)
 
-    def begin_pass(self, run: Run, source: Pass) -> None:
+    def begin_pass(self, run: RunView, source: Pass) -> None:
         is_power_of_two = source.number & (source.number - 1) == 0
         if not self._watching or not is_power_of_two or len(self._held) >= MOST_LOADERS:
             return
@@ -97,12 +97,12 @@ class Leakage(Check):
             with self.reporter.attempt(self.name, self.covers):
                 recorder.add(batch)
 
-    def end_step(self, run: Run, step: Step) -> None:
+    def end_step(self, run: RunView, step: Step) -> None:
         source = step.source
         if source in self._recorders and source not in self._usages and step.trace:
             self._usages[source] = usage_of(step.trace)
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         recorder = self._recorders.pop(source, None)
         if recorder is None:
             pass
@@ -119,7 +119,7 @@ class Leakage(Check):
         if source.phase == "train" and validated:
             self._judge_fit(run)
 
-    def _take_training(self, run: Run, source: Pass, recorder: Recorder) -> None:
+    def _take_training(self, run: RunView, source: Pass, recorder: Recorder) -> None:
         if source.number > 0 or self._train:
             return
         usage = self._usages.get(source)
@@ -131,7 +131,7 @@ class Leakage(Check):
         else:
             self._train = self._split(run, source, recorder)
 
-    def _take_held_out(self, run: Run, source: Pass, recorder: Recorder) -> None:
+    def _take_held_out(self, run: RunView, source: Pass, recorder: Recorder) -> None:
         self._held[source.name] = self._split(run, source, recorder)
         if not source.complete and not run.trainer:
             return  # a few batches that are taken to be shown are no score
@@ -148,7 +148,7 @@ class Leakage(Check):
         same_rows = rereads.starts_alike(source.loader, first, sanity=source.number == 0)
         self._report(rereads.changes(first, again.record(), source.name, same_rows))
 
-    def _split(self, run: Run, source: Pass, recorder: Recorder | None) -> Split:
+    def _split(self, run: RunView, source: Pass, recorder: Recorder | None) -> Split:
         """It never fails, since the other ranks wait for it."""
         record, name = Record({}), source.name
         with self.reporter.attempt(f"leakage:{name}", _BY_ROWS):
@@ -168,7 +168,7 @@ class Leakage(Check):
 
     # -------------------------------------------------------------------------- judging
 
-    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def begin_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         if run.stage == "rescore":
             message = "trainer.test was given rows of the fit, so these are no test scores."
             self.reporter.report(finding("test-in-validation", "note", "", message))
@@ -184,7 +184,7 @@ class Leakage(Check):
                 self._report([finding("rows-dropped", "warning", source.name, message, fix)])
             self._report(rereads.changes_ahead(source.loader, source.name))
 
-    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def end_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         if not self._watching or not self._held:
             return
         if run.stage == "test":
@@ -196,17 +196,17 @@ class Leakage(Check):
         elif self._train or run.batches >= MOST_BATCHES:  # a long epoch need not end first
             self._judge_fit(run)
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         if self._watching and run.training_pass is None and not run.trainer:
             self.reporter.skip(self.name, "the training rows came from no DataLoader", self.covers)
         elif self._watching:
             self._judge_fit(run)
 
-    def end_fit(self, run: Run) -> None:
+    def end_fit(self, run: RunView) -> None:
         if self._watching:
             self._history.weights = sample_of_weights(run.model)
 
-    def _judge_fit(self, run: Run) -> None:
+    def _judge_fit(self, run: RunView) -> None:
         source = run.training_pass
         if self._judged or source is None:
             return
@@ -257,7 +257,7 @@ class Leakage(Check):
             self._report(each for each in found if each and each.check not in said)
             self._report(splits.preprocessing([train, *history.vals, *tests], self.reporter))
 
-    def _judge_validate(self, run: Run, vals: list[Split]) -> None:
+    def _judge_validate(self, run: RunView, vals: list[Split]) -> None:
         history = self._histories.of[run.model] = self._histories.known(run.model, self._restored)
         self._report(splits.repeats(vals, history.train))
         new = [val for val in vals if not any(val.is_mostly_in(old) for old in history.vals)]

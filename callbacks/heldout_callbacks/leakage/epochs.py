@@ -12,7 +12,7 @@ from heldout_callbacks.leakage.duplicates import FEWEST_ROWS
 from heldout_callbacks.leakage.recorder import WIDEST
 from heldout_callbacks.observe.batches import fields_of
 from heldout_callbacks.observe.loaders import can_reread, rereading
-from heldout_callbacks.observe.run import Check, Pass, Run
+from heldout_callbacks.observe.run import Check, Pass, RunView
 from heldout_callbacks.observe.samplers import is_shuffled, sure_rows
 
 OPENING_ROWS = 32  # of each epoch are compared: no two shuffles begin with so many alike
@@ -21,14 +21,14 @@ OPENING_ROWS = 32  # of each epoch are compared: no two shuffles begin with so m
 class Epochs(Check):
     name, covers = "epochs-repeat", ("epochs-repeat",)
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._openings: dict[Pass, list[int]] = {}  # a hash of each of a pass's first rows
         self._first: tuple[list[int], list[list[int]]] | None = None  # of the first epoch
         self._done = bool(run.smoke_test) or run.audited
 
     close = begin
 
-    def begin_pass(self, run: Run, source: Pass) -> None:
+    def begin_pass(self, run: RunView, source: Pass) -> None:
         if source.phase in ("train", "") and source.number < 2 and not self._done:
             self._openings[source] = []
             source.readers.append(functools.partial(self._read, self._openings[source]))
@@ -38,7 +38,7 @@ class Epochs(Check):
             with self.reporter.attempt(self.name):
                 hashes += hash_fields(fields_of(batch, WIDEST)).tolist()
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         opening, loader = self._openings.pop(source, []), source.loader
         if source.phase != "train" or len(set(opening)) < FEWEST_ROWS or self._done:
             return

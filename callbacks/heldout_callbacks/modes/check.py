@@ -10,7 +10,7 @@ from heldout_callbacks.modes.evaluation import BACK_TO_EVAL, judge_evaluation
 from heldout_callbacks.modes.experiments import run_experiments
 from heldout_callbacks.modes.history import TrainingModes
 from heldout_callbacks.modes.parts import Parts
-from heldout_callbacks.observe.run import PHASE_NAMES, Check, Pass, Run, Step
+from heldout_callbacks.observe.run import PHASE_NAMES, Check, Pass, RunView, Step
 from heldout_callbacks.observe.sandbox import experiment
 from heldout_callbacks.observe.tensors import moved, sample_of_weights
 from heldout_callbacks.observe.tracing import is_compiled
@@ -21,7 +21,7 @@ EARLY_VALIDATIONS = 3  # after which the hooks that run between steps are watche
 class Modes(Check):
     name, covers = "ModeCheck", of_kind("modes")
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._history: TrainingModes | None = None
         self._between: BetweenSteps | None = None
         self._experimented = False
@@ -30,14 +30,14 @@ class Modes(Check):
         self._changed_buffers: dict[nn.Module, tuple[str, dict[str, Tensor]]] = {}
         self._changed_weights: tuple[str, bytes] | None = None
 
-    def prepare(self, run: Run) -> None:
+    def prepare(self, run: RunView) -> None:
         self._history = TrainingModes(run)
 
-    def progress(self, run: Run) -> None:
+    def progress(self, run: RunView) -> None:
         if self._between or self._changed_buffers or self._changed_weights:
             self._judge_changes(run)
 
-    def begin_step(self, run: Run, step: Step) -> None:
+    def begin_step(self, run: RunView, step: Step) -> None:
         source = step.source
         if not run.trainer or step.phase == "train" or source is None:
             return
@@ -46,7 +46,7 @@ class Modes(Check):
         if early and source.batches == 1 and not self._between and not is_compiled(run.model):
             self._between = BetweenSteps(run.model, step.batch)
 
-    def end_step(self, run: Run, step: Step) -> None:
+    def end_step(self, run: RunView, step: Step) -> None:
         if step.phase == "train":
             if self._history:
                 self.reporter.report_merged(self._history.judge_step(step))
@@ -72,17 +72,17 @@ class Modes(Check):
                 with experiment(self.reporter, "rows-interact", ()):
                     self.reporter.report_merged(run_experiments(run, step))
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         is_power_of_two = source.number & (source.number - 1) == 0
         if source.phase == "train" and self._history and is_power_of_two:
             self.reporter.report_merged(self._history.judge_frozen())
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         self._judge_changes(run)
         if self._history:
             self.reporter.report_merged(self._history.judge_frozen())
 
-    def close(self, run: Run) -> None:
+    def close(self, run: RunView) -> None:
         self._history = None
         if self._between:
             self._between.close()
@@ -90,7 +90,7 @@ class Modes(Check):
             self._judge_changes(run)
         self._changed_buffers, self._between = {}, None
 
-    def _judge_changes(self, run: Run) -> None:
+    def _judge_changes(self, run: RunView) -> None:
         between, buffers, weights = self._between, self._changed_buffers, self._changed_weights
         self._between, self._changed_buffers, self._changed_weights = None, {}, None
         found = []
@@ -112,7 +112,7 @@ class Modes(Check):
         self.reporter.report_merged(found)
 
 
-def _learns(run: Run, layer: nn.Module, phase: str, severity: Severity) -> Finding:
+def _learns(run: RunView, layer: nn.Module, phase: str, severity: Severity) -> Finding:
     is_norm = isinstance(layer, _BatchNorm)
     what = "running statistics" if is_norm else "buffers"
     message = f"its {what} are updated from {PHASE_NAMES[phase]} rows, which leak into the model."

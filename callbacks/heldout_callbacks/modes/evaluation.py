@@ -9,7 +9,7 @@ from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.modes.parts import Parts
 from heldout_callbacks.modes.uses import Use, declared_uses, traced_uses
-from heldout_callbacks.observe.run import PHASE_NAMES, Run, Step
+from heldout_callbacks.observe.run import PHASE_NAMES, RunView, Step
 from heldout_callbacks.observe.trace import COPIES, DRAWS, Op, Trace, Value
 
 BACK_TO_EVAL = "call eval() before evaluating, and remove any train() call that undoes it"
@@ -17,7 +17,7 @@ FEWEST_DRAWS = 16  # to tell noise around 1 from noise around 0: four standard e
 _YES_OR_NO = ("bernoulli", "lt", "le", "gt", "ge", "floor", "round")
 
 
-def judge_evaluation(run: Run, step: Step) -> Iterator[Finding]:
+def judge_evaluation(run: RunView, step: Step) -> Iterator[Finding]:
     trace, parts, phase = step.trace, Parts(run.model), PHASE_NAMES[step.phase]
     uses = list(traced_uses(trace) if trace else declared_uses(run.model, step.flags))
     idle = {use.site for use in uses if not use.active}
@@ -127,7 +127,7 @@ def _holds_no_weights(layer: nn.Module) -> bool:
     return next(layer.parameters(), None) is None
 
 
-def _autograd(run: Run, trace: Trace, parts: Parts, phase: str) -> Iterator[Finding]:
+def _autograd(run: RunView, trace: Trace, parts: Parts, phase: str) -> Iterator[Finding]:
     if trace.differentiates or trace.cut_short:
         return
     for op in trace.ops:

@@ -12,7 +12,7 @@ from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.modes.parts import Parts
 from heldout_callbacks.observe.batches import leaves, map_tensors
 from heldout_callbacks.observe.loaders import same_randomness
-from heldout_callbacks.observe.run import Run, Step
+from heldout_callbacks.observe.run import RunView, Step
 from heldout_callbacks.observe.samplers import batch_size_of
 from heldout_callbacks.observe.sandbox import CannotExperiment, Sandbox, call_again, differ
 from heldout_callbacks.observe.tensors import sample_of
@@ -26,7 +26,7 @@ _MESSAGE_PASSING = ("scatter", "index_add", "index_reduce", "segment", "sparse",
 Samples = list[list[Tensor]]
 
 
-def run_experiments(run: Run, step: Step) -> Iterator[Finding]:
+def run_experiments(run: RunView, step: Step) -> Iterator[Finding]:
     """Raises `CannotExperiment` if neither could be made on any call of the step."""
     if step.trace is None or not step.trace.forwards:
         Sandbox(run, step)

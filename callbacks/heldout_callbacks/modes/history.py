@@ -12,12 +12,12 @@ from heldout_callbacks.modes.evaluation import describe_dropout
 from heldout_callbacks.modes.parts import FrozenLayer, Parts, frozen_layers
 from heldout_callbacks.modes.uses import Use, training_uses
 from heldout_callbacks.observe.lightning_state import is_finetuning
-from heldout_callbacks.observe.run import Run, Step
+from heldout_callbacks.observe.run import RunView, Step
 from heldout_callbacks.observe.watcher import OPENING_STEPS
 
 
 class TrainingModes:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         self._run = run
         self._root = root = run.model
         self._held_in_eval = {id(m): part for part in _frozen_in_eval(root) for m in part.modules()}
@@ -99,7 +99,7 @@ class TrainingModes:
         return finding("dropout-rate-changed", "warning", where, message, fix)
 
 
-def _idle(use: Use, where: str, run: Run) -> Finding:
+def _idle(use: Use, where: str, run: RunView) -> Finding:
     fix = "call train() on it: pretrained models arrive in eval mode, and nothing else wakes them"
     if use.in_train_mode:
         fix = use.remedy + use.at

@@ -13,7 +13,7 @@ from heldout_callbacks import journal
 from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.observe import lightning_state
 from heldout_callbacks.observe.loaders import each_loader
-from heldout_callbacks.observe.run import Check, Pass, Phase, Run, Step, under_lightning
+from heldout_callbacks.observe.run import Check, Pass, Phase, RunView, Step, under_lightning
 from heldout_callbacks.observe.samplers import Selection, batch_size_of, same_rows, selections
 from heldout_callbacks.observe.watcher import Watcher
 
@@ -136,7 +136,9 @@ class Observer(ReportingCallback):
         self._begin(trainer, pl_module, getattr(stage, "value", stage))
 
     def _begin(self, trainer: Any, module: Any, stage: str) -> None:
-        run = Run(module, trainer, stage, world_size=trainer.world_size, rank=trainer.global_rank)
+        run = RunView(
+            module, trainer, stage, world_size=trainer.world_size, rank=trainer.global_rank
+        )
         run.smoke_test = lightning_state.debug_option(trainer)
         run.audited = bool(getattr(trainer.datamodule, "audited", False))
         if stage == "fit":
@@ -181,7 +183,9 @@ class Observer(ReportingCallback):
     # Not `state_dict`: Lightning would refuse a second bundle, and miss this one on a resume.
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._watcher is None and self._led:  # a checkpoint may be saved after the fit
-            Watcher(Run(pl_module, trainer), self._checks, self.reporter).tell("save", checkpoint)
+            Watcher(RunView(pl_module, trainer), self._checks, self.reporter).tell(
+                "save", checkpoint
+            )
         self._tell("save", checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -200,7 +204,7 @@ class Observer(ReportingCallback):
             self._read_trainer(self._watcher.run)
             self._tell("begin_training")
 
-    def _read_trainer(self, run: Run) -> None:
+    def _read_trainer(self, run: RunView) -> None:
         trainer = run.trainer
         run.optimizers, run.epoch = trainer.optimizers, trainer.current_epoch
         run.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -320,7 +324,7 @@ class Observer(ReportingCallback):
     on_test_epoch_end, on_test_end = on_validation_epoch_end, on_validation_end
 
 
-def call_hook(run: Run, hook: str, *args: Any) -> Any:
+def call_hook(run: RunView, hook: str, *args: Any) -> Any:
     """Call a hook of the LightningModule, with as many of the arguments as it takes."""
     method = getattr(run.model, hook)
     kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]

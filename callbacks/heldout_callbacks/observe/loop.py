@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from heldout_callbacks.findings import Reporter
 from heldout_callbacks.observe.loop_run import LoopRun
 from heldout_callbacks.observe.models import held_by, model_of
-from heldout_callbacks.observe.run import Check, Pass, Run, under_lightning
+from heldout_callbacks.observe.run import Check, Pass, RunView, under_lightning
 from heldout_callbacks.observe.tracing import WRAPPERS, is_capturing_graph
 from heldout_callbacks.observe.watcher import Watcher
 
@@ -120,7 +120,7 @@ class LoopObserver:
         if self._runs > MOST_RUNS:
             self._reporter.skip("later-runs", f"only the first {MOST_RUNS} fits were watched")
             return
-        run = Run(model_of(optimizers), optimizers=optimizers)
+        run = RunView(model_of(optimizers), optimizers=optimizers)
         if dist.is_available() and dist.is_initialized():
             run.world_size, run.rank = dist.get_world_size(), dist.get_rank()
         self._reporter.begin_fit()

@@ -51,7 +51,7 @@ class Step:
 
 
 @dataclass(eq=False)
-class Run:
+class RunView:
     """One call of Lightning's fit, validate or test, or one model's training in any other loop."""
 
     model: nn.Module
@@ -88,53 +88,53 @@ class Check:
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         """The run is being set up. Under Lightning, the model is not yet on its device."""
 
-    def prepare(self, run: Run) -> None:
+    def prepare(self, run: RunView) -> None:
         """The optimizers exist. No checkpoint has been loaded into them, and no data was seen."""
 
-    def begin_training(self, run: Run) -> None:
+    def begin_training(self, run: RunView) -> None:
         """The first training step is next."""
 
-    def progress(self, run: Run) -> None:
+    def progress(self, run: RunView) -> None:
         """Called at each of the first training batches, and then ever more seldom."""
 
-    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def begin_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         """Lightning begins to validate or test, with a pass for each loader."""
 
-    def begin_pass(self, run: Run, source: Pass) -> None:
+    def begin_pass(self, run: RunView, source: Pass) -> None:
         """Outside Lightning, the phase of the pass is not yet known."""
 
-    def begin_step(self, run: Run, step: Step) -> None:
+    def begin_step(self, run: RunView, step: Step) -> None:
         """A watched step begins. Outside Lightning, its phase is not yet known."""
 
-    def end_step(self, run: Run, step: Step) -> None:
+    def end_step(self, run: RunView, step: Step) -> None:
         """A watched step has ended, and has its trace."""
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         """The pass has ended, or was abandoned."""
 
-    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def end_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         """Lightning has logged the scores of these passes."""
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         """The last training step is over."""
 
-    def end_fit(self, run: Run) -> None:
+    def end_fit(self, run: RunView) -> None:
         """Lightning's fit is over. Callbacks may have put in better weights since its last step."""
 
-    def close(self, run: Run) -> None:
+    def close(self, run: RunView) -> None:
         """The run has ended, perhaps by an exception. Hooks must be removed here."""
 
-    def weights_taken(self, run: Run, state: Mapping[str, Any]) -> None:
+    def weights_taken(self, run: RunView, state: Mapping[str, Any]) -> None:
         """The model's `state_dict` was called. This is seen only outside Lightning."""
 
-    def weights_loaded(self, run: Run, state: Mapping[str, Any]) -> None:
+    def weights_loaded(self, run: RunView, state: Mapping[str, Any]) -> None:
         """Some module's `load_state_dict` is being called. This is seen only outside Lightning."""
 
-    def save(self, run: Run, checkpoint: dict[str, Any]) -> None:
+    def save(self, run: RunView, checkpoint: dict[str, Any]) -> None:
         """Lightning is about to write this checkpoint."""
 
-    def load(self, run: Run, checkpoint: dict[str, Any]) -> None:
+    def load(self, run: RunView, checkpoint: dict[str, Any]) -> None:
         """Lightning has read this checkpoint."""

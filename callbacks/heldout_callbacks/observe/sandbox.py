@@ -24,8 +24,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from heldout_callbacks.findings import Reporter
 from heldout_callbacks.observe.batches import map_tensors
 from heldout_callbacks.observe.loaders import same_randomness
-from heldout_callbacks.observe.run import Run, Step
-from heldout_callbacks.observe.snapshot import Snapshot
+from heldout_callbacks.observe.run import RunView, Step
+from heldout_callbacks.observe.snapshot import SavedState
 from heldout_callbacks.observe.sources import library_named
 from heldout_callbacks.observe.trace import Forward
 
@@ -70,7 +70,7 @@ class Sandbox:
         forward: The one call of that step that is to be repeated, if not the whole of it.
     """
 
-    def __init__(self, run: Run, step: Step, forward: Forward | None = None) -> None:
+    def __init__(self, run: RunView, step: Step, forward: Forward | None = None) -> None:
         layers = [run.model, *(f.module for f in step.trace.forwards)] if step.trace else []
         if run.world_size > 1:
             raise CannotExperiment("experiments run in one process only")
@@ -85,7 +85,7 @@ class Sandbox:
         if sys.getprofile() is not None:
             raise CannotExperiment("a profiler is running")
         self._run = run
-        self._now = Snapshot(run.model)
+        self._now = SavedState(run.model)
         for value in (*layers, *(optimizer.param_groups for optimizer in run.optimizers)):
             self._now.add(value, "[]")
         if forward:

@@ -22,7 +22,7 @@ _NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, nn.P
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
 
-class Snapshot:
+class SavedState:
     """The attributes, containers, buffers and generators of a model, but not its parameters.
 
     `obstacle` names something in it that cannot be put back, such as an open file.
@@ -111,7 +111,7 @@ class Snapshot:
                 found.append(path)
         return found
 
-    def take_from(self, earlier: "Snapshot", paths: Iterable[str]) -> None:
+    def take_from(self, earlier: "SavedState", paths: Iterable[str]) -> None:
         """Give the live objects at these paths the values that they had in an earlier snapshot."""
         for path in paths:
             if path in self._places and path in earlier._places:

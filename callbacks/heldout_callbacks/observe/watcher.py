@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from heldout_callbacks.findings import Reporter
-from heldout_callbacks.observe.run import Check, Pass, Run, Step
+from heldout_callbacks.observe.run import Check, Pass, RunView, Step
 from heldout_callbacks.observe.tracing import Tracer, is_compiled
 
 # How a program is wired shows early. Tracing slows a step severalfold, so later ones are rare.
@@ -63,7 +63,7 @@ class StepPicker:
 class Watcher:
     """What a framework's driver talks to, for one run."""
 
-    def __init__(self, run: Run, checks: list[Check], reporter: Reporter) -> None:
+    def __init__(self, run: RunView, checks: list[Check], reporter: Reporter) -> None:
         self.run, self.checks, self.reporter = run, checks, reporter
         self.training, self.evaluation = StepPicker(run.model), StepPicker(run.model)
         self.step: Step | None = None

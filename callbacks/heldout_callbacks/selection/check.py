@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.observe.lightning_state import logged
-from heldout_callbacks.observe.run import Check, Pass, Run
+from heldout_callbacks.observe.run import Check, Pass, RunView
 from heldout_callbacks.observe.samplers import is_shuffled, rows_in
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection.metric_objects import never_reset_in_training
@@ -38,7 +38,7 @@ class Monitors(Check):
         *("monitor-differs-between-ranks", "patience-within-epoch"),
     )
 
-    def begin_training(self, run: Run) -> None:
+    def begin_training(self, run: RunView) -> None:
         trainer, self._validated = run.trainer, False
         configs = trainer.lr_scheduler_configs
         if any(isinstance(c.scheduler, ReduceLROnPlateau) and not c.monitor for c in configs):
@@ -47,14 +47,14 @@ class Monitors(Check):
         if trainer.enable_validation:
             self.reporter.report_each(short_patience(trainer, m) for m in monitors(trainer))
 
-    def begin_pass(self, run: Run, source: Pass) -> None:
+    def begin_pass(self, run: RunView, source: Pass) -> None:
         # The module's own on_train_epoch_end runs after the callbacks', so look back from here.
         if source.phase == "train" and 0 < source.number <= EARLY_PASSES:
             self.reporter.report_each(self._judge_sources(run.trainer))
             if source.number > 1:
                 self.reporter.report_merged(never_reset_in_training(run.model, run.batches))
 
-    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def end_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         trainer = run.trainer
         active = monitors(trainer) if is_selecting(trainer) and passes else []
         if not active:
@@ -75,7 +75,7 @@ class Monitors(Check):
             if not math.isfinite(values.get(monitor.key, 0.0)):
                 self.reporter.report(not_finite(monitor.key, values[monitor.key], run.epoch))
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         self.reporter.report_each(self._judge_sources(run.trainer))
         values = scores(run.trainer)
         for monitor in monitors(run.trainer):
@@ -104,7 +104,7 @@ class Monitors(Check):
                 yield not_from_validation(monitor.who, key, entries, _severity(trainer, monitor))
 
 
-def _partial(run: Run, monitor: Monitor, source: Pass, times: int | None) -> Finding | None:
+def _partial(run: RunView, monitor: Monitor, source: Pass, times: int | None) -> Finding | None:
     """`times` is how often the steps logged the key, if they did."""
     who, batches = monitor.who, source.batches
     if times and 2 * times <= batches:

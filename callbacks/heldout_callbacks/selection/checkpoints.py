@@ -5,7 +5,7 @@ from typing import Any
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.observe.lightning_state import logged
-from heldout_callbacks.observe.run import Check, Pass, Run
+from heldout_callbacks.observe.run import Check, Pass, RunView
 from heldout_callbacks.observe.tensors import sample_of_weights
 from heldout_callbacks.selection.monitors import Monitor, is_selecting, monitors, scores
 
@@ -22,14 +22,14 @@ class Checkpoints(Check):
         # Outlives the fit, since another Trainer may test: the last weights, and the case against.
         self._last: tuple[bytes, Finding] | None = None
 
-    def load(self, run: Run, checkpoint: dict[str, Any]) -> None:
+    def load(self, run: RunView, checkpoint: dict[str, Any]) -> None:
         self._saved_bests = {
             state["monitor"]: float(state["best_model_score"])
             for state in checkpoint.get("callbacks", {}).values()
             if run.stage == "fit" and state.get("best_model_score") is not None
         }
 
-    def begin_training(self, run: Run) -> None:
+    def begin_training(self, run: RunView) -> None:
         saved, self._saved_bests = self._saved_bests, {}
         self._savers = [monitor for monitor in monitors(run.trainer) if monitor.job == "keep"]
         self._paths = [saver.owner.best_model_path for saver in self._savers]
@@ -46,11 +46,11 @@ class Checkpoints(Check):
                     finding("best-lost-on-resume", "warning", saver.key, message, fix)
                 )
 
-    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def end_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         if is_selecting(run.trainer):
             self._validated_at = run.trainer.global_step
 
-    def save(self, run: Run, checkpoint: dict[str, Any]) -> None:
+    def save(self, run: RunView, checkpoint: dict[str, Any]) -> None:
         trainer = run.trainer
         for index, saver in enumerate(self._savers):
             earlier, self._paths[index] = self._paths[index], saver.owner.best_model_path
@@ -65,12 +65,12 @@ class Checkpoints(Check):
                 )
                 self.reporter.report(finding("monitor-stale", "warning", saver.key, message, fix))
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         # Not at the fit's end, by when a callback may have put in better or averaged weights.
         if source.phase == "train" and monitors(run.trainer):
             self._weights = sample_of_weights(run.model)
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         trainer = run.trainer
         values, self._last = scores(trainer), None
         savers, self._savers = self._savers, []
@@ -94,7 +94,7 @@ class Checkpoints(Check):
             complaint = finding("last-weights-tested", "warning", judge.key, message, fix)
             self._last = self._weights, complaint
 
-    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def begin_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         if self._last and run.stage == "test":
             last, complaint = self._last
             if last and last == sample_of_weights(run.model):

@@ -13,7 +13,7 @@ from heldout_callbacks.findings import Reporter, Severity
 from heldout_callbacks.leakage.usage import usage_of
 from heldout_callbacks.observe.batches import batch_rows
 from heldout_callbacks.observe.lightning_state import logged
-from heldout_callbacks.observe.run import Run, Step
+from heldout_callbacks.observe.run import RunView, Step
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection.monitors import Monitor, monitors, scores, wrong_direction
 from heldout_callbacks.selection.replay import Replay, Scores, mismatched
@@ -31,7 +31,7 @@ class Directions:
         self._first: Scores = {}
         self.undecided: list[Monitor] = []
 
-    def read(self, run: Run) -> None:
+    def read(self, run: RunView) -> None:
         """Take in the latest scores, and judge each monitor whose key has appeared."""
         waiting = [m for m in monitors(run.trainer) if m not in self._seen and run.stage == "fit"]
         if not waiting and not self.undecided:
@@ -53,7 +53,7 @@ class Directions:
                 evidence = f"its name suggests so, and it went from {first:.3g} to {value:.3g}"
                 self._decide(monitor, named, evidence)
 
-    def _judge_declared(self, run: Run, monitor: Monitor) -> None:
+    def _judge_declared(self, run: RunView, monitor: Monitor) -> None:
         own = (entry.metric for entry in logged(run.trainer) if monitor.key in entry.keys)
         metric = next((metric for metric in own if metric is not None), None)
         declared = None if metric is None else metric_names.declared_direction(metric)
@@ -63,7 +63,7 @@ class Directions:
             self._decide(monitor, declared, f"it is a {type(metric).__name__}", "error")
 
     def measure(
-        self, run: Run, step: Step, replay: Replay, batches: list[Any], true: Scores
+        self, run: RunView, step: Step, replay: Replay, batches: list[Any], true: Scores
     ) -> None:
         names = {key: entry.name for entry in logged(run.trainer) for key in entry.keys}
         waiting = [monitor for monitor in self.undecided if names.get(monitor.key) in true]
@@ -89,7 +89,7 @@ class Directions:
                 evidence = f"it is {true[name]:.3g}, and {chance:.3g} with the targets mismatched"
                 self._decide(monitor, better, evidence)
 
-    def conclude(self, run: Run) -> None:
+    def conclude(self, run: RunView) -> None:
         self.read(run)
         for monitor in list(self.undecided):
             named = metric_names.direction(monitor.key)

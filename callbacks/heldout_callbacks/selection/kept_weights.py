@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.observe.run import Check, Pass, Run
+from heldout_callbacks.observe.run import Check, Pass, RunView
 from heldout_callbacks.observe.tensors import moved, sample_of, sample_of_weights, trainable
 
 _CHECK = "last-weights-tested"
@@ -24,7 +24,7 @@ class KeptWeights(Check):
     # Outlives the fit, since another Trainer may test: the last weights, and the case against.
     _unloaded: tuple[bytes, Finding] | None = None
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._taken = WeakIdKeyDictionary()  # a tensor of each state_dict: the step it was taken at
         self._began = WeakIdKeyDictionary()  # each pass: the step at which it began
         self._kept: list[int] = []  # the steps at which weights were taken
@@ -36,22 +36,22 @@ class KeptWeights(Check):
 
     close = begin
 
-    def weights_taken(self, run: Run, state: Mapping[str, Any]) -> None:
+    def weights_taken(self, run: RunView, state: Mapping[str, Any]) -> None:
         self._kept.append(run.steps)
         for tensor in _aliases(state, run.model):
             self._taken[tensor] = run.steps
 
-    def weights_loaded(self, run: Run, state: Mapping[str, Any]) -> None:
+    def weights_loaded(self, run: RunView, state: Mapping[str, Any]) -> None:
         self._loaded = run.steps
         taken = [self._taken.get(tensor) for tensor in _aliases(state, run.model)]
         if taken and taken[0] is not None and taken[0] < run.steps:
             self.reporter.report(_by_reference("", f"at step {taken[0]} of {run.steps}"))
 
-    def begin_pass(self, run: Run, source: Pass) -> None:
+    def begin_pass(self, run: RunView, source: Pass) -> None:
         if not run.trainer:
             self._began[source] = run.steps
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         if source.phase != "eval" or run.trainer:
             return
         if source.name == "eval":
@@ -59,7 +59,7 @@ class KeptWeights(Check):
         elif source.number == 0:
             self._tested = self._began[source]
 
-    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def begin_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         if run.stage == "test" and self._unloaded:
             if self._unloaded[0] == sample_of_weights(run.model):
                 self.reporter.report(self._unloaded[1])
@@ -68,7 +68,7 @@ class KeptWeights(Check):
             if self._held_at_first is None:  # an average of the weights holds the live ones
                 self._held_at_first = set(self._held)
 
-    def end_fit(self, run: Run) -> None:
+    def end_fit(self, run: RunView) -> None:
         """Judge the weights that were kept after some validation, and not after the last."""
         self._unloaded, live = None, dict(run.model.named_parameters())
         for name, state in _held_states(run):
@@ -81,7 +81,7 @@ class KeptWeights(Check):
                 found = finding(_CHECK, "warning", name, message, _LOAD)
                 self._unloaded = sample_of_weights(run.model), found
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         kept = [place for place, step in enumerate(self._validated) if step in self._kept]
         if self._tested != run.steps or self._loaded == run.steps or not kept:
             return
@@ -114,7 +114,7 @@ def _aliases(state: Mapping[str, Any], model: nn.Module) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.data_ptr() in live]
 
 
-def _held_states(run: Run) -> Iterator[tuple[str, Any]]:
+def _held_states(run: RunView) -> Iterator[tuple[str, Any]]:
     """The dicts of tensors that the module and the callbacks hold, in a run of one process."""
     for owner in (run.model, *run.trainer.callbacks) if run.world_size == 1 else ():
         for name, value in vars(owner).items():

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from heldout_callbacks.observe.batches import batch_rows, leaves, map_tensors
 from heldout_callbacks.observe.callback import call_hook
-from heldout_callbacks.observe.run import Run, Step
+from heldout_callbacks.observe.run import RunView, Step
 from heldout_callbacks.observe.sandbox import CannotExperiment, Sandbox
-from heldout_callbacks.observe.snapshot import Snapshot
+from heldout_callbacks.observe.snapshot import SavedState
 
 Scores = dict[str, float]  # by the name given to `self.log`
 # The rounding of a sum in another order stays well below these, in full and in half precision.
@@ -22,7 +22,7 @@ TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-2
 class Replay:
     """Each call of `scores` starts from `start`, the module's state as the real pass began."""
 
-    def __init__(self, run: Run, step: Step, start: Snapshot) -> None:
+    def __init__(self, run: RunView, step: Step, start: SavedState) -> None:
         self._run, self._start, self._sandbox = run, start, Sandbox(run, step)
         self._stage = "test" if run.trainer.testing else "validation"
         self._tolerance = HALF_TOLERANCE if "16" in str(run.trainer.precision) else TOLERANCE

@@ -15,9 +15,9 @@ from heldout_callbacks.findings import Finding, Severity, listed, shared_prefix
 from heldout_callbacks.observe.batches import map_tensors
 from heldout_callbacks.observe.lightning_state import Logged, logged
 from heldout_callbacks.observe.loaders import same_randomness
-from heldout_callbacks.observe.run import PHASE_NAMES, Check, Pass, Run, Step
+from heldout_callbacks.observe.run import PHASE_NAMES, Check, Pass, RunView, Step
 from heldout_callbacks.observe.sandbox import CannotExperiment, experiment
-from heldout_callbacks.observe.snapshot import Snapshot
+from heldout_callbacks.observe.snapshot import SavedState
 from heldout_callbacks.observe.sources import library_of
 from heldout_callbacks.observe.trace import DRAWS
 from heldout_callbacks.selection import metric_names
@@ -36,10 +36,10 @@ class ScoreCheck(Check):
     name = "scores"
     covers = ("batch-mean", "monitor-partial", "metric-shared", "metric-not-reset")
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._directions = Directions(self.reporter)
-        self._fresh: Snapshot | None = None  # the module's state before it saw any data
-        self._start: Snapshot | None = None  # and as a step began
+        self._fresh: SavedState | None = None  # the module's state before it saw any data
+        self._start: SavedState | None = None  # and as a step began
         self._written: list[str] = []  # the paths in it that an evaluation step writes to
         self._written_in_training: list[str] = []
         self._batches: list[Any] = []
@@ -48,44 +48,44 @@ class ScoreCheck(Check):
 
     close = begin
 
-    def prepare(self, run: Run) -> None:
-        self._fresh = Snapshot(run.model) if run.world_size == 1 else None
+    def prepare(self, run: RunView) -> None:
+        self._fresh = SavedState(run.model) if run.world_size == 1 else None
 
-    def begin_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def begin_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         source = passes[0] if passes else None
         if source and not source.sanity and not run.smoke_test and self._logs:
             again = self._directions.undecided and source.number in REPLAYED_IF_UNDECIDED
             if source.number in REPLAYED or again:
                 source.readers.append(functools.partial(self._keep, run, source))
 
-    def _keep(self, run: Run, source: Pass, batch: Any) -> None:
+    def _keep(self, run: RunView, source: Pass, batch: Any) -> None:
         """The first batch and a late, whole one: a sorted split differs most between its ends."""
         with self.reporter.attempt(self.name, self.covers):
             if source.batches == 1:
-                self._start, self._batches, self._written = Snapshot(run.model), [], []
+                self._start, self._batches, self._written = SavedState(run.model), [], []
             elif source.batches == 2 and self._start:
                 self._written = self._start.changed()
             if source.batches <= 2 or source.batches == source.length - 1:
                 self._batches[1:] = []
                 self._batches.append(map_tensors(torch.clone, batch))
 
-    def begin_step(self, run: Run, step: Step) -> None:
+    def begin_step(self, run: RunView, step: Step) -> None:
         if step.phase == "train" and run.batches == 1 and self._fresh:
-            self._start = Snapshot(run.model)
+            self._start = SavedState(run.model)
 
-    def end_step(self, run: Run, step: Step) -> None:
+    def end_step(self, run: RunView, step: Step) -> None:
         if step.phase != "train":
             self._step = step if step.trace or self._step is None else self._step
         elif run.batches == 1 and self._start:
             self._written_in_training, self._start = self._start.changed(), None
 
-    def end_pass(self, run: Run, source: Pass) -> None:
+    def end_pass(self, run: RunView, source: Pass) -> None:
         if source.phase == "train":
             self._directions.read(run)
         elif self._start and len(self._batches) == 1 and not self._written:
             self._written = self._start.changed()
 
-    def end_evaluation(self, run: Run, passes: list[Pass]) -> None:
+    def end_evaluation(self, run: RunView, passes: list[Pass]) -> None:
         start, batches, self._start, self._batches = self._start, self._batches, None, []
         if not passes:
             return
@@ -115,11 +115,11 @@ class ScoreCheck(Check):
             with experiment(self.reporter, "monitor-wrong-direction", ()):
                 self._directions.measure(run, self._step, replay, batches, scores)
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         self._directions.conclude(run)
 
     def _carried_over(
-        self, judge: "_Judge", start: Snapshot, batches: list[Any]
+        self, judge: "_Judge", start: SavedState, batches: list[Any]
     ) -> Iterator[Finding]:
         """Score again, with whatever an evaluation step writes to as it was before any data."""
         fresh = self._fresh
@@ -157,7 +157,7 @@ class _Judge:
     """One evaluation, with the `scores` that its replay gave on the batches as they came."""
 
     def __init__(
-        self, run: Run, source: Pass, entries: list[Logged], replay: Replay, scores: Scores
+        self, run: RunView, source: Pass, entries: list[Logged], replay: Replay, scores: Scores
     ) -> None:
         self.run, self.source, self.replay, self.scores = run, source, replay, scores
         keys = {m.key for m in monitors(run.trainer)} if is_selecting(run.trainer) else set()

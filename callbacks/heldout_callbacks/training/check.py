@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from heldout_callbacks.catalogue import finding
-from heldout_callbacks.observe.run import Check, Run, Step
+from heldout_callbacks.observe.run import Check, RunView, Step
 from heldout_callbacks.observe.tensors import plain_name
 from heldout_callbacks.training.batchnorm import is_far_worse, judge_statistics
 from heldout_callbacks.training.losses import judge_losses, losses_in
@@ -23,7 +23,7 @@ class Training(Check):
         *("batchnorm-stale", "ranks-same-noise"),
     )
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._updates: Updates | None = None
         self._schedules: list[Schedule] = []
         self._random_state: int | None = None
@@ -35,22 +35,22 @@ class Training(Check):
 
     close = begin
 
-    def prepare(self, run: Run) -> None:
+    def prepare(self, run: RunView) -> None:
         self._schedules = [] if run.smoke_test else list(map(Schedule, run.schedulers))
 
-    def begin_training(self, run: Run) -> None:
+    def begin_training(self, run: RunView) -> None:
         self._updates = Updates(run.model, run.optimizers)
         self.reporter.report_each(schedule.judge_plan(run) for schedule in self._schedules)
 
-    def progress(self, run: Run) -> None:
+    def progress(self, run: RunView) -> None:
         for schedule in self._schedules:
             self.reporter.report_each([schedule.sample(run)])
 
-    def begin_step(self, run: Run, step: Step) -> None:
+    def begin_step(self, run: RunView, step: Step) -> None:
         if run.trainer and run.world_size > 1 and step.phase == "train" and run.batches == 1:
             self._random_state = _random_state(run.trainer.strategy.root_device)
 
-    def end_step(self, run: Run, step: Step) -> None:
+    def end_step(self, run: RunView, step: Step) -> None:
         if self._random_state is not None:
             before, self._random_state = self._random_state, None
             after = _random_state(run.trainer.strategy.root_device)
@@ -70,7 +70,7 @@ class Training(Check):
             self._normalizing = set(step.trace.idle_layers)
             self._evaluation_losses = losses_in(step.trace)
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         # A loop that forgets optimizer.step() takes batches and no steps.
         steps = run.steps or run.batches // run.accumulation
         if steps < FEWEST_STEPS or not self._updates:

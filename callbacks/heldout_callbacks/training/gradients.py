@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from heldout_callbacks.catalogue import finding
-from heldout_callbacks.observe.run import Check, Run
+from heldout_callbacks.observe.run import Check, RunView
 
 # The first steps are followed, and a fault must show in most of them. One step alone may lose its
 # gradients for good reason, as when a loss scaler meets an overflow or an epoch ends.
@@ -42,7 +42,7 @@ _FINDINGS = {
 class Account:
     """What has become of one weight's gradient since its optimizer last stepped."""
 
-    def __init__(self, run: Run, weight: Tensor) -> None:
+    def __init__(self, run: RunView, weight: Tensor) -> None:
         self._run, self._weight = run, weight
         self._was_empty = True  # as the latest gradient arrived
         self.begin()
@@ -89,13 +89,13 @@ class Account:
 class Gradients(Check):
     name, covers = "gradients", ("gradients-not-cleared", "gradients-discarded")
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._hooks: list[Any] = []
         self._accounts: dict[Optimizer, list[Account]] = {}
         self._steps: Counter[Optimizer] = Counter()
         self._faults: Counter[tuple[Optimizer, str]] = Counter()
 
-    def begin_training(self, run: Run) -> None:
+    def begin_training(self, run: RunView) -> None:
         for optimizer in run.optimizers:
             held = [p for group in optimizer.param_groups for p in group["params"]]
             held = [p for p in held if p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -136,14 +136,14 @@ class Gradients(Check):
                 else:
                     account.forgive()
 
-    def progress(self, run: Run) -> None:
+    def progress(self, run: RunView) -> None:
         if not self._hooks:
             return
         steps = [self._steps[optimizer] for optimizer in self._accounts]
         if min(steps) >= STEPS or max(run.batches, run.steps) > MOST_BATCHES:
             self.end_training(run)
 
-    def end_training(self, run: Run) -> None:
+    def end_training(self, run: RunView) -> None:
         steps, faults = self._steps, self._faults
         if self._hooks and max(steps.values(), default=0) < FEWEST_STEPS:
             reason = f"no optimizer took {FEWEST_STEPS} steps"
@@ -155,7 +155,7 @@ class Gradients(Check):
                 where = type(optimizer).__name__
                 self.reporter.report(finding(check, "warning", where, message, fix))
 
-    def close(self, run: Run) -> None:
+    def close(self, run: RunView) -> None:
         for hook in self._hooks:
             hook.remove()
         self.begin(run)

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.observe.batches import leaves
-from heldout_callbacks.observe.run import Check, Run, Step
+from heldout_callbacks.observe.run import Check, RunView, Step
 from heldout_callbacks.observe.sandbox import (
     CannotExperiment,
     Sandbox,
@@ -27,7 +27,7 @@ from heldout_callbacks.observe.trace import CLASS_LOSSES, Op, Trace
 FEWEST_TARGETS = 16  # fewer could equal the inputs by chance
 
 
-class Task(NamedTuple):
+class TokenTask(NamedTuple):
     """A loss whose targets are the tokens that an embedding was given."""
 
     embedding: Op
@@ -38,7 +38,7 @@ class Task(NamedTuple):
     positions: Tensor  # in each of them, one that is scored and differs from the next token
 
 
-def find_task(trace: Trace) -> Task | None:
+def find_task(trace: Trace) -> TokenTask | None:
     embeddings = [op for op in trace.ops if op.name == "embedding" and op.sample is not None]
     losses = [op for op in trace.ops if op.name in CLASS_LOSSES and op.sample is not None]
     # A decoder comes after its encoder, which may be given the targets too.
@@ -52,7 +52,7 @@ def find_task(trace: Trace) -> Task | None:
     return next(filter(None, candidates), None)
 
 
-def _task(embedding: Op, loss: Op, time_first: bool, shifted: bool) -> Task | None:
+def _task(embedding: Op, loss: Op, time_first: bool, shifted: bool) -> TokenTask | None:
     ids, targets = embedding.sample, loss.sample
     assert ids is not None and targets is not None
     if ids.ndim != 2 or not ids.numel():
@@ -72,10 +72,10 @@ def _task(embedding: Op, loss: Op, time_first: bool, shifted: bool) -> Task | No
         return None
     usable = telling.any(1).nonzero()[:, 0]
     middle = (telling.cumsum(1) * 2 >= telling.sum(1, keepdim=True)).int().argmax(1)
-    return Task(embedding, loss, time_first, shifted, usable, middle[usable])
+    return TokenTask(embedding, loss, time_first, shifted, usable, middle[usable])
 
 
-def judge_task(run: Run, step: Step, task: Task) -> Finding | None:
+def judge_task(run: RunView, step: Step, task: TokenTask) -> Finding | None:
     assert step.trace is not None
     sees = _prober(run, step, task)
     if task.shifted and sees(1):
@@ -99,7 +99,7 @@ def judge_task(run: Run, step: Step, task: Task) -> Finding | None:
     return None
 
 
-def _prober(run: Run, step: Step, task: Task) -> Callable[[int], bool]:
+def _prober(run: RunView, step: Step, task: TokenTask) -> Callable[[int], bool]:
     """A function that says whether the scored positions see the token so many places later."""
     assert step.trace is not None
     forward = next((f for f in step.trace.forwards if task.embedding in f.ops), None)
@@ -154,7 +154,7 @@ def _same(ours: Tensor | None, theirs: Tensor) -> bool:
     return ours is not None and ours.dtype == theirs.dtype and torch.equal(ours, theirs)
 
 
-def _replaced(ids: Tensor, task: Task, offset: int) -> Tensor:
+def _replaced(ids: Tensor, task: TokenTask, offset: int) -> Tensor:
     """The ids, with another token of the same row at `offset` from each probed position."""
     changed = ids.clone()
     tokens = changed.T if task.time_first else changed
@@ -164,7 +164,7 @@ def _replaced(ids: Tensor, task: Task, offset: int) -> Tensor:
     return changed
 
 
-def _at_positions(output: Tensor, ids: Tensor, task: Task) -> Tensor | None:
+def _at_positions(output: Tensor, ids: Tensor, task: TokenTask) -> Tensor | None:
     if output.is_nested:
         return None
     if output.ndim == 2 and len(output) == ids.numel():
@@ -180,10 +180,10 @@ class NextToken(Check):
 
     name, covers = "next-token", ("future-tokens-seen", "labels-not-shifted")
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: RunView) -> None:
         self._probed: set[bool] = set()
 
-    def end_step(self, run: Run, step: Step) -> None:
+    def end_step(self, run: RunView, step: Step) -> None:
         training = step.phase == "train"
         # Not at once, since a layer that starts at zero passes nothing on.
         untrained = run.stage == "fit" and max(run.batches, run.steps) < 2

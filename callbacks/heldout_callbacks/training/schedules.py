@@ -7,7 +7,7 @@ from torch.optim import lr_scheduler
 
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
-from heldout_callbacks.observe.run import Run
+from heldout_callbacks.observe.run import RunView
 
 STEPS_TO_AN_EPOCH = 3  # with fewer, a count of steps cannot be told from a count of epochs
 OVERRUN = 1.2  # a fifth past its end, a cosine is back at a tenth of the full rate
@@ -42,7 +42,7 @@ class Schedule:
     def _stepped(self) -> int:
         return getattr(self.scheduler, "last_epoch", 0)
 
-    def judge_plan(self, run: Run) -> Finding | None:
+    def judge_plan(self, run: RunView) -> Finding | None:
         """As training starts. Only Lightning knows by then how long it will be."""
         self._began = self._stepped
         stated = _stated_length(self.scheduler)
@@ -58,7 +58,7 @@ class Schedule:
             return None
         return self._judge_length(Extent(stepped, steps, steps * run.accumulation, max(epochs, 1)))
 
-    def sample(self, run: Run) -> Finding | None:
+    def sample(self, run: RunView) -> Finding | None:
         """Notes the rate. A cosine does not stop at its end, but climbs back."""
         rate, stated = self._largest("lr"), _stated_length(self.scheduler)
         self._samples.append((run.steps, rate))
@@ -69,7 +69,7 @@ class Schedule:
         message = f"it was stepped {self._stepped} times, past {stated}, so the rate climbs."
         return self._finding(message, f"set {stated.key} to the number of times that it is stepped")
 
-    def judge_run(self, run: Run) -> Finding | None:
+    def judge_run(self, run: RunView) -> Finding | None:
         """When the run has ended."""
         if len(self._samples) < 3 or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
             return None
