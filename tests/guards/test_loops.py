@@ -29,7 +29,7 @@ def draws(*checks):
 
 def test_a_healthy_loop_is_quiet_and_says_what_was_not_checked():
     found, not_checked = watch(loop)
-    assert found == {} and list(not_checked) == ["selection"]
+    assert found == {} and list(not_checked) == ["selection", "near-copies"]
 
 
 # ----------------------------------------------------------------------------- modes
@@ -314,6 +314,25 @@ def test_overlapping_splits():
     rows = TensorDataset(*table())
     parts = Subset(rows, range(160)), Subset(rows, range(128, 192))
     loop(data=[DataLoader(part, BATCH) for part in parts])
+
+
+@pytest.mark.parametrize(("start", "found"), [(96, {"validation-in-training"}), (128, set())])
+def test_a_look_at_the_loaders_before_training_is_no_pass(start, found):
+    def program():
+        rows, net = TensorDataset(*table()), mlp()
+        train, val = (
+            DataLoader(Subset(rows, part), 16) for part in (range(128), range(start, 192))
+        )
+        optimizer = Adam(net.parameters(), LR)
+        sum(y.sum() for _, y in train)
+        shown = iter(val)
+        net.eval()(next(shown)[0])
+        for _ in range(2):
+            for batch in train:
+                usual_step(net.train(), optimizer, batch, 0)
+            evaluate(net, val)
+
+    assert alarms_of(program) == found
 
 
 @draws()

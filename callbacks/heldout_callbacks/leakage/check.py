@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from heldout_callbacks.catalogue import finding
@@ -40,7 +40,7 @@ class Leakage(Check):
 
     def begin(self, run: RunView) -> None:
         self._watching = not run.smoke_test and not run.audited and run.stage != "rescore"
-        self._recorders: dict[Pass, Recorder] = {}
+        self._recorders: MutableMapping[Pass, Recorder] = weakref.WeakKeyDictionary()
         self._usages: weakref.WeakKeyDictionary[Pass, Usage] = weakref.WeakKeyDictionary()
         self._sanity: dict[str, Recorder] = {}
         self._train: Split | None = None
@@ -99,7 +99,7 @@ class Leakage(Check):
 
     def end_step(self, run: RunView, step: Step) -> None:
         source = step.source
-        if source in self._recorders and source not in self._usages and step.trace:
+        if source and source in self._recorders and source not in self._usages and step.trace:
             self._usages[source] = usage_of(step.trace)
 
     def end_pass(self, run: RunView, source: Pass) -> None:

@@ -18,12 +18,13 @@ from heldout_callbacks import catalogue, journal
 from heldout_callbacks.observe.batches import leaves
 from heldout_callbacks.observe.models import held_by, is_copy_of
 from heldout_callbacks.observe.run import Pass, Phase, Step
-from heldout_callbacks.observe.samplers import batch_size_of, is_shuffled
+from heldout_callbacks.observe.samplers import batch_size_of, dataset_size, is_shuffled
 from heldout_callbacks.observe.trace import Trace
 from heldout_callbacks.observe.watcher import OPENING_STEPS, Watcher
 
 MOST_CALLS = 32  # in one watched step, which generating text would otherwise never end
-SAME_LOADERS = 4  # from this many on, new loaders of one make over one dataset count as one
+SAME_LOADERS = 8  # passes, after which new loaders of one make over one dataset count as one
+KNOWN_DATASETS = 16  # are held on to, so as to know them again
 COUNTED_STEPS = 16  # until then every call is heard, which tells batches apart without a loader
 OPENING_CALLS = 24  # the most steps that are watched before the optimizer's first three
 
@@ -39,7 +40,8 @@ class LoopRun:
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._makes: Counter[tuple[Any, ...]] = Counter()  # passes, by `_make_of` their loader
         self._names: dict[tuple[Any, ...], str] = {}  # of the evaluation loaders
-        self._trained_on: dict[int, Any] = {}  # the training datasets, by `id`
+        self._trained_on: set[int] = set()  # the training datasets, by `_identify`
+        self._known: deque[tuple[Any, int]] = deque(maxlen=KNOWN_DATASETS)
         self._source: Pass | None = None  # of the latest batch, until an optimizer step uses it
         self._recent: deque[Any] = deque(maxlen=2)  # batches: Accelerate fetches one ahead
         self._calls: list[tuple[nn.Module, bool, bool]] = []  # module, its mode, and autograd's
@@ -73,11 +75,10 @@ class LoopRun:
         self.end_step()
         self.watcher.drop_step()  # a worker that is forked now must not inherit a tracer
         self._end_passes()
-        make = _make_of(loader)
+        make = self._make_of(loader)
         number = self._numbers.get(loader, 0)
-        self._numbers[loader] = number + 1
         if self._makes[make] >= SAME_LOADERS:
-            number = self._makes[make]
+            number = max(number, self._makes[make])
         self._makes[make] += 1
         source = Pass("", "", loader, number)
         with contextlib.suppress(TypeError):  # a stream has no length
@@ -103,26 +104,48 @@ class LoopRun:
             self.passes.remove(source)
             if source is self._source:
                 self._source = None
+            if source.phase == "eval" and not source.complete and source.batches <= 2:
+                source.phase = ""  # a batch that was taken to be shown
+            if source.phase:
+                self._numbers[source.loader] = source.number + 1
             if source.phase == "train":
                 source.name = "train"
                 self.run.epoch += 1
             elif source.phase == "eval":
                 self._evaluated = True
                 name = f"eval.{len(self._names)}" if self._names else "eval"
-                source.name = self._names.setdefault(_make_of(source.loader), name)
+                source.name = self._names.setdefault(self._make_of(source.loader), name)
             if source.phase:
                 self.watcher.tell("end_pass", source)
             source.readers.clear()
             if source.phase == "train":
                 self.run.batches += source.batches
 
+    def _make_of(self, loader: Any) -> tuple[Any, ...]:
+        """What loaders have in common that a script makes anew for each epoch."""
+        rows = self._identify(loader.dataset), self._identify(getattr(loader.sampler, "indices", 0))
+        return *rows, dataset_size(loader), is_shuffled(loader), batch_size_of(loader)
+
+    def _identify(self, thing: Any) -> int:
+        """A number for an object. Its `id` could pass to another once it has been freed."""
+        for known, number in self._known:
+            if known is thing:
+                return number
+        self._known.append((thing, self._known[-1][1] + 1 if self._known else 0))
+        return self._known[-1][1]
+
+    def _is_trained_on(self, source: Pass) -> bool:
+        return source.phase == "train" or self._identify(source.loader.dataset) in self._trained_on
+
     def _mark_as_training(self) -> None:
         """The latest batch's pass, and any other that is read in step with it."""
         for source in self.passes:
-            alongside = self._source and source.batches == self._source.batches and not source.ended
-            if source is self._source or (alongside and not source.phase):
+            if source.phase == "train":
+                continue
+            alongside = self._source and source.batches == self._source.batches > 1
+            if source is self._source or (alongside and not source.phase and not source.ended):
                 source.phase, self.run.training_pass = "train", source
-                self._trained_on[id(source.loader.dataset)] = source.loader.dataset
+                self._trained_on.add(self._identify(source.loader.dataset))
                 self._trains_in_train_mode |= self.run.model.training
 
     # ----------------------------------------------------------------------------- steps
@@ -205,7 +228,7 @@ class LoopRun:
     def _is_in_held_out_pass(self) -> bool:
         """Whether the model was put in eval mode for a loader that it is not trained on."""
         source = self._source
-        if not source or not self._trained_on or id(source.loader.dataset) in self._trained_on:
+        if not source or not self._trained_on or self._is_trained_on(source):
             return False
         return self._trains_in_train_mode and not self.run.model.training
 
@@ -249,7 +272,7 @@ class LoopRun:
         if not self.run.steps:
             return ""
         if step.source:
-            return "" if id(step.source.loader.dataset) in self._trained_on else "eval"
+            return "" if self._is_trained_on(step.source) else "eval"
         given = [forward.args[0] for forward in step.trace.forwards if forward.args]
         seen = any(x is self._inputs or _holds(self._recent, x) for x in given)
         tracked = any(tracks for _, _, tracks in calls)
@@ -273,12 +296,6 @@ class LoopRun:
             if journal.is_open():
                 journal.write(ran=sorted(ran))
         self.watcher.close()
-
-
-def _make_of(loader: Any) -> tuple[Any, ...]:
-    """What loaders have in common that a script makes anew for each epoch."""
-    rows = id(getattr(loader.sampler, "indices", None))
-    return id(loader.dataset), rows, is_shuffled(loader), batch_size_of(loader)
 
 
 def _holds(batches: deque[Any], tensor: Any) -> bool:

@@ -88,7 +88,7 @@ class KeptWeights(Check):
         # Checkpoints at a fixed interval are for resuming. Any others were chosen by a score.
         gaps = {later - earlier for earlier, later in pairwise(kept)}
         left = len(self._validated) - 1 - kept[-1]
-        periodic = len(gaps) == 1 and left < max(gaps) if gaps else kept != [0]
+        periodic = not gaps or (len(gaps) == 1 and left < max(gaps))
         if left and not periodic:
             message = (
                 f"weights were last kept after validation {kept[-1] + 1} of "
