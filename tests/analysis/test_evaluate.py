@@ -13,6 +13,7 @@ from sklearn import metrics
 import heldout
 from heldout import UserError
 from heldout.cli import main
+from heldout.data.read.image_files import stored_images
 from tests.runs.samples import KEYS, finish, start
 
 SCRIPT = "<script>alert(1)</script>"
@@ -192,6 +193,26 @@ def test_groups_that_were_trained_on_are_scored_apart(regression):
         assert part["rows"] == mask.sum()
         assert part["scores"]["mae"] == pytest.approx(errors[mask].abs().mean(), rel=1e-4)
     assert f"trained on {rows.shop[is_met].nunique()} of this file's" in str(found)
+
+
+def test_darkened_pictures_are_broken_and_turned_ones_have_moved():
+    def pictures(seed, edit=lambda pixels: pixels):
+        """Noise that is brighter at the top, and at the left or the right by its class."""
+        random = np.random.default_rng(seed)
+        labels, pixels = random.integers(0, 2, 300), random.integers(60, 140, (300, 8, 8))
+        pixels[:, :4] += 50
+        pixels += 40 * ((np.arange(8) < 4) == labels[:, None, None])
+        stored = stored_images(np.ascontiguousarray(edit(pixels), np.uint8)).to_pylist()
+        return pd.DataFrame({"image": stored, "label": np.array(["left", "right"])[labels]})
+
+    pictures(0).to_parquet("pictures.parquet")
+    keys = {"data.source": "pictures.parquet", "trainer.max_epochs": 1, "data.augment": False}
+    run = heldout.train("images", out="run", **keys)
+    assert heldout.evaluate(run, pictures(1)).causes == []
+    dark = heldout.evaluate(run, pictures(1, lambda pixels: pixels // 8))
+    assert (dark.causes[0]["cause"], dark.expected) == ("broken_input", None)
+    turned = heldout.evaluate(run, pictures(1, lambda pixels: pixels[:, ::-1]))
+    assert [cause["cause"] for cause in turned.causes] == ["covariate_shift"]
 
 
 def test_a_built_in_module_is_evaluated_without_importing_lightning(run):
