@@ -21,7 +21,7 @@ def untracked(monkeypatch):
 
 @pytest.mark.parametrize("name", ["10 positives in 500", "40 groups of 10"])
 def test_intervals_hold_the_truth(name):
-    assert min(coverage(WORLDS[name], 100).values()) >= 0.88
+    assert min(coverage(WORLDS[name], 100, module=None).values()) >= 0.88
 
 
 def test_a_threshold_meets_its_aim():
