@@ -6,45 +6,42 @@ import shutil
 from pathlib import Path
 
 import pytest
+import wandb
 
+import heldout
+from heldout import UserError
 from heldout.runs.store.folder import Run
+from tests.analysis.wandb_reader import read_report, read_view
 from tests.analysis.wandb_server import serving
-from tests.runs.samples import FLAGS, write_table
+from tests.runs.samples import FLAGS, finish, start, write_table
 
 QUICK = [*FLAGS, "--trainer.max_epochs=2"]
 PREAMBLE = "import heldout; from tests.runs.samples import KEYS; KEYS['trainer.max_epochs'] = 2\n"
 
 
 @pytest.fixture
-def server():
+def server(project, monkeypatch):
+    """This process and those that it starts are logged in to the stand-in."""
     with serving() as store:
+        for place in ("HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+            monkeypatch.setenv(place, str(project))
+        settings = {"WANDB_BASE_URL": store.url, "WANDB_API_KEY": "k" * 40, "WANDB_MODE": "online"}
+        for name, value in (settings | {"NETRC": str(project / "netrc")}).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        wandb.teardown()  # the client keeps its settings until then
         yield store
+        wandb.teardown()
 
 
-@pytest.fixture
-def python(server, project):
-    """Runs Python as a user who is logged in, and returns what it printed."""
-
-    def run(*words, **variables):
-        code, output = server.python(project, *words, **variables)
-        assert code == 0, output
-        return output
-
-    return run
+def python(*words, **variables):
+    code, output = finish(start(*words, **variables))
+    assert code == 0, output
+    return output
 
 
-def last_json(output):
-    return json.loads(next(line for line in output.splitlines()[::-1] if line.startswith("{")))
-
-
-def compared(python, *words):
-    return last_json(
-        python("-m", "heldout", "compare", "--wandb", "team/project", "--json", *words)
-    )
-
-
-def read_back(python, url):
-    return last_json(python("-m", "tests.analysis.wandb_reader", url))
+def compared(*names, **options):
+    return heldout.compare(*names, wandb="team/project", **options).to_json()
 
 
 def id_of(run):
@@ -55,7 +52,7 @@ def order(name, lr):
     return {"type": "run", "run_id": name, "program": "", "args": {"optimizer.lr": {"value": lr}}}
 
 
-def test_the_first_run_saves_a_view_and_runs_are_linked_without_any_data(server, python, project):
+def test_the_first_run_saves_a_view_and_runs_are_linked_without_any_data(server, project):
     write_table(labels=("private-label", "other-label"))
     program = """
 first = heldout.train("table", out="first", **KEYS)
@@ -67,7 +64,7 @@ heldout.final(heldout.refit(first, out="refit"))
     assert "W&B did not" not in output
     (url,) = re.findall(r"W&B workspace: (\S+)", output)
     assert output.count(url) == 1
-    view, first, warm, refit = read_back(python, url), *map(id_of, ("first", "warm", "refit"))
+    view, first, warm, refit = read_view(url), *map(id_of, ("first", "warm", "refit"))
     assert ["LinePlot", "val/auroc", "train/auroc"] in view["panels"]
     assert ["LinePlot", "gap/loss"] in view["panels"]
     assert re.match(r"Metric\(.JobType.\) not in \['trial'", view["filters"])
@@ -98,7 +95,7 @@ heldout.final(heldout.refit(first, out="refit"))
     assert server.table(id_of("more"), "charts/confusion_matrix_table")[0][0] == "other-label"
 
 
-def test_a_view_that_is_refused_costs_a_warning_and_is_tried_again(server, python):
+def test_a_view_that_is_refused_costs_a_warning_and_is_tried_again(server):
     write_table()
     server.refused = {"UpsertView2"}
     output = python("-m", "heldout", "train", "table", *QUICK, "--out=first")
@@ -106,10 +103,10 @@ def test_a_view_that_is_refused_costs_a_warning_and_is_tried_again(server, pytho
     assert server.summary(id_of("first"))["status"] == "finished"
     server.refused = set()
     Path("netrc").write_text(f"machine {server.url[7:]} login user password {'k' * 40}\n")
-    assert "W&B workspace" in python("-m", "heldout", "train", "table", *QUICK, key="")
+    assert "W&B workspace" in python("-m", "heldout", "train", "table", *QUICK, WANDB_API_KEY="")
 
 
-def test_a_sweep_fills_its_own_runs_and_an_offline_run_keeps_both_its_parts(server, python):
+def test_a_sweep_fills_its_own_runs_and_an_offline_run_keeps_both_its_parts(server):
     write_table()
     server.sweep = [order("opened", 0.01), order("not-opened", 0.03)]
     python("-m", "tests.analysis.wandb_user")
@@ -121,7 +118,7 @@ def test_a_sweep_fills_its_own_runs_and_an_offline_run_keeps_both_its_parts(serv
     assert server.summary("opened")["mine"] == 1
 
 
-def test_a_study_is_one_group_with_a_report_and_reads_back_page_by_page(server, python, project):
+def test_a_study_is_one_group_with_a_report_and_reads_back_page_by_page(server, project):
     write_table()
     words = ["-m", "heldout", "study", "table", *QUICK, "--vary=data.fraction=0.5", "--seeds=2"]
     output = python(*words, "--workers=1", "--out=s", WANDB_RUN_ID="named-by-an-agent")
@@ -144,7 +141,7 @@ def test_a_study_is_one_group_with_a_report_and_reads_back_page_by_page(server, 
     assert [low[0], high[0]] == arms[1]["interval"]
     assert "W&B workspace" in output
     url = re.search(r"W&B:  (\S+)", output)[1]
-    report = read_back(python, url)
+    report = read_report(url)
     result, by_arm, _ = report["grids"]
     assert report["text"][0] in output
     assert [keys[1] for keys in result["panels"]] == [
@@ -157,19 +154,19 @@ def test_a_study_is_one_group_with_a_report_and_reads_back_page_by_page(server, 
     assert ["LinePlot", "val/auroc", "train/auroc"] in by_arm["panels"]
     assert url in python("-m", "heldout", "resume", "s")
 
-    result = compared(python, group, "--report")
+    result = compared(group, report=True)
     assert (result["metric"], result["settings"]) == ("auroc", ["data.fraction", "seed"])
     assert (result["comparable"], result["notes"], len(result["runs"])) == (True, [], 4)
     local = Run.open("s/data.fraction=0.5/seed-1").summary
     for split in ("train", "val", "gap"):
         assert result["runs"][3][split] == pytest.approx(local[split])
     assert (project / result["page"]).read_text().count("<svg") == 2
-    report = read_back(python, result["report"])
+    report = read_report(result["report"])
     assert report["text"][0].startswith(f"{result['best']} has the best")
     assert ["ScatterPlot", "rows/train", "val/auroc"] in report["grids"][1]["panels"]
 
 
-def test_a_searchs_trials_have_scores_of_their_own_and_are_not_compared(server, python):
+def test_a_searchs_trials_have_scores_of_their_own_and_are_not_compared(server):
     write_table()
     search = ["--search=optimizer.lr=log:1e-3:0.1", "--trials=2", "--folds=1", "--seeds=1"]
     output = python("-m", "heldout", "tune", "table", *QUICK, *search)
@@ -182,20 +179,20 @@ def test_a_searchs_trials_have_scores_of_their_own_and_are_not_compared(server, 
         }
         assert "trial/val/auroc" in logged
         assert not any(key.startswith(("val/", "train/", "gap/", "interval/")) for key in logged)
-    report = read_back(python, re.search(r"W&B:  (\S+)", output)[1])
+    report = read_report(re.search(r"W&B:  (\S+)", output)[1])
     axes = ["ParallelCoordinatesPlot", "optimizer.lr", "trial/val/auroc"]
     assert report["grids"][-1]["panels"] == [axes]
 
     server.served.clear()
-    result = compared(python)
+    result = compared()
     assert (result["runs"][0]["name"], len(result["runs"])) == ("baseline seed-0", 2)
     assert result["comparable"]
     assert not set(server.served) & set(trials)
-    result = compared(python, trials[0], server.runs[trials[0]]["group"])
+    result = compared(trials[0], server.runs[trials[0]]["group"])
     assert [run["comparable"] for run in result["runs"]] == [True, True, False]
 
 
-def test_runs_of_other_programs_are_read_as_far_as_they_go(server, python, project):
+def test_runs_of_other_programs_are_read_as_far_as_they_go(server, project):
     def add(name, lr, **summary):
         config = json.dumps({"optimizer": {"value": {"lr": lr}}, "_wandb": {"value": {"t": name}}})
         server.add(name, displayName="<twin>", config=config, summaryMetrics=json.dumps(summary))
@@ -203,7 +200,7 @@ def test_runs_of_other_programs_are_read_as_far_as_they_go(server, python, proje
     add("a", 0.1, val_loss={"min": 0.5}, train_loss=0.1, test_loss=0.6)
     add("b", 0.2, val_loss=0.4)
     add("c", 0.3, val_loss="NaN")
-    result = compared(python)
+    result = compared()
     assert (result["settings"], result["best"]) == (["optimizer.lr"], "<twin> (b)")
     assert [run["comparable"] for run in result["runs"]] == [True, True, False]
     assert (result["runs"][0]["train"], result["runs"][0]["looks"]) == ({}, None)
@@ -211,25 +208,19 @@ def test_runs_of_other_programs_are_read_as_far_as_they_go(server, python, proje
     assert "<twin>" not in (project / result["page"]).read_text()
 
 
-def test_a_test_score_shows_the_looks_of_later_runs_too(server, python):
+def test_a_test_score_shows_the_looks_of_later_runs_too(server):
     for looks in (1, 2):
         summary = {"val/r2": 0.5, "test/r2": 0.4, "val_fingerprint": "f", "looks": looks}
         server.add(f"look-{looks}", summaryMetrics=json.dumps(summary))
-    assert [run["looks"] for run in compared(python, "look-1")["runs"]] == [2]
+    assert [run["looks"] for run in compared("look-1")["runs"]] == [2]
 
 
-@pytest.mark.parametrize(
-    ("words", "key", "message"),
-    [
-        ("team/missing", "k" * 40, "cannot read team/missing"),
-        ("team/project frist", "k" * 40, "Did you mean 'first'"),
-        ("team/project", "", "wandb login"),
-    ],
-)
-def test_what_cannot_be_read_is_a_short_error(server, project, words, key, message):
+def test_what_cannot_be_read_is_a_short_error(server, monkeypatch):
     server.add("first")
-    command = ["-m", "heldout", "compare", "--wandb", *words.split()]
-    code, output = server.python(project, *command, key=key)
-    assert code == 2
-    assert message in output
-    assert len(output.splitlines()) <= 4
+    with pytest.raises(UserError, match=r"^cannot read team/missing from W&B: .*\n.*$"):
+        heldout.compare(wandb="team/missing")
+    with pytest.raises(UserError, match="Did you mean 'first'"):
+        compared("frist")
+    monkeypatch.delenv("WANDB_API_KEY")
+    with pytest.raises(UserError, match="wandb login"):
+        compared()

@@ -1,7 +1,4 @@
-"""Print a saved view or Report as wandb-workspaces reads it back: `python -m ... URL`."""
-
-import json
-import sys
+"""A saved view or Report, as wandb-workspaces reads it back."""
 
 import wandb_workspaces.reports.v2 as wr
 import wandb_workspaces.workspaces as ws
@@ -26,16 +23,16 @@ def grid(runs, panels):
     return {"filters": runs.filters, "groupby": groupby, "panels": list(map(described, panels))}
 
 
-url = sys.argv[1]
-if "/reports/" in url:
+def read_report(url):
     blocks = wr.Report.from_url(url).blocks
     grids = [block for block in blocks if isinstance(block, wr.PanelGrid)]
-    read = {
+    return {
         "text": [block.text for block in blocks if isinstance(block, wr.P)],
         "grids": [grid(each.runsets[0], each.panels) for each in grids],
     }
-else:
+
+
+def read_view(url):
     view = ws.Workspace.from_url(url)
-    read = grid(view.runset_settings, [panel for part in view.sections for panel in part.panels])
-    read["columns"] = view.runset_settings.pinned_columns
-print(json.dumps(read))
+    panels = [panel for section in view.sections for panel in section.panels]
+    return grid(view.runset_settings, panels) | {"columns": view.runset_settings.pinned_columns}

@@ -8,8 +8,6 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.runs.samples import finish, start
-
 PAGE = 2  # a server may send fewer runs than were asked for
 FIELDS = ("displayName", "config", "summaryMetrics", "jobType")
 PROJECT = {"id": "p", "internalId": "p", "name": "project", "entity": {"id": "e", "name": "team"}}
@@ -23,13 +21,6 @@ class Store:
         self.artifacts, self.served, self.received = {}, [], []
         self.url, self.command, self.sweep = "", [], []  # what an agent runs, and is yet to be told
         self.refused = set()  # operations
-
-    def python(self, folder, *words, key="k" * 40, **variables):
-        """Run Python as a user of this server. The client reads its settings once in a process."""
-        places = ("HOME", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "TMPDIR")
-        settings = dict.fromkeys(places, str(folder)) | {"NETRC": str(folder / "netrc")}
-        settings |= {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": key, "WANDB_MODE": "online"}
-        return finish(start(*words, WANDB_ERROR_REPORTING="false", **settings | variables))
 
     def add(self, name, **fields):
         blank = {"id": name, "name": name, "state": "finished", "group": None, "jobType": None}
