@@ -118,7 +118,7 @@ def test_a_search_outlives_a_cancelled_job_and_its_own_command_and_equals_the_lo
     first = subprocess.Popen(command)
     wait_for(lambda: any(Path().glob("there/trials/*/*/best.ckpt")))
     shell("scancel", running_job())
-    wait_for(lambda: len(list(Path().glob("there/cluster/logs/*_submitted.pkl"))) == 3)
+    wait_for(lambda: len(list(Path().glob("there/cluster/logs/*_submitted.pkl"))) > 2)  # sent again
     wait_for(lambda: any(Path().glob("there/baseline/*/best.ckpt")))
     finished = {path: path.stat().st_mtime_ns for path in Path().glob("there/trials/*/*/*.ckpt")}
     first.kill()

@@ -255,7 +255,7 @@ def _two_paired_seeds(difference: np.ndarray, blocks_term: Term, alpha: float) -
     its own degrees of freedom. It has half the `alpha`, since it is a second chance of a verdict.
     """
     terms = [(difference.mean(1).var(ddof=1) / 2, 1), blocks_term]
-    return float(np.hypot(*(_half_width([term], alpha / 2) for term in terms)))
+    return math.hypot(*(_half_width([term], alpha / 2) for term in terms))
 
 
 def _summed(terms: Sequence[Term]) -> tuple[float, float]:
