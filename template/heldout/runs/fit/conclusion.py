@@ -91,9 +91,7 @@ class Conclusion:
             known = [name for name in names if name in summary["val"]]
             by_row = [name for name in known if results and name in results.names]
             summary["metric"] = (by_row or known)[0]
-        if "train-scores" not in summary["not_checked"]:
-            with self._attempt("train-scores"):
-                self._score_training_rows()
+        self._size_training_sample()
         if isinstance(trained.subsets, DatasetSubsets):
             with self._attempt("val-fingerprint"):
                 self._describe_rows(trained.subsets)
@@ -103,6 +101,9 @@ class Conclusion:
             summary["not_checked"].pop("intervals", None)
             with self._attempt("intervals"):
                 self._report(results)
+        if trained.matched_rows and not summary["train"]:  # by now, at the chosen threshold
+            with self._attempt("train-scores"):
+                self._score_training_rows()
         if trained.recipe.data.validation == "unused":  # a search's trial is only ranked
             return
         self._add(outcome.still_improving(summary, trained))
@@ -110,17 +111,21 @@ class Conclusion:
             with self._attempt(outcome.CHECK):
                 self._compare_with_start(results)
 
-    def _score_training_rows(self) -> None:
-        """Again at the best weights, if that adds scores or the run can afford more rows."""
+    def _size_training_sample(self) -> None:
+        """Drop the fit's `train` scores if some are missing, or the run can afford more rows."""
         summary, trained, chosen = self.summary, self.trained, self.trained.recipe.matched_rows
         validations, rows = len(trained.run.history), trained.entry.get("val_rows", 0)
         in_fit = sample_size(trained.module, chosen, rows // 2)
         affordable = max(rows // 2, (validations - PASSES_AT_THE_END) * rows)
         trained.matched_rows = sample_size(trained.module, chosen, affordable)
-        first_loader = [name for name in summary["val"] if "/dataloader_idx_" not in name]
-        is_complete = summary["train"] and summary["train"].keys() >= set(first_loader)
-        if not trained.matched_rows or (is_complete and trained.matched_rows == in_fit):
-            return
+        if "train-scores" in summary["not_checked"]:
+            trained.matched_rows = 0
+        first_loader = {name for name in summary["val"] if "/dataloader_idx_" not in name}
+        if trained.matched_rows != in_fit or not summary["train"].keys() >= first_loader:
+            summary["train"], summary["gap"] = {}, {}
+
+    def _score_training_rows(self) -> None:
+        summary, trained = self.summary, self.trained
         results, logged = run_pass(trained.module, trained.matched())
         scores = (results.scores if results else {}) | logged
         summary["train"] = {name: scores[name] for name in summary["val"] if name in scores}

@@ -37,12 +37,11 @@ def prove(
     tolerance = HALF_TOLERANCE if "16" in precision else FLOAT32_TOLERANCE
 
     def differing(scores: dict[str, float]) -> list[str]:
-        compared = [
-            each for each in dict.fromkeys([name, "loss"]) if each in recorded and each in scores
-        ]
+        compared = [each for each in (name, "loss") if each in recorded and each in scores]
         return [each for each in compared if not _agree(recorded[each], scores[each], tolerance)]
 
-    scores, is_random = results.scores if results else {}, False
+    scores = results.scores if results else {}
+    is_random = False
     if name not in scores or differing(scores):
         scores, rows, is_random = _validate(trained)
         results = results or rows
@@ -59,9 +58,8 @@ def prove(
     if not wrong:
         return [], results
     name = wrong[0]
-    low, high = (
-        intervals(results).get(name, (-math.inf, math.inf)) if results else (-math.inf, math.inf)
-    )
+    bounds = intervals(results) if results else {}
+    low, high = bounds.get(name, (-math.inf, math.inf))
     cause = None
     if low <= recorded[name] <= high:
         if is_random:
@@ -93,6 +91,8 @@ def _finding(name: str, recorded: float, reloaded: float, cause: str | None) -> 
 
 
 def _agree(first: float, second: float, tolerance: float) -> bool:
+    if math.isnan(first) and math.isnan(second):
+        return True
     return math.isclose(first, second, rel_tol=tolerance, abs_tol=NEAR_ZERO)
 
 
