@@ -9,11 +9,13 @@ from optuna.trial import create_trial
 
 import heldout
 from heldout import UserError, cli
+from heldout.analysis.study.folder import StudyFolder
 from heldout.analysis.tune import search, space
 from heldout.runs.store.folder import Run
 from heldout_callbacks import GuardError
 from tests.analysis.study_parts import HERE, small_study
 from tests.runs.samples import FLAGS, KEYS, OWN, fit, write_table
+from tests.test_stored_formats import enter
 
 
 @pytest.fixture(autouse=True)
@@ -146,3 +148,13 @@ def test_the_sampler_learns_and_the_key_that_matters_is_named():
             trials.append(create_trial(value=loss, params=values, distributions=keys))
     assert sum(t.value for t in trials[-8:]) < sum(t.value for t in trials[:8]) / 2
     assert search.importances(trials, False)["key"] > 0.5
+
+
+def test_a_search_of_an_earlier_release_takes_another_trial(monkeypatch):
+    enter(2, monkeypatch, "search")
+    folder = StudyFolder.open("runs/search")
+    then = folder.record["result"]["trials"]
+    folder.save(request=folder.record["request"] | {"trials": len(then) + 1})
+    *kept, new = heldout.resume("runs/search").trials
+    assert [trial["score"] for trial in kept] == [trial["score"] for trial in then]
+    assert new["state"] != "failed"
