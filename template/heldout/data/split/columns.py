@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from heldout.data.read.columns import is_text
 from heldout.data.read.names import match, plain
 from heldout.data.read.numbers import matches
-from heldout.data.split.hashing import hash_cells, hash_numbers, hash_rows, mix, sample
+from heldout.data.split.hashing import hash_cells, hash_numbers, hash_rows, mix
 
 MOST_COLUMNS = 48  # that are compared one by one; the others of a wide table are compared as one
 SAMPLE = 2048  # rows, which give a share to within about two points
@@ -211,7 +211,7 @@ class ColumnPair:
             values, counts = self.old.tally
             expected = 1 - (counts == 1).sum() / len(self.old)
             return bool(expected > 0.5 and np.isin(self.new.hashes, values).mean() < expected / 2)
-        old, new = (np.sort(each[sample(np.arange(len(each)), SAMPLE)]) for each in self._present())
+        old, new = (np.sort(each[_spread(len(each))]) for each in self._present())
         if not (len(old) and len(new)):
             return len(old) != len(new)
         places = self.old.decimals
@@ -290,6 +290,11 @@ def _likeness(old: Cells, new: Cells) -> float:
     # A value or two in common, such as 0 or the missing cell, say nothing of varied columns.
     is_chance = len(shared) < min(len(before), len(after)) / 10
     return 0.0 if is_chance else float(shared.sum() / now.sum())
+
+
+def _spread(count: int) -> np.ndarray:
+    """Up to SAMPLE places among this many, at random but always the same."""
+    return np.arange(count) if count <= SAMPLE else mix(np.arange(SAMPLE)) % np.uint64(count)
 
 
 def _variety(column: pa.ChunkedArray) -> float:

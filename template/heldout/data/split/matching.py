@@ -22,7 +22,14 @@ from heldout.data.split.columns import (
 from heldout.data.split.hashing import count_distinct, hash_rows, occurrence
 from heldout.data.split.near_duplicates import same_inputs
 from heldout.data.split.record import TRAIN
-from heldout.data.split.unchanged import CONVINCING, LATER_EVIDENCE, Key, KeySearch, key_hashes
+from heldout.data.split.unchanged import (
+    CONVINCING,
+    LATER_EVIDENCE,
+    Key,
+    KeySearch,
+    key_hashes,
+    occur_in,
+)
 
 MOST_KEYS = 12  # that are joined on in turn. Edits of a few cells in many columns need several.
 
@@ -130,15 +137,13 @@ class RowMatch:
     def _join(self, old_keys: np.ndarray, new_keys: np.ndarray) -> None:
         """Pair the unpaired rows that have equal keys: the first with the first, and so on."""
         gone, fresh = self.unpaired()
-        if not (len(gone) and len(fresh)):
+        if self.is_complete or not occur_in(np.sort(old_keys[gone]), new_keys[fresh]).any():
             return
         coded = pa.array(np.concatenate([old_keys, new_keys])).dictionary_encode()
         old, new = np.split(coded.indices.to_numpy(), [len(old_keys)])
         count = len(coded.dictionary)
         had, has = np.bincount(old[gone], minlength=count), np.bincount(new[fresh], minlength=count)
         gone, concerned = gone[has[old[gone]] > 0], fresh[had[new[fresh]] > 0]
-        if not len(concerned):
-            return
         # Where fewer equal rows are left than there were, those in the latest splits are kept.
         gone = gone[np.argsort(-self.splits[gone], kind="stable")]
         gone = np.sort(gone[occurrence(old[gone]) < has[old[gone]]])
@@ -224,9 +229,8 @@ class RowMatch:
         if distinct < MOSTLY * len(self.old):
             return
         for pair in unchanged:
-            gone, fresh = self.unpaired()
             old, new = old_keys - pair.hashes[0], new_keys - pair.hashes[1]
-            if np.isin(new[fresh], old[gone]).any() and count_distinct(old) == distinct:
+            if count_distinct(old) == distinct:
                 self._join(old, new)
 
     def _join_by_position(self) -> None:

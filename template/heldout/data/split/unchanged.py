@@ -67,7 +67,7 @@ class KeySearch:
         asking = int(len(self.fresh) <= len(self.gone))
         (hashes, rows), (other, other_rows) = sides[asking], sides[1 - asking]
         known = np.sort(other[other_rows])
-        hits = _occur_in(known, hashes[sample(rows, SAMPLE)])
+        hits = occur_in(known, hashes[sample(rows, SAMPLE)])
         if not hits.any():
             return False
         is_repeat = known[1:] == known[:-1]
@@ -88,9 +88,7 @@ class KeySearch:
         free = [pair for pair in key if not pair.has_pattern]
         if free:
             own = key_hashes(free)[asking]
-            by_layout = _occur_in(
-                known, (hashes - own + np.roll(own, 1))[:: 1 + len(own) // SAMPLE]
-            )
+            by_layout = occur_in(known, (hashes - own + np.roll(own, 1))[:: 1 + len(own) // SAMPLE])
             if _exceeds(hits, by_layout, self.least):
                 return True
         found = look_up(*map(numbered, key_hashes(key)))
@@ -113,7 +111,7 @@ def _exceeds(hits: np.ndarray, by_chance: np.ndarray, least: float) -> bool:
     return bool(better_odds) and evidence(hits, by_chance) >= least
 
 
-def _occur_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def occur_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Whether each wanted value, in sorted order, is among the ordered ones."""
     wanted = np.sort(wanted)
     return np.asarray(
