@@ -271,6 +271,16 @@ def test_a_later_file_that_only_shares_its_ids_does_not_take_rows_from_their_own
     assert split(shuffled(people(), 2).round(3), "third", test_share=0.2)[1] == before
 
 
+def test_a_clipped_column_that_alone_told_rows_apart_is_not_passed_over_in_silence():
+    frame = patients().drop(columns="age")
+    split(frame)
+    some = frame.sample(frac=0.8, random_state=0)
+    data = split(some.assign(days=some.days.clip(upper=3000.5)), "clipped")[0]
+    assert [each.check for each in data.findings if each.severity == "warning"] == [
+        "test-rows-changed"
+    ]
+
+
 def test_an_id_carries_rows_through_a_change_of_every_feature():
     before = split(people(), id="number")[1]
     edited = people(seed=1).set_axis(range(400)).assign(y=people().y).sample(frac=1, random_state=0)

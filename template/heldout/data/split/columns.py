@@ -138,7 +138,7 @@ class ColumnPair:
         if len(np.unique(np.diff(before[:: 1 + len(before) // SAMPLE]))) < 4 or not np.ptp(after):
             return None
         scaled = [(each - each[0]) / np.ptp(each) for each in (before, after)]
-        if np.array_equal(before, after) or not np.allclose(*scaled, rtol=0, atol=1e-6):
+        if np.array_equal(before, after) or np.abs(scaled[0] - scaled[1]).max() > 1e-6:
             return None
         return np.searchsorted(before, old), np.searchsorted(after, new)
 

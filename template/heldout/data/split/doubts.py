@@ -7,7 +7,7 @@ import numpy as np
 from heldout.data.read.names import match as match_names
 from heldout.data.split.columns import MOSTLY, ColumnPair, contained
 from heldout.data.split.matching import RowMatch, agreement
-from heldout.data.split.unchanged import key_hashes
+from heldout.data.split.unchanged import CONVINCING, evidence, key_hashes, occur_in
 
 MOST_GUESSED = 0.1  # of the rows, which may join a later split without a question
 
@@ -17,7 +17,7 @@ class Doubt(IntEnum):
 
     NONE = 0  # they are other rows
     FAINT = 1  # nothing rules it out, and nothing suggests it
-    SOME = 2  # the tables have little in common but their shape or their file's name
+    SOME = 2  # the tables have the same shape or file name, or the rows differ in one cell
     STRONG = 3  # the tables are plainly related
 
 
@@ -35,7 +35,7 @@ def doubt_about(match: RowMatch, gone: np.ndarray, fresh: np.ndarray, same_file:
     if match.new.signatures is not None and same_file and same_labels:
         return Doubt.STRONG  # every picture or text was changed where it lay
     if _are_other_rows(match, gone, fresh):
-        return Doubt.NONE
+        return Doubt.SOME if _may_be_corrected(match, gone, fresh) else Doubt.NONE
     shared = match_names(old.column_names, new.column_names).keys() - {target and target.old.name}
     most_names = len(shared) >= max(1, (min(old.num_columns, new.num_columns) - 1) / 2)
     if most_names or same_labels or match.is_related:
@@ -61,6 +61,8 @@ def _are_other_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> boo
             differs = agreement(pair, old_rows, new_rows) < 0.5
         else:  # a column that was paired by a few of its values may be another altogether
             differs = pair.is_renamed and pair.kept <= MOSTLY
+            if pair.is_renamed and not differs and pair is not match.column("target"):
+                continue  # so may one of several with the same values, such as 0 and 1
         if differs or pair.is_rewritten:
             rewritten += 1
         elif pair.kept < 0.5 or contained(pair.hashes[0][gone], pair.hashes[1][fresh]) < 0.5:
@@ -74,3 +76,20 @@ def _are_other_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> boo
         return False
     old_keys, new_keys = key_hashes(kept)
     return contained(old_keys[gone], new_keys[fresh]) < (0.5 if rewritten else MOSTLY)
+
+
+def _may_be_corrected(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> bool:
+    """Whether, among rows that are plainly related, a new one is a gone one but for one cell."""
+    if not match.is_related:
+        return False
+    columns = [pair for pair in match.columns if agreement(pair, *match.pairs()) > 0.5]
+    if len(columns) < 2:
+        return False
+    old, new = key_hashes(columns)
+    _, kind, counts = np.unique(old, return_inverse=True, return_counts=True)
+    if evidence(match.found >= 0, counts[kind] > 1) < CONVINCING:
+        return False  # any sample of such rows would match as often
+    return any(
+        occur_in(np.sort((old - pair.hashes[0])[gone]), (new - pair.hashes[1])[fresh]).any()
+        for pair in columns
+    )

@@ -93,7 +93,8 @@ class SplitRecord:
                 "  Upgrade heldout."
             )
         values = {each.name: stored[each.name] for each in fields(cls)}
-        return cls(**values | {"scheme": Scheme(**stored["scheme"])})
+        values["scheme"] = Scheme(**stored["scheme"])
+        return cls(**values)
 
     def write(self, root: Path) -> None:
         text = json.dumps(self.to_json(), indent=2, ensure_ascii=False)
