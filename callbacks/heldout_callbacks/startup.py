@@ -71,7 +71,7 @@ class AfterTorch:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != "torch" or self not in sys.meta_path or not journal.is_open():
             return None
-        sys.meta_path.remove(self)  # type: ignore[arg-type]
+        sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
         sys.meta_path.insert(0, self)  # a library may only be asking whether torch is there
         if spec is None:
@@ -80,7 +80,7 @@ class AfterTorch:
 
         def load_and_watch(module: Any) -> None:
             load(module)
-            sys.meta_path.remove(self)  # type: ignore[arg-type]
+            sys.meta_path.remove(self)
             watching = watch_loops()
             atexit.register(watching.close)
             # A forked child skips atexit, and runs multiprocessing's finalizers instead.

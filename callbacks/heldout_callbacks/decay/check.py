@@ -183,8 +183,8 @@ def _rows(groups: list[dict[str, Any]], known: Known) -> list[dict[str, Any]]:
         decay = float(group.get("weight_decay") or 0)
         for entry in (known[id(p)] for p in group["params"] if id(p) in known):
             if entry.parameter.requires_grad and not nn.parameter.is_lazy(entry.parameter):
-                blank = {"weight_decay": decay, "role": entry.role, "names": [], "count": 0}
-                row = rows.setdefault((decay, entry.role), blank)
+                kind = {"weight_decay": decay, "role": entry.role}
+                row = rows.setdefault((decay, entry.role), {**kind, "names": [], "count": 0})
                 row["names"].append(entry.name)
                 row["count"] += entry.parameter.numel()
     return list(rows.values())

@@ -43,7 +43,8 @@ class TrainingModes:
         if self._steps == 1:  # not before, since a checkpoint may be loaded into the layers
             self._frozen = list(frozen_layers(Parts(self._root, run.optimizers, self._reached)))
         ways = Counter(use.site for use in uses)
-        idle, changed = [], []
+        idle: list[Finding] = []
+        changed: list[Finding] = []
         for use in uses:
             # A step may switch modes itself: for one pass, or side by side as a GAN's does.
             switched = {flags.get(id(use.module)), use.module.training} != {use.in_train_mode}

@@ -25,7 +25,7 @@ def _installed_packages() -> list[Any]:
     # Importing either sends the messages of both to its own logger, which must not outlast this.
     messages = sys.modules.get("lightning_utilities.core.rank_zero")
     logger = getattr(messages, "log", None)
-    found = []
+    found: list[Any] = []
     for name in ("pytorch_lightning", "lightning.pytorch"):
         with contextlib.suppress(ImportError):
             found.insert(0, importlib.import_module(name))

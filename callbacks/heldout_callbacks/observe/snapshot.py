@@ -71,7 +71,7 @@ class SavedState:
         if id(holder) in self._saved:
             return
         self._saved[id(holder)] = holder, dict(holder)
-        attributes = {}
+        attributes: dict[str, Any] = {}
         for kind in reversed(type(owner).__mro__):
             if library_of(kind) is None:  # a counter or a list may begin as the class's
                 attributes |= {k: v for k, v in vars(kind).items() if not k.startswith("__")}

@@ -72,7 +72,8 @@ class KeptWeights(Check):
         """Judge the weights that were kept after some validation, and not after the last."""
         self._unloaded, live = None, dict(run.model.named_parameters())
         for name, state in _held_states(run):
-            if self._held.get(name) is not state or name in (self._held_at_first or ()):
+            is_earlier = id(self._held.get(name)) == id(state)
+            if not is_earlier or name in (self._held_at_first or ()):
                 continue
             if _aliases(state, run.model):
                 self.reporter.report(_by_reference(name, "after an earlier validation"))
