@@ -92,10 +92,23 @@ def coarse_rows(folder: Path) -> list[UsedRows]:
 
 def _scheme(stored: dict[str, Any], modality: str) -> Scheme:
     """The records in a run folder have none."""
-    roles = {role: next(iter(stored.get(role, ())), None) for role in ("id", "group", "time")}
-    numbers = {key: float(stored.get(key, 0)) for key in ("gap", "val_share", "test_share")}
-    target, given = stored.get("target", [""]), stored.get("split", False)
-    return Scheme(modality, target, split=given, test_set=None, **roles, **numbers)
+
+    def column(role: str) -> str | None:
+        names = stored.get(role)
+        return str(names[0]) if names else None
+
+    return Scheme(
+        modality=modality,
+        target=stored.get("target", [""]),
+        id=column("id"),
+        group=column("group"),
+        time=column("time"),
+        split=stored.get("split", False),
+        gap=float(stored.get("gap", 0)),
+        val_share=float(stored.get("val_share", 0)),
+        test_share=float(stored.get("test_share", 0)),
+        test_set=None,
+    )
 
 
 def _byte_hashes(column: pa.ChunkedArray) -> np.ndarray:

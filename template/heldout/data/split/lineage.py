@@ -65,7 +65,8 @@ def own_rows(
         splits[is_own] = used.splits[found[is_own]]
         undecided |= unsure
     trained_group = None
-    if group in cells.column_names and lineage and lineage[-1].snapshot.has_cells:
+    has_cells = bool(lineage) and lineage[-1].snapshot.has_cells
+    if group is not None and group in cells.column_names and has_cells:
         trained = [_trained_values(used, group, cells[group]) for used in lineage]
         trained_group = np.any(trained, axis=0)
     return OwnRows(np.array([*SPLITS, ""])[splits], undecided & (splits < 0), trained_group)

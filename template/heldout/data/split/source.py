@@ -55,11 +55,12 @@ class Source:
     def record(self, root: Path) -> SplitRecord:
         """Its record, still without a split."""
         settings, names = self.loaded.settings, self.loaded.contents.column_names
-        roles = [name and plain(name) for name in (settings.id, settings.group, settings.time)]
         scheme = Scheme(
-            settings.modality,
-            sorted(map(plain, target_columns(settings))),
-            *roles,  # type: ignore[arg-type]
+            modality=settings.modality,
+            target=sorted(map(plain, target_columns(settings))),
+            id=settings.id and plain(settings.id),
+            group=settings.group and plain(settings.group),
+            time=settings.time and plain(settings.time),
             split=self.loaded.rows.given is not None,
             gap=time_gap(self.loaded),
             val_share=float(settings.val_share),
