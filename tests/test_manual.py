@@ -1,0 +1,99 @@
+"""The manual is true of the code: its generated pages, its links and its guides' commands."""
+
+import ast
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from docs import generate
+from heldout import catalogue
+from heldout_callbacks import catalogue as guards
+from tests.runs.samples import REPOSITORY, finish, start
+
+GUIDES = sorted((REPOSITORY / "docs/guides").glob("*.md"))
+PAGES = [*REPOSITORY.glob("*.md"), *sorted((REPOSITORY / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FILE_NAME = re.compile(r"# ([\w/]+\.(?:py|yaml))\n")
+FINDING = re.compile(r"^(?:error|warning|note) \[[\w-]+\]", re.MULTILINE)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def test_the_reference_is_what_make_docs_writes():
+    for path, text in generate.pages().items():
+        assert read(path) == text, "run `make docs`"
+
+
+def test_the_catalogue_lists_just_the_checks_that_the_source_has():
+    texts, reported = set(), set()
+    for path in (REPOSITORY / "template/heldout").rglob("*.py"):
+        for node in () if path.name == "catalogue.py" else ast.walk(ast.parse(read(path))):
+            if isinstance(node, ast.Constant):
+                texts.add(node.value)
+            elif (
+                isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant)
+            ):
+                makes_a_finding = re.search("(?i)(finding|note|warning)$", ast.unparse(node.func))
+                if makes_a_finding and re.fullmatch("[a-z-]+", node.args[0].value):
+                    reported.add(node.args[0].value)
+    listed = {check for summaries in catalogue.CHECKS.values() for check in summaries}
+    assert reported - listed - guards.CHECKS.keys() == set()
+    assert listed - texts == set()
+    assert {entry.kind for entry in guards.CHECKS.values()} <= generate.GUARD_TITLES.keys()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", BLOCK.sub("", read(page))):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def commands(block):
+    """Each `$ command` of a console block, with the output that is shown below it."""
+    for part in re.split(r"^\$ ", block.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
+        command, _, shown = part.partition("\n")
+        yield command, shown
+
+
+def run(command):
+    program, *words = shlex.split(command, comments=True)
+    if program == "heldout":
+        return finish(start("-P", "-m", "heldout", *words))
+    if program == "python":
+        return finish(start(*words))
+    done = subprocess.run(command, shell=True, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "guide", [guide for guide in GUIDES if "```console" in read(guide)], ids=lambda path: path.stem
+)
+def test_a_guides_commands_do_what_it_shows(guide):
+    """A block whose first line is `# name.py` is saved as that file. Numbers may differ."""
+    for language, block in BLOCK.findall(read(guide)):
+        named = FILE_NAME.match(block)
+        if named:
+            Path(named[1]).parent.mkdir(exist_ok=True)
+            Path(named[1]).write_text(block, encoding="utf-8")
+        if language != "console":
+            continue
+        for command, shown in commands(block):
+            code, output = run(command)
+            shows_an_error = re.search(r"^error\b", shown, re.MULTILINE)
+            assert bool(code) == bool(shows_an_error), f"$ {command}\n{output}"
+            assert set(FINDING.findall(shown)) <= set(FINDING.findall(output)), output
