@@ -34,7 +34,10 @@ def load(recipes: Sequence[Place], overrides: Mapping[str, Any] | None = None) -
         own_data = isinstance(data, dict) and (data.get("source") or given.get("datamodule"))
         task = data.get("modality", "table") if own_data else "digits"
         layers = [*_read(task), *layers]
-        recipes = recipes if own_data and recipes else [task, *recipes]
+        if not own_data:
+            recipes = [task, *recipes]
+        elif not recipes:
+            recipes = ["custom" if given.get("datamodule") else task]
     name = "-".join(Path(recipe).stem for recipe in recipes)
     recipe = from_tree(_merged(_with_backbone([*layers, {"name": name}, *flags])))
     recipe.flags = frozenset(flatten(_merged(flags)))
