@@ -30,5 +30,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HELDOUT_LEDGER", str(tmp_path / "test-ledger.jsonl"))
     monkeypatch.delenv("WANDB_DIR", raising=False)
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / ".wandb-data"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     return tmp_path

@@ -14,6 +14,7 @@ from torchmetrics.classification import BinaryRecall
 from heldout import Module, Task, UserError
 from heldout.callbacks import Evaluation
 from heldout.config.schema import OptimizerSettings
+from heldout.scoring.gathered import Gathered
 from heldout.scoring.results import RowResults
 from heldout_callbacks import GuardError, ValidationEarlyStopping
 
@@ -240,3 +241,11 @@ def test_no_score_depends_on_the_targets_scale_or_offset(scale, offset):
     moved |= {name: moved[name] / scale for name in ("rmse", "mae")}
     assert moved == pytest.approx(plain, abs=1e-3)
     assert plain["r2"] == pytest.approx(sk.r2_score(target, target + noise), abs=1e-5)
+
+
+def test_values_that_are_not_one_for_each_row_are_named():
+    gathered = Gathered(nn.Identity())
+    with pytest.warns(UserWarning, match=r"`losses` have shape \(4, 8, 8\)"):
+        gathered.add({"losses": torch.ones(4, 8, 8)}, None)
+    with pytest.raises(UserError, match=r"'iou' has shape \(\), beside 4 losses"):
+        gathered.add({"losses": torch.ones(4), "scores": {"iou": torch.tensor(0.5)}}, None)

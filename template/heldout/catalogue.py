@@ -90,7 +90,6 @@ CHECKS = {
         "class-missing": "Only one of training and validation has some class.",
         "near-copies": "Held-out rows lie close to a few training rows.",
         "copies-within-split": "Training rows repeat, so that their effective number is smaller.",
-        "rows-counted-twice": "Rows of a held-out split repeat beyond chance.",
         "conflicting-labels": "Rows with the same inputs have different targets.",
         "labels-swapped": "Validation classes look like other training classes.",
         "shift": "A column is distributed differently in validation and in training.",

@@ -52,7 +52,10 @@ def run_experiments(run: RunView, step: Step) -> Iterator[Finding]:
             doubtful = not certain and inputs.ndim == 2 and inputs.is_floating_point()
             yield _rows_interact(parts.name(mixing), "note" if doubtful else "warning")
     if not tried:
-        raise CannotExperiment("the model is given a graph, or no batch of four rows or more")
+        raise CannotExperiment(
+            "no call of the model took a plain batch of four rows or more, as a graph or a packed "
+            "sequence is not"
+        )
 
 
 def _rows_interact(where: str, severity: Severity) -> Finding:

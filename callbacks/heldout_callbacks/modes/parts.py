@@ -24,34 +24,36 @@ class Parts:
         self._sizes: dict[int, list[tuple[bool, int]]] = {}
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         moving = [group for group in groups if group.get("lr") != 0] or groups  # all 0 is warm-up
-        self._held = {id(parameter) for group in moving for parameter in group["params"]}
+        self._optimized = {id(parameter) for group in moving for parameter in group["params"]}
 
     def name(self, module: nn.Module) -> str:
         return self.names.get(id(module)) or type(module).__name__
 
-    def around(self, module: nn.Module) -> nn.Module:
+    def nearest_with_weights(self, module: nn.Module) -> nn.Module:
         """The nearest module that has weights, the module itself included."""
         while id(module) in self._parents and next(module.parameters(), None) is None:
             module = self._parents[id(module)]
         return module
 
-    def behind(self, module: nn.Module) -> nn.Module:
+    def preceding_with_weights(self, module: nn.Module) -> nn.Module:
         """The module whose weights say whether a layer is frozen: itself, or the one before it."""
         siblings = list(self._parents.get(id(module), module).children())
         earlier = siblings[: siblings.index(module) + 1] if module in siblings else []
         weighted = (m for m in reversed(earlier) if next(m.parameters(), None) is not None)
-        return next(weighted, self.around(module))
+        return next(weighted, self.nearest_with_weights(module))
 
     def learns(self, parameter: nn.Parameter) -> bool:
         """Being trainable is not enough: a teacher may be, and never get a gradient."""
         stepped = any(parameter in optimizer.state for optimizer in self._optimizers)
         reached = id(parameter) in self._reached or stepped
-        return parameter.requires_grad and id(parameter) in self._held and reached
+        return parameter.requires_grad and id(parameter) in self._optimized and reached
 
     def is_trained(self, use: Use) -> bool:
         """Whether an idle dropout or BatchNorm sits in a part that is being trained."""
         norm = isinstance(use.module, _BatchNorm)
-        part = self.around(self._parents.get(id(use.module), self.root) if norm else use.module)
+        part = self.nearest_with_weights(
+            self._parents.get(id(use.module), self.root) if norm else use.module
+        )
         if id(part) not in self._sizes:
             weights = (p for p in part.parameters() if not is_lazy(p))
             self._sizes[id(part)] = [(self.learns(p), p.numel()) for p in weights]
@@ -100,7 +102,7 @@ def frozen_layers(parts: Parts) -> Iterator[FrozenLayer]:
             continue
         # Only torch's norm layers surely belong to the weights before them. Any other layer
         # without weights may be a model of its own, fitted in closed form.
-        owner = parts.behind(module) if isinstance(module, _NormBase) else module
+        owner = parts.preceding_with_weights(module) if isinstance(module, _NormBase) else module
         weights = [p for p in owner.parameters() if not is_lazy(p)]
         if weights and not any(map(parts.learns, weights)):
             ends = weights[:2] + weights[2:][-2:]

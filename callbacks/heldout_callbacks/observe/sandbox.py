@@ -73,7 +73,7 @@ class Sandbox:
     def __init__(self, run: RunView, step: Step, forward: Forward | None = None) -> None:
         layers = [run.model, *(f.module for f in step.trace.forwards)] if step.trace else []
         if run.world_size > 1:
-            raise CannotExperiment("experiments run in one process only")
+            raise CannotExperiment("a step is run again only where there is one process")
         if step.trace is None:
             raise CannotExperiment("running compiled code again could compile it again")
         if step.trace.cut_short:

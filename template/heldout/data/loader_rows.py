@@ -86,7 +86,9 @@ class LoaderRows:
 
     def batches(self) -> list[np.ndarray]:
         """The positions of each batch that the batch sampler made."""
-        return np.split(np.arange(len(self.items)), np.flatnonzero(np.diff(self.batch_of)) + 1)  # type: ignore[arg-type]
+        assert self.batch_of is not None
+        starts = np.flatnonzero(np.diff(self.batch_of)) + 1
+        return np.split(np.arange(len(self.items)), starts)
 
     def new_loader(self, **options: Any) -> DataLoader:
         """A loader of these items, in this order unless the `options` say otherwise."""

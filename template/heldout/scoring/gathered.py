@@ -1,5 +1,6 @@
 """What the steps of one pass return for each row, gathered over batches and processes."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from heldout.errors import UserError
 from heldout.scoring.collected import Collected
 from heldout.scoring.results import RowResults, Supervised
 
@@ -66,10 +68,26 @@ class Gathered:
             columns["outputs"] = outputs[:, None] if outputs.ndim == 1 else outputs
             columns["target"] = returned["target"]
         losses = returned.get("losses")
-        if isinstance(losses, Tensor) and losses.ndim == 1:
+        if isinstance(losses, Tensor) and losses.ndim > 1:
+            # No error, since a module that logs its own scores may mean something else by the name.
+            warnings.warn(
+                f"the step's `losses` have shape {tuple(losses.shape)}, and are not scored. "
+                "Return one value for each row.",
+                stacklevel=1,
+            )
+        elif isinstance(losses, Tensor) and losses.ndim == 1:
             columns[f"{SCORE}loss"] = losses
             for name, values in returned.get("scores", {}).items():
-                columns[f"{SCORE}{name}"] = values.reshape(losses.shape)
+                columns[f"{SCORE}{name}"] = _for_each_row(name, values, losses)
             if "weights" in returned:
-                columns["weights"] = returned["weights"].reshape(losses.shape)
+                columns["weights"] = _for_each_row("weights", returned["weights"], losses)
         return columns
+
+
+def _for_each_row(name: str, values: Tensor, losses: Tensor) -> Tensor:
+    if values.numel() != len(losses):
+        raise UserError(
+            f"the step's {name!r} has shape {tuple(values.shape)}, beside {len(losses)} losses.\n"
+            "  Return one value for each row. Log a score of the whole batch with self.log."
+        )
+    return values.reshape(losses.shape)

@@ -1,7 +1,7 @@
 """What is learned, and how it is judged: a plain LightningModule. Overwrite all of it.
 
-heldout needs a `validation_step` that logs val/loss, and for `final` a `test_step`. It adds the
-guards, the checkpoints, the intervals, and train/* scores that match val/*.
+heldout needs a `validation_step` that logs val/loss or returns each row's loss, and for `final` a
+`test_step`. It adds the guards, checkpoints, intervals, and train/* scores that match val/*.
 """
 
 import torch

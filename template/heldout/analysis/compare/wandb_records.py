@@ -60,7 +60,7 @@ def _chosen(project: str, chosen: Sequence[str]) -> list[Any]:
     among = {"$in": list(chosen)}
     in_group = {"$and": [{"group": among}, {"jobType": {"$nin": names.NOT_COMPARED}}]}
     runs = _query(project, {"$or": [{"name": among}, {"display_name": among}, in_group]})
-    picked = {}
+    picked: dict[str, Any] = {}
     for name in chosen:
         found = [
             run

@@ -6,7 +6,7 @@ from heldout.analysis.evaluate.outcomes import changed_outcomes
 from heldout.analysis.evaluate.pairs import Pair
 
 # If rows were chosen by class, no column moves more than the class does, but for chance.
-MOST_FOLLOWING = 1.2
+MAX_DRIFT_RATIO = 1.2
 MOST_REMAINING = 1 / 3  # of that move, in any column, once the classes are reweighted
 # Without labels, the move in the mean prediction is in effect divided by the model's skill. With
 # less skill than this, a slight move of any other kind would pass for a large one of the classes.
@@ -24,12 +24,14 @@ def class_weights(pair: Pair) -> np.ndarray | None:
     is_labelled = pair.new.targets is not None
     if not is_labelled and pair.old.error > (1 - LEAST_SKILL) * pair.old.trivial_error:
         return None
-    lead = pair.drift([pair.target] if is_labelled else pair.predictions)[0]
-    if not lead.material or any(drift.size > MOST_FOLLOWING * lead.size for drift in pair.moved):
+    class_drift = pair.drift([pair.target] if is_labelled else pair.predictions)[0]
+    if not class_drift.material or any(
+        drift.size > MAX_DRIFT_RATIO * class_drift.size for drift in pair.moved
+    ):
         return None
     weights = pair.raked([pair.target]) if is_labelled else _estimated(pair)
     remaining = pair.drift([*pair.columns.values(), *pair.predictions], weights)[0]
-    if remaining.significant and remaining.size > MOST_REMAINING * lead.size:
+    if remaining.significant and remaining.size > MOST_REMAINING * class_drift.size:
         return None
     if is_labelled and changed_outcomes(pair, weights, within_classes=True):
         return None

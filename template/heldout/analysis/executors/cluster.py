@@ -63,7 +63,7 @@ class Cluster(Executor):
             self._next_question = time.monotonic() + ASK_SECONDS
             ended = self._scheduler.ended([sent.task for sent in self._sent])
         files = {file.name for file in self.logs.iterdir()}  # a listing is fresh, even on NFS
-        outcomes = {}
+        outcomes: dict[Path, Outcome] = {}
         for sent in list(self._sent):
             has_result = sent.task.paths.result_pickle.name in files
             if has_result or sent.task in ended:
