@@ -41,6 +41,7 @@ class EvidenceCollector:
         recipe: The baseline.
         out: The diagnosis's folder, as for `StudyRunner`.
         quiet: Print no progress.
+        workers: The number of arms trained at once, as for `StudyRunner`.
 
     Example:
         collector = EvidenceCollector(recipe, None, quiet=True)
@@ -48,7 +49,9 @@ class EvidenceCollector:
             evidence = collector.collect()
     """
 
-    def __init__(self, recipe: Recipe, out: Place | None, quiet: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, out: Place | None, quiet: bool, workers: int | None = None
+    ) -> None:
         self.cache = DataCache()
         self.common: Change = {"data.folds": None, "data.fold": 0, "data.reserve": 0}
         whole = recipes.changed(recipe, self.common)
@@ -65,8 +68,9 @@ class EvidenceCollector:
             parts.new_module(self.recipe, parts.shape_of(self.recipe, self.data))
         # An error of a check is a cause to report, not a reason to stop.
         self.allow = sorted({e.finding.check for e in audited if e.finding.severity == "error"})
+        request = {"verb": "diagnose"}
         self.runner = StudyRunner(
-            recipe, out, request={"verb": "diagnose"}, quiet=quiet, cache=self.cache
+            recipe, out, request=request, workers=workers, quiet=quiet, cache=self.cache
         )
         self.evidence = Evidence(
             name=recipe.name,

@@ -49,9 +49,14 @@ class Diagnosis:
         return {**vars(self), "folder": str(self.folder)}
 
 
-def diagnose(recipe: Recipe, out: Place | None = None, *, quiet: bool = False) -> Diagnosis:
-    """Into `out`, else where this diagnosis was interrupted, else a new folder under runs/."""
-    collector = EvidenceCollector(recipe, out, quiet)
+def diagnose(
+    recipe: Recipe, out: Place | None = None, workers: int | None = None, *, quiet: bool = False
+) -> Diagnosis:
+    """Into `out`, else where this diagnosis was interrupted, else a new folder under runs/.
+
+    `workers` is the number of arms trained at once: by default, one for each core or GPU.
+    """
+    collector = EvidenceCollector(recipe, out, quiet, workers)
     with collector.runner as runner:
         evidence, folder = collector.collect(), runner.path
         verdict = judge(evidence)
