@@ -286,12 +286,15 @@ def tune(
     )
 
 
-def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosis:
+def diagnose(
+    *recipes: Place, out: Place | None = None, workers: int | None = None, **keys: Any
+) -> Diagnosis:
     """Say why a model is good on training data and poor on new data.
 
     Args:
         recipes: As for `train`, as are `keys`.
         out: A new folder, or that of a diagnosis to continue.
+        workers: Runs at once. By default, one for each core or GPU.
 
     Example:
         >>> heldout.diagnose(module="mine.Seg", datamodule="mine.Data").causes
@@ -300,7 +303,7 @@ def diagnose(*recipes: Place, out: Place | None = None, **keys: Any) -> Diagnosi
     with importing():
         from heldout.analysis.diagnose.run import diagnose
 
-    return diagnose(recipe, out)
+    return diagnose(recipe, out, workers)
 
 
 def compare(

@@ -103,12 +103,13 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     for each in (study, tune):
         each.add_argument("--seeds", type=int, default=5, metavar="N", help="for each arm (5)")
         each.add_argument("--metric", help="the score to judge by, if not the task's own")
-        each.add_argument("--workers", type=int, metavar="N", help="at once (one a core or GPU)")
         each.add_argument("--out", metavar="DIR", help="new, or one to continue or extend")
         as_json(each)
     diagnose = verb("diagnose", recipes=True)
     diagnose.add_argument("--out", metavar="DIR", help="for its runs and its page")
     as_json(diagnose)
+    for each in (study, tune, diagnose):
+        each.add_argument("--workers", type=int, metavar="N", help="at once (one a core or GPU)")
     compare = verb("compare")
     # Named as the recipes are, since both become the verb's positional arguments.
     compare.add_argument("recipes", nargs="*", metavar="RUN", help="a run, or a folder of runs")
