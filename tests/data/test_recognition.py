@@ -281,6 +281,52 @@ def test_a_clipped_column_that_alone_told_rows_apart_is_not_passed_over_in_silen
     ]
 
 
+def warnings_of(data):
+    return [each.message for each in data.findings if each.severity == "warning"]
+
+
+def test_a_test_row_with_several_edited_cells_is_not_trained_on_in_silence():
+    frame = people().drop(columns=["number", "household", "day", "income"])
+    before = split(frame)[1]
+    edited = frame.sample(frac=0.8, random_state=0)
+    others = edited.index.difference(before["test"])
+    edited.loc[others[:20], "height"] = 2.5
+    edited.loc[others[20:40], "weight"] = 200.5
+    row = edited.index.intersection(before["test"])[0]
+    edited.loc[row, ["height", "weight", "score"]] = [2.5, 200.5, 1.5]
+    (warning,) = warnings_of(split(edited, "several cells")[0])
+    assert "1 rows look new" in warning
+
+
+def test_a_test_row_that_an_edit_turns_into_a_removed_training_row_gets_a_warning():
+    frame = people()[["age", "height", "weight", "score", "y"]]
+    twins = frame[:60].assign(age=frame.age + 1).set_axis(range(400, 460))
+    frame = pd.concat([frame, twins])
+    before = split(frame)[1]
+    row = next(row for row in range(60) if row in before["test"] and row + 400 in before["train"])
+    edited = frame.drop(index=row + 400).sample(frac=1, random_state=0)
+    edited.loc[[row, *range(100, 140)], "age"] += 1
+    (warning,) = warnings_of(split(edited, "corrected")[0])
+    assert "1 of its test rows are not found, and edited rows could be those" in warning
+
+
+def test_a_filled_in_column_does_not_prove_rescaled_rows_to_be_others():
+    frame = people()[["height", "weight", "score", "job", "town", "y"]]
+    visits = np.random.default_rng(1).integers(0, 9, len(frame))
+    frame = frame.assign(visits=np.where(frame.index % 20 < 9, np.nan, visits), ward=visits[::-1])
+    split(frame)
+    edited = frame.sample(frac=0.8, random_state=0).fillna({"visits": 4.5})
+    edited[["height", "weight", "score"]] += 100
+    with pytest.raises(UserError, match="its rows cannot be matched"):
+        split(edited.assign(ward=edited.ward.clip(upper=6.5)), "rescaled")
+
+
+def test_rows_that_are_cut_short_in_their_old_order_need_no_warning():
+    frame = people()[["height", "weight", "job", "y"]]
+    split(frame)
+    assert not warnings_of(split(frame[:300].assign(height=frame.height**2, weight=0), "head")[0])
+
+
 def test_an_id_carries_rows_through_a_change_of_every_feature():
     before = split(people(), id="number")[1]
     edited = people(seed=1).set_axis(range(400)).assign(y=people().y).sample(frac=1, random_state=0)

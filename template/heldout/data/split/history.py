@@ -111,16 +111,18 @@ class SplitHistory:
             self._take_splits(link, is_rival)
 
     def doubt(self, link: Link) -> Doubt:
-        """Whether test rows of that snapshot may be among the rows that no snapshot knows."""
+        """Whether test rows of that snapshot that were not found may be among the present rows."""
         snapshot, same_file = link.snapshot, link.snapshot.record.source == self.record.source
         gone, fresh = link.match.unpaired()
         gone = gone[~np.isin(snapshot.ids[link.old_rows[gone]], self.ids[self.has_old_id])]
         fresh = fresh[~self.known[link.new_rows[fresh]]]
-        if not len(fresh) or TEST not in snapshot.splits[link.old_rows[gone]]:
+        if TEST not in snapshot.splits[link.old_rows[gone]]:
             return Doubt.NONE
         if snapshot.record.scheme.modality != self.record.scheme.modality:
             return Doubt.NONE
         if not snapshot.has_cells:  # short hashes do not show how a column has changed
+            if not len(fresh):
+                return Doubt.NONE
             few = len(link.match.pairs()[0]) < min(len(link.old_rows), len(link.new_rows)) / 2
             return Doubt.STRONG if few and same_file else Doubt.FAINT
         return doubt_about(link.match, gone, fresh, same_file)

@@ -73,6 +73,7 @@ class RowMatch:
         found: For each new row its place among the old ones, or -1.
         guessed: The new rows that could have been any of several, in different splits.
         by_id: Whether `data.id` settled the pairs, so that the other rows are certainly new.
+        by_position: Whether the rows were paired by their places in the file.
     """
 
     def __init__(self, old: Version, new: Version, splits: np.ndarray, groups: np.ndarray) -> None:
@@ -80,6 +81,7 @@ class RowMatch:
         self.found = np.full(len(new), -1)
         self.guessed = np.zeros(len(new), bool)
         self.by_id = False
+        self.by_position = False
         shared_roles = old.roles.keys() & new.roles.keys()
         roles = {old.roles[role]: new.roles[role] for role in sorted(shared_roles)}
         self.columns = pair_columns(old.columns, new.columns, roles)
@@ -239,6 +241,7 @@ class RowMatch:
         if any(pair.confirms(rows, rows) for pair in self.columns):
             self.found[:], self.guessed[:] = -1, False
             self.found[rows] = rows
+            self.by_position = True
 
     def _join_on_id(self) -> None:
         """Pair rows by `data.id` and `data.time`, unless their cells show that the ids are new."""

@@ -71,7 +71,8 @@ def check_unmatched(history: SplitHistory, root: Path, may_ask: bool) -> list[Fi
 def _facts(link: Link) -> str:
     gone, fresh = link.match.unpaired()
     lost = (link.snapshot.splits[link.old_rows[gone]] == TEST).sum()
-    return f"{lost:,} of its test rows are not found, and {len(fresh):,} rows look new"
+    others = f"{len(fresh):,} rows look new" if len(fresh) else "edited rows could be those"
+    return f"{lost:,} of its test rows are not found, and {others}"
 
 
 def _has_both_targets(link: Link) -> bool:
