@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import heldout
 from benchmarks import own_modules, planted
@@ -16,9 +18,12 @@ from heldout import recipe as recipes
 from heldout.analysis.diagnose import arms
 from heldout.analysis.diagnose.faults import tiny_batch_faults
 from heldout.analysis.diagnose.memorize import clean_batch, memorize
+from heldout.analysis.diagnose.references import References
 from heldout.analysis.study.runner import StudyRunner
+from heldout.config.data import DataSettings
 from heldout.data.datamodule import Data
 from heldout.data.prepare import Prepared, prepare
+from heldout.data.subsets import DatasetSubsets
 from heldout.errors import UserError
 from heldout.runs.fit.quiet import no_chatter
 
@@ -28,7 +33,9 @@ QUICK = {"data.batch_size": 64, "trainer.max_epochs": 5, "model.width": 32, "opt
 @pytest.fixture(autouse=True)
 def short_and_untracked(monkeypatch, request):
     monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # one worker, as each takes time to warm up
     monkeypatch.setattr(arms, "LEAST_UPDATES", 0)
+    monkeypatch.setattr("heldout.analysis.diagnose.memorize.UPDATES", 40)
     if "reported_with_a_command" not in request.node.name:  # the one test that reads the page
         monkeypatch.setattr("heldout.reports.diagnosis._plots", lambda shown: [])
 
@@ -82,7 +89,7 @@ def test_a_leak_is_reported_with_a_command_that_removes_it(capfd, only):
 def test_a_run_that_diverges_is_a_cause_and_its_next_command_mends_it(capfd, only):
     only(arms.LOWER_RATE)
     keys = {**saved(planted.curved(random(), 500)), **QUICK, "optimizer.lr": 1e5}
-    first = diagnosed(capfd, keys | {"trainer.max_epochs": 16})["causes"][0]
+    first = diagnosed(capfd, keys | {"data.batch_size": 32, "trainer.max_epochs": 7})["causes"][0]
     assert first["cause"] == "optimization"
     cli.main([*shlex.split(first["next"])[1:], "--seeds=1", "--json"])
     baseline, mended = json.loads(capfd.readouterr().out)["arms"]
@@ -99,7 +106,7 @@ def test_every_arm_trains_and_none_encodes_or_scores_the_test_rows(monkeypatch, 
     monkeypatch.setattr(Prepared, "tensors", guarded)
     frame = planted.parted(planted.linear(random(), 500), random())
     frame = planted.altered(frame, planted.unseen, y=planted.flipped)
-    keys = {**saved(frame), **QUICK, "data.split": "part", "trainer.max_epochs": 3}
+    keys = {**saved(frame), **QUICK, "data.split": "part", "trainer.max_epochs": 1}
     found = heldout.diagnose("table", out="shifted", **keys)
     assert found.causes[0]["cause"] == "shift" and "same label" in found.causes[0]["evidence"]
     assert len(list(found.folder.glob("*/*/best.ckpt"))) == 8
@@ -121,9 +128,14 @@ def own(name):
 )
 def test_own_classes_are_diagnosed_and_the_remedy_is_tried(problem, cause, said, only):
     only(arms.CAPACITY if cause == "underfitting" else arms.HIGHER_RATE)
-    found = heldout.diagnose(**own(problem) | {"trainer.max_epochs": 5})
+    found = heldout.diagnose(**own(problem) | {"trainer.max_epochs": 3})
     assert found.causes[0]["cause"] == cause and said in found.causes[0]["evidence"]
     assert any("data.source" in each for each in found.untried)
+    for name in (arms.LOOSER, arms.BUILT_IN, arms.DROPPED):
+        assert any(each.startswith(name.capitalize()) for each in found.untried)
+    if problem == "fixed low rate":
+        reason = "A lower learning rate, as 1e-06 is already far below the usual 0.003."
+        assert reason in found.untried
 
 
 def test_a_language_model_is_diagnosed_by_its_losses(only, capfd, monkeypatch):
@@ -151,7 +163,7 @@ def test_an_own_module_that_returns_weighted_losses_is_diagnosed(only):
 def test_a_rare_event_has_signal(only):
     only()
     frame = planted.linear(random(), 8000, noise=2, positive=0.02)
-    found = heldout.diagnose("table", **saved(frame), **{"trainer.max_epochs": 4})
+    found = heldout.diagnose("table", **saved(frame), **{"trainer.max_epochs": 2})
     assert found.causes == []
 
 
@@ -167,7 +179,8 @@ def test_a_subgroup_fails_by_its_errors_and_not_by_its_wider_targets(only):
 
 def test_an_interrupted_diagnosis_continues(monkeypatch, only):
     only(arms.CAPACITY)
-    keys, execute = own("bottleneck") | {"trainer.max_epochs": 2}, StudyRunner.execute
+    keys = own_modules.keys(own_modules.Classifier, {}, {"rows": 100}, epochs=1)
+    execute = StudyRunner.execute
 
     def once(runner, jobs):
         execute(runner, jobs[:1])
@@ -193,7 +206,7 @@ class Noisy(nn.Module):
 
 def test_a_network_that_a_guard_refuses_is_still_diagnosed(capfd, only):
     only()
-    keys = {**saved(planted.linear(random(), 300)), "trainer.max_epochs": 2}
+    keys = {**saved(planted.linear(random(), 300)), "trainer.max_epochs": 1}
     heldout.diagnose("table", model=f"{__name__}.Noisy", **keys)
     printed = capfd.readouterr().out
     assert "[dropout-in-eval]" in printed and "Healthy" not in printed
@@ -227,6 +240,7 @@ def memorized(project, frame, **keys):
 def test_memorizing_says_what_is_broken(project, network, said):
     tiny = memorized(project, planted.blobs(random(), 200), model=planted.network(network))
     assert any(said in fault.text for fault in tiny_batch_faults(tiny))
+    assert not any(attempt.on_pair for attempt in tiny.attempts)  # which a broken network may learn
 
 
 def test_memorizing_turns_regularization_off(project):
@@ -240,6 +254,37 @@ def test_a_narrow_network_is_not_called_broken(project):
     found = memorized(project, planted.blobs(random(), 200), model=planted.network("Bottleneck"))
     assert not found.attempts[-1].memorized
     assert tiny_batch_faults(found) == []
+
+
+def test_a_small_segmenter_memorizes_two_noisy_masks(monkeypatch):
+    monkeypatch.setattr("heldout.analysis.diagnose.memorize.UPDATES", 100)
+    recipe = recipes.load([], own_modules.keys(own_modules.Segmenter, {"channels": 4}, {}))
+    with no_chatter():
+        found = memorize(recipe, own_modules.Data("masks", rows=16, noise=1.5))
+    assert not found.memorized and found.attempts[-1].memorized
+    assert "memorizes 2 rows" in str(found)
+
+
+class Blind(nn.Linear):
+    def __init__(self, input_shape, outputs):
+        super().__init__(input_shape[0], outputs)
+
+    def forward(self, x):
+        return super().forward(torch.ones_like(x))
+
+
+def test_a_network_that_ignores_its_inputs_fails_on_two_rows_too(project):
+    found = memorized(project, planted.curved(random(), 200), model=f"{__name__}.Blind")
+    assert not found.attempts[-1].memorized and "2 rows either" in str(found)
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_the_reference_models_never_guess_which_tensor_is_the_target(has_lengths):
+    x, lengths, y = torch.randn(100, 4), torch.arange(100) % 5, torch.arange(100) % 2
+    loader = DataLoader(TensorDataset(x, lengths, y) if has_lengths else TensorDataset(x, y), 50)
+    hooks = dict.fromkeys(("train", "val"), lambda: loader)
+    subsets = DatasetSubsets(hooks, settings=DataSettings(reserve=0.2))
+    assert References(subsets, None).usable != has_lengths
 
 
 def test_the_tiny_batch_holds_no_contradiction(project):

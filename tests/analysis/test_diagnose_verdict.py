@@ -11,8 +11,8 @@ from heldout import recipe as recipes
 from heldout.analysis.diagnose import arms
 from heldout.analysis.diagnose.details import cause_table, details
 from heldout.analysis.diagnose.evidence import Arm, Evidence, SkillScale, Subgroup
-from heldout.analysis.diagnose.memorize import Attempt, Network, TinyBatch
 from heldout.analysis.diagnose.samples import SPLITS
+from heldout.analysis.diagnose.tiny_batch import Attempt, Network, TinyBatch
 from heldout.analysis.diagnose.verdict import judge
 from heldout.probes.probe import Leak
 from heldout.reports import diagnosis as report
@@ -170,7 +170,9 @@ def test_the_remedy_is_the_arm_that_did_best_and_never_one_that_did_harm():
     assert (lower.cause, lower.remedy.change) == ("overfitting", {"a_lower_learning_rate": 1})
     verdict = judge(drawn(skills | {arms.TREES: (0.99, 0.7, 0.7)}))
     assert (verdict.causes[0].remedy.words, verdict.causes[0].remedy.change) == (arms.TREES, {})
-    assert verdict.rival.startswith("Boosted trees did better than every network tried: R² 0.")
+    assert verdict.rival_sentence.startswith(
+        "Boosted trees did better than every network tried: R² 0."
+    )
 
 
 def test_an_undeclared_subgroup_must_be_further_behind_than_a_declared_one():
@@ -193,9 +195,32 @@ def test_the_table_gives_every_cause_its_share_in_the_units_of_the_score():
     shares = [table[cause]["share"] for cause in ("underfitting", "overfitting", "no_signal")]
     assert shares == pytest.approx([1 / 2, 1 / 6, 1 / 2], abs=0.06)
 
-    shown = details(evidence, verdict) | {"table": [*table.values()], "folder": "", "next": ""}
-    text = report.text(shown | {"causes": [], "doubts": [], "untried": []})
+    text = printed(evidence)
     assert "skill" not in text and "a random split cannot show it" in text
+
+
+def printed(evidence):
+    verdict = judge(evidence)
+    shown = details(evidence, verdict) | {"table": cause_table(evidence, verdict)}
+    return report.text(
+        shown | {"causes": [], "doubts": [], "untried": [], "folder": "", "next": ""}
+    )
+
+
+def test_what_costs_nothing_has_no_remedy():
+    evidence = drawn(
+        {arms.BASELINE: (0.5, 0.6, 0.7), arms.TIGHTER: (0.5, 0.62, 0.72)}, split="given"
+    )
+    table = {row["cause"]: row for row in cause_table(evidence, judge(evidence))}
+    for cause in ("overfitting", "shift"):
+        assert (table[cause]["estimate"], table[cause]["remedy"]) == (0, "no cost was found")
+
+
+def test_what_a_model_with_skill_lacks_is_not_called_no_signal():
+    sound = printed(drawn({arms.BASELINE: even(0.6)}))
+    assert "unexplained" in sound and "no_signal" not in sound
+    noise = printed(drawn({arms.BASELINE: (0.9, 0, 0)}, association=NO_SIGNAL))
+    assert "no_signal" in noise and "unexplained" not in noise
 
 
 def test_the_arms_are_a_fixed_list_and_a_short_run_is_lengthened_enough():

@@ -41,6 +41,11 @@ def conclusion(shown: Shown) -> str:
     )
 
 
+def cause_label(shown: Shown, row: dict[str, Any]) -> str:
+    """The name of a row of the table. What a model with skill still lacks is no sign of trouble."""
+    return "unexplained" if row["cause"] == "no_signal" and shown["has_signal"] else row["cause"]
+
+
 def text(shown: Shown) -> str:
     """The arms, then the causes, and last the verdict with what to do next."""
     arms = terminal.table([[row[0], *row[2:-1]] for row in _arm_rows(shown)])
@@ -68,7 +73,7 @@ def text(shown: Shown) -> str:
         if place > 1:
             lines.append(f"   Then: {each['next']}")
     if _lone_rival(shown):
-        lines.append(_wrapped(shown["rival"]))
+        lines.append(_wrapped(shown["rival_sentence"]))
     lines += [_wrapped(doubt, "Unsure: ", "   ") for doubt in shown["doubts"]]
     lines += [_wrapped(each, "Not tried: ", "   ") for each in shown["untried"]]
     lines.append(f"Page: {Path(shown['folder']) / 'report.html'}")
@@ -83,7 +88,7 @@ def render(shown: Shown) -> str:
         "diagnosis.html",
         diagnosis=shown,
         conclusion=conclusion(shown),
-        rival=shown["rival"] if _lone_rival(shown) else None,
+        rival=shown["rival_sentence"] if _lone_rival(shown) else None,
         causes=_cause_rows(shown),
         legend=_legend(shown),
         arms=_arm_rows(shown),
@@ -93,7 +98,7 @@ def render(shown: Shown) -> str:
 
 def _lone_rival(shown: Shown) -> bool:
     """Whether another kind of model won, and no cause's evidence says so already."""
-    rival = shown["rival"]
+    rival = shown["rival_sentence"]
     return bool(rival) and not any(rival in each["evidence"] for each in shown["causes"])
 
 
@@ -127,7 +132,7 @@ def _cause_rows(shown: Shown) -> list[list[str]]:
         if row["estimate"] is not None:
             bounds = " to ".join(map(number, row["interval"] or ())) or "–"
             cells = [number(row["estimate"]), bounds, f"{row['share']:.0%}"]
-        rows.append([row["cause"], *cells, row["remedy"]])
+        rows.append([cause_label(shown, row), *cells, row["remedy"]])
     return rows
 
 
@@ -203,7 +208,8 @@ def _learning(shown: Shown, axes: Axes) -> None:
 def _tiny_batch(shown: Shown, axes: Axes) -> None:
     tiny = shown["tiny_batch"]
     for attempt in tiny["attempts"]:
-        axes.plot(attempt["losses"], label=f"lr {tiny['network']['lr'] * attempt['factor']:.2g}")
+        label = f"lr {tiny['network']['lr'] * attempt['factor']:.2g}"
+        axes.plot(attempt["losses"], label=f"{label}, on 2 rows" if attempt["on_pair"] else label)
     axes.set(title=f"Memorizing {tiny['rows']} rows: loss", xlabel="updates")
     first = next(iter(tiny["attempts"][0]["losses"]), 0)
     if 0 < first < math.inf:

@@ -41,7 +41,10 @@ REFERENCES = (LINEAR, TREES)
 NEEDS = {
     UPDATES: "trainer.max_epochs or trainer.max_steps",
     CAPACITY: "a constructor argument named like width, hidden, channels, latent, depth or lora",
+    LOOSER: "some dropout, weight decay or penalty to turn off",
     TIGHTER: "a constructor argument named like dropout or weight_decay",
+    BUILT_IN: "a network or module of your own, trained from scratch on a data.source",
+    DROPPED: "a column of which the audit warned",
 }
 
 # A very short run is lengthened to about LEAST_UPDATES, which a small network needs to converge.

@@ -12,10 +12,11 @@ from heldout.analysis.diagnose.arms import BASELINE, Change, Changes
 from heldout.analysis.diagnose.evidence import Arm, BySplit, Evidence
 from heldout.analysis.diagnose.faults import faults
 from heldout.analysis.diagnose.measure import ByScore, Details, Measured, measure
-from heldout.analysis.diagnose.memorize import Network, memorize
+from heldout.analysis.diagnose.memorize import memorize
 from heldout.analysis.diagnose.references import References
 from heldout.analysis.diagnose.samples import HELD_OUT, SPLITS, positions
 from heldout.analysis.diagnose.subgroups import weak_subgroups
+from heldout.analysis.diagnose.tiny_batch import Network
 from heldout.analysis.executors.jobs import Outcome
 from heldout.analysis.study.runner import StudyRunner
 from heldout.config.schema import Recipe
@@ -139,13 +140,19 @@ class EvidenceCollector:
         except TypeError:
             epoch_updates = self.subsets.size("train") // USUAL_BATCH
         changes = self.changes.arms(network.rate_factors, max(epoch_updates, 1))
+        changes[arms.DROPPED] = next(iter(self._drops()), {})
+        for name, side in ((arms.LOWER_RATE, "below"), (arms.HIGHER_RATE, "above")):
+            if name not in changes:
+                evidence.untried.append(
+                    f"{name.capitalize()}, as {network.lr:.2g} is already far {side} the usual "
+                    f"{network.usual_lr:.2g}."
+                )
         needs = dict(arms.NEEDS)
         if self.recipe.init_from or self.recipe.data.pretrained:
             needs[arms.CAPACITY] = "a larger network to start from"
         for name, need in needs.items():
             if not changes[name]:
                 evidence.untried.append(f"{name.capitalize()}, which needs {need}.")
-        changes[arms.DROPPED] = next(iter(self._drops()), {})
         return {BASELINE: {}} | {name: change for name, change in changes.items() if change}
 
     def _drops(self) -> list[Change]:
@@ -204,8 +211,8 @@ class EvidenceCollector:
         evidence.arms |= found
         if not found:
             evidence.untried.append(
-                "A linear model and boosted trees, which need one class or number for each row, "
-                "and accuracy, AUROC, R² or a loss as the score."
+                "A linear model and boosted trees, which need batches of just inputs and a target, "
+                "one class or number for each row, and accuracy, AUROC, R² or a loss as the score."
             )
 
     def _add_baseline(self, outcome: Any, details: Details) -> None:

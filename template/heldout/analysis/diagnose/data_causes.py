@@ -156,7 +156,7 @@ def no_signal(scores: Scores) -> CauseRow:
     said += _also(scores, "conflicting-labels")
     said.append("Check that the targets belong to these rows, and look for better inputs.")
     size, stands = Estimate(1 - skill.value, skill.error, skill.dof), not scores.has_signal
-    words = "better inputs or labels" if stands else "no arm removed this part"
+    words = "better inputs or labels" if stands else "no arm removed it; it may be noise"
     remedy = Remedy(words, _recheck(scores))
     return CauseRow("no_signal", size, remedy, said, stands, stands)
 

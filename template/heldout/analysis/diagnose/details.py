@@ -14,7 +14,8 @@ from heldout.analysis.diagnose.verdict import Verdict
 
 def cause_table(evidence: Evidence, verdict: Verdict) -> list[dict[str, Any]]:
     """A row for each cause. Where it was not measured, the numbers are None."""
-    span, shortfall = evidence.scale.span, Scores(evidence).shortfall()
+    scale, shortfall = evidence.scale, Scores(evidence).shortfall()
+    span, named = scale.span, [row.cause for row in verdict.causes]
     table = []
     for row in verdict.table:
         entry: dict[str, Any] = {
@@ -31,7 +32,9 @@ def cause_table(evidence: Evidence, verdict: Verdict) -> list[dict[str, Any]]:
             # A leak does not add to the shortfall that is seen. It hides part of the true one.
             whole = shortfall + size if row.cause == "leakage" else shortfall
             entry["share"] = min(max(size / max(whole, 1e-12), 0.0), 1.0)
-        table.append(entry | {"remedy": row.remedy.words})
+        is_free = entry["estimate"] is not None and round(entry["estimate"], scale.decimals) == 0
+        needs_none = is_free and row.cause not in named
+        table.append(entry | {"remedy": "no cost was found" if needs_none else row.remedy.words})
     return table
 
 
@@ -48,7 +51,8 @@ def details(evidence: Evidence, verdict: Verdict) -> dict[str, Any]:
         "perfect": scale.perfect,
         "shortfall": scores.shortfall() * scale.span,
         "is_sure": all(row.is_sure for row in verdict.causes[:1]),
-        "rival": verdict.rival,
+        "has_signal": scores.has_signal and all(r.cause != "no_signal" for r in verdict.causes),
+        "rival_sentence": verdict.rival_sentence,
         "summary": _summary(scores),
         "held_out": scores.rows(),
         "arms": [_arm(scores, name) for name in evidence.arms],

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from heldout.analysis.diagnose.memorize import TinyBatch
+from heldout.analysis.diagnose.tiny_batch import TinyBatch
 from heldout.probes.probe import METRIC_NAMES, Leak
 from heldout.reports.diagnosis import fixed
 from heldout.scoring.stats import Estimate

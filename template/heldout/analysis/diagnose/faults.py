@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from heldout.analysis.diagnose.activations import NARROW
 from heldout.analysis.diagnose.evidence import Evidence
-from heldout.analysis.diagnose.memorize import Network, TinyBatch
+from heldout.analysis.diagnose.tiny_batch import Network, TinyBatch
 from heldout_callbacks.findings import listed
 
 MOST_UNITS = 0.9  # of a layer. In a sound network, about half are silent on a few rows

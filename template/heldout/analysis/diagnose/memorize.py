@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -15,7 +15,16 @@ from heldout import recipe as recipes
 from heldout.analysis.diagnose import activations
 from heldout.analysis.diagnose.activations import NARROW
 from heldout.analysis.diagnose.arms import Changes
+from heldout.analysis.diagnose.faults import tiny_batch_faults
 from heldout.analysis.diagnose.samples import as_table, positions, tensors
+from heldout.analysis.diagnose.tiny_batch import (
+    FINE_TUNED,
+    FINE_TUNING_RATE,
+    SGD_RATE,
+    Attempt,
+    Network,
+    TinyBatch,
+)
 from heldout.config.schema import Recipe
 from heldout.data.subsets import Subsets, subsets_of
 from heldout.runs import parts
@@ -23,80 +32,13 @@ from heldout.runs.fit import hardware
 
 ROWS, CANDIDATES, UPDATES = 16, 512, 200
 MEMORIZED = 0.1  # of the first loss
-# The usual learning rates. A network with FINE_TUNED parameters is seldom trained from scratch.
-ADAM_RATE, SGD_RATE, FINE_TUNING_RATE, FINE_TUNED = 3e-3, 0.03, 1e-4, 10**7
-NEAR = 5  # a rate within this factor of the usual one is tried ten times lower and higher
-
-
-@dataclass
-class Attempt:
-    """Training on the tiny batch at one learning rate."""
-
-    factor: float  # on the recipe's own rate
-    losses: list[float] = field(default_factory=list)  # at each update
-    memorized: bool = False
-    dead: float = 0.0  # at the end, the largest share of one layer's units that never fire
-
-
-@dataclass
-class Network:
-    """What is seen of the network in its first updates."""
-
-    lr: float = ADAM_RATE
-    usual_lr: float = ADAM_RATE  # for its size and its kind of optimizer
-    parameters: int = 0
-    frozen: dict[str, int] = field(default_factory=dict)  # these two count values, by name
-    unmoved: dict[str, int] = field(default_factory=dict)
-    gradients: dict[str, float] = field(default_factory=dict)  # the norm of each weight matrix's
-    narrowest: int = 0  # the fewest units in a hidden layer, or 0 if there is none
-    dead: float = 0.0  # these three are those of `Activations`, before the first update
-    saturated: float = 0.0
-    output_spread: float = 0.0
-    clones: list[str] = field(default_factory=list)  # layers whose units all start equal
-    mixes_rows: bool = False  # the loss depends on the order of the rows in a batch
-
-    @property
-    def rate_factors(self) -> list[float]:
-        """The factors on the rate that are worth trying."""
-        to_usual = self.usual_lr / self.lr if self.lr else 1e3
-        return [0.1, 10] if 1 / NEAR < to_usual < NEAR else [to_usual]
-
-
-@dataclass
-class TinyBatch:
-    """What `memorize` returns. As text, it says what happened in a sentence or two."""
-
-    rows: int
-    attempts: list[Attempt]  # the recipe's own learning rate first
-    network: Network
-
-    @property
-    def memorized(self) -> bool:
-        """Whether the loss fell to a tenth at the recipe's own learning rate."""
-        return self.attempts[0].memorized
-
-    def __str__(self) -> str:
-        (own, *others), lr = self.attempts, self.network.lr
-        rows, losses = f"{self.rows} rows", own.losses
-        if own.memorized:
-            return (
-                f"With regularization off, the network memorizes {rows} in {len(losses)} updates."
-            )
-        if not losses:
-            return f"The network cannot memorize {rows}: no update can be made."
-        change = f"goes from {losses[0]:.3g} to {losses[-1]:.3g}"
-        text = (
-            f"At a learning rate of {lr:.2g} the network does not memorize {rows} in {len(losses)} "
-            f"updates: the loss {change if math.isfinite(losses[-1]) else 'is not finite'}."
-        )
-        if others and others[-1].memorized:
-            return f"{text} At {lr * others[-1].factor:.2g} it does, in {len(others[-1].losses)}."
-        tried = " or ".join(f"{lr * attempt.factor:.2g}" for attempt in others)
-        return f"{text} Nor does it at {tried}." if others else text
 
 
 def memorize(recipe: Recipe, data: LightningDataModule) -> TinyBatch:
     """Train on a few rows without regularization: at the recipe's rate, then if need be at others.
+
+    If all fail and show no fault, the network may only be too small for so many targets. The same
+    rates are then tried on two rows, the fewest that the inputs must tell apart.
 
     `data` has been set up. Nothing is written to disk.
     """
@@ -107,19 +49,30 @@ def memorize(recipe: Recipe, data: LightningDataModule) -> TinyBatch:
     for factor in first.network.rate_factors if first.attempt.losses else ():
         if not attempts[-1].memorized:
             attempts.append(_attempt(recipe, data, batch, factor).attempt)
-    return TinyBatch(len(next(iter(tensors(batch)), range(ROWS))), attempts, first.network)
+    tiny = TinyBatch(len(next(iter(tensors(batch)), range(ROWS))), attempts, first.network)
+    if first.attempt.losses and not attempts[-1].memorized and not tiny_batch_faults(tiny):
+        pair = clean_batch(subsets_of(data), pair=True)
+        for factor in (1, *first.network.rate_factors):
+            if not tiny.attempts[-1].memorized:
+                attempt = _attempt(recipe, data, pair, factor).attempt
+                tiny.attempts.append(replace(attempt, on_pair=True))
+    return tiny
 
 
-def clean_batch(subsets: Subsets) -> Any:
-    """Training rows with distinct inputs, from each class in turn where there are classes."""
+def clean_batch(subsets: Subsets, pair: bool = False) -> Any:
+    """Training rows with distinct inputs, from each class in turn where there are classes.
+
+    With `pair` there are two, whose targets are so far apart that no constant fits both.
+    """
     rows = positions(subsets, "train", CANDIDATES)
     table = as_table(subsets.loader("train", rows))
     if table:
         x, y = table
         distinct = np.sort(np.unique(x, axis=0, return_index=True)[1])
         turn = np.tril(y[distinct] == y[distinct, None]).sum(1)
-        rows = rows[distinct[np.argsort(turn, kind="stable")]]
-    return next(iter(subsets.loader("train", rows[:ROWS])))
+        order = np.argsort(y[distinct])[[0, -1]] if pair else np.argsort(turn, kind="stable")
+        rows = rows[distinct[order]]
+    return next(iter(subsets.loader("train", rows[: 2 if pair else ROWS])))
 
 
 class _Over(Exception):

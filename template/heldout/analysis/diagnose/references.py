@@ -7,7 +7,7 @@ import numpy as np
 
 from heldout.analysis.diagnose.arms import LINEAR, TREES
 from heldout.analysis.diagnose.evidence import Arm, BySplit, SkillScale
-from heldout.analysis.diagnose.samples import HELD_OUT, as_table, positions
+from heldout.analysis.diagnose.samples import HELD_OUT, as_table, every_tensor, positions
 from heldout.data.prepare import Prepared
 from heldout.data.subsets import Subsets
 from heldout.probes.probe import ROWS, described
@@ -29,7 +29,7 @@ LEAST_PROBABILITY = 0.01  # the model's rough probabilities are kept this far fr
 class References:
     """The scored rows as a matrix: a table's own columns, or else the batches' first tensor.
 
-    `usable` is false unless each row has one class or number as its target.
+    `usable` is false unless each row has one class or number that is certain to be its target.
     """
 
     def __init__(self, subsets: Subsets, prepared: Prepared | None) -> None:
@@ -81,6 +81,9 @@ class References:
             if prepared.loaded.weights is not None:
                 self.weights = prepared.loaded.weights[index]
         else:
+            first = next(iter(subsets.loader("train", rows["train"])))
+            if prepared is None and len(every_tensor(first)) != 2:
+                return False  # any of the other tensors may be the target
             read = [as_table(subsets.loader(split, each)) for split, each in rows.items()]
             tables = [table for table in read if table]
             if len(tables) < len(read) or len({x.shape[1] for x, _ in tables}) > 1:

@@ -66,7 +66,7 @@ def diagnose(
         causes = [
             {
                 "cause": row.cause,
-                "evidence": _evidence(row, verdict.rival),
+                "evidence": _evidence(row, verdict.rival_sentence),
                 "next": _command(row.remedy, saved, collector.allow),
             }
             for row in verdict.causes
@@ -79,12 +79,14 @@ def diagnose(
         shown["next"] = causes[0]["next"] if causes else terminal.command("train", saved)
         write_text(folder / "report.html", report.render(shown))
     # The remedies may name columns, and no part of the data is sent to W&B.
-    columns = ["cause", "estimate", "share"]
+    columns = ["cause", "estimate", "share", "low", "high"]
     rows = [
-        [row[column] for column in columns] + (row["interval"] or [None, None]) for row in table
+        [report.cause_label(shown, row), row["estimate"], row["share"]]
+        + (row["interval"] or [None, None])
+        for row in table
     ]
     conclusion = report.conclusion(shown)
-    shown["url"] = publish_diagnosis(folder, conclusion, [*columns, "low", "high"], rows, metric)
+    shown["url"] = publish_diagnosis(folder, conclusion, columns, rows, metric)
     if not quiet:
         terminal.say(report.text(shown))
     return diagnosis
@@ -95,10 +97,10 @@ def resume(folder: StudyFolder) -> Diagnosis:
     return diagnose(folder.recipe, folder.path)
 
 
-def _evidence(row: CauseRow, rival: str | None) -> str:
+def _evidence(row: CauseRow, rival_sentence: str | None) -> str:
     said = list(row.evidence) if row.is_sure else ["Unsure.", *row.evidence]
-    if rival and row.cause in ("underfitting", "overfitting"):
-        said.append(rival)
+    if rival_sentence and row.cause in ("underfitting", "overfitting"):
+        said.append(rival_sentence)
     return " ".join(said)
 
 

@@ -31,10 +31,15 @@ def positions(subsets: Subsets, split: str, most: int | None = None) -> np.ndarr
 
 def tensors(batch: Any) -> list[Tensor]:
     """A batch's tensors that have an entry for each row. The first is taken for the inputs."""
+    found = every_tensor(batch)
+    return [each for each in found if len(each) == len(found[0])]
+
+
+def every_tensor(batch: Any) -> list[Tensor]:
+    """A batch's tensors in order, however they are nested, but for scalars."""
     found: list[Tensor] = []
     apply_to_collection(batch, Tensor, lambda each: found.append(each) or each)  # type: ignore[func-returns-value]
-    found = [each for each in found if each.ndim]
-    return [each for each in found if len(each) == len(found[0])]
+    return [each for each in found if each.ndim]
 
 
 def rolled(batch: Any, first: int = 0) -> Any:
@@ -65,7 +70,10 @@ class Shuffled(Subsets):
 
 
 def as_table(batches: Iterable[Any]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The inputs as a matrix, and the targets. None unless each row has a single target."""
+    """The inputs as a matrix, and the next tensor that has one value for each row, if any has.
+
+    That is the target in heldout's own batches and in a pair. Elsewhere it may be a length.
+    """
     inputs, targets = [], []
     for batch in batches:
         x, *others = tensors(batch) or [torch.empty(0)]

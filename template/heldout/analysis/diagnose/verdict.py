@@ -23,13 +23,13 @@ class Verdict:
         table: A row for every cause, always in the same order.
         causes: Those that are named, the strongest first. There is none only for a healthy run.
         doubts: Where the evidence is not enough.
-        rival: A sentence, if a linear model or boosted trees clearly beat every network.
+        rival_sentence: Says so if a linear model or boosted trees clearly beat every network.
     """
 
     table: list[CauseRow]
     causes: list[CauseRow]
     doubts: list[str]
-    rival: str | None
+    rival_sentence: str | None
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -46,7 +46,7 @@ def judge(evidence: Evidence) -> Verdict:
     ]
     rows = {row.cause: row for row in table}
     named = _ordered(scores, rows) or _largest(scores, rows)
-    return Verdict(table, named, _doubts(scores), _rival(scores))
+    return Verdict(table, named, _doubts(scores), _rival_sentence(scores))
 
 
 def warnings_of(evidence: Evidence) -> list[Finding]:
@@ -121,7 +121,7 @@ def _doubts(scores: Scores) -> list[str]:
     return said
 
 
-def _rival(scores: Scores) -> str | None:
+def _rival_sentence(scores: Scores) -> str | None:
     best = scores.best()
     if (
         best not in arms.REFERENCES
