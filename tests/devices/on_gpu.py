@@ -25,7 +25,8 @@ STOP = {"class_path": f"{OWN}.At", "init_args": {"step": 12, "send": "SIGTERM"}}
 
 
 def python(*words, code=0):
-    ended, output = finish(start("-m", *words, cold=True), 3600)
+    # A rehearsal may fork, which is much faster. CUDA does not survive that.
+    ended, output = finish(start("-m", *words, cold=torch.cuda.is_available()), 3600)
     assert ended == code, output.strip()[-400:]
     return output
 
