@@ -94,6 +94,7 @@ def test_a_guides_commands_do_what_it_shows(guide):
             continue
         for command, shown in commands(block):
             code, output = run(command)
-            shows_an_error = re.search(r"^error\b", shown, re.MULTILINE)
-            assert bool(code) == bool(shows_an_error), f"$ {command}\n{output}"
+            # An audit exits 0 whatever it finds.
+            fails = re.search(r"^error\b", shown, re.MULTILINE) and " audit " not in command
+            assert bool(code) == bool(fails), f"$ {command}\n{output}"
             assert set(FINDING.findall(shown)) <= set(FINDING.findall(output)), output
