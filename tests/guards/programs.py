@@ -48,7 +48,7 @@ def draws(*checks, unchecked=()):
             guards = Guards(unlock_test=True)
             found = alarms(program, guards)
             assert set(unchecked) <= guards.not_checked.keys()
-            assert {finding.check for finding in found} == set(checks), found
+            assert {finding.check for finding in found} == set(checks), (found, guards.not_checked)
 
         test.__doc__, test.program, test.checks = program.__doc__, program, checks
         test.unchecked = unchecked

@@ -189,7 +189,7 @@ def test_metric_computed_at_the_end_minimised(guards):
             self.log("val_figure", self.metric.compute())
             self.metric.reset()
 
-    fit(guards, Model(), callbacks=[keep_best("val_figure")])
+    fit(guards, Model(), callbacks=[keep_best("val_figure")], max_epochs=8)
 
 
 @draws(unchecked=["monitor-wrong-direction"])

@@ -7,6 +7,7 @@ This guards against accidents in ordinary training code. It is no security bound
 
 import dis
 import functools
+import gc
 import io
 import logging
 import sys
@@ -118,6 +119,9 @@ class Sandbox:
                 arrange()
             if self._run.trainer:
                 vars(self._run.model).update(log=self._log, print=print)
+            if gc.isenabled():  # or other objects' finalizers would run here, and be stopped
+                gc.disable()
+                undo.callback(gc.enable)
             undo.callback(sys.setprofile, None)
             sys.setprofile(self._inspect)
             try:

@@ -14,11 +14,13 @@ from torch import Tensor
 class ProjectModule(Module):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """The mean loss over the scored tokens of one whole update."""
-        tokens, _, weights = batch
-        row_losses = self(tokens)[:, 0]  # each row's mean over its scored tokens
+        tokens, counts, *weights = batch  # counts: how many tokens of each row are scored
+        row_losses = self(tokens)  # each row's mean over those
+        if not weights:  # a batch on its own, as when `diagnose` has it memorized
+            return self.loss(row_losses, counts)
         # A plain mean over rows would count a short response's tokens more. The weights undo
         # that, also across accumulated batches and devices.
-        return (weights * row_losses).mean()
+        return (weights[0] * row_losses[:, 0]).mean()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Any optimizer and scheduler will do. These two follow the recipe's optimizer.* keys."""
