@@ -64,9 +64,12 @@ def test_weights_carry_their_rows_through_a_chain_of_runs(monkeypatch):
     enter(1, monkeypatch, "churn")
     frame = pd.read_csv("customers.csv").round(2)
     frame.assign(other=frame.number % 2).to_csv("again.csv", index=False)
-    # Its numbers spread three times as wide, as rescaled ones would, so it is declared to be new.
-    keys = {"target": "churn", "drop": "price", "test_set": "new"}
-    between = train("table", "new.csv", start="runs/churn", **keys)
+    # Other rows in the same units. As stored they spread three times as wide, like rescaled ones.
+    new = pd.read_csv("new.csv", dtype={"plan": str})
+    for name, middle in [("age", 40), ("spend", 100), ("price", 500)]:
+        new[name] = (middle + (new[name] - middle) / 3).round(2)
+    new.to_csv("new.csv", index=False)
+    between = train("table", "new.csv", target="churn", drop="price", start="runs/churn")
     shutil.rmtree("runs/churn")
     with pytest.raises(GuardError, match="init-from-leak"):
         train("table", "again.csv", target="other", drop="churn,price", start=between)
