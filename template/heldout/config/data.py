@@ -83,6 +83,8 @@ class DataSettings:
     header: bool | None = None
     # How many rows the header has. Unless given, rows of units or sub-headings are recognized.
     header_rows: int | None = None
+    # The mark that quotes a cell of a text file. Unless given, it is found from the first lines.
+    quote: Literal['"', "'"] | None = None
     # Whether a cell in quotes may span lines that look like rows.
     multiline: bool | None = None
     # The sheet of a workbook. Unless given, it is the first that has the target.
