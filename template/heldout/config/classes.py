@@ -15,6 +15,7 @@ from heldout.config.schema import CLASSES
 from heldout.config.values import converted
 from heldout.errors import UserError, unknown
 from heldout.files import Place
+from heldout.migrations.networks import with_current_names
 from heldout_callbacks.ledger import project_root
 
 T = TypeVar("T")
@@ -116,6 +117,7 @@ def checked(key: str, cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, converted to the constructor's types, with nested classes built."""
     import_from(Path.cwd(), project_root())
     known, usual = parameters(cls), defaults(cls)
+    given = with_current_names(given, known)
     open_ended = inspect.getfullargspec(cls).varkw and not cls.__module__.startswith("lightning.")
     arguments = dict(given)
     _check_nested(key, cls, given)
@@ -189,7 +191,8 @@ def build(
     """An instance, which also receives those of `offered` that its constructor names."""
     cls = resolve(key, spec, base, home)
     known = parameters(cls)
-    arguments = {name: value for name, value in (offered or {}).items() if name in known}
+    offered = with_current_names(offered or {}, known)
+    arguments = {name: value for name, value in offered.items() if name in known}
     arguments |= checked(key, cls, spec.get("init_args") or {})
     for name, parameter in inspect.signature(cls).parameters.items():
         if name in known and name not in arguments and parameter.default is parameter.empty:
