@@ -129,17 +129,11 @@ def dense(options: argparse.Namespace) -> Sides:
     }
 
 
-def quick(options: argparse.Namespace) -> Sides:
-    return {
-        "heldout, fashion_quick": our_fit(options, "fashion_quick", *FASHION),
-        "usual Lightning, three epochs": usual_fit(options, "cnn", 3),
-    }
-
-
 def fashion(options: argparse.Namespace) -> Sides:
     return {
+        "heldout, fashion_quick": our_fit(options, "fashion_quick", *FASHION),
         "heldout, fashion": our_fit(options, "fashion", *FASHION),
-        "heldout, its first recipe": our_fit(options, FIRST_FASHION, *FASHION),
+        "usual Lightning, three epochs": usual_fit(options, "cnn", 3),
     }
 
 
@@ -175,8 +169,7 @@ def interleaved(sides: Sides, rounds: int) -> dict[str, list[float]]:
 
 WORK = {
     "dense": ("A steady epoch of a small dense net", lambda o: interleaved(dense(o), o.rounds)),
-    "quick": ("Fashion-MNIST, quickly", lambda o: interleaved(quick(o), o.rounds)),
-    "fashion": ("Fashion-MNIST, accurately", lambda o: interleaved(fashion(o), o.rounds)),
+    "fashion": ("Fashion-MNIST, whole", lambda o: interleaved(fashion(o), o.rounds)),
     "text": ("Fine-tuning on Banking77", lambda o: interleaved(text(o), o.rounds)),
     "start": ("Small commands, whole", lambda o: interleaved(start(o), o.rounds)),
 }
@@ -187,7 +180,7 @@ def main() -> None:
     parser.add_argument("work", nargs="*", help=f"some of {', '.join(WORK)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--cpu-seconds", action="store_true", help="for quick, fashion and text")
+    parser.add_argument("--cpu-seconds", action="store_true", help="for fashion and text")
     parser.add_argument("--banking77", type=os.path.abspath, help="its training file, as CSV")
     options = parser.parse_args()
     chosen = options.work or [name for name in WORK if name != "text" or options.banking77]
