@@ -16,7 +16,7 @@ def validate_now(trainer: Trainer) -> None:
 
 
 def skip_sigterm_broadcast(trainer: Any) -> None:
-    """Lightning asks the other processes about SIGTERM at each step, which waits for the GPU."""
+    """Stop Lightning from asking the other processes about SIGTERM, which stalls each GPU step."""
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 

@@ -246,8 +246,18 @@ def study(
         from heldout.analysis.study.publish import publish
         from heldout.analysis.study.run import study
 
-    options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers, "tune_lr": tune_lr}
-    return publish(study(recipe, changes, seeds=seeds, folds=folds, callbacks=callbacks, **options))
+    result = study(
+        recipe,
+        changes,
+        seeds=seeds,
+        folds=folds,
+        out=out,
+        metric=metric,
+        workers=workers,
+        tune_lr=tune_lr,
+        callbacks=callbacks,
+    )
+    return publish(result)
 
 
 def tune(
@@ -280,9 +290,16 @@ def tune(
     with importing():
         from heldout.analysis.tune.run import tune
 
-    options: dict[str, Any] = {"out": out, "metric": metric, "workers": workers}
     return tune(
-        recipe, search, trials=trials, seeds=seeds, folds=folds, callbacks=callbacks, **options
+        recipe,
+        search,
+        trials=trials,
+        seeds=seeds,
+        folds=folds,
+        out=out,
+        metric=metric,
+        workers=workers,
+        callbacks=callbacks,
     )
 
 
@@ -333,7 +350,10 @@ def compare(
 def _recipe(
     recipes: tuple[Place, ...], keys: Mapping[str, Any], callbacks: list[Any] | None = None
 ) -> Recipe:
-    """A frame is saved as a file. Callback instances are moved to `callbacks`."""
+    """The recipe for these arguments.
+
+    A data frame among the keys is saved as a file, and callback instances move to `callbacks`.
+    """
     from heldout.recipe import load
 
     def stored(value: Any, key: str = "") -> Any:

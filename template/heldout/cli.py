@@ -189,7 +189,7 @@ def run(words: Sequence[str]) -> None:
 
 
 def format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
-    """One line, without the place in the code. A finding already begins with its severity."""
+    """The warning as one line, without its place in the code. A finding has its own prefix."""
     if hasattr(message, "finding"):
         return f"{message}\n"
     return f"warning: {message}\n"

@@ -93,7 +93,7 @@ class Module(LightningModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """As Lightning's. A run's checkpoint supplies the arguments that are not given."""
+        """Load as Lightning does. A run's checkpoint supplies the arguments that are not given."""
         stored = stored_arguments(cls, checkpoint_path, given=kwargs)
         return super().load_from_checkpoint(checkpoint_path, *args, **stored | kwargs)
 

@@ -223,7 +223,7 @@ class Penalty:
         return sum(float(whole(term)) for term in terms)
 
     def _add_l2(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-        """Lightning's backward pass runs within the step, as its closure, so this follows that."""
+        """Wrap the step's closure, which runs the backward pass, to add L2's gradient after it."""
         backward = kwargs.get("closure") or next(iter(args[1:]), None)
 
         def closure() -> Any:

@@ -24,7 +24,7 @@ def shipped_folder() -> Path:
 
 
 def load(recipes: Sequence[Place], overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Later recipes lie over earlier ones, and `overrides` (dotted keys) over all."""
+    """The merged recipe. Later `recipes` lie over earlier ones, and dotted `overrides` over all."""
     layers = [layer for name in recipes for layer in _read(name)]
     flags = _flag_layers(overrides or {})
     if not any("model" in layer or "module" in layer for layer in layers):
@@ -61,7 +61,7 @@ def to_tree(recipe: Recipe) -> Tree:
 
 
 def flat(recipe: Recipe) -> Tree:
-    """By dotted keys, as they are typed in flags."""
+    """The recipe's values by their dotted keys, as those are typed in flags."""
     return flatten(to_tree(recipe))
 
 
@@ -142,7 +142,7 @@ def _nested(dotted: str, value: Any) -> Tree:
 
 
 def _merged(layers: Sequence[Tree]) -> Tree:
-    """Later layers lie over earlier ones. A list is replaced, unless its key ends in `+`."""
+    """One tree, in which later layers win. A list is replaced, unless its key ends in `+`."""
     result: Tree = {}
     for key, value in (item for layer in layers for item in layer.items()):
         key = str(key)

@@ -18,7 +18,7 @@ def row_losses(loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, target
 
 
 def batchnorm_for(rows: int, module: nn.Module) -> AbstractContextManager[None]:
-    """One row has no variance, so BatchNorm1d uses its running statistics for such a step."""
+    """A context for a step of so many `rows`. With one, BatchNorm1d uses its running statistics."""
     return _running_statistics(module) if rows == 1 else nullcontext()
 
 
@@ -34,7 +34,7 @@ def _running_statistics(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32, so that a score is that of the saved weights on any machine."""
+    """Turn off autocast and TF32, so that a score is that of the saved weights on any machine."""
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(no_tf32())
@@ -67,5 +67,8 @@ def no_tf32() -> Iterator[None]:
 
 
 def widened(outputs: Tensor) -> Tensor:
-    """In float32, confident rows would all get a probability of 1. MPS has no float64."""
+    """The outputs in float64, where confident rows do not all get a probability of 1.
+
+    MPS has no float64, so its tensors move to the CPU.
+    """
     return (outputs.cpu() if outputs.is_mps else outputs).double()

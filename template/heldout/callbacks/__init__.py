@@ -11,6 +11,6 @@ __all__ = ["Evaluation", "Objective", "missing_from"]
 
 
 def missing_from(trainer: Any) -> list[Callback]:
-    """Lightning would replace those that the Trainer already has, and they hold state."""
+    """New instances of those that the Trainer lacks. One that it has must stay, with its state."""
     kinds = (Objective, Evaluation)
     return [kind() for kind in kinds if not any(isinstance(c, kind) for c in trainer.callbacks)]

@@ -48,7 +48,7 @@ class Evaluation(Callback):
         return next(callback for callback in trainer.callbacks if isinstance(callback, cls))
 
     def results(self, trainer: Trainer) -> RowResults:
-        """Of the validation that has just ended. Scores that are only logged cost one more pass."""
+        """The latest validation's per-row results. Scores that are only logged cost a pass."""
         own = {name: float(trainer.callback_metrics[key]) for name, key in self._own.items()}
         whole = self.latest.get("val"), own
         return row_results(trainer.lightning_module, subsets_in(trainer), "val", whole=whole)

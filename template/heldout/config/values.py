@@ -34,7 +34,7 @@ def key_path(dotted: str) -> list[str]:
 
 
 def converted(cls: type, name: str, value: Any, others: Iterable[str]) -> Any:
-    """As the constructor's argument of that name takes it. Else ValueError says what is wrong."""
+    """`value` in the type of the constructor's argument `name`. Raises ValueError if it is not."""
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     if not parser.add_class_arguments(cls, skip={*others} - {name}, fail_untyped=False):
         return value

@@ -99,7 +99,7 @@ class Data(LightningDataModule, Subsets):
         return tuple([send(part, device) for part in batch])
 
     def _weights(self, split: str) -> torch.Tensor | None:
-        """Scaled to a mean of 1 in training, so that their unit changes no penalty's strength."""
+        """The rows' weights, with a mean of 1 in training so that their unit changes no penalty."""
         prepared = self.prepared
         weights = prepared.loaded.weights
         if weights is None:

@@ -75,7 +75,11 @@ class Subsets(ABC):
 
 
 def subsets_of(datamodule: Any, settings: DataSettings | None = None) -> Subsets:
-    """With `settings`, a user's data module gives only the rows that those leave it from now on."""
+    """The subsets of any data module.
+
+    With `settings`, a user's data module is also restricted from now on to the rows that those
+    leave it.
+    """
     if isinstance(datamodule, Subsets):
         return datamodule
     if "heldout_subsets" not in vars(datamodule):
@@ -90,7 +94,7 @@ def subsets_of(datamodule: Any, settings: DataSettings | None = None) -> Subsets
 
 
 def subsets_in(trainer: Any) -> Subsets:
-    """Of a running fit, whether it was given a data module or loaders."""
+    """The subsets of a running fit, whether it was given a data module or loaders."""
     if trainer.datamodule is not None:
         return subsets_of(trainer.datamodule)
     return DatasetSubsets(
@@ -163,7 +167,7 @@ class DatasetSubsets(Subsets):
         return self._open(split)
 
     def train_dataloader(self) -> DataLoader:
-        """Of the rows that are not held back. Under `data.fraction`, an epoch keeps its length."""
+        """A loader of the rows not held back. Under `data.fraction`, an epoch keeps its length."""
         rows = self.rows("train")
         loader, count = rows.loader, round(len(rows.items) / self.settings.fraction)
         options: dict[str, Any] = {

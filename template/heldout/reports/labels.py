@@ -7,7 +7,7 @@ LABEL_LENGTH = 32
 
 
 def as_typed(value: Any) -> str:
-    """As in a flag."""
+    """The value as a user would type it in a flag."""
     if isinstance(value, list):
         return f"[{','.join(map(as_typed, value))}]"
     return value if isinstance(value, str) else json.dumps(value, default=str).removesuffix(".0")

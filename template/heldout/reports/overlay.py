@@ -27,7 +27,7 @@ POINTS: tuple[dict[str, Any], ...] = (
 
 
 def overlay(name: str, curves: Sequence[tuple[str, Sequence[History]]]) -> Markup | None:
-    """One score against updates. Each label has the mean of its runs, while all of them last."""
+    """Plot one score against updates. A label's line is its runs' mean, while all of them last."""
     lines = [
         (label, _mean(runs, "val", name), _mean(runs, "train", name)) for label, runs in curves
     ]

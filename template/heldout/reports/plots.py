@@ -44,7 +44,7 @@ def plot(
 
 
 def name_rows(axes: Axes, names: list[str]) -> None:
-    """For a plot with a row for each name, the first on top."""
+    """Label the y axis with a row for each name, the first on top."""
     axes.set_yticks(range(len(names)), [shortened(name) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)

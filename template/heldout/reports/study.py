@@ -44,7 +44,7 @@ def conclusion(study: StudyJson) -> str:
 
 
 def method(study: StudyJson) -> str:
-    """As in "auroc (higher is better) over 5 seeds"."""
+    """How the arms were scored, as in "auroc (higher is better) over 5 seeds"."""
     way = "higher" if study["higher_is_better"] else "lower"
     text = f"{study['metric']} ({way} is better) over "
     text += "1 seed" if study["seeds"] == 1 else f"{study['seeds']} seeds"
@@ -130,7 +130,7 @@ def sweeps(study: StudyJson) -> dict[str, dict[float, ArmJson]]:
 
 
 def sweep_titles(metric: str, key: str) -> tuple[str, str]:
-    """Of the plot, and of its x axis."""
+    """The title of a key's plot, and the label of its x axis."""
     if key == FRACTION:
         return f"Learning curve: {metric}", "training rows"
     return f"{metric} by {key}", key
@@ -149,7 +149,8 @@ def _plots(study: StudyJson, histories: Sequence[Sequence[History]]) -> list[Mar
     arms = _distinct(study)
     size = (4.6, max(3.1, 1 + 0.3 * len(arms)))  # inches
     drawn = []
-    if compared := [arm for arm in arms if arm["difference"] is not None]:
+    compared = [arm for arm in arms if arm["difference"] is not None]
+    if compared:
         drawn.append(plot(partial(_differences, study, compared), size, fit=True))
     drawn.append(plot(partial(_scores, study, arms), size, fit=True))
     drawn += [plot(partial(_sweep, study, key, points)) for key, points in sweeps(study).items()]

@@ -36,7 +36,7 @@ def table(rows: list[list[str]]) -> str:
 
 
 def command(verb: str, path: Path, flags: Sequence[str] = ()) -> str:
-    """On a run or a recipe, as the user would type it: through make, if that is how they came."""
+    """The command for a run or a recipe as the user would type it: with make, if they used that."""
     place, words = shlex.quote(str(path)), shlex.join(flags)
     if "MAKELEVEL" not in os.environ:
         return f"heldout {verb} {place} {words}".rstrip()
@@ -86,7 +86,7 @@ def parameters(summary: dict[str, Any]) -> str:
 
 
 def classes_line(counts: dict[str, int], split: str = "New") -> str:
-    """Of many classes, only the rarest and the commonest."""
+    """A line with the rows in each class. Of many classes, it names the rarest and commonest."""
     if not counts:
         return ""
     ranked = sorted(counts.items(), key=lambda item: item[1])

@@ -117,7 +117,10 @@ def _test(summary: dict[str, Any], trained: ReloadedRun, guards: Guards) -> Eval
 def _add_intervals_and_trivial(
     summary: dict[str, Any], trained: ReloadedRun, gathered: RowResults | None
 ) -> None:
-    """As for validation. `gathered` holds the per-row results of the test loop, if it had any."""
+    """Add the test scores' intervals, and the trivial model's scores, to the summary.
+
+    `gathered` holds the per-row results of the test loop, if it had any.
+    """
     recipe, data = trained.recipe, trained.data
     module = attach(trained.module, recipe, data)
     scores = {score_name(key, "test"): score for key, score in summary["test"].items()}

@@ -169,9 +169,10 @@ def prediction_columns(task: Task, prediction: np.ndarray) -> dict[str, Any]:
     """`prediction` in the target's own labels or units, and the probabilities behind it."""
     if not task.labels or prediction.dtype.kind == "i":
         return {"prediction": label_column(task, prediction)}
-    chosen = (
-        prediction.argmax(1) if task.kind == "multiclass" else 1 * (prediction > task.threshold)
-    )
+    if task.kind == "multiclass":
+        chosen = prediction.argmax(1)
+    else:
+        chosen = (prediction > task.threshold).astype(np.int64)
     columns = {"prediction": label_column(task, chosen)}
     if task.kind == "binary":
         prediction = np.stack([1 - prediction, prediction], axis=1)

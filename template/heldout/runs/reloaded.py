@@ -56,7 +56,7 @@ class ReloadedRun:
 
     @cached_property
     def module(self) -> LightningModule:
-        """At the best weights."""
+        """The module with the best weights."""
         return self.load("best")
 
     def load(self, weights: Weights) -> LightningModule:
@@ -68,7 +68,7 @@ class ReloadedRun:
     def results(
         self, split: str, positions: np.ndarray | None = None, checkpoint: Weights = "best"
     ) -> RowResults:
-        """On these rows of "train", "val" or "reserved". Those of a whole split are kept."""
+        """The results on these rows of "train", "val" or "reserved". A whole split's are cached."""
         if positions is None and (split, checkpoint) in self._results:
             return self._results[split, checkpoint]
         rows = self._all_rows(split) if positions is None else positions
@@ -94,7 +94,7 @@ class ReloadedRun:
         return self.subsets.matched(self.matched_rows)
 
     def trivial(self, results: RowResults) -> RowResults | None:
-        """On the same rows, always answering with the training rows' class shares or mean."""
+        """The results on the same rows of always answering with the training shares or mean."""
         return trivial_results(results, self.subsets)
 
     def _all_rows(self, split: str) -> np.ndarray:

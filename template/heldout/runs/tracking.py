@@ -58,7 +58,7 @@ def tracked(
 
 
 def detach() -> None:
-    """In a study's worker: the open run, or the one that an agent has named, is the parent's."""
+    """Keep a study's worker out of its parent's W&B run, whether open or named by an agent."""
     global _is_worker
     import wandb
 
@@ -83,7 +83,7 @@ def named(recipe: Recipe, folder: Path) -> WandbSettings:
 
 
 def config_of(recipe: Recipe) -> dict[str, Any]:
-    """Nested, as W&B asks. Its runs table joins the levels as flags do: `model.width`."""
+    """The recipe as a nested W&B config. The runs table shows its keys as in `model.width`."""
     config: dict[str, Any] = {}
     for key, value in recipes.flat(recipe).items():
         *groups, name = key.split(".")
@@ -133,7 +133,7 @@ def summarize(tracker: Any, summary: dict[str, Any]) -> None:
 
 
 def conclude(tracker: Any, summary: dict[str, Any], run: Run, recipe: Recipe) -> None:
-    """At the end of a fit or of `final`: the summary, and a finished run's charts and artifacts."""
+    """Send the summary after a fit or `final`, and a finished run's charts and artifacts."""
     summarize(tracker, summary)
     if tracker.disabled or summary["status"] != "finished":
         return
@@ -144,7 +144,8 @@ def conclude(tracker: Any, summary: dict[str, Any], run: Run, recipe: Recipe) ->
             lineage.upload_checkpoint(tracker, run)
         if _is_worker:
             return
-        if "test" not in summary and (drawn := charts.of_run(run, recipe.wandb.class_names)):
+        drawn = {} if "test" in summary else charts.of_run(run, recipe.wandb.class_names)
+        if drawn:
             tracker.log(drawn)
         session.attempt("the run's lineage", lambda: lineage.link(tracker, run, recipe, summary))
         if summary["val"]:
@@ -155,7 +156,10 @@ def offer_workspace(tracker: Any, root: Path, metric: str, logged: Collection[st
     """If this is the first online run of its project, save a view and print its address."""
     from heldout.runs.wandb import workspace
 
-    if session.is_online(tracker) and (url := workspace.save_once(tracker, root, metric, logged)):
+    if not session.is_online(tracker):
+        return
+    url = workspace.save_once(tracker, root, metric, logged)
+    if url:
         terminal.say(f"W&B workspace: {url}")
 
 

@@ -17,6 +17,6 @@ class Collected:
             parts[-2:] = [torch.cat(parts[-2:])]
 
     def take(self) -> Tensor:
-        """All the rows in order, which leaves it empty."""
+        """Return all the rows in order, and forget them."""
         parts, self.parts = self.parts, []
         return torch.cat(parts)

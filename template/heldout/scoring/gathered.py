@@ -41,7 +41,7 @@ class Gathered:
             self.columns[name].add(column)
 
     def results(self, loader: Any = None) -> RowResults | None:
-        """Of all processes, with each row once and taken as independent. None without rows."""
+        """The results of all processes, with each row once and as its own group. None if empty."""
         columns = {name: part.take() for name, part in self.columns.items()}
         if not columns:
             return None

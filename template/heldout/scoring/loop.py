@@ -87,7 +87,7 @@ def trivial_results(results: RowResults, subsets: Subsets) -> RowResults | None:
 def _by_blocks(
     module: LightningModule, subsets: Subsets, split: str, positions: np.ndarray
 ) -> RowResults:
-    """One pass, a block of rows at a time, since a logged score has no value for each row."""
+    """Score the rows a block at a time, for a module whose logged scores have no per-row values."""
     groups, in_time = subsets.groups(split)[positions], subsets.in_time(split)
     block = _blocks(groups, in_time)
     part, _, index = split.partition(":")

@@ -32,7 +32,7 @@ def r2(prediction: Array, target: Array, weights: Array) -> Array:
 
 
 def accuracy(prediction: Array, target: Array, weights: Array, threshold: float = 0.5) -> Array:
-    """With several labels to a row, each label of each row counts."""
+    """The share that is right. With several labels to a row, each label of each row counts."""
     right = decide(prediction, target, threshold) == target
     return mean(right.reshape(len(right), -1).mean(1), weights)
 

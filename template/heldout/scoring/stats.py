@@ -56,7 +56,7 @@ class Estimate:
         return self.value > self.half_width(tests)
 
     def interval(self, limits: Interval = (-np.inf, np.inf), most_n: float = np.inf) -> Interval:
-        """The 95% interval, which leans away from the `limits` that the score cannot pass.
+        """The interval for the mean of `arm - baseline`, allowing for both the seeds and the rows.
 
         Between two limits it is a binomial interval for the effective number of rows (Korn and
         Graubard). A few rows may all be right by luck, and then seem not to vary, so that number
@@ -83,7 +83,7 @@ class Estimate:
         return value - half_width, value + half_width
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """For estimates from different rows (Welch)."""
+        """The difference of two estimates that come from different rows (Welch)."""
         if min(self.dof, other.dof) < 1:
             return Estimate(self.value - other.value, np.inf, 0)
         terms = [(each.error**2, each.dof) for each in (self, other)]
@@ -108,7 +108,7 @@ def estimate(score: Score, groups: np.ndarray, in_time: bool = False) -> Estimat
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray | float, groups: np.ndarray) -> Estimate:
-    """Of two means over the same rows, in closed form. `ratio(x, 1, groups)` is a plain mean."""
+    """Estimate `top.mean() / bottom.mean()` in closed form. `ratio(x, 1, groups)` is a mean."""
     bottom = np.broadcast_to(bottom, top.shape)
     total = max(float(bottom.sum()), 1e-12)
     value = float(top.sum()) / total
@@ -134,7 +134,7 @@ def blocks(groups: np.ndarray, in_time: bool = False) -> np.ndarray:
 
 
 def second_half(block: np.ndarray) -> np.ndarray:
-    """Whole blocks. In time they are the later ones, so that neighbours seldom face each other."""
+    """A mask of the rows in the later half of the blocks, which seldom parts neighbours in time."""
     return block > block.max() // 2
 
 
@@ -231,7 +231,7 @@ def verdict(bounds: Interval | None, higher_is_better: bool) -> Verdict:
 
 
 def _binomial_interval(share: float, n: float) -> Interval:
-    """Midway between Jeffreys' interval, which can cover too little, and Clopper and Pearson's."""
+    """A 95% interval midway between Jeffreys', which can cover too little, and Clopper-Pearson."""
     hits, misses = n * share, n * (1 - share)
     lower = betaincinv(hits + 0.25, misses + 0.75, TAIL) if share > 0 else 0
     upper = betaincinv(hits + 0.75, misses + 0.25, 1 - TAIL) if share < 1 else 1
@@ -239,7 +239,7 @@ def _binomial_interval(share: float, n: float) -> Interval:
 
 
 def _alpha_of_each(comparisons: int) -> float:
-    """So that the chance of any false verdict among them is ALPHA (Šidák)."""
+    """The level of each comparison at which any false verdict has the chance ALPHA (Šidák)."""
     return 1 - (1 - ALPHA) ** (1 / comparisons)
 
 

@@ -43,7 +43,7 @@ def from_folders(paths: Iterable[Place]) -> list[RunRecord]:
 
 
 def _within(folder: Path) -> list[Run]:
-    """In the order of comparison: a baseline first, then the commonest validation rows.
+    """The runs in `folder`: a baseline first, then those with the commonest validation rows.
 
     A search's trials come last. They are scored on other rows, and the best of them is lucky.
     """
@@ -70,7 +70,7 @@ def _record(run: Run, name: str) -> RunRecord:
 
 
 def _config(run: Run) -> dict[str, Any]:
-    """With the keys that are newer than the run, but not those that its own classes replace."""
+    """The run's flat keys, with defaults for newer ones, and none that its own classes replace."""
     recipe, acted = run.recipe, run.keys
     replaceable = ("optimizer.", "data.") if recipe.datamodule else ("optimizer.",)
     flat = recipes.flat(recipe)

@@ -143,7 +143,7 @@ def _monitored(record: RunRecord) -> str:
 
 
 def _higher_is_better(metric: str, record: RunRecord) -> bool | None:
-    """As the run itself took it, if it monitored this score. Else by the score's name."""
+    """The score's direction as the run monitored it, else by its name. None if that is unknown."""
     mode = None
     if _monitored(record) == metric:
         mode = record.summary.get("monitor_mode") or record.config.get("stopping.mode")

@@ -113,7 +113,7 @@ def _record(run: Any, has_own_name: bool) -> RunRecord:
 
 
 def _summary(logged: dict[str, Any]) -> dict[str, Any]:
-    """As in summary.json, from keys such as `val/loss` or `val_loss`."""
+    """The run's summary in the form of summary.json, from keys such as `val/loss` or `val_loss`."""
     summary = {key: logged[key] for key in names.FACTS if key in logged}
     for key, value in logged.items():
         group, *name = re.split(r"[/_]", key, maxsplit=1)
@@ -145,7 +145,7 @@ def _history(run: Any) -> list[dict[str, float]]:
 
 
 def _as_usual(run: Any, logged: dict[str, Any]) -> dict[str, Any]:
-    """With a trial's scores under the usual names. Its fingerprint still sets it apart."""
+    """`logged`, with a trial's scores under the usual names. Its fingerprint sets it apart."""
     prefix = f"{names.TRIAL}/" if run.job_type == names.TRIAL else ""
     return {key.removeprefix(prefix): value for key, value in logged.items()}
 

@@ -29,7 +29,8 @@ def save_comparison(
     each_run = [wr.RunComparer(diff_only=True), *panels.costs(metric)]
     if "data.fraction" in comparison["settings"]:
         each_run.append(panels.learning_curve(metric))
-    if keys := [key for key in comparison["settings"] if key != "seed"]:
+    keys = [key for key in comparison["settings"] if key != "seed"]
+    if keys:
         spelt_with = "_" if f"val_{metric}" in logged else "/"
         each_run.append(panels.parallel_coordinates(keys, f"val{spelt_with}{metric}"))
     sections = [

@@ -97,7 +97,7 @@ class Cluster(Executor):
         self._waiting = [job for jobs in shares[len(tasks) :] for job in jobs]
 
     def _refused(self, reason: str) -> None:
-        """Once a job has been accepted the settings are right, and a refusal may well pass."""
+        """Raise if SLURM has refused the very first job. A later refusal may pass, so it warns."""
         if not self._was_accepted:
             raise UserError(f"SLURM refused the job: {reason}\n  Check cluster.*")
         warnings.warn(f"SLURM refused a job, which will be sent again: {reason}", stacklevel=1)

@@ -38,7 +38,7 @@ class Job:
 
     @property
     def status(self) -> str | None:
-        """As in its summary, which says "interrupted" while it trains."""
+        """Its run's status, which is "interrupted" while it trains. None before it has begun."""
         run = self.run
         return run.summary["status"] if run else None
 

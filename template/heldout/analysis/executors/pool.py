@@ -26,7 +26,7 @@ from heldout.runs.fit.signals import Interrupted
 
 
 class Pool(Executor):
-    """At most `workers` runs at once, which read their data through `cache`."""
+    """Trains at most `workers` runs at once, which read their data through `cache`."""
 
     def __init__(self, workers: int | None = None, cache: DataCache | None = None) -> None:
         with no_chatter():
@@ -50,11 +50,15 @@ class Pool(Executor):
         ended = {}
         for group in self._groups:
             job = group.job
+            if job is None:
+                continue
             try:
-                if job and (outcome := group.collect(job)):
-                    ended[job.folder] = outcome
+                outcome = group.collect(job)
             except Interrupted:  # it has saved itself, so it can go on
-                self._waiting.appendleft((job, group.size))  # type: ignore[arg-type]
+                self._waiting.appendleft((job, group.size))
+                continue
+            if outcome:
+                ended[job.folder] = outcome
         self._hand_out()
         return ended
 
@@ -106,7 +110,8 @@ class WorkerGroup:
         """The outcome of its `job`, once every process has finished or one has failed."""
         try:
             for rank, worker in enumerate(self.workers):
-                if worker.is_busy and (outcome := worker.answer()):
+                outcome = worker.answer() if worker.is_busy else None
+                if outcome:
                     self._outcomes[rank] = outcome
         except Interrupted:
             self.stop()

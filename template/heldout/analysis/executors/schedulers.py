@@ -55,12 +55,12 @@ class Slurm:
             time.sleep(2)
 
     def send(self, chunks: Sequence[Chunk], at_once: int) -> list[Task]:
-        """As one array, of which `at_once` jobs may run at a time."""
+        """Submit the chunks as one array, of which `at_once` jobs may run at a time."""
         self._executor.update_parameters(array_parallelism=at_once)
         return self._executor.submit_array(chunks)
 
     def ended(self, tasks: Sequence[Task]) -> list[Task]:
-        """Those that are certainly neither waiting nor running."""
+        """The tasks that are certainly neither waiting nor running."""
         listed = self._listed()
         return [] if listed is None else [task for task in tasks if task.job_id not in listed]
 
@@ -97,7 +97,7 @@ class LocalProcesses:
         )
 
     def send(self, chunks: Sequence[Chunk], at_once: int) -> list[Task]:
-        """It has no queue, so it takes only as many as can run."""
+        """Start the first `at_once` chunks, since there is no queue for the others."""
         return self._executor.submit_array(chunks[:at_once])
 
     def ended(self, tasks: Sequence[Task]) -> list[Task]:

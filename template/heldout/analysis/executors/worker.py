@@ -94,7 +94,7 @@ class Worker:
 
 
 def can_fork() -> bool:
-    """Neither CUDA, which any import may have started, nor macOS's libraries survive a fork."""
+    """Whether a fork is safe. Neither CUDA, which any import may start, nor macOS survives one."""
     return sys.platform == "linux" and not torch.cuda.device_count()
 
 
@@ -139,5 +139,5 @@ def _prepare_process() -> None:
 
 
 def _leave(number: int, frame: object) -> None:
-    """Between runs. While one trains, it has a handler of its own, which saves it."""
+    """Handle SIGTERM between runs. A run that is training has its own handler, which saves it."""
     raise Interrupted(number, "")

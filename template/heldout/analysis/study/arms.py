@@ -89,7 +89,7 @@ def other_rows(arm: Plan) -> UserError:
 
 
 def split_values(values: str) -> list[str]:
-    """At the commas outside brackets, so that a value may be a list."""
+    """Split the text at the commas outside brackets, so that a value may be a list."""
     parts, depth = [""], 0
     for piece in re.split(r"([,\[\]{}])", values):
         if piece in ("[", "{"):

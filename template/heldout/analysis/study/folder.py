@@ -66,7 +66,8 @@ class StudyFolder:
             )
         if out is not None and (out / RECORD).exists():
             earlier = cls.open(out)
-            if problem := earlier._conflict(record, setup):
+            problem = earlier._conflict(record, setup)
+            if problem:
                 raise UserError(f"{out} holds {problem}name a new folder with --out.")
             return cls(out, earlier.record | record)
         if out is not None and (out.is_file() or any(out.glob("[!.]*"))):
@@ -88,9 +89,11 @@ class StudyFolder:
     @property
     def recipe(self) -> Recipe:
         """The baseline. If the project has moved, its data has moved along."""
-        classes.refuse_code_in(self.path, tree := self.record["request"]["recipe"])
+        tree = self.record["request"]["recipe"]
+        classes.refuse_code_in(self.path, tree)
         recipe = recipes.from_tree(tree)
-        if runs := self.runs("baseline") or self.runs("trials/*"):
+        runs = self.runs("baseline") or self.runs("trials/*")
+        if runs:
             source = runs[0].relocated({}).data.source
             recipe.data = dataclasses.replace(recipe.data, source=source)
         return recipe
@@ -109,7 +112,7 @@ class StudyFolder:
         write_text(self.path / RECORD, text + "\n")
 
     def runs(self, arm: str) -> list[Run]:
-        """Those in the arm's folder, whose name may be a pattern."""
+        """The runs in the arm's folder. `arm` may be a glob pattern."""
         files = self.path.glob(f"{arm}/seed-*/summary.json")
         return [Run(file.parent) for file in sorted(files)]
 
@@ -126,7 +129,8 @@ class StudyFolder:
             return f"the runs of `heldout {then['verb']}`.\n  Use that, or "
         # Read as recipes, both have today's keys. The hash of the data stands for its path.
         changed = differences(*(recipes.from_tree(each["recipe"]) for each in (then, now)))
-        if keys := [key for key in changed if not key.startswith("data.source")]:
+        keys = [key for key in changed if not key.startswith("data.source")]
+        if keys:
             flags = " ".join(f"--{key}={as_typed(changed[key])}" for key in keys)
             return f"a study with another {keys[0]}.\n  Give {flags}, or "
         # A release that reads a table otherwise hashes it otherwise, so a run has the last word.

@@ -42,7 +42,8 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     arm = Arm(plan.change, plan.label, [outcome.run for outcome in outcomes if outcome.run])
     arm.verdict = "unclear" if plan.change else None
     # The seeds that survived would flatter the arm.
-    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+    errors = [outcome.error for outcome in outcomes if outcome.error]
+    if errors:
         part = f"{len(errors)} of {len(outcomes)} runs: " if len(errors) < len(outcomes) else ""
         arm.verdict, arm.error = "failed", part + errors[0]
         return arm
@@ -59,7 +60,8 @@ def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     shared = [key for key in costs[0] if all(key in cost for cost in costs)]
     arm.cost = {key: sum(cost[key] for cost in costs) / len(costs) for key in shared}
     arm.cost |= {key: round(arm.cost[key]) for key in ("steps", "parameters")}
-    if gpus := outcomes[0].measured.gpus:
+    gpus = outcomes[0].measured.gpus
+    if gpus:
         arm.cost["gpu_seconds"] = arm.cost["seconds"] * gpus
     return arm
 
@@ -80,7 +82,7 @@ def _findings(arms: list[Arm]) -> list[dict[str, str]]:
 
 
 def _scorable(study: Study, grids: dict[int, Grid]) -> dict[int, Grid]:
-    """Without the folds on which no run has a score, and the arms that lack one elsewhere."""
+    """The grids without any fold on which no run has a score. An arm that lacks another fails."""
     if not grids:
         return grids
     known = {n: np.isfinite(_each(grid, "score").astype(float)) for n, grid in grids.items()}
@@ -158,7 +160,8 @@ def _on_more_seeds(unsettled: Sequence[Arm]) -> list[str]:
         for arm in unsettled
         if arm.seeds_needed
     ]
-    if labels := [arm.label for arm in unsettled if not arm.seeds_needed]:
+    labels = [arm.label for arm in unsettled if not arm.seeds_needed]
+    if labels:
         notes.append(
             f"If the difference holds, even {stats.MOST_SEEDS} seeds would not settle "
             f"{', '.join(labels)}."

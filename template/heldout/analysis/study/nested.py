@@ -70,7 +70,7 @@ def trial_jobs(
 
 
 def mean_score(outcomes: Sequence[Outcome]) -> float:
-    """Over the folds on which the score is defined. NaN if a run has failed."""
+    """The mean over the folds on which the score is defined. NaN if a run has failed."""
     if any(outcome.error for outcome in outcomes):
         return math.nan
     scores = [each.measured.score for each in outcomes if math.isfinite(each.measured.score)]
@@ -78,7 +78,7 @@ def mean_score(outcomes: Sequence[Outcome]) -> float:
 
 
 def with_tuned_lr(runner: StudyRunner, plans: Sequence[Plan], scorer: Scorer) -> list[Plan]:
-    """Each arm at its own best learning rate.
+    """The plans, each with its own best learning rate.
 
     An arm tries a third of its rate and three times it, and goes on in the direction that helps.
     """

@@ -17,7 +17,8 @@ def publish(study: Study) -> Study:
     write_text(study.folder / "report.html", report.render(plain, histories))
     if study.final and not (study.final.path / "report.html").exists():
         summaries.write_report(study.final)  # of all the runs, the one that will be opened
-    if url := publish_study(study):
+    url = publish_study(study)
+    if url:
         terminal.say(f"W&B:  {url}")
     terminal.say(report.text(plain))
     return study

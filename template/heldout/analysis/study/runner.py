@@ -127,7 +127,10 @@ class StudyRunner:
         return dataclasses.replace(recipe, wandb=wandb)
 
     def execute(self, jobs: Sequence[Sequence[Job]], brief: bool = False) -> list[list[Outcome]]:
-        """Side by side. Jobs with one folder are one run. `brief` prints no line for each."""
+        """Train the jobs side by side, and return their outcomes in the same lists.
+
+        Jobs with the same folder are one run. With `brief`, no line is printed as each run ends.
+        """
         self.folder.save()
         flat = [job for own in jobs for job in own]
         flat = [dataclasses.replace(j, callbacks=[*self.callbacks, *j.callbacks]) for j in flat]

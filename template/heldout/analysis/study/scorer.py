@@ -69,7 +69,7 @@ class Scorer:
         return RunScore(metric, float(score), gpus, values, rows, results.in_time, weights)
 
     def _usual_metric(self, summary: dict[str, Any]) -> str:
-        """Of a user's module: the monitored score, else the first whose direction is known.
+        """The score for a user's module: the monitored one, else the first of known direction.
 
         A loss comes last, as the arms may not share one.
         """
@@ -102,7 +102,8 @@ def targets_hash(subsets: Subsets) -> str | None:
     digest = hashlib.sha256()
     try:
         for batch in subsets.loader("val"):
-            if tensors := [leaf for leaf in pytree.tree_leaves(batch) if torch.is_tensor(leaf)]:
+            tensors = [leaf for leaf in pytree.tree_leaves(batch) if torch.is_tensor(leaf)]
+            if tensors:
                 digest.update(tensors[-1].double().cpu().numpy().tobytes())
     except NoSubsets:
         return None
@@ -110,7 +111,7 @@ def targets_hash(subsets: Subsets) -> str | None:
 
 
 def _digest(weights: np.ndarray) -> str:
-    """Of their shares. `data.weight` is scaled by the training rows, which an arm may change."""
+    """A hash of the weights that ignores their scale, which an arm's training rows may change."""
     return hashlib.sha256((weights / weights.max()).round(4).tobytes()).hexdigest()
 
 

@@ -60,7 +60,7 @@ class StudySetup:
         return hashlib.sha256(b"|".join(rows.tobytes() for rows in splits)).hexdigest()[:16]
 
     def filled_cache(self) -> DataCache:
-        """With the baseline's data and its checks, which forked workers then need not repeat."""
+        """The cache with the baseline's data and checks, which forked workers need not repeat."""
         if isinstance(self.data, Data):
             data: Any = self._data(self.baseline)  # an arm may have read other data since
             if self.cache.checks is None:
@@ -99,7 +99,7 @@ class StudySetup:
         return dataclasses.replace(plan, recipe=_resolved(plan.recipe, data))
 
     def scorer(self, metric: str | None, plans: Sequence[arms.Plan]) -> Scorer:
-        """For `metric`, else for the task's own score."""
+        """The scorer for `metric`, else for the task's own score. Raises if it cannot compare."""
         recipe = self.baseline
         other_module = any(plan.recipe.module != recipe.module for plan in plans)
         if metric == "loss" and (other_module or len(self._scales) > 1):
@@ -141,7 +141,7 @@ def _check_keys(recipe: Recipe) -> None:
 
 
 def _resolved(recipe: Recipe, data: LightningDataModule) -> Recipe:
-    """With the source and batch size that the data settled, so that equal arms look equal."""
+    """The recipe with the source and batch size that the data settled, so equal arms look equal."""
     if not isinstance(data, Data):
         return recipe
     settings = data.prepared.settings

@@ -41,7 +41,7 @@ class Contents:
 
 
 def publish_study(study: Study) -> str | None:
-    """Returns the address to show, if W&B is online. A failure is only a warning."""
+    """Send the study to W&B, and return its address if that is online. A failure only warns."""
     with session.harmless():
         return _publish(StudyFolder.open(study.folder), _study_contents(study))
     return None
@@ -50,7 +50,7 @@ def publish_study(study: Study) -> str | None:
 def publish_diagnosis(
     folder: Path, verdict: str, columns: list[str], rows: list[list[Any]], metric: str
 ) -> str | None:
-    """As `publish_study`, for the diagnosis in `folder`. Its table must hold no cell of data."""
+    """Send the diagnosis in `folder` as `publish_study` would. Its table must hold no data."""
     with session.harmless():
         opened = StudyFolder.open(folder)
         table = wandb.Table([*columns], rows, allow_mixed_types=True)
@@ -80,7 +80,8 @@ def _study_contents(study: Study) -> Contents:
         config={"study": {"metric": study.metric, "seeds": study.seeds, "folds": study.folds}},
         summary={"study/score": study.winner.mean if study.winner else None},
     )
-    if trials := plain.get("trials"):
+    trials = plain.get("trials")
+    if trials:
         keys = ("number", "state", "score")
         rows = [[*(trial[key] for key in keys), *trial["change"].values()] for trial in trials]
         columns = [*keys, *trials[0]["change"]]

@@ -114,7 +114,8 @@ def _default_space(runner: StudyRunner) -> dict[str, str]:
             usable[key] = text
         except UserError:
             continue
-    if lost := [key for key in texts if key not in usable]:
+    lost = [key for key in texts if key not in usable]
+    if lost:
         runner.say(f"Not searching {', '.join(lost)}, which this recipe's classes do not take.")
     return usable | ANY_MODULE if "optimizer.lr" in lost or not usable else usable
 

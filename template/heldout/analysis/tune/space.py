@@ -69,7 +69,7 @@ def size(space: Space) -> float:
 
 
 def rounded(value: Any, values: BaseDistribution) -> Any:
-    """To a thousandth of itself or of the range, so that a user can read and type it."""
+    """A float rounded to a thousandth of itself or of the range, so that a user can type it."""
     if not isinstance(values, FloatDistribution):
         return value
     scale = min(value if values.log else math.inf, values.high - values.low)

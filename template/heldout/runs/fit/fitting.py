@@ -121,7 +121,7 @@ class Fit(Callback):
             return self._fit(run.last if run.last.exists() else None)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        """Once the processes have met: rank 0 opens the folder, and tells the others where."""
+        """Open the run's folder on rank 0, and tell the other processes where it is."""
         if trainer.is_global_zero and self._tracker is None:
             tracking.mode()  # a mistake in it should leave no folder behind
             self.checkpointer.run = self._run = self._run or self._create()

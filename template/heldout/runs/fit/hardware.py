@@ -49,10 +49,9 @@ def trainer_arguments(recipe: Recipe, module: nn.Module) -> dict[str, Any]:
     given["num_nodes"], given["devices"] = _layout(recipe)
     if given.get("precision") == "auto":
         precision = _precision(gpus, module, recipe.data.batch_size)
-        # Loss scaling does not work on sharded weights.
-        given["precision"] = (
-            "32-true" if (strategy, precision) == ("fsdp", "16-mixed") else precision
-        )
+        if strategy == "fsdp" and precision == "16-mixed":
+            precision = "32-true"  # loss scaling does not work on sharded weights
+        given["precision"] = precision
     arguments = classes.checked("trainer", Trainer, given)
 
     if arguments.get("accelerator", "auto") == "auto":
@@ -161,6 +160,6 @@ def _precision(gpus: int, module: nn.Module, batch_size: int) -> str:
     native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in module.modules())
     large = sum(parameter.numel() for parameter in module.parameters()) > BF16_PARAMETERS
-    return (
-        "bf16-mixed" if native and (convolves or large or batch_size >= BF16_BATCH) else "32-true"
-    )
+    if native and (convolves or large or batch_size >= BF16_BATCH):
+        return "bf16-mixed"
+    return "32-true"

@@ -19,7 +19,8 @@ POOR = (CHECK, "below-chance", "one-class-predicted", "worse-than-start")
 FAR_BELOW = {"auroc": 0.1, "r2": 1.0}
 MOST_RANKED = 100  # with more classes, AUROC is slow to resample and accuracy tells as much
 EPOCHS_TRIED = 20  # the best of so many epochs must not pass for skill
-LARGE_GAIN = 0.2  # in AUROC, accuracy or R². Luck seldom gives it, even on a few rows
+# Luck seldom gives a gain in AUROC, accuracy or R² of this size and so many standard errors.
+LARGE_GAIN, LARGE_GAIN_ERRORS = 0.2, 1.5
 LEAST_CHANGE = 0.01  # of the monitored score: less than this is no progress, and no loss
 ROUNDING = 1e-5  # the same weights score this differently in other batches, on every row alike
 FEWEST_DEGREES = 4  # of freedom, for an interval over groups to say anything
@@ -81,7 +82,7 @@ def _against_trivial(results: RowResults, trivial: RowResults) -> Iterator[Findi
     name = next(iter(usable), task.metric if task.metric in results.metrics else "loss")
     loss = _gain(results, trivial, "loss", higher=False)
     gain = loss if name == "loss" else _gain(results, trivial, name, higher=True)
-    is_large = name != "loss" and gain.value > max(LARGE_GAIN, 1.5 * gain.error)
+    is_large = name != "loss" and gain.value > max(LARGE_GAIN, LARGE_GAIN_ERRORS * gain.error)
     ours, theirs = results.value(name), trivial.value(name)
     both = f"validation {name} is {ours:z.3f}, against {theirs:z.3f} for ignoring the inputs"
     if _is_negative(gain) and -gain.value > FAR_BELOW.get(name, np.inf):
@@ -114,7 +115,11 @@ def _one_class(results: RowResults) -> Iterator[Finding]:
 def _against_start(
     results: RowResults, start: RowResults, name: str, higher: bool, stands_in: bool
 ) -> Iterator[Finding]:
-    """Where no trivial model is known, the untrained one `stands_in` for it."""
+    """Warn if training made the score `name` worse than at the `start`.
+
+    Where no trivial model is known, the untrained one `stands_in` for it, and no gain is a warning
+    too.
+    """
     gain, before = _gain(results, start, name, higher), start.value(name)
     both = f"validation {name} is {results.value(name):.4g}, and was {before:.4g} before training"
     if gain.value < -LEAST_CHANGE * abs(before) and (gain.dof < 1 or (-gain.value > gain.error)):

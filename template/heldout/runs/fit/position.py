@@ -44,7 +44,7 @@ class DataPosition:
         }
 
     def resume(self, saved: State, batches_done: int) -> None:
-        """Call it in `on_train_start`. The epoch that follows has had `batches_done` batches."""
+        """Take up a `saved` state in `on_train_start`. The next epoch has had `batches_done`."""
         self._resumed, self._batches_done = saved, batches_done
         self._first_batch = saved.get("first_batch")
         if batches_done:
@@ -103,7 +103,7 @@ class DataPosition:
                 pass
 
     def _is_built_in(self) -> bool:
-        """Those batches follow from the seed and their number, and `Data.resume_at` skips them."""
+        """Whether the batches are heldout's own, which `Data.resume_at` skips by their number."""
         return isinstance(self.trainer.train_dataloader, TrainingBatches)
 
     def _stateful_loaders(self) -> list[Any]:

@@ -32,7 +32,7 @@ class SignalPoll:
         self.steps, self.interval, self.since = 0, 1, time.monotonic()
 
     def is_due(self) -> bool:
-        """Call it once a step. All processes get the same answer."""
+        """Whether to ask for a `signal` now. Call it once a step. All processes get one answer."""
         self.steps += 1
         return self.steps >= self.interval if self.shared else bool(self.signals.received)
 
@@ -40,17 +40,17 @@ class SignalPoll:
         """The signal's number, or 0. All processes must call it together."""
         if not self.shared:
             return self.signals.received
-        pace = (time.monotonic() - self.since) / max(self.steps, 1)
-        own = torch.tensor([self.signals.received, pace], device=self.strategy.root_device)
-        number, pace = self.strategy.reduce(own, reduce_op="max").tolist()
-        self.interval = min(POLL_STEPS, int(POLL_SECONDS / max(pace, 1e-6)))
+        step_seconds = (time.monotonic() - self.since) / max(self.steps, 1)
+        own = torch.tensor([self.signals.received, step_seconds], device=self.strategy.root_device)
+        number, slowest = self.strategy.reduce(own, reduce_op="max").tolist()
+        self.interval = min(POLL_STEPS, int(POLL_SECONDS / max(slowest, 1e-6)))
         self.steps, self.since = 0, time.monotonic()
         return int(number)
 
 
 @contextmanager
 def together(trainer: Trainer) -> Iterator[None]:
-    """Around a fit: no process leaves while rank 0 is writing, and none outlives a failure."""
+    """Keep a fit's processes in step: none leaves while rank 0 writes, or outlives a failure."""
     launcher = int(os.environ.get(LAUNCHER, 0))
     if trainer.world_size > 1 and trainer.is_global_zero:
         os.environ[LAUNCHER] = str(os.getpid())  # for the processes that Lightning starts

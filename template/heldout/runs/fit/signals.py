@@ -54,7 +54,10 @@ class Signals:
             signal.signal(number, handler)
 
     def listen(self) -> None:
-        """Called again once training starts: Lightning's handler exits 0, and can hang DDP."""
+        """Install our handlers. Call it again once training starts, to replace Lightning's.
+
+        Lightning's handler exits with status 0, and can hang DDP.
+        """
         if threading.current_thread() is threading.main_thread():
             for number in STOPPING:
                 self._before.setdefault(number, signal.signal(number, self._note))

@@ -30,7 +30,10 @@ class _ExactScoring:
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        """Padding changes a score, so each rank scores all rows unless the module drops it."""
+        """How Lightning shards a loader. Padding changes a score, so scoring is seldom sharded.
+
+        Each rank scores all the rows, unless the module drops the padding.
+        """
         trainer = self.lightning_module.trainer
         if trainer.training or getattr(self.lightning_module, "drops_padding", False):
             return {
@@ -91,7 +94,7 @@ class FSDP(_ExactScoring, ModelParallelStrategy):
                 self._shard_part(child, whole=True)
 
     def _shard_language_model(self, net: Any) -> None:
-        """Each process reads only its own part of the weights, and only then widens it."""
+        """Shard it, and only then widen it to float32, so that no process holds all its weights."""
         for unit in (*net.sharding_units(), net):
             self._fully_shard(unit)
         if any(weight.element_size() < 4 for weight in net.parameters()):

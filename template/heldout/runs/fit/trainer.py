@@ -78,7 +78,7 @@ def new_trainer(
 
 
 def without_own_guards(module: Any) -> None:
-    """Lightning would put a `Guards` or `Evaluation` of the module's own in the place of ours."""
+    """Drop any `Guards` or `Evaluation` that the module configures, which would replace ours."""
     if type(module).configure_callbacks in (
         LightningModule.configure_callbacks,
         Module.configure_callbacks,
@@ -95,7 +95,7 @@ def without_own_guards(module: Any) -> None:
 
 
 def arrange_callbacks(trainer: Any, recipe: Recipe, ours: Sequence[Callback], run: Path) -> None:
-    """In `setup`, once the module has added its callbacks: check them, and place the checkpoints.
+    """Check the callbacks and place their checkpoints, once the module has added its own.
 
     A ModelCheckpoint with no `dirpath` writes to `checkpoints/` in the `run` folder, and a
     relative path starts in that folder.

@@ -49,7 +49,7 @@ def read(path: Path) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=16)
 def _verify(path: Path, version: tuple[int, ...]) -> None:
-    """torch writes checksums, but does not read them. That takes a read of the whole file."""
+    """Read the whole file, and raise if a checksum is wrong. torch writes but never reads them."""
     with zipfile.ZipFile(path) as archive:
         if archive.testzip():
             raise zipfile.BadZipFile

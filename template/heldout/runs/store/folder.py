@@ -198,7 +198,7 @@ class Run:
 
     @contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
-        """One writer at a time. The system frees the lock when its holder dies."""
+        """Hold the folder's lock, for one writer at a time. It is freed if its holder dies."""
         lock = FileLock(self.path / LOCK, blocking=wait)
         try:
             lock.acquire()
@@ -237,7 +237,7 @@ def _made(path: Path) -> bool:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """The value with None in place of NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -98,7 +98,7 @@ def of_split(logged: Mapping[str, float], split: str) -> dict[str, float]:
 
 
 def of_best(row: dict[str, float], monitor: str | None) -> dict[str, Any]:
-    """From the validation that best.ckpt holds."""
+    """The summary's scores, from the `row` of the history that best.ckpt holds."""
     if not row:
         return {}
     monitor = monitor or ("val_loss" if "val_loss" in row else "val/loss")

@@ -10,19 +10,21 @@ from heldout.runs.store.folder import Run
 
 
 def of_run(run: Run, class_names: bool) -> dict[str, Any]:
-    """By the key to log each under. Without `class_names`, the classes are numbered."""
+    """The run's charts by their keys in W&B. Without `class_names`, classes are numbers."""
     file = run.path / mistakes.FILE
     if not file.exists():
         return {}
     stored = json.loads(file.read_bytes())
     drawn = {}
-    if table := stored["tables"].get("Confusion matrix"):
+    table = stored["tables"].get("Confusion matrix")
+    if table:
         labels = table[0][1:]
         counts = [[int(cell.replace(",", "")) for cell in row[1:]] for row in table[1:]]
         if not class_names:
             labels = [f"class {number}" for number in range(len(labels))]
         drawn["charts/confusion_matrix"] = _confusion_matrix(labels, counts)
-    if curve := stored["curves"].get("precision and recall"):
+    curve = stored["curves"].get("precision and recall")
+    if curve:
         drawn["charts/precision_recall"] = _precision_recall(*curve)
     return drawn
 

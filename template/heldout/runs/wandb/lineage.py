@@ -23,8 +23,8 @@ def link(tracker: Any, run: Run, recipe: Recipe, summary: Mapping[str, Any]) -> 
         tracker.log_artifact(_look(weights, summary))
     use_split(tracker, summary)
     for role, path in (("init_from", recipe.init_from), ("refit_of", recipe.wandb.refit_of)):
-        if path and (earlier := Run(run.root / path)).best.exists():
-            _use(tracker, role, _weights(earlier))
+        if path and Run(run.root / path).best.exists():
+            _use(tracker, role, _weights(Run(run.root / path)))
 
 
 def use_split(tracker: Any, summary: Mapping[str, Any]) -> None:
@@ -41,7 +41,7 @@ def upload_checkpoint(tracker: Any, run: Run) -> None:
 
 
 def _use(tracker: Any, role: str, artifact: wandb.Artifact) -> None:
-    """W&B records no inputs offline, so the summary names them too."""
+    """Record the artifact as an input. W&B records none offline, so the summary names it too."""
     tracker.summary[f"lineage/{role}"] = artifact.name
     if session.is_online(tracker):
         tracker.use_artifact(artifact)

@@ -9,7 +9,7 @@ from heldout.runs.wandb.names import STEP, interval_keys
 
 
 def curves(metric: str, logged: Collection[str]) -> list[Any]:
-    """For the metric and the loss: validation with matched training on one chart, and the gap.
+    """Panels of the metric and the loss: validation with matched training, and their gap.
 
     `logged` has the keys of one of the runs, which tell how its module spells them.
     """
@@ -55,7 +55,7 @@ def learning_curve(metric: str) -> Any:
 def parallel_coordinates(
     keys: Sequence[str], score: str, on_log_scale: Collection[str] = ()
 ) -> Any:
-    """From these config keys to that summary key."""
+    """A panel with an axis for each of these config `keys`, and one for the summary's `score`."""
     column = wr.ParallelCoordinatesPlotColumn
     settings = [column(wr.Config(key), key, log=key in on_log_scale) for key in keys]
     return wr.ParallelCoordinatesPlot(columns=[*settings, column(wr.SummaryMetric(score), score)])
