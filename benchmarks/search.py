@@ -158,6 +158,7 @@ def main():
         return
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(paths), WANDB_MODE="offline")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip has compiled the other side's code
     files = {name: Path(name).resolve() for name in options.table}
     for name, file in files.items():
         with tempfile.TemporaryDirectory() as folder:

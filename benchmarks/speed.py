@@ -193,6 +193,7 @@ def main() -> None:
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ.update(PYTHONPATH=os.pathsep.join(paths), WANDB_MODE="offline")
         os.environ.update(HELDOUT_LEDGER=f"{folder}/ledger.jsonl", XDG_CACHE_HOME=folder)
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip has compiled the other side's code
         os.environ.update(BENCH_ACCELERATOR=options.accelerator)
         os.chdir(folder)
         Path("pyproject.toml").touch()

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -8,7 +9,9 @@ from hypothesis import settings
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES="")
 for inherited in ("MAKELEVEL", "MAKEFLAGS", "ARGS"):  # from `make test`
     os.environ.pop(inherited, None)
-
+# Or each of the processes that the tests start would compile all of heldout again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -5,6 +5,7 @@ A new interpreter spends about eight seconds on imports, which is more than most
 
 import functools
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -13,10 +14,28 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import types
 from contextlib import suppress
 from pathlib import Path
+
+LIBRARIES = (
+    "lightning",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "pandas",
+    "pyarrow.parquet",
+    "sklearn.datasets",
+    "sklearn.ensemble",
+    "sklearn.linear_model",
+    "jsonargparse",
+    "optuna",
+    "wandb",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+)
 
 
 class Forked:
@@ -73,12 +92,22 @@ def _server():
     return ours
 
 
-def _serve(connection):
+def _temporary_folders():
+    """wandb makes some as it is imported. All jobs share them, so only the server removes them."""
+    folders = [each for each in gc.get_objects() if type(each) is tempfile.TemporaryDirectory]
+    for folder in folders:
+        folder._finalizer.detach()
+    return folders
+
+
+def _serve(connection, folders):
     """Returns a job, in the process that is to run it."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         message, pipes, *_ = socket.recv_fds(connection, 2**17, 2)
         if not message:
+            for folder in folders:
+                folder.cleanup()
             os._exit(0)
         if os.fork() == 0:
             break
@@ -131,9 +160,9 @@ def _run(words, environment, folder):
 
 if __name__ == "__main__":
     gc.disable()
-    # Not wandb: it makes a temporary folder on import, which the first job to end would remove.
-    for library in ("lightning", "torch._dynamo", "pandas", "sklearn.ensemble"):
-        __import__(library)
+    for library in LIBRARIES:
+        importlib.import_module(library)
+    shared = _temporary_folders()
     gc.freeze()
     gc.enable()
-    _run(**_serve(socket.socket(fileno=int(sys.argv[1]))))
+    _run(**_serve(socket.socket(fileno=int(sys.argv[1])), shared))
