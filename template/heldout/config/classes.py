@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from heldout.config.schema import CLASSES
-from heldout.config.values import converted
+from heldout.config.values import converted, is_choice
 from heldout.errors import UserError, unknown
 from heldout.files import Place
 from heldout.migrations.networks import with_current_names
@@ -131,7 +131,8 @@ def checked(key: str, cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
             arguments[name] = known[name].default
             continue
         hint = known[name].annotation
-        if hint is inspect.Parameter.empty or type(value) in (hint, *getattr(hint, "__args__", ())):
+        is_typed = type(value) in (hint, *getattr(hint, "__args__", ())) or is_choice(value, hint)
+        if is_typed or hint is inspect.Parameter.empty:
             continue
         try:
             arguments[name] = converted(cls, name, value, known)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import re
+import types
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -47,6 +48,15 @@ def converted(cls: type, name: str, value: Any, others: Iterable[str]) -> Any:
         raise ValueError(re.sub(r"^Parser key \S+ ", "", " ".join(reasons[-2:]))[:300]) from None
 
 
+def is_choice(value: Any, hint: Any) -> bool:
+    """Whether `value` is a text that a `Literal` in the type `hint` lists."""
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return isinstance(value, str) and value in options
+    is_union = origin in (typing.Union, types.UnionType)
+    return is_union and any(is_choice(value, option) for option in options)
+
+
 def settings_from(kind: type, tree: Any, prefix: str) -> Any:
     """An instance of the dataclass `kind`, whose keys begin with `prefix` in messages."""
     if not isinstance(tree, dict):
@@ -60,6 +70,8 @@ def settings_from(kind: type, tree: Any, prefix: str) -> Any:
         hint = hints[key]
         if dataclasses.is_dataclass(hint):
             values[key] = settings_from(typing.cast(type, hint), value, f"{prefix}{key}.")
+        elif key in vars(kind) and repr(value) == repr(getattr(kind, key)):
+            values[key] = value  # the default, as a stored recipe lists it
         else:
             values[key] = _typed(kind, prefix + key, hint, value)
     return kind(**values)
@@ -97,9 +109,8 @@ def _typed(kind: type, key: str, hint: Any, value: Any) -> Any:
             and not re.match(r"[\[{].*[\]}]$|null$", value)
         ):
             return value  # a column named `yes` or `a: b`
-    choices = [c for each in (hint, *options) for c in typing.get_args(each) if isinstance(c, str)]
     plain = type(value) in (hint, *options) and not isinstance(value, str | list)
-    if plain or value in choices:  # a parser takes milliseconds to build
+    if plain or is_choice(value, hint):  # a parser takes milliseconds to build
         return value
     if key in (*CLASSES, "trainer", "cluster.options") and isinstance(value, dict):
         return value  # checked against the class, once that is imported

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -126,10 +127,10 @@ def _idle(key: str, recipe: Recipe) -> str | None:
     if group == "data" and recipe.datamodule:
         own = "your data module chooses its rows and batches. It takes keys as datamodule.NAME."
         return None if name in subsets.KEYS else own
-    if group == "data" and name not in ("augment", *encoder_class(recipe.data.modality).keys):
-        others = [modality for modality in ENCODERS if name in encoder_class(modality).keys]
-        if others:
-            return f"that is for {' and '.join(others)}, not {recipe.data.modality}."
+    if group == "data" and name != "augment":
+        modalities = _modalities_with(name)
+        if modalities and recipe.data.modality not in modalities:
+            return f"that is for {' and '.join(modalities)}, not {recipe.data.modality}."
     if group not in ("optimizer", "model", "threshold") or key == "optimizer.lr_scale":
         return None
     module = parts.module_class(recipe)
@@ -143,6 +144,12 @@ def _idle(key: str, recipe: Recipe) -> str | None:
     if group == "threshold" and not hasattr(module, "prediction"):
         return f"{module.__name__} makes its own decisions."
     return None
+
+
+@functools.cache
+def _modalities_with(name: str) -> list[str]:
+    """The modalities that have the key `data.NAME`. Empty for a key that they all share."""
+    return [modality for modality in ENCODERS if name in encoder_class(modality).keys]
 
 
 def _idle_on(key: str, prepared: Prepared) -> str | None:

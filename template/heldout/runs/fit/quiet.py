@@ -16,14 +16,15 @@ PROFILERS = "lightning.pytorch.profilers"  # whose report was asked for
 def no_chatter() -> Iterator[None]:
     loggers = {logging.getLogger(name): logging.ERROR for name in LOGGERS}
     loggers[logging.getLogger(PROFILERS)] = logging.INFO
-    levels = [logger.level for logger in loggers]
+    # Setting a level visits every logger there is, so a nested call leaves them alone.
+    before = {logger: logger.level for logger, level in loggers.items() if logger.level != level}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"lightning\.|torch\.distributed\.")
         warnings.simplefilter("ignore", GuardWarning)  # the summary lists them
-        for logger, level in loggers.items():
-            logger.setLevel(level)
+        for logger in before:
+            logger.setLevel(loggers[logger])
         try:
             yield
         finally:
-            for logger, level in zip(loggers, levels, strict=True):
+            for logger, level in before.items():
                 logger.setLevel(level)
