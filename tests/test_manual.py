@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import shlex
 import subprocess
 from pathlib import Path
@@ -9,15 +10,16 @@ from pathlib import Path
 import pytest
 
 from docs import generate
-from heldout import catalogue
+from heldout import catalogue, cli
 from heldout_callbacks import catalogue as guards
-from tests.runs.samples import REPOSITORY, finish, start
+from tests.runs.samples import REPOSITORY
 
 GUIDES = sorted((REPOSITORY / "docs/guides").glob("*.md"))
 PAGES = [*REPOSITORY.glob("*.md"), *sorted((REPOSITORY / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-FILE_NAME = re.compile(r"# ([\w/]+\.(?:py|yaml))\n")
+FILE_NAME = re.compile(r"# (\w+\.(?:py|yaml))\n")
 FINDING = re.compile(r"^(?:error|warning|note) \[[\w-]+\]", re.MULTILINE)
+VERDICT = re.compile(r"  (better|worse|unclear)\b")  # in a table's column
 
 
 def read(page):
@@ -71,30 +73,37 @@ def commands(block):
 
 
 def run(command):
-    program, *words = shlex.split(command, comments=True)
-    if program == "heldout":
-        return finish(start("-P", "-m", "heldout", *words))
-    if program == "python":
-        return finish(start(*words))
-    done = subprocess.run(command, shell=True, capture_output=True, text=True)
-    return done.returncode, done.stdout + done.stderr
+    """The exit status. Python runs in this process, as a new one would spend seconds on imports."""
+    program, *words = shlex.split(command)
+    try:
+        if program == "heldout":
+            cli.main(words)
+        elif program == "python":
+            runpy.run_path(words[0], run_name="__main__")
+        else:
+            return subprocess.run([program, *words]).returncode
+    except SystemExit as stop:
+        return stop.code
+    return 0
 
 
 @pytest.mark.parametrize(
     "guide", [guide for guide in GUIDES if "```console" in read(guide)], ids=lambda path: path.stem
 )
-def test_a_guides_commands_do_what_it_shows(guide):
+def test_a_guides_commands_do_what_it_shows(guide, capfd, monkeypatch):
     """A block whose first line is `# name.py` is saved as that file. Numbers may differ."""
+    monkeypatch.setenv("WANDB_MODE", "disabled")
     for language, block in BLOCK.findall(read(guide)):
         named = FILE_NAME.match(block)
         if named:
-            Path(named[1]).parent.mkdir(exist_ok=True)
             Path(named[1]).write_text(block, encoding="utf-8")
         if language != "console":
             continue
         for command, shown in commands(block):
-            code, output = run(command)
+            code = run(command)
+            output = "".join(capfd.readouterr())
             # An audit exits 0 whatever it finds.
             fails = re.search(r"^error\b", shown, re.MULTILINE) and " audit " not in command
             assert bool(code) == bool(fails), f"$ {command}\n{output}"
             assert set(FINDING.findall(shown)) <= set(FINDING.findall(output)), output
+            assert VERDICT.findall(shown) == VERDICT.findall(output), output
