@@ -26,7 +26,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         "version": 3,
         "columns": columns,
         "features": list(features),
-        "options": options | {"as_shown": False},
+        "options": options | {"as_shown": False, "quote": '"'},
         "fixes_formats": "sizes" in hints,  # release 0.1.0 let a new file's own cells decide
         "keeps_all_rows": True,
     }

@@ -48,9 +48,9 @@ class TableEncoderV1(TableEncoder):
 
 
 def earlier_encoder(state: dict[str, Any]) -> TableEncoder:
-    """The encoder of a state whose version is 1 or 2."""
+    """The encoder of a state whose version is 1, 2 or 3. Those called a bin a ramp."""
     absent: dict[str, Any] = {"words": {}, "rare": {}, "time": None, "rows": 1000, "balance": 1.0}
-    values = absent | state
+    values = absent | state | {key.replace("ramp_", "bin_"): state[key] for key in state}
     values["profiles"] = state.get("profiles") or profiles_from(state)
-    kind = TableEncoderV2 if state.get("version") == 2 else TableEncoderV1
+    kind = {1: TableEncoderV1, 2: TableEncoderV2, 3: TableEncoder}[state.get("version", 1)]
     return kind(**{field.name: values[field.name] for field in fields(TableEncoder)})
