@@ -44,5 +44,10 @@ def independent_fraction(x: np.ndarray, labels: np.ndarray | None = None) -> flo
     return float((np.linalg.norm(x[first] - x[first + 1], axis=1) >= typical / 2).mean())
 
 
+def is_measured(values: np.ndarray) -> bool:
+    """Whether they are real numbers or pixels' bytes. Other whole numbers are codes."""
+    return values.dtype.kind == "f" or values.dtype == np.uint8
+
+
 def is_whole(values: np.ndarray) -> bool:
     return values.dtype.kind != "f" or bool((values == values.round()).all())

@@ -144,9 +144,9 @@ CHECKS = {
 }
 
 
-def needing(*needs: Needs) -> list[str]:
+def needing(*needs: Needs) -> set[str]:
     """The ids of the checks that need one of these."""
-    return [entry.id for entry in CHECKS.values() if entry.needs in needs]
+    return {entry.id for entry in CHECKS.values() if entry.needs in needs}
 
 
 def of_kind(kind: Kind) -> tuple[str, ...]:

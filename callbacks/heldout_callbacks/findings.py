@@ -169,7 +169,7 @@ class Reporter:
         self.left_out.update([name, *covers])
         if self.bundle:
             self.bundle.skip(name, reason, covers)
-        elif journal.is_open():
+        else:
             journal.write(not_checked={name: reason})
 
     @contextmanager

@@ -22,7 +22,21 @@ from heldout_callbacks.selection.checkpoints import Checkpoints
 from heldout_callbacks.selection.scores import ScoreCheck
 
 
-class Guards(Observer):
+class _WithLock(Observer):
+    """A callback whose checks include the lock on the test set."""
+
+    @property
+    def looks(self) -> int:
+        """After a test, how many looks that test set has had."""
+        return self.check_of(Lock).looks
+
+    @property
+    def test_set(self) -> Digest | None:
+        """After a test, the fingerprint that `ledger.count_looks` takes."""
+        return self.check_of(Lock).test_set
+
+
+class Guards(_WithLock):
     """Observes a run and refuses wrong ones. It never stops early, restores or regroups.
 
     A check that is also on the Trainer by itself takes the place of the bundled one. Each fit
@@ -68,16 +82,6 @@ class Guards(Observer):
         """The optimizers' parameters by decay and kind, as plain rows."""
         return self.check_of(Decay).groups
 
-    @property
-    def looks(self) -> int:
-        """After a test, how many looks that test set has had."""
-        return self.check_of(Lock).looks
-
-    @property
-    def test_set(self) -> Digest | None:
-        """After a test, the fingerprint that `ledger.count_looks` takes."""
-        return self.check_of(Lock).test_set
-
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_end(trainer, pl_module)
         if not self.is_running:
@@ -85,15 +89,14 @@ class Guards(Observer):
         reporter, validating = self.reporter, catalogue.needing("evaluation", "Lightning")
         if not self._evaluations:
             reporter.skip("validation", "the fit ran no validation", validating)
-        ran = {*catalogue.needing("training"), *validating} - reporter.left_out
-        if journal.is_open():
-            journal.write(ran=sorted(ran))
+        ran = (catalogue.needing("training") | validating) - reporter.left_out
+        journal.write(ran=sorted(ran))
         found = reporter.found_in_fit.values()
         rank_zero_info(summary_line(len(ran), found, reporter.skipped_in_fit))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if journal.is_open() and self._evaluations and stage != "fit":
-            ran = {*catalogue.of_kind("modes")} & {*catalogue.needing("evaluation")}
+        if self._evaluations and stage != "fit":
+            ran = catalogue.needing("evaluation").intersection(catalogue.of_kind("modes"))
             ran.update(catalogue.needing("test") if stage == "test" else ())
             journal.write(ran=sorted(ran - self.reporter.left_out))
         super().teardown(trainer, pl_module, stage)
@@ -164,7 +167,7 @@ class WeightDecayGroups(Observer):
         return self.check_of(Decay).groups
 
 
-class TestLockout(Observer):
+class TestLockout(_WithLock):
     """Refuses `trainer.test` until unlocked, and a second model on a test set without a reason.
 
     Args:
@@ -191,13 +194,3 @@ class TestLockout(Observer):
 
     def make_checks(self) -> list[Check]:
         return [Lock(self.reporter, lambda: (self.unlock, self.reason, self.ledger))]
-
-    @property
-    def looks(self) -> int:
-        """After a test, how many looks that test set has had."""
-        return self.check_of(Lock).looks
-
-    @property
-    def test_set(self) -> Digest | None:
-        """After a test, the fingerprint that `ledger.count_looks` takes."""
-        return self.check_of(Lock).test_set

@@ -15,8 +15,10 @@ def is_open() -> bool:
 
 
 def write(**entry: Any) -> None:
-    with Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("a") as file:
-        print(json.dumps(entry), file=file)
+    """Add a line, if this process runs under `heldout check`."""
+    if is_open():
+        with Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("a") as file:
+            print(json.dumps(entry), file=file)
 
 
 def read(folder: Path) -> Iterator[dict[str, Any]]:

@@ -27,7 +27,10 @@ REUSED = "test-set-reused"
 
 
 class Lock(Check):
-    """`settings` returns whether the test set is unlocked, the reason, and the ledger's file."""
+    """Refuses a test that is locked or would be a second look, and enters any other.
+
+    `settings` returns whether the test set is unlocked, the reason, and the ledger's file.
+    """
 
     name = "TestLockout"
     unshielded = ("begin", "begin_evaluation", "end_pass", "end_evaluation")
@@ -140,9 +143,7 @@ class Lock(Check):
         self.looks = len(looks)
         if entered:  # the ledger's own digest, so that no row's hash goes any further
             self.test_set = next(x["test_set"] for x in looks if x["weights"] == self._weights)
-        if not entered:
-            self._refuse(run, looks)
-        elif unexplained and looks[0]["weights"] != self._weights:
+        if not entered or (unexplained and looks[0]["weights"] != self._weights):
             self._refuse(run, [look for look in looks if look["weights"] != self._weights])
 
     def _refuse(self, run: RunView, looks: list[ledger.Entry]) -> None:

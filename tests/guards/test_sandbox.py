@@ -24,7 +24,7 @@ class Meter:
 
 
 def sandbox_of(model):
-    return Sandbox(RunView(model), Step("val", None, None, {}, Trace()))
+    return Sandbox(RunView(model), Step("val", None, None, trace=Trace()))
 
 
 def test_every_kind_of_state_is_put_back(capsys):
@@ -97,4 +97,4 @@ def test_hooks_that_save_are_run_only_by_lightning_and_are_listed_as_not_checked
 
     guards = Guards()
     assert alarms(lambda callbacks: fit(callbacks, Model(), num_sanity_val_steps=0), guards) == []
-    assert Path("epochs.txt").read_text() == "xxx" and "open()" in guards.not_checked["scores"]
+    assert Path("epochs.txt").read_text() == "xx" and "open()" in guards.not_checked["scores"]

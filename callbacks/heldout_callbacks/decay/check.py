@@ -16,9 +16,8 @@ from heldout_callbacks.decay.regroup import regroup
 from heldout_callbacks.decay.unapplied import decay_setting, decays, has_penalty, not_applied
 from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.observe.lightning_state import is_finetuning
-from heldout_callbacks.observe.models import held_by
 from heldout_callbacks.observe.run import Check, Pass, RunView, Step
-from heldout_callbacks.observe.tensors import moved, plain_name, sample_of
+from heldout_callbacks.observe.tensors import held_by, is_trainable, moved, plain_name, sample_of
 from heldout_callbacks.observe.watcher import ALWAYS_TOLD
 
 
@@ -114,9 +113,7 @@ class Decay(Check):
         self._unheld = {
             id(entry.parameter): (entry, owner, sample_of(entry.parameter))
             for entry, owner in entries
-            if id(entry.parameter) not in anywhere
-            and entry.parameter.requires_grad
-            and not nn.parameter.is_lazy(entry.parameter)
+            if id(entry.parameter) not in anywhere and is_trainable(entry.parameter)
         }
         shared = sum(map(len, holdings)) > len(anywhere)
         self._sharing = Sharing(known, anywhere) if shared else None
@@ -128,7 +125,7 @@ class Decay(Check):
         self.reporter.report_merged(faults(optimizers, known, module))
 
     def _follow(self, run: RunView, optimizers: list[Optimizer]) -> None:
-        """Gradients are there only around a step, so hook the steps while there is a doubt."""
+        """Hook the steps of these optimizers and of no others: gradients exist only at a step."""
 
         def after_step(optimizer: Optimizer, *_: Any) -> None:
             with self.reporter.attempt(self.name):
@@ -182,7 +179,7 @@ def _rows(groups: list[dict[str, Any]], known: Known) -> list[dict[str, Any]]:
     for group in groups:
         decay = float(group.get("weight_decay") or 0)
         for entry in (known[id(p)] for p in group["params"] if id(p) in known):
-            if entry.parameter.requires_grad and not nn.parameter.is_lazy(entry.parameter):
+            if is_trainable(entry.parameter):
                 kind = {"weight_decay": decay, "role": entry.role}
                 row = rows.setdefault((decay, entry.role), {**kind, "names": [], "count": 0})
                 row["names"].append(entry.name)

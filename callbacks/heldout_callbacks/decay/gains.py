@@ -9,7 +9,7 @@ from torch import nn
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.decay.optimizers import Known, how_to_regroup
 from heldout_callbacks.findings import Finding
-from heldout_callbacks.observe.tensors import sample_of
+from heldout_callbacks.observe.tensors import is_trainable, sample_of
 
 # Gradients alone move gains by several percent in a short run. So a gain must have lost this
 # much, and the decay alone must be enough to account for it.
@@ -23,10 +23,8 @@ class Gains:
         self._steps = steps
         self._groups = []
         for group in groups:
-            entries = (known[id(p)] for p in group["params"] if id(p) in known and p.requires_grad)
-            gains = [
-                e for e in entries if e.role == "gain" and not nn.parameter.is_lazy(e.parameter)
-            ]
+            entries = (known[id(p)] for p in group["params"] if id(p) in known and is_trainable(p))
+            gains = [entry for entry in entries if entry.role == "gain"]
             if gains and group.get("weight_decay"):
                 self._groups.append((group, [(gain, _size(gain.parameter)) for gain in gains]))
         self._pulls = [0.0] * len(self._groups)  # rate × decay, summed over the steps

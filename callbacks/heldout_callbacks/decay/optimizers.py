@@ -13,9 +13,8 @@ from heldout_callbacks.catalogue import finding
 from heldout_callbacks.decay.groups import Described
 from heldout_callbacks.decay.unapplied import decay_setting
 from heldout_callbacks.findings import Finding, Severity
-from heldout_callbacks.observe.models import held_by
 from heldout_callbacks.observe.sources import library_of
-from heldout_callbacks.observe.tensors import sample_of
+from heldout_callbacks.observe.tensors import held_by, sample_of
 
 Known = dict[int, Described]
 
@@ -90,7 +89,7 @@ def _decayed_exempt(
 
 
 def _is_scale(entry: Described) -> bool:
-    """Outside torch's own layers, only its values tell a gain from a small weight or a token."""
+    """Whether its values are a gain's or a bias's, and not a small weight's or a token's."""
     values = sample_of(entry.parameter)
     if not len(values) or values.is_complex():
         return False
@@ -104,18 +103,17 @@ def _coupled(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Finding]:
     adam = isinstance(optimizer, _ADAMS) and _is_stock(optimizer)  # a subclass has its own step
     if adam and not group.get("decoupled_weight_decay"):
         decay = float(group["weight_decay"])
-        yield finding(
-            "coupled-decay",
-            "warning" if decay >= _ADAMW_SIZED else "note",
-            type(optimizer).__name__,
+        message = (
             f"weight_decay={decay:g} is added to the gradient and rescaled with it, so it acts "
-            "as an L2 penalty that is strongest where gradients are small.",
-            "use AdamW, or pass decoupled_weight_decay=True",
+            "as an L2 penalty that is strongest where gradients are small."
         )
+        fix = "use AdamW, or pass decoupled_weight_decay=True"
+        severity: Severity = "warning" if decay >= _ADAMW_SIZED else "note"
+        yield finding("coupled-decay", severity, type(optimizer).__name__, message, fix)
 
 
 def _ignored_keys(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Finding]:
-    """Groups may carry anything, so only a number that looks meant for an option counts."""
+    """Misspelt options. A group may carry anything, so only numbers with a like name count."""
     for key in sorted(group.keys() - optimizer.defaults.keys() - {"params"}):
         value = group[key]
         if type(value) not in (int, float, tuple):
@@ -128,24 +126,22 @@ def _ignored_keys(optimizer: Optimizer, group: dict[str, Any]) -> Iterator[Findi
         option = next((name for name in meant if name in optimizer.defaults), None)
         # A key that a schedule of the user's reads is a copy of its option at first.
         if option and group[option] != value and group.get(f"initial_{option}") != value:
-            yield finding(
-                "ignored-group-key",
-                "warning",
-                key,
+            message = (
                 f"{type(optimizer).__name__} ignores {key}={value} in a parameter group, "
-                f"and uses {option}={group[option]}.",
-                f'set "{option}" in the group',
+                f"and uses {option}={group[option]}."
             )
+            fix = f'set "{option}" in the group'
+            yield finding("ignored-group-key", "warning", key, message, fix)
 
 
 def scale_keys(optimizer: Optimizer) -> list[str]:
-    """Keys such as lr_scale need a scheduler that reads them, which then makes the rates differ."""
+    """The groups' keys such as lr_scale, which torch's own optimizers do not read."""
     keys = {key for group in optimizer.param_groups for key in group if _SCALE.fullmatch(key)}
     return sorted(keys) if _is_stock(optimizer) else []
 
 
 def ignored_scales(optimizer: Optimizer) -> Iterator[Finding]:
-    """To be asked right at a step, since a hook may apply them for that step alone."""
+    """Scales that nothing has applied. Call it at a step, as a hook may apply them only then."""
     groups = optimizer.param_groups
     for key in scale_keys(optimizer):
         option = "lr" if key.startswith("lr") else "weight_decay"
@@ -169,7 +165,7 @@ def _listed_twice(optimizer: Optimizer, known: Known) -> Iterator[Finding]:
 
 
 class Sharing:
-    """Optimizers may share a part on purpose. How they take turns shows when it is a slip."""
+    """Follows the steps of optimizers that share parameters, to tell a slip from a design."""
 
     def __init__(self, known: Known, everything: set[int]) -> None:
         self._known, self._everything = known, everything

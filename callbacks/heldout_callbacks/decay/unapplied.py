@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.observe.tensors import is_trainable, parameters_of
 from heldout_callbacks.observe.trace import Trace
 
 _SHRINKING = {"pow", "square", "norm", "linalg_norm", "linalg_vector_norm", "mul", "rmul", "dot"}
@@ -51,8 +52,7 @@ def not_applied(
 
     `setting` is the module's `decay_setting`, if its step was seen to add no penalty.
     """
-    held = (p for each in optimizers for group in each.param_groups for p in group["params"])
-    if not any(p.requires_grad and not nn.parameter.is_lazy(p) and p.ndim > 1 for p in held):
+    if not any(is_trainable(p) and p.ndim > 1 for p in parameters_of(optimizers)):
         return None  # only biases and gains are trained
     for optimizer in optimizers:
         name, given = type(optimizer).__name__, optimizer.defaults.get("weight_decay")

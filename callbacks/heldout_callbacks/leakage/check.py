@@ -2,16 +2,20 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Reporter
-from heldout_callbacks.leakage import compare, coverage, overlap, ranks, rereads, splits
+from heldout_callbacks.leakage import coverage, overlap, ranks, rereads
 from heldout_callbacks.leakage.history import Histories, History
+from heldout_callbacks.leakage.labels import find_label_fault, find_unmixed_batches
+from heldout_callbacks.leakage.preprocessing import find_scalers
 from heldout_callbacks.leakage.recorder import MOST_BATCHES, Record, Recorder
-from heldout_callbacks.leakage.splits import Split
-from heldout_callbacks.leakage.usage import Usage, usage_of
+from heldout_callbacks.leakage.shift import find_scale_mismatches
+from heldout_callbacks.leakage.splits import Split, find_repeats, record_of
+from heldout_callbacks.leakage.target_leakage import find_target_in_inputs
+from heldout_callbacks.leakage.usage import usage_of
 from heldout_callbacks.observe.lightning_state import passed_test_loaders
 from heldout_callbacks.observe.run import Check, Pass, RunView, Step
 from heldout_callbacks.observe.samplers import is_resampled, rows_in
@@ -41,7 +45,6 @@ class Leakage(Check):
     def begin(self, run: RunView) -> None:
         self._watching = not run.smoke_test and not run.audited and run.stage != "rescore"
         self._recorders: MutableMapping[Pass, Recorder] = weakref.WeakKeyDictionary()
-        self._usages: weakref.WeakKeyDictionary[Pass, Usage] = weakref.WeakKeyDictionary()
         self._sanity: dict[str, Recorder] = {}
         self._train: Split | None = None
         self._held: dict[str, Split] = {}
@@ -69,7 +72,7 @@ class Leakage(Check):
                 self._restored = History.restored(stored)
 
     def _report(self, findings: Iterable[Finding | None]) -> None:
-        """A failure must not end the hook, since the other ranks may wait for its next part."""
+        """Report them. A failure is only listed, since the other ranks may wait for this one."""
         with self.reporter.attempt(self.name):
             self.reporter.report_each(findings)
 
@@ -80,8 +83,7 @@ class Leakage(Check):
             self._earlier = self._histories.begin(run.model, self._history, self._restored)
 
     def begin_pass(self, run: RunView, source: Pass) -> None:
-        is_power_of_two = source.number & (source.number - 1) == 0
-        if not self._watching or not is_power_of_two or len(self._held) >= MOST_LOADERS:
+        if not self._watching or not source.is_sampled or len(self._held) >= MOST_LOADERS:
             return
         first = source.number == 0 and not source.sanity
         if source.phase == "train" and not first:
@@ -93,20 +95,23 @@ class Leakage(Check):
             self._report(ranks.judge_plans(run.gather(ranks.plan_of(source.loader))))
 
     def _record(self, recorder: Recorder, batch: Any) -> None:
-        if not recorder.is_full():
-            with self.reporter.attempt(self.name, self.covers):
-                recorder.add(batch)
+        with self.reporter.attempt(self.name, self.covers):
+            recorder.add(batch)
 
     def end_step(self, run: RunView, step: Step) -> None:
-        source = step.source
-        if source and source in self._recorders and source not in self._usages and step.trace:
-            self._usages[source] = usage_of(step.trace)
+        recorder = self._recorders.get(step.source) if step.source else None
+        if recorder and recorder.usage is None and step.trace:
+            recorder.usage = usage_of(step.trace)
 
     def end_pass(self, run: RunView, source: Pass) -> None:
-        recorder = self._recorders.pop(source, None)
-        if recorder is None:
-            pass
-        elif source.phase == "train":
+        if source in self._recorders:
+            self._take(run, source, self._recorders.pop(source))
+        validated = run.trainer and (self._held or not run.trainer.enable_validation)
+        if source.phase == "train" and validated:
+            self._judge_fit(run)
+
+    def _take(self, run: RunView, source: Pass, recorder: Recorder) -> None:
+        if source.phase == "train":
             self._take_training(run, source, recorder)
         elif source.sanity:
             self._sanity[source.name] = recorder
@@ -115,14 +120,11 @@ class Leakage(Check):
             self._compare_reads(source, recorder)
         elif source.number == 0 and source.loader is not getattr(run.training_pass, "loader", None):
             self._take_held_out(run, source, recorder)
-        validated = run.trainer and (self._held or not run.trainer.enable_validation)
-        if source.phase == "train" and validated:
-            self._judge_fit(run)
 
     def _take_training(self, run: RunView, source: Pass, recorder: Recorder) -> None:
         if source.number > 0 or self._train:
             return
-        usage = self._usages.get(source)
+        usage = recorder.usage
         single = recorder.batches == 1 and not getattr(source.loader, "batch_size", None)
         if single and (usage is None or usage.cuts or not usage.used):
             # As with a graph, which goes whole into every split with a mask for each.
@@ -149,10 +151,10 @@ class Leakage(Check):
         self._report(rereads.changes(first, again.record(), source.name, same_rows))
 
     def _split(self, run: RunView, source: Pass, recorder: Recorder | None) -> Split:
-        """It never fails, since the other ranks wait for it."""
+        """Join what the ranks recorded. It never fails, since the other ranks wait for it."""
         record, name = Record({}), source.name
         with self.reporter.attempt(f"leakage:{name}", _BY_ROWS):
-            found = recorder and splits.record_of(recorder, self._usages.get(source), source)
+            found = recorder and record_of(recorder, source)
             if isinstance(found, Record):
                 record = found
             elif found:
@@ -188,9 +190,7 @@ class Leakage(Check):
         if not self._watching or not self._held:
             return
         if run.stage == "test":
-            for test in self._held.values():
-                test.passed = passed_test_loaders(run.trainer) is not None
-            self._judge_test(list(self._held.values()))
+            self._judge_test(run, list(self._held.values()))
         elif run.stage == "validate":
             self._judge_validate(run, list(self._held.values()))
         elif self._train or run.batches >= MOST_BATCHES:  # a long epoch need not end first
@@ -223,7 +223,7 @@ class Leakage(Check):
             self._report(overlap.in_evaluation(train, vals, self.reporter))
             # Scoring the training rows, or all rows, is common where loaders have no names.
             vals = [val for val in vals if not val.fraction_in(train)]
-        self._report(splits.repeats(vals, train))
+        self._report(find_repeats(val, train) for val in vals)
         if self._earlier and vals and not vals[0].fraction_in(train):
             self._report(overlap.redrawn(self._earlier, vals[0]))
         if not len(train.record):
@@ -236,32 +236,45 @@ class Leakage(Check):
         if not train.record.target:
             reason = "no one value of a row is plainly its target"
             self.reporter.skip("target-in-inputs", reason, (*_BY_LABELS, "one-class-batches"))
-        accumulation = run.accumulation if run.trainer else max(1, run.batches // max(run.steps, 1))
-        resampled = is_resampled(source.loader)
-        self._report(splits.training_findings(train, vals, accumulation, resampled))
-        self._report(splits.preprocessing([train, *vals], self.reporter))
+        self._report(_training_faults(run, source, train))
+        self._report(_unlike_training(train, vals))
+        self._report(find_scalers(train, vals, self.reporter))
 
-    def _judge_test(self, tests: list[Split]) -> None:
-        history = self._history
+    def _judge_test(self, run: RunView, tests: list[Split]) -> None:
+        history, passed = self._history, passed_test_loaders(run.trainer) is not None
         train = history.train
         if train is None:
             self.reporter.skip("test-in-training", "nothing is known of these weights' training")
         for test in tests:
-            self._report(overlap.in_test(test, history, self.reporter))
-        self._report(splits.repeats(tests, train))
+            self._report(overlap.in_test(test, history, self.reporter, passed))
+        self._report(find_repeats(test, train) for test in tests)
         if train and train.record.sample:
             said = {found.check for found in self.reporter.findings}
             fresh = [test for test in tests if not test.fraction_in(train)]
-            found = [compare.dependence(test.record, train.record, test.name) for test in fresh]
-            found += splits.unlike_training(train, fresh)
+            found = [overlap.dependence(test, train) for test in fresh]
+            found += _unlike_training(train, fresh)
             self._report(each for each in found if each and each.check not in said)
-            self._report(splits.preprocessing([train, *history.vals, *tests], self.reporter))
+            self._report(find_scalers(train, [*history.vals, *tests], self.reporter))
 
     def _judge_validate(self, run: RunView, vals: list[Split]) -> None:
         history = self._histories.of[run.model] = self._histories.known(run.model, self._restored)
-        self._report(splits.repeats(vals, history.train))
+        self._report(find_repeats(val, history.train) for val in vals)
         new = [val for val in vals if not any(val.is_mostly_in(old) for old in history.vals)]
         history.vals = history.vals[:MOST_LOADERS] + new
         owner = (self._datamodule and self._datamodule()) or run.model
         if new:
             self._report(overlap.validating_on_test(owner, new))
+
+
+def _training_faults(run: RunView, source: Pass, train: Split) -> Iterator[Finding | None]:
+    yield find_target_in_inputs(train.record)
+    accumulation = run.accumulation if run.trainer else max(1, run.batches // max(run.steps, 1))
+    yield find_unmixed_batches(train.record, accumulation)
+    if not is_resampled(source.loader):
+        yield from ranks.judge_shards(train.shards)
+
+
+def _unlike_training(train: Split, held: list[Split]) -> Iterator[Finding | None]:
+    for split in held[:1]:  # further loaders are often meant to be unlike training
+        yield from find_scale_mismatches(split.record, train.record, split.name)
+        yield find_label_fault(split.record, train.record, split.name)

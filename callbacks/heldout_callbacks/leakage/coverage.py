@@ -51,7 +51,7 @@ def miscounts(loader: Any, where: str, drops_padding: bool) -> Iterator[Finding]
 
 
 def shortfall(loader: Any, rows: int, batch: int, where: str) -> Iterator[Finding]:
-    """A whole pass gave `rows`. Less than a batch short of the dataset is no subset, but a loss."""
+    """Whether a whole pass of `rows` lacks less than a batch: too few for a chosen subset."""
     if getattr(loader, "batch_sampler", None) is None or loader.batch_size not in (None, batch):
         return
     size = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
@@ -61,6 +61,6 @@ def shortfall(loader: Any, rows: int, batch: int, where: str) -> Iterator[Findin
 
 
 def _pads(sampler: data.DistributedSampler) -> bool:
-    """A subclass with its own way of assigning the rows may well not."""
+    """Whether it repeats rows as torch's does, which a subclass with its own order may not."""
     kind = type(sampler)
     return kind.__iter__ is data.DistributedSampler.__iter__ or "lightning" in kind.__module__

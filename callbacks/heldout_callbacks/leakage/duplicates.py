@@ -23,12 +23,7 @@ UNIQUE, EXPECTED_NEW = 0.3, 24
 
 
 def find_duplicates(held: Rows, other: Rows) -> Finding | None:
-    """Rows of `held` that are in `other` too: an error, or a note if few or due to chance.
-
-    Args:
-        held: Validation or test rows.
-        other: Training or validation rows.
-    """
+    """Rows of `held` that are in `other` too: an error, or a note if few or due to chance."""
     if not len(held.hashes) or not len(other.hashes):
         return None
     fraction = duplicate_fraction(held, other)
@@ -73,19 +68,14 @@ def duplicate_fraction(held: Rows, other: Rows) -> float:
     seen = len(other.hashes) / other.total
     if shared.mean() <= TOLERATED * seen or (seen < 1 and shared.sum() < FEWEST_COPIES):
         return 0.0
-    if wholly_contained(held.hashes, other.hashes):
+    if _wholly_contained(held.hashes, other.hashes):
         return 1.0
     unlikely = _beyond_chance(held, shared, other, len(other.hashes))
     return float(shared.mean()) if unlikely > TOLERATED * seen else 0.0
 
 
 def find_repeats(held: Rows, other: Rows | None = None) -> Finding | None:
-    """Held-out rows that repeat an earlier row of their own split, beyond chance.
-
-    Args:
-        held: Validation or test rows.
-        other: More rows of the same kind, which sharpen the estimate of chance.
-    """
+    """Rows that repeat within `held`, beyond chance. `other` sharpens the estimate of chance."""
     if len(held.hashes) < FEWEST_ROWS or held.repeats_naturally:
         return None
     _, which, counts = np.unique(held.hashes, return_inverse=True, return_counts=True)
@@ -109,11 +99,11 @@ def _beyond_chance(held: Rows, marked: np.ndarray, other: Rows | None, draws: in
         return float(marked.mean())
     tried = evenly(len(held.values), 2048)
     known = held.values[:0] if other is None or other.values is None else other.values
-    copies = unlikely_copies(held.values[tried], marked[held.sampled[tried]], known, draws)
+    copies = _unlikely_copies(held.values[tried], marked[held.sampled[tried]], known, draws)
     return float(copies.mean())
 
 
-def unlikely_copies(
+def _unlikely_copies(
     held: np.ndarray, shared: np.ndarray, known: np.ndarray, draws: int
 ) -> np.ndarray:
     """Of the held-out rows marked `shared` with a set of `draws` rows, those that are no accident.
@@ -185,7 +175,7 @@ def shared_beyond_repeats(held: np.ndarray, train: np.ndarray) -> bool:
     return shared > 3 * expected and _poisson_tail(shared, expected) < SURELY
 
 
-def wholly_contained(held: np.ndarray, train: np.ndarray) -> bool:
+def _wholly_contained(held: np.ndarray, train: np.ndarray) -> bool:
     """Whether all held-out hashes are among the training ones, though rows repeat too seldom."""
     distinct, repeats = np.unique(train, return_counts=True)
     if not among(held, distinct).all():

@@ -11,9 +11,9 @@ from heldout_callbacks.hashing import hash_fields
 from heldout_callbacks.leakage.duplicates import FEWEST_ROWS
 from heldout_callbacks.leakage.recorder import WIDEST
 from heldout_callbacks.observe.batches import fields_of
-from heldout_callbacks.observe.loaders import can_reread, rereading
+from heldout_callbacks.observe.loaders import rereading
 from heldout_callbacks.observe.run import Check, Pass, RunView
-from heldout_callbacks.observe.samplers import is_shuffled, sure_rows
+from heldout_callbacks.observe.samplers import is_shuffled, readable_rows
 
 OPENING_ROWS = 32  # of each epoch are compared: no two shuffles begin with so many alike
 
@@ -65,8 +65,8 @@ class Epochs(Check):
 
 def _read_twice(loader: Any, seed: int) -> list[list[int]]:
     """The hashes of the loader's first few rows, from two reads in a row by one worker."""
-    rows = sure_rows(loader) if can_reread(loader) and loader.batch_size else None
-    if rows is None:
+    rows = readable_rows(loader)
+    if not len(rows):
         return []
     with rereading(loader, [rows[: min(loader.batch_size, FEWEST_ROWS)].tolist()] * 2) as batches:
         batches.generator = torch.Generator().manual_seed(seed)  # from which torch seeds a worker
@@ -74,7 +74,7 @@ def _read_twice(loader: Any, seed: int) -> list[list[int]]:
 
 
 def _read_by_new_worker(loader: Any, seed: int) -> list[list[int]]:
-    """Nothing where workers persist, and so go on drawing, or take seconds to start."""
+    """`_read_twice` by a new worker, or nothing if workers persist or are slow to start."""
     if not getattr(loader, "num_workers", 0) or loader.persistent_workers:
         return []
     context = loader.multiprocessing_context or multiprocessing
@@ -82,6 +82,6 @@ def _read_by_new_worker(loader: Any, seed: int) -> list[list[int]]:
 
 
 def _is_random_in_process(loader: Any) -> bool:
-    """Only for a loader that repeated itself, and so has no random state that a read could move."""
+    """Whether two reads differ. Ask only of a loader that resets its own random state."""
     reads = [] if getattr(loader, "num_workers", 1) else _read_twice(loader, seed=0)
     return bool(reads) and reads[0] != reads[1]

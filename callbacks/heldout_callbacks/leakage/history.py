@@ -24,7 +24,7 @@ class History:
     stored: dict[str, Any] = field(default_factory=dict)  # the form that a checkpoint keeps
 
     def record(self, train: Split, vals: list[Split], selected: bool) -> None:
-        """A checkpoint gets enough to recognize some of the rows, and nothing of their values."""
+        """Take a fit's splits. A checkpoint gets some of their row hashes, and no values."""
         self.train, self.vals, self.selected = train, vals, selected
         splits = [train, *vals]
         sums = [int(values.sum()) for split in splits for values in split.record.hashes.values()]

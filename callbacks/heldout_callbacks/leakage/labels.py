@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from heldout_callbacks.arrays import evenly
+from heldout_callbacks.arrays import evenly, independent_fraction, is_whole
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.leakage.rows import split_name
 
 MOST_CLASSES = 256  # beyond which a sample has too few rows of each
@@ -16,18 +18,32 @@ UNMIXED = 0.55
 SMALLEST_BATCH, FEWEST_BATCHES, FEWEST_OTHERS = 4, 3, 16  # to measure that at all
 
 
-def find_missing_classes(
-    held: np.ndarray, train: np.ndarray, where: str = "val", independent: float = 1.0
-) -> Finding | None:
-    """Held-out classes that training lacks.
+def find_label_fault(held: Record, train: Record, where: str) -> Finding | None:
+    """Held-out classes that training lacks, or else classes that the splits number differently."""
+    name, theirs = train.target, train.labels
+    ours = held.scalars.get(name)
+    if ours is None or theirs is None or not is_whole(ours) or not held.is_used(name):
+        return None
+    # Retrieval and few-shot tasks are scored on new classes on purpose, and by other means.
+    if name not in held.usage.classes and not np.isin(ours, theirs).any():
+        return None
+    inputs = [key for key in train.inputs if key in held.sample]
+    independent = independent_fraction(held.sample[inputs[0]], ours) if inputs else 1.0
+    # The start of a sorted split has few of its classes.
+    missing = _missing_classes(ours, theirs, where, independent * len(ours))
+    if missing and (train.whole or not train.in_order):
+        return missing
+    alike = [key for key in inputs if held.sample[key].shape[1:] == train.sample[key].shape[1:]]
+    if not alike or len(np.unique(theirs)) > MOST_CLASSES:
+        return None
+    guessed, fitted = _nearest_centroid(train.sample[alike[0]], theirs, held.sample[alike[0]])
+    return find_swapped_labels((guessed, ours), (fitted, theirs), where, independent)
 
-    Args:
-        held: The class of each held-out row.
-        train: The class of each training row.
-        where: The name of the held-out split.
-        independent: The fraction of the held-out rows that count as independent draws.
-    """
-    count = independent * len(held)
+
+def _missing_classes(
+    held: np.ndarray, train: np.ndarray, where: str, count: float
+) -> Finding | None:
+    """`count` is how many of the held-out labels are independent draws."""
     unseen = ~np.isin(held, train)
     # Good and Turing: a new row's class is unseen about as often as a class has only one row.
     singles = (np.unique(train, return_counts=True)[1] == 1).sum() / len(train)
@@ -38,7 +54,7 @@ def find_missing_classes(
             f"row has ({classes}), so they must fail."
         )
         fix = "code the labels once for all splits, and shuffle or stratify before splitting"
-        return Finding("class-missing", "data", "warning", "train", message, fix)
+        return finding("class-missing", "warning", "train", message, fix)
     return None
 
 
@@ -86,10 +102,10 @@ def find_swapped_labels(
         f"({pairs}), so the splits seem to number their classes differently."
     )
     fix = "build the map from class to number once, and use it for every split"
-    return Finding("labels-swapped", "data", "warning", where, message, fix)
+    return finding("labels-swapped", "warning", where, message, fix)
 
 
-def nearest_centroid(train: np.ndarray, labels: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
+def _nearest_centroid(train: np.ndarray, labels: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
     """The class whose training mean is nearest, for each held-out and each training row."""
     columns = evenly(train[0].size, 256)
     held, train = (x.reshape(len(x), -1)[:, columns].astype(np.float32) for x in (held, train))
@@ -101,13 +117,11 @@ def nearest_centroid(train: np.ndarray, labels: np.ndarray, held: np.ndarray) ->
     return [classes[(x @ centres.T - offsets).argmax(1)] for x in (held, train)]
 
 
-def find_unmixed_batches(labels: np.ndarray, batches: np.ndarray) -> Finding | None:
-    """Training batches whose rows mostly share one class, as when sorted rows are not shuffled.
-
-    Args:
-        labels: The class of each training row.
-        batches: The number of the optimizer step in which each row was used.
-    """
+def find_unmixed_batches(train: Record, accumulation: int) -> Finding | None:
+    """Steps whose rows mostly share one class. A step takes `accumulation` batches."""
+    labels, batches = train.labels, train.batches // accumulation
+    if labels is None or not len(batches):
+        return None
     _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     sizes = np.unique(batches, return_counts=True)[1]
     cells = np.unique(batches * len(counts) + codes, return_counts=True)[1]
@@ -124,7 +138,7 @@ def find_unmixed_batches(labels: np.ndarray, batches: np.ndarray) -> Finding | N
         f"gives {chance:.0%}, so each update pulls the model towards one class."
     )
     fix = "pass shuffle=True to the training loader, or shuffle the stream with a larger buffer"
-    return Finding("one-class-batches", "training", "warning", "train", message, fix)
+    return finding("one-class-batches", "warning", "train", message, fix)
 
 
 def _named(label: np.generic) -> str:

@@ -7,19 +7,21 @@ from typing import Any
 
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Reporter
-from heldout_callbacks.leakage import compare, ranks
+from heldout_callbacks.leakage import ranks
 from heldout_callbacks.leakage.duplicates import overlap_finding
+from heldout_callbacks.leakage.groups import find_shared_groups
 from heldout_callbacks.leakage.history import History
 from heldout_callbacks.leakage.recorder import Record, Recorder
 from heldout_callbacks.leakage.rows import split_name
-from heldout_callbacks.leakage.splits import Split, copied
+from heldout_callbacks.leakage.splits import Split, copied, paired_fields
+from heldout_callbacks.leakage.windows import find_overlapping_windows
 from heldout_callbacks.observe.loaders import can_reread, each_loader, rereading, same_randomness
 from heldout_callbacks.observe.run import Pass
 from heldout_callbacks.observe.samplers import selections, shared_rows
 
 
 def overlaps(held: Split, other: Split, reporter: Reporter) -> Finding | None:
-    """An error only if the shared rows are surely what is scored."""
+    """The finding for shared rows. It is an error only if they are surely what is scored."""
     fraction = held.fraction_in(other)
     if not fraction:
         return None
@@ -37,12 +39,20 @@ def overlaps(held: Split, other: Split, reporter: Reporter) -> Finding | None:
     return None
 
 
+def dependence(held: Split, train: Split) -> Finding | None:
+    """Held-out rows that are no copies of training rows, but not independent of them either."""
+    ours, theirs = held.record, train.record
+    if ours.flattened or not theirs.sample or not all(paired_fields(ours, theirs)):
+        return None
+    return find_overlapping_windows(ours, theirs, held.name) or find_shared_groups(ours, theirs)
+
+
 def in_validation(train: Split, vals: list[Split], reporter: Reporter) -> Iterator[Finding | None]:
     """For loaders that Lightning calls validation."""
     clean = [val for val in vals if not val.fraction_in(train)]
     for val in vals:
         if val in clean:
-            yield compare.dependence(val.record, train.record, val.name)
+            yield dependence(val, train)
         elif clean and val.is_mostly_in(train):
             continue  # training rows scored on purpose, beside a real validation set
         elif _only_across_ranks(val, train):
@@ -58,7 +68,7 @@ def in_evaluation(train: Split, held: list[Split], reporter: Reporter) -> Iterat
     beside = any(split.passes > 1 for split in clean)
     for split in held:
         if split in clean:
-            yield compare.dependence(split.record, train.record, split.name)
+            yield dependence(split, train)
             continue
         found = overlaps(split, train, reporter)
         whole_data = split.record.total > train.record.total and train.is_mostly_in(split)
@@ -73,11 +83,14 @@ def _only_across_ranks(val: Split, train: Split) -> bool:
     return len(pairs) > 1 and not by_number and not any(copied(*pair) for pair in pairs)
 
 
-def in_test(test: Split, history: History, reporter: Reporter) -> Iterator[Finding | None]:
+def in_test(
+    test: Split, history: History, reporter: Reporter, passed: bool = False
+) -> Iterator[Finding | None]:
+    """For a test loader. `passed` is whether it was an argument of `trainer.test`."""
     for other in filter(None, [history.train, *history.vals]):
         found = overlaps(test, other, reporter)
         # Another copy of a whole split may be passed just to print that split's score.
-        if found and test.passed and test.is_mostly_in(other) and other.is_mostly_in(test):
+        if found and passed and test.is_mostly_in(other) and other.is_mostly_in(test):
             found = replace(found, severity="warning")
         if found and other is not history.train and not history.selected:
             message = (
@@ -106,7 +119,7 @@ def redrawn(earlier: Split, val: Split) -> Iterator[Finding]:
 
 
 def validating_on_test(owner: Any, vals: list[Split]) -> Iterator[Finding]:
-    """`owner` is the data module, or else the model."""
+    """Whether `trainer.validate` got the test rows of `owner`, a data module or a model."""
     try:
         with same_randomness():
             loaders = each_loader(owner.test_dataloader())

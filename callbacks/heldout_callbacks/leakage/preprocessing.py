@@ -1,11 +1,14 @@
 """Whether a scaler was fitted on held-out rows, by the exact marks that it leaves."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from heldout_callbacks.arrays import evenly, value_counts
 from heldout_callbacks.catalogue import finding
-from heldout_callbacks.findings import Finding
+from heldout_callbacks.findings import Finding, Reporter
 from heldout_callbacks.leakage.duplicates import FEWEST_ROWS
+from heldout_callbacks.leakage.splits import Split
 
 ROUNDING = 2e-5  # the most that float32 leaves of a mean that was subtracted
 BY_CHANCE = 2e-3  # the mean of other rows lies within so many standard errors of 0 once in 600
@@ -14,13 +17,20 @@ ONE_IN = 50  # of the columns may pass for scaled by chance
 END = 1.3e-7  # one step of float32 below 1
 
 
-def find_preprocessing_leak(train: np.ndarray, held: list[np.ndarray]) -> Finding | None:
-    """Statistics that are exact over all rows together, but not over the training rows.
+def find_scalers(train: Split, held: list[Split], reporter: Reporter) -> Iterator[Finding | None]:
+    """Judge each real-valued input. Only whole splits can show what a scaler was fitted on."""
+    records = [train.record, *(split.record for split in held if not split.fraction_in(train))]
+    if not all(r.whole and len(r.sampled) == len(r) and not r.flattened for r in records):
+        reporter.skip("scaler-saw-held-out", "the splits were not seen whole")
+        return
+    for name in train.record.inputs:
+        arrays = [record.sample[name] for record in records if name in record.sample]
+        if len({array.shape[1:] for array in arrays}) == 1 and arrays[0].dtype.kind == "f":
+            yield _scaler(arrays[0], arrays[1:])
 
-    Args:
-        train: The inputs of the whole training split.
-        held: The inputs of each whole held-out split.
-    """
+
+def _scaler(train: np.ndarray, held: list[np.ndarray]) -> Finding | None:
+    """Statistics that are exact over all rows together, but not over the training rows."""
     held = [rows for rows in held if len(rows) >= FEWEST_ROWS]
     pools = (np.concatenate([train, *held[: count + 1]]) for count in range(len(held)))
     signs = (_standardized(pool, len(train)) or _in_range(pool, len(train)) for pool in pools)
@@ -66,7 +76,7 @@ def _standard(rows: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 
 
 def _in_range(pool: np.ndarray, trained: int) -> str | None:
-    """A min-max scaler puts just one row at each end of a column; clipping puts any number."""
+    """The mark of a min-max scaler, if any: just one row at each end, unlike clipping."""
     pool = pool.reshape(len(pool), -1)
     pool = pool[:, evenly(pool.shape[1], 64)]
     # Codes and pixels repeat, and reach 0 and 1 without any scaler.

@@ -7,8 +7,10 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from heldout_callbacks.arrays import among
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.hashing import mix
+from heldout_callbacks.leakage.duplicates import FEWEST_ROWS
 from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.observe import samplers
 from heldout_callbacks.observe.loaders import samplers_of
@@ -24,6 +26,7 @@ def plan_of(loader: Any) -> Plan:
 
 
 def judge_plans(plans: list[Plan]) -> Iterator[Finding]:
+    """Compare the ranks by row numbers, which augmentation cannot disguise."""
     selections, seeds = map(set, zip(*plans, strict=True))
     if len(selections) > 1:
         yield different_splits()
@@ -32,18 +35,19 @@ def judge_plans(plans: list[Plan]) -> Iterator[Finding]:
 
 
 def judge_shards(shards: list[Record]) -> Iterator[Finding]:
+    """Compare the first two ranks by content, which needs no sampler."""
     if len(shards) > 1 and len(shards[0]) and shards[0].hashes.keys() == shards[1].hashes.keys():
         ours, theirs = (shard.identity(list(shard.hashes)) for shard in shards[:2])
         # Rows that repeat within a shard are in the other one as well, by no fault.
         fraction, repeats = among(ours, theirs).mean(), 1 - len(np.unique(ours)) / len(ours)
-        if fraction > 0.1 + 3 * repeats and fraction * len(ours) >= 8:
+        if fraction > 0.1 + 3 * repeats and fraction * len(ours) >= FEWEST_ROWS:
             yield _overlap(fraction)
 
 
 def different_splits() -> Finding:
     message = "the processes drew different splits, so each trains on the others' held-out rows."
     fix = "give the split a generator with a fixed seed"
-    return Finding("ranks-split-differently", "leakage", "error", "", message, fix)
+    return finding("ranks-split-differently", "error", "", message, fix)
 
 
 def _overlap(fraction: float) -> Finding:
@@ -52,4 +56,4 @@ def _overlap(fraction: float) -> Finding:
         "repeats rows and may miss others."
     )
     fix = "give every rank a DistributedSampler with the same seed, or its own part of the stream"
-    return Finding("ranks-overlap", "training", "warning", "train", message, fix)
+    return finding("ranks-overlap", "warning", "train", message, fix)

@@ -118,10 +118,13 @@ def is_row_number(rows: np.ndarray) -> bool:
 
 
 class Recorder:
+    """Takes the batches of one pass until it reaches a limit, and makes a `Record` of them."""
+
     def __init__(self, ranks: int = 1, most_batches: int = MOST_BATCHES) -> None:
         # The ranks share the limits, since what they saw is joined.
-        self.most_rows, self.room = MOST_ROWS // ranks, SAMPLE_VALUES // ranks
-        self.ranks, self.most_batches = ranks, most_batches
+        self._most_rows, self._room = MOST_ROWS // ranks, SAMPLE_VALUES // ranks
+        self._most_batches = most_batches
+        self.usage: Usage | None = None  # by the first step that was watched
         self.batches = self.rows = self.first_rows = 0
         self.cut_short = False
         self._cost = self._kept_values = 0
@@ -130,15 +133,11 @@ class Recorder:
         self._hashes: list[Fields] = []
         self._kept: list[tuple[int, Fields]] = []  # each with the number of its first row
 
-    def is_full(self) -> bool:
-        """Call as another batch comes, which is left out if the answer is yes."""
-        full = self.batches >= self.most_batches or self._cost > MOST_VALUES
-        full = full or self.rows > self.most_rows
-        self.cut_short |= full
-        return full
-
     def add(self, batch: Any) -> None:
-        if not self.is_full():
+        too_many = self.batches >= self._most_batches or self.rows > self._most_rows
+        if too_many or self._cost > MOST_VALUES:
+            self.cut_short = True
+        else:
             self.add_fields(fields_of(batch, WIDEST))
 
     def add_fields(self, fields: Fields) -> None:
@@ -152,10 +151,10 @@ class Recorder:
         rows, values = len(next(iter(fields.values()))), sum(v.size for v in fields.values())
         self._cost += sum(v.size * (40 if v.dtype == TEXT else 1) for v in fields.values())
         if len(self._hashes) % self._stride == 0:
-            room = max(1, min(rows, rows * self.room // values))
+            room = max(1, min(rows, rows * self._room // values))
             self._kept.append((self.rows, {k: v[:room].copy() for k, v in fields.items()}))
             self._kept_values += values * room // rows
-        if self._kept_values > self.room and len(self._kept) > 1:
+        if self._kept_values > self._room and len(self._kept) > 1:
             self._kept, self._stride = self._kept[::2], 2 * self._stride
             self._kept_values = sum(v.size for _, kept in self._kept for v in kept.values())
         self._hashes.append({name: hash_rows(array) for name, array in fields.items()})
@@ -168,14 +167,14 @@ class Recorder:
         names, kept = self._names, [fields for _, fields in self._kept]
         places = [start + np.arange(len(next(iter(f.values())))) for start, f in self._kept]
         return Record(
-            {name: np.concatenate([batch[name] for batch in self._hashes]) for name in names},
-            {name: _tidy(stack([batch[name] for batch in kept])) for name in names},
-            np.concatenate(places),
-            total,
-            whole and not self.cut_short,
-            all(len({batch[name].shape[1:] for batch in kept}) == 1 for name in names),
-            np.repeat(np.arange(len(places)) * self._stride, list(map(len, places))),
-            self._flattened,
+            hashes={name: np.concatenate([each[name] for each in self._hashes]) for name in names},
+            sample={name: _tidy(stack([each[name] for each in kept])) for name in names},
+            sampled=np.concatenate(places),
+            total=total,
+            whole=whole and not self.cut_short,
+            even=all(len({each[name].shape[1:] for each in kept}) == 1 for name in names),
+            batches=np.repeat(np.arange(len(places)) * self._stride, list(map(len, places))),
+            flattened=self._flattened,
         )
 
 

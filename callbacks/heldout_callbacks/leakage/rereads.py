@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 
 from heldout_callbacks.arrays import among
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.leakage.duplicates import TOLERATED
 from heldout_callbacks.leakage.recorder import Record, Recorder
 from heldout_callbacks.observe import samplers
-from heldout_callbacks.observe.loaders import can_reread, rereading
+from heldout_callbacks.observe.loaders import rereading
 
 
 def changes(first: Record, again: Record, where: str, same_rows: bool) -> Iterator[Finding]:
-    """`again` starts another pass; with `same_rows`, surely over rows that `first` has.
+    """Compare a loader's first pass with the start of another.
 
-    Fields that are drawn anew beside a fixed one are marked in `first`.
+    Without `same_rows` the two may hold different rows, so a change counts only beside a field
+    that identifies the rows and has stayed the same. Such changes are marked in `first.drawn_anew`.
     """
     wide = [name for name in first.content if first.sample[name].ndim > 1]
     names = again.hashes.keys() & {*wide, *first.inputs}
@@ -39,7 +41,7 @@ def changes(first: Record, again: Record, where: str, same_rows: bool) -> Iterat
         "so scores are noisy and cannot be compared."
     )
     fix = "augment training rows only, and seed whatever is drawn for evaluation"
-    yield Finding("evaluation-inputs-change", "test_set", severity, where, message, fix)
+    yield finding("evaluation-inputs-change", severity, where, message, fix)
 
 
 def starts_alike(loader: Any, first: Record, sanity: bool) -> bool:
@@ -53,9 +55,9 @@ def starts_alike(loader: Any, first: Record, sanity: bool) -> bool:
 
 
 def changes_ahead(loader: Any, where: str) -> Iterator[Finding]:
-    """A test set is read only once, so read its first rows twice more."""
-    rows = samplers.sure_rows(loader) if can_reread(loader) and loader.batch_size else None
-    if rows is not None and len(rows):
+    """Read the first rows of a test set twice, since the test itself reads them only once."""
+    rows = samplers.readable_rows(loader)
+    if len(rows):
         passes = [Recorder(), Recorder()]
         with rereading(loader, [rows[:16].tolist()] * 2) as batches:
             for recorder, batch in zip(passes, batches, strict=True):

@@ -1,13 +1,19 @@
 """Whether held-out values are the training values on another scale, as when a scaler is missed."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from heldout_callbacks.arrays import evenly, independent_fraction
+from heldout_callbacks.arrays import evenly, independent_fraction, is_measured
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
+from heldout_callbacks.leakage.duplicates import FEWEST_ROWS
+from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.leakage.rows import split_name
 
 _LEVELS = np.linspace(0.1, 0.9, 9)
-FEWEST_ROWS, FEWEST_INDEPENDENT, WIDEST_TABLE = 8, 16, 512
+FEWEST_INDEPENDENT = 16  # held-out rows, to measure a spread
+WIDEST_TABLE = 512  # the values of wider rows are pooled, as pixels are
 SAME_SHAPE = 0.3  # the mean distance between the deciles of the standardized values
 # The stretch, and the offset in standard deviations, beyond ordinary drift and augmentation. All
 # the pixels of a split measure a scale far more exactly than one column does.
@@ -15,17 +21,20 @@ OF_A_COLUMN, OF_PIXELS = (3, 4), (1.8, 2)
 OTHER_UNITS = 20  # a factor that nothing but a change of units gives
 
 
-def find_scale_mismatch(
-    held: np.ndarray, train: np.ndarray, name: str = "inputs", where: str = "val"
-) -> Finding | None:
-    """Held-out values that are distributed as in training, but stretched or moved.
+def find_scale_mismatches(held: Record, train: Record, where: str) -> Iterator[Finding | None]:
+    """Compare each input that the step uses, and a numeric target."""
+    names = [] if train.flattened else list(train.inputs)
+    if train.labels is None:
+        names.append(train.target)
+    for name in filter(train.is_used, names):
+        if name in held.sample and not held.usage.brings_to_scale_of(train.usage, name):
+            ours, theirs = held.sample[name], train.sample[name]
+            if is_measured(ours) or is_measured(theirs):
+                yield _mismatch(ours, theirs, name, where)
 
-    Args:
-        held: One field of the held-out rows, in the order of their source.
-        train: The same field of the training rows.
-        name: What to call the field.
-        where: The name of the held-out split.
-    """
+
+def _mismatch(held: np.ndarray, train: np.ndarray, name: str, where: str) -> Finding | None:
+    """Whether one field's held-out values are distributed as in training, but on another scale."""
     if min(len(held), len(train)) < FEWEST_ROWS:
         return None
     table = held.ndim <= 2 and held.shape[1:] == train.shape[1:] and held[0].size <= WIDEST_TABLE
@@ -47,9 +56,8 @@ def find_scale_mismatch(
     # A trend or a few groups wander off by themselves, and amount to few independent rows.
     independent = independent_fraction(held)
     differs &= 2 * independent >= 1 and independent * len(held) >= FEWEST_INDEPENDENT
-    differs |= np.maximum(stretch if table else np.abs(stretch), np.log1p(offset)) > np.log(
-        OTHER_UNITS
-    )
+    distance = np.maximum(stretch if table else np.abs(stretch), np.log1p(offset))
+    differs |= distance > np.log(OTHER_UNITS)
     alone = measured & same_shape & (stretch > np.log(OTHER_UNITS))
     if not alone.any() and (not measured.any() or 2 * differs[measured].mean() < 1):
         return None
@@ -62,7 +70,7 @@ def find_scale_mismatch(
         "scored on values unlike any that it learned from."
     )
     fix = "apply the training set's normalization and units to every split"
-    return Finding("scale-differs", "data", "warning", where, message, fix)
+    return finding("scale-differs", "warning", where, message, fix)
 
 
 def _columns(rows: np.ndarray, table: bool) -> np.ndarray:

@@ -1,77 +1,86 @@
 """Whether held-out windows of a series overlap the training windows in time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from heldout_callbacks.arrays import among, evenly
+from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.hashing import hash_rows, mix
+from heldout_callbacks.leakage.duplicates import FEWEST_ROWS, TOLERATED
+from heldout_callbacks.leakage.recorder import TARGET, Record
+from heldout_callbacks.observe.batches import TEXT, Fields
 
 # Of the values to forecast: windows that are split without a gap share a few at the seam.
-NOTED, MORE_THAN_A_SEAM = 0.01, 0.15
+MORE_THAN_A_SEAM = 0.15
 BY_CHANCE = 0.02  # of the stretches: if more recur when played backwards, they are too short
 # A random split of sliding windows continues nearly all of them, and one by time only a few.
-CONTINUED, SLIDING, FEWEST_WINDOWS = 0.25, 0.4, 8
+CONTINUED, SLIDING = 0.25, 0.4
 SHORTEST_WINDOW = 4
 _FIX = "split the series by time first, and then cut each part into windows"
 
 
-def find_overlapping_windows(
-    held: np.ndarray, train: np.ndarray, where: str = "val", sampled: float = 1.0
-) -> Finding | None:
-    """Held-out input windows that end inside a training window, which so holds their future.
+def find_overlapping_windows(held: Record, train: Record, where: str) -> Finding | None:
+    """Shared forecast targets, or else held-out inputs that end inside a training window."""
+    targets = _shared_targets(held, train, where)
+    if targets and targets.severity == "warning":
+        return targets
+    return _continued_inputs(held, train, where) or targets
 
-    Args:
-        held: Held-out windows, with time on the second or third axis.
-        train: Training windows of the same shape.
-        where: The name of the held-out split.
-        sampled: The fraction of the training set that `train` holds.
-    """
-    found = _continued(held[evenly(len(held), 1024)], train, sampled)
-    if not found.any():
+
+def _continued_inputs(held: Record, train: Record, where: str) -> Finding | None:
+    """A training window that goes on past the end of a held-out one holds that one's future."""
+    name = held.inputs[0]
+    ours, theirs = held.sample[name], train.sample.get(name, train.sample[train.inputs[0]])
+    only_words = all(held.sample[field].dtype == TEXT for field in held.inputs)
+    if only_words or ours.shape[1:] != theirs.shape[1:]:
         return None
-    message = (
-        f"{found.mean():.0%} of the windows end inside a training window, "
-        "so the model is trained on the very values that it is to predict."
-    )
-    return Finding("windows-overlap", "leakage", "warning", where, message, _FIX)
+    ours = ours[evenly(len(ours), 1024)]
+    least = max(FEWEST_ROWS, CONTINUED * len(train.sampled) / train.total * len(ours))
+    for inside, by_chance in _recurrences(ours, theirs):
+        if inside.sum() >= least + 5 * by_chance:
+            message = (
+                f"{inside.mean():.0%} of the windows end inside a training window, "
+                "so the model is trained on the very values that it is to predict."
+            )
+            return finding("windows-overlap", "warning", where, message, _FIX)
+    return None
 
 
-def find_overlapping_targets(
-    held: Mapping[str, np.ndarray],
-    train: Mapping[str, np.ndarray],
-    target: str,
-    where: str = "val",
-    guessed: bool = False,
-) -> Finding | None:
-    """Forecast targets that cover moments which are training targets too.
-
-    Args:
-        held: Each field of the held-out rows. Windows have time on the second axis.
-        train: The same fields of the training rows.
-        target: The field that holds the values to forecast.
-        where: The name of the held-out split.
-        guessed: Whether `target` may be something else, such as a calendar, which recurs without
-            any leak. Then every series in the rows has to recur.
-    """
-    fraction = _recurring(target, held, train) if target in held.keys() & train.keys() else None
-    if not fraction or fraction < NOTED:
+def _shared_targets(held: Record, train: Record, where: str) -> Finding | None:
+    """Forecast targets that cover moments which are training targets too."""
+    target, guessed = _forecast_field(held, train)
+    if target not in train.sample:
         return None
-    others = (_recurring(name, held, train) for name in held if name != target and name in train)
-    if guessed and any(other is not None and other < fraction / 2 for other in others):
+    fraction = _recurring(target, held.sample, train.sample)
+    if not fraction or fraction < TOLERATED:
         return None
+    if guessed:  # it may be a calendar, which recurs without a leak, so every series has to
+        names = (held.sample.keys() & train.sample.keys()) - {target}
+        others = (_recurring(name, held.sample, train.sample) for name in names)
+        if any(other is not None and other < fraction / 2 for other in others):
+            return None
     message = (
         f"about {fraction:.0%} of the values to forecast are training targets too, "
         "so the score rewards remembering them."
     )
     severity: Severity = "warning" if fraction >= MORE_THAN_A_SEAM else "note"
-    return Finding("windows-overlap", "leakage", severity, where, message, _FIX)
+    return finding("windows-overlap", severity, where, message, _FIX)
 
 
-def _recurring(
-    name: str, held: Mapping[str, np.ndarray], train: Mapping[str, np.ndarray]
-) -> float | None:
+def _forecast_field(held: Record, train: Record) -> tuple[str, bool]:
+    """The field of the values to forecast, or "", and whether only its place says so."""
+    sample, usage = held.sample, train.usage
+    wide = [name for name, rows in sample.items() if rows.ndim > 1 and rows.dtype.kind == "f"]
+    scored = [name for name in wide if name in (usage.targets | usage.subtracted) - usage.inputs]
+    known = scored or [name for name in wide if TARGET.search(name)]
+    if known:
+        return min(reversed(known), key=lambda name: sample[name].size), False
+    return wide[-1] if len(wide) > 1 and wide[-1] == list(sample)[-1] else "", True
+
+
+def _recurring(name: str, held: Fields, train: Fields) -> float | None:
     """The fraction of a field's stretches that training has too, or None if it is no series."""
     ours, theirs = held[name], train[name]
     if ours.dtype.kind != "f" or not 1 < ours.ndim < 5 or ours.shape[1:] != theirs.shape[1:]:
@@ -100,31 +109,23 @@ def _recurring(
     return None
 
 
-def _continued(held: np.ndarray, train: np.ndarray, sampled: float = 1.0) -> np.ndarray:
-    """The held-out windows whose end lies inside a training window, which so holds their future."""
-    for inside, by_chance in _recurrences(held, train):
-        if inside.sum() >= max(FEWEST_WINDOWS, CONTINUED * sampled * len(held)) + 5 * by_chance:
-            return inside
-    return np.zeros(len(held), bool)
-
-
-def slides(rows: np.ndarray, sampled: float = 1.0) -> bool:
+def slides(rows: np.ndarray) -> bool:
     """Whether the rows are overlapping windows over a series of real numbers."""
-    if (
-        rows.dtype.kind != "f"
-        or len(np.unique(rows.reshape(len(rows), -1)[:, -1])) < FEWEST_WINDOWS
-    ):
+    last_values = np.unique(rows.reshape(len(rows), -1)[:, -1])
+    if rows.dtype.kind != "f" or len(last_values) < FEWEST_ROWS:
         return False
     ends = rows[evenly(len(rows), 512)]
     _, which, counts = np.unique(hash_rows(ends.reshape(len(ends), -1)[:, -2:]), False, True, True)
     ends = ends[counts[which] <= len(ends) / 6]  # a blank margin recurs anywhere
-    least = max(FEWEST_WINDOWS, SLIDING * sampled * len(ends))
+    least = max(FEWEST_ROWS, SLIDING * len(ends))
     return len(ends) >= least and any(hit.sum() >= least for hit, _ in _recurrences(ends, rows))
 
 
 def _recurrences(held: np.ndarray, train: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-    """For each axis that may be time: the rows whose end recurs at the likeliest earlier place in
-    a training row, and how many recur at the very end of one, which sliding does not cause.
+    """Look for the end of each held-out window inside the training windows.
+
+    For each axis that may be time, yields which ends recur at the likeliest earlier place, and how
+    many recur at the very end. Sliding does not cause the latter, so they measure chance.
     """
     for axis in range(1, min(held.ndim, 3)):
         length = held.shape[axis]

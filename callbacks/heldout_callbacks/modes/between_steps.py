@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from heldout_callbacks.observe.batches import leaves
+from heldout_callbacks.observe.batches import tensors_of
 from heldout_callbacks.observe.lightning_state import running_hook
 from heldout_callbacks.observe.tensors import sample_of
 
@@ -22,7 +22,7 @@ class BetweenSteps:
     def __init__(self, module: nn.Module, batch: Any) -> None:
         self.learners: list[nn.Module] = []
         self._module = module
-        tensors = (t for _, t in leaves(batch, tensors_only=True) if t.ndim > 1 and len(t))
+        tensors = (t for t in tensors_of(batch) if t.ndim > 1 and len(t))
         self._first_rows = {t.shape[1:]: sample_of(t[0]) for t in tensors}
         self._own = set(map(id, module.modules()))
         self._on_validation_rows = False

@@ -13,7 +13,7 @@ from heldout_callbacks.modes.parts import Parts
 from heldout_callbacks.observe.run import PHASE_NAMES, Check, Pass, RunView, Step
 from heldout_callbacks.observe.sandbox import experiment
 from heldout_callbacks.observe.tensors import moved, sample_of_weights
-from heldout_callbacks.observe.tracing import is_compiled
+from heldout_callbacks.observe.tracer import is_compiled
 
 EARLY_VALIDATIONS = 3  # after which the hooks that run between steps are watched
 
@@ -73,8 +73,7 @@ class Modes(Check):
                     self.reporter.report_merged(run_experiments(run, step))
 
     def end_pass(self, run: RunView, source: Pass) -> None:
-        is_power_of_two = source.number & (source.number - 1) == 0
-        if source.phase == "train" and self._history and is_power_of_two:
+        if source.phase == "train" and self._history and source.is_sampled:
             self.reporter.report_merged(self._history.judge_frozen())
 
     def end_training(self, run: RunView) -> None:

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from torch import nn
-
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.modes.parts import Parts
 from heldout_callbacks.modes.uses import Use, declared_uses, traced_uses
 from heldout_callbacks.observe.run import PHASE_NAMES, RunView, Step
+from heldout_callbacks.observe.tensors import has_weights
 from heldout_callbacks.observe.trace import COPIES, DRAWS, Op, Trace, Value
 
 BACK_TO_EVAL = "call eval() before evaluating, and remove any train() call that undoes it"
@@ -18,6 +17,7 @@ _YES_OR_NO = ("bernoulli", "lt", "le", "gt", "ge", "floor", "round")
 
 
 def judge_evaluation(run: RunView, step: Step) -> Iterator[Finding]:
+    """The findings of one evaluation step. Without a trace, only the layers' modes are known."""
     trace, parts, phase = step.trace, Parts(run.model), PHASE_NAMES[step.phase]
     uses = list(traced_uses(trace) if trace else declared_uses(run.model, step.flags))
     idle = {use.site for use in uses if not use.active}
@@ -74,7 +74,7 @@ def _is_monte_carlo(trace: Trace, uses: list[Use]) -> bool:
 
 
 def _draws(trace: Trace, parts: Parts, phase: str) -> Iterator[Finding]:
-    """A random draw within a layer is dropout if it is applied as dropout is, and else a sample."""
+    """Report each random draw within a layer: as dropout if it acts so, else as a sample."""
     meetings: dict[Op, list[Op]] = {}  # for each draw, the operations that bring it to the data
     for op in trace.ops:
         if op.name in COPIES or op.name.endswith("_like"):
@@ -102,7 +102,7 @@ def _acts_as_dropout(op: Op) -> bool:
     if op.sample is None or not op.modules:
         return False
     noise, data = op.sample.float(), [value for value in op.inputs if not value.draw]
-    is_whole_layer = len(data) == 1 and _holds_no_weights(op.modules[-1])
+    is_whole_layer = len(data) == 1 and not has_weights(op.modules[-1])
     if not is_whole_layer and not any(value.predicted for value in data):
         return False  # corrupted inputs are the task of a denoiser
     if op.name in ("where", "masked_fill"):  # dropout fills with zeros, and a task with a token
@@ -121,10 +121,6 @@ def _is_mask(noise: Value) -> bool:
     if maker is None:
         return False
     return maker.name in _YES_OR_NO or any(_is_mask(v) for v in maker.inputs if v.draw)
-
-
-def _holds_no_weights(layer: nn.Module) -> bool:
-    return next(layer.parameters(), None) is None
 
 
 def _autograd(run: RunView, trace: Trace, parts: Parts, phase: str) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.modes.parts import Parts
-from heldout_callbacks.observe.batches import leaves, map_tensors
+from heldout_callbacks.observe.batches import map_tensors, tensors_of
 from heldout_callbacks.observe.loaders import same_randomness
 from heldout_callbacks.observe.run import RunView, Step
 from heldout_callbacks.observe.samplers import batch_size_of
@@ -27,9 +27,9 @@ Samples = list[list[Tensor]]
 
 
 def run_experiments(run: RunView, step: Step) -> Iterator[Finding]:
-    """Raises `CannotExperiment` if neither could be made on any call of the step."""
+    """Try each call of the step. Raises `CannotExperiment` if none allows an experiment."""
     if step.trace is None or not step.trace.forwards:
-        Sandbox(run, step)
+        Sandbox(run, step)  # which raises first, if it knows a more exact reason
         raise CannotExperiment("the step calls no module that has weights")
     parts, tried = Parts(run.model), False
     for forward in step.trace.forwards:
@@ -68,8 +68,7 @@ def _rows_interact(where: str, severity: Severity) -> Finding:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    found = (part for _, part in leaves(tree, tensors_only=True))
-    return [part for part in found if part.layout == torch.strided]
+    return [part for part in tensors_of(tree) if part.layout == torch.strided]
 
 
 def _row_axes(step: Step, forward: Forward, inputs: Tensor | None) -> tuple[list[int], bool]:
@@ -128,7 +127,7 @@ def _changes(ours: Samples, theirs: Samples, forward: Forward) -> list[bool]:
 
 
 def _first_to_change(ours: list[Any], theirs: list[Any], forward: Forward) -> nn.Module | None:
-    """None if the whole output is the same, and else the first layer whose output is not."""
+    """The first layer whose output differs, or None if the final output does not."""
     if not any(_changes(ours[-1][1], theirs[-1][1], forward)):
         return None
     for (layer, samples), (other, more) in zip(ours, theirs, strict=False):
@@ -144,7 +143,7 @@ def _random_layer(sandbox: Sandbox, forward: Forward) -> nn.Module | None:
 
 
 def _kept_rows(output: Tensor, rows: int) -> list[Tensor]:
-    """The middle half, since a recurrent layer that runs along the batch looks one way only."""
+    """The middle half of the rows, so that mixing from either side shows, as in an RNN."""
     axes = [axis for axis, size in enumerate(output.shape[:2]) if size == rows]
     return [output.narrow(axis, rows // 4, rows // 2) for axis in axes]
 

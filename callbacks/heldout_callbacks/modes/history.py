@@ -61,7 +61,7 @@ class TrainingModes:
         return idle or changed  # an eval() that was not undone is one fault, not two
 
     def judge_frozen(self) -> Iterator[Finding]:
-        """Call between epochs. Weights that move by averaging, as MoCo's do, are not frozen."""
+        """Frozen layers whose statistics, but not weights, have moved since the last call."""
         parts = Parts(self._root, self._run.optimizers, self._reached)
         earlier, self._frozen = self._frozen, list(frozen_layers(parts))
         still = {id(layer.module) for layer in self._frozen}

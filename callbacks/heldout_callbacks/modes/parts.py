@@ -9,11 +9,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from heldout_callbacks.modes.uses import Use
-from heldout_callbacks.observe.tensors import moved, plain_name, sample_of
+from heldout_callbacks.observe.tensors import has_weights, moved, plain_name, sample_of
 
 
 class Parts:
-    """`reached` holds the `id` of each parameter that has had a gradient."""
+    """Names a model's layers, and says which of them the optimizers train.
+
+    `reached` holds the `id` of each parameter that has had a gradient.
+    """
 
     def __init__(
         self, root: nn.Module, optimizers: Sequence[Optimizer] = (), reached: Container[int] = ()
@@ -31,7 +34,7 @@ class Parts:
 
     def nearest_with_weights(self, module: nn.Module) -> nn.Module:
         """The nearest module that has weights, the module itself included."""
-        while id(module) in self._parents and next(module.parameters(), None) is None:
+        while id(module) in self._parents and not has_weights(module):
             module = self._parents[id(module)]
         return module
 
@@ -39,11 +42,10 @@ class Parts:
         """The module whose weights say whether a layer is frozen: itself, or the one before it."""
         siblings = list(self._parents.get(id(module), module).children())
         earlier = siblings[: siblings.index(module) + 1] if module in siblings else []
-        weighted = (m for m in reversed(earlier) if next(m.parameters(), None) is not None)
-        return next(weighted, self.nearest_with_weights(module))
+        return next(filter(has_weights, reversed(earlier)), self.nearest_with_weights(module))
 
     def learns(self, parameter: nn.Parameter) -> bool:
-        """Being trainable is not enough: a teacher may be, and never get a gradient."""
+        """Whether it is optimized and has had a gradient, which a trainable teacher has not."""
         stepped = any(parameter in optimizer.state for optimizer in self._optimizers)
         reached = id(parameter) in self._reached or stepped
         return parameter.requires_grad and id(parameter) in self._optimized and reached

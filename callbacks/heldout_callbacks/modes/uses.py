@@ -15,6 +15,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from heldout_callbacks.observe.loaders import same_randomness
 from heldout_callbacks.observe.sources import is_stock
+from heldout_callbacks.observe.tensors import has_weights
 from heldout_callbacks.observe.trace import DROPOUTS, Op, Trace
 
 _FOLLOW_MODE = "pass training=self.training"
@@ -54,8 +55,7 @@ class Use:
     def in_other_model(self) -> bool:
         """Whether it ran in a network that is no part of the model, such as a throwaway copy."""
         running = self.op.modules if self.op else ()
-        weighted = (module for module in running if next(module.parameters(), None) is not None)
-        return not any(module is self.module for module in running) and any(True for _ in weighted)
+        return self.module not in running and any(map(has_weights, running))
 
 
 def traced_uses(trace: Trace) -> Iterator[Use]:
@@ -139,11 +139,8 @@ def training_uses(root: nn.Module, flags: dict[int, bool], trace: Trace | None) 
         if id(use.module) not in heard and (hidden or not is_stock(use.module)):
             uses.append(use)
     for layer, given in trace.idle_layers.items():
-        if (
-            id(layer) in flags
-            and given.requires_grad
-            and _is_random_in_training(layer, given.shape)
-        ):
+        is_trained = id(layer) in flags and given.requires_grad
+        if is_trained and _is_random_in_training(layer, given.shape):
             uses.append(Use("dropout", layer, active=False))
     return uses
 

@@ -60,7 +60,11 @@ def fields_of_items(items: list[Any], widest: int) -> Fields:
 
 def batch_rows(batch: Any) -> int:
     """The length of a batch's first tensor."""
-    return next((len(part) for _, part in leaves(batch, tensors_only=True) if part.ndim), 0)
+    return next((len(part) for part in tensors_of(batch) if part.ndim), 0)
+
+
+def tensors_of(batch: Any) -> list[torch.Tensor]:
+    return [part for _, part in leaves(batch, tensors_only=True)]
 
 
 def map_tensors(function: Callable[..., Any], batch: Any, *others: Any) -> Any:
@@ -198,7 +202,7 @@ def _is_ragged(part: list | tuple) -> bool:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """A copy: a tensor that has once shared its memory with an array can never be resized."""
+    """A copy as an array. A tensor that has shared its memory with one can never be resized."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     kind = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -217,7 +221,7 @@ def words_of(texts: Iterable[str | bytes]) -> np.ndarray:
 
 
 def padded(rows: list[np.ndarray]) -> np.ndarray:
-    """Every row ends in padding, so its hash does not depend on the rest of its batch."""
+    """The rows as a matrix. All end in padding, so no row's hash depends on its batch."""
     matrix = np.zeros((len(rows), 1 + max(map(len, rows))), rows[0].dtype)
     for target, row in zip(matrix, rows, strict=True):
         target[: len(row)] = row

@@ -17,8 +17,6 @@ from heldout_callbacks.observe.run import Check, Pass, Phase, RunView, Step, und
 from heldout_callbacks.observe.samplers import Selection, batch_size_of, same_rows, selections
 from heldout_callbacks.observe.watcher import Watcher
 
-_STEP_HOOKS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
-
 
 def _installed_packages() -> list[Any]:
     """Lightning under each of its names, since a Trainer accepts only its own `Callback` class."""
@@ -98,7 +96,7 @@ class Observer(ReportingCallback):
         self._led = False  # the latest run
         self._training: Pass | None = None
         self._evaluating: list[Pass] = []
-        self._epochs = self._evaluations = self._first_step = 0
+        self._epochs = self._evaluations = 0
         self._fitted: list[tuple[weakref.ref, list[Selection]]] = []  # the last fit's loaders
 
     def check_of(self, kind: type[Check]) -> Any:
@@ -147,11 +145,10 @@ class Observer(ReportingCallback):
             run.stage = "rescore"  # of training or validation rows, which is no test
         # The lock comes last, so that a test which another check refuses spends no look.
         checks = sorted(self._checks, key=lambda check: check.name == "TestLockout")
-        self._watcher, self._training = Watcher(run, checks, self.reporter), None
+        self._watcher = Watcher(run, checks, self.reporter)
         self._epochs = self._evaluations = 0
         under_lightning.add(self)
-        if journal.is_open():
-            journal.write(began=stage)
+        journal.write(began=stage)
         self._tell("begin")
 
     def _were_fitted(self, loaders: Any) -> bool:
@@ -200,7 +197,6 @@ class Observer(ReportingCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._watcher:
-            self._first_step = trainer.global_step
             self._read_trainer(self._watcher.run)
             self._tell("begin_training")
 
@@ -227,11 +223,11 @@ class Observer(ReportingCallback):
         source = self._training
         run.batches = run.batch_id = run.batches + 1
         run.steps = run.batches // run.accumulation
-        watcher.count_batch(source, batch)
+        source.add(batch)
         # At an epoch's second batch too, as the module's own hook for the first runs after this.
         watcher.tell_progress(run.batches, opens_pass=source.batches <= 2)
         if watcher.training.picks(source.batches == 1, run.batches):
-            self._begin_step(watcher, source, "train", batch, index)
+            _begin_step(watcher, source, "training_step", batch, index, 0)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         if self._watcher and self._watcher.step:
@@ -259,17 +255,6 @@ class Observer(ReportingCallback):
             with contextlib.suppress(Exception):  # an iterable of the user's own may be anything
                 self._fitted.append((weakref.ref(source.loader), selections(source.loader)))
         self._tell("begin_pass", source)
-
-    def _begin_step(self, watcher: Watcher, source: Pass, use: str, batch: Any, index: int) -> None:
-        run, hook = watcher.run, _STEP_HOOKS[use]
-        loader = 0 if use == "train" else self._evaluating.index(source)
-        step = Step(source.phase, source, batch, {}, optimizers=run.optimizers)
-        step.rerun = lambda: call_hook(run, hook, batch, index, loader)
-        # The sanity check drops its results, and its second batch compiles as the first would.
-        disposable = source.sanity and index == 0 and source.length > 1
-        watcher.begin_step(
-            step, [batch], lambda: lightning_state.running_hook(run.model) == hook, disposable
-        )
 
     # ---------------------------------------------------------------------- evaluation
 
@@ -305,12 +290,11 @@ class Observer(ReportingCallback):
         if watcher is None or dataloader_idx >= len(self._evaluating):
             return
         source = self._evaluating[dataloader_idx]
-        watcher.count_batch(source, batch)
+        source.add(batch)
         first = source.batches == 1
         if watcher.evaluation.picks(first, watcher.run.batches) or (first and source.number < 2):
-            self._begin_step(
-                watcher, source, "test" if trainer.testing else "val", batch, batch_idx
-            )
+            hook = "test_step" if trainer.testing else "validation_step"
+            _begin_step(watcher, source, hook, batch, batch_idx, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         for source in self._evaluating:
@@ -322,6 +306,19 @@ class Observer(ReportingCallback):
     on_test_batch_start = on_validation_batch_start
     on_validation_batch_end = on_test_batch_end = on_train_batch_end
     on_test_epoch_end, on_test_end = on_validation_epoch_end, on_validation_end
+
+
+def _begin_step(
+    watcher: Watcher, source: Pass, hook: str, batch: Any, index: int, loader: int
+) -> None:
+    run = watcher.run
+    step = Step(source.phase, source, batch, optimizers=run.optimizers)
+    step.rerun = lambda: call_hook(run, hook, batch, index, loader)
+    # The sanity check drops its results, and its second batch compiles as the first would.
+    disposable = source.sanity and index == 0 and source.length > 1
+    watcher.begin_step(
+        step, [batch], lambda: lightning_state.running_hook(run.model) == hook, disposable
+    )
 
 
 def call_hook(run: RunView, hook: str, *args: Any) -> Any:

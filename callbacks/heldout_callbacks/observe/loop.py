@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 
 from heldout_callbacks.findings import Reporter
 from heldout_callbacks.observe.loop_run import LoopRun
-from heldout_callbacks.observe.models import held_by, model_of
+from heldout_callbacks.observe.models import model_of
 from heldout_callbacks.observe.run import Check, Pass, RunView, under_lightning
-from heldout_callbacks.observe.tracing import WRAPPERS, is_capturing_graph
+from heldout_callbacks.observe.tensors import held_by
+from heldout_callbacks.observe.tracer import WRAPPERS, is_capturing_graph
 from heldout_callbacks.observe.watcher import Watcher
 
 MOST_RUNS = 16  # a sweep repeats its wiring, and finding each model takes a search of the heap
@@ -65,7 +66,7 @@ class LoopObserver:
             self._muted = before
 
     def _listen(self, on: bool) -> None:
-        """The hook slows every layer down, so it is there only while a step could begin."""
+        """Add or remove the hook on module calls, which slows every layer while it is there."""
         on = on and not self._compiled
         if on and self._hook is None:
             self._hook = register_module_forward_pre_hook(self._before_forward)

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from heldout_callbacks import catalogue, journal
-from heldout_callbacks.observe.batches import leaves
-from heldout_callbacks.observe.models import held_by, is_copy_of
+from heldout_callbacks.observe.batches import tensors_of
+from heldout_callbacks.observe.models import is_copy_of
 from heldout_callbacks.observe.run import Pass, Phase, Step
 from heldout_callbacks.observe.samplers import batch_size_of, dataset_size, is_shuffled
+from heldout_callbacks.observe.tensors import has_weights, held_by
 from heldout_callbacks.observe.trace import Trace
 from heldout_callbacks.observe.watcher import OPENING_STEPS, Watcher
 
@@ -91,7 +92,7 @@ class LoopRun:
         self._source, self._passed_over = source, False
         self._recent.append(batch)
         self.run.batch_id += 1
-        self.watcher.count_batch(source, batch)
+        source.add(batch)
         if self.compiled:
             if not source.phase and not self.run.model.training:
                 source.phase = "eval"
@@ -99,15 +100,13 @@ class LoopRun:
             self._begin_step()
 
     def _end_passes(self, everything: bool = False) -> None:
-        """Not as a loader ends, since a framework that fetches ahead still has a batch to use."""
+        """Tell the checks of ended passes. This waits, as a framework may fetch a batch ahead."""
         for source in [source for source in self.passes if source.ended or everything]:
             self.passes.remove(source)
             if source is self._source:
                 self._source = None
             if source.phase == "eval" and not source.complete and source.batches <= 2:
                 source.phase = ""  # a batch that was taken to be shown
-            if source.phase:
-                self._numbers[source.loader] = source.number + 1
             if source.phase == "train":
                 source.name = "train"
                 self.run.epoch += 1
@@ -116,6 +115,7 @@ class LoopRun:
                 name = f"eval.{len(self._names)}" if self._names else "eval"
                 source.name = self._names.setdefault(self._make_of(source.loader), name)
             if source.phase:
+                self._numbers[source.loader] = source.number + 1
                 self.watcher.tell("end_pass", source)
             source.readers.clear()
             if source.phase == "train":
@@ -138,7 +138,7 @@ class LoopRun:
         return source.phase == "train" or self._identify(source.loader.dataset) in self._trained_on
 
     def _mark_as_training(self) -> None:
-        """The latest batch's pass, and any other that is read in step with it."""
+        """Mark the latest batch's pass, and any other that is read in step with it."""
         for source in self.passes:
             if source.phase == "train":
                 continue
@@ -161,7 +161,7 @@ class LoopRun:
             self._count_batch(args[0] if args else None)
         if self._passed_over:
             return self.run.steps < COUNTED_STEPS
-        if next(module.parameters(), None) is None:
+        if not has_weights(module):
             return True
         if self._starts_another_step(module, tracks):
             self.end_step()
@@ -179,7 +179,7 @@ class LoopRun:
         return True
 
     def _count_batch(self, inputs: Any) -> None:
-        """Without a loader, new inputs are a new batch, unless an attack has just made them."""
+        """Count new inputs as a batch where there is no loader, unless an attack made them."""
         if isinstance(inputs, Tensor) and inputs is not self._inputs:
             if self._inputs is None or not self._inputs.requires_grad:
                 self.run.batch_id += 1
@@ -203,7 +203,7 @@ class LoopRun:
     def _begin_step(self) -> None:
         self._watched += 1
         batches = list(self._recent) if self._source else []
-        step = Step("", self._source, batches[-1] if batches else None, {})
+        step = Step("", self._source, batches[-1] if batches else None)
         self.watcher.begin_step(step, batches, compiled=self.compiled)
 
     def begin_training(self) -> None:
@@ -258,7 +258,7 @@ class LoopRun:
             self.watcher.tell("end_step", step)
 
     def _phase_of(self, step: Step, calls: list[tuple[nn.Module, bool, bool]]) -> Phase:
-        """For a step that no optimizer ended. It is "" for a teacher, a preview or an attack."""
+        """The phase of a step that no optimizer ended: "" for a teacher, a preview or an attack."""
         own = [mode for module, mode, _ in calls if id(module) in self._layers]
         if step.trace is None:
             return ""
@@ -274,7 +274,8 @@ class LoopRun:
         if step.source:
             return "" if self._is_trained_on(step.source) else "eval"
         given = [forward.args[0] for forward in step.trace.forwards if forward.args]
-        seen = any(x is self._inputs or _holds(self._recent, x) for x in given)
+        trained_on = [self._inputs, *tensors_of(list(self._recent))]
+        seen = any(x is known for x in given for known in trained_on)
         tracked = any(tracks for _, _, tracks in calls)
         return "eval" if _is_scored(step.trace) and not seen and not tracked else ""
 
@@ -292,14 +293,10 @@ class LoopRun:
                 reason = "the trained model was not seen to be evaluated"
                 reporter.skip("evaluation", reason, catalogue.needing("evaluation"))
             self.watcher.tell("end_training")
-            ran = set(catalogue.needing("training", "evaluation")) - reporter.left_out
-            if journal.is_open():
-                journal.write(ran=sorted(ran))
+            journal.write(
+                ran=sorted(catalogue.needing("training", "evaluation") - reporter.left_out)
+            )
         self.watcher.close()
-
-
-def _holds(batches: deque[Any], tensor: Any) -> bool:
-    return any(part is tensor for batch in batches for _, part in leaves(batch, tensors_only=True))
 
 
 def _is_scored(trace: Trace) -> bool:

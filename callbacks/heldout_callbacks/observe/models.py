@@ -6,13 +6,8 @@ from collections.abc import Iterable
 from torch import nn
 from torch.optim import Optimizer
 
-from heldout_callbacks.observe.tracing import WRAPPERS
-
-
-def held_by(optimizers: Iterable[Optimizer]) -> set[int]:
-    """The `id` of each parameter in the optimizers."""
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return {id(parameter) for group in groups for parameter in group["params"]}
+from heldout_callbacks.observe.tensors import held_by
+from heldout_callbacks.observe.tracer import WRAPPERS
 
 
 def model_of(optimizers: Iterable[Optimizer]) -> nn.Module:

@@ -36,6 +36,16 @@ class Pass:
     # A check may add a function here, which is then given each batch.
     readers: list[Callable[[Any], None]] = field(default_factory=list)
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether its number is 0, 1, 2, 4, 8 and so on: for work that every pass need not pay."""
+        return self.number & (self.number - 1) == 0
+
+    def add(self, batch: Any) -> None:
+        self.batches += 1
+        for read in self.readers:
+            read(batch)
+
 
 @dataclass(eq=False)
 class Step:
@@ -44,7 +54,7 @@ class Step:
     phase: Phase
     source: Pass | None  # None if no loader gave its data
     batch: Any
-    flags: dict[int, bool]  # each layer's mode as the step began, by `id`
+    flags: dict[int, bool] = field(default_factory=dict)  # `modes_of` the model as the step began
     trace: Trace | None = None  # None if compiled code hides the operations
     optimizers: list[Optimizer] = field(default_factory=list)  # those that may have stepped
     rerun: Callable[[], Any] | None = None  # runs the user's whole step again

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from heldout_callbacks.observe.loaders import samplers_of
+from heldout_callbacks.observe.loaders import can_reread, samplers_of
 
 MOST_INDICES = 2**21  # 16 MB of row numbers; a larger dataset is compared by content alone
 
@@ -22,11 +22,17 @@ class Selection:
 
 def selections(loader: Any) -> list[Selection]:
     """The rows that a loader draws from, traced through subsets and wrappers."""
-    rows = sure_rows(loader)
+    rows = _drawn_rows(loader)
     return [] if rows is None else list(_traced(loader.dataset, rows))
 
 
-def sure_rows(loader: Any) -> np.ndarray | None:
+def readable_rows(loader: Any) -> np.ndarray:
+    """The indices from which `rereading` can make batches of the loader's rows, if any."""
+    rows = _drawn_rows(loader) if can_reread(loader) and loader.batch_size else None
+    return np.zeros(0, np.int64) if rows is None else rows
+
+
+def _drawn_rows(loader: Any) -> np.ndarray | None:
     """The indices into its dataset that a loader draws from, if its samplers show them."""
     size = dataset_size(loader)
     if size is None or size > MOST_INDICES:

@@ -134,7 +134,7 @@ class Sandbox:
         self.logged.append((name, value, options))
 
     def _inspect(self, frame: FrameType, event: str, callee: Any) -> None:
-        """Python calls this before each function."""
+        """The profile function: Python calls it before each function, which it may refuse."""
         if event == "c_call" and callee.__name__ in _EFFECTS:
             if not isinstance(getattr(callee, "__self__", None), _HARMLESS_OWNERS):
                 raise CannotExperiment(f"the code calls {callee.__name__}()")

@@ -57,7 +57,7 @@ class SavedState:
             self._add_attributes(value, path, depth - 1)
 
     def _may_enter(self, value: Any) -> bool:
-        """Other libraries' objects may be shared with threads, and experiments do not run them."""
+        """Whether to save its attributes. Other libraries' objects may be shared with threads."""
         library = library_of(type(value))
         if library in ("torch", "lightning", "pytorch_lightning", "heldout_callbacks", "builtins"):
             return False

@@ -1,9 +1,11 @@
-"""Naming a model's tensors, and telling whether they have moved."""
+"""Listing and naming a model's tensors, and telling whether they have moved."""
 
 import re
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 SAMPLED = 256  # values of a tensor: enough to tell later whether it has moved
 _WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\b")
@@ -35,21 +37,39 @@ def moved(tensor: Tensor, earlier: Tensor) -> bool:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """FSDP frees a tensor's memory and keeps its shape. Reading it then ends the process."""
+    """Whether FSDP has freed its memory, so that reading it would end the process."""
     try:
         return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
     except (RuntimeError, ValueError):  # sparse, lazy or within vmap: it has no storage of its own
         return False
 
 
-def trainable(module: nn.Module) -> list[nn.Parameter]:
-    """The parameters that require gradients and have values."""
-    return [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def modes_of(module: nn.Module) -> dict[int, bool]:
+    """Whether each layer is in train mode, by its `id`."""
+    return {id(layer): layer.training for layer in module.modules()}
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def held_by(optimizers: Iterable[Optimizer]) -> set[int]:
+    """The `id` of each parameter in the optimizers."""
+    return set(map(id, parameters_of(optimizers)))
+
+
+def is_trainable(parameter: nn.Parameter) -> bool:
+    """Whether it requires gradients and has values."""
+    return parameter.requires_grad and not nn.parameter.is_lazy(parameter)
 
 
 def sample_of_weights(module: nn.Module) -> bytes:
     """Some values of about five trained tensors: enough to tell that weights were changed."""
-    weights = trainable(module)
+    weights = list(filter(is_trainable, module.parameters()))
     chosen = weights[:: -1 - len(weights) // 5]
     return b"".join(sample_of(p).view(torch.uint8).numpy().tobytes() for p in chosen)
 

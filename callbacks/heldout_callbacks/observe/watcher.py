@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from heldout_callbacks.findings import Reporter
-from heldout_callbacks.observe.run import Check, Pass, RunView, Step
-from heldout_callbacks.observe.tracing import Tracer, is_compiled
+from heldout_callbacks.observe.run import Check, RunView, Step
+from heldout_callbacks.observe.tensors import modes_of
+from heldout_callbacks.observe.tracer import Tracer, is_compiled
 
 # How a program is wired shows early. Tracing slows a step severalfold, so later ones are rare.
 OPENING_STEPS = 3  # of each phase, traced in a row to learn what varies by design
@@ -81,11 +82,6 @@ class Watcher:
                 with check.reporter.attempt(check.name, check.covers):
                     raise
 
-    def count_batch(self, source: Pass, batch: Any) -> None:
-        source.batches += 1
-        for read in source.readers:
-            read(batch)
-
     def tell_progress(self, count: int, opens_pass: bool) -> None:
         """Call at each training batch or step, with how many there have been."""
         if opens_pass or count <= ALWAYS_TOLD or count >= self._next_progress:
@@ -103,7 +99,7 @@ class Watcher:
         """Watch a step. The other arguments are `Tracer`'s, and whether to expect compiled code."""
         self.drop_step()
         self.step, model = step, self.run.model
-        step.flags = {id(layer): layer.training for layer in model.modules()}
+        step.flags = modes_of(model)
         self.tell("begin_step", step)
         with self.reporter.attempt("tracing", _TRACED):
             # Run eagerly, a compiled model would give other numbers.

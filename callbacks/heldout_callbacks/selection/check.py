@@ -105,7 +105,7 @@ class Monitors(Check):
 
 
 def _partial(run: RunView, monitor: Monitor, source: Pass, times: int | None) -> Finding | None:
-    """`times` is how often the steps logged the key, if they did."""
+    """A monitor of only some validation batches. `times` is how often steps logged its key."""
     who, batches = monitor.who, source.batches
     if times and 2 * times <= batches:
         message = f"{who} monitors a value that covers {times} of the {batches} validation batches."
@@ -121,7 +121,7 @@ def _partial(run: RunView, monitor: Monitor, source: Pass, times: int | None) ->
 
 
 def _severity(trainer: Any, monitor: Monitor) -> Severity:
-    """Watching training is no fault where it selects nothing, or there is nothing else to watch."""
+    """For a monitor of training: a note if it selects nothing, or there is no validation."""
     owner = monitor.owner
     spare = monitor.job == "keep" and owner is not trainer.checkpoint_callback
     on_divergence = getattr(owner, "divergence_threshold", None) is not None

@@ -7,13 +7,12 @@ must make it worse.
 
 import math
 import statistics
-from typing import Any
 
 from heldout_callbacks.findings import Reporter, Severity
 from heldout_callbacks.leakage.usage import usage_of
 from heldout_callbacks.observe.batches import batch_rows
 from heldout_callbacks.observe.lightning_state import logged
-from heldout_callbacks.observe.run import RunView, Step
+from heldout_callbacks.observe.run import RunView
 from heldout_callbacks.selection import metric_names
 from heldout_callbacks.selection.monitors import Monitor, monitors, scores, wrong_direction
 from heldout_callbacks.selection.replay import Replay, Scores, mismatched
@@ -62,14 +61,14 @@ class Directions:
         if declared:
             self._decide(monitor, declared, f"it is a {type(metric).__name__}", "error")
 
-    def measure(
-        self, run: RunView, step: Step, replay: Replay, batches: list[Any], true: Scores
-    ) -> None:
+    def measure(self, run: RunView, replay: Replay) -> None:
+        """Judge the undecided monitors by their scores on mismatched targets."""
         names = {key: entry.name for entry in logged(run.trainer) for key in entry.keys}
+        batches, true = replay.batches, replay.original
         waiting = [monitor for monitor in self.undecided if names.get(monitor.key) in true]
-        if not waiting or step.trace is None:
+        if not waiting:
             return
-        inputs, rows = usage_of(step.trace).inputs, min(map(batch_rows, batches))
+        inputs, rows = usage_of(replay.trace).inputs, min(map(batch_rows, batches))
         shifts = sorted({1 + n * (rows - 2) // (MISMATCHES - 1) for n in range(MISMATCHES)})
         if len(shifts) < MISMATCHES:
             return

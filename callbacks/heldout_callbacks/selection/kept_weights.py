@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding
 from heldout_callbacks.observe.run import Check, Pass, RunView
-from heldout_callbacks.observe.tensors import moved, sample_of, sample_of_weights, trainable
+from heldout_callbacks.observe.tensors import is_trainable, moved, sample_of, sample_of_weights
 
 _CHECK = "last-weights-tested"
 _LOAD = "load the best weights before testing"
@@ -111,7 +111,8 @@ def _aliases(state: Mapping[str, Any], model: nn.Module) -> list[Tensor]:
     tensors = [value for value in state.values() if type(value) is Tensor and not value.is_sparse]
     if not tensors:
         return []
-    live = {p.data_ptr() for p in trainable(model) if type(p) is nn.Parameter} - {0}
+    weights = filter(is_trainable, model.parameters())
+    live = {p.data_ptr() for p in weights if type(p) is nn.Parameter} - {0}
     return [tensor for tensor in tensors if tensor.data_ptr() in live]
 
 

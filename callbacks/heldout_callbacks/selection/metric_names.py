@@ -44,7 +44,7 @@ def direction(name: str) -> Direction | None:
 
 @functools.cache
 def is_counter(name: str) -> bool:
-    """Monitoring the step is Lightning's idiom for keeping the latest checkpoints."""
+    """Whether it names the step or epoch, which is monitored to keep the latest checkpoints."""
     parts = set(words(name)) - {"train", "trainer", "current", "num", "global"}
     return bool(parts) and parts <= {"step", "steps", "epoch", "iteration", "iter"}
 

@@ -14,7 +14,7 @@ _SPAN_THE_RUN = ("MaxMetric", "MinMetric", "SumMetric", "Running")
 
 
 def judge_logged_objects(entries: list[Logged]) -> Iterator[Finding]:
-    """A replay has one loader, so it cannot show an object that several feed."""
+    """Metric objects that several loaders feed, which a replay of one loader cannot show."""
     for entry in entries:
         own = [e for e in entries if e.metric is entry.metric and e.loop == entry.loop]
         if entry.metric is not None and len({e.keys for e in own}) > len({e.name for e in own}):
@@ -24,7 +24,7 @@ def judge_logged_objects(entries: list[Logged]) -> Iterator[Finding]:
 
 
 def never_reset_in_training(module: nn.Module, batches: int) -> Iterator[Finding]:
-    """Call as a later epoch begins, with the number of training batches so far."""
+    """Metric objects that still hold all `batches` of training as a later epoch begins."""
     for name, metric in _metrics(module):
         # Scoring one batch leaves the cache of `compute` empty.
         if metric.update_count >= batches and metric._computed is not None:

@@ -95,7 +95,7 @@ def differs_between_ranks(key: str, values: list[float]) -> Finding | None:
 
 
 def short_patience(trainer: Any, monitor: Monitor) -> Finding | None:
-    """In a run of one epoch, or one measured in steps, patience can only be meant as it counts."""
+    """Patience that can run out within an epoch, in a run that is planned in several epochs."""
     patience, batches = getattr(monitor.owner, "patience", None), trainer.num_training_batches
     in_steps = trainer.check_val_every_n_epoch is None
     in_steps |= trainer.max_steps > 0 and trainer.max_epochs in (None, -1)
@@ -111,11 +111,9 @@ def short_patience(trainer: Any, monitor: Monitor) -> Finding | None:
     per_epoch = int(batches // every) if every else 1
     if max(patience, 1) >= per_epoch:
         return None
-    return finding(
-        "patience-within-epoch",
-        "warning",
-        monitor.key,
+    message = (
         f"{monitor.who}'s patience={monitor.owner.patience} counts {unit}, and an epoch has "
-        f"{per_epoch}: it can act before one epoch has passed.",
-        f"multiply a patience that is meant in epochs by {per_epoch}",
+        f"{per_epoch}: it can act before one epoch has passed."
     )
+    fix = f"multiply a patience that is meant in epochs by {per_epoch}"
+    return finding("patience-within-epoch", "warning", monitor.key, message, fix)

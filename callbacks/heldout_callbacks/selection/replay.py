@@ -10,9 +10,12 @@ from torch import Tensor
 
 from heldout_callbacks.observe.batches import batch_rows, leaves, map_tensors
 from heldout_callbacks.observe.callback import call_hook
+from heldout_callbacks.observe.lightning_state import logged
 from heldout_callbacks.observe.run import RunView, Step
 from heldout_callbacks.observe.sandbox import CannotExperiment, Sandbox
 from heldout_callbacks.observe.snapshot import SavedState
+from heldout_callbacks.selection import metric_names
+from heldout_callbacks.selection.monitors import is_selecting, monitors
 
 Scores = dict[str, float]  # by the name given to `self.log`
 # The rounding of a sum in another order stays well below these, in full and in half precision.
@@ -20,12 +23,25 @@ TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-2
 
 
 class Replay:
-    """Each call of `scores` starts from `start`, the module's state as the real pass began."""
+    """An evaluation that has just ended. `original` holds its scores on `batches` as they came.
 
-    def __init__(self, run: RunView, step: Step, start: SavedState) -> None:
+    Each call of `scores` begins from `start`, the module's state as the real pass began.
+    """
+
+    def __init__(self, run: RunView, step: Step, start: SavedState, batches: list[Any]) -> None:
         self._run, self._start, self._sandbox = run, start, Sandbox(run, step)
+        assert step.trace is not None  # or the sandbox would have refused
         self._stage = "test" if run.trainer.testing else "validation"
         self._tolerance = HALF_TOLERANCE if "16" in str(run.trainer.precision) else TOLERANCE
+        keys = {m.key for m in monitors(run.trainer)} if is_selecting(run.trainer) else set()
+        entries = [entry for entry in logged(run.trainer) if entry.loop != "training"]
+        self.monitored = {entry.name for entry in entries if entry.keys & keys}
+        self.trace, self.batches = step.trace, batches
+        self.original = self.scores(batches)
+
+    def is_score(self, name: str) -> bool:
+        """Whether it is surely a score, and no count or timing."""
+        return name in self.monitored or metric_names.direction(name) is not None
 
     def scores(
         self,
@@ -52,18 +68,18 @@ class Replay:
         ]
 
     def _evaluate(self, batches: list[Any]) -> Scores:
-        run, stage, logged = self._run, self._stage, self._sandbox.logged
+        run, stage, calls = self._run, self._stage, self._sandbox.logged
         series: dict[str, list[tuple[float, int]]] = defaultdict(list)  # values and their weights
         metrics = {}
 
         def collect(rows: int) -> None:
-            for name, value, options in logged:
+            for name, value, options in calls:
                 is_mean = options.get("reduce_fx", "mean") in ("mean", torch.mean)
                 if hasattr(value, "compute"):
                     metrics[name] = value
                 elif is_mean and options.get("on_epoch") is not False:
                     series[name].append((float(value), options.get("batch_size") or rows))
-            logged.clear()
+            calls.clear()
 
         for index, batch in enumerate(batches):
             call_hook(run, f"on_{stage}_batch_start", batch, index, 0)

@@ -15,7 +15,7 @@ WORSE, NEAR_ZERO = 1.5, 0.1  # one batch's loss varies less, except for a cross-
 
 
 def is_far_worse(evaluation: dict[str, float], training: dict[str, float]) -> bool:
-    """By any loss that a step of each phase computed."""
+    """Whether any loss that both phases computed is much higher in evaluation."""
     return any(
         evaluation[name] > WORSE * loss + (NEAR_ZERO if "entropy" in name or "nll" in name else 0)
         for name, loss in training.items()
@@ -26,7 +26,7 @@ def is_far_worse(evaluation: dict[str, float], training: dict[str, float]) -> bo
 def judge_statistics(
     name: str, layer: Any, calls: list[Tensor], steps: int, worse: bool
 ) -> Finding | None:
-    """`calls` are the layer's in one training step, as `Trace.batch_statistics` holds them."""
+    """Compare a layer's running statistics with its `calls` in `Trace.batch_statistics`."""
     offset = float(torch.stack([_distance(call[:2], call[2:], layer.eps) for call in calls]).mean())
     scatter = max(float(_distance(call[:2], calls[0][:2], layer.eps)) for call in calls)
     momentum, updates = layer.momentum, max(steps, int(layer.num_batches_tracked))

@@ -4,11 +4,12 @@ import functools
 from collections import Counter
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.observe.run import Check, RunView
+from heldout_callbacks.observe.tensors import is_trainable, parameters_of
 
 # The first steps are followed, and a fault must show in most of them. One step alone may lose its
 # gradients for good reason, as when a loss scaler meets an overflow or an epoch ends.
@@ -97,8 +98,7 @@ class Gradients(Check):
 
     def begin_training(self, run: RunView) -> None:
         for optimizer in run.optimizers:
-            held = [p for group in optimizer.param_groups for p in group["params"]]
-            held = [p for p in held if p.requires_grad and not nn.parameter.is_lazy(p)]
+            held = list(filter(is_trainable, parameters_of([optimizer])))
             if any(hasattr(p, "to_local") or not p.is_leaf for p in held):
                 self.reporter.skip(self.name, "FSDP gathers the gradients elsewhere", self.covers)
                 continue

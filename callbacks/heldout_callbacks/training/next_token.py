@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
-from heldout_callbacks.observe.batches import leaves
+from heldout_callbacks.observe.batches import tensors_of
 from heldout_callbacks.observe.run import Check, RunView, Step
 from heldout_callbacks.observe.sandbox import (
     CannotExperiment,
@@ -106,14 +106,14 @@ def _prober(run: RunView, step: Step, task: TokenTask) -> Callable[[int], bool]:
     layer, ids = task.embedding.modules[-1:], task.embedding.sample
     if not layer or not isinstance(layer[0], nn.Embedding) or ids is None:
         raise CannotExperiment("the tokens go through no nn.Embedding")
-    later = step.trace.ops[step.trace.ops.index(task.embedding) :]
+    earlier = step.trace.ops[: step.trace.ops.index(task.embedding)]
     if forward and not any(op.weights and op.name != "embedding" for op in forward.ops):
         forward = None  # the step calls the model's layers one by one
     if forward is None and step.rerun is None:
         raise CannotExperiment("no one module takes the tokens and makes the predictions")
     sandbox = Sandbox(run, step, forward)
-    repeats = sum(op.modules[-1:] == layer and _same(op.sample, ids) for op in step.trace.ops)
-    turn = repeats - sum(op.modules[-1:] == layer and _same(op.sample, ids) for op in later)
+    # The layer may be given the same tokens several times, as by an encoder and then a decoder.
+    turn = sum(op.modules[-1:] == layer and _same(op.sample, ids) for op in earlier)
 
     def outputs(offset: int | None) -> Tensor:
         seen: list[Tensor] = []
@@ -128,7 +128,7 @@ def _prober(run: RunView, step: Step, task: TokenTask) -> Callable[[int], bool]:
             return (_replaced(ids, task, offset).to(args[0]), *args[1:])
 
         def keep(module: nn.Module, args: Any, output: Any) -> None:
-            found = (_at_positions(x, ids, task) for _, x in leaves(output, tensors_only=True))
+            found = (_at_positions(x, ids, task) for x in tensors_of(output))
             seen[:] = [x for x in found if x is not None][:1] or seen
 
         def call() -> None:
@@ -165,8 +165,6 @@ def _replaced(ids: Tensor, task: TokenTask, offset: int) -> Tensor:
 
 
 def _at_positions(output: Tensor, ids: Tensor, task: TokenTask) -> Tensor | None:
-    if output.is_nested:
-        return None
     if output.ndim == 2 and len(output) == ids.numel():
         output = output.unflatten(0, ids.shape)
     if output.ndim != 3 or output.shape[:2] != ids.shape or not output.is_floating_point():

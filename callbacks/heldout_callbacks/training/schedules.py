@@ -43,7 +43,7 @@ class Schedule:
         return getattr(self.scheduler, "last_epoch", 0)
 
     def judge_plan(self, run: RunView) -> Finding | None:
-        """As training starts. Only Lightning knows by then how long it will be."""
+        """Judge it as training starts: by its restored length, and by Lightning's plan."""
         self._began = self._stepped
         stated = _stated_length(self.scheduler)
         if stated and self._configured and stated != self._configured:
@@ -59,7 +59,7 @@ class Schedule:
         return self._judge_length(Extent(stepped, steps, steps * run.accumulation, max(epochs, 1)))
 
     def sample(self, run: RunView) -> Finding | None:
-        """Notes the rate. A cosine does not stop at its end, but climbs back."""
+        """Note the rate, and report a cosine that is past its end and so climbs back."""
         rate, stated = self._largest("lr"), _stated_length(self.scheduler)
         self._samples.append((run.steps, rate))
         if not stated or stated.key == "total_iters" or self._stepped <= OVERRUN * stated.steps:
@@ -70,7 +70,7 @@ class Schedule:
         return self._finding(message, f"set {stated.key} to the number of times that it is stepped")
 
     def judge_run(self, run: RunView) -> Finding | None:
-        """When the run has ended."""
+        """Judge it by the rates that were sampled, once the run has ended."""
         if len(self._samples) < 3 or isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
             return None
         steps = run.trainer.global_step if run.trainer else run.steps // len(run.optimizers)

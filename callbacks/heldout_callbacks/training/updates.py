@@ -11,7 +11,7 @@ from heldout_callbacks.catalogue import finding
 from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.observe.run import Step
 from heldout_callbacks.observe.sources import library_of
-from heldout_callbacks.observe.tensors import local_shard, plain_name
+from heldout_callbacks.observe.tensors import is_trainable, local_shard, parameters_of, plain_name
 
 SMALL_PART = 0.05  # of the trainable values: less is often a head or a bias for an unused option
 _CHECK = "parameter-never-learns"
@@ -89,8 +89,7 @@ class Updates:
 
 def _checksums(optimizers: list[Optimizer]) -> dict[Tensor, int]:
     """A number for each trainable parameter, which changes with any of its values."""
-    held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
-    held = [p for p in held if p.requires_grad and not is_lazy(p) and p.is_floating_point()]
+    held = [p for p in parameters_of(optimizers) if is_trainable(p) and p.is_floating_point()]
     return {p: int(_bits(local_shard(p))) for p in held if local_shard(p).numel()}
 
 
@@ -102,7 +101,7 @@ def _bits(local: Tensor) -> Tensor:
 
 
 def _only_decayed(state: dict[str, Tensor]) -> bool:
-    """Adam's second moment is zero only if every gradient was."""
+    """Whether every gradient was zero, as Adam's second moment shows."""
     return type(state.get("exp_avg_sq")) is Tensor and not state["exp_avg_sq"].any()
 
 

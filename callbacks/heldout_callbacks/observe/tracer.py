@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from heldout_callbacks.observe.batches import batch_rows, leaves
 from heldout_callbacks.observe.sources import calling_line, is_stock
-from heldout_callbacks.observe.tensors import is_freed, local_shard, sample_of
+from heldout_callbacks.observe.tensors import is_freed, local_shard, modes_of, sample_of
 from heldout_callbacks.observe.trace import (
     CLASS_LOSSES,
     COPIES,
@@ -78,7 +78,7 @@ class Tracer(TorchFunctionMode):
                 self._values[part] = Value(tuple(part.shape), False, frozenset([name]))
         self._stack: list[nn.Module] = []
         self._buffers: list[dict[str, Tensor]] = []  # of each running layer, as it was entered
-        self._outermost: tuple[nn.Module, int] | None = None  # and the number of its first op
+        self._first_op = 0  # the position in the trace at which the outermost forward began
         self._paused: tuple[nn.Module, Any] | None = None
         self._undo = ExitStack()
         if disposable and is_compiled(model):
@@ -87,7 +87,9 @@ class Tracer(TorchFunctionMode):
             warnings.filterwarnings("ignore", message=".*global hooks")
         # The hooks are global because torch's transformers shun their fast path under any other.
         self._undo.enter_context(hooks.register_module_forward_pre_hook(self.enter_module))
-        self._undo.callback(_remove, _hook_after_forward(self._leave_module))
+        options = {"with_kwargs": True} if _HOOKS_SEE_KWARGS else {}
+        hook = hooks.register_module_forward_hook(self._leave_module, always_call=True, **options)
+        self._undo.callback(_remove, hook)
         self.__enter__()
 
     @property
@@ -188,7 +190,7 @@ class Tracer(TorchFunctionMode):
         if self._within_step and layer is self._model and "forward" in vars(layer):
             return  # Lightning sends a whole step through DDP in the guise of `forward`
         if not self._stack:
-            self._outermost = layer, len(self.trace.ops)
+            self._first_op = len(self.trace.ops)
         self._stack.append(layer)
         if id(layer) in self._visits:
             self._visits[id(layer)] += 1
@@ -208,7 +210,7 @@ class Tracer(TorchFunctionMode):
             self._paused[1].__enter__()
 
     def _leave_module(self, layer: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
-        """`rest` is the keyword arguments and the output, or after an exception only None."""
+        """The hook after each forward. `rest` is (kwargs, output), or (None,) after an error."""
         if not self._is_recording() or not self._stack or self._stack[-1] is not layer:
             return
         self._stack.pop()
@@ -232,13 +234,12 @@ class Tracer(TorchFunctionMode):
         autocast = None
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             autocast = torch.get_autocast_dtype(device)
-        flags = {id(inner): inner.training for inner in layer.modules()}
-        ops = self.trace.ops[self._outermost[1] :] if self._outermost else []
+        flags, ops = modes_of(layer), self.trace.ops[self._first_op :]
         self.trace.forwards.append(Forward(layer, args, dict(rest[0]), flags, autocast, ops))
 
 
 def _output_of(op: Op, tensor: Tensor) -> Value:
-    """An output comes from all that went into the inputs whose values it holds."""
+    """Describe an output, by the inputs whose values went into it."""
     sources = op.inputs[:1] if op.name in COPIES else op.inputs
     if op.name.endswith("_like") or op.name.startswith("new_"):
         sources = []
@@ -297,17 +298,12 @@ def _statistics(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _lost_weight() -> dict[str, Tensor]:
-    """`F.l1_loss` leaves out its `weight` when it hands over to a mode, which changes the loss."""
+    """The `weight` argument of a running `F.l1_loss`, which torch does not pass on to a mode."""
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code is not F.l1_loss.__code__:
         frame = frame.f_back
     weight = frame.f_locals.get("weight") if frame else None
     return {} if weight is None else {"weight": weight}
-
-
-def _hook_after_forward(hook: Callable[..., None]) -> Any:
-    options = {"with_kwargs": True} if _HOOKS_SEE_KWARGS else {}
-    return hooks.register_module_forward_hook(hook, always_call=True, **options)
 
 
 def _remove(handle: Any) -> None:
