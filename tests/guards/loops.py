@@ -53,7 +53,7 @@ def evaluate(net, loader):
     return sum(float(loss_of(net, batch)) for batch in loader)
 
 
-def loop(net=None, data=None, step=usual_step, score=evaluate, wake=True, epochs=3, schedule=None):
+def loop(net=None, data=None, step=usual_step, score=evaluate, wake=True, epochs=2, schedule=None):
     """`schedule` takes the optimizer, and returns a scheduler and when it is stepped."""
     net = regularised() if net is None else net
     train, val, *_ = data or loaders()

@@ -3,13 +3,16 @@
 A program is a function of `guards`, a list of callbacks to add to each Trainer that it builds.
 """
 
+import functools
+import os
+import socket
 import warnings
 import zlib
 
 import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.optim import AdamW
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
@@ -195,12 +198,12 @@ class Classifier(pl.LightningModule):
         x, y = (batch["x"], batch["y"]) if isinstance(batch, dict) else batch
         logits = self(x)
         loss = F.cross_entropy(logits, y)
-        self.record(f"{stage}_loss", loss, y)
-        self.score(logits.argmax(1), y, stage)
+        self.report(stage, loss, logits, y)
         return loss
 
-    def score(self, predicted, y, stage):
-        self.record(f"{stage}_acc", (predicted == y).float().mean(), y)
+    def report(self, stage, loss, logits, y):
+        if stage != "train":
+            self.record(f"{stage}_loss", loss, y)
 
     def record(self, name, value, y):
         self.log(name, value, on_step=False, on_epoch=True, batch_size=len(y))
@@ -216,6 +219,17 @@ class Classifier(pl.LightningModule):
 
     def configure_optimizers(self):
         return self.make_optimizer(self)
+
+
+class Logging(Classifier):
+    """Logs a loss and a score in every stage, which takes longer than the step itself."""
+
+    def report(self, stage, loss, logits, y):
+        self.record(f"{stage}_loss", loss, y)
+        self.score(logits.argmax(1), y, stage)
+
+    def score(self, predicted, y, stage):
+        self.record(f"{stage}_acc", (predicted == y).float().mean(), y)
 
 
 class Attention(nn.Module):
@@ -263,15 +277,15 @@ class Unfreezing(Classifier):
 
 
 class Worsening(Classifier):
-    """Its third epoch is its worst, so the best and the last weights differ."""
+    """Its second epoch is worse than its first, so the best and the last weights differ."""
 
     def on_train_epoch_start(self):
-        if self.current_epoch == 2:
+        if self.current_epoch == 1:
             for group in self.trainer.optimizers[0].param_groups:
                 group["lr"] = 5.0
 
 
-class Scored(Classifier):
+class Scored(Logging):
     """Logs `function(predicted, y)` batch by batch, under a name that tells nothing."""
 
     def __init__(self, function):
@@ -282,7 +296,7 @@ class Scored(Classifier):
         self.record(f"{stage}_figure", self.function(predicted, y), y)
 
 
-class Accumulating(Classifier):
+class Accumulating(Logging):
     """Feeds `metric` in validation, and leaves it to subclasses to read and reset it."""
 
     def __init__(self):
@@ -341,15 +355,16 @@ def keep_best(monitor="val_loss", mode="min", folder="checkpoints", **options):
 
 
 def fit(guards, model=None, data=None, callbacks=(), ckpt_path=None, **options):
-    """Train for three epochs, keeping the best val_loss unless a checkpoint is given."""
-    callbacks = list(callbacks)
-    if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
-        callbacks.append(keep_best())
+    """Train for two epochs. Unless a callback stops or saves, one watches val_loss in vain."""
+    saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+    if not saves and not any(isinstance(callback, EarlyStopping) for callback in callbacks):
+        callbacks = [*callbacks, EarlyStopping("val_loss", patience=100, strict=False)]
     trainer = pl.Trainer(
         callbacks=[*callbacks, *guards],
+        enable_checkpointing=saves,
         enable_model_summary=False,
         enable_progress_bar=False,
-        **{**DEVICE, "max_epochs": 3, "devices": 1, "logger": False, **options},
+        **{**DEVICE, "max_epochs": 2, "devices": 1, "logger": False, **options},
     )
     model = Classifier() if model is None else model
     data = Data(*splits()) if data is None else data
@@ -357,11 +372,31 @@ def fit(guards, model=None, data=None, callbacks=(), ckpt_path=None, **options):
     return trainer
 
 
-def fit_candidate(guards, parts, rate):
-    model = Classifier(mlp(nn.Dropout(rate)))
-    return fit(guards, model, Data(*parts), [keep_best(folder=f"rate_{rate}")], max_epochs=2)
+fit_one_epoch = functools.partial(fit, max_epochs=1)
+
+
+def fit_and_test(guards, model=None, data=None, callbacks=(), **options):
+    """Fit and test the best weights: by val_loss, unless a checkpoint is given."""
+    if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
+        callbacks = [*callbacks, keep_best()]
+    return evaluate_best(fit(guards, model, data, callbacks, **options))
 
 
 def evaluate_best(trainer):
     trainer.test(datamodule=trainer.datamodule, ckpt_path="best", verbose=False)
     return trainer
+
+
+def in_two_processes(function):
+    """Call `function(rank)` in two forks of this process, set up as torchrun would."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+
+    def run_rank(rank):
+        place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2}
+        place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
+        os.environ.update({name: str(value) for name, value in place.items()})
+        function(rank)
+
+    torch.multiprocessing.start_processes(run_rank, nprocs=2, start_method="fork")

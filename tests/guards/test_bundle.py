@@ -36,8 +36,8 @@ from tests.guards.programs import (
     Jittered,
     Layer,
     alarms,
-    evaluate_best,
     fit,
+    fit_and_test,
     keep_best,
     mlp,
     ndim_groups,
@@ -71,7 +71,7 @@ def with_workers(guards):
         def train_dataloader(self):
             return DataLoader(Jittered(self.train_set), BATCH, shuffle=True, num_workers=2)
 
-    return evaluate_best(fit(guards, data=Module(*splits()), max_epochs=2))
+    return fit_and_test(guards, data=Module(*splits()))
 
 
 def padded_transformer(guards):
@@ -82,7 +82,7 @@ def padded_transformer(guards):
         return layer.encoder(x.view(len(x), 4, -1), src_key_padding_mask=padding).flatten(1)
 
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
-    return fit(guards, Classifier(mlp(Layer(forward, encoder=encoder))), max_epochs=2)
+    return fit(guards, Classifier(mlp(Layer(forward, encoder=encoder))))
 
 
 def weighted_l1(guards):
@@ -180,7 +180,7 @@ def test_waivers_cover_a_check_or_a_module(allow, left):
 @pytest.mark.parametrize("first", [True, False])
 def test_nothing_is_said_twice_beside_the_single_callbacks(first):
     def program(guards):
-        evaluate_best(fit(guards, careless(), val_check_interval=0.25))
+        fit_and_test(guards, careless(), val_check_interval=0.25)
 
     guards = Guards()
     single = [
@@ -212,7 +212,7 @@ def test_a_check_that_fails_is_listed_and_the_run_goes_on(monkeypatch):
     monkeypatch.setattr("heldout_callbacks.selection.check.logged", broken)
     monkeypatch.setattr("heldout_callbacks.decay.check.faults", broken)
     guards = Guards()
-    assert fit([guards]).current_epoch == 3
+    assert fit([guards]).current_epoch == 2
     failed = {check for check, why in guards.not_checked.items() if "surprise" in why}
     assert failed == {"ModeCheck", "SelectionCheck", "WeightDecayGroups"}
 
@@ -236,7 +236,7 @@ def test_an_exception_in_a_watched_step_leaves_nothing_behind():
 def test_a_skipped_step_leaves_nothing_behind():
     class Model(Classifier):
         def on_train_batch_start(self, batch, batch_idx):
-            return -1 if self.current_epoch == 2 else None
+            return -1 if self.current_epoch == 1 else None
 
     fit([Guards()], Model())
     assert not torch.overrides.has_torch_function((torch.ones(1),))

@@ -17,6 +17,7 @@ import sys
 sys.modules["lightning"] = None  # only the older package is installed
 import pytorch_lightning as pl
 import torch
+import torch._dynamo  # once, and not in each process that makes an optimizer
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -21,6 +21,7 @@ from tests.guards.programs import (
     alarms,
     draws,
     fit,
+    fit_one_epoch,
     grouped_adamw,
     mlp,
     ndim_groups,
@@ -35,7 +36,7 @@ def test_a_decay_of_all_parameters_is_a_note_unless_it_shrinks_the_gains(decay, 
         Guards(),
         Classifier(optimizer=lambda m: AdamW(m.parameters(), LR, weight_decay=decay)),
     )
-    alarms(lambda callbacks: fit(callbacks, model), guards)
+    alarms(lambda callbacks: fit(callbacks, model, max_epochs=3), guards)
     assert (guards.findings[-1].check, guards.findings[-1].severity) == ("exempt-decayed", severity)
 
 
@@ -57,7 +58,7 @@ def test_name_filter_misses_rmsnorm(guards):
             groups["bias" in name or "LayerNorm" in name]["params"].append(parameter)
         return AdamW(groups, lr=LR)
 
-    fit(guards, Classifier(mlp(Rescale()), optimizer))
+    fit_one_epoch(guards, Classifier(mlp(Rescale()), optimizer))
 
 
 @draws("exemption-ignored")
@@ -83,7 +84,7 @@ def test_exemption_lost_under_prefix(guards):
             groups[exempt]["params"].append(parameter)
         return AdamW(groups, lr=LR)
 
-    fit(guards, Classifier(Network(), optimizer))
+    fit_one_epoch(guards, Classifier(Network(), optimizer))
 
 
 @draws("ignored-group-key")
@@ -96,13 +97,13 @@ def test_misspelt_decay_key(guards):
             group["weight_decay_rate"] = group.pop("weight_decay")
         return AdamW(groups, lr=LR, weight_decay=0.0)
 
-    fit(guards, Classifier(optimizer=optimizer))
+    fit_one_epoch(guards, Classifier(optimizer=optimizer))
 
 
 @draws("coupled-decay")
 def test_adam_coupled_decay(guards):
     """A value sized for AdamW is given to Adam, where it is an L2 term in the gradient."""
-    fit(guards, Classifier(optimizer=lambda module: Adam(ndim_groups(module), lr=LR)))
+    fit_one_epoch(guards, Classifier(optimizer=lambda module: Adam(ndim_groups(module), lr=LR)))
 
 
 @draws("parameter-listed-twice")
@@ -114,13 +115,13 @@ def test_tied_weight_listed_twice(guards):
         groups[0]["params"] = [module.net.embed.weight, module.net.head.weight]
         return AdamW(groups, lr=LR)
 
-    fit(guards, Classifier(TiedLanguageModel(), optimizer), token_data())
+    fit_one_epoch(guards, Classifier(TiedLanguageModel(), optimizer), token_data())
 
 
 @draws("parameter-not-optimized")
 def test_head_missing_from_optimizer(guards):
     """The optimizer holds only the backbone, so the head gets gradients but never moves."""
-    fit(guards, Classifier(with_backbone(), lambda module: grouped_adamw(module.net[0])))
+    fit_one_epoch(guards, Classifier(with_backbone(), lambda module: grouped_adamw(module.net[0])))
 
 
 @draws("parameter-not-optimized")
@@ -131,18 +132,22 @@ def test_unfrozen_layer_never_optimized(guards):
 
 @draws("exempt-decayed")
 def test_weight_norm_gain_has_two_dimensions(guards):
-    fit(guards, Classifier(mlp(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)))))
+    fit_one_epoch(
+        guards, Classifier(mlp(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))))
+    )
 
 
 @draws("exempt-decayed")
 def test_layer_norm_over_two_dimensions(guards):
-    fit(guards, Classifier(mlp(nn.Unflatten(1, (4, 4)), nn.LayerNorm((4, 4)), nn.Flatten())))
+    fit_one_epoch(
+        guards, Classifier(mlp(nn.Unflatten(1, (4, 4)), nn.LayerNorm((4, 4)), nn.Flatten()))
+    )
 
 
 @draws("exempt-decayed")
 def test_gain_shaped_to_broadcast(guards):
     gain = nn.Parameter(torch.ones(1, WIDTH))
-    fit(guards, Classifier(mlp(Layer(lambda s, x: s.g * F.normalize(x), g=gain))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(lambda s, x: s.g * F.normalize(x), g=gain))))
 
 
 @draws("exempt-decayed")
@@ -152,7 +157,7 @@ def test_exempt_group_inherits_the_default(guards):
         del groups[1]["weight_decay"]
         return AdamW(groups, lr=LR)
 
-    fit(guards, Classifier(optimizer=optimizer))
+    fit_one_epoch(guards, Classifier(optimizer=optimizer))
 
 
 @draws("exempt-decayed")
@@ -170,13 +175,13 @@ def test_learning_rate_spelt_out(guards):
     def optimizer(module):
         return AdamW([{**group, "learning_rate": 1e-5} for group in ndim_groups(module)], lr=LR)
 
-    fit(guards, Classifier(optimizer=optimizer))
+    fit_one_epoch(guards, Classifier(optimizer=optimizer))
 
 
 @draws("parameter-not-optimized")
 def test_layers_in_a_plain_list(guards):
     block = Layer(lambda s, x: s.layers[0].to(x)(x), layers=[nn.Linear(WIDTH, WIDTH)])
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("parameter-not-optimized")
@@ -185,7 +190,7 @@ def test_head_replaced_after_the_optimizer_was_built(guards):
         def on_train_start(self):
             self.net[-1] = nn.Linear(WIDTH, 2).to(self.device)
 
-    fit(guards, Model())
+    fit_one_epoch(guards, Model())
 
 
 @draws("parameter-not-optimized")
@@ -196,19 +201,23 @@ def test_parameter_generator_used_up(guards):
         exempt = [p for _, p in named if p.ndim <= 1]
         return AdamW([{"params": decayed}, {"params": exempt, "weight_decay": 0.0}], lr=LR)
 
-    fit(guards, Classifier(mlp(), optimizer))
+    fit_one_epoch(guards, Classifier(mlp(), optimizer))
 
 
 @draws("parameter-in-two-optimizers")
 def test_two_optimizers_apply_one_gradient(guards):
     net = mlp(nn.Linear(WIDTH, WIDTH))
-    fit(guards, SteppedTogether(net, lambda m: [SGD(p.parameters()) for p in (net[:2], net[1:])]))
+    fit_one_epoch(
+        guards, SteppedTogether(net, lambda m: [SGD(p.parameters()) for p in (net[:2], net[1:])])
+    )
 
 
 @draws("parameter-in-two-optimizers")
 def test_one_optimizer_also_holds_the_others_part(guards):
     net = with_backbone()
-    fit(guards, TakingTurns(net, lambda module: [grouped_adamw(net), grouped_adamw(net[1])]))
+    fit_one_epoch(
+        guards, TakingTurns(net, lambda module: [grouped_adamw(net), grouped_adamw(net[1])])
+    )
 
 
 @draws("ignored-group-key")
@@ -217,14 +226,14 @@ def test_layer_scales_that_no_scheduler_reads(guards):
         groups = [{**group, "lr_scale": 0.5**i} for i, group in enumerate(ndim_groups(module))]
         return AdamW(groups, lr=LR)
 
-    fit(guards, Classifier(optimizer=optimizer))
+    fit_one_epoch(guards, Classifier(optimizer=optimizer))
 
 
 @draws("parameter-not-optimized")
 def test_layer_unfrozen_within_the_last_epoch(guards):
     class Model(Classifier):
         def on_train_batch_end(self, *_):
-            self.net[0].requires_grad_(self.global_step >= 10)
+            self.net[0].requires_grad_(self.global_step >= 6)
 
     net = mlp()
     net[0].requires_grad_(False)

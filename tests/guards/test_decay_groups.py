@@ -128,7 +128,7 @@ def test_regrouping_equals_grouping_from_the_start_also_after_a_resume(name):
         model = Classifier(regularised(), optimizer)
         model.net[2].p = 0.0
         every = ModelCheckpoint(name, "{epoch}", save_top_k=-1, enable_version_counter=False)
-        fit(callbacks, model, InOrder(*splits()), [every], **options)
+        fit(callbacks, model, InOrder(*splits()), [every], max_epochs=3, **options)
         return model.state_dict()
 
     def regrouped(**options):

@@ -23,7 +23,6 @@ from tests.guards.programs import (
     draws,
     fit,
     grouped_adamw,
-    keep_best,
     mlp,
     ndim_groups,
     table,
@@ -87,7 +86,7 @@ def test_gan_with_two_optimizers(guards):
         def train_dataloader(self):
             return DataLoader(self.rows, BATCH, shuffle=True)
 
-    fit(guards, Gan(), Module(), [keep_best(monitor=None)])
+    fit(guards, Gan(), Module())
 
 
 @draws()
@@ -96,7 +95,7 @@ def test_groups_carry_labels_and_scales(guards):
         labels = {"name": "all", "lr_scale": 0.5, "layer_id": 3, "decay": True, "base_lr": LR}
         labels["weight_decay_end"] = 0.4
         adamw = AdamW([{**group, **labels} for group in ndim_groups(module)], lr=LR)
-        return [adamw], [torch.optim.lr_scheduler.OneCycleLR(adamw, LR, total_steps=3)]
+        return [adamw], [torch.optim.lr_scheduler.OneCycleLR(adamw, LR, total_steps=2)]
 
     fit(guards, Classifier(optimizer=optimizer))
 

@@ -10,6 +10,7 @@ from tests.guards.programs import (
     Accumulating,
     Classifier,
     Data,
+    Logging,
     TwoLoaders,
     Worsening,
     alarms,
@@ -87,7 +88,7 @@ def test_an_unknown_direction_is_not_guessed():
         run(ValidationEarlyStopping("val_neg_loss"), Scripted([1], "val_neg_loss"))
 
 
-class Smuggling(Classifier):
+class Smuggling(Logging):
     def training_step(self, batch, batch_idx):
         self.log("val_from_training", loss := self.step(batch, "train"))
         return loss
@@ -157,7 +158,7 @@ def test_fitting_on_with_the_same_trainer_keeps_the_best():
 def test_restored_weights_may_be_tested_as_they_are():
     def program(guards):
         model, data = Worsening(), Data(*splits())
-        fit(guards, model, data).test(model, datamodule=data, verbose=False)
+        fit(guards, model, data, [keep_best()]).test(model, datamodule=data, verbose=False)
 
     assert alarms(program, Guards(unlock_test=True), ValidationEarlyStopping()) == []
 

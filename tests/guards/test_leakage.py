@@ -21,8 +21,8 @@ from tests.guards.programs import (
     alarms,
     at_random,
     draws,
-    evaluate_best,
-    fit,
+    fit_and_test,
+    fit_one_epoch,
     in_order,
     standardised,
     table,
@@ -86,12 +86,12 @@ def lean(program):
 
 @draws(SCALER)
 def test_scaler_fitted_before_split(guards):
-    evaluate_best(fit(guards, data=Data(*in_order(standardised(slice(None))))))
+    fit_and_test(guards, data=Data(*in_order(standardised(slice(None)))))
 
 
 @draws()
 def test_scaler_fitted_on_train(guards):
-    evaluate_best(fit(guards, data=Data(*in_order(standardised(slice(SIZES[0]))))))
+    fit_and_test(guards, data=Data(*in_order(standardised(slice(SIZES[0])))))
 
 
 @draws(COPIES)
@@ -99,40 +99,40 @@ def test_oversampled_before_split(guards):
     x, y = table(ROWS - 96, threshold=1.5)
     rare = y.nonzero().flatten()
     rows = torch.cat([torch.arange(len(y)), rare[torch.randint(len(rare), (96,))]])
-    fit(guards, data=Data(*at_random(TensorDataset(x[rows], y[rows]))))
+    fit_one_epoch(guards, data=Data(*at_random(TensorDataset(x[rows], y[rows]))))
 
 
 @draws()
 def test_rows_repeat_naturally(guards):
     x, y = table()
-    fit(guards, data=Data(*in_order(TensorDataset((x > 0).float(), y))))
+    fit_one_epoch(guards, data=Data(*in_order(TensorDataset((x > 0).float(), y))))
 
 
 @draws(GROUPS)
 def test_patient_across_splits(guards):
-    fit(guards, data=Data(*at_random(visits())))
+    fit_one_epoch(guards, data=Data(*at_random(visits())))
 
 
 @draws()
 def test_patients_kept_apart(guards):
-    fit(guards, data=Data(*in_order(visits())))
+    fit_one_epoch(guards, data=Data(*in_order(visits())))
 
 
 @draws(WINDOWS)
 def test_shuffled_overlapping_windows(guards):
-    fit(guards, data=Data(*at_random(windows())))
+    fit_one_epoch(guards, data=Data(*at_random(windows())))
 
 
 @draws()
 def test_chronological_windows(guards):
-    fit(guards, data=Data(*in_order(windows())))
+    fit_one_epoch(guards, data=Data(*in_order(windows())))
 
 
 @draws(TARGET)
 def test_target_copied_into_feature(guards):
     x, y = table()
     x[:, -1] = 2.5 * y - 1
-    fit(guards, data=Data(*in_order(TensorDataset(x, y))))
+    fit_one_epoch(guards, data=Data(*in_order(TensorDataset(x, y))))
 
 
 # -------------------------------------------------------------------- kinds of data

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, Te
 from tests.guards.loops import alarms_of, evaluate, loaders, loop, loss_of, usual_step, watch
 from tests.guards.programs import BATCH, LR, Jittered, Layer, mlp, regularised, splits, table
 
-STEPS = 12  # of a loop
+STEPS = 12  # of three epochs
 
 
 def draws(*checks):
@@ -273,7 +273,8 @@ def test_a_schedule_ends_with_the_run(length, interval, severity):
     def schedule(optimizer):
         return lr_scheduler.CosineAnnealingLR(optimizer, length), interval
 
-    assert watch(lambda: loop(schedule=schedule))[0].get("schedule-mismatch") == severity
+    found, _ = watch(lambda: loop(mlp(), epochs=3, schedule=schedule))
+    assert found.get("schedule-mismatch") == severity
 
 
 # ---------------------------------------------------------------------- best weights
@@ -388,7 +389,7 @@ def test_workers_that_begin_each_epoch_with_one_random_state(wrap, found):
     def program():
         train, val, _ = splits()
         augmented = DataLoader(wrap(train), BATCH, shuffle=True, num_workers=1)
-        loop(data=(augmented, DataLoader(val, BATCH)), epochs=2)
+        loop(data=(augmented, DataLoader(val, BATCH)))
 
     assert alarms_of(program) == found
 
@@ -403,7 +404,7 @@ def traced_and_scripted():
 
 def compiled():
     torch.compiler.reset()
-    return loop(torch.compile(regularised(), backend="eager"), epochs=2).state_dict()
+    return loop(torch.compile(regularised(), backend="eager")).state_dict()
 
 
 def stateful_under_autocast():

@@ -13,8 +13,9 @@ from tests.guards.programs import (
     Layer,
     Preview,
     draws,
-    evaluate_best,
     fit,
+    fit_and_test,
+    fit_one_epoch,
     frozen,
     mlp,
     with_backbone,
@@ -26,7 +27,7 @@ def test_pretrained_left_in_eval(guards):
     """A trainable backbone arrives in eval mode, so its dropout and BatchNorm never engage."""
     net = with_backbone()
     net[0].eval()
-    fit(guards, Classifier(net))
+    fit_one_epoch(guards, Classifier(net))
 
 
 @draws("dropout-in-eval")
@@ -37,7 +38,7 @@ def test_functional_dropout_in_eval(guards):
         def forward(self, x):
             return F.dropout(x, 0.3)
 
-    fit(guards, Classifier(mlp(Block())))
+    fit_one_epoch(guards, Classifier(mlp(Block())))
 
 
 @draws("dropout-in-eval")
@@ -48,7 +49,7 @@ def test_dropout_built_in_forward(guards):
         def forward(self, x):
             return nn.Dropout(0.3)(x)
 
-    fit(guards, Classifier(mlp(Block())))
+    fit_one_epoch(guards, Classifier(mlp(Block())))
 
 
 @draws("dropout-in-eval")
@@ -65,13 +66,13 @@ def test_dropout_in_plain_list(guards):
                 x = layer(x)
             return x
 
-    fit(guards, Classifier(mlp(Block())))
+    fit_one_epoch(guards, Classifier(mlp(Block())))
 
 
 @draws("dropout-in-eval")
 def test_attention_dropout_in_eval(guards):
     """Scaled dot-product attention gets a non-zero dropout_p in every mode."""
-    fit(guards, Classifier(mlp(Attention(follows_mode=False))))
+    fit_one_epoch(guards, Classifier(mlp(Attention(follows_mode=False))))
 
 
 @draws("dropout-in-eval")
@@ -87,7 +88,7 @@ def test_drop_path_ignores_mode(guards):
             keep = torch.rand_like(x[:, :1]) < 0.7
             return x + self.branch(x) * keep / 0.7
 
-    fit(guards, Classifier(mlp(Block())))
+    fit_one_epoch(guards, Classifier(mlp(Block())))
 
 
 @draws("frozen-statistics-move")
@@ -109,13 +110,13 @@ def test_validation_updates_batchnorm(guards):
             self.net.eval()
             return loss
 
-    fit(guards, Model(mlp(nn.BatchNorm1d(WIDTH))))
+    fit_one_epoch(guards, Model(mlp(nn.BatchNorm1d(WIDTH))))
 
 
 @draws("batch-statistics-in-eval")
 def test_batchnorm_without_running_stats(guards):
     """With track_running_stats=False a prediction depends on the rest of its batch."""
-    fit(guards, Classifier(mlp(nn.BatchNorm1d(WIDTH, track_running_stats=False))))
+    fit_one_epoch(guards, Classifier(mlp(nn.BatchNorm1d(WIDTH, track_running_stats=False))))
 
 
 @draws("batchnorm-off-in-training", "dropout-off-in-training")
@@ -132,7 +133,7 @@ def recurrent(layer, x):
 def test_lstm_hidden_in_a_list(guards):
     rnn = nn.LSTM(4, 4, num_layers=2, dropout=0.3, batch_first=True).requires_grad_(False)
     block = Layer(lambda s, x: s.rnns[0].to(x)(x.view(len(x), 4, -1))[0].flatten(1), rnns=[rnn])
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("dropout-in-eval")
@@ -141,7 +142,9 @@ def test_packed_gru_forced_into_train_mode(guards):
         packed = nn.utils.rnn.pack_sequence(list(x.view(len(x), 4, -1)))
         return layer.rnn.train()(packed)[0].data.view(4, len(x), 4).transpose(0, 1).flatten(1)
 
-    fit(guards, Classifier(mlp(Layer(forward, rnn=nn.GRU(4, 4, num_layers=2, dropout=0.3)))))
+    fit_one_epoch(
+        guards, Classifier(mlp(Layer(forward, rnn=nn.GRU(4, 4, num_layers=2, dropout=0.3))))
+    )
 
 
 @draws("dropout-in-eval")
@@ -152,31 +155,31 @@ def test_transformer_whose_train_method_ignores_eval(guards):
 
     encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     net = mlp(nn.Unflatten(1, (4, 4)), Stubborn(encoder), nn.Flatten())
-    fit(guards, Classifier(net), num_sanity_val_steps=0)
+    fit_one_epoch(guards, Classifier(net), num_sanity_val_steps=0)
 
 
 @draws("dropout-in-eval")
 def test_mode_captured_at_construction(guards):
     block = Layer(lambda s, x: torch.dropout(x, 0.3, s.is_training), is_training=True)
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("dropout-in-eval")
 def test_bernoulli_mask_in_every_mode(guards):
     block = Layer(lambda s, x: x * x.new_empty(len(x), 1).bernoulli_(0.8).div_(0.8))
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("dropout-in-eval")
 def test_floored_mask_in_every_mode(guards):
     block = Layer(lambda s, x: x.div(0.8) * (0.8 + torch.rand_like(x[:, :1])).floor_())
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("dropout-in-eval")
 def test_mask_from_a_distribution_on_the_inputs(guards):
     block = Layer(lambda s, x: x * torch.distributions.Bernoulli(0.8).sample(x.shape).to(x) / 0.8)
-    fit(guards, Classifier(nn.Sequential(block, mlp())))
+    fit_one_epoch(guards, Classifier(nn.Sequential(block, mlp())))
 
 
 @draws("dropout-in-eval")
@@ -185,13 +188,15 @@ def test_drop_connect_in_every_mode(guards):
         weight = layer.linear.weight
         return F.linear(x, weight * torch.bernoulli(torch.full_like(weight, 0.7)))
 
-    fit(guards, Classifier(mlp(Layer(forward, linear=nn.Linear(WIDTH, WIDTH, bias=False)))))
+    fit_one_epoch(
+        guards, Classifier(mlp(Layer(forward, linear=nn.Linear(WIDTH, WIDTH, bias=False))))
+    )
 
 
 @draws("dropout-in-eval")
 def test_layer_drop_in_every_mode(guards):
     block = Layer(lambda s, x: x if torch.rand(1) < 0.3 else s.inner(x), inner=nn.Tanh())
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("dropout-in-eval")
@@ -200,7 +205,7 @@ def test_eval_hook_overridden_to_do_nothing(guards):
         def on_validation_model_eval(self):
             pass
 
-    fit(guards, Model(mlp(nn.Dropout(0.2))))
+    fit_one_epoch(guards, Model(mlp(nn.Dropout(0.2))))
 
 
 @draws("dropout-in-eval")
@@ -219,18 +224,18 @@ def test_dropout_left_on_for_the_test_only(guards):
         def on_test_start(self):
             self.train()
 
-    evaluate_best(fit(guards, Model(mlp(nn.Dropout(0.2)))))
+    fit_and_test(guards, Model(mlp(nn.Dropout(0.2))))
 
 
 @draws("dropout-off-in-training")
 def test_training_flag_hard_coded_off(guards):
-    fit(guards, Classifier(mlp(Layer(lambda s, x: F.dropout(x, 0.3, training=False)))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(lambda s, x: F.dropout(x, 0.3, training=False)))))
 
 
 @draws("dropout-off-in-training")
 def test_lstm_left_in_eval(guards):
     rnn = nn.LSTM(4, 4, num_layers=2, dropout=0.3, batch_first=True)
-    fit(guards, Classifier(mlp(Layer(recurrent, rnn=rnn).eval())))
+    fit_one_epoch(guards, Classifier(mlp(Layer(recurrent, rnn=rnn).eval())))
 
 
 @draws("dropout-off-in-training")
@@ -243,7 +248,7 @@ def test_stochastic_depth_left_in_eval(guards):
         def forward(self, x):
             return x * (torch.rand_like(x[:, :1]) > self.drop_prob) if self.training else x
 
-    fit(guards, Classifier(mlp(DropPath()).eval()))
+    fit_one_epoch(guards, Classifier(mlp(DropPath()).eval()))
 
 
 @draws("dropout-off-in-training")
@@ -251,7 +256,7 @@ def test_adapter_left_in_eval_with_its_frozen_base(guards):
     adapter = nn.Sequential(nn.Dropout(0.1), nn.Linear(WIDTH, 1), nn.Linear(1, WIDTH))
     base = frozen(nn.Linear(WIDTH, WIDTH))
     block = Layer(lambda s, x: s.base(x) + s.adapter(x), base=base, adapter=adapter)
-    fit(guards, Classifier(mlp(block).eval()))
+    fit_one_epoch(guards, Classifier(mlp(block).eval()))
 
 
 @draws("dropout-off-in-training")
@@ -278,7 +283,7 @@ def test_unfrozen_but_still_in_eval(guards):
 
 @draws("batchnorm-off-in-training")
 def test_network_without_dropout_left_in_eval(guards):
-    fit(guards, Classifier(mlp(nn.BatchNorm1d(WIDTH)).eval()))
+    fit_one_epoch(guards, Classifier(mlp(nn.BatchNorm1d(WIDTH)).eval()))
 
 
 @draws("batchnorm-learns-in-eval")
@@ -286,7 +291,7 @@ def test_functional_batchnorm_always_training(guards):
     block = Layer(lambda s, x: F.batch_norm(x, s.a, s.b, training=True))
     block.register_buffer("a", torch.zeros(WIDTH))
     block.register_buffer("b", torch.ones(WIDTH))
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("batchnorm-learns-in-eval")
@@ -297,12 +302,12 @@ def test_home_made_running_mean_ignores_mode(guards):
 
     block = Layer(forward)
     block.register_buffer("running_mean", torch.zeros(WIDTH))
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("rows-interact")
 def test_home_made_batch_standardization(guards):
-    fit(guards, Classifier(mlp(Layer(lambda s, x: (x - x.mean(0)) / (x.std(0) + 1e-5)))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(lambda s, x: (x - x.mean(0)) / (x.std(0) + 1e-5)))))
 
 
 @draws("frozen-statistics-move", "parameter-never-learns")
@@ -334,7 +339,7 @@ def test_blanket_train_call_wakes_a_teacher_before_the_first_step(guards):
 
     model = Model()
     model.teacher = frozen(mlp(nn.Dropout(0.3)))
-    fit(guards, model)
+    fit_one_epoch(guards, model)
 
 
 @draws("mode-changed")
@@ -369,7 +374,7 @@ def test_autograd_left_on(guards):
             with torch.enable_grad():
                 return self.step(batch, "val")
 
-    fit(guards, Model())
+    fit_one_epoch(guards, Model())
 
 
 @draws("weights-learn-in-eval")
@@ -384,7 +389,7 @@ def test_shared_step_also_optimizes_in_validation(guards):
             super().step(batch, stage).backward()
             optimizer.step()
 
-    fit(guards, Model())
+    fit_one_epoch(guards, Model())
 
 
 @draws("batchnorm-learns-in-eval")
@@ -407,28 +412,28 @@ def test_dropout_repeated_in_a_recurrent_loop_is_not_sampling(guards):
             state = layer.cell(F.dropout(x, 0.3), state)
         return state
 
-    fit(guards, Classifier(mlp(Layer(forward, cell=nn.GRUCell(WIDTH, WIDTH)))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(forward, cell=nn.GRUCell(WIDTH, WIDTH)))))
 
 
 @draws("dropout-in-eval")
 def test_gaussian_dropout_in_every_mode(guards):
-    fit(guards, Classifier(mlp(Layer(lambda s, x: x * (1 + 0.3 * torch.randn_like(x))))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(lambda s, x: x * (1 + 0.3 * torch.randn_like(x))))))
 
 
 @draws("dropout-in-eval")
 def test_noise_layer_in_every_mode(guards):
-    fit(guards, Classifier(mlp(Layer(lambda s, x: x + 0.3 * torch.randn_like(x)))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(lambda s, x: x + 0.3 * torch.randn_like(x)))))
 
 
 @draws("dropout-in-eval")
 def test_mask_applied_with_where(guards):
     block = Layer(lambda s, x: torch.where(torch.rand_like(x) > 0.3, x, torch.zeros_like(x)))
-    fit(guards, Classifier(mlp(block)))
+    fit_one_epoch(guards, Classifier(mlp(block)))
 
 
 @draws("dropout-off-in-training")
 def test_attention_left_in_eval(guards):
-    fit(guards, Classifier(mlp(Attention(follows_mode=True)).eval()))
+    fit_one_epoch(guards, Classifier(mlp(Attention(follows_mode=True)).eval()))
 
 
 @draws("dropout-off-in-training")
@@ -438,7 +443,7 @@ def test_multi_head_attention_left_in_eval(guards):
         return layer.attention(tokens, tokens, tokens)[0].flatten(1)
 
     attention = nn.MultiheadAttention(4, 2, dropout=0.3, batch_first=True).eval()
-    fit(guards, Classifier(mlp(Layer(forward, attention=attention))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(forward, attention=attention))))
 
 
 @draws("frozen-statistics-move", "parameter-never-learns")

@@ -26,9 +26,10 @@ from tests.guards.programs import (
     Layer,
     Preview,
     draws,
-    evaluate_best,
     fit,
+    fit_and_test,
     frozen,
+    keep_best,
     mlp,
     regularised,
     with_backbone,
@@ -132,7 +133,7 @@ def test_transformer_and_lstm(guards):
     rnn = nn.LSTM(4, 4, num_layers=2, dropout=0.3, batch_first=True)
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
     middle = nn.Unflatten(1, (4, 4)), encoder, Layer(lambda s, x: s.rnn(x)[0], rnn=rnn)
-    evaluate_best(fit(guards, Classifier(mlp(*middle, nn.Flatten()))))
+    fit_and_test(guards, Classifier(mlp(*middle, nn.Flatten())))
 
 
 @draws()
@@ -290,14 +291,15 @@ def test_lightnings_finetuning_callback(guards):
 
 @draws()
 def test_stochastic_weight_averaging(guards):
-    trainer = fit(guards, callbacks=[StochasticWeightAveraging(LR, swa_epoch_start=2)])
+    callbacks = [StochasticWeightAveraging(LR, swa_epoch_start=2), keep_best()]
+    trainer = fit(guards, callbacks=callbacks, max_epochs=3)
     trainer.test(trainer.lightning_module, datamodule=trainer.datamodule, verbose=False)
 
 
 @pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
 @draws()
 def test_averaged_weights_swapped_in_for_validation(guards):
-    evaluate_best(fit(guards, callbacks=[pl.callbacks.WeightAveraging()]))
+    fit_and_test(guards, callbacks=[pl.callbacks.WeightAveraging()])
 
 
 @draws()

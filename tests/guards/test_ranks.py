@@ -1,8 +1,6 @@
 """The test-set and leakage guards in a job of two processes."""
 
 import json
-import os
-import socket
 import warnings
 from pathlib import Path
 
@@ -10,14 +8,13 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 
 from heldout_callbacks import GuardError, LeakageCheck, TestLockout, ledger
 from heldout_callbacks.lockout import weights_fingerprint
 from tests.guards.feeds import Idle, cut, feed, trainer
-from tests.guards.programs import SIZES, table
+from tests.guards.programs import SIZES, in_two_processes, table
 from tests.guards.test_test_set import Stream
 
 TWO = {"devices": 2, "strategy": "ddp", "max_epochs": 1}
@@ -93,13 +90,9 @@ def network():
     return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Linear(5, 1))
 
 
-def run_rank(rank, port):
+def run_rank(rank):
     from torch.distributed.fsdp import fully_shard
 
-    # As torchrun would start it.
-    place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2}
-    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
-    os.environ.update({name: str(value) for name, value in place.items()})
     warnings.simplefilter("ignore")
     found = {}
     for program in EXPECTED:
@@ -117,13 +110,7 @@ def run_rank(rank, port):
 
 @pytest.mark.filterwarnings("ignore")
 def test_both_ranks_reach_the_same_verdicts_and_enter_one_look():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    context = mp.get_context("forkserver")
-    context.set_forkserver_preload(["lightning.pytorch"])
-    mp.start_processes(run_rank, (port,), nprocs=2, start_method="forkserver")
-
+    in_two_processes(run_rank)
     expected = {program.__name__: checks for program, checks in EXPECTED.items()}
     expected["weights"] = weights_fingerprint(network())
     for rank in (0, 1):

@@ -18,8 +18,8 @@ from torchmetrics.functional.classification import binary_f1_score
 from tests.guards.programs import (
     DEVICE,
     Accumulating,
-    Classifier,
     Data,
+    Logging,
     Scored,
     TwoLoaders,
     Worsening,
@@ -39,7 +39,7 @@ from tests.guards.programs import (
 def test_early_stop_on_train_loss(guards):
     """EarlyStopping watches a key with a neutral name that training_step writes."""
 
-    class Model(Classifier):
+    class Model(Logging):
         def training_step(self, batch, batch_idx):
             loss = self.step(batch, "train")
             self.log("loss", loss)
@@ -51,7 +51,7 @@ def test_early_stop_on_train_loss(guards):
 @draws("monitor-wrong-direction")
 def test_checkpoint_minimises_accuracy(guards):
     """ModelCheckpoint keeps the default mode for an accuracy and saves the worst epoch."""
-    fit(guards, callbacks=[keep_best("val_acc")])
+    fit(guards, Logging(), callbacks=[keep_best("val_acc")])
 
 
 @draws("monitor-wrong-direction")
@@ -63,14 +63,14 @@ def test_plateau_minimises_accuracy(guards):
         schedule = {"scheduler": ReduceLROnPlateau(adamw, patience=0), "monitor": "val_acc"}
         return {"optimizer": adamw, "lr_scheduler": schedule}
 
-    fit(guards, Classifier(optimizer=optimizer))
+    fit(guards, Logging(optimizer=optimizer))
 
 
 @draws("monitor-not-finite")
 def test_nan_monitor(guards):
     """The monitored value is the mean of an empty selection, so the first epoch stays best."""
 
-    class Model(Classifier):
+    class Model(Logging):
         def score(self, predicted, y, stage):
             self.record(f"{stage}_recall", (predicted[y == 2] == 2).float().mean(), y)
 
@@ -88,7 +88,7 @@ def test_patience_within_one_epoch(guards):
 def test_resume_forgets_best(guards):
     """Resuming into another folder drops the best score, so a worse epoch replaces it."""
     data, first = Data(*splits()), keep_best(folder="first", save_last=True)
-    fit(guards, Worsening(), data, [first], max_epochs=2)
+    fit(guards, Worsening(), data, [first], max_epochs=1)
     second = keep_best(folder="second", save_last=True)
     fit(guards, Worsening(), data, [second], ckpt_path=first.last_model_path)
 
@@ -97,7 +97,7 @@ def test_resume_forgets_best(guards):
 def test_last_weights_tested(guards):
     """An earlier epoch was best, but test() is given the model and scores the last weights."""
     model, data = Worsening(), Data(*splits())
-    trainer = fit(guards, model, data)
+    trainer = fit(guards, model, data, [keep_best()])
     trainer.test(model, datamodule=data, verbose=False)
 
 
@@ -105,7 +105,7 @@ def test_last_weights_tested(guards):
 def test_shared_metric_object(guards):
     """One torchmetrics object serves both stages, so val_acc includes the training rows."""
 
-    class Model(Classifier):
+    class Model(Logging):
         def __init__(self):
             super().__init__()
             self.accuracy = BinaryAccuracy()
@@ -121,7 +121,7 @@ def test_shared_metric_object(guards):
 def test_f1_averaged_per_batch(guards):
     """The monitored F1 is a mean of per-batch scores, not the F1 of the validation set."""
 
-    class Model(Classifier):
+    class Model(Logging):
         def score(self, predicted, y, stage):
             self.record(f"{stage}_f1", binary_f1_score(predicted, y), y)
 
@@ -137,12 +137,12 @@ def with_plateau(monitor, interval="epoch", **options):
         schedule = {"scheduler": ReduceLROnPlateau(adamw, **options), "monitor": monitor}
         return {"optimizer": adamw, "lr_scheduler": {**schedule, "interval": interval}}
 
-    return Classifier(optimizer=optimizer)
+    return Logging(optimizer=optimizer)
 
 
 @draws("monitor-not-validation")
 def test_shared_step_logs_a_validation_name_in_training(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def step(self, batch, stage):
             return super().step(batch, "val")
 
@@ -151,7 +151,7 @@ def test_shared_step_logs_a_validation_name_in_training(guards):
 
 @draws(unchecked=["monitor-not-validation"])
 def test_training_mean_passed_on_under_a_validation_name(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def on_train_epoch_end(self):
             self.log("val_cost", self.trainer.callback_metrics["train_loss"])
 
@@ -194,7 +194,7 @@ def test_metric_computed_at_the_end_minimised(guards):
 
 @draws(unchecked=["monitor-wrong-direction"])
 def test_score_that_no_replay_can_move(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def on_validation_epoch_end(self):
             self.log("val_figure", 1 / float(self.trainer.callback_metrics["val_loss"]))
 
@@ -204,7 +204,7 @@ def test_score_that_no_replay_can_move(guards):
 
 @draws("parameter-never-learns", unchecked=["plateau-monitor"])
 def test_plateau_stepped_by_hand_and_the_optimizer_not_at_all(guards):
-    class Model(Classifier):
+    class Model(Logging):
         automatic_optimization = False
 
         def on_train_epoch_end(self):
@@ -232,7 +232,7 @@ def test_checkpoint_between_validations(guards):
 @draws("last-weights-tested")
 def test_last_weights_tested_by_another_trainer(guards):
     model, data = Worsening(), Data(*splits())
-    fit(guards, model, data)
+    fit(guards, model, data, [keep_best()])
     pl.Trainer(callbacks=guards, logger=False, enable_progress_bar=False, **DEVICE).test(
         model, data
     )
@@ -249,7 +249,7 @@ def test_metric_never_reset(guards):
 
 @draws("metric-shared")
 def test_collection_shared_between_stages(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def score(self, predicted, y, stage):
             self.metrics.update(predicted, y)
 
@@ -274,7 +274,7 @@ def test_metric_shared_between_loaders(guards):
 
 @draws("metric-not-reset")
 def test_list_of_outputs_never_cleared(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx):
             self.outputs.append(F.cross_entropy(self(batch[0]), batch[1]))
 
@@ -288,7 +288,7 @@ def test_list_of_outputs_never_cleared(guards):
 
 @draws("metric-not-reset")
 def test_counters_never_zeroed(guards):
-    class Model(Classifier):
+    class Model(Logging):
         right = total = 0
 
         def validation_step(self, batch, batch_idx):
@@ -326,7 +326,7 @@ def test_hand_written_f1_per_batch(guards):
 
 @draws("metric-not-reset")
 def test_training_metric_in_a_plain_dict_never_reset(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def score(self, predicted, y, stage):
             self.metrics[stage].to(self.device).update(predicted, y)
 
@@ -335,12 +335,12 @@ def test_training_metric_in_a_plain_dict_never_reset(guards):
 
     model = Model()
     model.metrics = {"train": BinaryAccuracy(), "val": BinaryAccuracy()}
-    fit(guards, model)
+    fit(guards, model, max_epochs=3)
 
 
 @draws("batch-mean")
 def test_batch_scores_listed_and_averaged_by_hand(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def score(self, predicted, y, stage):
             if stage == "val":
                 self.outputs.append({"score": binary_f1_score(predicted, y)})
@@ -356,7 +356,7 @@ def test_batch_scores_listed_and_averaged_by_hand(guards):
 
 @draws("batch-mean")
 def test_batch_scores_averaged_by_a_metric_object(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def score(self, predicted, y, stage):
             if stage == "val":
                 self.mean.update(binary_f1_score(predicted, y))
@@ -378,7 +378,7 @@ def test_early_stopping_does_not_restore(guards):
 def test_mean_training_loss_under_a_validation_name(guards):
     losses = []
 
-    class Model(Classifier):
+    class Model(Logging):
         def training_step(self, batch, batch_idx):
             loss = F.cross_entropy(self(batch[0]), batch[1])
             losses.append(loss.item())
@@ -393,7 +393,7 @@ def test_mean_training_loss_under_a_validation_name(guards):
 
 @draws("metric-not-reset")
 def test_dict_of_predictions_never_cleared(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def __init__(self):
             super().__init__()
             self.outputs = {"predicted": [], "y": []}
@@ -411,7 +411,7 @@ def test_dict_of_predictions_never_cleared(guards):
 
 @draws("batch-mean", "monitor-wrong-direction")
 def test_scikit_learn_auc_per_batch_minimised(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx):
             self.record(
                 "val_auc",
@@ -424,7 +424,7 @@ def test_scikit_learn_auc_per_batch_minimised(guards):
 
 @draws("monitor-partial")
 def test_logged_in_the_first_batch_only(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx):
             if batch_idx == 0:
                 self.step(batch, "val")
@@ -434,7 +434,7 @@ def test_logged_in_the_first_batch_only(guards):
 
 @draws("monitor-partial")
 def test_last_batch_stands_for_the_epoch(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx):
             self.latest = F.cross_entropy(self(batch[0]), batch[1])
 
@@ -471,7 +471,7 @@ def test_home_made_tally_carries_the_training_rows(guards):
     class Tally:
         right = seen = 0
 
-    class Model(Classifier):
+    class Model(Logging):
         def on_train_epoch_start(self):
             self.tally.right = self.tally.seen = 0
 
@@ -500,7 +500,7 @@ def test_best_weights_kept_by_a_callback(keep, found):
 
 @pytest.mark.parametrize(("loads", "found"), [(False, ["last-weights-tested"]), (True, [])])
 def test_a_copy_of_the_best_weights_is_loaded_before_the_test(loads, found):
-    class Model(Classifier):
+    class Model(Logging):
         def on_validation_end(self):
             if self.global_step == 4:
                 self.best = copy.deepcopy(self.state_dict())

@@ -13,14 +13,14 @@ from torchmetrics.functional.classification import binary_f1_score
 from tests.guards.programs import (
     LR,
     Accumulating,
-    Classifier,
     Data,
+    Logging,
     Scored,
     TwoLoaders,
     Worsening,
     draws,
-    evaluate_best,
     fit,
+    fit_and_test,
     keep_best,
     splits,
 )
@@ -30,7 +30,7 @@ from tests.guards.programs import (
 def test_textbook_run(guards):
     """Separate metric objects, accuracy maximised on validation, best weights tested once."""
 
-    class Model(Classifier):
+    class Model(Logging):
         def __init__(self):
             super().__init__()
             stages = ("train", "val", "test")
@@ -42,14 +42,14 @@ def test_textbook_run(guards):
             self.log(f"{stage}_acc", metric, on_step=False, on_epoch=True)
 
     callbacks = [EarlyStopping("val_acc", mode="max"), keep_best("val_acc", "max")]
-    evaluate_best(fit(guards, Model(), callbacks=callbacks))
+    fit_and_test(guards, Model(), callbacks=callbacks)
 
 
 @draws()
 def test_misleading_monitor_name(guards):
     """The key mentions 'test' and 'loss' but is a negated validation loss, rightly maximised."""
 
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx):
             self.record("latest_neg_loss", -self.step(batch, "val"), batch[1])
 
@@ -67,7 +67,7 @@ def test_metric_computed_and_reset_by_hand_with_a_best_so_far(guards):
 
     model = Model()
     model.best = MaxMetric()
-    evaluate_best(fit(guards, model, callbacks=[keep_best("val_acc", "max")]))
+    fit_and_test(guards, model, callbacks=[keep_best("val_acc", "max")])
 
 
 @draws()
@@ -99,7 +99,7 @@ def test_one_object_scores_single_batches_in_every_stage(guards):
 
 @draws()
 def test_f1_of_each_row_does_average(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def score(self, predicted, y, stage):
             self.record(f"{stage}_f1", (2 * predicted * y / (predicted + y + 1e-8)).mean(), y)
 
@@ -114,7 +114,7 @@ def test_f1_of_a_validation_set_that_is_one_batch(guards):
 
 @draws()
 def test_error_rate_named_after_accuracy(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def score(self, predicted, y, stage):
             self.record(f"{stage}_one_less_acc", 1 - (predicted == y).float().mean().item(), y)
 
@@ -123,7 +123,7 @@ def test_error_rate_named_after_accuracy(guards):
 
 @draws()
 def test_list_of_outputs_cleared(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx):
             self.outputs.append(F.cross_entropy(self(batch[0]), batch[1]))
             self.history.append(self.outputs[-1])
@@ -144,12 +144,12 @@ def test_latest_checkpoints_kept_by_step(guards):
 
 @draws()
 def test_training_loss_watched_only_for_divergence(guards):
-    fit(guards, callbacks=[EarlyStopping("train_loss", divergence_threshold=50)])
+    fit(guards, Logging(), callbacks=[EarlyStopping("train_loss", divergence_threshold=50)])
 
 
 @draws()
 def test_training_loss_where_there_is_no_validation(guards):
-    fit(guards, callbacks=[keep_best("train_loss")], limit_val_batches=0)
+    fit(guards, Logging(), callbacks=[keep_best("train_loss")], limit_val_batches=0)
 
 
 @draws()
@@ -160,12 +160,12 @@ def test_patience_scaled_to_frequent_validation(guards):
 @draws()
 def test_validation_every_other_epoch(guards):
     stop = EarlyStopping("val_loss")
-    evaluate_best(fit(guards, callbacks=[stop], check_val_every_n_epoch=2, max_epochs=4))
+    fit_and_test(guards, callbacks=[stop], check_val_every_n_epoch=2, max_epochs=4)
 
 
 @draws()
 def test_two_validation_loaders(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx, dataloader_idx=0):
             self.step(batch, "val")
 
@@ -175,21 +175,21 @@ def test_two_validation_loaders(guards):
 @draws()
 def test_resume_in_the_same_folder(guards):
     data, first = Data(*splits()), keep_best(save_last=True)
-    fit(guards, Worsening(), data, [first], max_epochs=2)
+    fit(guards, Worsening(), data, [first], max_epochs=1)
     fit(guards, Worsening(), data, [keep_best(save_last=True)], ckpt_path=first.last_model_path)
 
 
 @draws()
 def test_best_weights_loaded_by_hand(guards):
     model, data = Worsening(), Data(*splits())
-    trainer = fit(guards, model, data)
+    trainer = fit(guards, model, data, [keep_best()])
     model.load_state_dict(torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"])
     trainer.test(model, datamodule=data, verbose=False)
 
 
 @draws()
 def test_learning_rate_finder(guards):
-    model = Classifier()
+    model = Logging()
     model.lr = LR
     fit(guards, model, callbacks=[LearningRateFinder(num_training_steps=20)])
 
@@ -214,7 +214,7 @@ def test_micro_f1_is_accuracy(guards):
 
 @draws()
 def test_inverse_of_the_loss_maximised(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx):
             self.record("val_loss_score", 1 / (1 + self.step(batch, "val")), batch[1])
 
@@ -223,7 +223,7 @@ def test_inverse_of_the_loss_maximised(guards):
 
 @draws()
 def test_validation_scores_combined_after_the_training_epoch(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def on_train_epoch_end(self):
             scores = self.trainer.callback_metrics
             self.log("fitness", scores["val_acc"] - 0.1 * scores["val_loss"])
@@ -235,7 +235,7 @@ def test_validation_scores_combined_after_the_training_epoch(guards):
 def test_own_evaluation_beside_a_list_of_training_losses(guards):
     x, y = splits()[1][:]
 
-    class Model(Classifier):
+    class Model(Logging):
         def __init__(self):
             super().__init__()
             self.losses = []
@@ -257,7 +257,7 @@ def test_own_evaluation_beside_a_list_of_training_losses(guards):
 
 @draws()
 def test_history_of_batches_beside_a_metric_that_is_reset(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def __init__(self):
             super().__init__()
             self.accuracy, self.history = BinaryAccuracy(), {"accuracy": []}
@@ -275,7 +275,7 @@ def test_history_of_batches_beside_a_metric_that_is_reset(guards):
 
 @draws()
 def test_scores_made_at_the_end_from_the_totals_of_all_batches(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def on_validation_epoch_start(self):
             self.counts, self.errors = torch.zeros(2, device=self.device), []
 
@@ -300,7 +300,7 @@ def test_scores_made_at_the_end_from_the_totals_of_all_batches(guards):
 
 @draws()
 def test_sum_of_two_metric_objects(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def validation_step(self, batch, batch_idx):
             self.total.update(F.cross_entropy(self(batch[0]), batch[1]))
             self.log_dict({"val_loss": self.total, "val_fit": self.fit_term})
@@ -313,7 +313,7 @@ def test_sum_of_two_metric_objects(guards):
 
 @draws()
 def test_list_of_outputs_cleared_by_a_training_hook(guards):
-    class Model(Classifier):
+    class Model(Logging):
         def on_train_epoch_start(self):
             self.outputs.clear()
 

@@ -25,8 +25,10 @@ from tests.guards.programs import (
     draws,
     evaluate_best,
     fit,
-    fit_candidate,
+    fit_and_test,
+    fit_one_epoch,
     keep_best,
+    mlp,
     splits,
     table,
 )
@@ -56,6 +58,11 @@ class Stream(data.IterableDataset):
         return zip(*self.rows[part], strict=True)
 
 
+def fit_candidate(guards, parts, rate):
+    model = Classifier(mlp(torch.nn.Dropout(rate)))
+    return fit_one_epoch(guards, model, Data(*parts), [keep_best(folder=f"rate_{rate}")])
+
+
 def folds(count=3):
     rows, order = TensorDataset(*table()), torch.randperm(ROWS)
     for fold in range(count):
@@ -72,7 +79,7 @@ def test_validation_is_test_loader(guards):
         def val_dataloader(self):
             return self.test_dataloader()
 
-    evaluate_best(fit(guards, data=Module(*splits())))
+    fit_and_test(guards, data=Module(*splits()))
 
 
 @draws("test-in-validation")
@@ -113,13 +120,13 @@ def test_training_and_validation_rows_scored_by_test_are_no_leak_and_no_look(unl
 
 @draws("test-in-validation")
 def test_test_loader_passed_to_validate(guards):
-    run = fit(guards)
+    run = fit_one_epoch(guards, callbacks=[keep_best()])
     run.validate(dataloaders=run.datamodule.test_dataloader(), ckpt_path="best", verbose=False)
 
 
 @draws()
 def test_validating_on_validation_and_training_rows(guards):
-    run = fit(guards)
+    run = fit_one_epoch(guards, callbacks=[keep_best()])
     for loader in (run.datamodule.val_dataloader(), run.datamodule.train_dataloader()):
         run.validate(dataloaders=loader, ckpt_path="best", verbose=False)
     evaluate_best(run)
@@ -152,12 +159,12 @@ def test_samplers_that_share_a_dataset(guards):
 
 @draws("test-in-training")
 def test_resplit_between_fit_and_test(guards):
-    evaluate_best(fit(guards, data=Resplit()))
+    fit_and_test(guards, data=Resplit())
 
 
 @draws()
 def test_seeded_split_drawn_for_each_stage(guards):
-    evaluate_best(fit(guards, data=Resplit(seed=1)))
+    fit_and_test(guards, data=Resplit(seed=1))
 
 
 @pytest.mark.skipif(lightning.__version__[:4] == "2.2.", reason="it restores no callback to test")
@@ -179,7 +186,7 @@ def test_split_redrawn_on_resume(seed, found):
     fit([LeakageCheck()], data=module, callbacks=[saver], max_epochs=1)
 
     def program(guards):
-        fit(guards, data=module, ckpt_path=saver.last_model_path)
+        fit(guards, data=module, callbacks=[keep_best()], ckpt_path=saver.last_model_path)
 
     assert [finding.check for finding in alarms(program, LeakageCheck())] == found
 
@@ -253,7 +260,7 @@ def test_held_out_rows_built_late(guards):
         def test_dataloader(self):
             return DataLoader(self.final_rows, BATCH)
 
-    evaluate_best(fit(guards, data=Module(train, val, None)))
+    fit_and_test(guards, data=Module(train, val, None))
 
 
 # ------------------------------------------------------------- inputs that change
@@ -284,7 +291,7 @@ def test_rare_flips_on_shuffled_validation(guards):
 @draws()
 def test_augmentation_on_train_only(guards):
     train, val, test = at_random(TensorDataset(*table()))
-    evaluate_best(fit(guards, data=Data(Jittered(train), val, test)))
+    fit_and_test(guards, data=Data(Jittered(train), val, test))
 
 
 @pytest.mark.parametrize(
@@ -318,7 +325,7 @@ def test_last_test_batch_dropped(guards):
         def test_dataloader(self):
             return DataLoader(self.test_set, 48, drop_last=True)
 
-    evaluate_best(fit(guards, data=Module(*splits())))
+    fit_and_test(guards, data=Module(*splits()))
 
 
 @draws()
@@ -394,7 +401,7 @@ def test_one_shot_iterators_reach_the_model_whole():
 def test_random_states_end_the_same():
     def states(guards):
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
-        run = fit(guards, max_epochs=1)
+        run = fit_one_epoch(guards, callbacks=[keep_best()])
         run.validate(dataloaders=run.datamodule.train_dataloader(), ckpt_path="best", verbose=False)
         evaluate_best(run)
         return torch.rand(()).item(), np.random.random(), random.random()

@@ -21,6 +21,7 @@ from tests.guards.programs import (
     alarms,
     draws,
     fit,
+    fit_one_epoch,
     grouped_adamw,
     in_order,
     keep_best,
@@ -31,7 +32,7 @@ from tests.guards.programs import (
     with_backbone,
 )
 
-STEPS = 12  # of a fit
+STEPS = 12  # of three epochs
 SCHEDULE, IDLE, STALE = "schedule-mismatch", "parameter-never-learns", "batchnorm-stale"
 
 
@@ -95,19 +96,19 @@ def test_losses(name):
 
 @draws(IDLE)
 def test_a_stray_detach(guards):
-    fit(guards, Classifier(mlp(Layer(lambda s, x: x.detach()))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(lambda s, x: x.detach()))))
 
 
 @draws(IDLE)
 def test_a_layer_that_forward_skips(guards):
-    fit(guards, Classifier(mlp(Layer(lambda s, x: x, hidden=nn.Linear(WIDTH, WIDTH)))))
+    fit_one_epoch(guards, Classifier(mlp(Layer(lambda s, x: x, hidden=nn.Linear(WIDTH, WIDTH)))))
 
 
 @draws(IDLE)
 def test_the_first_block_called_in_place_of_the_second(guards):
     first, second = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU()) for _ in range(2))
     blocks = Layer(lambda s, x: s.first(s.first(x)), first=first, second=second)
-    fit(guards, Classifier(mlp(blocks)))
+    fit_one_epoch(guards, Classifier(mlp(blocks)))
 
 
 @draws(IDLE)
@@ -115,7 +116,7 @@ def test_dead_units_only_decay(guards):
     net = mlp()
     for parameter in net.parameters():
         nn.init.constant_(parameter, -1.0 if parameter.ndim == 1 else 0.01)
-    fit(guards, Classifier(net))
+    fit_one_epoch(guards, Classifier(net))
 
 
 @draws(IDLE)
@@ -126,13 +127,13 @@ def test_manual_optimization_without_a_step(guards):
 
     model = Model(mlp())
     model.automatic_optimization = False
-    fit(guards, model)
+    fit_one_epoch(guards, model)
 
 
 @draws(IDLE)
 def test_a_temperature_read_as_a_number(guards):
     scale = Layer(lambda s, x: x * s.temperature.item(), temperature=nn.Parameter(torch.ones(())))
-    fit(guards, Classifier(mlp(scale)))
+    fit_one_epoch(guards, Classifier(mlp(scale)))
 
 
 @draws()
@@ -154,7 +155,7 @@ def test_the_last_blocks_residual_leads_nowhere(guards):
 def test_a_head_that_joins_in_the_last_epoch(guards):
     class Model(Classifier):
         def forward(self, x):
-            return self.net(x) + (self.late(x) if self.current_epoch == 2 else 0)
+            return self.net(x) + (self.late(x) if self.current_epoch == 1 else 0)
 
     model = Model()
     model.late = nn.Sequential(nn.Linear(FEATURES, 64), nn.Linear(64, 2))
@@ -234,6 +235,9 @@ def test_muon_beside_adamw():
 # ------------------------------------------------------------------------- schedules
 
 
+UNVALIDATED = {"max_epochs": 3, "limit_val_batches": 0}
+
+
 def scheduled(make, interval):
     def optimizer(module):
         adamw = grouped_adamw(module)
@@ -272,23 +276,24 @@ SCHEDULES = {
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_schedule_is_reported_at_the_wrong_interval_only(name, interval):
     make, meant = SCHEDULES[name]
-    found = checks(lambda guards: fit(guards, scheduled(make, interval)))
+    found = checks(lambda guards: fit(guards, scheduled(make, interval), **UNVALIDATED))
     assert found == (set() if interval == meant else {SCHEDULE})
 
 
 @draws(SCHEDULE)
 def test_a_length_in_batches_under_gradient_accumulation(guards):
-    fit(guards, scheduled(cosine(STEPS), "step"), accumulate_grad_batches=2)
+    fit(guards, scheduled(cosine(STEPS), "step"), accumulate_grad_batches=2, **UNVALIDATED)
 
 
 @draws()
 def test_warm_restarts(guards):
-    fit(guards, scheduled(lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 3), "step"))
+    model = scheduled(lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 3), "step")
+    fit(guards, model, **UNVALIDATED)
 
 
 @draws()
 def test_the_start_of_a_longer_schedule(guards):
-    fit(guards, scheduled(cosine(100), "epoch"))
+    fit(guards, scheduled(cosine(100), "epoch"), **UNVALIDATED)
 
 
 @pytest.mark.parametrize(("first", "found"), [(2, {SCHEDULE}), (4, set())])

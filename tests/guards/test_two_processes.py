@@ -1,13 +1,10 @@
 """The mode, selection and decay guards in a job of two processes."""
 
-import os
-import socket
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 import torch.nn.functional as F
 from lightning.pytorch import strategies
 from torch.optim import AdamW
@@ -21,6 +18,7 @@ from tests.guards.programs import (
     Worsening,
     alarms,
     fit,
+    in_two_processes,
     keep_best,
     mlp,
 )
@@ -81,7 +79,7 @@ def sharding_keeps_the_groups_and_the_best_weights(groups):
         fit(callbacks, model, callbacks=[best], devices=2, strategy=strategy)
 
     assert checks(program, guards, stopper) == []
-    assert guards.decay_groups == groups and stopper.best_epoch < 2
+    assert guards.decay_groups == groups and stopper.best_epoch == 0
     kept = torch.load(best.best_model_path, weights_only=True)["state_dict"]
     for name, parameter in model.named_parameters():
         assert parameter.full_tensor().equal(kept[name])
@@ -96,10 +94,7 @@ def a_finding_on_one_rank_ends_both(rank):
         sys.exit(0)
 
 
-def run_rank(rank, port):
-    place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2}
-    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
-    os.environ.update({name: str(value) for name, value in place.items()})
+def run_rank(rank):
     groups = guards_change_nothing()
     unsynced_monitors_are_reported_and_all_ranks_stop_together()
     if hasattr(strategies, "ModelParallelStrategy"):  # from Lightning 2.3
@@ -108,10 +103,6 @@ def run_rank(rank, port):
 
 
 def test_under_ddp_and_fsdp():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    mp.get_context("forkserver").set_forkserver_preload(["lightning.pytorch"])
-    mp.start_processes(run_rank, (port,), nprocs=2, start_method="forkserver")
+    in_two_processes(run_rank)
     # No launcher steps in: the first rank's next collective fails once the second has gone.
     assert Path("ended1").read_text() == "GuardError" and Path("ended0").exists()
