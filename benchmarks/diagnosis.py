@@ -23,7 +23,7 @@ import heldout
 from benchmarks import own_modules, planted, public_tables, set_aside
 from heldout import recipe as recipes
 from heldout.analysis.diagnose.collect import EvidenceCollector
-from heldout.analysis.diagnose.verdict import judge
+from heldout.analysis.diagnose.verdict import Verdict
 
 CAUSES = {"column": "leakage", "group": "leakage", "time": "leakage", "none": None}
 
@@ -103,17 +103,16 @@ def main():
             evidence, cost = evidence_of(
                 make, arguments.cache and arguments.cache / file, arguments.time
             )
-            found = judge(evidence).causes
-            hit = (found[0].cause if found else None) == cause
-            hit = hit and all(
-                f"'{each}'" in " ".join(found[0].evidence) for each in columns if each
-            )
+            found = Verdict(evidence).causes
+            hit = next(iter(found), None) == cause
+            said = " ".join(found[cause].evidence) if hit and cause else ""
+            hit = hit and all(f"'{each}'" in said for each in columns if each)
             kind = "troubled" if cause else "healthy"
             tried[kind] += 1
             right[kind] += hit
             called_healthy += bool(cause and not found)
             costs += [cost] if cost else []
-            named = [each.cause if each.is_sure else f"{each.cause}?" for each in found]
+            named = [each if row.is_sure else f"{each}?" for each, row in found.items()]
             print("ok  " if hit else "MISS", name, named, f"{cost:.1f}" if cost else "", flush=True)
         print(suite, *(f"{kind}: {right[kind]} of {count}." for kind, count in tried.items()))
         print(f"Troubled runs with no cause: {called_healthy}.")

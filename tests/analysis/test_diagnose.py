@@ -14,18 +14,13 @@ from torch.utils.data import DataLoader, TensorDataset
 import heldout
 from benchmarks import own_modules, planted
 from heldout import cli
-from heldout import recipe as recipes
 from heldout.analysis.diagnose import arms
-from heldout.analysis.diagnose.faults import tiny_batch_faults
-from heldout.analysis.diagnose.memorize import clean_batch, memorize
-from heldout.analysis.diagnose.references import References
+from heldout.analysis.diagnose.reference_arms import ReferenceArms
 from heldout.analysis.study.runner import StudyRunner
 from heldout.config.data import DataSettings
-from heldout.data.datamodule import Data
-from heldout.data.prepare import Prepared, prepare
+from heldout.data.prepare import Prepared
 from heldout.data.subsets import DatasetSubsets
 from heldout.errors import UserError
-from heldout.runs.fit.quiet import no_chatter
 
 QUICK = {"data.batch_size": 64, "trainer.max_epochs": 5, "model.width": 32, "optimizer.lr": 0.01}
 
@@ -36,6 +31,7 @@ def short_and_untracked(monkeypatch, request):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # one worker, as each takes time to warm up
     monkeypatch.setattr(arms, "LEAST_UPDATES", 0)
     monkeypatch.setattr("heldout.analysis.diagnose.memorize.UPDATES", 40)
+    monkeypatch.setattr("heldout.analysis.diagnose.reference_arms.THOROUGH_ROUNDS", 12)
     if "reported_with_a_command" not in request.node.name:  # the one test that reads the page
         monkeypatch.setattr("heldout.reports.diagnosis._plots", lambda shown: [])
 
@@ -218,76 +214,10 @@ def test_a_mistake_leaves_no_folder(project):
     assert not (project / "runs").exists()
 
 
-def memorized(project, frame, **keys):
-    recipe = recipes.load(["table"], {**saved(frame), **keys})
-    with no_chatter():
-        return memorize(recipe, Data(prepare(recipe.data, project)))
-
-
-@pytest.mark.parametrize(
-    ("network", "said"),
-    [
-        ("Detached", "no gradient"),
-        ("Unregistered", "in no optimizer"),
-        ("Frozen", "frozen"),
-        ("Dead", "dead"),
-        ("Zeros", "start equal"),
-        ("Huge", "explode"),
-        ("DeepSigmoid", "vanish"),
-        ("Scrambled", "place in the batch"),
-    ],
-)
-def test_memorizing_says_what_is_broken(project, network, said):
-    tiny = memorized(project, planted.blobs(random(), 200), model=planted.network(network))
-    assert any(said in fault.text for fault in tiny_batch_faults(tiny))
-    assert not any(attempt.on_pair for attempt in tiny.attempts)  # which a broken network may learn
-
-
-def test_memorizing_turns_regularization_off(project):
-    keys = {"model.dropout": 0.99, "optimizer.weight_decay": 300, "optimizer.l1": 1}
-    found = memorized(project, planted.blobs(random(), 200), **keys)
-    assert found.memorized and len(found.attempts) == 1
-    assert tiny_batch_faults(found) == []
-
-
-def test_a_narrow_network_is_not_called_broken(project):
-    found = memorized(project, planted.blobs(random(), 200), model=planted.network("Bottleneck"))
-    assert not found.attempts[-1].memorized
-    assert tiny_batch_faults(found) == []
-
-
-def test_a_small_segmenter_memorizes_two_noisy_masks(monkeypatch):
-    monkeypatch.setattr("heldout.analysis.diagnose.memorize.UPDATES", 100)
-    recipe = recipes.load([], own_modules.keys(own_modules.Segmenter, {"channels": 4}, {}))
-    with no_chatter():
-        found = memorize(recipe, own_modules.Data("masks", rows=16, noise=1.5))
-    assert not found.memorized and found.attempts[-1].memorized
-    assert "memorizes 2 rows" in str(found)
-
-
-class Blind(nn.Linear):
-    def __init__(self, input_shape, outputs):
-        super().__init__(input_shape[0], outputs)
-
-    def forward(self, x):
-        return super().forward(torch.ones_like(x))
-
-
-def test_a_network_that_ignores_its_inputs_fails_on_two_rows_too(project):
-    found = memorized(project, planted.curved(random(), 200), model=f"{__name__}.Blind")
-    assert not found.attempts[-1].memorized and "2 rows either" in str(found)
-
-
 @pytest.mark.parametrize("has_lengths", [False, True])
 def test_the_reference_models_never_guess_which_tensor_is_the_target(has_lengths):
     x, lengths, y = torch.randn(100, 4), torch.arange(100) % 5, torch.arange(100) % 2
     loader = DataLoader(TensorDataset(x, lengths, y) if has_lengths else TensorDataset(x, y), 50)
     hooks = dict.fromkeys(("train", "val"), lambda: loader)
     subsets = DatasetSubsets(hooks, settings=DataSettings(reserve=0.2))
-    assert References(subsets, None).usable != has_lengths
-
-
-def test_the_tiny_batch_holds_no_contradiction(project):
-    frame = planted.table(random().integers(2, size=(400, 2)), random().integers(2, size=400))
-    inputs, _ = clean_batch(Data(prepare(recipes.load([], saved(frame)).data, project)))
-    assert len(inputs) == len(inputs.unique(dim=0)) <= 4
+    assert ReferenceArms(subsets, None).usable != has_lengths

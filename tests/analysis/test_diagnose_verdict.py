@@ -9,11 +9,11 @@ import pytest
 
 from heldout import recipe as recipes
 from heldout.analysis.diagnose import arms
-from heldout.analysis.diagnose.details import cause_table, details
 from heldout.analysis.diagnose.evidence import Arm, Evidence, SkillScale, Subgroup
+from heldout.analysis.diagnose.memorize import Attempt, TinyBatch
+from heldout.analysis.diagnose.run import describe
 from heldout.analysis.diagnose.samples import SPLITS
-from heldout.analysis.diagnose.tiny_batch import Attempt, Network, TinyBatch
-from heldout.analysis.diagnose.verdict import judge
+from heldout.analysis.diagnose.verdict import Verdict
 from heldout.probes.probe import Leak
 from heldout.reports import diagnosis as report
 from heldout.reports.terminal import command
@@ -47,7 +47,7 @@ def drawn(skills, rows=600, seed=0, split="random", **more):
         rows=dict.fromkeys(SPLITS, rows),
         audited=True,
         regularized=True,
-        tiny_batch=TinyBatch(16, [Attempt(1, [1.0, 0.05], memorized=True)], Network(narrowest=64)),
+        tiny_batch=TinyBatch([Attempt(16, losses=[1.0, 0.05], memorized=True)], []),
         scale=SkillScale("r2"),
         arms={name: trained(name) for name in skills},
         association=SIGNAL,
@@ -58,7 +58,12 @@ def drawn(skills, rows=600, seed=0, split="random", **more):
 
 
 def named(evidence):
-    return [each.cause for each in judge(evidence).causes]
+    return list(Verdict(evidence).causes)
+
+
+def only_cause(evidence):
+    (found,) = Verdict(evidence).causes.items()
+    return found
 
 
 def even(skill):
@@ -73,8 +78,8 @@ def warning(check, kind="training", **more):
 @pytest.mark.parametrize("rows", [40, 600])
 def test_an_error_that_nothing_removes_is_seldom_a_sure_cause(skill, rows):
     skills = dict.fromkeys((arms.BASELINE, arms.CAPACITY), even(skill))
-    verdicts = [judge(drawn(skills, rows, seed, "given")) for seed in range(60)]
-    assert sum(any(each.is_sure for each in verdict.causes) for verdict in verdicts) <= 4
+    verdicts = [Verdict(drawn(skills, rows, seed, "given")) for seed in range(60)]
+    assert sum(any(each.is_sure for each in verdict.causes.values()) for verdict in verdicts) <= 4
 
 
 def test_the_reserved_rows_tell_shift_from_overfitting():
@@ -97,8 +102,8 @@ def test_a_decline_that_early_stopping_prevents_counts_only_without_regularizati
 
 def test_a_low_score_is_underfitting_only_if_something_does_better():
     assert named(drawn({arms.BASELINE: even(0.3), arms.CAPACITY: even(0.31)})) == []
-    (cause,) = judge(drawn({arms.BASELINE: even(0.3), arms.CAPACITY: even(0.8)})).causes
-    assert (cause.cause, cause.remedy.change) == ("underfitting", {"more_capacity": 1})
+    cause, row = only_cause(drawn({arms.BASELINE: even(0.3), arms.CAPACITY: even(0.8)}))
+    assert (cause, row.remedy.change) == ("underfitting", {"more_capacity": 1})
 
 
 def test_a_gain_is_judged_by_the_share_of_the_error_that_it_removes():
@@ -146,33 +151,32 @@ def test_memorized_noise_is_no_signal_unless_some_model_finds_one():
 )
 def test_a_poor_or_warned_run_is_never_healthy(skills, check, cause):
     findings = [warning(check)] if check else []
-    (row,) = judge(drawn({arms.BASELINE: skills}, findings=findings)).causes
-    assert (row.cause, row.is_sure) == (cause, False)
+    name, row = only_cause(drawn({arms.BASELINE: skills}, findings=findings))
+    assert (name, row.is_sure) == (cause, False)
 
 
 def test_few_rows_are_said_to_be_too_few():
-    assert judge(drawn({arms.BASELINE: even(0.5)})).doubts == []
-    assert "too few" in judge(drawn({arms.BASELINE: even(0.3)}, rows=8)).doubts[0]
+    assert Verdict(drawn({arms.BASELINE: even(0.5)})).doubts() == []
+    assert "too few" in Verdict(drawn({arms.BASELINE: even(0.3)}, rows=8)).doubts()[0]
 
 
 def test_a_suspected_leak_comes_before_overfitting_but_after_shift():
     leak = warning("x", "leakage", remedy={"data.drop": ["it's paid"]})
-    found = judge(drawn({arms.BASELINE: (0.95, 0.4, 0.4)}, findings=[leak])).causes
-    assert [each.cause for each in found] == ["leakage", "overfitting"]
-    assert found[0].remedy.change == leak.remedy
+    found = Verdict(drawn({arms.BASELINE: (0.95, 0.4, 0.4)}, findings=[leak])).causes
+    assert list(found) == ["leakage", "overfitting"]
+    assert found["leakage"].remedy.change == leak.remedy
     later = drawn({arms.BASELINE: (0.95, 0.95, 0.4)}, split="time", findings=[leak])
     assert named(later) == ["shift", "leakage"]
 
 
 def test_the_remedy_is_the_arm_that_did_best_and_never_one_that_did_harm():
     skills = {arms.BASELINE: (0.95, 0.5, 0.5), arms.TIGHTER: (0.8, 0.48, 0.48)}
-    lower = judge(drawn(skills | {arms.LOWER_RATE: (0.9, 0.58, 0.58)})).causes[0]
-    assert (lower.cause, lower.remedy.change) == ("overfitting", {"a_lower_learning_rate": 1})
-    verdict = judge(drawn(skills | {arms.TREES: (0.99, 0.7, 0.7)}))
-    assert (verdict.causes[0].remedy.words, verdict.causes[0].remedy.change) == (arms.TREES, {})
-    assert verdict.rival_sentence.startswith(
-        "Boosted trees did better than every network tried: R² 0."
-    )
+    cause, row = only_cause(drawn(skills | {arms.LOWER_RATE: (0.9, 0.58, 0.58)}))
+    assert (cause, row.remedy.change) == ("overfitting", {"a_lower_learning_rate": 1})
+    verdict = Verdict(drawn(skills | {arms.TREES: (0.99, 0.7, 0.7)}))
+    remedy = verdict.causes["overfitting"].remedy
+    assert (remedy.words, remedy.change) == (arms.TREES, {})
+    assert verdict.rival().startswith("Boosted trees did better than every network tried: R² 0.")
 
 
 def test_an_undeclared_subgroup_must_be_further_behind_than_a_declared_one():
@@ -187,8 +191,7 @@ def test_an_undeclared_subgroup_must_be_further_behind_than_a_declared_one():
 def test_the_table_gives_every_cause_its_share_in_the_units_of_the_score():
     skills = {arms.BASELINE: (0.5, 0.4, 0.4), arms.CAPACITY: (0.8, 0.7, 0.7)}
     evidence = drawn(skills, 4000, scale=SkillScale("auroc", 0.5, 1))
-    verdict = judge(evidence)
-    table = {row["cause"]: row for row in cause_table(evidence, verdict)}
+    table = {row["cause"]: row for row in Verdict(evidence).table()}
     assert len(table) == 7 and table["shift"]["estimate"] is None
     low, high = table["underfitting"]["interval"]
     assert low < 0.15 < high and high - low < 0.05
@@ -200,18 +203,14 @@ def test_the_table_gives_every_cause_its_share_in_the_units_of_the_score():
 
 
 def printed(evidence):
-    verdict = judge(evidence)
-    shown = details(evidence, verdict) | {"table": cause_table(evidence, verdict)}
-    return report.text(
-        shown | {"causes": [], "doubts": [], "untried": [], "folder": "", "next": ""}
-    )
+    return report.text(describe(Verdict(evidence), Path("drawn.yaml"), [])[1])
 
 
 def test_what_costs_nothing_has_no_remedy():
     evidence = drawn(
         {arms.BASELINE: (0.5, 0.6, 0.7), arms.TIGHTER: (0.5, 0.62, 0.72)}, split="given"
     )
-    table = {row["cause"]: row for row in cause_table(evidence, judge(evidence))}
+    table = {row["cause"]: row for row in Verdict(evidence).table()}
     for cause in ("overfitting", "shift"):
         assert (table[cause]["estimate"], table[cause]["remedy"]) == (0, "no cost was found")
 

@@ -53,15 +53,7 @@ def text(shown: Shown) -> str:
     numbers = terminal.table([row[:-1] for row in causes]).splitlines()
     width = max(map(len, numbers))
     table = [f"{line:<{width}}  {row[-1]}" for line, row in zip(numbers, causes, strict=True)]
-    lines = [
-        _wrapped(" ".join(shown["summary"])),
-        "",
-        arms,
-        "",
-        *table,
-        _wrapped(_legend(shown)),
-        "",
-    ]
+    lines = [_wrapped(shown["summary"]), "", arms, "", *table, _wrapped(_legend(shown)), ""]
     for finding in (Finding(**each) for each in shown["findings"]):
         # A warning of a leak is a cause below, and a question about one is asked here.
         is_question = finding.check == "target-in-inputs" and finding.severity == "note"
@@ -72,8 +64,8 @@ def text(shown: Shown) -> str:
         lines.append(_wrapped(each["evidence"], f"{place}. {each['cause']}: ", "   "))
         if place > 1:
             lines.append(f"   Then: {each['next']}")
-    if _lone_rival(shown):
-        lines.append(_wrapped(shown["rival_sentence"]))
+    if shown["rival"]:
+        lines.append(_wrapped(shown["rival"]))
     lines += [_wrapped(doubt, "Unsure: ", "   ") for doubt in shown["doubts"]]
     lines += [_wrapped(each, "Not tried: ", "   ") for each in shown["untried"]]
     lines.append(f"Page: {Path(shown['folder']) / 'report.html'}")
@@ -88,18 +80,11 @@ def render(shown: Shown) -> str:
         "diagnosis.html",
         diagnosis=shown,
         conclusion=conclusion(shown),
-        rival=shown["rival_sentence"] if _lone_rival(shown) else None,
         causes=_cause_rows(shown),
         legend=_legend(shown),
         arms=_arm_rows(shown),
         plots=_plots(shown),
     )
-
-
-def _lone_rival(shown: Shown) -> bool:
-    """Whether another kind of model won, and no cause's evidence says so already."""
-    rival = shown["rival_sentence"]
-    return bool(rival) and not any(rival in each["evidence"] for each in shown["causes"])
 
 
 def _wrapped(said: str, opening: str = "", indent: str = "") -> str:
@@ -153,9 +138,9 @@ def _plots(shown: Shown) -> list[Markup]:
     has_data: dict[Callable[[Shown, Axes], None], Any] = {
         _gains: any(not arm["failed"] for arm in shown["arms"][1:]),
         _splits: shown["splits"],
-        _training: any("gap/loss" in row for row in shown["history"]),
+        _training: shown["history"],
         _learning: len(shown["learning"]) > 1,
-        _tiny_batch: shown["tiny_batch"],
+        _tiny_batch: shown["attempts"],
     }
     labelled = (_gains, _splits)
     drawn = [draw for draw, wanted in has_data.items() if wanted]
@@ -188,7 +173,7 @@ def _splits(shown: Shown, axes: Axes) -> None:
 
 
 def _training(shown: Shown, axes: Axes) -> None:
-    history = [row for row in shown["history"] if "gap/loss" in row]
+    history = shown["history"]
     steps, marker = [row["step"] for row in history], "." if len(history) < 9 else ""
     axes.plot(steps, [row["train/loss"] for row in history], label="train", marker=marker)
     val = [row["train/loss"] + row["gap/loss"] for row in history]
@@ -206,12 +191,10 @@ def _learning(shown: Shown, axes: Axes) -> None:
 
 
 def _tiny_batch(shown: Shown, axes: Axes) -> None:
-    tiny = shown["tiny_batch"]
-    for attempt in tiny["attempts"]:
-        label = f"lr {tiny['network']['lr'] * attempt['factor']:.2g}"
-        axes.plot(attempt["losses"], label=f"{label}, on 2 rows" if attempt["on_pair"] else label)
-    axes.set(title=f"Memorizing {tiny['rows']} rows: loss", xlabel="updates")
-    first = next(iter(tiny["attempts"][0]["losses"]), 0)
+    for attempt in shown["attempts"]:
+        axes.plot(attempt["losses"], label=f"{attempt['rows']} rows, lr {attempt['lr']:.2g}")
+    axes.set(title="Memorizing a few rows: loss", xlabel="updates")
+    first = next(iter(shown["attempts"][0]["losses"]), 0)
     if 0 < first < math.inf:
         axes.set_ylim(0, 2 * first)
     axes.legend()

@@ -13,6 +13,7 @@ from torch import nn
 from heldout import recipe as recipes
 from heldout.config import classes
 from heldout.config.schema import Recipe
+from heldout.reports.labels import as_typed
 from heldout.runs import parts
 
 Change = dict[str, Any]
@@ -60,6 +61,11 @@ _DEPTH = r"depth|(n_?|num_)?(hidden_)?(layers|blocks)"
 _DROPOUT = r".*drop(out)?(_?(p|prob|rate|path))?|p"
 _DECAY = r"(weight_)?decay|wd"
 _PENALTY = r"l[12](_.*)?|(label_)?smoothing"
+
+
+def settings(change: Change | None) -> list[str]:
+    """A change as `key=value` pairs."""
+    return [f"{key}={as_typed(value)}" for key, value in (change or {}).items()]
 
 
 class Changes:

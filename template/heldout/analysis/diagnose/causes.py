@@ -1,18 +1,20 @@
-"""A cause's row in the table, and the rows for optimization, underfitting and overfitting.
+"""The table of causes: one function for each row.
 
 These are pure functions of the evidence. A cause stands if its effect is large enough to matter,
 and is sure if that effect is also beyond chance.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from heldout.analysis.diagnose import arms, wording
-from heldout.analysis.diagnose.arms import BASELINE
-from heldout.analysis.diagnose.faults import faults
+from heldout.analysis.audit import split_shift
+from heldout.analysis.diagnose import arms
+from heldout.analysis.diagnose.arms import BASELINE, Change
+from heldout.analysis.diagnose.evidence import Subgroup
+from heldout.analysis.diagnose.samples import SPLITS
 from heldout.analysis.diagnose.scores import MOST, Scores
-from heldout.probes.probe import SMALLEST
-from heldout.scoring.stats import Estimate
+from heldout.probes.probe import LARGE, SMALLEST, Leak
+from heldout.scoring.stats import Estimate, from_pseudo_values
 
 FITTING = (arms.CAPACITY, arms.LOOSER, arms.UPDATES)
 REGULARIZING = (arms.TIGHTER, arms.ALL_ROWS)
@@ -23,65 +25,72 @@ HUGE_GAIN = 0.3  # in skill. A rate that gains this is wrong, whatever else gain
 HALF_FITTED = 0.5  # with no reference model to compare with, less skill on its own rows is poor
 # Without regularization, the last weights count too, if they have learnt their rows by heart.
 BY_HEART, WIDE_LAST_GAP = 0.9, 0.4
+# A failing subgroup has at most a share of the other rows' skill, lacks at least so much skill, and
+# has at least so many times their error. Real data has hard parts, so one that nobody asked about
+# must be much further behind. So must a class, since on a noisy task a small class is outvoted.
+DECLARED, UNDECLARED, CLASS = (0.7, 0.2, 1.25), (0.3, 0.3, 1.5), (0.3, 0.55, 2.5)
+LEAST_SUBGROUP_SHARE = 0.1  # of all the error, for an undeclared subgroup
 
 
 @dataclass(frozen=True)
 class Remedy:
     """A few words for the table, and the verb and the change that make the next command."""
 
-    words: str = ""
+    words: str
     verb: str = "diagnose"
-    change: dict[str, Any] = field(default_factory=dict)
+    change: Change = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, change: Change, verb: str) -> "Remedy":
+        return cls(" ".join(arms.settings(change)), verb, change)
 
 
 @dataclass(frozen=True)
 class CauseRow:
-    """`size` is the skill that this cause costs. If it is None, `remedy.words` says why."""
+    """`size` is the skill that a cause costs. If it is None, `remedy.words` says why."""
 
-    cause: str
     size: Estimate | None
     remedy: Remedy
     evidence: list[str] = field(default_factory=list)  # sentences
     stands: bool = False
     is_sure: bool = False
 
+    @property
+    def cost(self) -> float:
+        return self.size.value if self.size else 0.0
+
 
 def optimization(scores: Scores) -> CauseRow:
     """Training itself fails: it stops, is miswired, or is mended by another learning rate."""
-    if scores.stale:
-        return _stale_statistics(scores)
+    stale = _stale_statistics(scores)
+    if stale:
+        return stale
     evidence, best = scores.evidence, scores.best()
-    rate = scores.best(
-        name for name in arms.RATES if name in scores.arms and scores.fits_better(name)
-    )
-    rate = rate or scores.best(arms.RATES)
+    rate = scores.best(filter(scores.fits_better, arms.RATES)) or scores.best(arms.RATES)
     is_rate = _is_wrong_rate(scores, rate)
     # Dead units and the like need no mending if more capacity or less regularization explains all.
     is_mended = not is_rate and scores.explains(scores.best(FITTING))
-    found = [fault for fault in faults(evidence) if fault.wiring or not is_mended]
-    has_reference = arms.LINEAR in scores.arms
+    faults = [fault for fault in evidence.faults if fault.wiring or not is_mended]
     is_poor = scores.helps(best) or not scores.has_signal
-    is_poor = is_poor or (not has_reference and scores.fitted() < HALF_FITTED)
-    is_broken = any(is_poor or fault.grave for fault in found)
+    is_poor = is_poor or (arms.LINEAR not in scores.arms and scores.fitted() < HALF_FITTED)
+    is_broken = any(is_poor or fault.grave for fault in faults)
     error = evidence.arms[BASELINE].error
 
-    said = [f"{fault.text}." for fault in found]
+    said = [f"{fault.text}." for fault in faults]
     if error:
-        said.append(wording.sentence(f"Training fails: {error.splitlines()[0]}"))
+        said.append(_sentence(f"Training fails: {error.splitlines()[0]}"))
     if evidence.tiny_batch:
         said.append(str(evidence.tiny_batch))
-    is_miswired = is_broken and any(fault.wiring for fault in found)
+    is_miswired = is_broken and any(fault.wiring for fault in faults)
     if is_miswired or ((is_broken or error) and not is_rate):
-        said += wording.effect(scores, best) if scores.helps(best) else []
-        size, remedy = scores.gain(best) if best else None, Remedy("mend the code")
-        return CauseRow("optimization", size, remedy, [*said, "Mend that first."], True, True)
+        said += scores.effect(best) if scores.helps(best) else []
+        size = scores.gain(best) if best else None
+        return CauseRow(size, Remedy("mend the code"), [*said, "Mend that first."], True, True)
     if rate is None:
-        return CauseRow("optimization", None, Remedy("not measured: no other rate finished"), said)
-    said += wording.effect(scores, rate)
+        return CauseRow(None, Remedy("not measured: no other rate finished"), said)
+    said += scores.effect(rate)
     is_sure = is_rate and (scores.helps(rate, surely=True) or is_broken or bool(error))
-    return CauseRow(
-        "optimization", scores.gain(rate), _remedy(scores, [rate]), said, is_rate, is_sure
-    )
+    return CauseRow(scores.gain(rate), _best_setting(scores, [rate])[1], said, is_rate, is_sure)
 
 
 def _is_wrong_rate(scores: Scores, rate: str | None) -> bool:
@@ -99,102 +108,251 @@ def _is_wrong_rate(scores: Scores, rate: str | None) -> bool:
     return scores.fits_better(rate) and is_enough and gain > needed
 
 
-def _stale_statistics(scores: Scores) -> CauseRow:
-    before, after = scores.loss().mean(), scores.loss(kind="recomputed").mean()
+def _stale_statistics(scores: Scores) -> CauseRow | None:
+    """Recomputing BatchNorm's statistics mends the score, or takes a quarter off the loss."""
+    if arms.RECOMPUTED not in scores.arms:
+        return None
+    before, after = scores.loss(), scores.loss(kind="recomputed")
+    fall = from_pseudo_values(before - after)
+    if not (scores.helps(arms.RECOMPUTED) or (fall.positive() and fall.value > before.mean() / 4)):
+        return None
     said = [
         "BatchNorm's running statistics do not describe the training rows, so the same weights "
         "score badly in eval mode. Check its momentum, which is the weight of each new batch.",
-        f"Recomputing them takes the held-out loss from {before:.3g} to {after:.3g}.",
-        *wording.effect(scores, arms.RECOMPUTED),
+        f"Recomputing them takes the held-out loss from {before.mean():.3g} to {after.mean():.3g}.",
+        *scores.effect(arms.RECOMPUTED),
     ]
     remedy = Remedy("mend BatchNorm's momentum")
-    return CauseRow("optimization", scores.gain(arms.RECOMPUTED), remedy, said, True, True)
+    return CauseRow(scores.gain(arms.RECOMPUTED), remedy, said, True, True)
 
 
 def underfitting(scores: Scores) -> CauseRow:
     """Something does better on held-out rows by fitting the training rows better."""
-    fitting = [name for name in (*FITTING, arms.BUILT_IN) if name in scores.arms]
+    fitting = [*FITTING, arms.BUILT_IN]
     rates = [name for name in arms.RATES if not _is_wrong_rate(scores, name)]
-    tried = [name for name in (*fitting, *rates, *arms.REFERENCES) if name in scores.arms]
-    tried = [name for name in tried if scores.fits_better(name)]
-    best = scores.best(tried) or scores.best(fitting)
+    tried = [name for name in (*fitting, *rates, *arms.REFERENCES) if scores.fits_better(name)]
+    best = scores.best(tried or fitting)
     if best is None:
-        return CauseRow("underfitting", None, Remedy("not measured: no such arm finished"))
-    stands = best in tried and scores.helps(best)
+        return CauseRow(None, Remedy("not measured: no such arm finished"))
+    stands = bool(tried) and scores.helps(best)
     # The user's own network is changed, not replaced, where a setting does about as well.
-    setting = scores.best(FITTING)
-    networks = [setting] if setting and scores.explains(setting) else tried or fitting
-    remedy, arm = _remedy(scores, networks), _best_network(scores, networks)
-    fitted = wording.score(scores, splits=["train"])
-    said = [f"On its own training rows the {scores.scale.name} is {fitted}."]
-    said += wording.effect(scores, arm) + (wording.effect(scores, best) if best != arm else [])
+    is_a_setting = scores.explains(scores.best(FITTING))
+    arm, remedy = _best_setting(scores, FITTING if is_a_setting else tried or fitting)
+    said = [
+        f"On its own training rows the {scores.scale.name} is {scores.shown(splits=['train'])}."
+    ]
+    said += scores.effect(arm) + (scores.effect(best) if best != arm else [])
     is_sure = stands and scores.helps(best, surely=True)
-    return CauseRow("underfitting", scores.gain(best), remedy, said, stands, is_sure)
+    return CauseRow(scores.gain(best), remedy, said, stands, is_sure)
 
 
 def overfitting(scores: Scores) -> CauseRow:
     """Every model has some gap. It is a cause if it is wide, or is seen to cost something."""
     if not scores.trained:
-        return CauseRow("overfitting", None, Remedy("not measured: the baseline failed"))
-    gap, skill = scores.gap(), scores.skill().value
+        return CauseRow(None, Remedy("not measured: the baseline failed"))
+    scale, skill = scores.scale, scores.skill()
+    gap = scores.skill(splits=["train"]) - skill
     tried = [n for n in scores.remedies if n in REGULARIZING or not scores.fits_better(n)]
     best = scores.best(tried)
-    is_wide = gap.value >= WIDE_GAP or gap.value >= max(NOTABLE_GAP, (1 - skill) / 2)
+    is_wide = gap.value >= WIDE_GAP or gap.value >= max(NOTABLE_GAP, (1 - skill.value) / 2)
     is_wide = is_wide and gap.value > LIKELY * gap.error
-    last_gap, decline = scores.last(["train"]) - scores.last(), skill - scores.last().value
-    declines = (
-        not scores.evidence.regularized
-        and scores.last(["train"]).value >= BY_HEART
-        and last_gap.value >= WIDE_LAST_GAP
-        and decline >= SMALLEST
-    )
+    last_fitted, last = scores.last(["train"]), scores.last()
+    declines = skill.value - last.value >= SMALLEST
+    by_heart = declines and not scores.evidence.regularized and last_fitted.value >= BY_HEART
+    by_heart = by_heart and last_fitted.value - last.value >= WIDE_LAST_GAP
     # Shifted validation rows cannot stop a run in time, so a later decline is the shift's doing.
-    stands = is_wide or scores.helps(best) or (declines and not scores.shifted)
+    stands = is_wide or scores.helps(best) or (by_heart and not scores.shifted)
     is_sure = (is_wide and gap.positive()) or scores.helps(best, surely=True)
-    is_sure = stands and (is_sure or (declines and last_gap.positive()))
+    is_sure = stands and (is_sure or (by_heart and (last_fitted - last).positive()))
 
-    name, train = scores.scale.name, wording.score(scores, splits=["train"])
+    train = scores.shown(splits=["train"])
     said = [
-        f"The {name} is {train} on training rows and {wording.score(scores)} on {scores.rows():,} "
-        f"held-out rows like them, a gap of {wording.difference(scores, gap)}."
+        f"The {scale.name} is {train} on training rows and {scores.shown()} on {scores.rows:,} "
+        f"held-out rows like them, a gap of {scores.shown_difference(gap)}."
     ]
-    if decline >= SMALLEST:
-        held, fitted = (scores.scale.score(scores.last(s).value) for s in (None, ["train"]))
+    if declines:
+        fitted, held = (scale.shown(scale.score(each.value)) for each in (last_fitted, last))
         said.append(
-            f"By the last epoch it is {scores.scale.shown(fitted)} on training rows and "
-            f"{scores.scale.shown(held)} on held-out ones."
+            f"By the last epoch it is {fitted} on training rows and {held} on held-out ones."
         )
-    tried = scores.remedies if stands else tried  # whatever did best is worth trying
-    arm = _best_network(scores, tried)
-    said += wording.effect(scores, arm)
+    # Where it stands, whatever did best is worth trying.
+    arm, remedy = _best_setting(scores, scores.remedies if stands else tried)
+    said += scores.effect(arm)
     if best in arms.REFERENCES and scores.gain(best).positive():
-        said += wording.effect(scores, best)
-    remedy = _remedy(scores, tried)
+        said += scores.effect(best)
     if arm is None:
         said.append("None of the settings that were tried did clearly better.")
     if arms.HALF_ROWS in scores.arms:
         half = scores.gain(arms.HALF_ROWS)
         rises = -half.value > half.half_width()
         trend = "so more rows should help" if rises else "which shows no clear trend"
-        said.append(f"With half the rows it is {wording.score(scores, arms.HALF_ROWS)}, {trend}.")
+        said.append(f"With half the rows it is {scores.shown(arms.HALF_ROWS)}, {trend}.")
         if arm is None and rises and not scores.helps(best):
             remedy = Remedy("more rows", "study", {"data.fraction": 0.5})
-    return CauseRow("overfitting", gap, remedy, said, stands, is_sure)
+    return CauseRow(gap, remedy, said, stands, is_sure)
 
 
-def _best_network(scores: Scores, names: list[str]) -> str | None:
-    """Of these arms, the best that a recipe can repeat, if it gained more than a standard error."""
-    best = scores.best(name for name in names if scores.arms[name].change)
-    return best if best and scores.gain(best).value > scores.gain(best).error else None
+def _best_setting(scores: Scores, names: Sequence[str]) -> tuple[str | None, Remedy]:
+    """Of these arms, the best that a recipe can repeat, and its change as a remedy.
+
+    If none gained more than a standard error, there is no arm, and a search is all that is left.
+    """
+    arm = scores.best(name for name in names if name in scores.arms and scores.arms[name].change)
+    if arm and scores.gain(arm).value > scores.gain(arm).error:
+        change = scores.arms[arm].change or {}
+        # A study tries each key by itself, so a change of several is simply trained.
+        return arm, Remedy.of(change, "study" if len(change) == 1 else "train")
+    best = scores.best(names)
+    if best in arms.REFERENCES and scores.gain(best).positive():
+        return None, Remedy(best, "tune")
+    return None, Remedy("no setting helped", "tune")
 
 
-def _remedy(scores: Scores, names: list[str]) -> Remedy:
-    """The change that did best. If none gained, a search is all that is left to advise."""
-    arm, best = _best_network(scores, names), scores.best(names)
-    if arm is None:
-        is_reference = best in arms.REFERENCES and scores.gain(best).positive()
-        return Remedy(str(best) if is_reference else "no setting helped", "tune")
-    change = scores.arms[arm].change or {}
-    # A study tries each key by itself, so a change of several is simply trained.
-    verb = "study" if len(change) == 1 else "train"
-    return Remedy(" ".join(wording.settings(change)), verb, change)
+def leaks(scores: Scores) -> list[Leak]:
+    """The errors and warnings of leakage, the certain ones first and then the largest."""
+    found = [leak for leak in scores.evidence.warnings if leak.finding.kind == "leakage"]
+    return sorted(
+        found, key=lambda e: (e.finding.severity != "error", -e.size.value if e.size else 0)
+    )
+
+
+def leakage(scores: Scores) -> CauseRow:
+    """The audit or a guard warned of a leak. Its size is the reference model's loss without it."""
+    found, said = leaks(scores), []
+    if not found:
+        return CauseRow(None, Remedy("no leak was found"))
+    for finding in (leak.finding for leak in found[:3]):
+        where = f"'{finding.where}': " if finding.where else ""
+        said.append(_sentence(where + finding.message))
+    dropped = _dropped(scores)
+    if scores.trained and dropped and any(leak.remedy == dropped.change for leak in found):
+        said.append(
+            f"With {dropped.words}, the network's {scores.scale.name} goes from {scores.shown()} "
+            f"to {scores.shown(arms.DROPPED)}."
+        )
+    first = found[0]
+    said.append(_sentence(first.finding.fix))
+    remedy = Remedy.of(first.remedy, "diagnose") if first.remedy else _mend(scores, "mend the data")
+    return CauseRow(first.size, remedy, said, True, True)
+
+
+def shift(scores: Scores) -> CauseRow:
+    """The validation rows score worse than rows that were held out from among the training rows."""
+    if not (scores.trained and scores.evidence.may_shift):
+        why = "a random split cannot show it" if scores.trained else "the baseline failed"
+        return CauseRow(None, Remedy(f"not measured: {why}"))
+    train, reserved, val = (scores.shown(splits=[split]) for split in SPLITS)
+    in_time, drop = scores.evidence.split == "time", scores.drop()
+    said = [
+        f"The {scores.scale.name} is {train} on training rows and {reserved} on rows held out from "
+        f"among them, but {val} on the {'later ' if in_time else ''}validation rows: a difference "
+        f"of {scores.shown_difference(drop)} that overfitting does not explain."
+    ]
+    swapped = _also(scores, "labels-swapped")
+    if swapped and drop.value > scores.skill().value / 2:
+        said += [*swapped, "Give each class the same label everywhere, then check again."]
+        return CauseRow(
+            drop, _mend(scores, "mend the labels"), said, scores.shifted, scores.shifted
+        )
+    said += _also(scores, *split_shift.CHECKS, "scale-differs")
+    remedy = _mend(scores, "train on rows like the new ones")
+    if in_time:  # folds in time show whether every period falls as far
+        remedy = Remedy(remedy.words, "study", {"data.folds": 3})
+    advice = ["Train on rows like those that it will meet, or make the inputs comparable."]
+    dropped = _dropped(scores)
+    if dropped and not any(leak.remedy == dropped.change for leak in leaks(scores)):
+        after = scores.shown(arms.DROPPED, ["val"])
+        said.append(f"With {dropped.words}, the validation rows score {after}.")
+        gain = scores.skill(arms.DROPPED, ["val"]).value - scores.skill(BASELINE, ["val"]).value
+        if gain >= max(drop.value / 2, SMALLEST):
+            remedy, advice = dropped, []
+    return CauseRow(drop, remedy, said + advice, scores.shifted, scores.shifted and drop.positive())
+
+
+def subgroup(scores: Scores) -> CauseRow:
+    """One part of the data has far more error, and far less skill, than the rest."""
+    found = scores.evidence.subgroups
+    if found is None:
+        return CauseRow(None, Remedy("not measured: no columns to cut by"))
+    failing = [each for each in found if _fails(each)]
+    # The worst of many subgroups always errs more, if only by luck or by a wider target.
+    behind = [each for each in found if each.significant and each.rest - each.skill >= LARGE]
+    if not failing and not behind:
+        return CauseRow(None, Remedy("no subgroup is clearly behind"))
+    worst = (failing or behind)[0]
+    stands, excess, shortfall = bool(failing), worst.excess, scores.shortfall()
+    size = Estimate(excess.value * shortfall, excess.error * shortfall, excess.dof)
+    if stands and scores.shifted:
+        # It is the subgroup's fault only if most validation rows lie outside it, and do well.
+        stands = worst.val_share <= 0.5 and worst.rest_drop <= NOTABLE_GAP
+    said = [
+        f"On the {worst.rows:,} held-out rows where {worst.condition}, the error is "
+        f"{worst.ratio:,.1f} times that of the others. The model removes {max(worst.skill, 0):.0%} "
+        f"of a trivial model's error there, and {max(worst.rest, 0):.0%} elsewhere. They are "
+        f"{worst.train_share:.1%} of the training rows and {worst.val_share:.1%} of the "
+        "validation rows."
+    ]
+    others = ", and where ".join(each.condition for each in failing[1:4])
+    if others:
+        said.append(f"It also fails where {others}.")
+    said.append("Check their labels and add more such rows, then diagnose again.")
+    change = {} if worst.declared or not worst.column else {"data.subgroups": worst.column}
+    words = f"check the weakest rows, by {worst.column or 'class'}"
+    return CauseRow(size, Remedy(words, "diagnose", change), said, stands, stands)
+
+
+def _fails(group: Subgroup) -> bool:
+    """Whether a subgroup is far behind the other rows, beyond chance."""
+    limits = DECLARED if group.declared else UNDECLARED if group.column else CLASS
+    most_skill, least_behind, least_ratio = limits
+    is_behind = group.rest - max(group.skill, 0) >= least_behind
+    is_behind = is_behind and group.skill <= most_skill * group.rest and group.ratio >= least_ratio
+    if group.declared:
+        return is_behind and group.excess.positive()
+    return is_behind and group.significant and group.excess.value >= LEAST_SUBGROUP_SHARE
+
+
+def no_signal(scores: Scores) -> CauseRow:
+    """Its size is the error that no arm removed. It stands if nothing beats the trivial model."""
+    if not scores.arms:
+        return CauseRow(None, Remedy("not measured: no arm finished"))
+    best = max([*scores.remedies, BASELINE], key=lambda name: scores.skill(name).value)
+    skill, scale, stands = scores.skill(best), scores.scale, not scores.has_signal
+    said = [
+        f"On {scores.rows:,} held-out rows, the best {scale.name} of {len(scores.arms)} models is "
+        f"{scores.shown(best)} {scores.shown_margin(skill)}, and that of {scale.trivial_model} is "
+        f"{scale.shown(scale.trivial)}."
+    ]
+    if stands:
+        said.append("Shuffled targets are predicted about as well as the real ones.")
+    if scores.evidence.tiny_batch:
+        said.append(str(scores.evidence.tiny_batch))
+    said += _also(scores, "conflicting-labels")
+    said.append("Check that the targets belong to these rows, and look for better inputs.")
+    words = "better inputs or labels" if stands else "no arm removed it; it may be noise"
+    size = Estimate(1 - skill.value, skill.error, skill.dof)
+    return CauseRow(size, _mend(scores, words), said, stands, stands)
+
+
+def _dropped(scores: Scores) -> Remedy | None:
+    """The change of the arm that dropped the suspect columns, if there is one and it finished."""
+    arm = scores.arms.get(arms.DROPPED)
+    return Remedy.of(arm.change, "study") if arm and arm.change else None
+
+
+def _mend(scores: Scores, words: str) -> Remedy:
+    """A remedy that lies in the data, with the quickest verb that shows whether it has worked."""
+    return Remedy(words, "audit" if scores.evidence.audited else "diagnose")
+
+
+def _also(scores: Scores, *checks: str) -> list[str]:
+    found = [leak.finding for leak in scores.evidence.findings if leak.finding.check in checks]
+    return [f"A check adds: {finding.message}" for finding in found[:2]]
+
+
+def _sentence(text: str) -> str:
+    """A finding's message or fix, with a capital and a full stop."""
+    return f"{text[:1].upper()}{text[1:]}{'' if text.endswith(('.', '?')) else '.'}"
+
+
+CAUSES = (optimization, underfitting, overfitting, leakage, shift, subgroup, no_signal)

@@ -10,13 +10,9 @@ from heldout.analysis.audit.run import examine
 from heldout.analysis.diagnose import arms
 from heldout.analysis.diagnose.arms import BASELINE, Change, Changes
 from heldout.analysis.diagnose.evidence import Arm, BySplit, Evidence
-from heldout.analysis.diagnose.faults import faults
 from heldout.analysis.diagnose.measure import ByScore, Details, Measured, measure
-from heldout.analysis.diagnose.memorize import memorize
-from heldout.analysis.diagnose.references import References
-from heldout.analysis.diagnose.samples import HELD_OUT, SPLITS, positions
-from heldout.analysis.diagnose.subgroups import weak_subgroups
-from heldout.analysis.diagnose.tiny_batch import Network
+from heldout.analysis.diagnose.memorize import Attempt, memorize
+from heldout.analysis.diagnose.samples import SPLITS, positions
 from heldout.analysis.executors.jobs import Outcome
 from heldout.analysis.study.runner import StudyRunner
 from heldout.config.schema import Recipe
@@ -85,40 +81,43 @@ class EvidenceCollector:
     def collect(self) -> Evidence:
         """Call it inside `with self.runner`."""
         evidence = self.evidence
-        self._note_what_the_data_lacks()
-        self._memorize()
-        changes = self._plan()
-        outcomes = self._train(changes)
-        while self._waive_refusal(outcomes[BASELINE]):
-            outcomes = self._train(changes)
-        finished = {name: each for name, each in outcomes.items() if each.measured}
-        if not finished and not faults(evidence):
-            raise UserError(f"the baseline could not be trained: {outcomes[BASELINE].error}")
-        evidence.arms = {name: Arm(changes[name], error=e.error) for name, e in outcomes.items()}
-        if not finished:
-            return evidence
-
-        first: Any = next(iter(finished.values()))  # the baseline, unless that failed
-        details = first.measured.details or measure(first.run, self.cache, details=True).details
-        assert details
-        evidence.scale = details.scale
-        for name, outcome in finished.items():
-            self._add_arm(evidence.arms[name], outcome)
-        self._add_references(details)
-        if BASELINE in finished:
-            self._add_baseline(finished[BASELINE], details)
-        return evidence
-
-    def _note_what_the_data_lacks(self) -> None:
-        if not self.evidence.audited:
-            self.evidence.untried.append(
+        if not evidence.audited:
+            evidence.untried.append(
                 "The audit and subgroups, which need the rows as data.source. The guards looked "
                 "for leaks in the batches."
             )
         try:
             self.subsets.matched()
         except NoSubsets as error:
-            self.evidence.untried.append(f"A matched gap, as {error}".replace("\n ", ""))
+            evidence.untried.append(f"A matched gap, as {error}".replace("\n ", ""))
+        self._memorize()
+        changes = self._plan()
+        outcomes = self._train(changes)
+        while self._waive_refusal(outcomes[BASELINE]):
+            outcomes = self._train(changes)
+        evidence.arms = {name: Arm(changes[name], error=e.error) for name, e in outcomes.items()}
+        finished = {name: each for name, each in outcomes.items() if each.measured}
+        if not finished and not evidence.faults:
+            raise UserError(f"the baseline could not be trained: {outcomes[BASELINE].error}")
+        if not finished:
+            return evidence
+
+        first: Any = next(iter(finished.values()))  # the baseline, unless that failed
+        details: Any = (
+            first.measured.details or measure(first.run, self.cache, details=True).details
+        )
+        evidence.scale, evidence.association = details.scale, details.association
+        for name, outcome in finished.items():
+            self._add_arm(evidence.arms[name], outcome)
+        evidence.arms |= details.references
+        if not details.references:
+            evidence.untried.append(
+                "A linear model and boosted trees, which need batches of just inputs and a target, "
+                "one class or number for each row, and accuracy, AUROC, R² or a loss as the score."
+            )
+        if evidence.arms[BASELINE].skills:
+            self._add_baseline(first, details)
+        return evidence
 
     def _memorize(self) -> None:
         self.runner.say("memorizing a few rows")
@@ -134,18 +133,20 @@ class EvidenceCollector:
     def _plan(self) -> dict[str, Change]:
         """The arms, by name. The list does not depend on how any of them turns out."""
         evidence = self.evidence
-        network = evidence.tiny_batch.network if evidence.tiny_batch else Network()
+        rate = evidence.tiny_batch.attempts[0] if evidence.tiny_batch else Attempt(rows=0)
         try:
             epoch_updates = len(self.data.train_dataloader())
         except TypeError:
             epoch_updates = self.subsets.size("train") // USUAL_BATCH
-        changes = self.changes.arms(network.rate_factors, max(epoch_updates, 1))
-        changes[arms.DROPPED] = next(iter(self._drops()), {})
+        changes = self.changes.arms(rate.rate_factors, max(epoch_updates, 1))
+        # The columns that carry a leak, or else a shift.
+        warned = sorted(evidence.warnings, key=lambda leak: leak.finding.kind != "leakage")
+        changes[arms.DROPPED] = next((e.remedy for e in warned if "data.drop" in e.remedy), {})
         for name, side in ((arms.LOWER_RATE, "below"), (arms.HIGHER_RATE, "above")):
             if name not in changes:
                 evidence.untried.append(
-                    f"{name.capitalize()}, as {network.lr:.2g} is already far {side} the usual "
-                    f"{network.usual_lr:.2g}."
+                    f"{name.capitalize()}, as {rate.lr:.2g} is already far {side} the usual "
+                    f"{rate.usual_lr:.2g}."
                 )
         needs = dict(arms.NEEDS)
         if self.recipe.init_from or self.recipe.data.pretrained:
@@ -155,18 +156,12 @@ class EvidenceCollector:
                 evidence.untried.append(f"{name.capitalize()}, which needs {need}.")
         return {BASELINE: {}} | {name: change for name, change in changes.items() if change}
 
-    def _drops(self) -> list[Change]:
-        """For each leak or shift that was warned of, the columns that carry it. Leaks lead."""
-        warned = [leak for leak in self.evidence.findings if leak.finding.severity != "note"]
-        warned.sort(key=lambda leak: leak.finding.kind != "leakage")
-        return [leak.remedy for leak in warned if "data.drop" in leak.remedy]
-
     def _train(self, changes: dict[str, Change]) -> dict[str, Outcome]:
         runner, allow = self.runner, [*self.recipe.allow, *self.allow]
-        jobs, refused = {}, {}
+        jobs, refused, may_shift = {}, {}, self.evidence.may_shift
         for name, change in changes.items():
             is_baseline = name == BASELINE
-            score = partial(measure, last=is_baseline or self._may_shift, details=is_baseline)
+            score = partial(measure, last=is_baseline or may_shift, details=is_baseline)
             try:
                 plan = runner.setup.plan({**change, **self.common, "allow": allow}, name)
             except UserError as error:
@@ -197,29 +192,14 @@ class EvidenceCollector:
         if measured.diverged:
             arm.skills = {split: np.full_like(v, DIVERGED) for split, v in arm.skills.items()}
         # Validation rows of another kind may choose weights that have learnt nothing yet.
-        if self._may_shift and last["reserved"].mean() > arm.skills["reserved"].mean() + SMALLEST:
-            arm.skills = last
-            measured.best = measured.last
-
-    def _add_references(self, details: Details) -> None:
-        evidence, found = self.evidence, {}
-        if details.has_targets:
-            references = References(self.subsets, getattr(self.data, "prepared", None))
-            if references.usable:
-                evidence.association = references.association()
-                found = references.arms(details.scale, details.blocks)
-        evidence.arms |= found
-        if not found:
-            evidence.untried.append(
-                "A linear model and boosted trees, which need batches of just inputs and a target, "
-                "one class or number for each row, and accuracy, AUROC, R² or a loss as the score."
-            )
+        gain = last["reserved"].mean() - arm.skills["reserved"].mean()
+        if self.evidence.may_shift and gain > SMALLEST:
+            arm.skills, measured.best = last, measured.last
 
     def _add_baseline(self, outcome: Any, details: Details) -> None:
         evidence, measured = self.evidence, outcome.measured
-        if not evidence.arms[BASELINE].skills:
-            return
         evidence.last, evidence.history = self._skills(measured.last), outcome.run.history
+        evidence.subgroups = details.subgroups
         kinds = {
             "best": measured.best,
             "shuffled": details.shuffled,
@@ -233,15 +213,6 @@ class EvidenceCollector:
         if details.recomputed:
             skills = self._skills(details.recomputed)
             evidence.arms[arms.RECOMPUTED] = Arm(None, skills, measured.rows)
-        prepared = getattr(self.data, "prepared", None)
-        if prepared:
-            index = {s: prepared.index(s)[positions(self.subsets, s)] for s in SPLITS}
-            blocks = np.concatenate([2 * details.blocks[s] + n for n, s in enumerate(HELD_OUT)])
-            evidence.subgroups = weak_subgroups(prepared, index, details.held_out, blocks)
-
-    @property
-    def _may_shift(self) -> bool:
-        return self.evidence.split in ("time", "given")
 
     def _skills(self, scores: ByScore) -> BySplit:
         scale = self.evidence.scale
@@ -258,4 +229,4 @@ def _split_kind(prepared: Prepared | None) -> str:
     settings, given = prepared.settings, prepared.rows.given
     if given is not None and (given[prepared.index("val")] == "val").any():
         return "given"
-    return "time" if settings.time else "group" if settings.group else "random"
+    return "time" if settings.time else "random"

@@ -10,12 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from heldout.analysis.diagnose.tiny_batch import TinyBatch
+from heldout.analysis.diagnose.faults import Fault
+from heldout.analysis.diagnose.memorize import TinyBatch
 from heldout.probes.probe import METRIC_NAMES, Leak
 from heldout.reports.diagnosis import fixed
 from heldout.scoring.stats import Estimate
 
 BySplit = dict[str, np.ndarray]  # for "train", "reserved" and "val"; never the test rows
+# The guards' checks whose faults no setting can mend.
+WRONG_LOSS = ("loss-broadcasts", "loss-wrong-input")
+WIRING = (*WRONG_LOSS, "one-class-batches")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class SkillScale:
     def shown(self, value: float) -> str:
         return fixed(value, self.decimals)
 
-    def skill(self, scores: np.ndarray) -> np.ndarray:
+    def skill(self, scores: Any) -> Any:
         return (scores - self.trivial) / (self.perfect - self.trivial)
 
     def score(self, skill: float) -> float:
@@ -89,7 +93,7 @@ class Evidence:
     """All that was measured. What needs a trained baseline is empty if none finished."""
 
     name: str
-    split: str  # random, group, time or given
+    split: str  # random, time or given. A split by groups is a random one
     rows: dict[str, int]  # that are scored, by split
     audited: bool = False  # whether heldout read the rows itself, and so could examine them
     regularized: bool = False  # by any setting that is known
@@ -107,3 +111,23 @@ class Evidence:
     # with BatchNorm's statistics taken anew. One that does not apply is absent.
     losses: dict[str, BySplit] = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)
+
+    @property
+    def may_shift(self) -> bool:
+        """Split at random, the validation rows are like the training rows by construction."""
+        return self.split != "random"
+
+    @property
+    def warnings(self) -> list[Leak]:
+        """The findings that are warnings or errors."""
+        return [leak for leak in self.findings if leak.finding.severity != "note"]
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Those that the guards reported, then those that the tiny batch showed."""
+        found = []
+        for finding in (leak.finding for leak in self.warnings):
+            if finding.check in WIRING:
+                text = f"{finding.message[:1].upper()}{finding.message[1:]} Fix: {finding.fix}"
+                found.append(Fault(text, wiring=True, grave=finding.check in WRONG_LOSS))
+        return found + (self.tiny_batch.faults if self.tiny_batch else [])

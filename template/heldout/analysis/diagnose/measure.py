@@ -3,16 +3,17 @@
 All scores come from the module's own validation step, as pseudo-values for blocks of rows.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningModule
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from heldout.analysis.diagnose.evidence import BySplit, SkillScale
+from heldout.analysis.diagnose.evidence import Arm, BySplit, SkillScale, Subgroup
+from heldout.analysis.diagnose.reference_arms import ReferenceArms
 from heldout.analysis.diagnose.samples import HELD_OUT, SPLITS, Shuffled, positions
+from heldout.analysis.diagnose.subgroups import weak_subgroups
 from heldout.data.prepare import DataCache
 from heldout.data.subsets import Subsets
 from heldout.runs.fit.quiet import no_chatter
@@ -33,25 +34,15 @@ RANKS_WELL, LAGGING = 0.3, 0.1
 
 
 @dataclass
-class HeldOutRows:
-    """The baseline's results for each reserved row, and then for each validation row."""
-
-    predictions: np.ndarray | None
-    losses: np.ndarray | None
-    start_losses: np.ndarray | None  # before training, where there are no predictions
-    weights: np.ndarray
-
-
-@dataclass
 class Details:
     """What is measured on the baseline alone, or on another arm if the baseline failed."""
 
     scale: SkillScale
-    has_targets: bool  # false if no score depends on which target a row has, as in an autoencoder
-    blocks: BySplit  # of each scored row
-    held_out: HeldOutRows
-    shuffled: ByScore  # with each input given another row's target
+    shuffled: ByScore  # with each input given another row's target; empty if there are no targets
     recomputed: ByScore  # with BatchNorm's statistics taken anew
+    references: dict[str, Arm]
+    association: stats.Estimate | None = None
+    subgroups: list[Subgroup] | None = None
 
 
 @dataclass
@@ -60,9 +51,9 @@ class Measured:
 
     rows: int  # that it was trained on
     best: ByScore
-    last: ByScore = field(default_factory=dict)
-    diverged: bool = False  # some row's loss is not finite
-    details: Details | None = None
+    last: ByScore
+    diverged: bool  # some row's loss is not finite
+    details: Details | None
 
 
 def measure(run: Run, cache: DataCache, last: bool = False, details: bool = False) -> Measured:
@@ -71,27 +62,25 @@ def measure(run: Run, cache: DataCache, last: bool = False, details: bool = Fals
         trained, summary = ReloadedRun(run), run.summary
         results = _results(trained.module, trained.subsets)
         names = {_headline(trained, results["train"]), "loss"}.intersection(results["val"].names)
-        found = Measured(trained.subsets.size("train"), _pseudo_values(results, names))
-        losses = [each.losses for each in results.values() if each.losses is not None]
-        found.diverged = not all(np.isfinite(each).all() for each in losses)
-        found.last = found.best
+        at_best = at_last = _pseudo_values(results, names)
         if last and summary["best_step"] != summary["cost"]["steps"]:
-            found.last = _pseudo_values(_results(trained.load("last"), trained.subsets), names)
-        if details:
-            found.details = _details(trained, results, names)
-    return found
+            at_last = _pseudo_values(_results(trained.load("last"), trained.subsets), names)
+        losses = [each.losses for each in results.values() if each.losses is not None]
+        diverged = not all(np.isfinite(each).all() for each in losses)
+        more = _details(trained, results, names) if details else None
+    return Measured(trained.subsets.size("train"), at_best, at_last, diverged, more)
 
 
 def _details(trained: ReloadedRun, results: Results, names: set[str]) -> Details:
     module, subsets = trained.module, trained.subsets
     untrained, train = trained.load("initial"), results["train"]
     start = _training_scores(untrained, subsets)
-    chance, shuffled, start_losses = start, {}, None
+    chance, shuffled, start_results = start, {}, None
     if getattr(getattr(module, "task", None), "generative", False):
         start_results = _results(untrained, subsets, HELD_OUT)
-        start_losses = np.concatenate([each.losses for each in start_results.values()])
     else:
         mixed = _training_scores(module, Shuffled(subsets))
+        # No score of an autoencoder depends on which target a row has.
         ignores_targets = _alike(train.scores, mixed) and _alike(
             start, _training_scores(untrained, Shuffled(subsets))
         )
@@ -100,22 +89,23 @@ def _details(trained: ReloadedRun, results: Results, names: set[str]) -> Details
             shuffled = _pseudo_values(_results(module, Shuffled(subsets), HELD_OUT), names)
 
     scales = {name: _scale(trained, train, name, start[name], chance[name]) for name in names}
-    skills = {name: scale.skill(np.array(train.value(name))) for name, scale in scales.items()}
+    skills = {name: scale.skill(train.value(name)) for name, scale in scales.items()}
     metric = _headline(trained, train)
     # Rows can be ranked well by outputs that have hardly moved, or that have blown up.
     if "loss" in names and skills[metric] > RANKS_WELL:
         metric = "loss" if skills["loss"] < LAGGING * skills[metric] ** 2 else metric
 
-    held = [results[split] for split in HELD_OUT]
-    held_out = HeldOutRows(
-        predictions=_joined([each.predictions for each in held]),
-        losses=_joined([each.losses for each in held]),
-        start_losses=start_losses,
-        weights=np.concatenate([_weights(each) for each in held]),
-    )
+    found = Details(scales[metric], shuffled, _recomputed(trained, names), {})
+    prepared = getattr(trained.data, "prepared", None)
     blocks = {split: _blocks(each) for split, each in results.items()}
-    recomputed = _recomputed(trained, names)
-    return Details(scales[metric], bool(shuffled), blocks, held_out, shuffled, recomputed)
+    references = ReferenceArms(subsets, prepared) if shuffled else None
+    if references and references.usable:
+        found.references = references.arms(found.scale, blocks)
+        found.association = references.association()
+    if prepared:
+        index = {split: prepared.index(split)[positions(subsets, split)] for split in SPLITS}
+        found.subgroups = weak_subgroups(prepared, index, blocks, results, start_results)
+    return found
 
 
 def _scale(
@@ -181,7 +171,7 @@ def _pseudo_values(results: Results, names: set[str]) -> ByScore:
     }
 
 
-def _training_scores(module: LightningModule, subsets: Subsets) -> dict[str, float]:
+def _training_scores(module: Any, subsets: Subsets) -> dict[str, float]:
     results, logged = run_pass(module, subsets.loader("train", positions(subsets, "train")))
     return (results.scores if results else {}) | logged
 
@@ -201,11 +191,3 @@ def _blocks(results: RowResults) -> np.ndarray:
     """The question is about these periods, not future ones, so their rows count one by one."""
     by_row = results.in_time and not results.logged
     return stats.blocks(np.arange(len(results)) if by_row else results.groups)
-
-
-def _weights(results: RowResults) -> np.ndarray:
-    return np.ones(len(results)) if results.weights is None else results.weights
-
-
-def _joined(parts: list[Any]) -> np.ndarray | None:
-    return None if parts[0] is None else np.concatenate(parts)

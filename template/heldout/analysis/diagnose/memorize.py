@@ -2,36 +2,73 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from torch import Tensor
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from heldout import recipe as recipes
-from heldout.analysis.diagnose import activations
-from heldout.analysis.diagnose.activations import NARROW
 from heldout.analysis.diagnose.arms import Changes
-from heldout.analysis.diagnose.faults import tiny_batch_faults
+from heldout.analysis.diagnose.faults import NARROW, Fault, Inspector
 from heldout.analysis.diagnose.samples import as_table, positions, tensors
-from heldout.analysis.diagnose.tiny_batch import (
-    FINE_TUNED,
-    FINE_TUNING_RATE,
-    SGD_RATE,
-    Attempt,
-    Network,
-    TinyBatch,
-)
 from heldout.config.schema import Recipe
 from heldout.data.subsets import Subsets, subsets_of
 from heldout.runs import parts
 from heldout.runs.fit import hardware
 
 ROWS, CANDIDATES, UPDATES = 16, 512, 200
-MEMORIZED = 0.1  # of the first loss
+MEMORIZED, STUCK = 0.1, 0.8  # of the first loss
+# The usual learning rates. A network with FINE_TUNED parameters is seldom trained from scratch.
+ADAM_RATE, SGD_RATE, FINE_TUNING_RATE, FINE_TUNED = 3e-3, 0.03, 1e-4, 10**7
+NEAR = 5  # a rate within this factor of the usual one is tried ten times lower and higher
+
+
+@dataclass
+class Attempt:
+    """Training on one tiny batch at one learning rate."""
+
+    rows: int
+    lr: float = ADAM_RATE
+    usual_lr: float = ADAM_RATE  # for the network's size and its kind of optimizer
+    losses: list[float] = field(default_factory=list)  # at each update
+    memorized: bool = False
+
+    @property
+    def rate_factors(self) -> list[float]:
+        """The factors on this rate that are worth trying."""
+        to_usual = self.usual_lr / self.lr if self.lr else 1e3
+        return [0.1, 10] if 1 / NEAR < to_usual < NEAR else [to_usual]
+
+
+@dataclass
+class TinyBatch:
+    """What `memorize` returns. As text, it says what happened in a sentence or two."""
+
+    attempts: list[Attempt]  # the recipe's own learning rate first
+    faults: list[Fault]
+
+    def __str__(self) -> str:
+        own, last = self.attempts[0], self.attempts[-1]
+        rows, updates = f"{own.rows} rows", f"{len(own.losses)} updates"
+        if own.memorized:
+            return f"With regularization off, the network memorizes {rows} in {updates}."
+        if not own.losses:
+            return f"The network cannot memorize {rows}: no update can be made."
+        change = f"goes from {own.losses[0]:.3g} to {own.losses[-1]:.3g}"
+        text = (
+            f"At a learning rate of {own.lr:.2g} the network does not memorize {rows} in "
+            f"{updates}: the loss {change if math.isfinite(own.losses[-1]) else 'is not finite'}."
+        )
+        if last.memorized:
+            return f"{text} At {last.lr:.2g} it memorizes {last.rows} rows in {len(last.losses)}."
+        tried = " or ".join(f"{own.lr * factor:.2g}" for factor in own.rate_factors)
+        text += f" Nor does it at {tried}."
+        return text if last.rows == own.rows else f"{text} It does not memorize 2 rows either."
 
 
 def memorize(recipe: Recipe, data: LightningDataModule) -> TinyBatch:
@@ -43,20 +80,28 @@ def memorize(recipe: Recipe, data: LightningDataModule) -> TinyBatch:
     `data` has been set up. Nothing is written to disk.
     """
     recipe = recipes.changed(recipe, Changes(recipe).looser())
-    batch = clean_batch(subsets_of(data))
-    first = _attempt(recipe, data, batch, 1)
-    attempts = [first.attempt]
-    for factor in first.network.rate_factors if first.attempt.losses else ():
-        if not attempts[-1].memorized:
-            attempts.append(_attempt(recipe, data, batch, factor).attempt)
-    tiny = TinyBatch(len(next(iter(tensors(batch)), range(ROWS))), attempts, first.network)
-    if first.attempt.losses and not attempts[-1].memorized and not tiny_batch_faults(tiny):
-        pair = clean_batch(subsets_of(data), pair=True)
-        for factor in (1, *first.network.rate_factors):
-            if not tiny.attempts[-1].memorized:
-                attempt = _attempt(recipe, data, pair, factor).attempt
-                tiny.attempts.append(replace(attempt, on_pair=True))
-    return tiny
+    module, batch = _new_module(recipe, data), clean_batch(subsets_of(data))
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        fault = Fault("Every parameter is frozen", wiring=True)
+        return TinyBatch([Attempt(_rows(batch))], [fault])
+    inspector = Inspector(module)
+    own = _train(module, recipe, data, batch, 1, inspector)
+    attempts = [own]
+
+    def try_until_memorized(batch: Any, factors: list[float]) -> None:
+        for factor in factors:
+            if not attempts[-1].memorized:
+                attempts.append(_train(_new_module(recipe, data), recipe, data, batch, factor))
+
+    try_until_memorized(batch, own.rate_factors)
+    faults = inspector.faults(own.memorized, attempts[-1].memorized)
+    losses = [loss for attempt in attempts for loss in attempt.losses if math.isfinite(loss)]
+    is_stuck = bool(losses) and min(losses) > STUCK * losses[0] > 0
+    if not faults and is_stuck and min(inspector.first.widths[:-1], default=0) >= NARROW:
+        faults = [Fault("The loss hardly falls, though no layer is narrow")]
+    if not faults and not attempts[-1].memorized:
+        try_until_memorized(clean_batch(subsets_of(data), pair=True), [1, *own.rate_factors])
+    return TinyBatch(attempts, faults)
 
 
 def clean_batch(subsets: Subsets, pair: bool = False) -> Any:
@@ -76,24 +121,15 @@ def clean_batch(subsets: Subsets, pair: bool = False) -> Any:
 
 
 class _Over(Exception):
-    """The attempt has its answer."""
+    """The attempt has its answer. Stopping in Lightning's own way would run the epoch's hooks."""
 
 
-class _Watcher(Callback):
-    """Holds the rates constant, turns dropout and decay off, and looks at the first update."""
+class _Memorizing(Callback):
+    """Holds the rates at `factor` times their own, and turns dropout and decay off."""
 
-    def __init__(self, module: LightningModule, data: Any, factor: float, recipe: Recipe) -> None:
-        self.data, self.factor = data, factor * recipe.optimizer.lr_scale
-        self.attempt = Attempt(factor)
-        self.named, self.reached = dict(module.named_parameters()), set[Tensor]()
-        hidden = [(n, p) for n, p in self.named.items() if p.ndim > 1 and p.requires_grad][:-1]
-        clones = [n for n, p in hidden if len(p) >= NARROW and (p == p[:1]).all()]
-        self.network = Network(
-            parameters=sum(p.numel() for p in self.named.values()),
-            frozen={n: p.numel() for n, p in self.named.items() if not p.requires_grad},
-            # Some layers of zeros among others are a method, as in LoRA or a residual branch.
-            clones=clones if len(clones) > len(hidden) / 2 else [],
-        )
+    def __init__(self, data: Any, rows: int, factor: float, inspector: Inspector | None) -> None:
+        self.data, self.factor, self.inspector = data, factor, inspector
+        self.attempt = Attempt(rows)
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         trainer.datamodule = self.data  # type: ignore[attr-defined]
@@ -102,31 +138,20 @@ class _Watcher(Callback):
         self.groups = [group for each in trainer.optimizers for group in each.param_groups]
         self.rates = [g.get("max_lr", g.get("initial_lr", g["lr"])) for g in self.groups]
         largest = np.argmax([sum(p.numel() for p in group["params"]) for group in self.groups])
-        self.network.lr = float(self.rates[largest]) * self.factor
+        self.attempt.lr = float(self.rates[largest]) * self.factor
         if isinstance(trainer.optimizers[0], torch.optim.SGD):
-            self.network.usual_lr = SGD_RATE
-        elif self.network.parameters > FINE_TUNED:
-            self.network.usual_lr = FINE_TUNING_RATE
+            self.attempt.usual_lr = SGD_RATE
+        elif sum(parameter.numel() for parameter in module.parameters()) > FINE_TUNED:
+            self.attempt.usual_lr = FINE_TUNING_RATE
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
         for group, rate in zip(self.groups, self.rates, strict=True):
             group.update(lr=rate * self.factor, weight_decay=0.0)
-        if index == 0:
-            activations.without_dropout(module)
-            seen, network = activations.watch(module, batch), self.network
-            network.dead, network.saturated = seen.dead, seen.saturated
-            network.output_spread = seen.output_spread
-            network.narrowest = min(seen.widths[:-1], default=0)
-
-    def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
-        if len(self.attempt.losses) < 2:
-            self.reached |= set(activations.leaves(loss))
-
-    def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
-        if not self.attempt.losses:
-            for name, p in self.named.items():
-                if p.grad is not None and p.ndim > 1 and not p.grad.is_sparse:
-                    self.network.gradients[name] = float(p.grad.norm())
+        # Eval mode stops functional dropout too. cuDNN has no backward pass for an RNN in it.
+        for part in module.modules() if index == 0 else ():
+            part.training = isinstance(part, _NormBase | nn.RNNBase)
+            if isinstance(part, nn.RNNBase):
+                part.dropout = 0.0
 
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int
@@ -135,32 +160,36 @@ class _Watcher(Callback):
         attempt.losses.append(loss)
         attempt.memorized = index > 0 and loss <= MEMORIZED * attempt.losses[0]
         if attempt.memorized or not math.isfinite(loss) or index + 1 == UPDATES:
-            attempt.dead = activations.watch(module, batch).dead
-            self.network.mixes_rows = activations.mixes_rows(module, batch)
-            self._count_unmoved()
+            if self.inspector:
+                self.inspector.finish(module, batch)
             raise _Over
 
-    def _count_unmoved(self) -> None:
-        moving = self.reached & {p for group in self.groups for p in group["params"]}
-        for name, parameter in self.named.items():
-            if parameter.requires_grad and parameter not in moving:
-                self.network.unmoved[name] = parameter.numel()
-        strays = sum(p.numel() for p in self.reached - set(self.named.values()))
-        if strays:
-            self.network.unmoved["layers that are no submodule (kept in a plain list?)"] = strays
-            self.network.parameters += strays
 
-
-def _attempt(recipe: Recipe, data: LightningDataModule, batch: Any, factor: float) -> _Watcher:
+def _new_module(recipe: Recipe, data: LightningDataModule) -> LightningModule:
     module = parts.new_module(recipe, parts.shape_of(recipe, data))
     parts.load_start(module, recipe, parts.starting_point(recipe)[0])
-    watcher = _Watcher(module, data, factor, recipe)
-    if len(watcher.network.frozen) == len(watcher.named):
-        return watcher  # no optimizer can even be built
+    return module
+
+
+def _train(
+    module: LightningModule,
+    recipe: Recipe,
+    data: LightningDataModule,
+    batch: Any,
+    factor: float,
+    inspector: Inspector | None = None,
+) -> Attempt:
+    memorizing = _Memorizing(data, _rows(batch), factor * recipe.optimizer.lr_scale, inspector)
+    callbacks: list[Callback] = [memorizing, inspector] if inspector else [memorizing]
     clipping = {k: v for k, v in recipe.trainer.items() if k.startswith("gradient_clip")}
     # A module with several optimizers counts several steps for each batch.
     limits: dict[str, Any] = {"max_epochs": 1, "max_steps": 4 * UPDATES, "limit_val_batches": 0}
-    trainer = Trainer(**hardware.one_device(recipe), **clipping, **limits, callbacks=[watcher])
+    trainer = Trainer(**hardware.one_device(recipe), **clipping, **limits, callbacks=callbacks)
     with suppress(_Over):
         trainer.fit(module, repeat(batch))
-    return watcher
+    return memorizing.attempt
+
+
+def _rows(batch: Any) -> int:
+    found = tensors(batch)
+    return len(found[0]) if found else ROWS

@@ -1,4 +1,4 @@
-"""From the evidence to differences in skill, each with its uncertainty."""
+"""The evidence as differences in skill with their uncertainty, and how those are written."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -29,6 +29,12 @@ class Scores:
         self.evidence, self.scale = evidence, evidence.scale
         self.arms = {name: arm for name, arm in evidence.arms.items() if arm.skills}
         self.trained = BASELINE in self.arms
+        # The finished arms that might do better than the baseline.
+        self.remedies = [n for n in self.arms if n not in (BASELINE, arms.DROPPED, arms.HALF_ROWS)]
+        self.shifted = self._is_shifted()
+        # The rows that are like the training rows, but were not trained on.
+        self.held_out = ["reserved"] if self.shifted else HELD_OUT
+        self.rows = sum(evidence.rows[split] for split in self.held_out)
 
     def skill(self, arm: str = BASELINE, splits: Splits = None) -> Estimate:
         return stats.from_pseudo_values(self._values(arm, splits))
@@ -42,22 +48,13 @@ class Scores:
         return stats.from_pseudo_values(_joined(self.evidence.last, splits or self.held_out))
 
     def loss(self, splits: Splits = None, kind: str = "best") -> np.ndarray:
-        """The pseudo-values of one of the baseline's losses. NaN if that was not measured."""
-        if kind not in self.evidence.losses:
-            return np.full(1, np.nan)
+        """The pseudo-values of one of the baseline's losses."""
         return _joined(self.evidence.losses[kind], splits or self.held_out)
-
-    def rows(self) -> int:
-        return sum(self.evidence.rows[split] for split in self.held_out)
 
     def shortfall(self) -> float:
         """The skill that the baseline lacks. The table gives each cause's share of it."""
         skill = self.skill(BASELINE, ["val"] if self.shifted else None).value
         return 1 - skill if skill > BLOWN_UP else 1.0
-
-    def gap(self) -> Estimate:
-        """What the baseline loses from training rows to held-out rows of the same kind."""
-        return self.skill(BASELINE, ["train"]) - self.skill()
 
     def drop(self) -> Estimate:
         """What it loses from reserved rows to validation rows."""
@@ -95,51 +92,43 @@ class Scores:
 
     def fits_better(self, arm: str) -> bool:
         """Whether an arm gains by fitting the training rows better, and not by overfitting less."""
+        if arm not in self.arms:
+            return False
         # Trees fit their own rows almost perfectly, so only their held-out skill tells.
         reached = self.skill(arm).value if arm in arms.REFERENCES else self.fitted(arm)
         return reached - self.fitted() >= self.gain(arm).value / 2
 
-    @cached_property
-    def remedies(self) -> list[str]:
-        """The finished arms that might do better than the baseline."""
-        return [name for name in self.arms if name not in (BASELINE, arms.DROPPED, arms.HALF_ROWS)]
+    def shown(self, arm: str = BASELINE, splits: Splits = None) -> str:
+        """An arm's score in its own units. No report speaks of skill."""
+        return self.scale.shown(self.scale.score(self.skill(arm, splits).value))
 
-    @cached_property
-    def stale(self) -> bool:
-        """Recomputing BatchNorm's statistics mends the score, or takes a quarter off the loss."""
-        fall = stats.from_pseudo_values(self.loss() - self.loss(kind="recomputed"))
-        mends_loss = fall.positive() and fall.value > self.loss().mean() / 4
-        return mends_loss or self.helps(arms.RECOMPUTED)
+    def shown_margin(self, skill: Estimate) -> str:
+        return f"± {self.scale.shown(skill.half_width() * self.scale.span)}"
 
-    @cached_property
-    def may_shift(self) -> bool:
-        """Split at random, the validation rows are like the training rows by construction."""
-        return self.trained and self.evidence.split in ("time", "given")
+    def shown_difference(self, skill: Estimate) -> str:
+        return f"{self.scale.shown(skill.value * self.scale.span)} {self.shown_margin(skill)}"
 
-    @cached_property
-    def shifted(self) -> bool:
-        """The validation rows score worse, and not merely because their targets vary less."""
-        if not self.may_shift:
-            return False
-        drop, skill = self.drop(), self.skill(BASELINE, ["reserved"]).value
-        before, after = (stats.from_pseudo_values(self.loss([split])) for split in HELD_OUT)
-        rise = after - before
-        loss_rises = rise.positive() and rise.value > LOSS_RISE * abs(before.value)
-        skill_halves = drop.positive() and drop.value > skill / 2
-        is_clear = skill_halves or (loss_rises and drop.value > drop.half_width() / 2)
-        return bool(is_clear and skill > SMALLEST and material(skill, skill - drop.value))
-
-    @cached_property
-    def held_out(self) -> Sequence[str]:
-        """The rows that are like the training rows, but were not trained on."""
-        return ["reserved"] if self.shifted else HELD_OUT
+    def effect(self, arm: str | None) -> list[str]:
+        """A sentence on what an arm did to the held-out score. None without an arm."""
+        if arm is None:
+            return []
+        keys = ", ".join(arms.settings(self.arms[arm].change))
+        opening = f"With {arm} ({keys})" if keys else f"With {arm}"
+        opening, after = f"{opening}, the held-out {self.scale.name}", self.shown(arm)
+        if arm in arms.REFERENCES and self.scale.is_loss:
+            after = f"about {after}"  # the form of the module's loss is not known
+        if not self.trained:
+            return [f"{opening} is {after}."]
+        gain = self.shown_difference(self.gain(arm))
+        return [f"{opening} goes from {self.shown()} to {after}, a gain of {gain}."]
 
     @cached_property
     def uses_inputs(self) -> bool:
         """Whether the baseline's held-out loss is clearly higher with its targets shuffled."""
-        return stats.from_pseudo_values(self.loss(kind="shuffled") - self.loss()).positive(
-            SIGNAL_TESTS
-        )
+        if "shuffled" not in self.evidence.losses:
+            return False
+        rise = stats.from_pseudo_values(self.loss(kind="shuffled") - self.loss())
+        return rise.positive(SIGNAL_TESTS)
 
     @cached_property
     def has_signal(self) -> bool:
@@ -152,6 +141,18 @@ class Scores:
         skills = (self.skill(name) for name in self.arms)
         tests = SIGNAL_TESTS * len(self.arms)
         return any(each.value >= SMALLEST and each.positive(tests) for each in skills)
+
+    def _is_shifted(self) -> bool:
+        """The validation rows score worse, and not merely because their targets vary less."""
+        if not (self.trained and self.evidence.may_shift):
+            return False
+        drop, skill = self.drop(), self.skill(BASELINE, ["reserved"]).value
+        before, after = (stats.from_pseudo_values(self.loss([split])) for split in HELD_OUT)
+        rise = after - before
+        loss_rises = rise.positive() and rise.value > LOSS_RISE * abs(before.value)
+        skill_halves = drop.positive() and drop.value > skill / 2
+        is_clear = skill_halves or (loss_rises and drop.value > drop.half_width() / 2)
+        return bool(is_clear and skill > SMALLEST and material(skill, skill - drop.value))
 
     def _values(self, arm: str, splits: Splits) -> np.ndarray:
         if arm not in self.arms:

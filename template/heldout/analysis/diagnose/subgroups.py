@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from heldout.analysis.diagnose.evidence import BySplit, Subgroup
-from heldout.analysis.diagnose.measure import HeldOutRows
+from heldout.analysis.diagnose.samples import HELD_OUT
 from heldout.data.prepare import Prepared
 from heldout.probes.bins import Binned, bin_table, binned
 from heldout.probes.slices import Scan
+from heldout.scoring.results import RowResults
 from heldout.scoring.stats import Estimate
 
 CLASS = "the class"
@@ -22,24 +23,34 @@ TINY = 1e-12
 
 
 def weak_subgroups(
-    prepared: Prepared, index: BySplit, results: HeldOutRows, blocks: np.ndarray
+    prepared: Prepared,
+    index: BySplit,
+    blocks: BySplit,
+    results: dict[str, RowResults],
+    pretrained: dict[str, RowResults] | None,
 ) -> list[Subgroup] | None:
     """Each column's worst subgroup, the costliest first. None if no row has an error of its own.
 
     Args:
         prepared: The data.
         index: The scored rows of each split.
-        results: The baseline's results on the reserved rows, and then on the validation rows.
         blocks: For each of those rows, the block that it is resampled with.
+        results: The baseline's results on them.
+        pretrained: For a language model, its results before training.
     """
+    reserved, val = (results[split] for split in HELD_OUT)
     rows = np.concatenate([index["reserved"], index["val"], index["train"]])
-    held, weights = len(blocks), results.weights
-    in_val = np.arange(held) >= len(index["reserved"])
+    held = len(reserved) + len(val)
+    in_val, weights = np.arange(held) >= len(reserved), np.ones(held)
+    if reserved.weights is not None and val.weights is not None:
+        weights = np.concatenate([reserved.weights, val.weights])
     truth, columns = _truth(prepared, rows[:held]), _columns(prepared, rows)
-    if results.start_losses is not None and results.losses is not None:
-        errors, overall = results.losses, results.start_losses
-    elif results.predictions is not None and results.predictions.size == truth.size:
-        errors = np.square(results.predictions.reshape(truth.shape) - truth).sum(1)
+    if pretrained:
+        errors = np.concatenate([reserved.losses, val.losses])
+        overall = np.concatenate([pretrained[split].losses for split in HELD_OUT])
+    elif val.predictions is not None and val.predictions.size == truth[in_val].size:
+        predictions = np.concatenate([reserved.predictions, val.predictions])
+        errors = np.square(predictions.reshape(truth.shape) - truth).sum(1)
         overall = np.square(truth - truth.mean(0)).sum(1)
     else:
         return None
@@ -51,15 +62,14 @@ def weak_subgroups(
 
     def skill(mask: np.ndarray, column: str) -> float:
         trivial = overall
-        if column != CLASS and results.start_losses is None:
+        if column != CLASS and not pretrained:
             trivial = np.square(truth - truth[mask].mean(0)).sum(1)
-        return max(1 - mean(errors, mask) / max(mean(trivial, mask), TINY), -9.99)
+        return 1 - mean(errors, mask) / max(mean(trivial, mask), TINY)
 
-    scan = Scan(
-        [replace(each, codes=each.codes[:held]) for each in columns.values()], blocks, weights
-    )
+    scanned = [replace(column, codes=column.codes[:held]) for column in columns.values()]
+    groups = np.concatenate([2 * blocks["reserved"], 2 * blocks["val"] + 1])
     found = []
-    for weak in scan.weak(errors):
+    for weak in Scan(scanned, groups, weights).weak(errors):
         (name,), inside = weak.columns, weak.rows
         column = columns[name]
         per_error = weights[inside].sum() / max(errors @ weights, TINY)

@@ -26,7 +26,7 @@ MOST_CLASSES = 100
 LEAST_PROBABILITY = 0.01  # the model's rough probabilities are kept this far from 0 for a log loss
 
 
-class References:
+class ReferenceArms:
     """The scored rows as a matrix: a table's own columns, or else the batches' first tensor.
 
     `usable` is false unless each row has one class or number that is certain to be its target.
@@ -102,17 +102,17 @@ class References:
     def _skills(
         self, predicted: np.ndarray, name: str, scale: SkillScale, blocks: BySplit
     ) -> BySplit:
-        truth = self.y.argmax(1) if self.has_classes else self.y
-        skills = {}
-        for split, block in blocks.items():
-            rows = np.flatnonzero(self.split == split)[: len(block)]
-            if name in ("accuracy", "auroc", "r2"):
-                score = partial(getattr(metrics, name), predicted[rows], truth[rows])
-            else:
-                score = partial(metrics.mean, self._loss_removed(predicted)[rows])
-            values = stats.jackknife(lambda w, f=score, r=rows: f(w * self.weights[r]), block)  # type: ignore[misc]
-            skills[split] = scale.skill(values) if name in ("accuracy", "auroc", "r2") else values
-        return skills
+        """Pseudo-values on the rows that the networks are scored on, which lead each split."""
+
+        def skill(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            weights = weights * self.weights[rows]
+            if name not in ("accuracy", "auroc", "r2"):
+                return metrics.mean(self._loss_removed(predicted)[rows], weights)
+            truth = self.y[rows].argmax(1) if self.has_classes else self.y[rows]
+            return scale.skill(getattr(metrics, name)(predicted[rows], truth, weights))
+
+        rows = {s: np.flatnonzero(self.split == s)[: len(block)] for s, block in blocks.items()}
+        return {s: stats.jackknife(partial(skill, rows[s]), block) for s, block in blocks.items()}
 
     def _loss_removed(self, predicted: np.ndarray) -> np.ndarray:
         """For each row, 1 less its loss over the trivial model's mean loss.
