@@ -184,17 +184,17 @@ def print_misses(frame: pd.DataFrame) -> None:
 
 def for_nannyml(case: Case) -> dict:
     """The same validation rows and new rows, each with the model's predictions."""
-    model, stored = Predictor(case.run), reference.rows_of(case.run)
-    tables = {"reference": stored.table, "analysis": model.read(case.rows)[0].table}
+    model, stored = Predictor(case.run), reference.rows_of(case.run)[1]
+    tables = {"reference": stored["table"], "analysis": model.read(case.rows)[0].table}
     exported = {"kind": model.task.kind, "threshold": model.task.threshold}
     for side, features in tables.items():
         answers = model.predict(features).to_pandas()
         names = [f"p({label})" for label in model.task.labels] or ["prediction"]
         exported[side] = {
-            "features": features.select(stored.table.column_names).to_pydict(),
+            "features": features.select(stored["table"].column_names).to_pydict(),
             "predictions": answers[names].to_numpy().tolist(),
         }
-    return exported | {"targets": stored.targets.tolist()}
+    return exported | {"targets": stored["targets"].tolist()}
 
 
 def million() -> None:

@@ -58,11 +58,11 @@ def test_drift_names_the_slice_that_grew_with_its_shares():
     assert not any(drift.significant for drift in others)
 
 
-def test_a_weak_subgroup_of_two_conditions_is_found():
+def test_a_weak_subgroup_is_found():
     cells, errors = columns(0), np.random.default_rng(1).exponential(size=ROWS)
-    weak = (cells["plan"] == "gold") & (cells["age"] > 55)
-    worst = scan(cells).weak(errors + 2 * weak, pairs=True)[0]
-    assert (set(worst.columns), worst.significant) == ({"plan", "age"}, True)
+    weak = cells["age"] > 55
+    worst = scan(cells).weak(errors + 2 * weak)[0]
+    assert (worst.columns, worst.significant) == (("age",), True)
     assert (worst.rows == weak).mean() > 0.97
     assert worst.baseline == pytest.approx((errors + 2 * weak)[~worst.rows].mean())
 
@@ -73,6 +73,14 @@ def test_a_changed_outcome_is_found_where_it_changed():
     found = scan(cells).changed(residuals, IS_NEW, any_size)[0]
     assert (found.conditions[0], found.significant) == ("plan = 'plus'", True)
     assert found.difference.value == pytest.approx(1, abs=0.25)
+
+
+def test_a_changed_slice_of_two_conditions_is_found():
+    cells, residuals = columns(0), np.random.default_rng(1).normal(size=ROWS)
+    changed = (cells["plan"] == "gold") & (cells["age"] > 55)
+    found = scan(cells).changed(residuals + 3 * changed * IS_NEW, IS_NEW, any_size)[0]
+    assert (set(found.columns), found.significant) == ({"plan", "age"}, True)
+    assert (found.rows == changed).mean() > 0.97
 
 
 @pytest.mark.parametrize("group_size", [1, 20])

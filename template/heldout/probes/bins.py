@@ -40,16 +40,16 @@ class Binned:
         return np.bincount(self.codes, weights, len(self.labels)) / weights.sum()
 
 
-def bin_table(table: pa.Table, cut_on: np.ndarray | None = None) -> list[Binned]:
+def bin_table(table: pa.Table) -> list[Binned]:
     """Every column of a table, as `binned` cuts it."""
-    return [binned(name, table[name], cut_on) for name in table.column_names]
+    return [binned(name, table[name]) for name in table.column_names]
 
 
 def binned(
     name: str,
     column: Any,
     cut_on: np.ndarray | None = None,
-    quantiles: Sequence[float] = QUANTILES,
+    quantiles: Sequence[float] | np.ndarray = QUANTILES,
     most: int = MOST_CATEGORIES,
 ) -> Binned:
     """Cut floats and dates at quantiles. In any other column, each value is a category.
@@ -74,14 +74,14 @@ def binned(
         if len(np.unique(cuts)) < len(quantiles) / 2:  # as when most of the values are 0
             cuts = np.append(cuts, np.quantile(edges, QUARTILES, method="lower"))
         edges = np.union1d(cuts, known[-1:])
-    return cut(name, column, edges)
+    return _cut(name, column, edges)
 
 
-def cut(name: str, column: Any, edges: np.ndarray) -> Binned:
+def _cut(name: str, column: Any, edges: np.ndarray) -> Binned:
     """Bins that each end at one of the sorted `edges`, then one for larger values."""
     values, count = as_numbers(column), len(edges) + 1
     codes = np.where(np.isnan(values), count, np.searchsorted(edges, values))
-    ends = [shown(edge, column.type) for edge in edges]
+    ends = [_shown(edge, column.type) for edge in edges]
     at_edge = np.append(edges, [np.nan, np.nan])[codes] == values
     is_one_value = np.bincount(codes, ~at_edge, count + 1) == 0
     labels, conditions = [], []
@@ -115,7 +115,7 @@ def as_numbers(column: Any) -> np.ndarray:
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def shown(value: float, kind: pa.DataType) -> str:
+def _shown(value: float, kind: pa.DataType) -> str:
     """One of `as_numbers`, as a reader expects it."""
     if pa.types.is_timestamp(kind):
         moment = np.datetime64(int(value), kind.unit).astype("datetime64[m]")

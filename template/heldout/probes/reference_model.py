@@ -177,10 +177,8 @@ class _Category:
         running = np.vstack([np.zeros((1, y.shape[1])), y[order].cumsum(0)])
         ends = counts.cumsum()
         starts = (ends - counts)[level[order]]
-        earlier = np.empty_like(y)
-        earlier[order] = (running[:-1] - running[starts]) / (np.arange(len(y)) - starts + 1)[
-            :, None
-        ]
+        earlier, seen = np.empty_like(y), np.arange(len(y)) - starts
+        earlier[order] = (running[:-1] - running[starts]) / (seen + 1)[:, None]
         self._means = (running[ends] - running[ends - counts]) / (counts + 1)[:, None]
         self.training = np.hstack([codes[:, None] == self._common, earlier])
 
@@ -191,16 +189,12 @@ class _Category:
 
 
 def cross_predict(
-    x: np.ndarray,
-    y: np.ndarray,
-    groups: np.ndarray,
-    categorical: np.ndarray | None = None,
-    rounds: int = QUICK_ROUNDS,
+    x: np.ndarray, y: np.ndarray, groups: np.ndarray, categorical: np.ndarray | None = None
 ) -> np.ndarray:
     """Predict each row with a model that saw no row of its group. It needs `FOLDS` groups."""
     predicted = np.zeros(y.shape)
     for held in folds(groups):
-        model = ReferenceModel(categorical, rounds).fit(x[~held], y[~held])
+        model = ReferenceModel(categorical).fit(x[~held], y[~held])
         predicted[held] = model.predict(x[held])
     return predicted
 

@@ -115,10 +115,10 @@ class Scan:
         found = [self._drift(column, *sides) for column in self.columns]
         return sorted(found, key=lambda drift: (not drift.significant, -drift.size))
 
-    def weak(self, errors: np.ndarray, pairs: bool = False) -> list[Slice]:
+    def weak(self, errors: np.ndarray) -> list[Slice]:
         """For each column, the slice whose mean error most surely exceeds that of the other rows.
 
-        The surest comes first. With `pairs`, slices of two conditions are included.
+        The surest comes first.
         """
 
         def sides(column: Binned, within: np.ndarray) -> tuple[_Means, _Means]:
@@ -126,7 +126,7 @@ class Scan:
             return _means(inside), _means(everything - inside)
 
         everything = self._sums(Binned.whole(len(errors)), errors, self.weights)
-        return self._search(sides, lambda share, difference: difference > 0, pairs)
+        return self._best_of_each(None, sides, lambda share, difference: difference > 0)
 
     def changed(
         self,
@@ -150,22 +150,18 @@ class Scan:
             new, old = (self._sums(column, values, weights * side) for side in (is_new, ~is_new))
             return _means(new), _means(old)
 
+        found = self._best_of_each(None, sides, matters)
+        for parent in found[:REFINED]:
+            found += self._best_of_each(parent, sides, matters)[:1]
         whole = self._best(Binned.whole(len(values)), None, sides, matters, tests=1)
-        found = self._search(sides, matters, pairs=True)
-        if whole:
-            found.append(whole)
-        return sorted(found, key=lambda each: -each.z)
+        return sorted([*found, whole] if whole else found, key=lambda each: -each.z)
 
-    def _search(self, sides: Callable, matters: Callable, pairs: bool) -> list[Slice]:
-        def best_of_each_column(parent: Slice | None, tests: int) -> list[Slice]:
-            found = (self._best(column, parent, sides, matters, tests) for column in self.columns)
-            return sorted(filter(None, found), key=lambda each: -each.z)
-
-        found = best_of_each_column(None, self._tests)
-        if pairs:
-            for parent in found[:REFINED]:
-                found += best_of_each_column(parent, self._tests**2)[:1]
-        return sorted(found, key=lambda each: -each.z)
+    def _best_of_each(
+        self, parent: Slice | None, sides: Callable, matters: Callable
+    ) -> list[Slice]:
+        tests = self._tests**2 if parent else self._tests
+        found = (self._best(column, parent, sides, matters, tests) for column in self.columns)
+        return sorted(filter(None, found), key=lambda each: -each.z)
 
     def _best(
         self, column: Binned, parent: Slice | None, sides: Callable, matters: Callable, tests: int

@@ -20,13 +20,19 @@ from heldout.analysis.evaluate.columns import (
     with_known_spellings,
 )
 from heldout.analysis.evaluate.estimate import Expected, expected_scores
-from heldout.analysis.evaluate.label_shift import class_shares, class_weights
 from heldout.analysis.evaluate.pairs import Pair
 from heldout.analysis.evaluate.samples import Sample, Scores
 from heldout_callbacks.findings import listed
 
 NAMED = 3  # columns or classes in one sentence
 MOST_UNLIKE = 0.5  # of the new rows; with more, an estimate would not be one of the whole file
+# If rows were chosen by class, no column moves more than the class does, but for chance.
+MAX_DRIFT_RATIO = 1.2
+MOST_REMAINING = 1 / 3  # of that move, in any column, once the classes are reweighted
+# Without labels, the move in the mean prediction is in effect divided by the model's skill. With
+# less skill than this, a slight move of any other kind would pass for a large one of the classes.
+LEAST_SKILL = 0.25
+EM_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,6 @@ class Comparison:
         ignored: Those of them that are not compared: the dates, and what the model hardly uses.
         is_comparable: False where what is broken leaves nothing else to compare.
         pair: Both samples, without the broken and the ignored columns.
-        unlike: The share of the new rows that no validation row is like.
     """
 
     def __init__(
@@ -71,9 +76,9 @@ class Comparison:
         time: str | None = None,
         damaged: dict[str, BrokenColumn] | None = None,
     ) -> None:
-        self._known, self.val, self.is_table = known, val, val.scorer.encoder.columnar
+        self._known, self.val = known, val
         self.broken, self.moving = dict(damaged or {}), list[str]()
-        if self.is_table:
+        if val.encoder.columnar:
             new, self.broken = with_known_spellings(known, new)
             moving = moving_columns(known, new.table, time)
             self.broken |= broken_columns(known, val, new, time, moving)
@@ -81,19 +86,18 @@ class Comparison:
         dates = {time, *(f.name for f in known.schema if pa.types.is_timestamp(f.type))}
         self.ignored = [n for n in self.moving if n in dates or not matters(n, val, new)]
         # No validation row can be made like a damaged picture, or like a row of an unknown date.
-        self.is_comparable = not any(name in dates or not self.is_table for name in self.broken)
+        self.is_comparable = not damaged and dates.isdisjoint(self.broken)
         self._alike = {n: each.alike for n, each in self.broken.items() if each.alike is not None}
         self._is_later = not dates.isdisjoint(self.ignored)
         self.new = new
         self.pair = self._pair(self._emptied(val), self._emptied(new))
-        self.unlike = _unlike(self.pair)
 
     def expected(self) -> Expected | None:
         """None where most new rows have no like in validation, or the two do not compare."""
-        if self.unlike > MOST_UNLIKE or not self.is_comparable:
+        if self.pair.unlike > MOST_UNLIKE or not self.is_comparable:
             return None
         pair = self._pair(self.val.edited(self._alike), self.new) if self._alike else self.pair
-        return expected_scores(pair, class_weights(self.pair))
+        return expected_scores(pair, _class_weights(self.pair))
 
     def causes(self, labelled: Sample | None) -> list[Cause]:
         """In the order in which they were looked for. `labelled` holds some of the new rows."""
@@ -123,7 +127,7 @@ class Comparison:
 
 def _shifts(pair: Pair) -> list[Cause]:
     """Label shift alone, or else covariate shift, concept shift, both or neither."""
-    by_class = class_weights(pair)
+    by_class = _class_weights(pair)
     if by_class is not None:
         return [_label_shift(pair, by_class)]
     moved = [drift for drift in pair.drivers if drift.material]
@@ -131,7 +135,7 @@ def _shifts(pair: Pair) -> list[Cause]:
         moved = [drift for drift in pair.drift(pair.predictions) if drift.material]
     changed = None
     # Pictures and texts are described too coarsely to say that moved ones are similar.
-    are_similar = pair.old.scorer.encoder.columnar or not moved
+    are_similar = pair.old.encoder.columnar or not moved
     if pair.new.targets is not None and pair.has_like.any() and are_similar:
         changed = outcomes.changed_outcomes(pair, pair.matched)
     stuck = stuck_column(pair, outcomes_changed=True) if changed and moved else {}
@@ -153,15 +157,11 @@ def _shifts(pair: Pair) -> list[Cause]:
 
 def _steps(pair: Pair) -> tuple[list, list]:
     """The parts of the change that are due to other kinds of rows, and to other targets."""
-    if pair.new.targets is None or _unlike(pair) > MOST_UNLIKE:
+    if pair.new.targets is None or pair.unlike > MOST_UNLIKE:
         return [], []
     expected = expected_scores(pair).scores
     similar = pair.new.take(np.flatnonzero(pair.has_like)).scores
     return [(pair.old.scores, expected), (similar, pair.new.scores)], [(expected, similar)]
-
-
-def _unlike(pair: Pair) -> float:
-    return float(np.average(~pair.has_like, weights=pair.new.weights))
 
 
 def _broken_input(broken: dict[str, BrokenColumn], steps: list[tuple[Scores, Scores]]) -> Cause:
@@ -172,8 +172,8 @@ def _broken_input(broken: dict[str, BrokenColumn], steps: list[tuple[Scores, Sco
 
 
 def _label_shift(pair: Pair, weights: np.ndarray) -> Cause:
-    labels = pair.old.scorer.task.labels
-    was, now = class_shares(pair, pair.weights), class_shares(pair, weights)
+    labels = pair.old.task.labels
+    was, now = _class_shares(pair, pair.weights), _class_shares(pair, weights)
     if pair.new.targets is not None:
         now = np.bincount(pair.new.targets, pair.new.weights, len(labels)) / pair.new.weights.sum()
     most = np.argsort(-np.abs(now - was))[:NAMED] if len(labels) > 2 else [1]
@@ -184,3 +184,42 @@ def _label_shift(pair: Pair, weights: np.ndarray) -> Cause:
     evidence = f"The classes' shares have moved, and no change within a class was found: {moves}."
     steps = [(pair.old.scores, pair.old.weighted(weights[~pair.is_new]).scores)]
     return Cause("label_shift", evidence, [], steps)
+
+
+def _class_weights(pair: Pair) -> np.ndarray | None:
+    """The weights that give the old rows the new shares of the classes, if those explain it all.
+
+    Without labels, the new shares are estimated from the predictions.
+    """
+    if pair.old.task.kind not in ("binary", "multiclass"):
+        return None
+    is_labelled = pair.new.targets is not None
+    if not is_labelled and pair.old.error > (1 - LEAST_SKILL) * pair.old.trivial_error:
+        return None
+    class_drift = pair.drift([pair.target] if is_labelled else pair.predictions)[0]
+    if not class_drift.material or any(
+        drift.size > MAX_DRIFT_RATIO * class_drift.size for drift in pair.moved
+    ):
+        return None
+    weights = pair.raked([pair.target]) if is_labelled else _estimated_class_weights(pair)
+    remaining = pair.drift([*pair.columns.values(), *pair.predictions], weights)[0]
+    if remaining.significant and remaining.size > MOST_REMAINING * class_drift.size:
+        return None
+    if is_labelled and outcomes.changed_outcomes(pair, weights, within_classes=True):
+        return None
+    return weights
+
+
+def _class_shares(pair: Pair, weights: np.ndarray) -> np.ndarray:
+    """Of the old rows, under these weights."""
+    weights = weights[~pair.is_new]
+    return np.bincount(pair.old.targets, weights, len(pair.old.task.labels)) / weights.sum()
+
+
+def _estimated_class_weights(pair: Pair) -> np.ndarray:
+    """By expectation maximization (Saerens, Latinne and Decaestecker 2002), on binned answers."""
+    before, weights = _class_shares(pair, pair.weights).clip(1e-12), pair.weights.copy()
+    for _ in range(EM_STEPS):
+        after = _class_shares(pair, pair.raked(pair.predictions[:1], weights))
+        weights[~pair.is_new] = pair.old.weights * (after / before)[pair.old.targets]
+    return weights

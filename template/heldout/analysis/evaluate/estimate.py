@@ -55,7 +55,7 @@ def expected_scores(pair: Pair, by_class: np.ndarray | None = None) -> Expected:
         matched = pair.old.weighted(pair.matched[~pair.is_new])
         return Expected(matched.scores, matched, rows)
     alike = pair.old.weighted(_tempered(pair) if by_class is None else by_class[~pair.is_new])
-    if new.scorer.task.labels:
+    if new.task.labels:
         old, (old_odds, new_odds) = alike, _probabilities(alike, new)
     else:  # the model of the errors' size allows for the columns itself
         old, (old_odds, new_odds) = pair.old, _error_sizes(pair)
@@ -103,7 +103,7 @@ def _simulated(sample: Sample, odds: np.ndarray) -> Sample:
     wanted = min(SIMULATED_ROWS, SIMULATED_CELLS // odds[0].size)
     copies = 2 * max(1, wanted // (2 * len(sample)))
     copy, row = np.divmod(np.arange(copies * len(sample)), len(sample))
-    kind, odds = sample.scorer.task.kind, odds[row]
+    kind, odds = sample.task.kind, odds[row]
     # Each copy draws from its own part of 0 to 1, which lessens the simulation's noise.
     shape = odds.shape if kind == "multilabel" else row.shape
     draws = ((copy + np.random.default_rng(0).random(shape).T) / copies).T

@@ -40,15 +40,15 @@ def _unlike_rows(comparison: Comparison) -> Iterator[Finding]:
         message = f"until {names} is mended, no estimate can be made and no other cause is sought."
         yield note("unlike-rows", message)
         return
-    if not comparison.unlike:
+    if not comparison.pair.unlike:
         return
     unseen = comparison.pair.unseen
     most = sorted(unseen, key=lambda name: -unseen[name].sum())[:NAMED]
     message = (
-        f"{comparison.unlike:.0%} of the rows have no like in validation, for their values of "
+        f"{comparison.pair.unlike:.0%} of the rows have no like in validation, for their values of "
         f"{listed(most)}. "
     )
-    if comparison.unlike <= MOST_UNLIKE:
+    if comparison.pair.unlike <= MOST_UNLIKE:
         message += "The expected scores, and the search for concept shift, cover only the others."
         yield note("unlike-rows", message)
         return

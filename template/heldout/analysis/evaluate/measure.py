@@ -11,11 +11,12 @@ from heldout.analysis.evaluate import parts
 from heldout.analysis.evaluate.advice import next_step
 from heldout.analysis.evaluate.causes import Cause, Comparison
 from heldout.analysis.evaluate.columns import damaged_inputs
-from heldout.analysis.evaluate.histograms import moved_columns
 from heldout.analysis.evaluate.limits import limits
 from heldout.analysis.evaluate.new_rows import NewRows
-from heldout.analysis.evaluate.samples import Sample, Scorer
+from heldout.analysis.evaluate.pairs import Pair
+from heldout.analysis.evaluate.samples import Sample, scoring_module
 from heldout.data.read.frames import is_in_memory
+from heldout.probes.bins import binned
 from heldout.runs.predict import Predictor
 from heldout.runs.store import ancestry, reference
 from heldout.runs.store.folder import Run
@@ -26,13 +27,16 @@ from heldout.scoring.results import RowResults
 INDEPENDENT_SCORES = 2  # a run's scores move together, as about two separate ones would
 BOTH_CLASSES = ("f1", "average_precision")  # scores that compare only where two classes occur
 BROKEN_LEAD = 2  # a broken column is named first unless another cause does twice its harm
+MOST_HISTOGRAMS, BARS = 12, 8
 
 
 def measure(run: Run, source: Any) -> dict[str, Any]:
     """The fields of `Evaluated` that are measured."""
     predictor, recipe = Predictor(run), run.relocated({})
-    scorer, new = Scorer(predictor), NewRows(run, recipe.data, predictor, source)
-    answered = _answered(scorer, new)
+    module, new = scoring_module(predictor), NewRows(run, recipe.data, predictor, source)
+    answered = Sample(
+        module, predictor.encoder, pa.table({}), new.groups, new.in_time, new.weights, new.targets
+    ).answered(new.rows, new.index)
     comparison, labelled = _compared(run, new, answered)
     scored = None if new.labelled is None else answered.take(np.flatnonzero(new.labelled))
     if scored is not None:
@@ -43,7 +47,7 @@ def measure(run: Run, source: Any) -> dict[str, Any]:
     causes = _ranked(comparison.causes(labelled), found, run, name, new)
     moved = [column for cause in causes for column in cause["columns"]]
     by_group, group_findings = parts.by_group(new, scored)
-    by_overlap, overlap_findings = parts.by_overlap(run, new, scored, scorer.encoder)
+    by_overlap, overlap_findings = parts.by_overlap(run, new, scored, predictor.encoder)
     findings = [*new.findings, *group_findings, *overlap_findings]
     covered = {*comparison.broken, *comparison.moving, *comparison.pair.unseen}
     findings += [each for each in new.unfamiliar if each.where not in covered]
@@ -54,38 +58,26 @@ def measure(run: Run, source: Any) -> dict[str, Any]:
         "findings": [asdict(each) for each in findings if not each.waived_by(recipe.allow)],
         "left_out": new.left_out,
         "parts": by_group + by_overlap,
-        "pretrained": _pretrained(run, predictor, new) if scored else None,
+        "pretrained": _pretrained(run, scored, new) if scored else None,
         "moved_on": comparison.ignored,
-        "shifts": moved_columns(comparison, moved),
+        "shifts": _moved_columns(comparison, moved),
     }
-
-
-def _answered(scorer: Scorer, new: NewRows) -> Sample:
-    """Every row that is used, without its columns."""
-    outputs = scorer.outputs(new.rows, new.index)
-    return Sample(scorer, pa.table({}), new.groups, new.in_time, new.weights, outputs, new.targets)
 
 
 def _compared(run: Run, new: NewRows, answered: Sample) -> tuple[Comparison, Sample | None]:
     """Validation against as many new rows as are worth comparing, and those of them with labels."""
-    scorer, stored = answered.scorer, reference.rows_of(run)
-    some = whole_groups(
-        new.groups, reference.most_rows(scorer.encoder, new.rows, answered.outputs.shape[1])
-    )
+    known, stored = reference.rows_of(run)
+    most = reference.most_rows(answered.encoder, new.rows, answered.outputs.shape[1])
+    some = whole_groups(new.groups, most)
     sample, index = answered.take(some), new.index[some]
     if (run.path / reference.CHECKPOINT).exists():  # a refit has no validation rows of its own
-        scorer = Scorer(Predictor(run.path / reference.CHECKPOINT))
-        sample = replace(sample, scorer=scorer, outputs=scorer.outputs(new.rows, index))
-    table = reference.compared_columns(scorer.encoder, new.rows, index, stored.table.schema)
-    sample = replace(sample, table=table)
-    fields = {name: value for name, value in vars(stored).items() if name != "known"}
-    comparison = Comparison(
-        stored.known,
-        Sample(scorer, **fields),
-        sample.without_labels(),
-        new.settings.time,
-        damaged_inputs(new.unfamiliar),
-    )
+        earlier = Predictor(run.path / reference.CHECKPOINT)
+        sample = replace(sample, module=scoring_module(earlier), encoder=earlier.encoder)
+        sample = sample.answered(new.rows, index)
+    table = reference.compared_columns(sample.encoder, new.rows, index, known.schema)
+    sample, val = replace(sample, table=table), replace(sample, **stored)
+    damaged = damaged_inputs(new.unfamiliar)
+    comparison = Comparison(known, val, sample.without_labels(), new.settings.time, damaged)
     if new.labelled is None or not new.labelled[some].any():
         return comparison, None
     return comparison, sample.take(np.flatnonzero(new.labelled[some]))
@@ -115,7 +107,7 @@ def _scores(run: Run, comparison: Comparison, scored: Sample | None) -> dict[str
     if "auroc" in now and math.isnan(now["auroc"].value):  # one class, which fixes these too
         changes = {name: change for name, change in changes.items() if name not in BOTH_CLASSES}
     # Where the run's headline score is undefined, the next one takes its place.
-    names = [comparison.val.scorer.task.metric, *(name for name in val if name != "loss")]
+    names = [comparison.val.task.metric, *(name for name in val if name != "loss")]
     return found | {
         "scores": scored.scores if scored else None,
         "intervals": intervals(scored.results, now) if scored else found["expected_intervals"],
@@ -170,12 +162,40 @@ def _ranked(
     return described
 
 
-def _pretrained(run: Run, predictor: Predictor, new: NewRows) -> dict[str, Any] | None:
+def _pretrained(run: Run, scored: Sample, new: NewRows) -> dict[str, Any] | None:
     """Where the model to beat is the pretrained one, its scores on the same rows."""
-    if not predictor.task.generative:
+    if not scored.task.generative:
         return None
     from heldout.runs.reloaded import ReloadedRun
 
-    start = Scorer(predictor, ReloadedRun(run).load("initial"))
-    results = _answered(start, new).take(np.flatnonzero(new.labelled)).results
+    start = replace(scored, module=ReloadedRun(run).load("initial"))
+    results = start.answered(new.rows, new.index[new.labelled]).results
     return {"scores": results.scores, "intervals": intervals(results)}
+
+
+def _moved_columns(comparison: Comparison, first: list[str]) -> list[dict[str, Any]]:
+    """The columns that moved beyond chance, each with a histogram. Those in `first` lead."""
+    names = [*first, *(drift.column for drift in comparison.pair.moved)]
+    names = [name for name in dict.fromkeys(names) if name in comparison.val.table.column_names]
+    pair = Pair(comparison.val, comparison.new, names[:MOST_HISTOGRAMS])
+    drifts = {drift.column: drift for drift in pair.drift(pair.columns.values())}
+    return [
+        {
+            "column": name,
+            "rule": drifts[name].condition,
+            "before": drifts[name].before,
+            "after": drifts[name].after,
+            "histogram": _histogram(pair, name),
+        }
+        for name in pair.columns
+        if drifts[name].significant
+    ]
+
+
+def _histogram(pair: Pair, name: str) -> list[tuple[str, float, float]]:
+    """Each bar's label, and its share of the old and of the new rows."""
+    bars = binned(name, pair.table[name], quantiles=np.arange(1, BARS) / BARS, most=BARS)
+    before, after = (
+        bars.shares(pair.weights * side).tolist() for side in (~pair.is_new, pair.is_new)
+    )
+    return [bar for bar in zip(bars.labels, before, after, strict=True) if any(bar[1:])]

@@ -43,7 +43,7 @@ def describe(pair: Pair, weights: np.ndarray, where: Slice) -> str:
         now, was = (np.average(both, weights=rows) for rows in (new_rows, old_rows))
         return f"{show(now)}, against {show(was)} before"
 
-    old, new, task = pair.old, pair.new, pair.old.scorer.task
+    old, new, task = pair.old, pair.new, pair.old.task
     if old.predictions is None:
         facts = f"the loss is {compared(old.results.losses, new.results.losses)}"
     elif task.kind == "binary":
@@ -80,7 +80,7 @@ def _outcomes(pair: Pair, old_weights: np.ndarray) -> Iterator[Outcome]:
     old = old.weighted(old_weights)
     mean = np.average((predictions + residuals)[~pair.is_new], 0, old_weights)
     least = old.least_harm
-    if not old.scorer.task.labels:
+    if not old.task.labels:
         cap = WILD_RESIDUAL * max(old.error, least) ** 0.5
         residuals = residuals.clip(-cap, cap)
     yield np.square(residuals).sum(1), lambda share, change: share * change >= least

@@ -33,7 +33,7 @@ class Pair:
         self.weights = np.concatenate([old.weights, new.weights])
         self._blocks = np.concatenate([stats.blocks(s.groups, s.in_time) for s in (old, new)])
         self.table = pa.concat_tables([old.table, new.table]).select(names)
-        if not old.scorer.encoder.columnar:
+        if not old.encoder.columnar:
             self.table = pa.table({name: _in_words(self.table[name]) for name in names})
         self.columns = {name: binned(name, self.table[name], ~self.is_new) for name in names}
 
@@ -45,7 +45,7 @@ class Pair:
         both = np.concatenate([self.old.predictions, self.new.predictions])
         if both.ndim == 1:
             return [binned("the prediction", both, ~self.is_new)]
-        likeliest = np.array(self.old.scorer.task.labels)[both.argmax(1)]
+        likeliest = np.array(self.old.task.labels)[both.argmax(1)]
         return [
             binned("the likeliest class", likeliest, most=MOST_CLASSES),
             binned("the confidence", both.max(1), ~self.is_new),
@@ -103,6 +103,11 @@ class Pair:
     def has_like(self) -> np.ndarray:
         """Which new rows are like some old rows in every column that has moved."""
         return ~np.any([np.zeros(len(self.new), bool), *self.unseen.values()], axis=0)
+
+    @property
+    def unlike(self) -> float:
+        """The share of the new rows that have no like."""
+        return float(np.average(~self.has_like, weights=self.new.weights))
 
     @cached_property
     def matched(self) -> np.ndarray:

@@ -63,8 +63,6 @@ def _apart(
     for name, mask in masks.items():
         if scored is not None and mask[new.labelled].any():
             part = scored.take(np.flatnonzero(mask[new.labelled]))
-            bounds = intervals(part.results)
-            parts.append(
-                {"name": name, "rows": len(part), "scores": part.scores, "intervals": bounds}
-            )
+            scores, bounds = part.scores, intervals(part.results)
+            parts.append({"name": name, "rows": len(part), "scores": scores, "intervals": bounds})
     return parts

@@ -1,4 +1,4 @@
-"""Sets of rows with a model's answers, and the model that gives those answers."""
+"""Sets of rows with a model's answers."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,37 +25,48 @@ MATERIAL_HARM, LEAST_STAKE = 0.1, 0.05
 Scores = dict[str, float]
 
 
-class Scorer:
-    """A run's model and preprocessing, which answer rows and score the answers."""
+def scoring_module(predictor: Predictor) -> Any:
+    """The run's module, which answers rows and scores the answers."""
+    module = predictor.module if predictor.net is None else _BuiltIn(predictor.net, predictor.task)
+    if not isinstance(module, Supervised):
+        raise UserError(
+            f"{type(module).__name__} does not say how to score its outputs.\n"
+            "  To evaluate a run, derive its module from heldout.Module."
+        )
+    return module
 
-    def __init__(self, predictor: Predictor, module: Any = None) -> None:
-        self.task, self.encoder = predictor.task, predictor.encoder
-        if module is None:
-            module = (
-                predictor.module if predictor.net is None else _BuiltIn(predictor.net, self.task)
-            )
-        if not isinstance(module, Supervised):
-            raise UserError(
-                f"{type(module).__name__} does not say how to score its outputs.\n"
-                "  To evaluate a run, derive its module from heldout.Module."
-            )
-        self.module: Any = module
 
-    def outputs(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        """The network's outputs, shaped (rows, outputs)."""
-        outputs = in_batches(self.module.evaluate, self.module, self.encoder, rows, index)
-        return outputs.reshape(len(index), -1).cpu().float().numpy()
+@dataclass(frozen=True)
+class Sample:
+    """Some rows as they are compared, and what a model made of them."""
 
-    def results(self, sample: "Sample") -> RowResults:
-        weights = None if (sample.weights == 1).all() else sample.weights
-        results = RowResults(sample.groups, sample.in_time, module=self.module, weights=weights)
-        if sample.outputs is None or (sample.targets is None and self.task.generative):
+    module: Any
+    encoder: Any
+    table: pa.Table  # a table's features, or the numbers that describe pictures or texts
+    groups: np.ndarray  # equal for rows that are not independent
+    in_time: bool  # whether the groups are successive periods
+    weights: np.ndarray
+    targets: Any  # None without labels
+    outputs: Any = None  # shaped (rows, outputs)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    @property
+    def task(self) -> Task:
+        return self.module.task
+
+    @cached_property
+    def results(self) -> RowResults:
+        weights = None if (self.weights == 1).all() else self.weights
+        results = RowResults(self.groups, self.in_time, module=self.module, weights=weights)
+        if self.outputs is None or (self.targets is None and self.task.generative):
             return results
         device = next(self.module.parameters(), torch.zeros(())).device
-        outputs = torch.tensor(sample.outputs, device=device)
-        if sample.targets is None:
+        outputs = torch.tensor(self.outputs, device=device)
+        if self.targets is None:
             return replace(results, outputs=outputs)
-        target = torch.tensor(sample.targets)
+        target = torch.tensor(self.targets)
         if not self.task.labels:
             target = (target - self.task.mean) / self.task.scale
         target = (target.float() if target.ndim > 1 else target).to(device)
@@ -63,27 +74,7 @@ class Scorer:
         if "losses" not in step:
             return replace(results, outputs=outputs, target=target)
         losses, sizes = (step[key].cpu().double().numpy() for key in ("losses", "weights"))
-        return replace(results, logged={"loss": losses}, weights=sample.weights * sizes)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Some rows as they are compared, and what a model made of them."""
-
-    scorer: Scorer
-    table: pa.Table  # a table's features, or the numbers that describe pictures or texts
-    groups: np.ndarray  # equal for rows that are not independent
-    in_time: bool  # whether the groups are successive periods
-    weights: np.ndarray
-    outputs: Any
-    targets: Any  # None without labels
-
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    @cached_property
-    def results(self) -> RowResults:
-        return self.scorer.results(self)
+        return replace(results, logged={"loss": losses}, weights=self.weights * sizes)
 
     @property
     def predictions(self) -> Any:
@@ -134,13 +125,18 @@ class Sample:
         outputs = None if self.predictions is None else self.outputs
         return replace(self, outputs=outputs, targets=None)
 
+    def answered(self, rows: Rows, index: np.ndarray) -> Self:
+        """With the model's outputs for these rows of a source, which are the sample's own."""
+        outputs = in_batches(self.module.evaluate, self.module, self.encoder, rows, index)
+        return replace(self, outputs=outputs.reshape(len(index), -1).cpu().float().numpy())
+
     def edited(self, columns: dict[str, Any]) -> Self:
         """With these columns of a table replaced, and the model's answers to the result."""
         table = self.table
         for name, column in columns.items():
             table = table.set_column(table.schema.get_field_index(name), name, column)
         rows = Rows(table, table.column_names, pa.table({"row": np.arange(len(self))}))
-        return replace(self, table=table, outputs=self.scorer.outputs(rows, np.arange(len(self))))
+        return replace(self, table=table).answered(rows, np.arange(len(self)))
 
 
 class _BuiltIn(nn.Module):

@@ -1,6 +1,5 @@
 """What a run keeps of its rows, so that `evaluate` can compare new ones with them."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,19 +24,6 @@ CHECKPOINT = "reference.ckpt"  # in a refit: the earlier model, whose outputs th
 # How much of a set is compared. More would only find changes that are too small to matter.
 MOST_CELLS, FEWEST_ROWS, MOST_ROWS = 2_000_000, 1000, 20_000
 DESCRIBED_WIDTH = 400  # about the most numbers that describe a picture or a text
-
-
-@dataclass(frozen=True)
-class ReferenceRows:
-    """The validation rows. `known` has the compared columns of the training rows too."""
-
-    known: pa.Table
-    table: pa.Table
-    groups: np.ndarray
-    in_time: bool
-    weights: np.ndarray
-    outputs: np.ndarray
-    targets: np.ndarray
 
 
 def most_rows(encoder: Encoder, rows: Rows, outputs: int) -> int:
@@ -109,19 +95,18 @@ def load(run: Run) -> pa.Table:
         raise UserError(f"{run} must score its validation rows again, but {error}") from None
 
 
-def rows_of(run: Run) -> ReferenceRows:
-    """`load`, taken apart."""
+def rows_of(run: Run) -> tuple[pa.Table, dict[str, Any]]:
+    """The compared columns of all the stored rows, and what is known of the validation rows."""
     stored = load(run)
     val = stored.filter(stored["is_val"])
-    return ReferenceRows(
-        known=pa.Table.from_struct_array(stored["columns"]),
-        table=pa.Table.from_struct_array(val["columns"]),
-        groups=_array(val["group"]),
-        in_time=bool(stored.schema.metadata[b"in_time"]),
-        weights=_array(val["weight"]),
-        outputs=_array(val["outputs"]),
-        targets=_array(val["target"]),
-    )
+    return pa.Table.from_struct_array(stored["columns"]), {
+        "table": pa.Table.from_struct_array(val["columns"]),
+        "groups": _array(val["group"]),
+        "in_time": bool(stored.schema.metadata[b"in_time"]),
+        "weights": _array(val["weight"]),
+        "outputs": _array(val["outputs"]),
+        "targets": _array(val["target"]),
+    }
 
 
 def save(run: Run, prepared: "Prepared", val: RowResults) -> None:
