@@ -2,11 +2,11 @@
 
 import base64
 import io
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import torch
 
@@ -24,20 +24,18 @@ FILE = "mistakes.json"
 SHOWN = 12  # classes, rows or columns in one table
 SHOWN_COLUMNS, SUBGROUP_COLUMNS, LONGEST_CELL, THUMBNAIL = 8, 3, 200, 112
 POINTS, CALIBRATION_BINS, ROWS_IN_A_BIN = 400, 15, 30
-# What keeps the cost low. Each column is shuffled in 100 to 1,000 rows, or none is.
-SHUFFLED_CELLS, FEWEST_SHUFFLED, MOST_SHUFFLED = 16_000, 100, 1000
+# What keeps the cost low. Each column is shuffled in 100 to 1,000 rows, and of a wider table none.
+SHUFFLED_CELLS, SHUFFLED_ROWS, MOST_COLUMNS = 8000, (100, 1000), 160
 SCANNED_ROWS = 20_000
 
-Tables = dict[str, pd.DataFrame]
+Table = list[list[Any]]  # the header, then the rows
 
 
 def mistakes(val: RowResults, prepared: Prepared | None) -> dict[str, Any]:
     """`tables` and `curves` by title, and `pictures`. Without `prepared`, no row is shown."""
     weights = np.ones(len(val)) if val.weights is None else val.weights
-    tables: Tables = {}
+    tables = _by_class(val, weights) if val.module.task.labels else {}
     pictures = []
-    if val.module.task.labels:
-        tables |= _by_class(val, weights)
     if prepared:
         index = prepared.index("val")[: len(val)]
         importances = _importances(val, prepared, index) if prepared.encoder.columnar else {}
@@ -46,79 +44,72 @@ def mistakes(val: RowResults, prepared: Prepared | None) -> dict[str, Any]:
         answers = _answers(val.take(worst), prepared, index[worst])
         inputs = prepared.encoder.inputs(prepared.rows, index[worst]).take(torch.arange(len(worst)))
         if inputs.ndim == 4:
-            for image, row in zip(inputs, answers.itertuples(), strict=True):
-                caption = f"{row.target}, taken for {row.prediction} (row {row.row})"
-                pictures.append((_png(image), caption))
+            for image, (row, target, prediction, *_) in zip(inputs, answers[1:], strict=True):
+                pictures.append((_png(image), f"{target}, taken for {prediction} (row {row})"))
         else:
             for name in (list(importances) or prepared.rows.features)[:SHOWN_COLUMNS]:
-                column = prepared.rows.table[name]
-                cells = [_cell(column[row].as_py()) for row in index[worst].tolist()]
-                answers.insert(len(answers.columns), name, cells, allow_duplicates=True)
+                answers[0].append(name)
+                for answer, row in zip(answers[1:], index[worst].tolist(), strict=True):
+                    answer.append(_cell(prepared.rows.table[name][row].as_py()))
             tables["The rows with the highest loss"] = answers
-    plain = {title: _plain(table) for title, table in tables.items() if len(table)}
+    plain = {title: _as_text(table) for title, table in tables.items() if len(table) > 1}
     curves = {title: np.array(xy).tolist() for title, xy in _curves(val, weights).items()}
     return {"tables": plain, "curves": curves, "pictures": pictures}
 
 
-def _by_class(val: RowResults, weights: np.ndarray) -> Tables:
-    labels, targets = np.array(val.module.task.labels, object), val.targets
+def _by_class(val: RowResults, weights: np.ndarray) -> dict[str, Table]:
+    labels, targets = val.module.task.labels, val.targets
     decided = metrics.decide(val.predictions, targets, val.module.task.threshold)
-    weights, tables = weights / weights.mean(), {}
+    weights, is_right = weights / weights.mean(), decided == targets
+    tables: dict[str, Table] = {}
 
-    def count(classes: np.ndarray, each: np.ndarray = weights) -> np.ndarray:
-        return each @ classes if classes.ndim > 1 else np.bincount(classes, each, len(labels))
+    def count(classes: np.ndarray, kept: Any = True) -> np.ndarray:
+        if classes.ndim > 1:
+            return weights @ (classes * kept)
+        return np.bincount(classes, weights * kept, len(labels))
 
-    if targets.ndim > 1:
-        hits = count(decided * targets)
-    elif len(labels) <= SHOWN:
-        matrix = np.array([count(decided, weights * (targets == i)) for i in range(len(labels))])
-        table = pd.DataFrame(matrix.round().astype(int), labels, labels)
-        tables["Confusion matrix"] = table.reset_index(names="true ↓  predicted →")
-        hits = matrix.diagonal()
-    else:
-        pairs = pd.DataFrame({"true": labels[targets], "predicted": labels[decided]})
-        wrong = pairs[targets != decided].value_counts().reset_index(name="rows")
-        tables["Commonest confusions"] = wrong[:SHOWN]
-        hits = count(targets, weights * (decided == targets))
-    true, said = pd.Series(count(targets)), pd.Series(count(decided))
-    table = pd.DataFrame(
-        {
-            "class": labels,
-            "rows": true.round().astype(int),
-            "precision": hits / said,
-            "recall": hits / true,
-        }
-    )
-    weakest = (hits / (true + said))[true > 0].nsmallest(SHOWN).index
-    return tables | {"Precision and recall, the weakest class first": table.loc[weakest]}
+    if targets.ndim == 1 and len(labels) <= SHOWN:
+        rows = [
+            [label, *map(round, count(decided, targets == i))] for i, label in enumerate(labels)
+        ]
+        tables["Confusion matrix"] = [["true ↓  predicted →", *labels], *rows]
+    elif targets.ndim == 1:
+        pairs = Counter(zip(targets[~is_right], decided[~is_right], strict=True))
+        rows = [[labels[true], labels[said], n] for (true, said), n in pairs.most_common(SHOWN)]
+        tables["Commonest confusions"] = [["true", "predicted", "rows"], *rows]
+    hits, true, said = count(targets, is_right), count(targets), count(decided)
+    weakest = sorted(np.flatnonzero(true), key=lambda i: hits[i] / (true[i] + said[i]))[:SHOWN]
+    rows = [
+        [labels[i], round(true[i]), hits[i] / (said[i] or np.nan), hits[i] / true[i]]
+        for i in weakest
+    ]
+    header = ["class", "rows", "precision", "recall"]
+    return tables | {"Precision and recall, the weakest class first": [header, *rows]}
 
 
 def _by_column(
     val: RowResults, prepared: Prepared, index: np.ndarray, importances: dict[str, float]
-) -> Tables:
+) -> dict[str, Table]:
     declared, strongest = prepared.settings.subgroups, list(importances)[:SHOWN]
     names = list(dict.fromkeys([*declared, *strongest]))
     if not names:
         return {}
     columns = prepared.rows.table.select(names).take(index)
-    rises = [importances[name] for name in strongest]
+    subgroups = columns.select(declared or strongest[:SUBGROUP_COLUMNS])
+    rises = [[name, importances[name]] for name in strongest]
     return {
-        "Columns that the model leans on": pd.DataFrame(
-            {"column": strongest, "loss gained by shuffling it": rises}
-        ),
+        "Columns that the model leans on": [["column", "loss gained by shuffling it"], *rises],
         "Slices whose loss is clearly higher than the rest's": _weak_slices(val, columns),
-        "Scores by subgroup": _by_subgroup(
-            val, columns.select(declared or strongest[:SUBGROUP_COLUMNS])
-        ),
+        "Scores by subgroup": _by_subgroup(val, subgroups),
     }
 
 
 def _importances(val: RowResults, prepared: Prepared, index: np.ndarray) -> dict[str, float]:
     """The rise in loss when a column is shuffled among the rows, the largest first."""
     names, random = prepared.rows.features, np.random.default_rng(0)
-    count = min(len(index), MOST_SHUFFLED, SHUFFLED_CELLS // len(names))
-    if count < min(len(index), FEWEST_SHUFFLED):
+    if len(names) > MOST_COLUMNS:
         return {}
+    count = min(len(index), int(np.clip(SHUFFLED_CELLS // len(names), *SHUFFLED_ROWS)))
     some = np.sort(random.permutation(len(index))[:count])
     table, part = prepared.rows.table.select(names).take(index[some]), val.take(some)
     # One table holds a copy of the rows for each column, so that the encoder runs once.
@@ -131,11 +122,13 @@ def _importances(val: RowResults, prepared: Prepared, index: np.ndarray) -> dict
     rows = replace(prepared.rows, table=pa.table(columns))
     outputs = in_batches(val.module.evaluate, val.module, prepared.encoder, rows, every)
     each = outputs.reshape(len(names), *part.outputs.shape)
-    losses = pd.Series([replace(part, outputs=shuffled).value("loss") for shuffled in each], names)
-    return (losses - part.value("loss")).sort_values(ascending=False).to_dict()
+    rises = np.array([replace(part, outputs=one).value("loss") for one in each]) - part.value(
+        "loss"
+    )
+    return {names[place]: rises[place] for place in np.argsort(-rises, kind="stable")}
 
 
-def _weak_slices(val: RowResults, columns: pa.Table) -> pd.DataFrame:
+def _weak_slices(val: RowResults, columns: pa.Table) -> Table:
     some = whole_groups(val.groups, SCANNED_ROWS)
     weights = None if val.weights is None else val.weights[some]
     scan = Scan(bin_table(columns.take(some)), val.groups[some], weights)
@@ -144,23 +137,23 @@ def _weak_slices(val: RowResults, columns: pa.Table) -> pd.DataFrame:
         for each in scan.weak(val.losses[some])
         if each.significant
     ]
-    return pd.DataFrame(rows, columns=["slice", "of the rows", "loss", "loss of the rest"])
+    return [["slice", "of the rows", "loss", "loss of the rest"], *rows]
 
 
-def _by_subgroup(val: RowResults, columns: pa.Table) -> pd.DataFrame:
+def _by_subgroup(val: RowResults, columns: pa.Table) -> Table:
     # A subgroup's AUROC or R² also depends on how its targets vary, so it would not compare.
     score, rows = next(name for name in ("accuracy", "mae", "loss") if name in val.names), []
     for name in columns.column_names:
         # A few numbers, such as the codes of sites, each get a row of their own.
         is_few = len(columns[name].unique()) <= SHOWN
-        quantiles = np.linspace(0, 1, SHOWN).tolist() if is_few else QUARTILES
+        quantiles = np.linspace(0, 1, SHOWN) if is_few else QUARTILES
         column = binned(name, columns[name], quantiles=quantiles, most=SHOWN)
         for place in np.unique(column.codes):
             part = val.take(np.flatnonzero(column.codes == place))
             bounds = span(intervals(part, {score: part.estimate(score)}).get(score))
             title = column.conditions[place]
             rows.append([title, len(part), part.value(score), bounds, part.value("loss")])
-    return pd.DataFrame(rows, columns=["subgroup", "rows", score, "95% interval", "loss"])
+    return [["subgroup", "rows", score, "95% interval", "loss"], *rows]
 
 
 def _curves(val: RowResults, weights: np.ndarray) -> dict[str, list]:
@@ -187,18 +180,21 @@ def _curves(val: RowResults, weights: np.ndarray) -> dict[str, list]:
     return curves
 
 
-def _answers(part: RowResults, prepared: Prepared, index: np.ndarray) -> pd.DataFrame:
-    task, row = part.module.task, prepared.rows.origin["row"].take(index).to_pylist()
-    said = pd.DataFrame(prediction_columns(task, part.predictions))
-    truth = pd.DataFrame({"row": map(str, row), "target": label_column(task, part.targets)})
-    return truth.join(said.filter(["prediction", "confidence"]))
+def _answers(part: RowResults, prepared: Prepared, index: np.ndarray) -> Table:
+    task, rows = part.module.task, prepared.rows.origin["row"].take(index).cast(pa.string())
+    said = prediction_columns(task, part.predictions)
+    columns = {"row": rows, "target": label_column(task, part.targets)}
+    columns |= {name: said[name] for name in ("prediction", "confidence") if name in said}
+    return [list(columns), *(list(row.values()) for row in pa.table(columns).to_pylist())]
 
 
-def _plain(table: pd.DataFrame) -> list[list[str]]:
-    """The header and the rows, as text."""
-    formats: dict[type, Any] = {float: number, int: "{:,}".format}
-    rows = table.astype(object).to_numpy().tolist()
-    return [list(table.columns), *([formats.get(type(c), str)(c) for c in row] for row in rows)]
+def _as_text(table: Table) -> list[list[str]]:
+    def text(cell: Any) -> str:
+        if isinstance(cell, float):
+            return number(cell)
+        return f"{cell:,}" if isinstance(cell, int) else str(cell)
+
+    return [[text(cell) for cell in row] for row in table]
 
 
 def _cell(value: Any) -> str:
