@@ -196,6 +196,12 @@ def test_a_split_that_is_drawn_from_the_seed_is_pointed_out():
     assert any("differ from seed to seed" in note for note in result.notes)
 
 
+def test_two_seeds_give_no_estimate_of_the_seeds_that_are_needed():
+    result = small_study([{"optimizer.l2": 1e-3}], {"data.target": "a", "trainer.max_epochs": 1})
+    assert (result.arms[1].verdict, result.arms[1].seeds_needed) == ("unclear", None)
+    assert [note.split()[:2] for note in result.notes] == [["Two", "seeds"]]
+
+
 def test_such_a_module_is_cross_validated_by_its_own_validation_step():
     keys = {"data.source": write_table(), "data.target": "y", "trainer.max_epochs": 3}
     baseline = recipe.load(["table"], keys | {"module": f"{HERE}.Plain"})

@@ -203,12 +203,11 @@ def seeds_to_settle(
 ) -> int | None:
     """How many seeds would give a verdict, if the difference and its variances stayed as they are.
 
-    The arguments are those of `interval`. None if MOST_SEEDS would not.
+    The arguments are those of `interval`, with three seeds or more. None if MOST_SEEDS would not.
     """
     difference = arm - baseline
     seeds, count = difference.shape
-    # Two seeds cannot show a correlation, but more would.
-    paired = _correlated(arm.mean(1), baseline.mean(1)) or seeds == 2
+    paired = _correlated(arm.mean(1), baseline.mean(1))
     seed_variance, seed_dof = _seeds_term(arm, baseline, paired)
     block_variance, block_dof = _blocks_term(difference, in_time)
     # The part of the blocks' variance that comes from seeds erring on different rows also shrinks.

@@ -136,7 +136,10 @@ def _compare(study: Study, plans: Sequence[Plan], grids: dict[int, Grid]) -> Non
             notes.append(f"The scored rows make only {blocks} blocks, so the intervals are rough.")
         arm.interval = stats.interval(ours, baseline, comparisons, in_time)
         arm.verdict = stats.verdict(arm.interval, study.higher_is_better)
-        if arm.interval and arm.verdict == "unclear" and arm.difference:
+        is_unsettled = arm.interval and arm.verdict == "unclear" and arm.difference
+        if is_unsettled and study.seeds == 2:
+            notes.append("Two seeds cannot tell how many more an unclear arm needs. Try --seeds 5.")
+        elif is_unsettled:
             arm.seeds_needed = stats.seeds_to_settle(ours, baseline, comparisons, in_time)
             unsettled.append(arm)
     if study.seeds == 1 and len(plans) > 1:
