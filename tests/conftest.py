@@ -5,6 +5,8 @@ import sys
 import pytest
 from hypothesis import settings
 
+from tests import shortcuts
+
 # Set before torch is imported, and inherited by every process that a test starts.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", CUDA_VISIBLE_DEVICES="")
 for inherited in ("MAKELEVEL", "MAKEFLAGS", "ARGS"):  # from `make test`
@@ -22,6 +24,7 @@ def pytest_collection():
 
 
 def pytest_collection_finish():
+    shortcuts.take()
     gc.freeze()
     gc.enable()
 

@@ -162,6 +162,7 @@ if __name__ == "__main__":
     gc.disable()
     for library in LIBRARIES:
         importlib.import_module(library)
+    runpy.run_path(Path(__file__).with_name("shortcuts.py"))["take"]()
     shared = _temporary_folders()
     gc.freeze()
     gc.enable()

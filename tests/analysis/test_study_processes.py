@@ -48,7 +48,7 @@ def test_when_the_baseline_fails_the_arms_are_scored_but_not_judged():
     assert arm.mean > 0.8
     assert result.final == arm.runs[0]
     with pytest.raises(UserError, match=r"every arm failed.*planted"):
-        publish(small_study(keys=BRITTLE | {"model.fault": "raise"}))
+        publish(small_study(keys=BRITTLE | {"model.fault": "raise"}, seeds=1))
 
 
 def test_an_interrupted_study_continues_and_ends_as_an_unbroken_one(project):
@@ -88,7 +88,8 @@ def test_the_ddp_overlay_gives_the_scores_of_one_process_and_survives_a_failed_r
     keys = {"model.dropout": 0}
     failing = [{"class_path": f"{OWN}.At", "init_args": {"step": 3, "rank": 1}}]
     changes = [{"trainer.callbacks": failing}, {"model.width": 4}]
-    two, one = small_study(changes, keys, ["ddp"]), small_study(changes[1:], keys)
+    two = small_study(changes, keys, ["ddp"], seeds=1)
+    one = small_study(changes[1:], keys, seeds=1)
     assert two.arms[0].runs[0].recipe.trainer["strategy"] == "ddp"
     assert "planted on one rank" in two.arms[1].error
     assert two.arms[0].scores == pytest.approx(one.arms[0].scores, abs=1e-3)

@@ -19,7 +19,7 @@ from tests.runs.own import At
 from tests.runs.samples import KEYS, OWN, fit, fit_own, write_table
 from tests.sft import samples as language
 
-BRIEF = KEYS | {"trainer.max_epochs": 2, "data.batch_size": 64, "model.depth": 1}
+BRIEF = KEYS | {"trainer.max_epochs": 2, "data.batch_size": 140, "model.depth": 1}
 IMAGES = {"data.source": "digits", "model.width": 2, "model.depth": 1, "data.batch_size": 256}
 
 
@@ -65,7 +65,7 @@ def guards_catch():
 def main():
     write_table()
     waits, failed = Waits(), {}
-    one = {"workers": 1, "seeds": 2, **BRIEF}
+    one = {"workers": 1, "seeds": 1, **BRIEF}
     for name, verb in {
         # These fork, which they can only before this process has made a backward pass.
         "study": lambda: heldout.study("table", vary="model.dropout=0.3", **one).arms[1].mean + 0,
@@ -81,7 +81,7 @@ def main():
         "evaluate": lambda: heldout.evaluate("loud", write_table("new.csv", seed=1)),
         "own": lambda: heldout.final(fit_own("own", {"trainer.max_epochs": 1})),
         "images": partial(
-            heldout.train, "images", trainer={"max_epochs": 1, "precision": 32}, **IMAGES
+            heldout.train, "images", trainer={"max_steps": 2, "precision": 32}, **IMAGES
         ),
         "sft": fine_tunes,
         "guards": guards_catch,

@@ -27,6 +27,7 @@ def run(*command, cwd=None, check=True, **options):
         **{name: value for name, value in os.environ.items() if not name.startswith("MAKE")},
         "PYTHONPATH": "",
         "PIP_NO_INDEX": "1",
+        "PIP_COMPILE": "0",
         "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one backwards: 0 turns isolation off
     }
     command = [str(part) for part in command]

@@ -13,32 +13,27 @@ def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
-def test_a_new_project_installs_trains_and_lints(repository, tmp_path, monkeypatch):
+def test_a_new_project_installs_follows_its_pin_trains_and_lints(repository, monkeypatch):
     if (ROOT / ".mypy_cache").exists():  # reading torch anew takes mypy most of a minute
-        shutil.copytree(ROOT / ".mypy_cache", tmp_path / "mypy")
-    monkeypatch.setenv("MYPY_CACHE_DIR", str(tmp_path / "mypy"))
-    project = generate(repository, "--no-input")
-    borrowing_venv(project / ".venv")
-    run("make", "train", "lint", cwd=project)
-    (folder,) = (project / "runs").iterdir()
-    assert summary(folder)["val"]["balanced_accuracy"] > 0.9
-    (site,) = project.glob(".venv/lib/python*/site-packages")
-    assert (site / "heldout/recipes/digits.yaml").is_file()  # from the git URL
-
-
-def test_moving_the_pin_upgrades(repository):
+        shutil.copytree(ROOT / ".mypy_cache", "mypy")
+    monkeypatch.setenv("MYPY_CACHE_DIR", str(Path("mypy").absolute()))
     source = Path(shutil.copytree(repository, "heldout.git")).absolute()
     project = generate(source.as_uri(), "--no-input")
-    python = borrowing_venv(project / ".venv") / "python"
+    borrowing_venv(project / ".venv")
+    (site,) = project.glob(".venv/lib/python*/site-packages")
     (source / "template/heldout/later.py").touch()
     old, new = dependency(project).rpartition("@")[2], commit(source)
 
     run("make", "install", cwd=project)
-    assert "heldout.later" in run(python, "-c", "import heldout.later", check=False).stderr
+    assert (site / "heldout/recipes/digits.yaml").is_file()
+    assert not (site / "heldout/later.py").exists()
+
     pyproject = project / "pyproject.toml"
     pyproject.write_text(pyproject.read_text().replace(old, new))
-    run("make", "install", cwd=project)
-    run(python, "-c", "import heldout.later")
+    run("make", "train", "lint", "ARGS=--trainer.max_epochs=3", cwd=project)
+    assert (site / "heldout/later.py").exists()
+    (folder,) = (project / "runs").iterdir()
+    assert summary(folder)["val"]["balanced_accuracy"] > 0.9
 
 
 def test_a_wheel_holds_all_that_a_run_needs(repository):

@@ -33,7 +33,8 @@ def its_tests():
 )
 def test_a_starter_learns_and_passes_its_tests(repository, task, has_learned, monkeypatch):
     enter(repository, task, monkeypatch)
-    code, output = finish(start("-m", "heldout", "train", "baseline", "--out=run"))
+    fewer_epochs = ["--trainer.max_epochs=4"] if task in ("table", "images") else []
+    code, output = finish(start("-m", "heldout", "train", "baseline", "--out=run", *fewer_epochs))
     assert code == 0, output
     assert has_learned(json.loads(Path("run/summary.json").read_text()))
     code, output = its_tests()
