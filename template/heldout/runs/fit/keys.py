@@ -19,6 +19,7 @@ from heldout.data import subsets
 from heldout.data.encode import ENCODERS, encoder_class
 from heldout.data.prepare import Prepared
 from heldout.errors import UserError
+from heldout.migrations.networks import with_current_names
 from heldout.models.building import Shape
 from heldout.module import Module
 from heldout.runs import parts
@@ -54,7 +55,7 @@ def with_defaults(recipe: Recipe, shape: Shape) -> Recipe:
         cls: type = classes.resolve(key, spec, base)
         filled = set(FILLED_IN[key])
         if key != "datamodule":
-            filled |= set(shape["arguments"])
+            filled |= set(with_current_names(shape["arguments"], classes.parameters(cls)))
         if issubclass(cls, Module):
             filled.add("optimizer")
         defaults = {k: v for k, v in classes.defaults(cls).items() if k not in filled}
