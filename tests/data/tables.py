@@ -6,9 +6,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from heldout import recipe
 from heldout.config.data import DataSettings
 from heldout.data.loading import load
 from heldout.data.prepare import prepare
+from heldout.data.read.frames import save_frame
+from heldout.runs.train import train
 
 SIDES = ("train", "val", "test")
 
@@ -40,11 +43,18 @@ def prepared(data, name="data.csv", **settings):
 
 
 def loaded(data, **settings):
-    """`data` is a file's text, or a table in memory."""
-    if not isinstance(data, str):
-        return load(DataSettings(**{"target": "y", **settings}), data=data)
-    Path("data.csv").write_text(data)
-    return load(DataSettings(str(Path("data.csv").absolute()), **{"target": "y", **settings}))
+    """`data` is a file's text, or a table in memory, which is saved as `heldout.train` saves it."""
+    path = Path("data.csv").absolute()
+    if isinstance(data, str):
+        path.write_bytes(data.encode())
+    else:
+        path = save_frame(data, Path.cwd())
+    return load(DataSettings(str(path), **{"target": "y", **settings}))
+
+
+def trained(name, keys):
+    """A run of a recipe, without the guards and the report."""
+    return train(recipe.load([name], keys), quiet=True, guards=False)
 
 
 def sides(result, column="serial", splits=SIDES):

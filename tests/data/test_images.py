@@ -17,6 +17,7 @@ from heldout.data.read.rows import Rows
 from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models.cnn import CNN
+from tests.data.tables import trained
 
 
 def read_folder(folder, every_row=False, **settings):
@@ -357,7 +358,7 @@ def test_the_fashion_recipe_keeps_a_saved_data_sets_test_split():
         return datasets.Dataset.from_dict({"image": images, "label": np.arange(count) % 3}, kinds)
 
     datasets.DatasetDict(train=part(60), test=part(9)).save_to_disk("saved")
-    run = heldout.train("fashion", data={"source": "saved"}, trainer={"max_epochs": 1})
+    run = trained("fashion", {"data.source": "saved", "trainer.max_epochs": 1, "model.width": 4})
     assert [run.summary["rows"][split] for split in ("train", "val", "test")] == [54, 6, 9]
 
 

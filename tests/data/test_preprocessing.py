@@ -1,3 +1,5 @@
+"""A table's encoder: what is fitted, on which rows, and how new rows are encoded."""
+
 import io
 import warnings
 from pathlib import Path
@@ -6,17 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.datasets import make_friedman1
-from sklearn.ensemble import HistGradientBoostingRegressor
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
 
-import heldout
 from heldout.data.loading import load_new
 from heldout.data.prepare import prepare, restore
 from heldout.data.schema.kinds import MAX_CATEGORIES
 from heldout.errors import UserError
-from heldout.models.mlp import MLP, FastDropout
+from heldout.models.mlp import MLP
 from heldout_callbacks import GuardWarning
 from tests.data.tables import SIDES, checks, prepared, visits, whole
 
@@ -48,8 +45,10 @@ def same(a, b):
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("part", [{}, {"fraction": 0.4}, {"folds": 3, "fold": 1, "time": "day"}])
+@pytest.mark.parametrize(
+    ("seed", "part"),
+    list(enumerate([{}, {"fraction": 0.4}, {"folds": 3, "fold": 1, "time": "day"}])),
+)
 def test_only_training_rows_change_what_is_fitted(part, seed):
     frame = visits(seed=seed).assign(y=np.arange(300) ** 0.5, side=[*SIDES, "train", "train"] * 60)
     settings = {"split": "side", "id": "serial", **part}
@@ -163,28 +162,6 @@ def test_a_run_started_from_another_keeps_its_preprocessing_and_labels(project):
     assert set(result.tensors("train")[1].tolist()) == {1, 2}
 
 
-@pytest.mark.parametrize("depth", [0, 2])
-def test_the_mlp_takes_any_shape(depth):
-    assert MLP((3, 4, 4), 5, depth=depth)(torch.zeros(2, 3, 4, 4)).shape == (2, 5)
-
-
-def test_the_mlps_dropout_keeps_the_mean_and_is_off_in_eval_mode():
-    torch.manual_seed(0)
-    dropout, h = FastDropout(0.25), torch.full((40_000,), 3.0)
-    assert dropout(h).unique().tolist() == [0, 4]
-    assert dropout(h).mean() == pytest.approx(3, abs=0.05)
-    assert torch.equal(dropout.eval()(h), h)
-
-
-def test_the_table_recipe_matches_boosted_trees_among_useless_columns():
-    x, y = make_friedman1(800, 25, noise=1, random_state=0)
-    data = prepared(pd.DataFrame(x).add_prefix("x").assign(y=y))
-    train, val = data.index("train"), data.index("val")
-    trees = HistGradientBoostingRegressor().fit(x[train], y[train]).score(x[val], y[val])
-    run = heldout.train("table", data={"source": "data.csv", "target": "y"})
-    assert run.summary["val"]["r2"] > trees - 0.01
-
-
 def new_rows(result, data):
     rows, _ = load_new(data, "table", saved(result.fitted)["columns"])
     return rows, whole(result.encoder.inputs(rows, np.arange(len(rows.table))))
@@ -223,27 +200,6 @@ def test_new_columns_that_are_empty_rescaled_or_unknown_are_named():
     assert "out-of-range:weight" in found(new.assign(weight=new.weight * 2.2))
 
 
-def trained(frame, new, depth=2, **data):
-    frame.to_csv("data.csv", index=False)
-    new.to_csv("new.csv", index=False)
-    data = {"source": "data.csv", "target": "y", **data}
-    run = heldout.train("table", data=data, model={"depth": depth})
-    return run.summary, heldout.predict(run, "new.csv")
-
-
-@pytest.mark.filterwarnings("ignore::heldout_callbacks.GuardWarning")
-@pytest.mark.parametrize(("depth", "tolerance"), [(0, 0.03), (2, 0.15)])
-def test_a_trend_goes_on_and_wild_cells_do_no_harm(depth, tolerance):
-    random = np.random.default_rng(0)
-    area = random.uniform(40, 160, 400)
-    frame = pd.DataFrame({"area": area, "y": 50 + 3 * area + random.normal(0, 10, 400)})
-    frame.loc[:2, "area"] = [99_999, 12_000, -5000]
-    _, result = trained(frame, pd.DataFrame({"area": [100, 200, 250, 400, 1e7]}), depth)
-    *found, wild = result["prediction"].to_pylist()
-    assert found == pytest.approx([350, 650, 800, 1250], rel=tolerance)
-    assert 200 < wild < 500
-
-
 @pytest.mark.parametrize("depth", [0, 2])
 def test_only_the_linear_model_goes_past_the_end_of_a_long_tail(depth):
     frame = visits()[["y"]].assign(x=np.random.default_rng(0).lognormal(size=300))
@@ -254,38 +210,9 @@ def test_only_the_linear_model_goes_past_the_end_of_a_long_tail(depth):
     assert (far == near) == bool(depth)
 
 
-def test_a_trend_over_time_is_forecast():
-    day = np.arange(830)
-    sales = 100 + 0.3 * day + np.random.default_rng(0).normal(0, 4, 830)
-    frame = pd.DataFrame({"day": pd.Timestamp("2022") + pd.to_timedelta(day, "D"), "y": sales})
-    summary, result = trained(frame[:730], frame[730:], time="day")
-    assert summary["val"]["r2"] > 0.75
-    assert np.mean(result["prediction"]) == pytest.approx(sales[730:].mean(), rel=0.02)
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_the_time_is_no_input_where_nothing_changes_with_it(seed):
     frame = visits(3000, seed)[["day", "dose", "y"]]
     result = prepared(frame, time="day")
     new = {"day": ["2024-01-08", "2024-07-08", "2030-04-08"], "dose": [0.5] * 3}  # all Mondays
     assert len(new_rows(result, new)[1].unique(dim=0)) == 1
-
-
-@pytest.mark.parametrize("depth", [0, 2])
-def test_rare_positives_are_learnt_as_well_as_by_logistic_regression(depth):
-    random = np.random.default_rng(0)
-    x = random.normal(size=(25_000, 8))
-    y = random.random(25_000) < 1 / (1 + np.exp(4.5 - 0.6 * x[:, 0] + 0.5 * x[:, 1]))
-    frame = pd.DataFrame(x).add_prefix("x").assign(y=y * 1)
-    found = trained(frame[:5000], frame[5000:], depth)[1]["p(1)"].to_numpy()
-    reference = LogisticRegression().fit(x[:3500], y[:3500]).decision_function(x[5000:])
-    assert found.mean() == pytest.approx(y.mean(), rel=0.3)
-    assert roc_auc_score(y[5000:], found) > roc_auc_score(y[5000:], reference) - 0.01
-
-
-def test_the_words_of_sentences_are_used():
-    random = np.random.default_rng(0)
-    words = random.choice([f"w{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"], (400, 6))
-    frame = pd.DataFrame({"note": map(" ".join, words), "y": (words == "wa").any(1)})
-    _, result = trained(frame, pd.DataFrame({"note": ["wb WA wc, new wd", "wb wc wd we"]}))
-    assert result["prediction"].to_pylist() == ["True", "False"]

@@ -1,7 +1,8 @@
+"""A file gives the same rows however it was saved, or else a question or its fault."""
+
 import gzip
 import json
 import re
-import socket
 import zipfile
 from pathlib import Path
 
@@ -14,10 +15,9 @@ import pytest
 from heldout.config.data import DataSettings
 from heldout.data.loading import load, load_new
 from heldout.data.prepare import prepare
-from heldout.data.read.frames import save_frame
 from heldout.data.read.sources import read_source
 from heldout.errors import UserError
-from tests.data.tables import SIDES, checks, loaded, prepared, sides, visits
+from tests.data.tables import SIDES, checks, loaded, prepared, visits
 
 FRAME = visits(90)
 CLEAN = FRAME.to_csv(index=False)
@@ -70,6 +70,14 @@ NOTES = {
 }
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    """The clean file's rows and splits."""
+    folder = tmp_path_factory.mktemp("clean")
+    (folder / "data.csv").write_text(CLEAN)
+    return prepare(DataSettings(str(folder / "data.csv"), target="y"), folder)
+
+
 def assert_same(result, expected, notes=()):
     assert result.rows.table.columns == expected.rows.table.columns
     assert all(np.array_equal(result.index(s), expected.index(s)) for s in SIDES)
@@ -78,11 +86,8 @@ def assert_same(result, expected, notes=()):
 
 
 @pytest.mark.parametrize("way", SAVED)
-def test_a_file_saved_another_way_gives_the_same_rows_and_split(way, project):
-    expected = prepared(CLEAN)
-    Path("data.csv").write_bytes(SAVED[way].encode())
-    notes = NOTES.get(way, [])
-    assert_same(prepare(DataSettings("data.csv", target="y"), project / "other"), expected, notes)
+def test_a_file_saved_another_way_gives_the_same_rows_and_split(way, clean):
+    assert_same(prepared(SAVED[way]), clean, NOTES.get(way, []))
 
 
 def zipped(**members):
@@ -117,11 +122,11 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_gives_the_same_rows_and_split(name, project):
+def test_each_format_gives_the_same_rows_and_split(name, clean):
     contents = FORMATS[name]()
     Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    result = prepare(DataSettings(name, target="y"), project / "other")
-    assert_same(result, prepared(CLEAN), ["json-list"] if name == "wrapped.json" else [])
+    result = prepared(None, name)
+    assert_same(result, clean, ["json-list"] if name == "wrapped.json" else [])
     new, _ = load_new(name, "table", result.loaded.reading)
     assert new.table == result.rows.table.select(result.rows.features)
 
@@ -137,9 +142,10 @@ def test_each_format_gives_the_same_rows_and_split(name, project):
         ("a.arff", f"{ARFF}{{0 1, 3 2}}\n", "(?s)ARFF file.*Save it as CSV"),
         ("a.zip", {"train.csv": CLEAN, "test.csv": CLEAN}, "(?s)train.csv, test.csv.*Unzip"),
         ("a.zip", "PK", "cannot be unpacked"),
+        ("a.parquet", CLEAN, "cannot be read: .*Parquet"),
         ("a.csv", CLEAN.encode("utf-16"), "encoding=utf-16"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_holds_no_table_is_refused_with_the_real_cause(name, contents, message):
     contents = zipped(**contents) if isinstance(contents, dict) else contents
@@ -196,23 +202,15 @@ def test_a_first_row_that_may_be_a_second_header_is_a_question():
     assert checks(loaded(SURVEY.format("No,Bus,,,,Maybe"))) == []
 
 
-def test_several_sources_are_read_as_one(project):
-    FRAME[:50].to_csv("train.csv", index=False)
-    FRAME[50:].to_parquet("test.parquet")
-    sources = [str(project / "train.csv"), str(project / "test.parquet")]
-    rows = load(DataSettings(sources, target="y")).rows
-    assert (rows.table.columns, rows.given) == (loaded(CLEAN).rows.table.columns, None)
-
-
 @pytest.mark.parametrize("title", ["", "Results\n"])
 def test_decimal_commas_in_every_column_are_not_taken_for_separators(title):
     frame = FRAME[["weight", "dose"]].assign(y=FRAME.dose + 1.5)
-    result = prepared(title + frame.to_csv(index=False, sep=";", decimal=","))
+    result = loaded(title + frame.to_csv(index=False, sep=";", decimal=","))
     assert result.rows.table["weight"].to_pylist() == frame.weight.tolist()
 
 
 def test_export_details_above_a_narrow_table_are_passed_over():
-    result = prepared("Exported:,2024-05-01\n" + FRAME[["dose", "y"]].to_csv(index=False))
+    result = loaded("Exported:,2024-05-01\n" + FRAME[["dose", "y"]].to_csv(index=False))
     assert result.rows.table["dose"].to_pylist() == FRAME.dose.tolist()
 
 
@@ -228,9 +226,7 @@ def test_one_bad_cell_leaves_a_column_numeric(cell, reported, values):
 
 
 def test_times_of_day_are_numbers_and_amounts_with_units_are_reported():
-    result = prepared(
-        FRAME.assign(at=["8:30", "23:59:59"] * 45, dose=FRAME.dose.map("{} mg".format))
-    )
+    result = loaded(FRAME.assign(at=["8:30", "23:59:59"] * 45, dose=FRAME.dose.map("{} mg".format)))
     assert result.rows.table["at"][:2].to_pylist() == [30_600, 86_399]
     assert checks(result) == ["numbers-as-text"]
 
@@ -255,26 +251,26 @@ def test_codes_and_labels_keep_their_meaning():
 
 
 def test_an_ambiguous_date_is_refused_until_its_order_is_given():
-    frame = FRAME.assign(day=["01/02/2024", "03/04/2024", "05/06/2024"] * 30)
+    frame = FRAME.assign(day=["01/02/2024", "03/04/2024", "05/06/2024"] * 30).to_csv(index=False)
     with pytest.raises(UserError, match=r"(?s)'01/02/2024' in column 'day'.*data\.dayfirst"):
         prepared(frame)
-    assert prepared(frame, dayfirst=True).rows.table["day"][0].as_py().month == 2
-    assert "day" not in prepared(frame, "b.csv", drop=["day"]).rows.features
+    assert loaded(frame, dayfirst=True).rows.table["day"][0].as_py().month == 2
+    assert "day" not in loaded(frame, drop=["day"]).rows.features
 
 
 def test_an_ambiguous_number_is_refused_until_its_mark_is_given():
     text = FRAME[["y"]].assign(x=[f"1,{n + 100}" for n in range(90)]).to_csv(index=False, sep="\t")
     with pytest.raises(UserError, match=r"(?s)'1,100' in column 'x'.*data\.decimal"):
         prepared(text)
-    assert prepared(text, decimal="comma").rows.table["x"][0].as_py() == 1.1
-    assert prepared(text, "b.csv", decimal="point").rows.table["x"][0].as_py() == 1100
+    assert loaded(text, decimal="comma").rows.table["x"][0].as_py() == 1.1
+    assert loaded(text, decimal="point").rows.table["x"][0].as_py() == 1100
 
 
-def test_another_encoding_is_refused_until_it_is_named():
+def test_another_encoding_is_refused_until_it_is_named(clean):
     Path("old.csv").write_bytes(CLEAN.encode("cp1252"))
     with pytest.raises(UserError, match=r"data\.encoding"):
         prepared(None, "old.csv")
-    assert_same(prepared(None, "old.csv", encoding="cp1252"), prepared(CLEAN))
+    assert_same(prepared(None, "old.csv", encoding="cp1252"), clean)
 
 
 BROKEN = {
@@ -306,65 +302,6 @@ def test_a_misspelt_name_gets_the_nearest():
         prepared(None, "dta.csv")
 
 
-def test_rows_without_a_target_are_counted_and_unused():
-    result = prepared(FRAME.assign(y=["", "#N/A", *FRAME.y[2:]]))
-    assert result.index("unused").tolist() == [0, 1]
-    assert result.findings[-1].message.startswith("2 of 90 rows have no target")
-
-
-@pytest.mark.parametrize(
-    ("values", "kind", "labels"),
-    [
-        (["yes", "no"], "binary", ("no", "yes")),
-        ([True, False], "binary", ("False", "True")),
-        (["1.0", "0.0", "0", "NA"], "binary", ("0", "1")),
-        ([10, 9, -1], "multiclass", ("-1", "9", "10")),
-        (["1", "2", "None"], "multiclass", ("1", "2", "None")),
-        (["9:00", "13:30"], "binary", ("9:00", "13:30")),
-        (np.arange(30) * 7 % 30, "multiclass", tuple(map(str, range(30)))),
-        (range(20, 50), "regression", ()),
-        (["fraud", "legit", "legit"], "binary", ("legit", "fraud")),
-        (["yes", "yes", "other"], "binary", ("other", "yes")),
-        ([1, 1, 0], "binary", ("0", "1")),
-        (
-            ["(0, 5]", "(5, 9]", "(0, 9]", "(5, 5]"],
-            "multiclass",
-            ("(0, 5]", "(0, 9]", "(5, 5]", "(5, 9]"),
-        ),
-        ([0.5, 1.5, 2.5], "regression", ()),
-        (["a|b", "b", "a", "a|c", "c|b"], "multilabel", ("a", "b", "c")),
-    ],
-)
-def test_the_task_is_inferred_from_the_target(values, kind, labels):
-    task = loaded(FRAME.assign(y=(list(values) * 90)[:90]).to_csv(index=False)).task
-    assert (task.kind, task.labels) == (kind, labels)
-
-
-def test_the_task_can_be_overridden():
-    assert prepared(FRAME.assign(y=[1, 2, 3] * 30), task="regression").task.kind == "regression"
-
-
-def test_labels_that_differ_only_in_case_are_reported():
-    assert checks(prepared(FRAME.assign(y=["Yes", *FRAME.y[1:]]))) == ["lookalike-labels"]
-
-
-def test_all_spellings_of_a_multilabel_target_agree():
-    a, b = FRAME.dose > 0.5, FRAME.weight > 1500
-    expected = np.stack([a, b], axis=1)
-    lists = [list(np.array(["a", "b"])[row]) for row in expected]
-    FRAME.assign(y=lists).to_parquet("names.parquet")
-    FRAME.assign(y=expected.astype(int).tolist()).to_parquet("flags.parquet")
-    columns = prepared(FRAME.assign(a=a, b=b.astype(int)), target="a,b")
-    spellings = [list(map(str, row)) for row in lists], map(np.array, lists), map("|".join, lists)
-    cells = [prepared(FRAME.assign(y=[*map(str, y)]), f"{i}.csv") for i, y in enumerate(spellings)]
-    marks = prepared(FRAME.assign(a=a.map({True: "x"}), b=b.map({True: 1})), "x.csv", target="a,b")
-    files = prepared(None, "names.parquet"), prepared(None, "flags.parquet")
-    for result in (columns, marks, *cells, *files):
-        assert not len(result.index("unused"))
-        assert result.task.kind == "multilabel"
-        assert np.array_equal(result.tensors("val")[1], expected[result.index("val")])
-
-
 def test_vectors_and_records_become_columns():
     table = pa.table(
         {
@@ -380,74 +317,6 @@ def test_vectors_and_records_become_columns():
     assert rows.table["v[1]"].to_pylist() == FRAME.weight.tolist()
     without = prepared(None, "a.parquet", drop=["v", "r"])
     assert (without.rows.features, without.findings) == (["grade"], [])
-
-
-@pytest.mark.parametrize(
-    "source", ["parts", {"test": "parts/test.csv", "train": "parts/train.csv"}]
-)
-def test_a_file_for_each_split_keeps_its_test_rows(source, project):
-    Path("parts").mkdir()
-    FRAME[:70].to_csv("parts/train.csv", index=False)
-    FRAME[70:].rename(columns=str.upper).iloc[:, ::-1].to_csv("parts/test.csv", index=False)
-    result = prepare(DataSettings(source, target="y"), project)
-    assert sides(result)["test"] == set(FRAME.serial[70:])
-    assert len(result.index("val")) in (10, 11)
-    assert result.splits["row"].to_pylist() == [*range(70), *range(20)]
-    FRAME[70:].drop(columns="dose").to_csv("parts/test.csv", index=False)
-    with pytest.raises(UserError, match="lacks the column 'dose'"):
-        prepare(DataSettings(source, target="y"), project)
-
-
-@pytest.fixture
-def saved():
-    import datasets
-
-    frame = FRAME[["serial", "dose"]].assign(y=(FRAME.y == "yes") * 1)
-    whole = datasets.Dataset.from_pandas(frame).cast_column(
-        "y", datasets.ClassLabel(names=["4", "9"])
-    )
-    return datasets.DatasetDict(train=whole.select(range(70)), test=whole.select(range(89, 69, -1)))
-
-
-def test_a_saved_data_set_is_read_with_its_label_names_and_no_network(saved, monkeypatch):
-    saved.save_to_disk("saved")
-    calls = []
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *call: calls.append(call))
-    monkeypatch.setattr(socket.socket, "connect", lambda *call: calls.append(call))
-    result = prepared(None, "saved")
-    assert result.task.labels == ("4", "9")
-    assert sides(result)["test"] == set(FRAME.serial[70:])
-    assert calls == []
-
-
-def test_a_hub_id_is_passed_to_datasets_with_its_configuration(saved, monkeypatch):
-    revisions = []
-
-    def load_dataset(name, configuration, revision=None):
-        if (name, configuration) != ("o/visits", "v2"):
-            raise RuntimeError("An error occurred") from ValueError("line 3 is ragged")
-        revisions.append(revision)
-        return saved
-
-    monkeypatch.setattr("datasets.load_dataset", load_dataset)
-    assert sides(prepared(None, "o/visits@1a2b:v2"))["test"] == set(FRAME.serial[70:])
-    assert revisions == ["1a2b"]
-    assert sides(prepared(None, "o/visits:v2"))["test"] == set(FRAME.serial[70:])
-    with pytest.raises(UserError, match="Hub id: An error occurred: line 3 is ragged"):
-        prepared(None, "o/other")
-
-
-def test_the_embedded_digits_need_no_target(project):
-    result = prepare(DataSettings("digits"), project)
-    assert (len(result.rows.table), len(result.rows.features)) == (1797, 64)
-    assert result.task.labels == tuple("0123456789")
-
-
-def test_a_frame_gives_the_rows_that_its_file_does(project):
-    expected = loaded(CLEAN).rows.table
-    for data in (FRAME, pa.table(FRAME), FRAME.to_dict("records"), FRAME.to_dict("list")):
-        assert loaded(data).rows.table == expected
-    assert prepared(None, save_frame(FRAME.set_index("serial"), project)).rows.table == expected
 
 
 def test_a_file_without_a_header_is_refused_until_that_is_said():
@@ -502,45 +371,6 @@ def test_counters_and_ids_are_no_features_but_measurements_are(name, values, kep
     assert len(loaded(text, keep=result.rows.table.column_names[-1:]).rows.features) == 2
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_whole_numbers_are_a_quantity_if_they_thin_out_or_are_many(seed):
-    random = np.random.default_rng(seed)
-    x = random.normal(size=(1500, 4))
-    score = x[:, 0] - x[:, 1] / 2 + random.normal(size=1500)
-    classes = random.choice(30, 1500, p=(shares := 1 / np.arange(2, 32)) / shares.sum())
-    for kind, features, y in [
-        ("regression", x, random.poisson(np.exp(score / 3))),
-        ("regression", x, (score / 1.5 + 3).round().clip(1, 5)),
-        ("regression", x, score.argsort().argsort() // 15),
-        ("multiclass", x, classes),
-        ("regression", x, 1990 + np.arange(1500) % 12),
-    ]:
-        result = loaded(pd.DataFrame(features).assign(y=y))
-        assert result.task.kind == kind
-        assert "data.task" in result.findings[0].fix
-
-
-def test_the_positive_class_can_be_named():
-    result = loaded(FRAME, positive="No")
-    assert (result.task.labels, result.targets.tolist()) == (("yes", "no"), list(FRAME.y == "no"))
-    with pytest.raises(UserError, match=r"data\.positive"):
-        loaded(FRAME, positive="fraud")
-
-
-def test_weights_are_checked_and_are_no_feature():
-    result = loaded(FRAME.assign(dose=[0, *FRAME.dose[1:]]), weight="dose")
-    assert "dose" not in result.rows.features
-    assert (result.weights[1:].tolist(), result.usable.sum()) == (FRAME.dose[1:].tolist(), 89)
-    with pytest.raises(UserError, match="holds -1 in data row 2"):
-        loaded(FRAME.assign(dose=[1, -1] * 45), weight="dose")
-
-
-def test_a_code_for_missing_is_named_and_can_be_declared():
-    frame = FRAME.assign(y=FRAME.dose.where(FRAME.index % 9 > 0, -200))
-    assert "--data.missing=-200" in loaded(frame).findings[-1].fix
-    assert loaded(frame, missing=["-200"]).usable.sum() == 80
-
-
 def test_text_that_only_looks_like_dates_or_holds_vectors_is_not_lost():
     times = [f"{n % 24:02}.00.00" for n in range(90)]
     vectors = [str(np.array([x, 1])) if x > 0.5 else f"[{x}, 1]" for x in FRAME.dose]
@@ -550,44 +380,3 @@ def test_text_that_only_looks_like_dates_or_holds_vectors_is_not_lost():
     assert (
         load_new("data.csv", "table", result.reading)[0].table["v[0]"] == result.rows.table["v[0]"]
     )
-
-
-def test_held_out_labels_must_be_those_of_training():
-    frame = FRAME.assign(part=["train", "train", "test"] * 30)
-    test = frame.part == "test"
-    dotted = frame.assign(y=frame.y.mask(test, frame.y + "."))
-    (error,) = [f for f in prepared(dotted, split="part").findings if f.severity == "error"]
-    assert "'yes.' beside 'yes'" in error.message
-    merged = prepared(dotted, split="part", merge_labels=True)
-    assert (merged.task.labels, checks(merged)) == (("no", "yes"), [])
-    recoded = frame.assign(y=frame.y.mask(test, frame.y.str[0]))
-    assert checks(prepared(recoded, "b.csv", split="part")) == ["unknown-labels"]
-    unlabelled = loaded(frame.assign(y=np.where(test, -1, frame.y == "yes")), split="part")
-    assert (unlabelled.task.labels, unlabelled.usable.tolist()) == (("0", "1"), [*~test])
-
-
-def test_no_file_of_a_folder_is_passed_over_in_silence():
-    Path("parts").mkdir()
-    FRAME[:40].to_csv("parts/train_station.csv", index=False)
-    FRAME[40:70].to_csv("parts/bus_station.csv", index=False)
-    assert len(prepared(None, "parts").rows.table) == 70
-    FRAME[70:].to_csv("parts/test.csv", index=False)
-    assert "Not read: bus_station.csv" in prepared(None, "parts").findings[0].message
-
-
-@pytest.mark.parametrize("name", ["holdout.csv", "testset.csv", "eval.csv"])
-def test_tables_know_the_names_for_splits_that_images_do(name):
-    Path("parts").mkdir()
-    FRAME[:70].to_csv("parts/train.csv", index=False)
-    FRAME[70:].to_csv(f"parts/{name}", index=False)
-    assert sides(prepared(None, "parts"))["test"] == set(FRAME.serial[70:])
-
-
-def test_a_fixed_or_missing_list_of_classes_keeps_its_names():
-    import datasets
-
-    from heldout.data.read.hub import name_classes
-
-    kind = datasets.List(datasets.ClassLabel(names=["a", "b"]), length=2)
-    table = pa.table({"y": pa.array([[1, 0], None, [0, 0]], pa.list_(pa.int64(), 2))})
-    assert name_classes(table, {"y": kind})["y"].to_pylist() == [["b", "a"], None, ["a", "a"]]

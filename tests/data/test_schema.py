@@ -22,7 +22,7 @@ from heldout.data.read.questions import UnclearData
 from heldout.data.read.targets import known_targets
 from heldout.data.schema import Schema, describe
 from heldout.errors import UserError
-from tests.data.tables import checks, loaded, visits, whole
+from tests.data.tables import checks, loaded, trained, visits, whole
 
 FRAME = visits(90)[["dose", "y"]]
 BIRTHS = [date(1940 + n % 59, 1 + n % 12, 1 + n % 28) for n in range(90)]
@@ -361,6 +361,18 @@ def test_an_earlier_releases_run_reads_its_source_as_it_did():
     assert Schema.from_state(result.reading).keeps_all_rows
 
 
+def test_an_earlier_releases_run_keeps_the_single_quotes_that_it_took_as_text():
+    Path("data.csv").write_text("'first name',x,y\n" + "'Ann Lee',0.5,a\nBo,1.5,b\n" * 10)
+    reading = release_2({"'first name'": "text", "x": "number"}, {"y": "text"})
+    settings = DataSettings(str(Path("data.csv").absolute()), target="y")
+    for rows in (
+        load(settings, reading, again=True).rows,
+        load_new("data.csv", "table", reading)[0],
+    ):
+        assert rows.table["'first name'"][:2].to_pylist() == ["'Ann Lee'", "Bo"]
+    assert load(settings).rows.table["first name"][0].as_py() == "Ann Lee"
+
+
 def test_an_earlier_releases_encoder_matches_categories_as_it_did():
     result = loaded(csv(x=["yes", "no"]))
     encoder = TableEncoder.from_state(fitted(result).state() | {"version": 2})
@@ -372,9 +384,7 @@ def test_an_earlier_releases_encoder_matches_categories_as_it_did():
 def test_predictions_carry_the_columns_that_were_left_out_as_ids():
     frame = visits(90)[["serial", "dose", "y"]]
     frame.to_csv("data.csv")
-    run = heldout.train(
-        "table", data={"source": "data.csv", "target": "y"}, trainer={"max_epochs": 1}
-    )
+    run = trained("table", {"data.source": "data.csv", "data.target": "y", "trainer.max_epochs": 1})
     for _ in range(2):  # the second replaces the first
         heldout.predict(run, "data.csv", "p.csv")
     assert list(pd.read_csv("p.csv"))[:3] == ["Unnamed: 0", "serial", "prediction"]

@@ -13,8 +13,8 @@ import torch
 import heldout
 from heldout.config.data import DataSettings
 from heldout.data.encode.text import TextEncoder
+from heldout.data.encode.text_columns import text_column
 from heldout.data.read.rows import Rows
-from heldout.data.schema.text_columns import text_column
 from heldout.errors import UserError
 from heldout.models.text import PretrainedText
 

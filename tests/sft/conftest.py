@@ -16,8 +16,9 @@ def sft_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def tiny(sft_folder, project):
-    """The sample data and the tiny model, in this test's project."""
+def tiny(sft_folder, project, monkeypatch):
+    """The sample data and the tiny model, in this test's project, where W&B records nothing."""
+    monkeypatch.setenv("WANDB_MODE", "disabled")
     shutil.copytree(sft_folder / "tiny", project / "tiny")
     shutil.copy(sft_folder / "pairs.jsonl", project)
     return "tiny"

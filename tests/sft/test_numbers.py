@@ -9,7 +9,8 @@ import transformers
 from heldout.errors import UserError
 from heldout.models.causal_lm import CausalLM
 from heldout.runs.store.folder import Run
-from tests.runs.samples import assert_same_run, finish, start, weights
+from tests.runs.samples import assert_same_run, weights
+from tests.runs.two_processes import in_two_processes
 from tests.sft.samples import EXACT, fit, plain_loss, rows_in
 from tests.sft.two_processes import ACCUMULATED, ADAPTED
 
@@ -70,8 +71,8 @@ def runs(sft_folder):
         fit("one", EXACT)
         fit("accumulated", EXACT | ACCUMULATED)
         fit("adapted-one", ADAPTED)
-        code, output = finish(start("-m", "tests.sft.two_processes"))
-    assert code == 0, output
+        for code, output in in_two_processes("-m", "tests.sft.two_processes"):
+            assert code == 0, output
     return lambda name: Run.open(sft_folder / name)
 
 

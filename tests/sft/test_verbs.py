@@ -72,7 +72,7 @@ def test_evaluate_scores_other_text_beside_the_pretrained_model(run, sft_folder)
 
 
 def test_the_pretrained_model_is_kept_if_training_only_harms(tiny):
-    summary = fit("run", BRIEF | {"optimizer.lr": 30.0}).summary
+    summary = fit("run", BRIEF | {"optimizer.lr": 30.0}, guards=False).summary
     assert summary["best_step"] == 0
     assert summary["val"] == summary["trivial"]
     kept = plain_loss(heldout.export("run", "model"), pairs()[:2])
@@ -81,7 +81,7 @@ def test_the_pretrained_model_is_kept_if_training_only_harms(tiny):
 
 def test_a_run_with_dropout_resumes_exactly_and_without_its_base(tiny):
     keys = BRIEF | {"model.dropout": 0.2}
-    unbroken = fit("unbroken", keys)
+    unbroken = fit("unbroken", keys, guards=False)
     with suppress(Interrupted):
         fit("stopped", keys, callbacks=[At(2, "SIGTERM")])
     assert_same_run(heldout.resume("stopped"), unbroken)
@@ -111,6 +111,6 @@ def test_a_study_compares_adapters_with_full_fine_tuning(tiny):
 
 
 def test_tiny_random_is_made_again_when_the_cache_is_lost(tiny, project):
-    run = fit("run", BRIEF | {"data.pretrained": "tiny-random", "model.lora": 1})
+    run = fit("run", BRIEF | {"data.pretrained": "tiny-random", "model.lora": 1}, guards=False)
     shutil.rmtree(project / ".cache")
     assert len(heldout.predict(run, {"prompt": ["cat"]})) == 1

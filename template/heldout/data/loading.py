@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,55 +18,36 @@ from heldout.data.read.questions import Question, ask
 from heldout.data.read.rows import Rows
 from heldout.data.read.sources import DIGITS, IN_MEMORY, join, locate, read_frame
 from heldout.data.read.split_names import SPLIT_NAMES, SPLITS
+from heldout.data.read.targets import check_size
 from heldout.data.schema import Loaded, Schema
 from heldout.data.schema.conversion import convert
 from heldout.data.schema.corrections import with_stated_roles
-from heldout.data.schema.inference import (
-    NEEDED,
-    completed,
-    infer_columns,
-    new_columns,
-    same_columns,
-)
-from heldout.data.schema.roles import read_roles
+from heldout.data.schema.inference import NEEDED, infer_columns, refine_columns, stored_columns
+from heldout.data.schema.loaded import with_targets
 from heldout.data.schema.suspect import suspect_columns
 from heldout.errors import UserError, unknown
 from heldout_callbacks.findings import listed
 
 # The keys that say how a file is opened, and hold for the rows to predict too.
-OPTIONS = (
-    "encoding",
-    "decimal",
-    "dayfirst",
-    "header",
-    "multiline",
-    "sheet",
-    "as_shown",
-    "missing",
-    "memory_mb",
-)
-EXAMPLE_CELLS = 50_000  # kept as they were written, to show examples from
+LAYOUT = ("quote", "multiline", "as_shown")  # which earlier releases read in other ways
+OPTIONS = (*LAYOUT, "encoding", "header", "sheet", "decimal", "dayfirst", "missing", "memory_mb")
 
 
 def load(
-    settings: DataSettings,
-    reading: dict[str, Any] | None = None,
-    data: Any = None,
-    again: bool = False,
+    settings: DataSettings, stored: dict[str, Any] | None = None, again: bool = False
 ) -> Loaded:
     """The typed rows of `settings.source`. Raises UserError with all its questions, if it has any.
 
     Args:
         settings: A recipe's `data` section, with its source located.
-        reading: An earlier run's stored schema. The features are then that run's, with their kinds.
-        data: A table in memory, to read in place of the source.
+        stored: An earlier run's stored schema. The features are then that run's, with their kinds.
         again: Whether this is that run's own source, which must give the same cells as it did.
     """
     encoder = encoder_class(settings.modality)
-    earlier = Schema.from_state(reading) if reading else None
+    earlier = Schema.from_state(stored) if stored else None
     own = earlier if again else None
     known = earlier.features if earlier else None
-    raw, questions = _read(settings, data, own)
+    raw, questions = _read(settings, own)
 
     usual = "digit" if settings.source == DIGITS else encoder.usual_target(raw.table)
     settings = replace(settings, target=settings.target or usual)
@@ -80,41 +60,31 @@ def load(
         verbatim = [*verbatim, *target_columns(settings)]
 
     if own:
-        columns = same_columns(table, settings, verbatim, own)
+        columns, _ = stored_columns(table, settings, own, verbatim)
     else:
         columns, doubts = infer_columns(table, features, settings, verbatim, earlier)
         if questions or doubts:
-            raise ask(_name(settings), [*questions, *doubts])
+            name = Path(settings.source).name if isinstance(settings.source, str) else "the data"
+            raise ask(name, [*questions, *doubts])
     typed, lost = convert(table, columns, settings)
     findings = raw.findings + [each for each in lost if columns[each.where].role in NEEDED]
     if not own:
-        columns, features, notes = completed(columns, typed, features, settings, not earlier)
+        columns, features, notes = refine_columns(columns, typed, features, settings, not earlier)
         findings += notes
     findings += suspect_columns(typed, columns, settings)
     schema = own or Schema(columns, features, {key: getattr(settings, key) for key in OPTIONS})
 
     kinds: dict[str, str] = {name: column.kind for name, column in columns.items()}
     rows = Rows(typed, features, raw.origin, raw.given, kinds=kinds)
-    roles = read_roles(rows, settings, encoder.task, is_new=not earlier)
-    step = 1 + len(table) // max(100, EXAMPLE_CELLS // table.num_columns)
-    written = table.select([name for name, kind in kinds.items() if kind != "verbatim"])
-    return Loaded(
-        rows=roles.rows,
-        settings=settings,
-        task=roles.task,
-        targets=roles.targets,
-        usable=roles.usable,
-        contents=encoder.contents(roles.rows),
-        schema=schema,
-        findings=findings + roles.findings,
-        weights=roles.weights,
-        written=written.filter(np.arange(len(written)) % step == 0) if step > 1 else written,
-        written_at=np.arange(0, len(table), step),
-    )
+    loaded = with_targets(rows, table, schema, settings, encoder.task)
+    if not earlier:
+        check_size(loaded.task, loaded.usable, loaded.rows.given, settings)
+    findings += loaded.findings
+    return replace(loaded, contents=encoder.contents(loaded.rows), findings=findings)
 
 
 def load_new(
-    source: Any, modality: Modality, reading: dict[str, Any], all_columns: bool = False
+    source: Any, modality: Modality, stored: dict[str, Any], all_columns: bool = False
 ) -> tuple[Rows, pa.Table]:
     """Rows to predict, typed by a run's stored schema, and the columns that identify them.
 
@@ -122,11 +92,11 @@ def load_new(
     table also has the source's other columns, the target among them, named and typed as in
     training where it had them. In a row that is no data, such as one of totals, those are empty.
     """
-    schema, encoder = Schema.from_state(reading), encoder_class(modality)
+    schema, encoder = Schema.from_state(stored), encoder_class(modality)
     features = schema.features
     # A feature's name tells the header from a title above it.
-    landmark = next((name for name in features if not name.startswith(UNNAMED)), features[0])
-    settings = DataSettings(IN_MEMORY, modality, input=landmark, **schema.options)
+    expected = next((name for name in features if not name.startswith(UNNAMED)), features[0])
+    settings = DataSettings(IN_MEMORY, modality, input=expected, **schema.options)
     if is_in_memory(source):
         raw = read_frame(source)
     else:
@@ -150,24 +120,27 @@ def load_new(
             findings = findings + notes
             for place, name in list(enumerate(wanted))[len(features) :]:
                 saved = saved.set_column(place, name, pc.if_else(is_data, saved[name], None))
-    columns, fixed = new_columns(saved, settings, schema)
+    fixed = schema.fixed_features()
+    columns, unclear = stored_columns(saved, settings, schema, fixed=fixed)
+    if unclear:
+        raise UserError(
+            f"training does not show how to read these rows. {unclear[0].text}\n"
+            "  Write dates as YYYY-MM-DD, or train with --data.dayfirst=true or false."
+        )
     typed, lost = convert(saved, columns, settings, fixed)
     findings = findings + [finding for finding in lost if finding.where in schema.columns]
-    kinds: dict[str, str] = {name: column.kind for name, column in columns.items()}
-    rows = Rows(typed, list(features), raw.origin, findings=findings, kinds=kinds)
+    rows = Rows(typed, list(features), raw.origin, findings=findings)
     return rows, pa.table({name: table[name] for name in ids} or encoder.row_names(rows))
 
 
-def _read(settings: DataSettings, data: Any, own: Schema | None) -> tuple[Rows, list[Question]]:
+def _read(settings: DataSettings, own: Schema | None) -> tuple[Rows, list[Question]]:
     """The rows that are data, as they were saved, and a question if one of them is in doubt."""
     encoder = encoder_class(settings.modality)
     if own:
-        opened = {key: own.options[key] for key in ("multiline", "as_shown")}
+        opened: dict[str, Any] = {key: own.options.get(key) for key in LAYOUT}
         settings = replace(settings, header=settings.header is not False, **opened)
     source = settings.source or ""
-    if data is not None:
-        rows = read_frame(data)
-    elif isinstance(source, str):
+    if isinstance(source, str):
         rows = encoder.read(source, settings)
     elif isinstance(source, dict):
         for name in source:
@@ -181,11 +154,6 @@ def _read(settings: DataSettings, data: Any, own: Schema | None) -> tuple[Rows, 
     if not encoder.task and not (own and own.keeps_all_rows):
         rows, questions = without_extra_rows(rows, settings)
     return encoder.arrange(rows, settings), questions
-
-
-def _name(settings: DataSettings) -> str:
-    """The source, for a message."""
-    return Path(settings.source).name if isinstance(settings.source, str) else "the data"
 
 
 def _arranged(table: pa.Table, known: Collection[str] | None, settings: DataSettings) -> pa.Table:

@@ -45,8 +45,8 @@ class Shortcut(nn.Linear):
 
     lr_multiplier = FAST
 
-    def __init__(self, size: int, outputs: int, ramps: Sequence[int], bias: bool = True) -> None:
-        self.start, self.stop = ramps
+    def __init__(self, size: int, outputs: int, bins: Sequence[int], bias: bool = True) -> None:
+        self.start, self.stop = bins
         super().__init__(size - (self.stop - self.start), outputs, bias)
         nn.init.zeros_(self.weight)
 
@@ -63,8 +63,8 @@ class MLP(nn.Module):
         depth: The number of hidden layers. With 0, this is linear or logistic regression.
         dropout: The share of hidden units that are dropped in training.
         outputs: The number of logits.
-        ramps: Where a table's piecewise-linear inputs start and stop.
-        pace: A factor on the hidden layers' learning rate. It is below 1 where a class has so
+        bin_range: Where a table's piecewise-linear inputs start and stop.
+        hidden_lr_factor: On the hidden layers' learning rate. It is below 1 where a class has so
             few rows that they would memorize those before the linear model has been fitted.
         limits: The least and greatest value of each of a table's numbers, unless `depth` is 0.
         initial_bias: The logits of the base rates, which training starts from.
@@ -80,8 +80,8 @@ class MLP(nn.Module):
         width: int = 128,
         depth: int = 2,
         dropout: float = 0.1,
-        ramps: Sequence[int] | None = None,
-        pace: float = 1.0,
+        bin_range: Sequence[int] | None = None,
+        hidden_lr_factor: float = 1.0,
         limits: Sequence[Sequence[float]] | None = None,
         initial_bias: Sequence[float] | None = None,
     ) -> None:
@@ -90,19 +90,25 @@ class MLP(nn.Module):
             raise ValueError(f"width must be 1 or more and depth 0 or more: {width=}, {depth=}")
         size = inputs = math.prod(input_shape)
         # Without a table's bins, this is a plain stack of layers with torch's own dropout.
-        drop = FastDropout if ramps else nn.Dropout
+        drop = FastDropout if bin_range else nn.Dropout
         layers: list[nn.Module] = []
         if depth:
             layers.append(InputGain(size))
         for _ in range(depth):
             layers += [nn.Linear(size, width), nn.ReLU(), drop(dropout)]
             size = width
-        last = Shortcut(size, outputs, ramps) if ramps and not depth else nn.Linear(size, outputs)
+        last: nn.Linear
+        if bin_range and not depth:
+            last = Shortcut(size, outputs, bin_range)
+        else:
+            last = nn.Linear(size, outputs)
         self.layers = nn.Sequential(*layers, last)
-        self.shortcut = Shortcut(inputs, outputs, ramps, bias=False) if ramps and depth else None
-        if depth and pace < 1:
+        self.shortcut = None
+        if bin_range and depth:
+            self.shortcut = Shortcut(inputs, outputs, bin_range, bias=False)
+        if depth and hidden_lr_factor < 1:
             for layer in [*layers[1:], last]:
-                vars(layer)["lr_multiplier"] = pace
+                vars(layer)["lr_multiplier"] = hidden_lr_factor
         self.limits: Tensor | None
         self.register_buffer("limits", None, persistent=False)
         if limits and depth:

@@ -1,6 +1,7 @@
 """What a modality must provide. Nothing outside its class asks which modality it is."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -27,6 +28,7 @@ class Inputs(Protocol):
         """The same rows, kept on `device` if they fit there."""
 
 
+@dataclass(frozen=True)
 class Encoder(ABC):
     """The class reads a source. An instance is the preprocessing, fitted on training rows."""
 
@@ -108,12 +110,12 @@ class Encoder(ABC):
     def fit(cls, rows: Rows, train: np.ndarray, settings: DataSettings) -> Self: ...
 
     @classmethod
-    @abstractmethod
-    def from_state(cls, state: dict[str, Any]) -> Self: ...
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**state)
 
-    @abstractmethod
     def state(self) -> dict[str, Any]:
         """Plain containers and tensors only, so that it loads with `weights_only=True`."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -17,12 +17,11 @@ from torch import Tensor
 from heldout.config.data import DataSettings
 from heldout.data.encode import conversations
 from heldout.data.encode.conversations import PROMPT, RESPONSE
-from heldout.data.encode.prose import ProseEncoder
+from heldout.data.encode.prose import ProseEncoder, TokenInputs
 from heldout.data.encode.template import Template, Tokens
 from heldout.data.read.names import match
 from heldout.data.read.rows import Rows
 from heldout.data.read.sources import place_of
-from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models import hub
 from heldout.models.causal_lm import NOT_SCORED
@@ -36,36 +35,19 @@ SCORING_TOKENS = 4096  # in a batch: with 150,000 logits for each, 2.5 GB at mos
 SHOWN_CHARACTERS = 400  # of each prompt or response of the example row
 
 
-@dataclass(frozen=True)
-class ChatInputs:
-    """Every row's tokens, stored end to end on the host and padded a batch at a time."""
+@dataclass(frozen=True, kw_only=True)
+class ChatInputs(TokenInputs):
+    """Batches shaped (rows, 2, width): each row's ids, and its labels as transformers has them."""
 
-    tokens: Tensor
-    is_scored: Tensor
-    starts: Tensor
-    lengths: Tensor
+    least_width = 2  # a token, and the one that it predicts
+
+    is_scored: Tensor  # of each token
     scored: Tensor  # how many of each row's tokens
-    device: torch.device | None = None
 
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def take(self, positions: Tensor) -> Tensor:
-        """Shaped (rows, 2, width): each row's ids, and its labels as transformers has them."""
-        positions = positions.cpu()
-        lengths = self.lengths[positions, None]
-        steps = torch.arange(max(2, int(lengths.max())))
-        real = steps < lengths
-        places = (self.starts[positions, None] + steps)[real]
-        # Any id will do as padding, since it follows the row and is not scored.
-        ids, labels = torch.zeros(real.shape, dtype=torch.long), torch.full(real.shape, NOT_SCORED)
-        ids[real] = self.tokens[places].long()
-        labels[real] = torch.where(self.is_scored[places], ids[real], NOT_SCORED)
-        batch = torch.stack([ids, labels], dim=1)
-        return send(batch, self.device) if self.device else batch
-
-    def to(self, device: torch.device) -> Self:
-        return replace(self, device=device)
+    def _batch(self, places: Tensor, real: Tensor) -> Tensor:
+        ids = super()._batch(places, real)
+        is_scored = torch.zeros_like(real).masked_scatter_(real, self.is_scored[places])
+        return torch.stack([ids, torch.where(is_scored, ids, NOT_SCORED)], dim=1)
 
 
 @dataclass(frozen=True)
@@ -151,13 +133,6 @@ class ChatEncoder(ProseEncoder):
             response_indent=" " if indented.mean() > 0.5 else "",
         )
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state)
-
-    def state(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
     @cached_property
     def tokenizer(self) -> Any:
         return hub.stored_tokenizer(tuple(self.files.items()))
@@ -198,6 +173,7 @@ class ChatEncoder(ProseEncoder):
             is_scored=torch.from_numpy(np.concatenate(is_scored)),
             starts=lengths.cumsum(0) - lengths,
             lengths=lengths,
+            pad_id=0,  # any id will do, since padding follows the row and is not scored
             scored=torch.tensor([marks.sum() for marks in is_scored[1:]], dtype=torch.long),
         )
 

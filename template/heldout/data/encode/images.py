@@ -31,8 +31,8 @@ from heldout_callbacks import Finding
 
 THUMBNAIL = 12  # pixels a side, at which images are compared and probed
 BRIGHTNESS_MARGIN = 0.25  # of training's range of brightness, beyond which an image is unfamiliar
-MANY = 0.1  # of the new images, which is more than a few odd ones
-HEADERS = 2000  # images whose size and depth are looked at
+NOTABLE_SHARE = 0.1  # of the new images, which is more than a few odd ones
+SAMPLED = 2000  # images whose size and depth are looked at
 DEPTHS = {"L": "8-bit", "RGB": "8-bit", "I": "16-bit", "F": "floating-point"}
 
 
@@ -114,7 +114,7 @@ class ImageEncoder(Encoder):
     def appearance(cls, rows: Rows, settings: DataSettings) -> Pictures:
         column, index = rows.table[rows.features[0]], np.arange(len(rows.table))
         # In the form that training will most likely want, so that images are decoded once.
-        form = _form(column, list(headers(column, sample(index, HEADERS))), settings)
+        form = _form(column, list(headers(column, sample(index, SAMPLED))), settings)
         parts = np.array_split(index, 1 + len(index) * form.height * form.width // 2**21)
         batches = map(Pixels(column, form).read, filter(len, parts))
         return Pictures(batches, image_names(column).to_pylist())
@@ -126,7 +126,7 @@ class ImageEncoder(Encoder):
                 f"data.translate is {settings.translate}. It is a share of a side, from 0 to 0.5."
             )
         column = rows.table[rows.features[0]]
-        seen, name = list(headers(column, sample(train, HEADERS))), settings.pretrained
+        seen, name = list(headers(column, sample(train, SAMPLED))), settings.pretrained
         form = _form(column, seen, settings)
         mean, scale, brightness = _statistics(Pixels(column, form), train)
         if name:
@@ -188,7 +188,7 @@ class ImageEncoder(Encoder):
         return [note] if len(self.depths) > 1 else []
 
     def check_new(self, rows: Rows) -> list[Finding]:
-        name, index = rows.features[0], sample(np.arange(len(rows.table)), HEADERS)
+        name, index = rows.features[0], sample(np.arange(len(rows.table)), SAMPLED)
         column = rows.table[name]
         pixels, (dark, bright) = Pixels(column, self.form), self.brightness
         unknown = np.mean([DEPTHS[each.mode] not in self.depths for each in headers(column, index)])
@@ -197,7 +197,7 @@ class ImageEncoder(Encoder):
         outside = np.mean((levels < dark - margin) | (levels > bright + margin))
         if unknown:
             message = f"{unknown:.0%} of the images have a bit depth that no training image had."
-        elif outside > MANY:
+        elif outside > NOTABLE_SHARE:
             message = f"{outside:.0%} of the images are far darker or brighter than in training."
         else:
             return []

@@ -1,4 +1,4 @@
-"""Decoding images to one size and mode, once, into an Arrow file that later runs reuse."""
+"""Decoding images to one size and mode, once, into a file that later runs reuse."""
 
 import hashlib
 import io
@@ -21,9 +21,10 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from heldout.data.read.image_files import image_hashes
 from heldout.errors import UserError
+from heldout.files import writing
 
 DECODING = 1  # part of a cached file's name: raise it when `ImageForm.decode` gives other pixels
-CHUNK = 128  # images in a record batch
+CHUNK = 128  # images that are decoded or copied at a time
 KEEP_SECONDS = 14 * 24 * 3600  # since a cached file was last used
 RANGE_IMAGES = 256  # from which the range of 16-bit and floating-point images is found
 DEFAULT_SIDE = 96  # at most, unless data.image_size says otherwise; a small CNN stays quick
@@ -150,7 +151,7 @@ class Pixels:
         self.form = form
         key = hashlib.sha256(f"{DECODING} {form}".encode() + image_hashes(column).tobytes())
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "heldout"
-        path = cache / f"pixels-{key.hexdigest()[:32]}.arrow"
+        path = cache / f"pixels-{key.hexdigest()[:32]}.bin"
         try:
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
@@ -165,30 +166,21 @@ class Pixels:
             ) from None
         with path.open("rb") as file:
             self.mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        reader = pa.ipc.open_file(pa.py_buffer(self.mapped))
-        self.chunks = []
-        for number in range(reader.num_record_batches):
-            values = reader.get_batch(number)["pixels"].values.to_numpy()
-            self.chunks.append(values.reshape(-1, *form.shape))
-            self._release()
+        self.values = np.frombuffer(self.mapped, form.dtype).reshape(-1, *form.shape)
 
     def read(self, index: np.ndarray) -> np.ndarray:
         """A copy of these rows, shaped (n, height, width, channels)."""
         out = np.empty((len(index), *self.form.shape), self.form.dtype)
-        for position, row in enumerate(index.tolist()):
-            out[position] = self.chunks[row // CHUNK][row % CHUNK]
-            if position % CHUNK == 0:
-                self._release()
+        for start in range(0, len(index), CHUNK):
+            out[start : start + CHUNK] = self.values[index[start : start + CHUNK]]
+            # The pages stay in the system's cache, but no longer count against this job's memory.
+            if hasattr(mmap, "MADV_DONTNEED"):
+                self.mapped.madvise(mmap.MADV_DONTNEED)
         return out
-
-    def _release(self) -> None:
-        # The pages stay in the system's cache, but no longer count against this job's memory.
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self.mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def _forget_old(cache: Path) -> None:
-    for old in cache.glob("pixels-*"):
+    for old in cache.glob("*pixels-*"):
         with suppress(OSError):  # another process may be clearing up as well
             if old.stat().st_mtime < time.time() - KEEP_SECONDS:
                 old.unlink()
@@ -197,7 +189,7 @@ def _forget_old(cache: Path) -> None:
 def _write(column: pa.ChunkedArray, form: ImageForm, path: Path) -> None:
     broken: list[str] = []
 
-    def decode(start: int) -> pa.RecordBatch:
+    def decode(start: int) -> np.ndarray:
         pixels = np.zeros((min(CHUNK, len(column) - start), *form.shape), form.dtype)
         for position, scalar in enumerate(column[start : start + CHUNK]):
             stored = scalar.as_py()
@@ -206,24 +198,14 @@ def _write(column: pa.ChunkedArray, form: ImageForm, path: Path) -> None:
             except Exception as error:  # Pillow raises many kinds on a damaged file
                 reason = "not an image" if isinstance(error, UnidentifiedImageError) else error
                 broken.append(f"{stored['path'] or f'row {start + position}'}: {reason}")
-        rows = pa.FixedSizeListArray.from_arrays(pixels.reshape(-1), pixels[0].size)
-        return pa.record_batch({"pixels": rows})
+        return pixels
 
-    kind = pa.list_(pa.from_numpy_dtype(form.dtype), int(np.prod(form.shape)))
-    partial = path.with_suffix(".partial")
-    try:
-        with (
-            pa.ipc.new_file(str(partial), pa.schema({"pixels": kind})) as writer,
-            ThreadPoolExecutor(torch.get_num_threads()) as pool,
-        ):
-            for batch in pool.map(decode, range(0, len(column), CHUNK)):
-                writer.write(batch)
+    with writing(path) as file, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for pixels in pool.map(decode, range(0, len(column), CHUNK)):
+            file.write(pixels.data)
         if broken:
             listed = "".join(f"\n  {line}" for line in sorted(broken)[:10])
             raise UserError(
                 f"{len(broken)} of {len(column)} images cannot be read:{listed}\n"
                 "  Replace or remove them."
             )
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -8,12 +8,11 @@ import pyarrow.compute as pc
 import torch
 
 from heldout.config.data import DataSettings
-from heldout.data.read.dates import date_part
+from heldout.data.read.dates import DAY, YEAR, date_part
 from heldout.data.read.names import target_columns
 from heldout.data.read.rows import Rows
 
 MAX_BINS, ALL_BINS = 32, 512  # for one number, and for all together
-DAY = 86_400e6
 # The span of time after which every value of a date's part has been seen.
 _PERIODS = {"time": 0, "month": 360 * DAY, "day": 30 * DAY, "weekday": 6 * DAY, "hour": DAY}
 LONG_TAIL = 4  # standard deviations from the mean
@@ -44,10 +43,10 @@ def fit_numbers(rows: Rows, train: np.ndarray, settings: DataSettings) -> dict[s
     return {
         "numbers": list(counts),
         **dict(zip(("median", "mean", "scale", "low", "high"), by_statistic, strict=True)),
-        "ramp_of": places.long(),
-        "ramp_start": starts.contiguous(),
-        "ramp_slope": slopes.contiguous(),
-        "ramp_mean": means.contiguous(),
+        "bin_of": places.long(),
+        "bin_start": starts.contiguous(),
+        "bin_slope": slopes.contiguous(),
+        "bin_mean": means.contiguous(),
         "flagged": torch.tensor(np.flatnonzero(flagged)),
         "balance": balance,
     }
@@ -127,7 +126,7 @@ def _bin_counts(
         return counts
     times = date_part(table[time], parts[0])[train]
     is_seen = {part: np.ptp(times) >= _PERIODS.get(part, 0) for part in parts}
-    years = times / (365.25 * DAY) if is_seen.get("month") else np.zeros(len(times))
+    years = times / YEAR if is_seen.get("month") else np.zeros(len(times))
     pieces, is_seen["month"] = _time_effects(times, years, outcome)
     counts |= {(time, part): count if is_seen[part] else 0 for part in parts}
     counts[time, parts[0]] = pieces

@@ -25,9 +25,8 @@ from torch import Tensor
 from heldout.config.data import DataSettings
 from heldout.data.encode import scaling, unfamiliar
 from heldout.data.encode.base import Encoder
-from heldout.data.encode.categories import fit_categories
+from heldout.data.encode.categories import ROW_WORDS, fit_categories, vectorizer, word_ids
 from heldout.data.encode.ordinal import coded
-from heldout.data.encode.words import ROW_WORDS, vectorizer, word_ids
 from heldout.data.read.dates import date_part
 from heldout.data.read.names import Spellings
 from heldout.data.read.rows import Rows
@@ -46,11 +45,11 @@ AMPLE_ROWS, SLOWEST = 2000, 0.1
 
 @dataclass(frozen=True)
 class TableEncoder(Encoder):
-    """The fields are stored in checkpoints under these names, in which a bin is called a ramp."""
+    """The statistics, bins, categories and words of a table's training rows."""
 
     columnar = True
     keys = ("keep",)
-    version: ClassVar[int] = 3
+    version: ClassVar[int] = 4
 
     numbers: list[tuple[str, str]]  # a column, and which part of it if it holds dates
     median: Tensor  # these five in float64, and in the column's units
@@ -58,10 +57,10 @@ class TableEncoder(Encoder):
     scale: Tensor
     low: Tensor
     high: Tensor
-    ramp_of: Tensor  # the number that each bin reads
-    ramp_start: Tensor  # in standard deviations from the median
-    ramp_slope: Tensor
-    ramp_mean: Tensor
+    bin_of: Tensor  # the number that each bin reads
+    bin_start: Tensor  # in standard deviations from the median
+    bin_slope: Tensor
+    bin_mean: Tensor
     flagged: Tensor
     balance: float  # 4p(1 - p), where the target has two classes
     categories: dict[str, list[str | None]]
@@ -109,8 +108,7 @@ class TableEncoder(Encoder):
         return cls(**{field.name: moved[field.name] for field in fields(cls)})
 
     def state(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {"version": self.version, **values}
+        return {"version": self.version, **super().state()}
 
     def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
         found = []
@@ -130,15 +128,15 @@ class TableEncoder(Encoder):
     @cached_property
     def width(self) -> int:
         words = sum(map(len, self.words.values()))
-        return len(self.numbers) + len(self.ramp_of) + len(self.flagged) + len(self.shares) + words
+        return len(self.numbers) + len(self.bin_of) + len(self.flagged) + len(self.shares) + words
 
     @property
     def arguments(self) -> dict[str, Any]:
         lr_factor = max(SLOWEST, 2 * self.balance, self.balance * self.rows / AMPLE_ROWS)
         return {
             "input_shape": (self.width,),
-            "ramps": (len(self.numbers), len(self.numbers) + len(self.ramp_of)),
-            "pace": min(1.0, lr_factor),
+            "bin_range": (len(self.numbers), len(self.numbers) + len(self.bin_of)),
+            "hidden_lr_factor": min(1.0, lr_factor),
             "limits": (self._limits - self._landmarks[1]).tolist(),
         }
 
@@ -227,11 +225,11 @@ class TableEncoder(Encoder):
     def _bins(self, numbers: Tensor) -> Tensor:
         """Beyond the training range, they go on along the line from the mean to the edge."""
         low, mean, high, at_mean, _ = self._landmarks
-        bins = numbers.index_select(1, self.ramp_of).sub_(self.ramp_start).mul_(self.ramp_slope)
+        bins = numbers.index_select(1, self.bin_of).sub_(self.bin_start).mul_(self.bin_slope)
         distance = numbers.clamp(*self._limits) - mean
         beyond = torch.maximum(distance / (high - mean), distance / (low - mean))
-        bins = at_mean.lerp(bins.clamp_(0, 1), beyond.clamp_(min=1).index_select(1, self.ramp_of))
-        return bins.sub_(self.ramp_mean)
+        bins = at_mean.lerp(bins.clamp_(0, 1), beyond.clamp_(min=1).index_select(1, self.bin_of))
+        return bins.sub_(self.bin_mean)
 
     def _is_held(self, name: str) -> bool:
         """Whether an outlier is put at the range's edge: a far-off time is still a late one."""
@@ -245,7 +243,7 @@ class TableEncoder(Encoder):
     def _landmarks(self) -> tuple[Tensor, ...]:
         """Each number's lowest, mean and highest value, each bin at the mean, and `_is_held`."""
         marks = ((torch.stack([self.low, self.mean, self.high]) - self.median) / self.scale).float()
-        at_mean = ((marks[1, self.ramp_of] - self.ramp_start) * self.ramp_slope).clamp(0, 1)
+        at_mean = ((marks[1, self.bin_of] - self.bin_start) * self.bin_slope).clamp(0, 1)
         return *marks, at_mean, marks.new_tensor([self._is_held(name) for name, _ in self.numbers])
 
     @cached_property

@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 import torch
 
 from heldout.config.data import DataSettings
-from heldout.data.encode.prose import ProseEncoder
+from heldout.data.encode.prose import ProseEncoder, TokenInputs
+from heldout.data.encode.text_columns import PAIR, text_column, with_pair
 from heldout.data.read.rows import Rows
-from heldout.data.schema.text_columns import PAIR, text_column, with_pair
 from heldout.data.split.appearance import Texts
-from heldout.data.transfer import send
 from heldout.errors import UserError
 from heldout.models.hub import extra, load
 from heldout_callbacks import Finding
@@ -39,31 +38,6 @@ LOSSES = {
     ),
     "truncated-texts": ("lose their end at {} tokens", "train with a larger data.max_tokens"),
 }
-
-
-@dataclass(frozen=True)
-class TextInputs:
-    tokens: torch.Tensor  # every row's ids, end to end
-    starts: torch.Tensor
-    lengths: torch.Tensor
-    pad_id: int
-    # Batches are put together on the host, which thus knows their width without asking the GPU.
-    device: torch.device | None = None
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def take(self, positions: torch.Tensor) -> torch.Tensor:
-        positions = positions.cpu()
-        lengths = self.lengths[positions, None]
-        steps = torch.arange(max([1, *lengths.view(-1).tolist()]))
-        real = steps < lengths
-        ids = torch.full(real.shape, self.pad_id)
-        ids[real] = self.tokens[(self.starts[positions, None] + steps)[real]].long()
-        return send(ids, self.device) if self.device else ids
-
-    def to(self, device: torch.device) -> Self:
-        return replace(self, device=device)
 
 
 @dataclass(frozen=True)
@@ -121,13 +95,6 @@ class TextEncoder(ProseEncoder):
         separator_id = _separator(tokenizer) if pair else None
         return replace(fitted, losses=fitted._losses(rows, train), separator_id=separator_id)
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state)
-
-    def state(self) -> dict[str, Any]:
-        return dict(vars(self))
-
     @property
     def arguments(self) -> dict[str, Any]:
         return {
@@ -142,7 +109,7 @@ class TextEncoder(ProseEncoder):
     def scoring_batch(self) -> int:
         return max(8, SCORING_TOKENS // self.max_tokens)
 
-    def inputs(self, rows: Rows, index: np.ndarray) -> TextInputs:
+    def inputs(self, rows: Rows, index: np.ndarray) -> TokenInputs:
         tokens, lengths = array("i"), array("i")
         for _, encoding in self._encoded(rows, index):
             tokens.extend(encoding.ids)
@@ -151,7 +118,7 @@ class TextEncoder(ProseEncoder):
         starts = counts.cumsum(0) - counts
         place = np.unique(index, return_inverse=True)[1]
         ids = torch.from_numpy(np.asarray(tokens))
-        return TextInputs(ids, starts[place], counts[place], self.pad_id)
+        return TokenInputs(ids, starts[place], counts[place], self.pad_id)
 
     def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
         name = rows.features[0]

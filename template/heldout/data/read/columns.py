@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heldout.data.read.numbers import NOTHING, is_error
+from heldout.data.read.numbers import NOTHING, SPREADSHEET_ERROR, matches
 from heldout.data.read.storage import SAMPLE, spread
 
 
@@ -31,7 +31,7 @@ def clean(cells: pa.Array) -> pa.Array:
     text = pc.utf8_trim_whitespace(text)
     empty = pc.equal(text, "")
     if pc.or_(pc.starts_with(text, "#"), pc.starts_with(text, "Err:")).true_count:
-        empty = pc.or_(empty, is_error(text))
+        empty = pc.or_(empty, matches(text, SPREADSHEET_ERROR))
     text = pc.if_else(empty, NOTHING, text)
     return cells if text.equals(coded.dictionary) else text.take(coded.indices)
 

@@ -13,7 +13,8 @@ from heldout.data.read.numbers import NOTHING, matches, parse_numbers
 Order = Literal["day", "month"]  # which comes first in 01/02/2024
 STAMP = pa.timestamp("us")
 USUAL_FIRST_YEAR = 1970  # of the hundred that a two-digit year can stand for
-YEAR = 365.25 * 86_400e6  # in microseconds
+DAY = 86_400e6  # in microseconds
+YEAR = 365.25 * DAY
 EPOCH_REACH = 20 * YEAR  # how far from the training dates a number may land, to be taken as one
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"

@@ -1,11 +1,10 @@
 """CSV and TSV files, read as text. What the cells mean is for the schema to decide."""
 
-import codecs
 import contextlib
 import csv
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,9 +13,8 @@ import pyarrow.csv
 
 from heldout.config.data import DataSettings
 from heldout.data.read.dialect import SINGLE, SPACES, Dialect, find_dialect
-from heldout.data.read.header import HEAD_ROWS, expected_name, find_header, header_question
+from heldout.data.read.header import HEAD_ROWS, expected_name, find_header, refuse_data_as_header
 from heldout.data.read.names import UNNAMED, check_width
-from heldout.data.read.questions import ask
 from heldout.data.read.storage import MB, collect
 from heldout.data.read.uneven import UnevenRows
 from heldout.errors import UserError
@@ -26,24 +24,6 @@ SEPARATOR = b"separator"  # the key in a table's metadata, for tables that were 
 BATCH_CELLS = 2**16  # held as Python strings at a time
 
 
-def read_delimited(
-    path: Path, name: str, settings: DataSettings, every_row: bool
-) -> tuple[pa.Table, list[Finding]]:
-    """Every cell as a string, or null if it is empty. `name` stands for the file in messages.
-
-    Rows of bare separators are left out, unless `every_row` is wanted.
-    """
-    try:
-        with unlimited_fields():
-            return _read(path, name, settings, every_row)
-    except (UnicodeError, LookupError):
-        raise not_text(path, name, settings.encoding) from None
-    except OSError as error:
-        raise UserError(
-            f"{name} cannot be read: {error}\n  Check it, or export it again."
-        ) from None
-
-
 def text_lines(path: Path, encoding: str) -> Iterator[str]:
     """The lines of a text file, which may be compressed."""
     with io.TextIOWrapper(pa.input_stream(path), encoding, newline="") as file:
@@ -51,18 +31,8 @@ def text_lines(path: Path, encoding: str) -> Iterator[str]:
         yield from file
 
 
-def not_text(path: Path, name: str, encoding: str) -> UserError:
-    """The error for a file that cannot be decoded."""
-    with pa.input_stream(path) as file:
-        is_utf_16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return UserError(
-        f"{name} is not {encoding} text, a spreadsheet or Parquet.\n  Save it as CSV UTF-8, or "
-        f"name its encoding, as in --data.encoding={'utf-16' if is_utf_16 else 'cp1252'}."
-    )
-
-
 @contextlib.contextmanager
-def unlimited_fields() -> Iterator[None]:
+def _unlimited_fields() -> Iterator[None]:
     """The `csv` module refuses a cell of over 128 KB, by a limit that the whole process shares."""
     before = csv.field_size_limit(2**31 - 1)
     try:
@@ -71,27 +41,33 @@ def unlimited_fields() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def _read(
+@_unlimited_fields()
+def read_delimited(
     path: Path, name: str, settings: DataSettings, every_row: bool
 ) -> tuple[pa.Table, list[Finding]]:
+    """Every cell as a string, or null if it is empty. `name` stands for the file in messages.
+
+    Rows of bare separators are left out, unless `every_row` is wanted.
+    """
     head = list(itertools.islice(text_lines(path, settings.encoding), HEAD_ROWS))
-    if "\0" in head[0]:
+    if "\0" in head[0]:  # a binary file
         raise UnicodeError
     if not any(line.strip(' ,;|"\t\r\n') for line in head if not line.startswith("sep=")):
         raise UserError(f"{name} is empty.\n  Export it again.")
     expected = expected_name(settings)
     dialect = find_dialect(head, expected)
+    if settings.quote:
+        dialect = Dialect(dialect.separator, settings.quote)
     rows, ends = zip(*dialect.records(head), strict=True)
     place = find_header(rows, expected)
-    check_width(len(rows[place]), name)
+    header, below = rows[place], rows[place + 1 :]
+    check_width(len(header), name)
+    if settings.header is None and not every_row:
+        refuse_data_as_header(header, below, expected, name)
     if settings.header is False:
-        names = [f"column{number}" for number in range(1, len(rows[place]) + 1)]
-        skip = ends[place] - 1
+        names, skip = [f"column{n}" for n in range(1, len(header) + 1)], ends[place] - 1
     else:
-        question = header_question(rows[place:], expected)
-        if question and not settings.header and not every_row:
-            raise ask(name, [question])
-        names, skip = _with_row_names(rows[place], rows[place + 1 :]), ends[place]
+        names, skip = _with_row_names(header, below), ends[place]
     schema = pa.schema([(str(number), pa.string()) for number in range(len(names))])
 
     def collected(pieces: Iterator[pa.Table]) -> pa.Table:
@@ -101,9 +77,10 @@ def _read(
     try:
         table, findings = collected(_by_arrow(path, settings.encoding, dialect, skip, schema)), []
     except pa.ArrowInvalid:
-        uneven = UnevenRows(name, dialect, len(names), settings.multiline, rows[place + 1 :])
+        uneven = UnevenRows(name, dialect, len(names), settings.multiline, below)
         lines = itertools.islice(enumerate(text_lines(path, settings.encoding), 1), skip, None)
-        table, findings = collected(as_tables(uneven.read(lines), schema)), uneven.findings()
+        table = collected(_as_tables(uneven.read(lines), schema))
+        findings = list(uneven.findings.values())
     # A separator at the end of each line leaves a column with no name and no values.
     kept = [i for i, column in enumerate(names) if column or table[i].null_count < len(table)]
     table = table.select(kept).rename_columns([names[i] or f"{UNNAMED}{i}" for i in kept])
@@ -111,20 +88,20 @@ def _read(
     return table.replace_schema_metadata({SEPARATOR: separator}), findings
 
 
-def as_tables(rows: Iterator[list[str | None]], schema: pa.Schema) -> Iterator[pa.Table]:
+def _as_tables(rows: Iterator[list[str | None]], schema: pa.Schema) -> Iterator[pa.Table]:
     """Rows of strings, gathered into tables of a moderate size."""
     size = 1 + BATCH_CELLS // len(schema)
     for batch in iter(lambda: list(itertools.islice(rows, size)), []):
         yield pa.table(list(zip(*batch, strict=True)), schema)
 
 
-def _with_row_names(names: list[str], rows: tuple[list[str], ...]) -> list[str]:
+def _with_row_names(names: list[str], rows: Sequence[list[str]]) -> list[str]:
     """R's write.table gives the column of row names no cell in the header."""
-    longer = [cells for cells in rows[:-1] or rows if len(cells) == len(names) + 1]
+    whole = rows[:-1] or rows  # the head may end within its last row
     has_row_names = (
-        len(longer) == len(rows[:-1] or rows)  # the head may end within its last row
-        and any(cells[-1] for cells in longer)
-        and len({cells[0] for cells in longer}) == len(longer)
+        all(len(cells) == len(names) + 1 for cells in whole)
+        and any(cells[-1] for cells in whole)
+        and len({cells[0] for cells in whole}) == len(whole)
     )
     return ["", *names] if has_row_names else names
 
@@ -132,7 +109,7 @@ def _with_row_names(names: list[str], rows: tuple[list[str], ...]) -> list[str]:
 def _by_arrow(
     path: Path, encoding: str, dialect: Dialect, skip: int, schema: pa.Schema
 ) -> Iterator[pa.Table]:
-    """The quick way. Raises ArrowInvalid unless each line is one well-formed row."""
+    """The rows, read by pyarrow. Raises ArrowInvalid unless each line is one well-formed row."""
     if dialect.separator in (SINGLE, SPACES):
         raise pa.ArrowInvalid
     reading = pyarrow.csv.ReadOptions(

@@ -66,7 +66,7 @@ def find_dialect(head: list[str], expected: str) -> Dialect:
 def _naming_line(head: list[str], separator: str, expected: str) -> int | None:
     """The first line in which this separator sets the `expected` name apart."""
     for cells, end in Dialect(separator).records(head) if expected else ():
-        if len(cells) > 1 and expected in (plain(cell).strip("'") for cell in cells):
+        if len(cells) > 1 and expected.strip("'") in (plain(cell).strip("'") for cell in cells):
             return end - 1
     return None
 

@@ -16,11 +16,12 @@ from heldout.data.read.names import UNNAMED, match, plain, target_columns
 from heldout.data.read.numbers import PLACEHOLDER
 from heldout.data.read.questions import Question
 from heldout.data.read.rows import Rows
+from heldout.data.read.storage import GLANCE
 from heldout.errors import UserError
 from heldout_callbacks import Finding
 
 MORE_HEADER_ROWS = 2  # at most; Qualtrics writes that many below the names
-COMPARED_ROWS, COMPARED_COLUMNS = 200, 100  # a row is compared with these, below it
+COMPARED_COLUMNS = 100  # the first of a wide table
 REPEATS = 5  # a column holds categories if its values occur this often on average
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
 _NUMERIC = re.compile(r"[-+−(<>$€£ ]*[.,]?\d")  # how a number or a date begins
@@ -57,16 +58,15 @@ def find_extra_rows(
             f"data.header_rows is {settings.header_rows}.\n"
             "  Give 1 or more, or pass --data.header=false if the file has no header."
         )
-    kept, findings, questions = np.ones(len(rows.table), bool), [], list[Question]()
+    kept, findings, questions = np.ones(len(rows.table), bool), [], []
     if SEPARATOR not in (rows.table.schema.metadata or {}):  # typed formats have no such rows
         return kept, [], []
+    target = next(iter(match(target_columns(settings), rows.table.column_names).values()), None)
     for start, end in pairwise([*_file_starts(rows), len(kept)]):
         file = Path(rows.origin["source"][start].as_py()).name
-        extra, doubts = _extra_rows(rows.table[start:end], settings)
+        kept[start:end], notes, doubts = _in_file(rows.table[start:end], file, target, settings)
+        findings += notes
         questions += doubts
-        for check, (places, message, fix) in extra.items():
-            kept[start + np.array(places)] = False
-            findings.append(Finding(check, "data", "note", file, message, fix))
     return kept, findings, questions
 
 
@@ -74,36 +74,40 @@ def _file_starts(rows: Rows) -> list[int]:
     return sorted({0, *np.flatnonzero(rows.origin["row"].to_numpy() == 0).tolist()})
 
 
-def _extra_rows(
-    table: pa.Table, settings: DataSettings
-) -> tuple[dict[str, tuple[list[int], str, str]], list[Question]]:
-    """For each check, the places of one file's extra rows, a message and a fix."""
-    extra, questions = {}, list[Question]()
-    target = next(iter(match(target_columns(settings), table.column_names).values()), None)
+def _in_file(
+    table: pa.Table, file: str, target: str | None, settings: DataSettings
+) -> tuple[np.ndarray, list[Finding], list[Question]]:
+    """What `find_extra_rows` returns, for the rows of one file."""
+    kept, notes, questions = np.ones(len(table), bool), [], list[Question]()
     repeated = _repeated_headers(table)
     if repeated:
+        kept[repeated] = False
         times = "once" if len(repeated) == 1 else f"{len(repeated):,} times"
         message = f"its header is repeated {times} among the rows, and is left out there."
-        extra["repeated-header"] = (repeated, message, "")
+        notes.append(Finding("repeated-header", "data", "note", file, message, ""))
     first = table[: repeated[0]] if repeated else table  # of the files that were joined
-    if settings.header_rows is not None:
+    count = 0
+    if settings.header_rows:
         count = min(settings.header_rows - 1, len(table))
-    elif settings.header is False:
-        count = 0
-    else:
+    elif settings.header is not False:
         count, questions = _more_header_rows(first, target)
     if count and len(first):
+        kept[:count] = False
+        for place in repeated:
+            if table.slice(place + 1, count) == table[:count]:
+                kept[place + 1 : place + 1 + count] = False
         rows = "row below its header is" if count == 1 else f"{count} rows below its header are"
         cells = ", ".join(str(column[0]) for column in table.columns if column[0].is_valid)
         message = f"the {rows} taken as units or sub-headings, and left out: {cells[:60]!r}"
         fix = "" if settings.header_rows else "if that is data, pass --data.header_rows=1"
         has_units = any(_likeness(cells, 0) == "word" for cells in first.columns[:COMPARED_COLUMNS])
-        again = [at + 1 for at in repeated if table.slice(at + 1, count) == table[:count]]
-        places = [start + row for start in (0, *again) for row in range(count)]
-        extra["units-row" if has_units else "second-header"] = (places, message, fix)
+        check = "units-row" if has_units else "second-header"
+        notes.append(Finding(check, "data", "note", file, message, fix))
     if _ends_in_total(table):
-        extra["total-row"] = ([len(table) - 1], "its last row holds totals, and is left out.", "")
-    return extra, questions
+        kept[-1] = False
+        message = "its last row holds totals, and is left out."
+        notes.append(Finding("total-row", "data", "note", file, message, ""))
+    return kept, notes, questions
 
 
 def _repeated_headers(table: pa.Table) -> list[int]:
@@ -163,7 +167,7 @@ def _likeness(column: pa.ChunkedArray, row: int) -> Likeness:
     if not pa.types.is_string(column.type):
         return "unknown"
     cell = (column[row].as_py() or "").strip()
-    below = column.slice(MORE_HEADER_ROWS, COMPARED_ROWS).drop_null().to_pylist()
+    below = column.slice(MORE_HEADER_ROWS, GLANCE).drop_null().to_pylist()
     values = {value.strip() for value in below}
     values = {value for value in values if value and not _NO_VALUE.fullmatch(value)}
     if cell == "-" and values and all(map(_NUMERIC.match, values)):  # a number without a unit

@@ -43,17 +43,25 @@ def read_file(
             return read_file(_unzipped(path, Path(folder)), name, settings, every_row)
     if settings.sheet and kind not in SPREADSHEETS and not every_row:
         raise UserError(f"data.sheet is set, but {name} is no spreadsheet.\n  Leave it out.")
-    if kind in PARQUET:
-        return _read_parquet(path, name, settings.memory_mb), []
-    if kind in (".json", *JSON_LINES):
-        return read_json(path, name, settings)
     if kind in SPREADSHEETS:
         from heldout.data.read.spreadsheets import read_spreadsheet
 
         return read_spreadsheet(path, name, settings, every_row)
-    if kind == ".arff" and settings.header is not False:
-        return _read_arff(path, name, settings.encoding), []
-    return read_delimited(path, name, settings, every_row)
+    try:
+        if kind in PARQUET:
+            return _read_parquet(path, settings.memory_mb), []
+        if kind in (".json", *JSON_LINES):
+            return read_json(path, name, settings)
+        if kind == ".arff" and settings.header is not False:
+            return _read_arff(path, name, settings.encoding), []
+        return read_delimited(path, name, settings, every_row)
+    except (UnicodeError, LookupError):
+        raise UserError(
+            f"{name} is not {settings.encoding} text, a spreadsheet or Parquet.\n  Save it as CSV "
+            "UTF-8, or name its encoding, as in --data.encoding=cp1252 or --data.encoding=utf-16."
+        ) from None
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"{name} cannot be read: {error}\n  Export it again.") from None
 
 
 def _unzipped(path: Path, folder: Path) -> Path:
@@ -100,16 +108,10 @@ def _read_arff(path: Path, name: str, encoding: str) -> pa.Table:
     return pa.table(columns)
 
 
-def _read_parquet(path: Path, name: str, memory_mb: float) -> pa.Table:
-    try:
-        file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**16)
-        batches = file.iter_batches(rows_at_once(file.metadata.num_columns, least=256))
-        pieces = map(pa.table, batches) if file.metadata.num_rows else [file.read()]
-        table = collect(pieces, memory_mb)
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(
-            f"{name} is not a whole Parquet file: {error}\n  Export it again."
-        ) from None
+def _read_parquet(path: Path, memory_mb: float) -> pa.Table:
+    file = pq.ParquetFile(path, pre_buffer=False, buffer_size=2**16)
+    batches = file.iter_batches(rows_at_once(file.metadata.num_columns, least=256))
+    table = collect(map(pa.table, batches), memory_mb) if file.metadata.num_rows else file.read()
     # pandas saves a filtered frame's old row numbers under this name.
     kept = [i for i, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
     return name_classes(table.select(kept))

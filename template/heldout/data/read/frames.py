@@ -46,28 +46,7 @@ def to_table(data: Any) -> pa.Table:
     check_width(len(columns), "the table")
     if len({len(cells) for _, cells in columns}) > 1:
         raise UserError("the table's columns differ in length.\n  Give each a cell for every row.")
-    table = pa.table([_array(cells) for _, cells in columns], [str(name) for name, _ in columns])
-    return without_twins(table, "the table")[0]
-
-
-def without_twins(table: pa.Table, source: str) -> tuple[pa.Table, list[str]]:
-    """The table with one of each set of identical columns of one name, and those names.
-
-    Raises UserError if two columns have one name and different cells.
-    """
-    firsts: dict[str, int] = {}
-    twins = []
-    for place, name in enumerate(table.column_names):
-        first = firsts.setdefault(name, place)
-        if first == place:
-            continue
-        if not table[first].equals(table[place]):
-            raise UserError(
-                f"{source} has two columns named {name!r}, with different cells.\n"
-                "  Rename one of them."
-            )
-        twins.append(name)
-    return table.select(list(firsts.values())) if twins else table, list(dict.fromkeys(twins))
+    return pa.table([_array(cells) for _, cells in columns], [str(name) for name, _ in columns])
 
 
 def save_frame(data: Any, folder: Path) -> str:

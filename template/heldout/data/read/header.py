@@ -7,9 +7,11 @@ from itertools import pairwise
 
 from heldout.config.data import DataSettings
 from heldout.data.read.names import plain, target_columns
-from heldout.data.read.questions import Question
+from heldout.data.read.questions import Question, ask
 
 HEAD_ROWS = 100  # the header is looked for among these
+TITLE_ROWS = 10  # a header may lie this far below a title that fills a whole row
+SERIES_COLUMNS = 8  # fewer measurements may well be in order by chance
 _NUMBER = re.compile(r"[-+.,\d]*\d[-+.,\deE]*")
 
 
@@ -32,27 +34,24 @@ def find_header(rows: Sequence[Sequence[str]], expected: str) -> int:
     naming = [i for i, cells in enumerate(rows) if expected in map(plain, cells)]
     # A survey's header leaves the cells above a question's further options empty.
     sparse = [i for i in naming if i < first_full and filled[i] > 1]
-    mostly_filled = [i for i in naming if filled[i] > usual / 2 and i < first_full + 10]
+    mostly_filled = [i for i in naming if filled[i] > usual / 2 and i < first_full + TITLE_ROWS]
     return (mostly_filled or sparse[-1:] or [first_full])[0]
 
 
-def header_question(rows: Sequence[Sequence[str]], expected: str) -> Question | None:
-    """A question if the first of these rows, which was taken for the header, is like the others."""
-    if not _looks_like_data(rows, expected):
-        return None
-    names = [plain(cell) for cell in rows[0]]
+def refuse_data_as_header(
+    header: list[str], below: Sequence[list[str]], expected: str, name: str
+) -> None:
+    """Raise a question if the row that was taken for the header is like those below it."""
+    if not _looks_like_data(header, [cells for cells in below if cells != header], expected):
+        return
+    names = [plain(cell) for cell in header]
     target = len(names) - names[::-1].index(expected) if expected in names else len(names)
-    return Question(
-        f"Is the first row data, or the columns' names? It reads: {', '.join(rows[0])[:80]}",
-        {
-            f"--data.header=false --data.target=column{target}": "data",
-            "--data.header=true": "names",
-        },
-    )
+    text = f"Is the first row data, or the columns' names? It reads: {', '.join(header)[:80]}"
+    as_data = f"--data.header=false --data.target=column{target}"
+    raise ask(name, [Question(text, {as_data: "data", "--data.header=true": "names"})])
 
 
-def _looks_like_data(rows: Sequence[Sequence[str]], expected: str) -> bool:
-    first, below = rows[0], [cells for cells in rows[1:] if cells != rows[0]]
+def _looks_like_data(first: list[str], below: list[list[str]], expected: str) -> bool:
     columns = [(top, set(rest) - {""}) for top, *rest in zip(first, *below, strict=False)]
     above_numbers = [top for top, rest in columns if rest and all(map(_NUMBER.fullmatch, rest))]
     recurring = [top for top, rest in columns if top in rest]
@@ -70,5 +69,4 @@ def _is_series(names: list[str]) -> bool:
     except ValueError:  # dates, or decimal commas
         return not any("," in name for name in names)
     ordered = all(step > 0 for step in steps) or all(step < 0 for step in steps)
-    # A few measurements may well be in order by chance.
-    return ordered and (len(names) >= 8 or "".join(names).isdigit())
+    return ordered and (len(names) >= SERIES_COLUMNS or "".join(names).isdigit())

@@ -18,12 +18,12 @@ from heldout.data.read.image_folders import SUFFIXES, Layout, walk
 from heldout.data.read.names import match, target_columns
 from heldout.data.read.rows import Rows
 from heldout.data.read.sources import DIGITS, join, read_source, tables_in
+from heldout.data.read.storage import GLANCE
 from heldout.errors import UserError, unknown
 from heldout_callbacks.findings import Finding, listed
 
 # As `datasets` stores an image: its file's contents, or else where to find them.
 IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-FIRST_CELLS = 100  # in which a column must name an image
 HASHED_ROWS = 64  # images that are held in memory at a time
 _WRITE_PATHS = (
     "In a table, write each image's path relative to the table's own folder, and with its "
@@ -165,7 +165,7 @@ def image_column(
 def _holds_images(column: pa.ChunkedArray) -> bool:
     if pa.types.is_struct(column.type):
         return {field.name for field in column.type} >= {"bytes", "path"}
-    return any(isinstance(x, str) and SUFFIXES.search(x) for x in column[:FIRST_CELLS].to_pylist())
+    return any(isinstance(x, str) and SUFFIXES.search(x) for x in column[:GLANCE].to_pylist())
 
 
 def stored_images(arrays: np.ndarray) -> pa.Array:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from heldout.config.data import DataSettings
-from heldout.data.read.delimited import not_text, text_lines
+from heldout.data.read.delimited import text_lines
 from heldout.data.read.frames import to_table
 from heldout.data.read.header import expected_name
 from heldout.data.read.names import plain
@@ -26,14 +26,9 @@ _AS_ROWS = (
 
 def read_json(path: Path, name: str, settings: DataSettings) -> tuple[pa.Table, list[Finding]]:
     """The table in a JSON or JSON Lines file. `name` stands for the file in messages."""
-    try:
-        if _has_object_lines(path, settings.encoding):
-            return _read_lines(path, name, settings), []
-        text = "".join(text_lines(path, settings.encoding))
-    except (UnicodeError, LookupError):
-        raise not_text(path, name, settings.encoding) from None
-    except OSError as error:
-        raise UserError(f"{name} cannot be read: {error}\n  Export it again.") from None
+    if _has_object_lines(path, settings.encoding):
+        return _read_lines(path, name, settings), []
+    text = "".join(text_lines(path, settings.encoding))
     if not text.strip():
         raise UserError(f"{name} is empty.\n  Export it again.")
     try:

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 from heldout.data.read.columns import clean, is_list, is_text
 from heldout.data.read.names import check_width, match, plain
 from heldout.data.read.numbers import matches
+from heldout.data.read.storage import GLANCE
 
 _VECTOR = r"\[\s*((-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|NaN)(\s*,\s*|\s+|\s*\]$))+\]?"
-FIRST_CELLS = 50  # in which a bracket must occur, for a column to be searched for vectors
 
 
 def widen(table: pa.Table, targets: list[str], features: Collection[str] | None) -> pa.Table:
@@ -53,7 +53,7 @@ def _places(name: str, column: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
 
 def _vectors(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Cells such as `[0.1, 2]` and NumPy's `[0.1 2. ]` as lists. Any other column as it is."""
-    if not any(cell.startswith("[") for cell in column[:FIRST_CELLS].to_pylist() if cell):
+    if not any(cell.startswith("[") for cell in column[:GLANCE].to_pylist() if cell):
         return column
     cells = clean(column.combine_chunks())
     if matches(cells, _VECTOR).true_count < len(cells) - cells.null_count:

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from heldout.data.read.durations import parse_durations
 
 NOTHING = pa.scalar(None, pa.string())
-_SPREADSHEET_ERROR = r"#[A-ZÄÖÜ¡¿/0_ ]+[!?]|#N/[AVD]|#NV|#{3,}|Err:\d+"
+SPREADSHEET_ERROR = r"#[A-ZÄÖÜ¡¿/0_ ]+[!?]|#N/[AVD]|#NV|#{3,}|Err:\d+"
 # Beside numbers or dates these stand for a missing value. Beside other words they are words.
 PLACEHOLDER = r"(?i:n/?a|n\.a\.?|<na>|nan|nat|null|\\n|missing|[+-]?inf(inity)?|[-–—?.]+)"
 _GROUPED = {
@@ -22,12 +22,8 @@ def matches(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$").fill_null(False)
 
 
-def is_error(cells: pa.Array) -> pa.Array:
-    return matches(cells, _SPREADSHEET_ERROR)
-
-
 def is_placeholder(cells: pa.Array) -> pa.Array:
-    return matches(cells, f"{_SPREADSHEET_ERROR}|{PLACEHOLDER}")
+    return matches(cells, f"{SPREADSHEET_ERROR}|{PLACEHOLDER}")
 
 
 def parse_numbers(cells: pa.Array, decimal: str) -> np.ndarray:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from heldout.config.data import DataSettings
 from heldout.data.read.files import TABLES, USUAL, format_of, read_file
-from heldout.data.read.frames import to_table, without_twins
+from heldout.data.read.frames import to_table
 from heldout.data.read.hub import HUB_ID, is_dataset, read_dataset
 from heldout.data.read.json_files import JSON_LINES, line_of_row
 from heldout.data.read.names import check_width, match, target_columns
@@ -113,14 +113,29 @@ def _digits() -> pa.Table:
 
 def _rows(table: pa.Table, source: str) -> Rows:
     check_width(table.num_columns, source)
-    table, twins = without_twins(table, source)
+    table, findings = _without_twins(table, source)
     if not len(table):
         raise UserError(f"{source} has no rows.\n  Export it again.")
     names = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int32), [source])
     origin = pa.table({"source": names, "row": np.arange(len(table))})
-    message = "the column is there twice with the same cells, and is read once."
-    findings = [Finding("twin-columns", "data", "note", name, message, "") for name in twins]
     return Rows(table, table.column_names, origin, findings=findings)
+
+
+def _without_twins(table: pa.Table, source: str) -> tuple[pa.Table, list[Finding]]:
+    """The table with one column of each name, and a note on each name that was repeated."""
+    firsts, notes = {}, {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name not in firsts:
+            firsts[name] = column
+        elif column.equals(firsts[name]):
+            message = "the column is there twice with the same cells, and is read once."
+            notes[name] = Finding("twin-columns", "data", "note", name, message, "")
+        else:
+            raise UserError(
+                f"{source} has two columns named {name!r}, with different cells.\n"
+                "  Rename one of them."
+            )
+    return pa.table(firsts, metadata=table.schema.metadata), list(notes.values())
 
 
 def join(

@@ -49,7 +49,7 @@ def read_spreadsheet(
         with saved.open("w", encoding="utf-8", newline="") as file:
             file.write("sep=,\n")
             csv.writer(file).writerows(map(_as_saved, row) for row in grid)
-        options = replace(settings, encoding="utf-8", multiline=True)
+        options = replace(settings, encoding="utf-8", quote=None, multiline=True)
         table, findings = read_delimited(saved, name, options, every_row)
     where = Path(name).name
     findings += _error_cells(grid, sheets[chosen].start, where) + _uncomputed(path, where)

@@ -208,8 +208,11 @@ def unknown_labels(
     return []
 
 
-def check_size(task: Task, rows: int, given: np.ndarray | None, settings: DataSettings) -> None:
+def check_size(
+    task: Task, usable: np.ndarray, given: np.ndarray | None, settings: DataSettings
+) -> None:
     """Raise UserError if a held-out split's scores for all labels would not fit in memory."""
+    rows, given = int(usable.sum()), None if given is None else given[usable]
     shares = {"val": settings.val_share, "test": settings.test_share}
     # A split that is made here is stratified, which gives it a row of each class.
     least = min(task.outputs, rows // 3) if task.kind == "multiclass" else 0

@@ -37,8 +37,8 @@ class UnevenRows:
     ) -> None:
         self.name, self.dialect, self.width, self.multiline = name, dialect, width, multiline
         self._familiar = {shape for cells in examples for shape in _shapes(cells)}
-        self._notes: dict[str, tuple[str, str]] = {}
-        self._short_rows, self._first_short = 0, (0, "")
+        self.findings: dict[str, Finding] = {}  # on what was mended, by check
+        self._short_rows, self._first_short = 0, ""
 
     def read(self, lines: Iterator[Line]) -> Iterator[list[str | None]]:
         """The cells of each row, with None for those that are empty or left out at its end."""
@@ -46,35 +46,34 @@ class UnevenRows:
         while True:
             cells, taken = self._next_record(lines, again)
             if not taken:
-                return
+                break
             number, line = taken[0]
             if len(taken) > 1 and self._is_stray(cells, taken):
                 again.extendleft(reversed(taken[1:]))
                 cells = self._split(line)
-                self._note_stray(number)
+                message = (
+                    f"the quote mark in line {number:,} is taken as text, since it would make one "
+                    "cell of the rows after it."
+                )
+                fix = "if that is one cell, pass --data.multiline=true"
+                self._note("stray-quote", message, fix)
             elif len(taken) > 1 and self.width == 1 and not self.multiline:
                 message = f"lines {number:,} to {taken[-1][0]:,} are in quotes, and are one row."
-                self._notes.setdefault("multiline-cell", (message, ""))
+                self._note("multiline-cell", message, "")
             elif len(taken) == 1 and (len(cells) != self.width or self.dialect.separator == SPACES):
                 cells = self._split(line)
             if len(cells) == self.width or any(map(str.strip, cells)):
                 if number < LEARNT_LINES or number % LEARNT_STEP == 0:
                     self._familiar.update(_shapes(cells))
-                yield self._fitted(cells, taken[0])
-
-    def findings(self) -> list[Finding]:
-        """Notes on what was mended, once the rows have been read."""
-        notes = dict(self._notes)
+                yield self._fitted(cells, number, line.strip())
         if self._short_rows:
-            number, line = self._first_short
             have = "row has" if self._short_rows == 1 else "rows have"
-            notes["short-rows"] = (
+            message = (
                 f"{self._short_rows:,} {have} fewer fields than the header, and the last fields "
-                f"are taken as empty. The first is line {number:,}: {line.strip()[:60]!r}.",
-                "if a field is lacking further to the left, add its separator",
+                f"are taken as empty. The first is {self._first_short}."
             )
-        where = Path(self.name).name
-        return [Finding(check, "data", "note", where, *note) for check, note in notes.items()]
+            fix = "if a field is lacking further to the left, add its separator"
+            self._note("short-rows", message, fix)
 
     def _next_record(
         self, lines: Iterator[Line], again: deque[Line]
@@ -125,29 +124,25 @@ class UnevenRows:
         is_closed = line.count(self.dialect.quote) % 2 == 0 and separator != "\t"
         return quoted if quoted and is_closed and len(quoted) < self.width else bare
 
-    def _fitted(self, cells: list[str], line: Line) -> list[str | None]:
+    def _fitted(self, cells: list[str], number: int, line: str) -> list[str | None]:
         """The cells at the table's width. Raises UserError if that would lose any."""
         too_long = any(map(str.strip, cells[self.width :]))
         # Between spaces, an empty cell leaves no trace of where it was.
         if too_long or (len(cells) < self.width and self.dialect.separator == SPACES):
             raise UserError(
-                f"line {line[0]:,} of {self.name} has {len(cells)} fields, and its header has "
-                f"{self.width}: {line[1].strip()[:80]!r}\n  Give each row as many fields as the "
+                f"line {number:,} of {self.name} has {len(cells)} fields, and its header has "
+                f"{self.width}: {line[:80]!r}\n  Give each row as many fields as the "
                 "header, and quote those that hold a separator."
             )
         if len(cells) < self.width:
-            self._first_short = self._first_short if self._short_rows else line
+            self._first_short = self._first_short or f"line {number:,}: {line[:60]!r}"
             self._short_rows += 1
         fitted = [cell or None for cell in cells[: self.width]]
         return fitted + [None] * (self.width - len(fitted))
 
-    def _note_stray(self, number: int) -> None:
-        message = (
-            f"the quote mark in line {number:,} is taken as text, since it would make one cell of "
-            "the rows after it."
-        )
-        fix = "if that is one cell, pass --data.multiline=true"
-        self._notes.setdefault("stray-quote", (message, fix))
+    def _note(self, check: str, message: str, fix: str) -> None:
+        where = Path(self.name).name
+        self.findings.setdefault(check, Finding(check, "data", "note", where, message, fix))
 
 
 def _shapes(cells: list[str]) -> set[tuple[int, str]]:

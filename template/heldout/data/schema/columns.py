@@ -63,9 +63,12 @@ class Column:
         """The word of the format that begins as one of these does."""
         return next((word for word in self.format if word.startswith(choices)), None)
 
-    def written(self, *words: str | None) -> Self:
+    def with_format(self, *words: str | None) -> Self:
         """The same column, with these words added to its format."""
         return replace(self, format=tuple(dict.fromkeys([*self.format, *filter(None, words)])))
+
+
+Columns = dict[str, Column]
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Schema:
         keeps_all_rows: Whether rows such as a repeated header were taken as data.
     """
 
-    columns: dict[str, Column]
+    columns: Columns
     features: list[str]
     options: dict[str, Any] = field(default_factory=dict)
     fixes_formats: bool = True
@@ -92,6 +95,12 @@ class Schema:
     def having(self, *roles: Role) -> list[str]:
         """The names of the columns that have one of these roles."""
         return [name for name, column in self.columns.items() if column.role in roles]
+
+    def fixed_features(self) -> set[str]:
+        """The features whose format training has settled, so that no new row depends on another."""
+        dates = {name for name in self.features if self[name].kind == "date" and self[name].order}
+        numbers = {name for name in self.features if self[name].kind != "date" and self[name].span}
+        return dates | numbers if self.fixes_formats else set()
 
     def state(self) -> dict[str, Any]:
         """Plain containers only, so that it loads with `weights_only=True`."""

@@ -18,7 +18,7 @@ from heldout.data.read.numbers import (
     parse_numbers,
 )
 from heldout.data.read.storage import GLANCE, SAMPLE, collect, slices, spread
-from heldout.data.schema.columns import EPOCH, SPACED, ZERO_ONE, Column
+from heldout.data.schema.columns import EPOCH, SPACED, ZERO_ONE, Column, Columns
 from heldout.data.schema.labels import NA
 from heldout_callbacks import Finding
 
@@ -29,7 +29,7 @@ _TRUTHS = ["false", "true", "0", "1", "0.0", "1.0", "no", "yes"]  # in pairs
 
 
 def convert(
-    table: pa.Table, columns: dict[str, Column], settings: DataSettings, fixed: Collection[str] = ()
+    table: pa.Table, columns: Columns, settings: DataSettings, fixed: Collection[str] = ()
 ) -> tuple[pa.Table, list[Finding]]:
     """The `columns` as float64, timestamps or strings, and a finding on each that lost cells.
 
@@ -61,8 +61,8 @@ def convert(
     return pa.table(whole), findings
 
 
-def _few_categories(saved: dict[str, pa.Array], columns: dict[str, Column]) -> dict[str, pa.Array]:
-    """The plain categories of a few rows, cleaned together, since it is the calls that cost."""
+def _few_categories(saved: dict[str, pa.Array], columns: Columns) -> dict[str, pa.Array]:
+    """The categories of a few rows, cleaned in one call, which halves the time to read one row."""
     names = [name for name in saved if columns[name].kind == "category"]
     names = [name for name in names if is_text(saved[name].type) and not columns[name].format]
     rows = len(saved[names[0]]) if names else 0
@@ -124,7 +124,7 @@ def _numbers(cells: pa.Array, column: Column, is_fixed: bool) -> np.ndarray:
 
 
 def _as_trained(cells: pa.Array, column: Column) -> np.ndarray:
-    """By training's decimal mark, unless only the other gives a number, or one of its size."""
+    """Numbers by training's decimal mark, unless only the other gives one of training's size."""
     assert column.span
     least, greatest = column.span[0] / SIZE_REACH, column.span[1] * SIZE_REACH
 

@@ -40,9 +40,21 @@ class Correction:
     role: str | None = None
 
 
-def corrections(settings: DataSettings) -> dict[str, Correction]:
-    """`data.columns`, parsed. Raises UserError for a word that means nothing or contradicts."""
-    return {name: _parsed(name, words) for name, words in settings.columns.items()}
+def stated(name: str, settings: DataSettings) -> Correction:
+    """What `data.columns` says of a column. Raises UserError if that is unknown or contradicts."""
+    if name not in settings.columns:
+        return Correction()
+    text = settings.columns[name]
+    words = [_SYNONYMS.get(word, word) for word in re.findall(r"[\w-]+", text.casefold()) or [text]]
+    kinds: set[Any] = {word for word in words if word in KINDS}
+    roles = {word for word in words if word in ROLES}
+    choices = {word: _choice_of(name, word) for word in words if word not in (*KINDS, *ROLES)}
+    kinds |= {FORMATS[choice] for choice in choices.values()} - {None}  # a format implies its kind
+    if len(kinds) > 1 or len(roles) > 1 or len(set(choices.values())) < len(choices):
+        raise UserError(
+            f"data.columns.{name} is {text!r}, which contradicts itself.\n  Choose one."
+        )
+    return Correction(next(iter(kinds), None), tuple(choices), next(iter(roles), None))
 
 
 def flag(name: str, word: str, settings: DataSettings) -> str:
@@ -53,15 +65,16 @@ def flag(name: str, word: str, settings: DataSettings) -> str:
 
 def with_stated_roles(settings: DataSettings) -> DataSettings:
     """The settings, with the roles that `data.columns` gives put into `data.id` and `data.drop`."""
-    for name, correction in corrections(settings).items():
-        if correction.role and name in target_columns(settings):
+    for name in settings.columns:
+        role = stated(name, settings).role
+        if role and name in target_columns(settings):
             raise UserError(
                 f"{name!r} is the target, and data.columns gives it another role.\n"
                 "  Change one of them."
             )
-        if correction.role == "drop" and name not in settings.drop:
+        if role == "drop" and name not in settings.drop:
             settings = replace(settings, drop=[*settings.drop, name])
-        if correction.role == "id":
+        if role == "id":
             if settings.id not in (None, name):
                 raise UserError(
                     f"both {settings.id!r} and {name!r} are named as the id.\n"
@@ -71,38 +84,18 @@ def with_stated_roles(settings: DataSettings) -> DataSettings:
     return settings
 
 
-def _parsed(name: str, text: str) -> Correction:
-    words = [_SYNONYMS.get(word, word) for word in re.findall(r"[\w-]+", text.casefold())]
-    kinds: set[Any] = {word for word in words if word in KINDS}
-    roles = {word for word in words if word in ROLES}
-    formats: dict[tuple[str, ...], str] = {}
-    for word in (word for word in words if word not in (*KINDS, *ROLES)):
-        stem = re.sub(rf"(?<={columns.YEARS_FROM})[12]\d{{3}}$", "", word)
-        choice = next((each for each in FORMATS if stem in each), None)
-        if choice is None or word == columns.YEARS_FROM:
-            raise _unknown_word(name, word)
-        if formats.setdefault(choice, word) != word:
-            raise _contradiction(name, text)
-    # A format implies its kind.
-    kinds |= {FORMATS[choice] for choice in formats} - {None}
-    if len(kinds) > 1 or len(roles) > 1:
-        raise _contradiction(name, text)
-    if not words:
-        raise _unknown_word(name, text)
-    return Correction(next(iter(kinds), None), tuple(formats.values()), next(iter(roles), None))
-
-
-def _contradiction(name: str, text: str) -> UserError:
-    return UserError(f"data.columns.{name} is {text!r}, which contradicts itself.\n  Choose one.")
-
-
-def _unknown_word(name: str, word: str) -> UserError:
+def _choice_of(name: str, word: str) -> tuple[str, ...]:
+    """The key of `FORMATS` that a word belongs to. Raises UserError if there is none."""
+    stem = re.sub(rf"(?<={columns.YEARS_FROM})[12]\d{{3}}$", "", word)
+    for choice in FORMATS:
+        if stem in choice and word != columns.YEARS_FROM:
+            return choice
     if word in ("target", "group", "time", "split", "weight"):
-        return UserError(
+        raise UserError(
             f"data.columns.{name} cannot be {word!r}.\n  Pass --data.{word}={quote(name)}."
         )
     formats = ", ".join(word for choice in FORMATS for word in choice)
-    return UserError(
+    raise UserError(
         f"data.columns.{name} cannot be {word!r}.\n  Kinds: {', '.join(KINDS)}. "
         f"Roles: {', '.join(ROLES)}.\n"
         f"  Formats: {formats.replace(columns.YEARS_FROM, columns.YEARS_FROM + '1930')}."

@@ -4,7 +4,6 @@ import datetime
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from heldout.data.schema.columns import Column
 from heldout.data.schema.loaded import Loaded
@@ -12,6 +11,7 @@ from heldout_callbacks.findings import listed
 
 HEADINGS = ("column", "role", "kind", "format", "typed", "read")
 NAMES_SHOWN = 4  # of each kind, in the summary
+COLUMNS_SHOWN = 200  # in the terminal
 CELL_CHARACTERS = 30
 _UNREMARKABLE = ("decimal-point", "zero-one")
 _PLURALS = {"category": "categories", "text": "texts"}
@@ -52,29 +52,23 @@ def table(loaded: Loaded, train: np.ndarray) -> list[dict[str, str]]:
 
     The cells are from the `train` rows, so that nothing of a held-out row is shown.
     """
-    shown = np.flatnonzero(np.isin(loaded.written_at, train))
+    shown = train[train % loaded.written_step == 0]
     rows = []
     for name, column in loaded.schema.columns.items():
-        typed = read = ""
-        if column.kind != "verbatim":
-            cells = loaded.written[name]
-            place = _example(cells, loaded.rows.table[name], loaded.written_at, shown)
-            if place is not None:
-                typed = str(cells[place].as_py())
-                read = _as_read(loaded.rows.table[name][loaded.written_at[place]].as_py(), column)
+        typed, read = ("", "") if column.kind == "verbatim" else _example(loaded, name, shown)
         cells = (name, column.role, column.kind, _format(column), _short(typed), _short(read))
         rows.append(dict(zip(HEADINGS, cells, strict=True)))
     return rows
 
 
-def table_text(rows: list[dict[str, str]], most: int = 200) -> str:
-    """The first `most` rows of `table` in aligned columns, and how to correct one."""
+def table_text(rows: list[dict[str, str]]) -> str:
+    """The first rows of `table` in aligned columns, and how to correct one."""
     headings = ["Column", "Role", "Kind", "Format", "As typed", "As read"]
-    lines = [headings, *([row[key] for key in HEADINGS] for row in rows[:most])]
+    lines = [headings, *([row[key] for key in HEADINGS] for row in rows[:COLUMNS_SHOWN])]
     widths = [max(len(line[place]) for line in lines) for place in range(len(HEADINGS))]
     text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    if len(rows) > most:
-        text.append(f"and {len(rows) - most:,} more columns")
+    if len(rows) > COLUMNS_SHOWN:
+        text.append(f"and {len(rows) - COLUMNS_SHOWN:,} more columns")
     return "\n".join([*text, "Correct a column with a flag such as --data.columns.NAME=category."])
 
 
@@ -82,13 +76,14 @@ def _format(column: Column) -> str:
     return ",".join(word for word in column.format if word not in _UNREMARKABLE)
 
 
-def _example(
-    cells: pa.ChunkedArray, typed: pa.ChunkedArray, places: np.ndarray, shown: np.ndarray
-) -> int | None:
-    """Which of the `shown` cells to show: the first that was read as a value, else any filled."""
-    filled = shown[cells.is_valid().to_numpy()[shown]].tolist()
-    read = (place for place in filled if typed[places[place]].is_valid)
-    return next(read, filled[0] if filled else None)
+def _example(loaded: Loaded, name: str, rows: np.ndarray) -> tuple[str, str]:
+    """A cell of these rows, as typed and as read: the first with a value, else any filled one."""
+    written, step, values = loaded.written[name], loaded.written_step, loaded.rows.table[name]
+    filled = rows[written.is_valid().to_numpy()[rows // step]].tolist()
+    if not filled:
+        return "", ""
+    row = next((row for row in filled if values[row].is_valid), filled[0])
+    return str(written[row // step].as_py()), _as_read(values[row].as_py(), loaded.schema[name])
 
 
 def _as_read(value: Any, column: Column) -> str:

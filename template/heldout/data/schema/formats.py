@@ -2,6 +2,9 @@
 
 A column's own cells decide. Failing that, the user's `data.decimal` or `data.dayfirst` does, then
 the rest of the file, and then the format that the column had in an earlier run.
+
+Each `settle_` function adds words to the formats in `columns`, and returns the questions that it
+leaves open, by column.
 """
 
 import datetime
@@ -18,19 +21,20 @@ from heldout.data.read.durations import parse_durations
 from heldout.data.read.numbers import decimal_evidence, matches
 from heldout.data.read.questions import Question
 from heldout.data.read.storage import GLANCE, spread
-from heldout.data.schema.columns import CLOCKS, DECIMALS, ORDERS, YEARS_FROM, Column
+from heldout.data.schema.columns import CLOCKS, DECIMALS, ORDERS, YEARS_FROM, Columns
 from heldout.data.schema.corrections import flag
 from heldout.errors import UserError
 
-Columns = dict[str, Column]
-# Columns with words added to their formats, and the questions about some of them, by name.
-Settled = tuple[Columns, dict[str, Question]]
+_DECIMAL_ANSWERS = {
+    "--data.decimal=point": "1.234 is just over one, and 1,234 over a thousand",
+    "--data.decimal=comma": "1,234 is just over one, and 1.234 over a thousand",
+}
 
 
-def decimal_marks(
+def settle_decimal_marks(
     table: pa.Table, columns: Columns, settings: DataSettings, earlier: Columns
-) -> Settled:
-    """The columns of numbers, each with its decimal mark."""
+) -> dict[str, Question]:
+    """Give each column of numbers its decimal mark."""
     numbers = {name: column for name, column in columns.items() if column.kind == "number"}
     marks = {name: column.decimal for name, column in numbers.items() if column.word(DECIMALS)}
     doubtful = {}
@@ -52,11 +56,14 @@ def decimal_marks(
         if not mark and name in earlier:
             mark = earlier[name].decimal
         if not mark:
-            questions[name] = _decimal_question(name, cell)
+            text = f"Does {cell!r} in column {name!r} hold a decimal mark, or a mark for thousands?"
+            questions[name] = Question(text, _DECIMAL_ANSWERS)
         marks[name] = mark or ("comma" if separator == ";" and "," in cell else "point")
-    for name in numbers.keys() - marks.keys():  # new rows may have marks where these have none
-        marks[name] = earlier[name].decimal if name in earlier else usual
-    return {n: column.written(f"decimal-{marks[n]}") for n, column in numbers.items()}, questions
+    for name, column in numbers.items():
+        if name not in marks:  # new rows may have marks where these have none
+            marks[name] = earlier[name].decimal if name in earlier else usual
+        columns[name] = column.with_format(f"decimal-{marks[name]}")
+    return questions
 
 
 def _clear_mark(column: pa.ChunkedArray, cell: str, shown: set[str], separator: str) -> str | None:
@@ -81,20 +88,10 @@ def _clear_mark(column: pa.ChunkedArray, cell: str, shown: set[str], separator: 
     return None if likely == own and has_bare else likely
 
 
-def _decimal_question(name: str, cell: str) -> Question:
-    return Question(
-        f"Does {cell!r} in column {name!r} hold a decimal mark, or a mark for thousands?",
-        {
-            "--data.decimal=point": "1.234 is just over one, and 1,234 over a thousand",
-            "--data.decimal=comma": "1,234 is just over one, and 1.234 over a thousand",
-        },
-    )
-
-
-def day_orders(
+def settle_day_orders(
     table: pa.Table, columns: Columns, settings: DataSettings, earlier: Columns
-) -> Settled:
-    """The columns of dates that are written as 01/02/2024, each with what comes first."""
+) -> dict[str, Question]:
+    """Say what comes first in each column of dates such as 01/02/2024."""
     given = None if settings.dayfirst is None else "day" if settings.dayfirst else "month"
     orders: dict[str, str] = {}
     doubtful, questions = {}, {}
@@ -120,24 +117,26 @@ def day_orders(
                 {"--data.dayfirst=true": "the day", "--data.dayfirst=false": "the month"},
             )
         orders[name] = order or "month"
-    return {n: columns[n].written(f"{order}-first") for n, order in orders.items()}, questions
+    for name, order in orders.items():
+        columns[name] = columns[name].with_format(f"{order}-first")
+    return questions
 
 
-def centuries(
+def settle_centuries(
     table: pa.Table, columns: Columns, settings: DataSettings, earlier: Columns
-) -> Settled:
-    """The columns of dates with two-digit years, each with the first year that they may mean.
+) -> dict[str, Question]:
+    """Give each column of dates with two-digit years the first year that they may mean.
 
     The years from 1970 on are meant, unless that puts a date into a future year.
     """
-    settled, questions = {}, {}
+    questions = {}
     this_year = datetime.date.today().year
     for name in _written_as(table, columns, "date", YEARS_FROM):
         years, cells = short_years(pc.unique(table[name]).drop_null())
         if not len(years):
             continue
         known = earlier[name].word(YEARS_FROM) if name in earlier else None
-        settled[name] = columns[name].written(known or f"{YEARS_FROM}{USUAL_FIRST_YEAR}")
+        columns[name] = columns[name].with_format(known or f"{YEARS_FROM}{USUAL_FIRST_YEAR}")
         future = np.flatnonzero((2000 + years > this_year) & (1900 + years < USUAL_FIRST_YEAR))
         if known or not len(future):
             continue
@@ -150,15 +149,17 @@ def centuries(
             f"Is {cell!r} in column {name!r} in {1900 + year} or in {2000 + year}?",
             {flag(name, word, settings): meaning for word, meaning in readings.items()},
         )
-    return settled, questions
+    return questions
 
 
-def clocks(table: pa.Table, columns: Columns, settings: DataSettings, earlier: Columns) -> Settled:
-    """A question for each column in which 59:30 would be longer than all such as 1:02:10."""
-    settled, questions = {}, {}
+def settle_clocks(
+    table: pa.Table, columns: Columns, settings: DataSettings, earlier: Columns
+) -> dict[str, Question]:
+    """Ask about each column in which 59:30 would be longer than all such as 1:02:10."""
+    questions = {}
     for name in _written_as(table, columns, "duration", CLOCKS):
         known = earlier[name].word(CLOCKS) if name in earlier else None
-        settled[name] = columns[name].written(known)
+        columns[name] = columns[name].with_format(known)
         cells = pc.unique(filled_sample(table[name]))
         short = cells.filter(matches(cells, r"\d+:[0-5]\d"))
         long = cells.filter(matches(cells, r"\d+:[0-5]\d:[0-5]\d"))
@@ -170,7 +171,10 @@ def clocks(table: pa.Table, columns: Columns, settings: DataSettings, earlier: C
                 f"Beside {long[0].as_py()!r} in column {name!r}, what is {short[0].as_py()!r}?",
                 {flag(name, word, settings): word.replace("-", " and ") for word in CLOCKS[::-1]},
             )
-    return settled, questions
+    return questions
+
+
+STEPS = (settle_decimal_marks, settle_day_orders, settle_centuries, settle_clocks)
 
 
 def _written_as(

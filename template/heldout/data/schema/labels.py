@@ -10,14 +10,14 @@ from heldout.data.read.columns import clean, is_text
 from heldout.data.read.multilabel import split_labels
 from heldout.data.read.numbers import matches
 from heldout.data.read.questions import Question
-from heldout.data.schema.columns import NA_WORDS, SPACED, Column
-from heldout.data.schema.corrections import Correction, corrections, flag
+from heldout.data.schema.columns import NA_WORDS, SPACED, Column, Columns
+from heldout.data.schema.corrections import flag, stated
 
 NA = r"(?i:n/?a|n\.a\.?|<na>|nan|null)|\\N|\?"  # as R, pandas, databases and Weka write it
 
 
 def settle_labels(
-    table: pa.Table, columns: dict[str, Column], name: str, settings: DataSettings
+    table: pa.Table, columns: Columns, name: str, settings: DataSettings
 ) -> tuple[Column, list[Question]]:
     """The target column `name` with its kind and format, and the questions that it leaves open."""
     cells, column = table[name], columns[name]
@@ -29,7 +29,7 @@ def settle_labels(
     doubtful = distinct.filter(matches(distinct, NA))
     if len(doubtful) and not column.word(NA_WORDS):
         if _stand_among_numbers(doubtful, table, columns):
-            column = column.written("na-missing")
+            column = column.with_format("na-missing")
         else:
             questions.append(_na_question(name, cells, doubtful, settings))
     if column.word(NA_WORDS) != "na-label":
@@ -38,9 +38,8 @@ def settle_labels(
     if settings.task == "multilabel" or column.kind == "labels":
         column = replace(column, kind="labels")
         is_marked = pc.match_substring_regex(distinct, r"[|;,]|^[\[{]").true_count
-        return column if is_marked else column.written(SPACED), questions
-    is_stated = corrections(settings).get(name, Correction()).kind is not None
-    if settings.task or is_stated:
+        return column if is_marked else column.with_format(SPACED), questions
+    if settings.task or stated(name, settings).kind:
         return column, questions
     if pc.match_substring_regex(distinct, r"[|;]|^\[").true_count:
         is_list = _recombine(split_labels(distinct), has_empty=cells.null_count > 0)
@@ -53,7 +52,7 @@ def settle_labels(
     return column, questions
 
 
-def _stand_among_numbers(values: pa.Array, table: pa.Table, columns: dict[str, Column]) -> bool:
+def _stand_among_numbers(values: pa.Array, table: pa.Table, columns: Columns) -> bool:
     """Whether the file has each of these words in a column of numbers, where it means missing."""
     unseen = set(values.to_pylist())
     for name, column in columns.items():

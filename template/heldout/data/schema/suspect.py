@@ -11,8 +11,8 @@ from heldout.data.read.columns import filled_sample
 from heldout.data.read.names import target_columns
 from heldout.data.read.numbers import matches
 from heldout.data.read.storage import SAMPLE, spread
-from heldout.data.schema.columns import Column
-from heldout.data.schema.corrections import corrections, flag
+from heldout.data.schema.columns import Columns
+from heldout.data.schema.corrections import flag, stated
 from heldout.data.schema.kinds import FEW
 from heldout_callbacks.findings import Finding, Severity, listed
 
@@ -25,16 +25,13 @@ FEWEST_FOR_CODES = 6  # distinct values, among which one can be said to stand ap
 RECURS = 3  # a code occurs at least this often
 
 
-def suspect_columns(
-    typed: pa.Table, columns: dict[str, Column], settings: DataSettings
-) -> list[Finding]:
+def suspect_columns(typed: pa.Table, columns: Columns, settings: DataSettings) -> list[Finding]:
     """Findings on the features and targets. What the user has stated is not doubted."""
     targets, findings = target_columns(settings), []
-    stated = {name for name, correction in corrections(settings).items() if correction.kind}
     coded: dict[str, list[str]] = {}
     for name, column in columns.items():
         # Amounts such as 12.53kg may never repeat, and then look like an id.
-        may_be_amounts = column.role in ("feature", "row id") and name not in stated
+        may_be_amounts = column.role in ("feature", "row id") and not stated(name, settings).kind
         if column.kind == "number" and column.role in ("feature", "time", "target"):
             for code in _codes(spread(typed[name], SAMPLE).drop_null().to_numpy()):
                 coded.setdefault(code, []).append(name)
