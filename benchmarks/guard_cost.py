@@ -5,7 +5,6 @@ loop, in CPU time on one thread. The network is small and its batches are ready,
 hides the cost.
 """
 
-import contextlib
 import logging
 import statistics
 import time
@@ -47,6 +46,9 @@ class Model(pl.LightningModule):
         off = self.current_epoch >= SETTLED and self.current_epoch % 2
         self.trainer.callbacks = [] if off else self.callbacks
 
+    def on_train_end(self):
+        self.trainer.callbacks = self.callbacks  # until their teardown, no other loop is watched
+
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(decay_groups(self, 0.01), fused=True)
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)]
@@ -60,21 +62,24 @@ def loader(batches):
 def plain_loop():
     """Each epoch's time. From epoch SETTLED on, the observer is muted for every other one."""
     model, train, val, epochs = Model().net, loader(100), loader(10), []
-    observer = LoopObserver(checks_of_any_loop, Reporter())
+    reporter = Reporter()
+    observer = LoopObserver(checks_of_any_loop, reporter)
     with patches.install(observer):
         optimizer = torch.optim.AdamW(decay_groups(model, 0.01), fused=True)
         for epoch in range(EPOCHS):
             began = time.process_time()
-            with observer.muted() if epoch >= SETTLED and epoch % 2 else contextlib.nullcontext():
-                model.train()
-                for x, y in train:
-                    optimizer.zero_grad()
-                    F.cross_entropy(model(x), y).backward()
-                    optimizer.step()
-                with torch.no_grad():
-                    model.eval()
-                    sum(F.cross_entropy(model(x), y) for x, y in val)
+            observer.muted = epoch >= SETTLED and epoch % 2 == 1
+            model.train()
+            for x, y in train:
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+            with torch.no_grad():
+                model.eval()
+                sum(F.cross_entropy(model(x), y) for x, y in val)
+            observer.muted = False
             epochs.append(time.process_time() - began)
+    assert "selection" in reporter.not_checked, "the loop was not watched"
     return epochs
 
 
@@ -89,7 +94,9 @@ def main():
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    # Any other callback would be taken off with the guards, and be counted as their cost.
+    extras = "logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"
+    quiet = dict.fromkeys(extras, False)
     model = Model()
     trainer = pl.Trainer(max_epochs=EPOCHS, callbacks=[Guards()], accelerator="cpu", **quiet)
     trainer.fit(model, loader(100), loader(10))

@@ -45,6 +45,15 @@ def test_train_is_never_called_again():
     loop(wake=False)
 
 
+@draws("dropout-off-in-training")
+def test_eval_mode_from_late_in_a_long_epoch():
+    def step(net, optimizer, batch, index):
+        usual_step(net.train(index < 90), optimizer, batch, index)
+
+    data = [DataLoader(rows, size) for rows, size in zip(splits(), (1, BATCH), strict=False)]
+    loop(mlp(nn.Dropout(0.2)), data, step, epochs=1)
+
+
 def test_evaluation_with_autograd_on_is_a_note():
     found, _ = watch(lambda: loop(score=lambda net, val: [net.eval()(x) for x, _ in val]))
     assert found == {"autograd-in-eval": "note"}

@@ -3,10 +3,9 @@
 A run is the training of one model by its optimizers.
 """
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -36,7 +35,8 @@ class LoopObserver:
     def __init__(self, make_checks: Callable[[Reporter], list[Check]], reporter: Reporter) -> None:
         self._make_checks, self._reporter = make_checks, reporter
         self._thread = threading.get_ident()
-        self._muted = self._compiled = False
+        self.muted = False  # while the guards or a loader are at work
+        self._compiled = False
         self._made: list[weakref.ref] = []  # optimizers and schedulers that no run has yet
         self._runs = 0
         self._hook: Any = None
@@ -44,26 +44,26 @@ class LoopObserver:
 
     def notify(self, event: Callable[..., Any], *args: Any) -> Any:
         """Handle an event, unless it comes from the guards' own work. It never raises."""
-        if is_capturing_graph() or self._muted or under_lightning:
+        if is_capturing_graph() or self.muted or under_lightning:
             return None
         if threading.get_ident() != self._thread:
             return None
-        self._muted = True
+        self.muted = True
         try:
             return event(*args)
         except Exception as error:
             self._reporter.skip("loop", f"the check failed with {type(error).__name__}: {error}")
             return None
         finally:
-            self._muted = False
+            self.muted = False
 
-    @contextlib.contextmanager
-    def muted(self) -> Iterator[None]:
-        before, self._muted = self._muted, True
+    def unheard(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Call a loader's function muted: a dataset may call modules, and iterate other loaders."""
+        before, self.muted = self.muted, True
         try:
-            yield
+            return function(argument)
         finally:
-            self._muted = before
+            self.muted = before
 
     def _listen(self, on: bool) -> None:
         """Add or remove the hook on module calls, which slows every layer while it is there."""
@@ -147,8 +147,9 @@ class LoopObserver:
 
     def on_batch(self, source: Pass, batch: Any) -> None:
         if self._loop and source in self._loop.passes:
-            self._loop.on_batch(source, batch)
-        self._listen(self._loop is not None)
+            self._listen(self._loop.on_batch(source, batch))
+        else:
+            self._listen(self._loop is not None)
 
     def _on_call(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if type(module).__name__ not in WRAPPERS:

@@ -88,7 +88,8 @@ class LoopRun:
         self.watcher.tell("begin_pass", source)
         return source
 
-    def on_batch(self, source: Pass, batch: Any) -> None:
+    def on_batch(self, source: Pass, batch: Any) -> bool:
+        """Take a loader's batch, and return whether the calls that follow should be heard."""
         self._source, self._passed_over = source, False
         self._recent.append(batch)
         self.run.batch_id += 1
@@ -98,6 +99,9 @@ class LoopRun:
                 source.phase = "eval"
         elif self._is_opening():  # from here, so that the batch is followed into the model
             self._begin_step()
+        elif source.phase == "train" and self.watcher.training.passes_over():
+            self._passed_over = self._had_gradients = True
+        return not self._passed_over
 
     def _end_passes(self, everything: bool = False) -> None:
         """Tell the checks of ended passes. This waits, as a framework may fetch a batch ahead."""

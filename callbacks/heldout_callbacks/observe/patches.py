@@ -44,8 +44,7 @@ def install(observer: LoopObserver) -> ExitStack:
 
     def iterate(original: Any, loader: DataLoader) -> Iterator[Any]:
         source = observer.notify(observer.on_iterate, loader)
-        with observer.muted():
-            batches = original(loader)
+        batches = observer.unheard(original, loader)
         return WatchedBatches(batches, observer, source) if source else batches
 
     def take_weights(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,8 +95,7 @@ class WatchedBatches:
         observer = self._observer
         observer.notify(observer.before_batch)
         try:
-            with observer.muted():  # a dataset may call modules, and iterate other loaders
-                batch = next(self._batches)
+            batch = observer.unheard(next, self._batches)
         except StopIteration:
             self._source.complete = self._source.ended = True
             raise

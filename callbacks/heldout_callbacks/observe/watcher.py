@@ -41,14 +41,21 @@ class StepPicker:
         self._layers = list(self._model.modules())
         self._dropouts = [layer for layer in self._layers if isinstance(layer, _DropoutNd)]
 
+    def passes_over(self) -> bool:
+        """Whether the next step within a pass needs no look at all. If so, it has been counted."""
+        if self._steps < ALWAYS_READ or (self._steps + 1) % THEN_EVERY == 0:
+            return False
+        self._steps += 1
+        return True
+
     def picks(self, opens_pass: bool, trained: int) -> bool:
         """Call once for each step. `trained` counts the training batches so far."""
-        self._steps += 1
         if opens_pass:
             self._passes += 1
             self._read_layers()
-        elif self._steps > ALWAYS_READ and self._steps % THEN_EVERY:
+        elif self.passes_over():
             return False
+        self._steps += 1
         early = self._passes <= 2 or (self._passes <= EARLY_PASSES and trained < EARLY_BATCHES)
         due = self._steps <= OPENING_STEPS or (opens_pass and early)
         due |= trained - self._last_picked >= BATCHES_BETWEEN
