@@ -328,3 +328,4 @@ def test_list_of_outputs_cleared_by_a_training_hook(guards):
     model = Model()
     model.outputs = []
     fit(guards, model)
+    assert not guards[0].findings  # not even a note on the timing

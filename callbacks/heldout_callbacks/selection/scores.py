@@ -128,6 +128,9 @@ class ScoreCheck(Check):
         except CannotExperiment:
             return None  # a hook makes these anew for each pass, from a placeholder
         names = replay.differing(replay.original, clean)
+        if names:  # a timing differs by itself
+            unsteady = replay.differing(replay.original, replay.scores(replay.batches))
+            names = [name for name in names if name not in unsteady]
         if not names:
             return None
         name = max(names, key=replay.is_score)
