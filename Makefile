@@ -27,7 +27,8 @@ $(READY): pyproject.toml $(wildcard constraints.txt)
 	@$(BIN)/pip uninstall -qq --yes heldout heldout-callbacks
 ifdef TORCH_BUILD
 	@$(BIN)/pip uninstall -qq --yes torch
-	$(BIN)/pip install --quiet $(PINS) --index-url $(TORCH_INDEX)/$(TORCH_BUILD) torch
+	@# That index has few versions of torch's dependencies, so the next step brings those.
+	$(BIN)/pip install --quiet $(PINS) --no-deps --index-url $(TORCH_INDEX)/$(TORCH_BUILD) torch
 endif
 	$(BIN)/pip install --quiet $(PINS) --editable ".[$(EXTRAS)]"
 	@touch $@
