@@ -145,6 +145,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text():
     assert not re.search(r'(src|href)="(?!#)', page)
     for words in ("train (matched)", "validation", "objective", "best: epoch", "bias"):
         assert words in page
+    assert "f1, before the threshold was chosen" in page  # unlike the table's
 
 
 def test_init_from_starts_at_that_runs_weights():

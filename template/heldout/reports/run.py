@@ -68,7 +68,8 @@ def _curves(
         _line(axes, history, "objective", color=GREY, linestyle="--", label=label)
     best = f"best: {best_point(summary)}"
     axes.axvline(summary["best_step"], color="black", linewidth=0.8, linestyle=":", label=best)
-    axes.set(title=name)
+    is_rescored = summary.get("threshold") and name in ("accuracy", "f1")
+    axes.set(title=f"{name}, before the threshold was chosen" if is_rescored else name)
     axes.legend(loc="best")
 
 
