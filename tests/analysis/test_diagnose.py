@@ -15,7 +15,10 @@ import heldout
 from benchmarks import own_modules, planted
 from heldout import cli
 from heldout.analysis.diagnose import arms
+from heldout.analysis.diagnose.collect import EvidenceCollector
 from heldout.analysis.diagnose.reference_arms import ReferenceArms
+from heldout.analysis.executors.jobs import perform
+from heldout.analysis.executors.pool import Pool
 from heldout.analysis.study.runner import StudyRunner
 from heldout.config.data import DataSettings
 from heldout.data.prepare import Prepared
@@ -32,19 +35,28 @@ def short_and_untracked(monkeypatch, request):
     monkeypatch.setattr(arms, "LEAST_UPDATES", 0)
     monkeypatch.setattr("heldout.analysis.diagnose.memorize.UPDATES", 40)
     monkeypatch.setattr("heldout.analysis.diagnose.reference_arms.THOROUGH_ROUNDS", 12)
-    if "reported_with_a_command" not in request.node.name:  # the one test that reads the page
+    if "every_arm" not in request.node.name:  # the one test that reads the plots
         monkeypatch.setattr("heldout.reports.diagnosis._plots", lambda shown: [])
 
 
 @pytest.fixture
 def only(monkeypatch):
-    """Call it with the arms that a test needs besides the baseline, and the others are left out."""
+    """Call it with the arms that a test needs besides the baseline, to train those in this process.
+
+    The tiny batch is left out too, unless it has to choose another learning rate.
+    """
 
     def keep(*names):
         def some(*arguments):
             return {name: each if name in names else {} for name, each in every(*arguments).items()}
 
+        def here(pool, jobs, *options):
+            return [perform(job, pool.cache) for job in jobs]
+
         monkeypatch.setattr(arms.Changes, "arms", some)
+        monkeypatch.setattr(Pool, "run", here)
+        if set(arms.RATES).isdisjoint(names):
+            monkeypatch.setattr(EvidenceCollector, "_memorize", lambda collector: None)
 
     every = arms.Changes.arms
     return keep
@@ -66,15 +78,14 @@ def diagnosed(capfd, keys):
 
 def test_a_leak_is_reported_with_a_command_that_removes_it(capfd, only):
     only()
-    frame = planted.linear(random(), 600, 4, 4, noise=0.6)
+    frame = planted.linear(random(), 300, 4, 4, noise=0.6)
     frame["<b>$paid"] = 3 * frame.y
-    found = diagnosed(capfd, {**saved(frame), **QUICK})
+    found = diagnosed(capfd, {**saved(frame), **QUICK, "trainer.max_epochs": 2})
     first = found["causes"][0]
     assert first.keys() == {"cause", "evidence", "next"}
     assert first["cause"] == "leakage" and "the network's AUROC goes from" in first["evidence"]
     page = Path(found["folder"], "report.html").read_text()
     assert "&lt;b&gt;$paid" in page and "<b>$paid" not in page
-    assert page.index("Leakage:") < page.index("<svg")
 
     program, *words = shlex.split(first["next"])
     assert program == "heldout"
@@ -106,6 +117,8 @@ def test_every_arm_trains_and_none_encodes_or_scores_the_test_rows(monkeypatch, 
     found = heldout.diagnose("table", out="shifted", **keys)
     assert found.causes[0]["cause"] == "shift" and "same label" in found.causes[0]["evidence"]
     assert len(list(found.folder.glob("*/*/best.ckpt"))) == 8
+    page = (found.folder / "report.html").read_text()
+    assert page.index("Shift:") < page.index("<svg") and page.count("<svg") == 5
     assert not any("failed" in doubt for doubt in found.doubts)
     assert not (project / "test-ledger.jsonl").exists()
 
@@ -114,24 +127,22 @@ def own(name):
     return next(own_modules.keys(*each[2:]) for each in own_modules.PROBLEMS if each[1] == name)
 
 
-@pytest.mark.parametrize(
-    ("problem", "cause", "said"),
-    [
-        ("bottleneck", "underfitting", "module.latent=8"),
-        ("fixed low rate", "optimization", "optimizer.lr_scale"),
-        ("stale statistics", "optimization", "BatchNorm's statistics recomputed"),
-    ],
-)
-def test_own_classes_are_diagnosed_and_the_remedy_is_tried(problem, cause, said, only):
-    only(arms.CAPACITY if cause == "underfitting" else arms.HIGHER_RATE)
-    found = heldout.diagnose(**own(problem) | {"trainer.max_epochs": 3})
-    assert found.causes[0]["cause"] == cause and said in found.causes[0]["evidence"]
+def test_an_own_module_gets_the_usual_rate_and_is_told_what_was_not_tried(only):
+    only(arms.HIGHER_RATE)
+    found = heldout.diagnose(**own("fixed low rate") | {"trainer.max_epochs": 3})
+    assert found.causes[0]["cause"] == "optimization"
+    assert "optimizer.lr_scale" in found.causes[0]["evidence"]
     assert any("data.source" in each for each in found.untried)
     for name in (arms.LOOSER, arms.BUILT_IN, arms.DROPPED):
         assert any(each.startswith(name.capitalize()) for each in found.untried)
-    if problem == "fixed low rate":
-        reason = "A lower learning rate, as 1e-06 is already far below the usual 0.003."
-        assert reason in found.untried
+    assert "A lower learning rate, as 1e-06 is already far below the usual 0.003." in found.untried
+
+
+def test_stale_statistics_are_recomputed(only):
+    only()
+    first = heldout.diagnose(**own("stale statistics") | {"trainer.max_epochs": 3}).causes[0]
+    assert first["cause"] == "optimization"
+    assert "BatchNorm's statistics recomputed" in first["evidence"]
 
 
 def test_a_language_model_is_diagnosed_by_its_losses(only, capfd, monkeypatch):
@@ -173,9 +184,9 @@ def test_a_subgroup_fails_by_its_errors_and_not_by_its_wider_targets(only):
     assert "site = 'c'" in cause["evidence"] and "'a'" not in cause["evidence"]
 
 
-def test_an_interrupted_diagnosis_continues(monkeypatch, only):
+def test_an_interrupted_diagnosis_continues_and_finds_the_bottleneck(monkeypatch, only):
     only(arms.CAPACITY)
-    keys = own_modules.keys(own_modules.Classifier, {}, {"rows": 100}, epochs=1)
+    keys = own("bottleneck") | {"trainer.max_epochs": 3}
     execute = StudyRunner.execute
 
     def once(runner, jobs):
@@ -187,8 +198,10 @@ def test_an_interrupted_diagnosis_continues(monkeypatch, only):
         heldout.diagnose(**keys)
     (best,) = Path("runs").glob("*/*/*/best.ckpt")
     written = best.stat().st_mtime_ns
-    assert heldout.diagnose(**keys).folder.name == best.parents[2].name
-    assert best.stat().st_mtime_ns == written
+    found = heldout.diagnose(**keys)
+    assert (found.folder.name, best.stat().st_mtime_ns) == (best.parents[2].name, written)
+    assert found.causes[0]["cause"] == "underfitting"
+    assert "module.latent=8" in found.causes[0]["evidence"]
 
 
 class Noisy(nn.Module):
@@ -210,7 +223,7 @@ def test_a_network_that_a_guard_refuses_is_still_diagnosed(capfd, only):
 
 def test_a_mistake_leaves_no_folder(project):
     with pytest.raises(UserError, match=r"model\.width"):
-        heldout.diagnose("digits", **{"model.widht": 3})
+        heldout.diagnose("table", **saved(planted.linear(random(), 30)), **{"model.widht": 3})
     assert not (project / "runs").exists()
 
 

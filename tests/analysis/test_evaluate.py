@@ -43,20 +43,25 @@ OLD, NEW = people(4000, 0), people(3000, 1, start=4000)  # with later days and n
 CHANCE = np.random.default_rng(2).random(len(NEW))
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("evaluate")
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+@pytest.fixture(scope="module", autouse=True)
+def untracked_and_without_plots():
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_MODE", "disabled")
+        patch.setattr("heldout.reports.run.plot", lambda draw: "")
+        yield
+
+
+def train_in(folder, rows, **keys):
+    with contextlib.chdir(folder):
         (folder / "pyproject.toml").touch()
-        OLD.to_csv("rows.csv", index=False)
-        heldout.train("table", out="run", **KEYS | {"data.batch_size": 128})
+        rows.to_csv("rows.csv", index=False)
+        heldout.train("table", out="run", **KEYS | {"data.batch_size": 128} | keys)
     return folder
 
 
-@pytest.fixture(autouse=True)
-def untracked(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "disabled")
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train_in(tmp_path_factory.mktemp("evaluate"), OLD)
 
 
 @pytest.fixture
@@ -166,12 +171,7 @@ def prices(rows, seed, first_shop=0):
 @pytest.fixture(scope="module")
 def regression(tmp_path_factory):
     folder = tmp_path_factory.mktemp("regression")
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WANDB_MODE", "disabled")
-        (folder / "pyproject.toml").touch()
-        prices(4000, 0).to_csv("rows.csv", index=False)
-        heldout.train("table", out="run", **KEYS | {"data.batch_size": 128, "data.group": "shop"})
-    return folder / "run"
+    return train_in(folder, prices(4000, 0), **{"data.group": "shop"}) / "run"
 
 
 def test_a_regressions_error_is_foreseen_where_its_noise_has_grown(regression):

@@ -17,6 +17,7 @@ def pairs(rows, seed, answer="yes indeed"):
 
 def test_the_pretrained_loss_and_overlapping_rows_are_shown_apart(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setattr("heldout.reports.run.plot", lambda draw: "")
     old = pairs(120, 0)
     keys = {"data.pretrained": "tiny-random", "optimizer.lr": 0.01, "trainer.max_epochs": 1}
     run = heldout.train("sft", out="run", data={"source": old}, **keys)

@@ -106,7 +106,9 @@ def test_a_column_is_not_the_target_because_copies_of_a_row_share_both(rng, proj
     assert "error" not in grave(before_training(pd.concat([frame] * 6), project)).values()
 
 
-def test_a_warning_of_a_leak_is_not_followed_by_final(rng, capsys):
+def test_a_warning_of_a_leak_is_not_followed_by_final(rng, capsys, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setattr("heldout.reports.run.plot", lambda draw: "")
     frame = table(rng, 300).assign(ever=lambda t: t.y + rng.normal(0, 0.2, 300))
     keys = {**keys_of(frame), "trainer.max_epochs": 2}
     heldout.train("table", **keys)
