@@ -103,9 +103,8 @@ class EvidenceCollector:
             return evidence
 
         first: Any = next(iter(finished.values()))  # the baseline, unless that failed
-        details: Any = (
-            first.measured.details or measure(first.run, self.cache, details=True).details
-        )
+        details = first.measured.details or measure(first.run, self.cache, details=True).details
+        assert details
         evidence.scale, evidence.association = details.scale, details.association
         for name, outcome in finished.items():
             self._add_arm(evidence.arms[name], outcome)
@@ -133,6 +132,7 @@ class EvidenceCollector:
     def _plan(self) -> dict[str, Change]:
         """The arms, by name. The list does not depend on how any of them turns out."""
         evidence = self.evidence
+        # Without a tiny batch the rate is not known, and is taken to be the usual one.
         rate = evidence.tiny_batch.attempts[0] if evidence.tiny_batch else Attempt(rows=0)
         try:
             epoch_updates = len(self.data.train_dataloader())
@@ -173,9 +173,9 @@ class EvidenceCollector:
 
     def _waive_refusal(self, baseline: Outcome) -> bool:
         """Keep the baseline's findings. True if a guard refused it, and has now been waived."""
-        found = (
-            [Finding(**each) for each in baseline.run.summary["findings"]] if baseline.run else []
-        )
+        if baseline.run is None:
+            return False
+        found = [Finding(**each) for each in baseline.run.summary["findings"]]
         known = {leak.finding.waiver for leak in self.evidence.findings}
         self.evidence.findings += [Leak(each) for each in found if each.waiver not in known]
         refusals = {each.check for each in found if each.severity == "error"} - set(self.allow)

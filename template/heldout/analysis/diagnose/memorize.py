@@ -147,11 +147,8 @@ class _Memorizing(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
         for group, rate in zip(self.groups, self.rates, strict=True):
             group.update(lr=rate * self.factor, weight_decay=0.0)
-        # Eval mode stops functional dropout too. cuDNN has no backward pass for an RNN in it.
-        for part in module.modules() if index == 0 else ():
-            part.training = isinstance(part, _NormBase | nn.RNNBase)
-            if isinstance(part, nn.RNNBase):
-                part.dropout = 0.0
+        if index == 0:
+            _stop_dropout(module)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int
@@ -163,6 +160,14 @@ class _Memorizing(Callback):
             if self.inspector:
                 self.inspector.finish(module, batch)
             raise _Over
+
+
+def _stop_dropout(module: nn.Module) -> None:
+    """Put all but the normalization layers in eval mode, which stops functional dropout too."""
+    for part in module.modules():
+        part.training = isinstance(part, _NormBase | nn.RNNBase)
+        if isinstance(part, nn.RNNBase):  # cuDNN has no backward pass for one in eval mode
+            part.dropout = 0.0
 
 
 def _new_module(recipe: Recipe, data: LightningDataModule) -> LightningModule:
