@@ -361,6 +361,15 @@ def test_shorter_validation_texts_are_a_shift(length, expected, rng):
     assert grave(audited(frame, "text", pretrained=None)) == expected
 
 
+def test_near_copies_of_texts_lower_the_effective_number_of_rows(rng):
+    pytest.importorskip("tokenizers")
+    texts = [" ".join(f"w{n}" for n in rng.integers(400, size=12)) for _ in range(60)]
+    replies = [prefix + text for text in texts for prefix in ("", "RE: ", "Fwd: ")]
+    frame = pd.DataFrame({"text": replies, "y": np.arange(180) // 3 % 2})
+    (finding,) = [f for f in audited(frame, "text", pretrained=None) if f.severity != "note"]
+    assert finding.message.endswith("The effective number of rows is about 42.")
+
+
 def test_a_label_written_into_the_text_is_named(rng):
     pytest.importorskip("tokenizers")
     y = rng.choice(["refund", "login", "billing", "other"], ROWS)

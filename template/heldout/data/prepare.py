@@ -255,16 +255,17 @@ def _load_and_split(
     if cache.split and cache.key == key:
         return replace(cache.split, news=[])
     cache.split = cache.checks = cache.prepared = None  # frees the earlier data first
-    source = _source(load(settings, reading))
+    source = source_of(load(settings, reading))
     stand_ins, news = earlier_splits.upgrade(
-        root, source, lambda earlier: _source(load(_checked(earlier, root)))
+        root, source, lambda earlier: source_of(load(_checked(earlier, root)))
     )
     first = first_split(source, root, stand_ins)
     cache.key, cache.split = key, replace(first, news=news + first.news)
     return cache.split
 
 
-def _source(loaded: Loaded) -> Source:
+def source_of(loaded: Loaded) -> Source:
+    """The loaded rows, with what their modality can tell the split about them."""
     encoder, rows = encoder_class(loaded.settings.modality), loaded.rows
     return Source(
         loaded, lambda: encoder.appearance(rows, loaded.settings), lambda: encoder.split_keys(rows)

@@ -6,7 +6,7 @@ import numpy as np
 
 from heldout.data.prepare import Prepared
 from heldout.probes.contamination import split_findings
-from heldout.probes.copies import Copies
+from heldout.probes.copies import copies_across_splits
 from heldout.probes.group_columns import undeclared_groups
 from heldout.probes.probe import Leak, Probe
 from heldout.probes.strongest_columns import known_columns, storage_leakage, strongest_columns
@@ -43,17 +43,6 @@ def leaks(probe: Probe, thorough: bool = False) -> Iterator[Leak]:
             yield split.leak
     if time:
         yield time
-
-
-def copies_across_splits(prepared: Prepared) -> Iterator[Finding]:
-    """A table's rows with the same inputs in two splits. The split looks for other rows' copies."""
-    settings = prepared.settings
-    # A random split keeps copies together, unless it is only `data.drop` that makes them alike.
-    may_overlap = (
-        prepared.rows.given is not None or settings.time or settings.drop or settings.group
-    )
-    if may_overlap and prepared.encoder.columnar:
-        yield from Copies(prepared).across_splits()
 
 
 def missing_classes(prepared: Prepared) -> Iterator[Finding]:

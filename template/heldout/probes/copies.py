@@ -13,22 +13,28 @@ from heldout_callbacks import Finding
 from heldout_callbacks.leakage.duplicates import find_duplicates
 from heldout_callbacks.leakage.rows import Rows
 
-# The sample from which the chance of a repeat is estimated.
+# The sample from which the chance of a repeat is estimated, and in which distances are measured.
 SAMPLED_ROWS, SAMPLED_COLUMNS = 4096, 256
 
 
 class Copies:
-    """A hash of each row's inputs, and the values from which chance repeats can be told."""
+    """Which rows have the same inputs.
+
+    Attributes:
+        hashes: For each row, of its inputs. A table's serial numbers do not count.
+        compared: The columns of a table by which its rows are described.
+    """
 
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, contents = prepared, prepared.loaded.contents
-        self.names, hashes = prepared.rows.features, None
+        names, hashes = prepared.rows.features, None
         if prepared.encoder.columnar:
-            self.names = [n for n in self.names if not is_serial(contents[n])] or self.names
+            names = [name for name in names if not is_serial(contents[name])] or names
         else:
             hashes = find_copies(prepared.loaded)
         self._natural = hashes is None and not prepared.encoder.columnar
-        self.hashes = hash_rows(contents, self.names) if hashes is None else hashes
+        self.hashes = hash_rows(contents, names) if hashes is None else hashes
+        self.compared = names[:: 1 + len(names) // SAMPLED_COLUMNS]
 
     def rows(self, *splits: str) -> list[Rows]:
         """These splits, with their values coded alike."""
@@ -37,26 +43,30 @@ class Copies:
         values: list[np.ndarray | None] = [None] * len(splits)
         if self.prepared.encoder.columnar:
             chosen = np.concatenate([i[some] for i, some in zip(indices, sampled, strict=True)])
-            names = self.names[:: 1 + len(self.names) // SAMPLED_COLUMNS]
-            x = coded(self.prepared.rows.table, names, chosen)
+            x = coded(self.prepared.rows.table, self.compared, chosen)
             values[:] = np.split(x, np.cumsum([len(some) for some in sampled])[:-1])
         return [
             Rows(split, self.hashes[index], x, some, repeats_naturally=self._natural)
             for split, index, x, some in zip(splits, indices, values, sampled, strict=True)
         ]
 
-    def across_splits(self) -> Iterator[Finding]:
-        """A finding for each pair of splits that share rows."""
-        has_own_split = self.prepared.rows.given is not None
-        train, val, test = self.rows("train", "val", "test")
-        for pair in ((val, train), (test, train), (test, val)):
-            finding = find_duplicates(*pair)
-            if finding is None:
-                continue
-            if finding.severity == "error":
-                finding = replace(finding, fix="remove the copies from the source")
-                if has_own_split:
-                    finding = replace(finding, fix=f"{finding.fix}, or let heldout split it")
-                elif self.prepared.settings.time:  # the future may repeat the past
-                    finding = replace(finding, severity="warning")
-            yield finding
+
+def copies_across_splits(prepared: Prepared) -> Iterator[Finding]:
+    """A table's rows with the same inputs in two splits. The split looks for other rows' copies."""
+    settings, has_own_split = prepared.settings, prepared.rows.given is not None
+    # A random split keeps copies together, unless it is only `data.drop` that makes them alike.
+    may_overlap = has_own_split or settings.time or settings.drop or settings.group
+    if not (may_overlap and prepared.encoder.columnar):
+        return
+    train, val, test = Copies(prepared).rows("train", "val", "test")
+    for pair in ((val, train), (test, train), (test, val)):
+        finding = find_duplicates(*pair)
+        if finding is None:
+            continue
+        if finding.severity == "error":
+            finding = replace(finding, fix="remove the copies from the source")
+            if has_own_split:
+                finding = replace(finding, fix=f"{finding.fix}, or let heldout split it")
+            elif settings.time:  # the future may repeat the past
+                finding = replace(finding, severity="warning")
+        yield finding

@@ -15,6 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from heldout.data.split.hashing import look_up
+
 N = 4  # words to an n-gram: few, so that a text with some words changed keeps most of its n-grams
 LEAST_SHARE = 0.5
 LEAST_NGRAMS = 5  # eight words in a row. Unrelated texts often have a shorter phrase in common.
@@ -131,8 +133,9 @@ class _NGrams:
 
     def add(self, training: _Words) -> None:
         hashes, rows = training.ngrams()
-        found, column = _look_up(hashes, self.hashes)
-        self.chunks.append(_marks(rows[found], column, (len(training.lengths), len(self.hashes))))
+        columns = look_up(self.hashes, hashes)
+        shape = len(training.lengths), len(self.hashes)
+        self.chunks.append(_marks(rows[columns >= 0], columns[columns >= 0], shape))
 
     def matches(self) -> dict[int, Overlap]:
         training = sparse.vstack(self.chunks, format="csc")
@@ -194,17 +197,11 @@ def _note_first(
     first: dict[int, int], hashes: np.ndarray, rows: np.ndarray, known: np.ndarray
 ) -> None:
     """For each place in `known`, keep the first of the rows that has its hash."""
-    found, places = _look_up(hashes, known)
-    places, earliest = np.unique(places, return_index=True)
+    places = look_up(known, hashes)
+    found = places >= 0
+    places, earliest = np.unique(places[found], return_index=True)
     for place, row in zip(places.tolist(), rows[found][earliest].tolist(), strict=True):
         first.setdefault(place, row)
-
-
-def _look_up(hashes: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Which hashes are known, and their places in `known`."""
-    places = pc.index_in(hashes, pa.array(known, pa.uint64())).fill_null(-1).to_numpy()
-    found = np.flatnonzero(places >= 0)
-    return found, places[found]
 
 
 def _marks(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:

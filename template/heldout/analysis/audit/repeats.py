@@ -4,24 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from sklearn.neighbors import NearestNeighbors
 
-from heldout.analysis.audit.near_copies import find_near_duplicates, near_copies
-from heldout.data.prepare import Prepared
+from heldout.analysis.audit.near_copies import near_copies
+from heldout.data.encode.ordinal import coded
+from heldout.data.prepare import Prepared, source_of
 from heldout.data.split.hashing import count_distinct, look_up, sample
+from heldout.data.split.related_rows import RelatedRows
 from heldout.probes.copies import Copies
 from heldout.probes.probe import ROWS, Leak, Probe, material
-from heldout.probes.reference_model import standardized
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 from heldout_callbacks.leakage.duplicates import find_repeats
+from heldout_callbacks.leakage.rows import split_name
 
 # TRIED_ROWS of each split are looked for among POOL_ROWS of the training rows.
 POOL_ROWS, TRIED_ROWS = 16_000, 512
 PARTS = 8  # near copies are taken out for one part at a time, so that most training rows remain
 MANY_COPIES = 0.2  # of the training rows
 MANY_CONFLICTS = 0.01  # of the rows, which no model can get right
-FIX = "put what they have in common in a column, and pass it as --data.group"
 
 
 def near_duplicates(copies: Copies) -> Iterator[Leak]:
@@ -29,43 +29,46 @@ def near_duplicates(copies: Copies) -> Iterator[Leak]:
     prepared, hashes = copies.prepared, copies.hashes
     train = prepared.index("train")
     distinct = train[look_up(hashes[train], hashes[train]) == np.arange(len(train))]
-    index = {"train": sample(distinct, min(TRIED_ROWS, len(distinct) // 5))}
-    for split in ("val", "test"):
-        rows = prepared.index(split)
-        index[split] = sample(rows[look_up(hashes[train], hashes[rows]) < 0], TRIED_ROWS)
-    index["pool"] = pool = sample(np.setdiff1d(distinct, index["train"]), POOL_ROWS)
-    part = np.repeat(list(index), [len(rows) for rows in index.values()])
-    x = prepared.encoder.embed(
-        replace(prepared.rows, features=copies.names), np.concatenate(list(index.values()))
-    )
-    labels = prepared.targets[pool] if prepared.task.kind in ("binary", "multiclass") else None
-    known, sampled = x[part == "pool"], len(pool) / len(distinct)
+    if not prepared.encoder.columnar:  # the split has reported those that it parts
+        close = RelatedRows.find(source_of(prepared.loaded)).close
+        family = distinct if close is None else close[distinct]
+        yield from map(Leak, _effective_rows(copies, np.bincount(family)[family] - 1))
+        return
 
-    def count(split: str) -> np.ndarray:
-        return near_copies(x[part == split], known, labels, sampled, POOL_ROWS)
+    tried = sample(distinct, min(TRIED_ROWS, len(distinct) // 5))
+    pool = sample(np.setdiff1d(distinct, tried), POOL_ROWS)
+    sampled = len(pool) / len(distinct)
+    classes = prepared.targets[pool] if prepared.task.kind in ("binary", "multiclass") else None
 
-    within = count("train") / sampled if len(index["train"]) else np.zeros(1)
+    def search(rows: np.ndarray) -> list[np.ndarray]:
+        x = coded(prepared.rows.table, copies.compared, np.concatenate([rows, pool]))
+        return [
+            pool[each] for each in near_copies(x[: len(rows)], x[len(rows) :], classes, sampled)
+        ]
+
+    within = np.array([len(each) for each in search(tried)] or [0]) / sampled
     yield from map(Leak, _effective_rows(copies, within))
-    if not prepared.encoder.columnar:
-        return  # the split has looked for them
     # A forecast is meant to meet rows like the earlier ones.
     size, is_harmless = None, bool(prepared.settings.time)
     for split in ("val", "test"):
-        if not len(index[split]):
+        held = prepared.index(split)
+        held = sample(held[look_up(hashes[train], hashes[held]) < 0], TRIED_ROWS)
+        near = search(held)
+        count = sum(len(each) > 0 for each in near)
+        if not count:
             continue
-        finding = find_near_duplicates(x[part == split], known, split, labels, sampled, POOL_ROWS)
-        if finding is None:
-            continue
+        message = (
+            f"about {count / len(held):.0%} of the {split_name(split)} rows are near copies "
+            "of a few training rows, so the score rewards remembering them."
+        )
+        fix = "put what they have in common in a column, and pass it as --data.group"
+        finding = Finding("near-copies", "leakage", "warning", split, message, fix)
         if split == "val":  # the test rows' labels are not to be read
-            counts, scaled = count("val"), standardized(x)
-            search = NearestNeighbors().fit(scaled[part == "pool"])
-            nearest = search.kneighbors(scaled[part == "val"], max(counts.max(), 1), False)
-            near = [pool[rows[:number]] for rows, number in zip(nearest, counts, strict=True)]
-            measured = _refit_without(prepared, finding, index["val"], near, pool)
+            measured = _refit_without(prepared, finding, held, near, pool)
             finding, size = measured.finding, measured.size
             is_harmless = is_harmless or finding.severity == "note"
-        severity = "note" if is_harmless else finding.severity
-        yield Leak(replace(finding, severity=severity, fix=FIX), size=size)
+        leak = Leak(finding, size=size)
+        yield leak.as_note() if is_harmless else leak
 
 
 def _refit_without(

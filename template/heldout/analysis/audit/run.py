@@ -16,8 +16,8 @@ from heldout.data.split.hashing import count_distinct, hash_column
 from heldout.errors import UserError
 from heldout.files import Place
 from heldout.probes import contamination
-from heldout.probes.checks import copies_across_splits, leaks, missing_classes
-from heldout.probes.copies import Copies
+from heldout.probes.checks import leaks, missing_classes
+from heldout.probes.copies import Copies, copies_across_splits
 from heldout.probes.probe import Leak, Probe
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import SEVERITIES, quoted

@@ -95,13 +95,8 @@ def numbered(hashes: np.ndarray) -> np.ndarray:
 
 def look_up(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Where each wanted value first occurs among the known ones, or -1."""
-    distinct, first = np.unique(known, return_index=True)
-    if not len(distinct):
-        return np.full(len(wanted), -1)
-    order = np.argsort(wanted)  # searching in order is several times faster
-    places = np.empty(len(wanted), np.intp)
-    places[order] = np.searchsorted(distinct, wanted[order]).clip(max=len(distinct) - 1)
-    return np.where(distinct[places] == wanted, first[places], -1)
+    places = pc.index_in(pa.array(wanted), pa.array(known))
+    return places.fill_null(-1).to_numpy().astype(np.intp)
 
 
 def sample(index: np.ndarray, most: int, salt: int = 0) -> np.ndarray:
