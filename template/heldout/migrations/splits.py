@@ -9,38 +9,25 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 from filelock import FileLock
 
 from heldout.config.data import DataSettings
-from heldout.data.read.names import match, plain, target_columns
-from heldout.data.split.hashing import hash_column, hash_rows, look_up, numbered
-from heldout.data.split.identity import own_columns, told_apart
-from heldout.data.split.partition import LEFT_OUT
-from heldout.data.split.record import (
-    FOLDER,
-    TEST,
-    TRAIN,
-    VAL,
-    Scheme,
-    SplitRecord,
-    digest,
-    hashed_names,
-    read_records,
-)
+from heldout.data.read.names import plain, target_columns
+from heldout.data.split.record import FOLDER, SplitRecord, read_records
 from heldout.data.split.snapshot import Snapshot, project_folder
 from heldout.data.split.source import Source, source_name
 from heldout.errors import UserError
-from heldout.migrations.split_records import coarse_snapshot, is_earlier, read_earlier
+from heldout.migrations import splits_format_1, splits_format_2
 from heldout_callbacks import Finding, ledger
 from heldout_callbacks.local_files import LOCAL_FOLDER
 
 EARLIER = "earlier"
-RECOGNIZED = 0.8  # of the rows: with fewer, a record of format 1 is not of this data
+FORMATS = {1: splits_format_1, 2: splits_format_2}
 Reader = Callable[[DataSettings], Source]
 
 
@@ -60,7 +47,7 @@ def upgrade(root: Path, present: Source, read: Reader) -> tuple[list[Snapshot], 
     stand_ins: list[Snapshot] = []
     records = read_records(root) if kept.exists() else {}
     for path in sorted(kept.glob("*.2.split")):
-        snapshot = coarse_snapshot(path)
+        snapshot = splits_format_2.coarse_snapshot(path)
         snapshot.record = records.get(snapshot.record.key, snapshot.record)
         stand_ins.append(snapshot)
     for path in sorted(kept.glob("*.1.split")):
@@ -69,15 +56,17 @@ def upgrade(root: Path, present: Source, read: Reader) -> tuple[list[Snapshot], 
 
 
 def _still_committed(root: Path) -> list[Path]:
+    """The old records, which are Parquet files and not JSON."""
     found = []
     for path in sorted((root / FOLDER).glob("*.split")):
-        with suppress(OSError):  # another process has just moved it
-            found += [path] if is_earlier(path) else []
+        with suppress(OSError), path.open("rb") as file:  # another process may just have moved it
+            if file.read(4) == b"PAR1":
+                found.append(path)
     return found
 
 
 def _move(root: Path, present: Source, read: Reader) -> list[Finding]:
-    described = {path: read_earlier(path)[0] for path in _still_committed(root)}
+    described = {path: splits_format_2.read_earlier(path)[0] for path in _still_committed(root)}
     if not described:
         return []
     print(
@@ -85,13 +74,15 @@ def _move(root: Path, present: Source, read: Reader) -> list[Finding]:
         "They could disclose that data, and earlier commits still hold them.",
         file=sys.stderr,
     )
-    sources, compared = _Sources(root, present, read), list[str]()
-    for path in sorted(
-        described, key=lambda path: described[path].get("header", {}).get("number", 0)
-    ):
+    of_runs, compared = list(_settings_of_runs(root)), list[str]()
+    numbers = {path: each.get("header", {}).get("number", 0) for path, each in described.items()}
+    for path in sorted(numbers, key=numbers.__getitem__):
         version = described[path]["format"]
-        convert = _from_first_format if version == 1 else _from_second_format
-        snapshot, record = convert(path, sources)
+        record = FORMATS[version].record_of(path)
+        sources = chain([present], _sources_of(record, root, of_runs, read))
+        snapshots = (FORMATS[version].snapshot_of(path, record, source) for source in sources)
+        snapshot = next(filter(None, snapshots), None)
+        record = snapshot.record if snapshot else record
         record = replace(record, compared=sorted(set(compared) - {record.key}))
         compared.append(record.key)
         # The old file goes last, so that a kill loses nothing.
@@ -116,34 +107,24 @@ def _move(root: Path, present: Source, read: Reader) -> list[Finding]:
     return [Finding("records-upgraded", "data", "note", "", message, fix)]
 
 
-class _Sources:
-    """The data that old records may describe, each read once."""
-
-    def __init__(self, root: Path, present: Source, read: Reader) -> None:
-        self.root, self.present, self.read = root, present, read
-        self.of_runs = list(_settings_of_runs(root))
-        self._latest: tuple[str, Source | None] = ("", None)
-
-    def candidates(self, name: str, scheme: Scheme) -> Iterator[Source]:
-        """The present data, then that file as runs read it, and then as the record describes it."""
-        yield self.present
-        of_runs = [
-            settings
-            for settings in self.of_runs
-            if source_name(settings, self.root) == name
-            and sorted(map(plain, target_columns(settings))) == scheme.target
-        ]
-        roles: dict[str, Any] = {"id": scheme.id, "group": scheme.group, "time": scheme.time}
-        described = DataSettings(name, scheme.modality, scheme.target, **roles)  # type: ignore[arg-type]
-        for settings in [*{repr(each): each for each in of_runs}.values(), described]:
-            if not (self.root / name).exists():
-                return  # nothing is downloaded for this
-            if self._latest[0] != repr(settings):
-                self._latest = repr(settings), None
-                with suppress(UserError):
-                    self._latest = repr(settings), self.read(settings)
-            if self._latest[1]:
-                yield self._latest[1]
+def _sources_of(
+    record: SplitRecord, root: Path, of_runs: list[DataSettings], read: Reader
+) -> Iterator[Source]:
+    """The record's file as the project's runs read it, and then as the record describes it."""
+    if not (root / record.source).exists():
+        return  # nothing is downloaded for this
+    scheme = record.scheme
+    distinct = {
+        repr(settings): settings
+        for settings in of_runs
+        if source_name(settings, root) == record.source
+        and sorted(map(plain, target_columns(settings))) == scheme.target
+    }
+    roles: dict[str, Any] = {"id": scheme.id, "group": scheme.group, "time": scheme.time}
+    described = DataSettings(record.source, scheme.modality, scheme.target, **roles)  # type: ignore[arg-type]
+    for settings in [*distinct.values(), described]:
+        with suppress(UserError):
+            yield read(settings)
 
 
 def _settings_of_runs(root: Path) -> Iterator[DataSettings]:
@@ -155,42 +136,11 @@ def _settings_of_runs(root: Path) -> Iterator[DataSettings]:
             yield DataSettings(**{key: value for key, value in data.items() if key in known})
 
 
-def _from_second_format(path: Path, sources: _Sources) -> tuple[Snapshot | None, SplitRecord]:
-    """The snapshot of the very rows that were recorded, if they can be read, and the record."""
-    old = coarse_snapshot(path)
-    for source in sources.candidates(old.record.source, old.record.scheme):
-        cells = source.loaded.contents
-        if len(cells) != len(old.ids):
-            continue
-        found = look_up(numbered(old.checksums), numbered(hash_rows(cells, cells.column_names)))
-        scheme = source.record(sources.root).scheme
-        if (found < 0).any() or scheme.target != old.record.scheme.target:
-            continue
-        scheme = replace(old.record.scheme, modality=scheme.modality)
-        record = replace(source.record(sources.root), source=old.record.source, scheme=scheme)
-        ids, groups, assigned, splits = (
-            each[found] for each in (old.ids, old.groups, old.assigned, old.splits)
-        )
-        snapshot = source.snapshot(record, ids, groups, assigned, splits, source.signatures())
-        snapshot.findings = old.findings
-        return snapshot, snapshot.record
-    return None, replace(old.record, split_digest=old.split_digest())
-
-
-def _from_first_format(path: Path, sources: _Sources) -> tuple[Snapshot | None, SplitRecord]:
-    record = _first_format_record(path)
-    for source in sources.candidates(record.source, record.scheme):
-        snapshot = _first_format_snapshot(path, record, source)
-        if snapshot:
-            return snapshot, record
-    return None, record
-
-
 def _retry_first_format(path: Path, root: Path, present: Source) -> None:
     """Such a record knows a row only by a hash of all its cells, so it waits for that data."""
-    record = _first_format_record(path)
+    record = splits_format_1.record_of(path)
     record = read_records(root).get(record.key, record)
-    snapshot, ours = _first_format_snapshot(path, record, present), present.record(root)
+    snapshot, ours = splits_format_1.snapshot_of(path, record, present), present.record(root)
     if snapshot:
         snapshot.save(root)
         path.replace(path.with_suffix(".done"))
@@ -202,55 +152,3 @@ def _retry_first_format(path: Path, root: Path, present: Source) -> None:
             "  - start a new test set, and accept that the old one may be trained on: "
             "--data.test_set=NAME"
         )
-
-
-def _first_format_record(path: Path) -> SplitRecord:
-    described, arrays = read_earlier(path)
-    then, defaults = described["scheme"], DataSettings()
-    group, time = ("".join(then[role]) or None for role in ("group", "time"))
-    scheme = Scheme(
-        "images" if then["modality"] else "table",
-        sorted(map(plain, then["target"])),
-        None,
-        group,
-        time,
-        split=bool(then["split"]),
-        gap=0.0,
-        val_share=float(then["val_share"] or defaults.val_share),
-        test_share=float(then["test_share"] or defaults.test_share),
-        test_set=None,
-    )
-    names, rows = hashed_names(described["columns"]), int((~arrays["gone"]).sum())
-    return SplitRecord(described["source"], scheme, rows, names, digest(arrays["contents"]))
-
-
-def _first_format_snapshot(path: Path, record: SplitRecord, source: Source) -> Snapshot | None:
-    """The rows of this source that the record knows, or None if they are too few."""
-    (described, old), loaded = read_earlier(path), source.loaded
-    if sorted(map(plain, target_columns(loaded.settings))) != record.scheme.target:
-        return None
-    columns = match(described["columns"], own_columns(loaded))
-    ids = hash_rows(loaded.contents, list(columns.values()))
-    found = look_up(old["contents"], told_apart(loaded, ids) if described["numbered"] else ids)
-    key = match([described["key"] or ""], loaded.contents.column_names)
-    if key and loaded.settings.id in key.values() and not described["numbered"]:
-        by_id = look_up(old["key"], hash_column(loaded.contents[loaded.settings.id]))
-        found = np.where(found >= 0, found, by_id)
-        ids = np.where(found >= 0, old["contents"][found], ids)
-    if (found >= 0).sum() <= RECOGNIZED * min(len(found), record.rows):
-        return None
-    places = np.array([TRAIN, VAL, TEST] if described["scheme"]["val_share"] else [TRAIN, TEST])
-    # Rows that the source put into a split of its own were not recorded.
-    splits = np.where(source.given > TRAIN, source.given, LEFT_OUT).astype(np.int8)
-    splits[found >= 0] = places[old["side"][found[found >= 0]]]
-    rows, signatures = np.flatnonzero(splits != LEFT_OUT), source.signatures()
-    return Snapshot(
-        record,
-        lambda: loaded.contents.take(rows),
-        source.checksums[rows],
-        ids[rows],
-        ids[rows],
-        splits[rows],
-        splits[rows],
-        None if signatures is None else signatures[rows],
-    )

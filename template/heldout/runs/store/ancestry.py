@@ -27,7 +27,7 @@ from heldout.data.split.record import TEST, digest
 from heldout.data.split.snapshot import project_folder, read_snapshot, reading, storable
 from heldout.errors import UserError
 from heldout.files import write_parquet, writing
-from heldout.migrations.split_records import CoarseSnapshot, coarse_rows
+from heldout.migrations.splits_format_2 import CoarseSnapshot, coarse_rows
 from heldout.runs.store import checkpoints
 from heldout.runs.store.folder import Run
 from heldout_callbacks import Finding

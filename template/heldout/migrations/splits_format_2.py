@@ -1,7 +1,7 @@
-"""Split records of formats 1 and 2, which were Parquet files with hashes of every row or cell."""
+"""Split records of release 0.2.0: Parquet files with a hash of every row and every cell."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +13,18 @@ import pyarrow.parquet as pq
 from heldout.data.read.columns import is_text
 from heldout.data.read.names import match, plain
 from heldout.data.split.columns import Cells
-from heldout.data.split.hashing import hash_cells, hash_column, mix
+from heldout.data.split.hashing import hash_cells, hash_column, hash_rows, look_up, mix, numbered
 from heldout.data.split.lineage import UsedRows
 from heldout.data.split.record import TRAIN, Scheme, SplitRecord, digest, hashed_names
 from heldout.data.split.snapshot import Snapshot, reading
-from heldout.data.split.source import checksums_with
+from heldout.data.split.source import Source, checksums_with
 from heldout_callbacks import Finding
 
 PICTURE_CODES = 16  # the largest code in a picture's signature; a text's went up to 255
 
 
-def is_earlier(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
-
-
 def read_earlier(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A record's description and its arrays."""
+    """The description and the arrays of a record of this format, or of the first."""
     with reading(path):
         table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
         described = json.loads(pq.read_metadata(path).metadata[b"heldout"])
@@ -65,23 +60,39 @@ def coarse_snapshot(path: Path) -> CoarseSnapshot:
         record = SplitRecord(
             header["source"], scheme, len(splits), hashed_names(cells), digest(checksums)
         )
-        ids, groups = arrays["ids"], arrays["groups"] ^ arrays["ids"]
-        findings = [Finding(**finding) for finding in header["findings"]]
         table = pa.table(cells or {"checksum": checksums})
-    assigned = arrays["assigned"]
-    return CoarseSnapshot(
-        record,
-        lambda: table,
-        checksums,
-        ids,
-        groups,
-        assigned,
-        splits,
-        None,
-        findings,
-        path,
-        patterned,
+        ids, groups = arrays["ids"], arrays["groups"] ^ arrays["ids"]
+        snapshot = CoarseSnapshot(
+            record, lambda: table, checksums, ids, groups, arrays["assigned"], splits
+        )
+        snapshot.findings = [Finding(**finding) for finding in header["findings"]]
+    snapshot.path, snapshot.patterned = path, patterned
+    return snapshot
+
+
+def record_of(path: Path) -> SplitRecord:
+    """The record in today's format, for data that can no longer be read."""
+    old = coarse_snapshot(path)
+    return replace(old.record, split_digest=old.split_digest())
+
+
+def snapshot_of(path: Path, record: SplitRecord, source: Source) -> Snapshot | None:
+    """The source with its recorded split, or None unless it holds the very rows of the record."""
+    cells = source.loaded.contents
+    if len(cells) != record.rows:
+        return None
+    old, now = coarse_snapshot(path), source.record(Path())
+    found = look_up(numbered(old.checksums), numbered(hash_rows(cells, cells.column_names)))
+    if (found < 0).any() or now.scheme.target != record.scheme.target:
+        return None
+    scheme = replace(record.scheme, modality=now.scheme.modality)
+    record = replace(now, source=record.source, scheme=scheme)
+    ids, groups, assigned, splits = (
+        each[found] for each in (old.ids, old.groups, old.assigned, old.splits)
     )
+    snapshot = source.snapshot(record, ids, groups, assigned, splits, source.signatures())
+    snapshot.findings = old.findings
+    return snapshot
 
 
 def coarse_rows(folder: Path) -> list[UsedRows]:
