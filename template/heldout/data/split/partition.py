@@ -41,60 +41,66 @@ def at_random(
     strata: np.ndarray,
     fractions: Sequence[float],
     salt: int = 0,
-    fixed: np.ndarray | None = None,
+    earlier: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Each stratum divided in these fractions. Rows that are `fixed` in a part count towards it."""
-    parts = np.full(len(groups), LEFT_OUT) if fixed is None else fixed.astype(np.int64)
-    hashes, group, sizes, stratum = _describe_groups(groups, strata)
-    free = np.ones(len(hashes), bool)
-    free[group[parts != LEFT_OUT]] = False
+    """Each stratum divided in these fractions.
+
+    `earlier` is the part that each row had before, or LEFT_OUT. Such rows keep it, and the other
+    groups are drawn to make up what each part then lacks.
+    """
+    is_first_draw = earlier is None
+    parts = np.full(len(groups), LEFT_OUT) if earlier is None else earlier.astype(np.int64)
+    hashes, group_of_row, sizes, stratum = _describe_groups(groups, strata)
+    to_draw = np.ones(len(hashes), bool)
+    to_draw[group_of_row[parts != LEFT_OUT]] = False
     # A stratum too small to reach every part goes to training, unless much of the data is so.
     rare = np.bincount(stratum)[stratum] < len(fractions)
     if fractions[0] > 0.5 and sizes[rare].sum() <= MOST_RARE * len(groups):
-        parts[(rare & free)[group]] = 0
-        free &= ~rare
+        parts[(rare & to_draw)[group_of_row]] = 0
+        to_draw &= ~rare
+    if not to_draw.any():
+        return parts
     stratum = np.where(rare, stratum.max() + 1, stratum)
     wanted = np.outer(np.bincount(stratum, sizes), fractions)
-    missing = np.maximum(0, wanted - _tally(stratum[group], parts, wanted.shape))
+    lacking = np.maximum(0, wanted - _tally(stratum[group_of_row], parts, wanted.shape))
     ideal = np.outer(np.bincount(strata), fractions)
 
     def draw(number: int) -> np.ndarray:
-        assigned = np.full(len(hashes), LEFT_OUT)
-        chance = mix(mix(hashes[free], salt), number)
-        assigned[free] = _cut_lines(chance, sizes[free], stratum[free], missing, fixed is None)
-        return np.where(free[group], assigned[group], parts)
+        drawn = np.full(len(hashes), LEFT_OUT)
+        chance = mix(mix(hashes[to_draw], salt), number)
+        drawn[to_draw] = _cut_lines(
+            chance, sizes[to_draw], stratum[to_draw], lacking, leave_none_empty=is_first_draw
+        )
+        return np.where(to_draw[group_of_row], drawn[group_of_row], parts)
 
     def imbalance(drawn: np.ndarray) -> float:
         return float(((_tally(strata, drawn, ideal.shape) - ideal) ** 2 / (ideal + 1)).sum())
 
-    if not free.any():
-        return parts
     uneven = len(hashes) <= FEW_GROUPS and len(groups) >= UNEVEN * len(hashes)
     best = min(map(draw, range(DRAWS)), key=imbalance) if uneven else draw(0)
-    if fixed is None and strata.any() and len(np.unique(best)) < len(fractions):
-        return at_random(groups, np.zeros_like(strata), fractions, salt)
+    if is_first_draw and strata.any() and len(np.unique(best)) < len(fractions):
+        return at_random(groups, np.zeros_like(strata), fractions, salt)  # without balancing
     return best
 
 
 def nested(groups: np.ndarray, strata: np.ndarray, fraction: float, salt: int) -> np.ndarray:
     """Which rows to keep. A larger fraction keeps them too, and every stratum keeps some."""
-    hashes, group, sizes, stratum = _describe_groups(groups, strata)
+    hashes, group_of_row, sizes, stratum = _describe_groups(groups, strata)
     order, position, first = _line_up(mix(hashes, salt), sizes, stratum)
     totals = np.bincount(stratum, sizes)
     before = np.cumsum(totals) - totals
     kept = np.zeros(len(hashes), bool)
     kept[order] = position < (before + fraction * totals)[stratum[order]]
     kept[order[first[totals > 0]]] = True
-    return kept[group]
+    return kept[group_of_row]
 
 
 def time_cuts(times: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
     """The time at which each part but the first begins. Equal times are never parted."""
     distinct, counts = np.unique(times, return_counts=True)
     places = np.searchsorted(np.cumsum(counts) - counts / 2, np.cumsum(fractions)[:-1] * len(times))
-    return distinct[
-        _separate(places[None], np.array([len(distinct)]))[0].clip(0, len(distinct) - 1)
-    ]
+    places = _separate(places[None], np.array([len(distinct)]))[0]
+    return distinct[places.clip(0, len(distinct) - 1)]
 
 
 def by_time(times: np.ndarray, cuts: np.ndarray, gap: float) -> np.ndarray:
@@ -105,22 +111,23 @@ def by_time(times: np.ndarray, cuts: np.ndarray, gap: float) -> np.ndarray:
 
 def by_period(groups: np.ndarray, periods: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
     """A part for each group: the later its rows lie, the later its part."""
-    hashes, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    rows = _tally(group, periods, (len(hashes), len(fractions)))
+    hashes, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    rows = _tally(group_of_row, periods, (len(hashes), len(fractions)))
     lateness = rows @ np.arange(len(fractions)) / np.maximum(1, rows.sum(1))
     place = np.argsort(np.lexsort((hashes, lateness)))
-    parts = _cut_lines(place, sizes, np.zeros(len(hashes), int), np.array([fractions]), True)
+    one_stratum = np.zeros(len(hashes), int)
+    parts = _cut_lines(place, sizes, one_stratum, np.array([fractions]), leave_none_empty=True)
     absent = rows[np.arange(len(hashes)), parts] == 0
-    return np.where(absent, rows.argmax(1), parts)[group]
+    return np.where(absent, rows.argmax(1), parts)[group_of_row]
 
 
 def _describe_groups(groups: np.ndarray, strata: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each group's hash, each row's group, each group's size, and its rows' rarest stratum."""
-    hashes, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    hashes, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     by_rarity = np.argsort(np.bincount(strata), kind="stable")
     rarest = np.full(len(hashes), len(by_rarity))
-    np.minimum.at(rarest, group, np.argsort(by_rarity)[strata])
-    return hashes, group, sizes, by_rarity[rarest]
+    np.minimum.at(rarest, group_of_row, np.argsort(by_rarity)[strata])
+    return hashes, group_of_row, sizes, by_rarity[rarest]
 
 
 def _tally(kinds: np.ndarray, parts: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -148,11 +155,11 @@ def _cut_lines(
     sizes: np.ndarray,
     stratum: np.ndarray,
     wanted: np.ndarray,
-    all_parts: bool,
+    leave_none_empty: bool,
 ) -> np.ndarray:
     """A part for each group, from cutting each stratum's line as its row of `wanted` says.
 
-    With `all_parts`, a stratum that has enough groups gives one at least to every part.
+    With `leave_none_empty`, a stratum that has enough groups gives one at least to every part.
     """
     order, position, first = _line_up(chance, sizes, stratum)
     totals, counts = np.bincount(stratum, sizes), np.bincount(stratum)
@@ -161,7 +168,7 @@ def _cut_lines(
     ends = (
         np.searchsorted(position, (np.cumsum(totals) - totals)[:, None] + within) - first[:, None]
     )
-    if all_parts:
+    if leave_none_empty:
         ends = np.where((counts >= wanted.shape[1])[:, None], _separate(ends, counts), ends)
     parts = np.empty(len(order), np.int64)
     place = np.arange(len(order)) - first[stratum[order]]

@@ -86,7 +86,7 @@ class Splitter:
         fractions: Sequence[float],
         salt: int = 0,
         cuts: np.ndarray | None = None,
-        fixed: np.ndarray | None = None,
+        earlier: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The part that each row belongs to, and the part that it can be used in, or LEFT_OUT.
 
@@ -95,13 +95,13 @@ class Splitter:
             fractions: Of the rows, for each part.
             salt: Another salt gives an independent draw.
             cuts: The times at which the parts begin, if not where the fractions put them.
-            fixed: The part that each row already has, or LEFT_OUT. Its group follows it.
+            earlier: The part that each row already has, or LEFT_OUT. Its group follows it.
         """
         groups = self.groups[index]
-        if fixed is not None:
-            fixed = _latest_in_group(groups, fixed)
+        if earlier is not None:
+            earlier = _latest_in_group(groups, earlier)
         if self.times is None:
-            parts = partition.at_random(groups, self.strata(index), fractions, salt, fixed)
+            parts = partition.at_random(groups, self.strata(index), fractions, salt, earlier)
             return parts, parts
         times = self.times[index]
         cuts = partition.time_cuts(times, fractions) if cuts is None else cuts
@@ -109,10 +109,10 @@ class Splitter:
         if not self.loaded.settings.group:
             return partition.by_time(times, cuts, 0), periods
         parts = partition.by_period(groups, periods, fractions)
-        if fixed is not None:
+        if earlier is not None:
             # A group keeps its part, unless the cuts have moved past all of its rows.
             last = _latest_in_group(groups, partition.by_time(times, cuts, 0))
-            parts = np.where(fixed == LEFT_OUT, parts, np.minimum(fixed, last))
+            parts = np.where(earlier == LEFT_OUT, parts, np.minimum(earlier, last))
         return parts, np.where(parts == periods, parts, LEFT_OUT)
 
     def fold(self, index: np.ndarray, folds: int, fold: int, salt: int) -> tuple[np.ndarray, ...]:
