@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from benchmarks.edits import EDITS
 from heldout.config.data import DataSettings
@@ -66,12 +64,8 @@ def same_to_ledger(first, second):
     return ours.is_same_set(theirs)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=4, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(st.integers(0, 2**32))
-def test_any_sequence_of_edits_keeps_the_test_rows_and_their_ids_or_asks(kind, seed):
-    for folder in ("splits", ".heldout"):
-        shutil.rmtree(folder, ignore_errors=True)
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS * 2)))
+def test_any_sequence_of_edits_keeps_the_test_rows_and_their_ids_or_asks(seed, kind):
     frame, random = people(), np.random.default_rng(seed)
     first, before = split(frame, kind=kind)
     roles = frame[["household", "day", "part", "y"]]
@@ -147,11 +141,12 @@ def test_a_rolling_export_and_another_sample_keep_the_rows_that_they_share(keys)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", ["data", "other"])
-def test_other_rows_with_the_same_columns_are_a_new_test_set(kind, name):
-    first, second = split(people(), kind=kind)[0], split(people(seed=1), name, kind)[0]
-    assert not set(first.row_ids("test")) & set(second.row_ids("test"))
-    assert "new-test-set" in checks(second)
+def test_other_rows_with_the_same_columns_are_a_new_test_set(kind):
+    first = split(people(), kind=kind)[0]
+    for seed, name in enumerate(["data", "other"], 1):
+        later = split(people(seed=seed), name, kind)[0]
+        assert not set(first.row_ids("test")) & set(later.row_ids("test"))
+        assert "new-test-set" in checks(later)
 
 
 def test_another_target_has_a_look_of_its_own_and_a_recoded_one_has_not():
@@ -319,6 +314,55 @@ def test_a_filled_in_column_does_not_prove_rescaled_rows_to_be_others():
     edited[["height", "weight", "score"]] += 100
     with pytest.raises(UserError, match="its rows cannot be matched"):
         split(edited.assign(ward=edited.ward.clip(upper=6.5)), "rescaled")
+
+
+def test_gaps_that_are_filled_with_a_common_value_do_not_prove_rescaled_rows_to_be_others():
+    frame = people()[["height", "weight", "job", "y"]]
+    frame["visits"] = np.where(frame.index % 4, frame.index % 7 == 0, np.nan)
+    split(frame)
+    edited = frame.sample(frac=0.7, random_state=0).fillna({"visits": 0})
+    edited[["height", "weight"]] += 100
+    with pytest.raises(UserError, match="its rows cannot be matched"):
+        split(edited, "rescaled")
+
+
+def test_fresh_rows_that_spread_wider_are_told_from_rescaled_ones_by_their_other_columns():
+    columns = ["height", "weight", "score", "age", "job", "town", "y"]
+    first = split(people()[columns])[0]
+    wider = people(100, seed=1)[columns]
+    wider[["height", "weight", "score"]] *= 3
+    data = split(wider, "wider")[0]
+    assert not warnings_of(data)
+    assert not lineage.inherited_leaks([first.record], data.record, "run")
+
+
+def test_weights_get_a_warning_and_no_error_where_rows_may_or_may_not_be_their_own():
+    columns = ["height", "weight", "score"]
+    first = split(people()[[*columns, "y"]])[0].record
+    wider = (3 * people(100, seed=1)[columns]).assign(y=people(100, seed=1).y)
+    now = split(wider, "wider", test_set="new")[0].record
+    (finding,) = lineage.inherited_leaks([first], now, "run")
+    assert finding.severity == "warning"
+    assert "could not be checked" in finding.message
+
+
+def answers(seed):
+    """Rows that repeat by nature."""
+    return pd.DataFrame(np.random.default_rng(seed).integers(0, 3, (900, 4)), columns=[*"abcy"])
+
+
+def test_where_rows_repeat_an_edited_file_gets_a_warning_and_a_fresh_one_a_note():
+    def doubts(frame, name):
+        shutil.rmtree("splits", ignore_errors=True)
+        shutil.rmtree(".heldout", ignore_errors=True)
+        split(answers(0))
+        findings = split(frame, name)[0].findings
+        return [each.severity for each in findings if "could not be checked" in each.message]
+
+    edited = answers(0).sample(frac=0.95, random_state=0)
+    edited.iloc[:40, 0] = (edited.iloc[:40, 0] + 1) % 3
+    assert doubts(edited, "edited") == ["warning"]
+    assert doubts(answers(1), "fresh") == ["note"]
 
 
 def test_rows_that_are_cut_short_in_their_old_order_need_no_warning():

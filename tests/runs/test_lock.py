@@ -21,8 +21,8 @@ from tests.stored.projects import enter
 
 def train(recipe, source, start=None, **keys):
     keys = {f"data.{key}": value for key, value in keys.items()} | {"data.source": source}
-    start = {"init_from": str(start), "model.width": 12} if start else {}
-    return heldout.train(recipe, trainer={"max_epochs": 1}, **keys, **start)
+    start = {"init_from": str(start)} if start else {}
+    return heldout.train(recipe, trainer={"max_epochs": 1}, model={"width": 12}, **keys, **start)
 
 
 def split(source, **keys):
@@ -64,11 +64,7 @@ def test_weights_carry_their_rows_through_a_chain_of_runs(monkeypatch):
     enter(1, monkeypatch, "churn")
     frame = pd.read_csv("customers.csv").round(2)
     frame.assign(other=frame.number % 2).to_csv("again.csv", index=False)
-    # Other rows in the same units. As stored they spread three times as wide, like rescaled ones.
-    new = pd.read_csv("new.csv", dtype={"plan": str})
-    for name, middle in [("age", 40), ("spend", 100), ("price", 500)]:
-        new[name] = (middle + (new[name] - middle) / 3).round(2)
-    new.to_csv("new.csv", index=False)
+    # Its numbers spread three times as wide, as rescaled ones would, but its other cells are new.
     between = train("table", "new.csv", target="churn", drop="price", start="runs/churn")
     shutil.rmtree("runs/churn")
     with pytest.raises(GuardError, match="init-from-leak"):

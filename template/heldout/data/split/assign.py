@@ -14,8 +14,9 @@ from heldout.data.read.split_names import SPLITS
 from heldout.data.schema import Loaded
 from heldout.data.split import notices
 from heldout.data.split.hashing import hash_rows, look_up, mix, numbered
-from heldout.data.split.history import SplitHistory, roles_in
+from heldout.data.split.history import SplitHistory
 from heldout.data.split.identity import content_ids, find_groups, require_groups
+from heldout.data.split.matching import Version
 from heldout.data.split.partition import LEFT_OUT
 from heldout.data.split.record import TEST, TRAIN, SplitRecord, read_records
 from heldout.data.split.related_rows import RelatedRows
@@ -71,7 +72,7 @@ def _under_earlier_settings(source: Source, root: Path) -> Iterator[Source]:
         if theirs.data_digest != ours.data_digest or has_snapshot(theirs, root):
             continue
         if changed and changed <= {"id", "val_share", "test_share"}:
-            named_by = roles_in(loaded.contents, then).get("id")
+            named_by = then.roles_in(loaded.contents.column_names).get("id")
             settings = replace(
                 loaded.settings, id=named_by, val_share=then.val_share, test_share=then.test_share
             )
@@ -181,7 +182,9 @@ class _Assignment:
 
     def _history(self, record: SplitRecord, keys: list[str]) -> SplitHistory:
         ids = content_ids(self.source.loaded, natural=self._related.copies is None)
-        present = self.source.version(record.scheme, self._related.signatures)
+        cells = self.source.loaded.contents
+        roles = record.scheme.roles_in(cells.column_names)
+        present = Version(cells, self.source.checksums, roles, self._related.signatures)
         return SplitHistory(record, present, ids, map(self._snapshot, keys))
 
     def _divide(self, record: SplitRecord, history: SplitHistory) -> Snapshot:
@@ -244,15 +247,15 @@ def _divide_rows(
     index, fractions = np.flatnonzero(given == TRAIN), [1 - sum(taken.values()), *taken.values()]
     # The splitter numbers its parts from 0, whichever splits they are.
     places = np.array([TRAIN, *taken, LEFT_OUT], np.int8)
-    fixed, periods = (
+    earlier, periods = (
         look_up(places[:-1], old[index]) for old in (history.assigned, history.periods)
     )
-    groups, kept = splitter.groups[index], fixed != LEFT_OUT
-    if TRAIN not in fixed and history.kept_only_tests:
+    groups, kept = splitter.groups[index], earlier != LEFT_OUT
+    if TRAIN not in earlier and history.kept_only_tests:
         kept &= np.isin(groups, groups[kept]).sum() <= MOST_GROWTH * kept.sum()
     cuts = splitter.cuts_after(index, fractions, periods, history.known[index])
     salt = zlib.crc32((settings.test_set or "").encode())
-    belongs, parts = splitter.divide(index, fractions, salt, cuts, fixed if kept.any() else None)
+    belongs, parts = splitter.divide(index, fractions, salt, cuts, earlier if kept.any() else None)
     splitter.require(index, parts, [f"{SPLITS[split]} rows" for split in places[:-1]], kept.any())
     assigned[index], splits[index] = places[belongs], places[parts]
 

@@ -16,12 +16,14 @@ from heldout.data.split.hashing import hash_cells, hash_numbers, hash_rows, mix
 
 MOST_COLUMNS = 48  # that are compared one by one; the others of a wide table are compared as one
 SAMPLE = 2048  # rows, which give a share to within about two points
+HEAD = 16  # cells that are tried first, since a test of a whole column mostly fails on those
 PATTERN_SIZE = 0.7  # a column whose steps compress to this share of shuffled ones has a pattern
 CONVINCING_STEPS = 20  # that agree between two columns, which chance does once in a million times
 # The Kolmogorov-Smirnov distance beyond which a column is in other units. Filtering out a quarter
 # of the rows, or ordinary drift, stays below it.
 OTHER_UNITS = 0.3
 KOLMOGOROV = 1.95  # the critical value of that distance at the level 0.001, for small tables
+COMMON = 5  # cells expected to hold a value. That none does has a chance of under 1%
 MOSTLY = 0.9  # of some rows or cells
 _SHORT_NUMBER = r"-?\d{1,15}(\.\d+)?"
 
@@ -42,7 +44,8 @@ class Cells:
         column, kind = self.column, self.column.type
         if is_text(kind):
             column = column.cast(pa.string())
-            if any(matches(part, _SHORT_NUMBER).false_count for part in _head_and_all(column)):
+            parts = (column.drop_null()[:HEAD], column.drop_null())
+            if any(matches(part.combine_chunks(), _SHORT_NUMBER).false_count for part in parts):
                 return None
         elif self.is_date:
             column = column.cast(pa.int64())
@@ -50,6 +53,11 @@ class Cells:
             return None
         values = column.cast(pa.float64(), safe=False).to_numpy()
         return np.where(np.isfinite(values), values, np.nan)
+
+    @property
+    def present(self) -> np.ndarray:
+        """The numbers that are not missing. Text has none."""
+        return np.empty(0) if self.numbers is None else self.numbers[~np.isnan(self.numbers)]
 
     @cached_property
     def hashes(self) -> np.ndarray:
@@ -66,9 +74,9 @@ class Cells:
         """The places to which the numbers are rounded, such as -2 for hundreds. None if to none."""
         if self.numbers is None or self.is_date:
             return None
-        present = self.numbers[~np.isnan(self.numbers)]
-        for places in range(-3, 9):
-            parts = (present[:16], present)
+        present = self.present
+        for places in range(-6, 9):
+            parts = (present[:HEAD], present)
             if all((np.round(part, places) == part).all() for part in parts):
                 return places
         return None
@@ -131,7 +139,7 @@ class ColumnPair:
         old, new = self.old.numbers, self.new.numbers
         if old is None or new is None or len(old) != len(new):
             return None
-        before, after = (np.sort(each[~np.isnan(each)]) for each in (old, new))
+        before, after = np.sort(self.old.present), np.sort(self.new.present)
         if len(before) != len(after) or len(before) < CONVINCING_STEPS:
             return None
         # Evenly spaced values, such as ids or two classes, fit any others of their kind.
@@ -184,18 +192,30 @@ class ColumnPair:
         return plain(self.old.name) != plain(self.new.name)
 
     @property
+    def is_counter(self) -> bool:
+        return self.old.is_counter and self.new.is_counter
+
+    @property
     def has_pattern(self) -> bool:
         return self.old.has_pattern or self.new.has_pattern
 
     @cached_property
     def has_moved_on(self) -> bool:
         """Whether the new dates or serial numbers carry on where the old ones ended."""
-        old, new = self._present()
+        old, new = self.old.present, self.new.present
         if not (len(old) and len(new)) or self.old.is_date != self.new.is_date:
             return False
         gap = new.min() - old.max()
-        whole = all(cells.decimals is not None and cells.decimals <= 0 for cells in self._both)
-        return bool(gap > 0 and (self.new.is_date or (whole and gap <= max(1, np.ptp(old)))))
+        if gap <= 0 or self.new.is_date:
+            return bool(gap > 0)
+        return bool(gap <= max(1, np.ptp(old)) and not (old % 1).any() and not (new % 1).any())
+
+    @property
+    def has_merged_values(self) -> bool:
+        """Whether most cells are there but a common value has gone, as when gaps are filled in."""
+        values, counts = self.old.tally
+        common = values[counts * len(self.new) >= COMMON * len(self.old)]
+        return self.kept > 0.5 and not np.isin(common, self.new.tally[0]).all()
 
     @cached_property
     def is_rewritten(self) -> bool:
@@ -211,7 +231,7 @@ class ColumnPair:
             values, counts = self.old.tally
             expected = 1 - (counts == 1).sum() / len(self.old)
             return bool(expected > 0.5 and np.isin(self.new.hashes, values).mean() < expected / 2)
-        old, new = (np.sort(each[_spread(len(each))]) for each in self._present())
+        old, new = np.sort(_some(self.old.present)), np.sort(_some(self.new.present))
         if not (len(old) and len(new)):
             return len(old) != len(new)
         places = self.old.decimals
@@ -221,14 +241,6 @@ class ColumnPair:
         shares = [np.searchsorted(each, points, "right") / len(each) for each in (old, new)]
         by_chance = KOLMOGOROV * np.sqrt(1 / len(old) + 1 / len(new))
         return bool(np.abs(shares[0] - shares[1]).max() > max(OTHER_UNITS, by_chance))
-
-    @property
-    def _both(self) -> tuple[Cells, Cells]:
-        return self.old, self.new
-
-    def _present(self) -> list[np.ndarray]:
-        numbers = (np.empty(0) if each.numbers is None else each.numbers for each in self._both)
-        return [each[~np.isnan(each)] for each in numbers]
 
 
 def pair_columns(
@@ -259,7 +271,9 @@ def _as_one(columns: list[Cells]) -> Cells:
 
 
 def contained(old: np.ndarray, new: np.ndarray) -> float:
-    """The share of the shorter array that the longer one holds, counting repeats."""
+    """The share of the shorter array that the longer one holds, counting repeats, or else 0."""
+    if not (len(old) and len(new)):
+        return 0.0
     (before, was), (after, now) = (np.unique(each, return_counts=True) for each in (old, new))
     places = np.searchsorted(before, after).clip(max=len(before) - 1)
     shared = np.minimum(was[places], now)[before[places] == after]
@@ -292,9 +306,11 @@ def _likeness(old: Cells, new: Cells) -> float:
     return 0.0 if is_chance else float(shared.sum() / now.sum())
 
 
-def _spread(count: int) -> np.ndarray:
-    """Up to SAMPLE places among this many, at random but always the same."""
-    return np.arange(count) if count <= SAMPLE else mix(np.arange(SAMPLE)) % np.uint64(count)
+def _some(values: np.ndarray) -> np.ndarray:
+    """Up to SAMPLE of the values, at random but always the same."""
+    if len(values) <= SAMPLE:
+        return values
+    return values[mix(np.arange(SAMPLE)) % np.uint64(len(values))]
 
 
 def _variety(column: pa.ChunkedArray) -> float:
@@ -306,9 +322,3 @@ def _variety(column: pa.ChunkedArray) -> float:
 def _codes(hashes: np.ndarray) -> np.ndarray:
     """Numbers for the values in order of first appearance, which no recoding changes."""
     return pa.array(hashes).dictionary_encode().indices.to_numpy()
-
-
-def _head_and_all(column: pa.ChunkedArray) -> tuple[pa.Array, pa.Array]:
-    """A cheap look first, since most text fails on its first cells."""
-    present = column.drop_null()
-    return present[:16].combine_chunks(), present.combine_chunks()

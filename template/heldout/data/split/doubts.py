@@ -1,16 +1,21 @@
-"""Whether rows that could not be matched may still be the old ones, edited."""
+"""Whether rows that could not be matched may still be the old ones, edited.
+
+Only columns that show no sign of an edit can tell rows apart. They are asked first about the
+unmatched rows as a whole, and then about each single row. `gone` is the old rows that were not
+found, and `fresh` the new rows that were not.
+"""
 
 from enum import IntEnum
 
 import numpy as np
 
 from heldout.data.read.names import match as match_names
-from heldout.data.split.columns import MOSTLY, ColumnPair, contained
-from heldout.data.split.matching import RowMatch, agreement
+from heldout.data.split.columns import MOSTLY, contained
+from heldout.data.split.key_search import CONVINCING, Key, evidence, key_hashes
+from heldout.data.split.matching import RowMatch
 from heldout.data.split.record import TEST
-from heldout.data.split.unchanged import CONVINCING, Key, evidence, key_hashes, occur_in
 
-MOST_GUESSED = 0.1  # of the rows, which may join a later split without a question
+TOO_ALIKE = 0.001  # the chance that two samples of one population agree so well in their counts
 
 
 class Doubt(IntEnum):
@@ -18,28 +23,28 @@ class Doubt(IntEnum):
 
     NONE = 0  # they are other rows
     FAINT = 1  # nothing rules it out, and nothing suggests it
-    SOME = 2  # the tables have the same shape or file name, or nothing proves the rows others
+    SOME = 2  # the tables have the same shape or file name, or share more rows than by chance
     STRONG = 3  # the tables are plainly related
 
 
-def is_mostly_guessed(match: RowMatch) -> bool:
-    """Whether too many rows could each be several old ones to put them all in the latest split."""
-    return bool(match.guessed.sum() > MOST_GUESSED * min(len(match.old), len(match.new)))
-
-
-def doubt_about(match: RowMatch, gone: np.ndarray, fresh: np.ndarray, same_file: bool) -> Doubt:
-    """Whether the old rows that are `gone` may be `fresh` ones, or were taken for other rows."""
-    if match.by_id or not len(gone):
+def doubt_as_a_whole(
+    match: RowMatch, gone: np.ndarray, fresh: np.ndarray, same_file: bool
+) -> Doubt:
+    """Whether the `fresh` rows may be the `gone` ones, after an edit of whole columns."""
+    if match.by_id or not (len(gone) and len(fresh)):
         return Doubt.NONE
-    if not len(fresh):
-        is_unsure = not match.by_position and _may_hide_test_rows(match, gone, fresh)
-        return Doubt.SOME if is_unsure else Doubt.NONE
     old, new, target = match.old.cells, match.new.cells, match.column("target")
-    same_labels = len(old) == len(new) and target is not None and contained(*target.hashes) == 1
+    same_labels = len(old) == len(new) and target is not None and target.kept == 1
     if match.new.signatures is not None and same_file and same_labels:
         return Doubt.STRONG  # every picture or text was changed where it lay
-    if _are_other_rows(match, gone, fresh):
-        return Doubt.SOME if _may_hide_test_rows(match, gone, fresh) else Doubt.NONE
+    if any(pair.has_moved_on for pair in match.columns):
+        return Doubt.NONE
+    witnesses = _without_sign_of_edit(match)
+    if witnesses:
+        old_keys, new_keys = key_hashes(witnesses)
+        if contained(old_keys[gone], new_keys[fresh]) < MOSTLY:
+            return Doubt.NONE
+
     shared = match_names(old.column_names, new.column_names).keys() - {target and target.old.name}
     most_names = len(shared) >= max(1, (min(old.num_columns, new.num_columns) - 1) / 2)
     if most_names or same_labels or match.is_related:
@@ -51,74 +56,69 @@ def doubt_about(match: RowMatch, gone: np.ndarray, fresh: np.ndarray, same_file:
     return Doubt.SOME if same_file or alike else Doubt.FAINT
 
 
-def _are_other_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> bool:
-    """Whether the columns that kept their units and codes rule most of the rows out."""
-    if any(pair.has_moved_on for pair in match.columns):
-        return True
-    kept: list[ColumnPair] = []
-    redrawn, rewritten = 0, 0
-    old_rows, new_rows = match.pairs()
-    for pair in match.columns:
-        if pair.old.is_counter and pair.new.is_counter:
-            continue
-        if match.is_related:
-            differs = agreement(pair, old_rows, new_rows) < 0.5
-        else:  # a column that was paired by a few of its values may be another altogether
-            differs = pair.is_renamed and pair.kept <= MOSTLY
-            if pair.is_renamed and not differs and pair is not match.column("target"):
-                continue  # so may one of several with the same values, such as 0 and 1
-        if differs or pair.is_rewritten:
-            rewritten += 1
-        elif pair.kept < 0.5 or contained(pair.hashes[0][gone], pair.hashes[1][fresh]) < 0.5:
-            redrawn += 1
-        else:
-            kept.append(pair)
-    # A slight change of units can pass for new values, so that must be the rule among the columns.
-    if redrawn and redrawn >= rewritten:
-        return True
-    # Where rewritten columns are the rule, the few that differ a little may have been edited too.
-    intact = [pair for pair in kept if pair.kept == 1]
-    if not match.is_related and len(kept) - len(intact) < rewritten:
-        kept = intact
-    if not kept:
-        return False
-    old_keys, new_keys = key_hashes(kept)
-    return contained(old_keys[gone], new_keys[fresh]) < (0.5 if rewritten else MOSTLY)
+def _without_sign_of_edit(match: RowMatch) -> Key:
+    """The columns in which an old row would still have its old cell."""
+    columns = [pair for pair in match.columns if not pair.is_counter]
+    if match.is_related:
+        return [pair for pair in columns if not pair.is_rewritten and match.agreement(pair) >= 0.5]
+    # A column that was paired by its values alone may be another altogether.
+    named = [pair for pair in columns if not pair.is_renamed or pair is match.column("target")]
+    comparable = [pair for pair in named if not pair.is_rewritten]
+    edited = len(named) - len(comparable)
+    edited += sum(pair.kept <= MOSTLY for pair in columns if pair not in named)
+    # A slight edit can pass for new values, so those count only if plain edits are not the rule.
+    if sum(pair.kept < 1 for pair in comparable) < edited:
+        comparable = [pair for pair in comparable if pair.kept > MOSTLY]
+    return [pair for pair in comparable if not (edited and pair.has_merged_values)]
 
 
-def _may_hide_test_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> bool:
-    """Whether, in related tables, a test row that is gone may be a row outside the test set.
+def doubt_of_single_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> Doubt:
+    """Whether, in related tables, an edit of a few cells may have taken a row out of the test set.
 
     Only a column that is equal in every pair of rows can prove that two rows differ. A row that
     found no partner must differ from every gone row in two such columns, since the edits of a
     column may be just what kept its rows from being paired.
     """
-    lost = gone[match.splits[gone] == TEST]
     by_appearance = match.old.signatures is not None and match.new.signatures is not None
-    if not len(lost) or not match.is_related or by_appearance:
-        return False
-    old_rows, new_rows = match.pairs()
-    agreements = {pair: agreement(pair, old_rows, new_rows) for pair in match.columns}
+    is_settled = match.by_id or by_appearance or (match.by_position and not len(fresh))
+    if is_settled or not len(gone) or not match.is_related:
+        return Doubt.NONE
+    is_test = match.splits == TEST
+    lost, others = gone[is_test[gone]], gone[~is_test[gone]]
+    agreements = {pair: match.agreement(pair) for pair in match.columns}
     unedited = [pair for pair, share in agreements.items() if share == 1]
     if not unedited:
-        return True
+        return Doubt.SOME if len(lost) else Doubt.NONE
     old, new = key_hashes(unedited)
-    paired = new_rows[match.splits[old_rows] != TEST]
-    may_be_mispaired = occur_in(np.sort(old[lost]), new[paired]).any()
-    may_be_missed = len(fresh) > 0 and any(
-        occur_in(np.sort((old - pair.hashes[0])[gone]), (new - pair.hashes[1])[fresh]).any()
+    # Of equal rows the test rows are paired first, so another may have gone in a test row's stead.
+    may_be_traded = contained(old[others], old[is_test]) > 0
+    if not (len(lost) or may_be_traded):
+        return Doubt.NONE
+    old_rows, new_rows = match.pairs()
+    may_be_mispaired = contained(old[lost], new[new_rows[~is_test[old_rows]]]) > 0
+    may_be_missed = any(
+        contained(old[gone] - pair.hashes[0][gone], new[fresh] - pair.hashes[1][fresh]) > 0
         for pair in unedited
     )
     if not (may_be_mispaired or may_be_missed):
-        return False
+        return Doubt.FAINT if may_be_traded else Doubt.NONE
     mostly_equal = [pair for pair, share in agreements.items() if share > 0.5]
-    return _shares_rows_beyond_chance(match, mostly_equal)
+    return Doubt.FAINT if _could_be_a_fresh_sample(match, mostly_equal) else Doubt.SOME
 
 
-def _shares_rows_beyond_chance(match: RowMatch, columns: Key) -> bool:
-    """Whether more of the shorter table's rows were paired than a fresh sample's would be."""
+def _could_be_a_fresh_sample(match: RowMatch, columns: Key) -> bool:
+    """False if more rows were paired, or equal rows are more equally many, than chance allows."""
+    from scipy.special import chdtr
+
     old, new = key_hashes(columns)
-    shorter, longer = (new, old) if len(new) <= len(old) else (old, new)
-    _, kind, counts = np.unique(longer, return_inverse=True, return_counts=True)
-    is_paired = np.arange(len(shorter)) < (match.found >= 0).sum()
-    return evidence(is_paired, counts[kind] > 1) >= CONVINCING
+    kinds, kind = np.unique(np.concatenate([old, new]), return_inverse=True)
+    counts = np.stack(
+        [np.bincount(each, minlength=len(kinds)) for each in np.split(kind, [len(old)])]
+    )
+    expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
+    chi_square = ((counts - expected) ** 2 / expected).sum()
+    if chdtr(len(kinds) - 1, chi_square) < TOO_ALIKE:
+        return False
+    longer = counts[0] if len(new) <= len(old) else counts[1]
+    is_paired = np.arange(min(len(old), len(new))) < (match.found >= 0).sum()
+    return evidence(is_paired, np.repeat(longer > 1, longer)) < CONVINCING

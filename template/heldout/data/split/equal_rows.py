@@ -8,9 +8,9 @@ import pyarrow as pa
 from heldout.data.read.names import match
 from heldout.data.split.columns import CONVINCING_STEPS, Cells, ColumnPair
 from heldout.data.split.hashing import count_distinct, look_up, mix, numbered
+from heldout.data.split.key_search import CONVINCING, evidence
 from heldout.data.split.partition import LEFT_OUT
 from heldout.data.split.record import TEST, TRAIN, VAL
-from heldout.data.split.unchanged import CONVINCING, evidence
 
 RARELY = 0.01  # both the pairs of rows that chance would make equal, and the share of repeats
 

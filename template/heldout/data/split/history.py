@@ -4,31 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
 from heldout.data.read.names import plain
 from heldout.data.split.columns import MOSTLY, ColumnPair
-from heldout.data.split.doubts import Doubt, doubt_about
-from heldout.data.split.hashing import hash_column, look_up
-from heldout.data.split.matching import RowMatch, Version, agreement
+from heldout.data.split.doubts import Doubt, doubt_as_a_whole, doubt_of_single_rows
+from heldout.data.split.hashing import hash_column, look_up, numbered
+from heldout.data.split.matching import RowMatch, Version
 from heldout.data.split.partition import LEFT_OUT
-from heldout.data.split.record import TEST, Scheme, SplitRecord
+from heldout.data.split.record import TEST, SplitRecord
 from heldout.data.split.snapshot import ROW_COLUMN, Snapshot
 
 # Another column in one of these roles, or another name for the test set, starts a new test set.
 STARTS_ANEW = {"target", "group", "time", "test_set"}
-
-
-def roles_in(cells: pa.Table, scheme: Scheme) -> dict[str, str]:
-    """The table's column for each role that the scheme gives to one."""
-    wanted = {
-        "target": scheme.target[0],
-        "id": scheme.id,
-        "group": scheme.group,
-        "time": scheme.time,
-    }
-    names = {plain(name): name for name in cells.column_names}
-    return {role: names[name] for role, name in wanted.items() if name in names}
 
 
 def match_with(
@@ -38,7 +25,7 @@ def match_with(
     cells = snapshot.cells
     if ROW_COLUMN in present.cells.column_names and ROW_COLUMN not in cells.column_names:
         cells = cells.append_column(ROW_COLUMN, snapshot.row_names())  # the user edited its export
-    roles = roles_in(cells, snapshot.record.scheme)
+    roles = snapshot.record.scheme.roles_in(cells.column_names)
     old = Version(cells, snapshot.checksums, roles, snapshot.signatures).take(old_rows)
     if not snapshot.has_cells:
         # Short hashes hide the pattern by which dates or serial numbers agree in any two files.
@@ -113,19 +100,25 @@ class SplitHistory:
     def doubt(self, link: Link) -> Doubt:
         """Whether test rows of that snapshot that were not found may be among the present rows."""
         snapshot, same_file = link.snapshot, link.snapshot.record.source == self.record.source
-        gone, fresh = link.match.unpaired()
-        gone = gone[~np.isin(snapshot.ids[link.old_rows[gone]], self.ids[self.has_old_id])]
+        unpaired, fresh = link.match.unpaired()
+        # Other snapshots may have found some of them.
+        found_ids, unpaired_ids = self.ids[self.has_old_id], snapshot.ids[link.old_rows[unpaired]]
+        gone = unpaired[~np.isin(unpaired_ids, found_ids)]
         fresh = fresh[~self.known[link.new_rows[fresh]]]
-        if TEST not in snapshot.splits[link.old_rows[gone]]:
-            return Doubt.NONE
         if snapshot.record.scheme.modality != self.record.scheme.modality:
             return Doubt.NONE
+        has_lost_tests = TEST in snapshot.splits[link.old_rows[gone]]
         if not snapshot.has_cells:  # short hashes do not show how a column has changed
-            if not len(fresh):
+            if not (has_lost_tests and len(fresh)):
                 return Doubt.NONE
             few = len(link.match.pairs()[0]) < min(len(link.old_rows), len(link.new_rows)) / 2
             return Doubt.STRONG if few and same_file else Doubt.FAINT
-        return doubt_about(link.match, gone, fresh, same_file)
+        doubt = doubt_as_a_whole(link.match, gone, fresh, same_file)
+        if doubt and has_lost_tests:
+            return doubt
+        # Equal rows share an id, so some of those may be gone though others were found.
+        now_fewer = snapshot.ids[~np.isin(numbered(snapshot.ids), numbered(found_ids))]
+        return doubt_of_single_rows(link.match, unpaired[np.isin(unpaired_ids, now_fewer)], fresh)
 
     def _nearness(self, snapshot: Snapshot) -> tuple[int, int, str]:
         record, now = snapshot.record, self.record.scheme
@@ -211,7 +204,7 @@ class SplitHistory:
         if pair.old.name not in link.snapshot.cells.column_names:
             return False
         if link.match.is_related:  # they may have been numbered anew
-            return agreement(pair, *link.match.pairs()) > MOSTLY
+            return link.match.agreement(pair) > MOSTLY
         return not pair.is_renamed or link.snapshot.record.shares_columns_with(self.record)
 
     def _changes(self, snapshot: Snapshot, match: RowMatch) -> set[str]:

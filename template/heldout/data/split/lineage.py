@@ -9,11 +9,11 @@ import pyarrow as pa
 from heldout.data.read.names import match
 from heldout.data.read.split_names import SPLITS
 from heldout.data.split.columns import MOSTLY
-from heldout.data.split.doubts import Doubt, doubt_about
+from heldout.data.split.doubts import Doubt, doubt_as_a_whole
 from heldout.data.split.equal_rows import equal_rows
 from heldout.data.split.hashing import count_distinct, hash_column, look_up
-from heldout.data.split.history import match_with, roles_in
-from heldout.data.split.matching import RowMatch, Version, agreement
+from heldout.data.split.history import match_with
+from heldout.data.split.matching import RowMatch, Version
 from heldout.data.split.partition import LEFT_OUT
 from heldout.data.split.record import TRAIN
 from heldout.data.split.snapshot import Snapshot
@@ -75,7 +75,7 @@ def own_rows(
 def inherited_leaks(ancestors: Sequence[UsedRows], now: UsedRows, name: str) -> list[Finding]:
     """Findings if the weights of the run `name` were fitted to rows or groups now held out."""
     snapshot, held = now.snapshot, now.splits > TRAIN
-    roles = roles_in(snapshot.cells, snapshot.record.scheme)
+    roles = snapshot.record.scheme.roles_in(snapshot.cells.column_names)
     present = Version(snapshot.cells, snapshot.checksums, roles, snapshot.signatures)
     rows, groups = np.zeros((2, len(held)), bool)
     unmatched = False
@@ -87,21 +87,26 @@ def inherited_leaks(ancestors: Sequence[UsedRows], now: UsedRows, name: str) -> 
             groups |= held & _trained_values(used, roles["group"], snapshot.cells[roles["group"]])
         gone, fresh = np.setdiff1d(matched.unpaired()[0], found), np.flatnonzero(found < 0)
         if used.snapshot.has_cells and held[fresh].any() and TRAIN in used.splits[gone]:
-            unmatched |= doubt_about(matched, gone, fresh, same_file=False) == Doubt.STRONG
+            unmatched |= doubt_as_a_whole(matched, gone, fresh, same_file=False) == Doubt.STRONG
 
-    severity: Severity = "error" if (rows | groups).sum() > TOLERATED * held.sum() else "note"
-    message = f"{name}, or a run before it, was trained on "
+    fix = "start from a run with the same split"
+    is_serious = (rows | groups).sum() > TOLERATED * held.sum()
+    if unmatched and not is_serious:
+        message = (
+            f"it could not be checked whether {name} was trained on rows that are now held out: "
+            "its data is related to this, but their rows cannot be matched."
+        )
+        fix = f"unless these rows are new, {fix}"
+        return [Finding("init-from-leak", "leakage", "warning", "", message, fix)]
     if groups.any():
         count = count_distinct(hash_column(snapshot.cells[roles["group"]])[groups])
-        message += f"{count:,} groups of {roles['group']!r} that are now held out."
+        leaked = f"{count:,} groups of {roles['group']!r}"
     elif rows.any():
-        message += f"{rows.sum():,} rows that are now held out."
-    if unmatched and severity == "note":
-        severity = "error"
-        message = f"{name} was trained on related data, whose rows cannot be matched with these."
-    elif not (rows | groups).any():
+        leaked = f"{rows.sum():,} rows"
+    else:
         return []
-    fix = "start from a run with the same split"
+    message = f"{name}, or a run before it, was trained on {leaked} that are now held out."
+    severity: Severity = "error" if is_serious else "note"
     return [Finding("init-from-leak", "leakage", severity, "", message, fix)]
 
 
@@ -123,13 +128,13 @@ def _trained_rows(used: UsedRows, found: np.ndarray, now: Snapshot, held: np.nda
 def _keeps_its_groups(matched: RowMatch) -> bool:
     """False if the same rows now have other group values, as when groups are numbered anew."""
     group = matched.column("group")
-    return not (group and matched.is_related) or agreement(group, *matched.pairs()) > MOSTLY
+    return not (group and matched.is_related) or matched.agreement(group) > MOSTLY
 
 
 def _trained_values(used: UsedRows, name: str, column: pa.ChunkedArray) -> np.ndarray:
     """Whether each group occurs in a run's training rows, under this name or as its own groups."""
     cells = used.snapshot.cells
-    declared = roles_in(cells, used.snapshot.record.scheme).get("group")
+    declared = used.snapshot.record.scheme.roles_in(cells.column_names).get("group")
     then = match([name], cells.column_names).get(name, declared)
     if then is None or not used.snapshot.has_cells:
         return np.zeros(len(column), bool)

@@ -12,24 +12,18 @@ import numpy as np
 import pyarrow as pa
 
 from heldout.data.read.names import match
-from heldout.data.split.columns import (
-    MOSTLY,
-    Cells,
-    ColumnPair,
-    contained,
-    pair_columns,
-)
+from heldout.data.split.columns import MOSTLY, Cells, ColumnPair, contained, pair_columns
 from heldout.data.split.hashing import count_distinct, hash_rows, occurrence
-from heldout.data.split.near_duplicates import same_inputs
-from heldout.data.split.record import TRAIN
-from heldout.data.split.unchanged import (
+from heldout.data.split.key_search import (
     CONVINCING,
     LATER_EVIDENCE,
     Key,
-    KeySearch,
+    beats_chance,
+    candidate_keys,
     key_hashes,
-    occur_in,
 )
+from heldout.data.split.near_duplicates import same_inputs
+from heldout.data.split.record import TRAIN
 
 MOST_KEYS = 12  # that are joined on in turn. Edits of a few cells in many columns need several.
 
@@ -118,12 +112,23 @@ class RowMatch:
         """Whether more than a few stray rows of the shorter version are surely in the other."""
         return len(self.pairs()[0]) > (1 - MOSTLY) * min(len(self.old), len(self.new))
 
+    @property
+    def is_mostly_guessed(self) -> bool:
+        """Whether too many rows could each be several old ones to put them in the latest split."""
+        return bool(self.guessed.sum() > (1 - MOSTLY) * min(len(self.old), len(self.new)))
+
+    def agreement(self, pair: ColumnPair) -> float:
+        """The share of the sure pairs of rows that have the same cell in a column, or else 0."""
+        old_rows, new_rows = self.pairs()
+        equal = pair.hashes[0][old_rows] == pair.hashes[1][new_rows]
+        return float(equal.mean()) if len(equal) else 0.0
+
     def is_remeasured(self) -> bool:
         """Whether the pairs have other targets and mostly other cells, as a later visit would."""
         rows = self.pairs()
 
         def is_kept(pair: ColumnPair) -> bool:
-            return agreement(pair, *rows) > MOSTLY or pair.follows(*rows)
+            return self.agreement(pair) > MOSTLY or pair.follows(*rows)
 
         target = self.column("target")
         if target is None or not len(rows[0]) or is_kept(target):
@@ -139,7 +144,7 @@ class RowMatch:
     def _join(self, old_keys: np.ndarray, new_keys: np.ndarray) -> None:
         """Pair the unpaired rows that have equal keys: the first with the first, and so on."""
         gone, fresh = self.unpaired()
-        if self.is_complete or not occur_in(np.sort(old_keys[gone]), new_keys[fresh]).any():
+        if not contained(old_keys[gone], new_keys[fresh]):
             return
         coded = pa.array(np.concatenate([old_keys, new_keys])).dictionary_encode()
         old, new = np.split(coded.indices.to_numpy(), [len(old_keys)])
@@ -187,7 +192,7 @@ class RowMatch:
 
     def _join_on_unchanged_columns(self) -> None:
         """Whole rows first, and then the rest on fewer and fewer columns."""
-        columns = [p for p in self.columns if not (p.old.is_counter and p.new.is_counter)]
+        columns = [pair for pair in self.columns if not pair.is_counter]
         if columns and self._are_whole_rows(columns):
             self._join(*key_hashes(columns))
         if self.is_complete:
@@ -196,7 +201,9 @@ class RowMatch:
         last: Key = columns if (self.found >= 0).any() else []
         for _ in range(MOST_KEYS):
             least = LATER_EVIDENCE if self.is_related else CONVINCING
-            key = KeySearch(self.columns, *self.unpaired(), least).best(columns, last)
+            gone, fresh = self.unpaired()
+            keys = candidate_keys(columns, gone, fresh, last)
+            key = next((k for k in keys if beats_chance(k, self.columns, gone, fresh, least)), None)
             if key is None:
                 break
             self._join(*key_hashes(key))
@@ -220,10 +227,9 @@ class RowMatch:
 
     def _join_corrected_rows(self, columns: Key) -> None:
         """Among related rows, pair those that differ in one cell and are known without it."""
-        old_rows, new_rows = self.pairs()
         if not self.is_related:
             return
-        unchanged = [pair for pair in columns if agreement(pair, old_rows, new_rows) > 0.5]
+        unchanged = [pair for pair in columns if self.agreement(pair) > 0.5]
         if len(unchanged) < 3:
             return
         old_keys, new_keys = key_hashes(unchanged)
@@ -248,8 +254,7 @@ class RowMatch:
         named, time = self.column("id"), self.column("time")
         if named is None:
             return
-        old_rows, new_rows = self.pairs()
-        if len(old_rows) and agreement(named, old_rows, new_rows) < MOSTLY:
+        if len(self.pairs()[0]) and self.agreement(named) < MOSTLY:
             return
         old_keys, new_keys = key_hashes(
             [named, time] if time and not time.is_rewritten else [named]
@@ -265,13 +270,6 @@ class RowMatch:
         time = self.column("time")
         if time is None or time.old.numbers is None or time.new.numbers is None:
             return
-        if not time.is_rewritten or time.has_moved_on:
+        if time.has_moved_on or (not time.is_rewritten and self.agreement(time) > 0.5):
             later = time.new.numbers > np.nanmax(time.old.numbers)
-            old_rows, new_rows = self.pairs()
-            if time.has_moved_on or (len(old_rows) and agreement(time, old_rows, new_rows) > 0.5):
-                self.found[later], self.guessed[later] = -1, False
-
-
-def agreement(pair: ColumnPair, old_rows: np.ndarray, new_rows: np.ndarray) -> float:
-    """The share of these pairs of rows that have the same cell in a column."""
-    return float((pair.hashes[0][old_rows] == pair.hashes[1][new_rows]).mean())
+            self.found[later], self.guessed[later] = -1, False

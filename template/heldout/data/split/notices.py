@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from heldout.data.split.doubts import Doubt, is_mostly_guessed
+from heldout.data.split.doubts import Doubt
 from heldout.data.split.hashing import mix
 from heldout.data.split.history import STARTS_ANEW, Link, SplitHistory
 from heldout.data.split.partition import LEFT_OUT
@@ -13,6 +13,7 @@ from heldout.data.split.snapshot import FOLDER as SNAPSHOTS
 from heldout.data.split.snapshot import ROW_COLUMN, SPLIT_COLUMN, Snapshot
 from heldout.errors import UserError
 from heldout_callbacks import Finding
+from heldout_callbacks.findings import Severity
 from heldout_callbacks.fingerprints import Sketch
 
 _NEW_TEST_SET = "start a new test set, and accept that the old one may be trained on"
@@ -42,35 +43,40 @@ def missing_snapshot(records: list[SplitRecord], same_data: bool) -> UserError:
 
 
 def check_unmatched(history: SplitHistory, root: Path, may_ask: bool) -> list[Finding]:
-    """Stop if test rows may be among the rows that look new. Weaker signs of that are a warning.
+    """Stop if test rows may be among the rows that look new. Weaker signs are a warning or a note.
 
     Without `may_ask`, as when the source names its own test rows, nothing stops.
     """
     findings = []
     for link in history.links:
         doubt, facts = history.doubt(link), _facts(link)
-        if is_mostly_guessed(link.match):
+        if link.match.is_mostly_guessed:
             doubt = Doubt.STRONG
             facts = f"{link.match.guessed.sum():,} rows could each be one of several earlier ones"
         # Where the rows show another target, a new test set is due in any case.
         declared = link.changed & {"group", "time", "test_set"}
         other_target = "target" in link.changed and _has_both_targets(link)
-        if doubt < Doubt.SOME or declared or other_target:
+        if doubt == Doubt.NONE or declared or other_target:
             continue
+        if doubt == Doubt.FAINT and not (link.match.is_related and link.snapshot.has_cells):
+            continue  # `changes` says that a new test set was started
         if doubt == Doubt.STRONG and may_ask:
             raise _question(link.snapshot, facts, root)
         message = (
             f"it could not be checked whether these are the rows of {link.snapshot.record.source}, "
-            f"edited: {facts}. If they are, some of its test rows are now trained on."
+            f"edited: {facts}. If they are, some of its test rows may now be trained on."
         )
         fix = "keep a column of ids in both files, and name it with --data.id"
-        findings.append(Finding("test-rows-changed", "data", "warning", "", message, fix))
-    return findings[:1]
+        severity: Severity = "note" if doubt == Doubt.FAINT else "warning"
+        findings.append(Finding("test-rows-changed", "data", severity, "", message, fix))
+    return sorted(findings, key=lambda finding: finding.severity == "note")[:1]
 
 
 def _facts(link: Link) -> str:
     gone, fresh = link.match.unpaired()
     lost = (link.snapshot.splits[link.old_rows[gone]] == TEST).sum()
+    if not lost:
+        return "its rows repeat, so that an edited row can pass for another"
     others = f"{len(fresh):,} rows look new" if len(fresh) else "edited rows could be those"
     return f"{lost:,} of its test rows are not found, and {others}"
 

@@ -44,6 +44,12 @@ class Scheme:
         names = (each.name for each in fields(self))
         return {name for name in names if getattr(self, name) != getattr(other, name)}
 
+    def roles_in(self, names: Iterable[str]) -> dict[str, str]:
+        """Which of a table's columns is the "target", the "id", the "group" and the "time"."""
+        wanted = {"target": self.target[0], "id": self.id, "group": self.group, "time": self.time}
+        spelt = {plain(name): name for name in names}
+        return {role: spelt[name] for role, name in wanted.items() if name in spelt}
+
 
 @dataclass(frozen=True)
 class SplitRecord:

@@ -14,8 +14,6 @@ from heldout.data.read.split_names import SPLITS
 from heldout.data.schema import Loaded
 from heldout.data.split.appearance import Appearance
 from heldout.data.split.hashing import hash_rows, mix
-from heldout.data.split.history import roles_in
-from heldout.data.split.matching import Version
 from heldout.data.split.partition import LEFT_OUT
 from heldout.data.split.record import TRAIN, Scheme, SplitRecord, digest, hashed_names
 from heldout.data.split.snapshot import Snapshot
@@ -90,10 +88,6 @@ class Source:
         )
         snapshot.record = replace(record, split_digest=snapshot.split_digest())
         return snapshot
-
-    def version(self, scheme: Scheme, signatures: np.ndarray | None) -> Version:
-        cells = self.loaded.contents
-        return Version(cells, self.checksums, roles_in(cells, scheme), signatures)
 
 
 def checksums_with(hashes: np.ndarray, given: np.ndarray) -> np.ndarray:
