@@ -13,72 +13,73 @@ from tests.stored.projects import enter
 
 CHURN = {"data.source": "customers.csv", "data.target": "churn", "data.drop": "price"}
 VISITS = CHURN | {"data.source": "visits.csv", "data.group": "patient", "data.id": "visit"}
-SALES = {"data.source": "sales.csv", "data.target": "price", "data.drop": "churn"}
+SALES = {
+    "data.source": "sales.csv",
+    "data.target": "price",
+    "data.drop": "churn",
+    "data.time": "day",
+}
+PICTURES = {"data.source": "pictures"}
 ONE_EPOCH = {"trainer.max_epochs": 1, "model.width": 12}
 each_release = pytest.mark.parametrize("version", [1, 2])
 
 
-@pytest.mark.parametrize(
-    ("version", "name", "source"),
-    [
-        (1, "churn", "new.csv"),
-        (1, "price", "new.csv"),
-        (1, "pictures", "pictures"),
-        (1, "texts", "texts.csv"),
-        (2, "churn", "new.csv"),
-        (2, "visits", "visits.csv"),
-        (2, "sales", "new.csv"),
-        (2, "pictures", "pictures"),
-        (2, "texts", "texts.csv"),
-        (2, "refit", "new.csv"),
-    ],
-)
-def test_a_run_predicts_as_it_did(version, name, source, monkeypatch):
-    enter(version, monkeypatch, name)
-    heldout.predict(f"runs/{name}", source, "now.csv")
-    then = pd.read_csv(f"predictions/{name}.csv").drop(columns="image", errors="ignore")
-    pd.testing.assert_frame_equal(pd.read_csv("now.csv")[then.columns], then, rtol=1e-5)
+# By release: the runs whose predictions were stored, with their inputs.
+PREDICTED = {
+    1: {"churn": "new.csv", "price": "new.csv", "pictures": "pictures", "texts": "texts.csv"},
+    2: {"churn": "new.csv", "visits": "visits.csv", "sales": "new.csv", "refit": "new.csv"}
+    | {"pictures": "pictures", "texts": "texts.csv"},
+}
+# By release: the runs whose test sets were scored, with the keys that split their data again.
+SCORED = {
+    1: {"churn": CHURN, "pictures": PICTURES},
+    2: {"churn": CHURN, "visits": VISITS, "sales": SALES, "pictures": PICTURES},
+}
+
+
+@each_release
+def test_runs_predict_as_they_did(version, monkeypatch):
+    enter(version, monkeypatch, *PREDICTED[version])
+    for name, source in PREDICTED[version].items():
+        heldout.predict(f"runs/{name}", source, f"now-{name}.csv")
+        then = pd.read_csv(f"predictions/{name}.csv").drop(columns="image", errors="ignore")
+        now = pd.read_csv(f"now-{name}.csv")[then.columns]
+        pd.testing.assert_frame_equal(now, then, rtol=1e-5, obj=name)
+
+
+@pytest.mark.parametrize(("version", "names"), [(1, ["churn"]), (2, list(SCORED[2]))])
+def test_scored_weights_get_the_same_scores_and_no_second_look(version, names, monkeypatch):
+    enter(version, monkeypatch, *names)
+    for name in names:
+        before = Run.open(f"runs/{name}").summary["test"]
+        again = heldout.final(f"runs/{name}").summary
+        now = {score: again["test"][score] for score in before}
+        assert now == pytest.approx(before, rel=1e-5), name
+        assert again["looks"] == 1, name
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [(1, "churn"), (2, "churn"), (2, "visits"), (2, "sales"), (2, "pictures")]
+    ("version", "paths"),
+    [(1, ["study/baseline/seed-1"]), (2, ["continued", "refit", "after-edit"])],
 )
-def test_scored_weights_get_the_same_scores_and_no_second_look(version, name, monkeypatch):
-    enter(version, monkeypatch, name)
-    before = Run.open(f"runs/{name}").summary["test"]
-    again = heldout.final(f"runs/{name}").summary
-    assert {score: again["test"][score] for score in before} == pytest.approx(before, rel=1e-5)
-    assert again["looks"] == 1
+def test_an_earlier_look_still_counts_against_other_stored_weights(version, paths, monkeypatch):
+    enter(version, monkeypatch, *(Path(path).parts[0] for path in paths))
+    for path in paths:
+        with pytest.raises(GuardError, match="test-set-reused"):
+            heldout.final(f"runs/{path}")
 
 
 @pytest.mark.parametrize(
-    ("version", "path"),
-    [(1, "study/baseline/seed-1"), (2, "continued"), (2, "refit"), (2, "after-edit")],
+    ("version", "runs"),
+    [(1, SCORED[1]), (2, SCORED[2] | {"after-edit": CHURN | {"data.source": "edited.csv"}})],
 )
-def test_an_earlier_look_still_counts_against_other_stored_weights(version, path, monkeypatch):
-    enter(version, monkeypatch, Path(path).parts[0])
-    with pytest.raises(GuardError, match="test-set-reused"):
-        heldout.final(f"runs/{path}")
-
-
-@pytest.mark.parametrize(
-    ("version", "name", "recipe", "keys"),
-    [
-        (1, "churn", "table", CHURN),
-        (1, "pictures", "images", {"data.source": "pictures"}),
-        (2, "churn", "table", CHURN),
-        (2, "visits", "table", VISITS),
-        (2, "sales", "table", SALES | {"data.time": "day"}),
-        (2, "after-edit", "table", CHURN | {"data.source": "edited.csv"}),
-        (2, "pictures", "images", {"data.source": "pictures"}),
-    ],
-)
-def test_a_new_run_keeps_the_recorded_split_and_its_look(version, name, recipe, keys, monkeypatch):
-    enter(version, monkeypatch, name)
-    run = heldout.train(recipe, seed=3, **ONE_EPOCH, **keys)
-    assert run.splits["split"].equals(Run.open(f"runs/{name}").splits["split"])
-    with pytest.raises(GuardError, match="test-set-reused"):
-        heldout.final(run)
+def test_a_new_run_keeps_the_recorded_split_and_its_look(version, runs, monkeypatch):
+    enter(version, monkeypatch, *runs)
+    for name, keys in runs.items():
+        run = heldout.train("images" if keys is PICTURES else "table", seed=3, **ONE_EPOCH, **keys)
+        assert run.splits["split"].equals(Run.open(f"runs/{name}").splits["split"]), name
+        with pytest.raises(GuardError, match="test-set-reused"):
+            heldout.final(run)
 
 
 @pytest.mark.parametrize(("version", "name"), [(1, "price"), (2, "texts")])
@@ -90,19 +91,13 @@ def test_an_unscored_run_gets_its_look(version, name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "stopped", "unbroken"), [(1, "stopped", "churn"), (2, "stopped", "churn")]
+    ("version", "stopped", "unbroken"),
+    [(1, "stopped", "churn"), (2, "stopped", "churn"), (2, "stopped-muon", "pictures")],
 )
 def test_a_stopped_run_ends_where_the_unbroken_one_did(version, stopped, unbroken, monkeypatch):
     enter(version, monkeypatch, stopped, unbroken)
     resumed = heldout.resume(f"runs/{stopped}").summary
     expected = Run.open(f"runs/{unbroken}").summary["val"]["loss"]
-    assert resumed["val"]["loss"] == pytest.approx(expected, rel=1e-4)
-
-
-def test_a_run_stopped_under_muon_ends_where_the_unbroken_one_did(monkeypatch):
-    enter(2, monkeypatch, "stopped-muon", "pictures")
-    resumed = heldout.resume("runs/stopped-muon").summary
-    expected = Run.open("runs/pictures").summary["val"]["loss"]
     assert resumed["val"]["loss"] == pytest.approx(expected, rel=1e-4)
 
 
@@ -144,16 +139,15 @@ def test_a_study_of_the_first_release_is_read_without_training_again(monkeypatch
     assert len(heldout.compare("runs/study", "runs/churn").runs) == 5
 
 
-@pytest.mark.parametrize("name", ["study", "search"])
-def test_a_study_or_a_search_is_read_without_training_again(name, monkeypatch):
-    enter(2, monkeypatch, name, "churn")
-    folder = Path("runs", name)
-    then = json.loads((folder / "study.json").read_text())["result"]["arms"]
-    saved = {path: path.read_bytes() for path in folder.rglob("last.ckpt")}
-    study = heldout.resume(folder)
-    assert [arm.mean for arm in study.arms] == pytest.approx([arm["mean"] for arm in then])
-    assert {path: path.read_bytes() for path in folder.rglob("last.ckpt")} == saved
-    assert len(heldout.compare(folder / "baseline", "runs/churn").runs) == 3
+def test_a_study_and_a_search_are_read_without_training_again(monkeypatch):
+    enter(2, monkeypatch, "study", "search", "churn")
+    for folder in (Path("runs/study"), Path("runs/search")):
+        then = json.loads((folder / "study.json").read_text())["result"]["arms"]
+        saved = {path: path.read_bytes() for path in folder.rglob("last.ckpt")}
+        study = heldout.resume(folder)
+        assert [arm.mean for arm in study.arms] == pytest.approx([arm["mean"] for arm in then])
+        assert {path: path.read_bytes() for path in folder.rglob("last.ckpt")} == saved
+        assert len(heldout.compare(folder / "baseline", "runs/churn").runs) == 3
 
 
 def test_a_diagnosis_is_read_and_keeps_its_runs(monkeypatch):

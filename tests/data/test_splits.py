@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from heldout.config.data import DataSettings
-from heldout.data.prepare import prepare
+from heldout.data.prepare import DataCache, prepare
 from heldout.data.split import partition
 from heldout.data.split.hashing import hash_rows, mix
 from heldout.errors import UserError
@@ -277,12 +277,25 @@ def test_a_split_column_is_obeyed_and_is_no_feature():
         prepared(frame.replace("test", "tset"), split="part")
 
 
-@each_scheme
-def test_folds_leave_the_test_rows_alone_and_respect_the_scheme(scheme):
-    first = sides(prepared(visits(600), **scheme))
+@pytest.fixture(scope="module", params=SCHEMES.values(), ids=SCHEMES)
+def held_back(request, tmp_path_factory):
+    """A scheme, and a function that prepares one file under it with further keys."""
+    root, cache = tmp_path_factory.mktemp("project"), DataCache()
+    visits(600).to_csv(root / "data.csv", index=False)
+
+    def prepared_with(**keys):
+        settings = DataSettings(str(root / "data.csv"), target="y", **request.param, **keys)
+        return prepare(settings, root, cache=cache)
+
+    return request.param, prepared_with
+
+
+def test_folds_leave_the_test_rows_alone_and_respect_the_scheme(held_back):
+    scheme, prepared_with = held_back
+    first = sides(prepared_with())
     scored = []
     for fold in range(3):
-        result = prepared(None, folds=3, fold=fold, **scheme)
+        result = prepared_with(folds=3, fold=fold)
         parts = (*SIDES, "reserved")
         rows = sides(result, "serial", parts)
         assert rows["test"] == first["test"]
@@ -295,28 +308,27 @@ def test_folds_leave_the_test_rows_alone_and_respect_the_scheme(scheme):
     assert "time" in scheme or set(scored) == first["train"] | first["val"]
 
 
-@each_scheme
-def test_validation_rows_can_be_trained_on_or_left_unused(scheme):
-    first = sides(prepared(visits(600), **scheme))
-    joined = sides(prepared(None, validation="train", **scheme))
+def test_validation_rows_can_be_trained_on_or_left_unused(held_back):
+    prepared_with = held_back[1]
+    first, joined = sides(prepared_with()), sides(prepared_with(validation="train"))
     assert joined == {"train": first["train"] | first["val"], "val": set(), "test": first["test"]}
     for folds in (None, 3):
-        inner = prepared(None, validation="unused", folds=folds, **scheme)
+        inner = prepared_with(validation="unused", folds=folds)
         rows = sides(inner, "serial", (*SIDES, "reserved"))
         assert rows["val"]
         assert rows["train"] | rows["val"] | rows["reserved"] <= first["train"]
         assert rows["test"] == first["test"]
 
 
-@each_scheme
-def test_fraction_and_reserve_take_from_training_alone(scheme):
-    full = sides(prepared(visits(600), **scheme))
-    half, fifth = (prepared(None, fraction=share, batch_size=0, **scheme) for share in (0.5, 0.2))
+def test_fraction_and_reserve_take_from_training_alone(held_back):
+    scheme, prepared_with = held_back
+    full = sides(prepared_with())
+    half, fifth = (prepared_with(fraction=share, batch_size=0) for share in (0.5, 0.2))
     assert sides(fifth)["train"] < sides(half)["train"] < full["train"]
     assert len(half.index("train")) == pytest.approx(len(full["train"]) / 2, abs=10)
     assert half.full_train_rows == len(full["train"])
     assert half.settings.batch_size == fifth.settings.batch_size > 0
-    held = sides(prepared(None, reserve=0.2, **scheme), "serial", (*SIDES, "reserved"))
+    held = sides(prepared_with(reserve=0.2), "serial", (*SIDES, "reserved"))
     assert held["train"] | held["reserved"] == full["train"]
     assert all(sides(half)[side] == held[side] == full[side] for side in ("val", "test"))
     column = scheme.get("group", "serial")
