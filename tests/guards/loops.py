@@ -57,7 +57,7 @@ def loop(net=None, data=None, step=usual_step, score=evaluate, wake=True, epochs
     """`schedule` takes the optimizer, and returns a scheduler and when it is stepped."""
     net = regularised() if net is None else net
     train, val, *_ = data or loaders()
-    optimizer = torch.optim.Adam(net.parameters(), LR)
+    optimizer = torch.optim.Adam(net.parameters(), LR, fused=True)  # few operations to trace
     scheduler, interval = schedule(optimizer) if schedule else (None, None)
     for _ in range(epochs):
         if wake:

@@ -43,7 +43,11 @@ def alarms(program, *callbacks):
     return [w.message.finding for w in seen if isinstance(w.message, GuardWarning)] + raised
 
 
-def draws(*checks, unchecked=()):
+def checks(program, *callbacks):
+    return {finding.check for finding in alarms(program, *callbacks)}
+
+
+def draws(*expected, unchecked=()):
     """Make a test of a program: it draws exactly these checks, or none if it is healthy."""
 
     def make_test(program):
@@ -51,9 +55,9 @@ def draws(*checks, unchecked=()):
             guards = Guards(unlock_test=True)
             found = alarms(program, guards)
             assert set(unchecked) <= guards.not_checked.keys()
-            assert {finding.check for finding in found} == set(checks), (found, guards.not_checked)
+            assert {f.check for f in found} == set(expected), (guards.findings, guards.not_checked)
 
-        test.__doc__, test.program, test.checks = program.__doc__, program, checks
+        test.__doc__, test.program, test.checks = program.__doc__, program, expected
         test.unchecked = unchecked
         return test
 

@@ -86,7 +86,7 @@ def lean(program):
 
 @draws(SCALER)
 def test_scaler_fitted_before_split(guards):
-    fit_and_test(guards, data=Data(*in_order(standardised(slice(None)))))
+    fit_and_test(guards, data=Data(*in_order(standardised(slice(None)))), max_epochs=1)
 
 
 @draws()

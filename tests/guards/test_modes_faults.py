@@ -224,7 +224,7 @@ def test_dropout_left_on_for_the_test_only(guards):
         def on_test_start(self):
             self.train()
 
-    fit_and_test(guards, Model(mlp(nn.Dropout(0.2))))
+    fit_and_test(guards, Model(mlp(nn.Dropout(0.2))), max_epochs=1)
 
 
 @draws("dropout-off-in-training")

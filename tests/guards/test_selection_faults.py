@@ -26,6 +26,7 @@ from tests.guards.programs import (
     alarms,
     draws,
     fit,
+    fit_one_epoch,
     grouped_adamw,
     in_order,
     keep_best,
@@ -74,7 +75,7 @@ def test_nan_monitor(guards):
         def score(self, predicted, y, stage):
             self.record(f"{stage}_recall", (predicted[y == 2] == 2).float().mean(), y)
 
-    fit(guards, Model(), callbacks=[keep_best("val_recall", "max")])
+    fit_one_epoch(guards, Model(), callbacks=[keep_best("val_recall", "max")])
 
 
 @draws("patience-within-epoch")
@@ -114,7 +115,7 @@ def test_shared_metric_object(guards):
             self.accuracy(predicted, y)
             self.log(f"{stage}_acc", self.accuracy, on_step=stage == "train")
 
-    fit(guards, Model(), callbacks=[keep_best("val_acc", "max")])
+    fit_one_epoch(guards, Model(), callbacks=[keep_best("val_acc", "max")])
 
 
 @draws("batch-mean")
@@ -128,7 +129,7 @@ def test_f1_averaged_per_batch(guards):
     x, y = table()
     train, val, test = in_order(TensorDataset(x, y))
     val.indices.sort(key=lambda row: int(y[row]))
-    fit(guards, Model(), Data(train, val, test), [keep_best("val_f1", "max")])
+    fit_one_epoch(guards, Model(), Data(train, val, test), [keep_best("val_f1", "max")])
 
 
 def with_plateau(monitor, interval="epoch", **options):
@@ -165,13 +166,18 @@ def test_plateau_on_training_loss(guards):
 
 @draws("monitor-missing")
 def test_lenient_stopping_on_a_misspelt_key(guards):
-    fit(guards, callbacks=[EarlyStopping("val/loss", strict=False)])
+    fit_one_epoch(guards, callbacks=[EarlyStopping("val/loss", strict=False)])
+
+
+def large_batches():
+    """On batches of 32, a skilled score is only about as far from chance as the guards demand."""
+    return Data(TensorDataset(*table(1024)), TensorDataset(*table(512)), None, batch_size=256)
 
 
 @draws("monitor-wrong-direction")
 def test_accuracy_under_a_neutral_name_minimised(guards):
     model = Scored(lambda predicted, y: 100 * predicted.eq(y).sum() / len(y))
-    fit(guards, model, callbacks=[keep_best("val_figure")])
+    fit(guards, model, large_batches(), [keep_best("val_figure")])
 
 
 @draws("monitor-wrong-direction")
@@ -179,7 +185,7 @@ def test_error_rate_under_a_neutral_name_maximised(guards):
     model = Scored(
         lambda predicted, y: 1 - accuracy_score(y.cpu().numpy(), predicted.cpu().numpy())
     )
-    fit(guards, model, callbacks=[keep_best("val_figure", "max")], max_epochs=8)
+    fit(guards, model, large_batches(), [keep_best("val_figure", "max")])
 
 
 @draws("monitor-wrong-direction")
@@ -189,7 +195,7 @@ def test_metric_computed_at_the_end_minimised(guards):
             self.log("val_figure", self.metric.compute())
             self.metric.reset()
 
-    fit(guards, Model(), callbacks=[keep_best("val_figure")], max_epochs=8)
+    fit(guards, Model(), large_batches(), [keep_best("val_figure")])
 
 
 @draws(unchecked=["monitor-wrong-direction"])
@@ -259,7 +265,7 @@ def test_collection_shared_between_stages(guards):
 
     model = Model()
     model.metrics = MetricCollection([BinaryAccuracy(), BinaryF1Score()])
-    fit(guards, model)
+    fit_one_epoch(guards, model)
 
 
 @draws("metric-shared")
@@ -269,7 +275,9 @@ def test_metric_shared_between_loaders(guards):
             self.metric.update(self(batch[0]).argmax(1), batch[1])
             self.log("val_acc", self.metric)
 
-    fit(guards, Model(), TwoLoaders(*splits()), [keep_best("val_acc/dataloader_idx_1", "max")])
+    fit_one_epoch(
+        guards, Model(), TwoLoaders(*splits()), [keep_best("val_acc/dataloader_idx_1", "max")]
+    )
 
 
 @draws("metric-not-reset")
@@ -304,24 +312,24 @@ def test_counters_never_zeroed(guards):
 @draws("batch-mean")
 def test_scikit_learn_auc_per_batch_under_a_neutral_name(guards):
     model = Scored(lambda predicted, y: roc_auc_score(y.cpu().numpy(), predicted.cpu().numpy()))
-    fit(guards, model, callbacks=[keep_best("val_figure", "max")])
+    fit_one_epoch(guards, model, callbacks=[keep_best("val_figure", "max")])
 
 
 @draws("batch-mean")
 def test_metric_objects_batch_value_logged(guards):
-    fit(guards, Scored(BinaryF1Score()), callbacks=[keep_best("val_figure", "max")])
+    fit_one_epoch(guards, Scored(BinaryF1Score()), callbacks=[keep_best("val_figure", "max")])
 
 
 @draws("batch-mean")
 def test_root_of_a_batch_mean(guards):
     model = Scored(lambda predicted, y: F.mse_loss(predicted.float(), y.float()).sqrt())
-    fit(guards, model, callbacks=[keep_best("val_figure")])
+    fit_one_epoch(guards, model, callbacks=[keep_best("val_figure")])
 
 
 @draws("batch-mean")
 def test_hand_written_f1_per_batch(guards):
     model = Scored(lambda p, y: 2 * (p * y).sum() / (p.sum() + y.sum() + 1e-8))
-    fit(guards, model, callbacks=[keep_best("val_figure", "max")])
+    fit_one_epoch(guards, model, callbacks=[keep_best("val_figure", "max")])
 
 
 @draws("metric-not-reset")
@@ -351,7 +359,7 @@ def test_batch_scores_listed_and_averaged_by_hand(guards):
 
     model = Model()
     model.outputs = []
-    fit(guards, model, callbacks=[keep_best("val_f1", "max")])
+    fit_one_epoch(guards, model, callbacks=[keep_best("val_f1", "max")])
 
 
 @draws("batch-mean")
@@ -364,7 +372,7 @@ def test_batch_scores_averaged_by_a_metric_object(guards):
 
     model = Model()
     model.mean = MeanMetric()
-    fit(guards, model, callbacks=[keep_best("val_figure", "max")])
+    fit_one_epoch(guards, model, callbacks=[keep_best("val_figure", "max")])
 
 
 @draws("last-weights-tested")
@@ -429,7 +437,7 @@ def test_logged_in_the_first_batch_only(guards):
             if batch_idx == 0:
                 self.step(batch, "val")
 
-    fit(guards, Model())
+    fit_one_epoch(guards, Model())
 
 
 @draws("monitor-partial")
@@ -441,7 +449,7 @@ def test_last_batch_stands_for_the_epoch(guards):
         def on_validation_epoch_end(self):
             self.log("val_loss", self.latest)
 
-    fit(guards, Model())
+    fit_one_epoch(guards, Model())
 
 
 @draws("monitor-partial")
@@ -463,7 +471,7 @@ def test_another_part_of_validation_each_time(guards):
         def val_dataloader(self):
             return DataLoader(self.val_set, 16, shuffle=True)
 
-    fit(guards, data=Shuffled(*splits()), limit_val_batches=1)
+    fit_one_epoch(guards, data=Shuffled(*splits()), limit_val_batches=1)
 
 
 @draws("metric-shared")
@@ -484,7 +492,7 @@ def test_home_made_tally_carries_the_training_rows(guards):
 
     model = Model()
     model.tally = Tally()
-    fit(guards, model)
+    fit_one_epoch(guards, model)
 
 
 @pytest.mark.parametrize(("keep", "found"), [(dict, ["last-weights-tested"]), (copy.deepcopy, [])])

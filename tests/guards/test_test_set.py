@@ -79,7 +79,7 @@ def test_validation_is_test_loader(guards):
         def val_dataloader(self):
             return self.test_dataloader()
 
-    fit_and_test(guards, data=Module(*splits()))
+    fit_and_test(guards, data=Module(*splits()), max_epochs=1)
 
 
 @draws("test-in-validation")
@@ -159,7 +159,7 @@ def test_samplers_that_share_a_dataset(guards):
 
 @draws("test-in-training")
 def test_resplit_between_fit_and_test(guards):
-    fit_and_test(guards, data=Resplit())
+    fit_and_test(guards, data=Resplit(), max_epochs=1)
 
 
 @draws()
@@ -325,7 +325,7 @@ def test_last_test_batch_dropped(guards):
         def test_dataloader(self):
             return DataLoader(self.test_set, 48, drop_last=True)
 
-    fit_and_test(guards, data=Module(*splits()))
+    fit_and_test(guards, data=Module(*splits()), max_epochs=1)
 
 
 @draws()
