@@ -37,8 +37,7 @@ class Sketch:
     They are a random sample, and every set samples alike, so two sketches show what two sets share.
     """
 
-    def __init__(self, size: int = KEPT) -> None:
-        self.size = size
+    def __init__(self) -> None:
         self.rows = 0
         self.hashes = np.zeros(0, np.uint64)
         self.counts = np.zeros(0, np.int64)
@@ -54,13 +53,13 @@ class Sketch:
     def _keep(self, hashes: np.ndarray, counts: np.ndarray) -> Self:
         distinct, place = np.unique(np.concatenate([self.hashes, hashes]), return_inverse=True)
         totals = np.bincount(place, np.concatenate([self.counts, counts])).astype(np.int64)
-        self.hashes, self.counts = distinct[: self.size], totals[: self.size]
+        self.hashes, self.counts = distinct[:KEPT], totals[:KEPT]
         return self
 
     @property
     def limit(self) -> np.uint64:
         """Every hash up to this one is known."""
-        return self.hashes[-1] if len(self.hashes) == self.size else np.uint64(2**64 - 1)
+        return self.hashes[-1] if len(self.hashes) == KEPT else np.uint64(2**64 - 1)
 
     def is_same_set(self, other: "Sketch") -> bool:
         """Whether over half of the smaller set is in the larger, beyond chance."""

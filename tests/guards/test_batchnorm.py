@@ -1,6 +1,5 @@
 """Running statistics that do not describe the training batches, and some that do."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

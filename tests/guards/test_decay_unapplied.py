@@ -1,6 +1,5 @@
 """A weight decay that reaches no parameter, and healthy look-alikes."""
 
-
 import pytest
 import torch
 from torch.optim import Adam, AdamW

@@ -1,6 +1,5 @@
 """Mistakes in what a loss is given, each beside a healthy look-alike."""
 
-
 import pytest
 import torch.nn.functional as F
 from torch import nn

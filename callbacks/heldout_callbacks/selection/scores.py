@@ -104,7 +104,7 @@ class ScoreCheck(Check):
         with experiment(self.reporter, self.name, self.covers):
             replay = Replay(run, self._step, start, batches)
             if replay.original and passes[0].number in REPLAYED:
-                carried = self._carried_over(replay, start, run)
+                carried = self._carried_over(run, replay, start)
                 self.reporter.report_each([carried])
                 if not carried and len(batches) > 1:
                     with experiment(self.reporter, "batch-mean", ["monitor-partial"]):
@@ -115,7 +115,7 @@ class ScoreCheck(Check):
     def end_training(self, run: RunView) -> None:
         self._directions.conclude(run)
 
-    def _carried_over(self, replay: Replay, start: SavedState, run: RunView) -> Finding | None:
+    def _carried_over(self, run: RunView, replay: Replay, start: SavedState) -> Finding | None:
         """Score again, with whatever an evaluation step writes to as it was before any data."""
         fresh = self._fresh
         # A layer's buffers are weights, and what changes them is reported by the checks on modes.
