@@ -155,7 +155,3 @@ class Encoder(ABC):
     def describe_as(self, rows: Rows, index: np.ndarray, names: list[str]) -> np.ndarray:
         """The rows in the same columns, `names`, that `describe` gave for other rows."""
         return self.describe(rows, index)[0]
-
-    def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        """The rows as vectors in which near duplicates are near."""
-        return self.describe(rows, index)[0]

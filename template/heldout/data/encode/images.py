@@ -29,7 +29,7 @@ from heldout.migrations.image_encoders import upgraded_images
 from heldout.models.hub import image_preprocessing
 from heldout_callbacks import Finding
 
-THUMBNAIL = 12  # pixels a side, at which images are compared and probed
+THUMBNAIL = 12  # pixels a side, at which images are probed
 BRIGHTNESS_MARGIN = 0.25  # of training's range of brightness, beyond which an image is unfamiliar
 NOTABLE_SHARE = 0.1  # of the new images, which is more than a few odd ones
 SAMPLED = 2000  # images whose size and depth are looked at
@@ -209,20 +209,14 @@ class ImageEncoder(Encoder):
         return {"resolution": np.array(sizes)} if len(sizes) == len(index) else {}
 
     def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        small = self.thumbnails(rows, index)
+        parts = np.array_split(index, 1 + len(index) // (4 * self.scoring_batch))
+        batches = (self.inputs(rows, part).take(torch.arange(len(part))) for part in parts)
+        small = torch.cat([F.adaptive_avg_pool2d(images, THUMBNAIL) for images in batches])
         summary = [small.mean((1, 2, 3)), small.std((1, 2, 3)), small.diff().abs().mean((1, 2, 3))]
         summary.append(small.mean((2, 3)).diff().sum(1))
         pixels = F.adaptive_avg_pool2d(small, 6).flatten(1)
         names = ["brightness", "contrast", "detail", "colour", *["layout"] * pixels.shape[1]]
         return torch.cat([torch.stack(summary, 1), pixels], 1).numpy(), names
-
-    def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        return self.thumbnails(rows, index).mean(1).flatten(1).numpy()
-
-    def thumbnails(self, rows: Rows, index: np.ndarray) -> torch.Tensor:
-        parts = np.array_split(index, 1 + len(index) // (4 * self.scoring_batch))
-        batches = (self.inputs(rows, part).take(torch.arange(len(part))) for part in parts)
-        return torch.cat([F.adaptive_avg_pool2d(images, THUMBNAIL) for images in batches])
 
 
 def _form(column: pa.ChunkedArray, seen: list[ImageHeader], settings: DataSettings) -> ImageForm:

@@ -14,7 +14,6 @@ from heldout.data.transfer import send
 
 # A probe must be quick, so it reads only the start of a text, and only common words.
 PROBE_CHARACTERS, PROBE_WORDS = 2000, 300
-EMBEDDED_TERMS, EMBEDDING_SIZE = 50_000, 128
 WORDS = r"\w+|[^\w\s]|^\s*$"  # every text has one, so a vocabulary is never empty
 
 
@@ -72,23 +71,9 @@ class ProseEncoder(Encoder):
         """Each text's length and which of the chosen words it has, and those columns' names."""
         from sklearn.feature_extraction.text import CountVectorizer
 
-        texts = self._starts(rows, index)
+        column = self.texts(rows)
+        texts = [str(column[row].as_py() or "")[:PROBE_CHARACTERS] for row in index.tolist()]
         words = CountVectorizer(binary=True, token_pattern=WORDS, **choice)
         counts = words.fit_transform(texts).toarray()
         names = ["length", *(f"the word {word}" for word in words.get_feature_names_out())]
         return np.column_stack([list(map(len, texts)), counts]).astype(np.float32), names
-
-    def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        from sklearn.feature_extraction.text import TfidfVectorizer
-        from sklearn.random_projection import GaussianRandomProjection
-
-        words = TfidfVectorizer(
-            ngram_range=(1, 2), max_features=EMBEDDED_TERMS, token_pattern=WORDS, dtype=np.float32
-        )
-        counts = words.fit_transform(self._starts(rows, index))
-        size = min(EMBEDDING_SIZE, counts.shape[1])
-        return GaussianRandomProjection(size, random_state=0).fit_transform(counts)
-
-    def _starts(self, rows: Rows, index: np.ndarray) -> list[str]:
-        column = self.texts(rows)
-        return [str(column[row].as_py() or "")[:PROBE_CHARACTERS] for row in index.tolist()]

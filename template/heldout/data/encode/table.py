@@ -37,7 +37,6 @@ from heldout_callbacks import Finding
 
 HUGE = 1e30  # stands for infinity, and leaves float32 room for sums
 EXPANDED_ROWS = 4096  # at a time
-EMBEDDED_COLUMNS = 256  # at most; distances between rows need no more
 # With this many rows of two even classes, or their worth in a rare class, the hidden layers learn
 # at the full rate. With fewer, they are slowed down to as little as SLOWEST of it.
 AMPLE_ROWS, SLOWEST = 2000, 0.1
@@ -146,10 +145,6 @@ class TableEncoder(Encoder):
 
     def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return coded(rows.table, rows.features, index), rows.features
-
-    def embed(self, rows: Rows, index: np.ndarray) -> np.ndarray:
-        step = 1 + len(rows.features) // EMBEDDED_COLUMNS
-        return coded(rows.table, rows.features[::step], index)
 
     def inputs(self, rows: Rows, index: np.ndarray) -> "TableInputs":
         """The encoded rows if they fit in memory, else their compact form, expanded by batches."""
