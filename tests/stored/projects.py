@@ -6,6 +6,8 @@ import lzma
 import tarfile
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 
 @functools.cache
 def _archive(version):
@@ -23,3 +25,5 @@ def enter(version, monkeypatch, *runs):
         archive.extractall(members=filter(is_wanted, archive), filter="data")
     monkeypatch.chdir("project")
     monkeypatch.delenv("HELDOUT_LEDGER")
+    # Plots are still drawn from the stored numbers, but rendering them would take half the time.
+    monkeypatch.setattr(Figure, "savefig", lambda figure, file, **options: file.write("<svg/>"))
