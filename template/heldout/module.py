@@ -7,7 +7,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from heldout import optim
-from heldout.callbacks import missing_from
+from heldout.callbacks import Evaluation, Objective
 from heldout.config.schema import OptimizerSettings
 from heldout.models.building import stored_arguments
 from heldout.scoring.metrics import default_metrics
@@ -89,7 +89,14 @@ class Module(LightningModule):
         }
 
     def configure_callbacks(self) -> list[Callback]:
-        return [*missing_from(self.trainer), *getattr(self.net, "configure_callbacks", list)()]
+        """Those that score this module, unless the Trainer has them, and the network's own."""
+        given = self.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks: list[Callback] = []
+        for kind in (Objective, Evaluation):
+            if not any(isinstance(callback, kind) for callback in given):
+                callbacks.append(kind())
+        network_callbacks = getattr(self.net, "configure_callbacks", list)
+        return callbacks + list(network_callbacks())
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:

@@ -59,7 +59,7 @@ def _score_again(
     names = [
         name
         for name in DECIDED_SCORES
-        if isinstance(val.metrics.get(name), Score) and name not in val.logged
+        if isinstance(val.metrics.get(name), Score) and name not in val.row_scores
     ]
     reported, metrics = replace(val), default_metrics(replace(module.task, threshold=by_row))
     for name in names:

@@ -57,7 +57,7 @@ class Gathered:
         if results.weights is not None:
             for column in values.values():
                 column[results.weights == 0] = 0  # the mean over no tokens is often NaN
-        results.logged = {name.removeprefix(SCORE): column for name, column in values.items()}
+        results.row_scores = {name.removeprefix(SCORE): column for name, column in values.items()}
         return results
 
     def _columns(self, returned: Mapping[str, Any]) -> dict[str, Tensor]:

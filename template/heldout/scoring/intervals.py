@@ -64,8 +64,8 @@ def intervals(
     """The interval of each score that has one. A single group, say, shows no variation."""
     bounds = {}
     for name, estimate in (found or estimates(results)).items():
-        if name in results.logged:
-            ends = _of_logged(results, name, estimate)
+        if name in results.row_scores:
+            ends = _of_row_scores(results, name, estimate)
         else:
             ends = _of_computed(results, name, estimate)
         if ends and np.isfinite([estimate.value, *ends]).all():
@@ -85,8 +85,10 @@ def _of_computed(results: RowResults, name: str, estimate: stats.Estimate) -> st
     return estimate.interval(limits, trials)
 
 
-def _of_logged(results: RowResults, name: str, estimate: stats.Estimate) -> stats.Interval | None:
-    values = results.logged[name]
+def _of_row_scores(
+    results: RowResults, name: str, estimate: stats.Estimate
+) -> stats.Interval | None:
+    values = results.row_scores[name]
     limits = _limits(name, estimate.value, values)
     if not np.isfinite(estimate.value):
         return None

@@ -68,8 +68,8 @@ def row_results(
 
 def centred(results: RowResults, scores: dict[str, float]) -> RowResults:
     """Move the rows' values so that their means are these scores, taken in other batches."""
-    for name in scores.keys() & results.logged.keys():
-        results.logged[name] = results.logged[name] - results.value(name) + scores[name]
+    for name in scores.keys() & results.row_scores.keys():
+        results.row_scores[name] = results.row_scores[name] - results.value(name) + scores[name]
     vars(results).pop("scores", None)
     return results
 
@@ -81,7 +81,7 @@ def trivial_results(results: RowResults, subsets: Subsets) -> RowResults | None:
     if results.module.task.generative:
         return None
     answer = results.module.task.trivial(*subsets.training_targets()).to(results.outputs)
-    return replace(results, outputs=answer.expand_as(results.outputs), logged={})
+    return replace(results, outputs=answer.expand_as(results.outputs), row_scores={})
 
 
 def _by_blocks(
@@ -118,7 +118,7 @@ def _by_blocks(
     for name, score in running[-1].items():
         so_far = np.array([scores.get(name, np.nan) for scores in running])
         values = _block_values(so_far, sizes) if name in means else np.full(len(sizes), score)
-        results.logged[name] = values[block]
+        results.row_scores[name] = values[block]
     return results
 
 

@@ -35,14 +35,14 @@ class Supervised(Protocol):
 class RowResults:
     """The results of some rows, from which a score is computed under any weighting of them.
 
-    A `Supervised` module gives `outputs`. Any module can give `logged`: a value for each row, whose
-    weighted mean is the score. They are the losses and scores that its step returned or, for a
-    score that it only logs, the value of the row's block.
+    A `Supervised` module gives `outputs`. Any module can give `row_scores`: for each score, a value
+    for each row, whose weighted mean is that score. They are the losses and scores that its step
+    returned or, for a score that it only logs, the value of the row's block.
     """
 
     groups: np.ndarray  # equal for rows that are resampled together
     in_time: bool = False  # whether the groups are successive periods
-    logged: dict[str, np.ndarray] = field(default_factory=dict)
+    row_scores: dict[str, np.ndarray] = field(default_factory=dict)
     module: Any = field(default=None, repr=False)  # in eval mode, whenever a score is asked for
     outputs: Any = None  # these two are tensors as in a batch, and on the module's device
     target: Any = None
@@ -55,8 +55,8 @@ class RowResults:
         """The results of these rows alone, in this order."""
         parts = {name: getattr(self, name) for name in ("groups", "outputs", "target", "weights")}
         kept = {name: part[rows] for name, part in parts.items() if part is not None}
-        logged = {name: values[rows] for name, values in self.logged.items()}
-        return replace(self, **kept, logged=logged)
+        row_scores = {name: values[rows] for name, values in self.row_scores.items()}
+        return replace(self, **kept, row_scores=row_scores)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class RowResults:
     @property
     def names(self) -> list[str]:
         own = [] if self.outputs is None else ["loss", *self.metrics]
-        return list(dict.fromkeys([*own, *self.logged]))
+        return list(dict.fromkeys([*own, *self.row_scores]))
 
     @cached_property
     def scores(self) -> dict[str, float]:
@@ -95,21 +95,21 @@ class RowResults:
     @torch.no_grad()
     def losses(self) -> Any:
         """Each row's loss. None for a module that neither returns nor logs one."""
-        if "loss" in self.logged or self.outputs is None or self.target is None:
-            return self.logged.get("loss")
+        if "loss" in self.row_scores or self.outputs is None or self.target is None:
+            return self.row_scores.get("loss")
         return row_losses(self.module.loss, self.outputs, self.target).cpu().double().numpy()
 
     def value(self, name: str) -> float:
         """One score over all the rows at once, so that batch sizes cannot matter."""
-        if name == "loss" and name not in self.logged and self.weights is None:
+        if name == "loss" and name not in self.row_scores and self.weights is None:
             return self._on_rows(name, slice(None))
         return float(self.score(name, np.ones((1, len(self))))[0])
 
     def score(self, name: str, weights: np.ndarray) -> np.ndarray:
         """The score under each of these weightings, shaped (draws, rows). A mask will do."""
         weights = np.atleast_2d(weights) * (1.0 if self.weights is None else self.weights)
-        if name in self.logged:
-            return mean(self.logged[name], weights)
+        if name in self.row_scores:
+            return mean(self.row_scores[name], weights)
         metric = self.metrics.get(name)
         if isinstance(metric, Score):
             return metric.function(self.predictions, self.targets, weights)

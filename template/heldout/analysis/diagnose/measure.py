@@ -189,5 +189,5 @@ def _headline(trained: ReloadedRun, results: RowResults) -> str:
 
 def _blocks(results: RowResults) -> np.ndarray:
     """The question is about these periods, not future ones, so their rows count one by one."""
-    by_row = results.in_time and not results.logged
+    by_row = results.in_time and not results.row_scores
     return stats.blocks(np.arange(len(results)) if by_row else results.groups)

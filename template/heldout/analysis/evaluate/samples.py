@@ -74,7 +74,7 @@ class Sample:
         if "losses" not in step:
             return replace(results, outputs=outputs, target=target)
         losses, sizes = (step[key].cpu().double().numpy() for key in ("losses", "weights"))
-        return replace(results, logged={"loss": losses}, weights=self.weights * sizes)
+        return replace(results, row_scores={"loss": losses}, weights=self.weights * sizes)
 
     @property
     def predictions(self) -> Any:

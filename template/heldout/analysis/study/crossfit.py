@@ -70,7 +70,7 @@ class CrossFit(Callback):
         if results.outputs is not None:
             self.state["outputs"][rows] = results.outputs.cpu()[rows]
         for name, kept in self.state.get("logged", {}).items():
-            kept[rows] = torch.from_numpy(results.logged[name])[rows]
+            kept[rows] = torch.from_numpy(results.row_scores[name])[rows]
 
 
 def cross_fitted(state: dict[str, Any], module: Any) -> RowResults:
@@ -85,7 +85,7 @@ def _opening(results: RowResults) -> dict[str, Any]:
     """The callback's state at the first validation. It is plain, to go into a checkpoint."""
     return {
         **{key: _copied(getattr(results, key)) for key in ("outputs", "target", "weights")},
-        "logged": {name: _copied(values) for name, values in results.logged.items()},
+        "logged": {name: _copied(values) for name, values in results.row_scores.items()},
         "blocks": _copied(stats.blocks(results.groups, results.in_time).astype(np.int16)),
         "in_time": results.in_time,
         "best": [float("inf")] * 2,
