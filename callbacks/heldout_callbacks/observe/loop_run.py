@@ -297,9 +297,8 @@ class LoopRun:
                 reason = "the trained model was not seen to be evaluated"
                 reporter.skip("evaluation", reason, catalogue.needing("evaluation"))
             self.watcher.tell("end_training")
-            journal.write(
-                ran=sorted(catalogue.needing("training", "evaluation") - reporter.left_out)
-            )
+            ran = catalogue.needing("training", "evaluation") - reporter.left_out
+            journal.write(ran=sorted(ran))
         self.watcher.close()
 
 
