@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from PIL import Image, ImageOps
 
+from benchmarks.planted import shapes
 from heldout.config.data import DataSettings
 from heldout.data.prepare import prepare
 from heldout.data.split.appearance import Pictures
@@ -93,6 +94,13 @@ def test_mirrored_copies_are_found_in_a_large_set_that_has_closer_copies_too():
     likely = find_families(pictures, pictures.signatures(), np.zeros(1040, int))[1].reshape(-1, 4)
     assert (likely == likely[:, :1]).all()
     assert len(set(likely[:, 0])) > 200
+
+
+def test_distinct_pictures_of_a_few_kinds_are_not_made_into_a_few_families():
+    frame = shapes(np.random.default_rng(0))
+    pictures = Pictures([np.stack(frame.image)[..., None]], [])
+    likely = find_families(pictures, pictures.signatures(), frame.y.to_numpy())[1]
+    assert len(set(likely)) > len(frame) / 2
 
 
 def test_look_alikes_do_not_chain_all_patients_into_one_family():

@@ -3,7 +3,7 @@
 import numpy as np
 
 from heldout.data.split.appearance import Appearance
-from heldout.data.split.hashing import look_up, mix, occurrence
+from heldout.data.split.hashing import count_distinct, look_up, mix, occurrence
 from heldout.data.split.neighbours import NeighbourSearch, unit
 
 NEIGHBOURS = 8  # that are looked up for each row
@@ -14,6 +14,8 @@ COMMON = 0.05  # of the rows: with more near copies than this, the data was made
 FEWEST_FOLDERS = 10  # fewer are kinds of row, such as "day" and "night", and not patients
 # An input that was saved anew lies this many times nearer to its old self than to an unrelated one.
 SAME_INPUT = 2.0
+FEWEST_IN_CLASS = 3  # families. One that is larger shows only that its class is distinct
+NAMED_ALIKE = 0.3  # of the rows must share a name with their nearest, for names to mean an origin
 
 
 def find_families(
@@ -21,8 +23,7 @@ def find_families(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Two numbers for each row: one that near copies share, and one that likely relatives share.
 
-    No threshold suits all data, so a family is a cluster with a gap around it. One that makes up
-    much of its class shows only that the class is distinct.
+    No threshold suits all data, so a family is a cluster with a gap around it.
     """
     rows = np.arange(len(classes))
     # Rows whose signatures have the same signs are searched as one, in an order that is no file's.
@@ -37,7 +38,7 @@ def find_families(
 
     start, end, distance = _links(appearance, signatures[index])
     class_sizes = np.bincount(classes[index])[classes[index]]
-    largest = np.minimum(len(index) / FEWEST, np.maximum(class_sizes / 3, 2))
+    largest = np.minimum(len(index) / FEWEST, np.maximum(class_sizes / FEWEST_IN_CLASS, 2))
     clusters = _clusters(start, end, distance, largest, appearance.farthest)
     close = np.where(place >= 0, index[clusters[place]], rows)
 
@@ -47,7 +48,9 @@ def find_families(
     likely = tie_unless_chained(origins, close)
     are_pictures = appearance.mirrored(signatures[:1]) is not None
     if are_pictures and (np.bincount(clusters)[clusters] > 1).mean() > COMMON:
-        likely = _completed(likely, start, end)
+        completed = _completed(likely, start, end)
+        if count_distinct(completed) >= FEWEST:  # or the pictures were only of a few kinds
+            likely = completed
     return close, likely
 
 
@@ -122,15 +125,15 @@ def _with_names(
     for stems in appearance.stems():
         names = np.unique(stems, return_inverse=True)[1]
         shared = names[start[nearest]] == names[end[nearest]]
-        if shared.mean() > 0.3 and _divides_classes(names, classes):
+        if shared.mean() > NAMED_ALIKE and _divides_classes(names, classes):
             return tie_unless_chained(origins, names)
     return origins
 
 
 def _divides_classes(groups: np.ndarray, classes: np.ndarray) -> bool:
-    """Whether there are many groups, and most rows lie in one of at most a third of their class."""
+    """Whether there are many groups, and most rows lie in one that is small for their class."""
     counts = np.bincount(groups)
-    small = counts[groups] <= np.bincount(classes)[classes] / 3
+    small = counts[groups] <= np.bincount(classes)[classes] / FEWEST_IN_CLASS
     return bool(np.count_nonzero(counts) >= FEWEST_FOLDERS and small.mean() > 0.5)
 
 
