@@ -57,13 +57,8 @@ def outcome(before: pd.DataFrame, after: pd.DataFrame, same_rows: bool) -> str:
         wrong = leaked.sum() / was_test.sum()
     else:  # rows that are equal in every cell are rightly taken for copies
         copies = cells.isin(pd.util.hash_pandas_object(before, index=False))
-        wrong = (taken_for_old(old, new) & ~copies).mean()
+        wrong = (np.isin(new.ids, old.ids) & ~copies).mean()
     return "right" if not wrong else f"{'under' if wrong < 0.02 else 'over'} 2% wrong"
-
-
-def taken_for_old(old: FirstSplit, new: FirstSplit) -> np.ndarray:
-    """The rows that were given an old row's id."""
-    return np.isin(new.ids, old.ids)
 
 
 def real_tables(count: int, random: np.random.Generator) -> Iterator[tuple[str, pd.DataFrame]]:

@@ -69,7 +69,9 @@ def _without_sign_of_edit(match: RowMatch) -> Key:
     # A slight edit can pass for new values, so those count only if plain edits are not the rule.
     if sum(pair.kept < 1 for pair in comparable) < edited:
         comparable = [pair for pair in comparable if pair.kept > MOSTLY]
-    return [pair for pair in comparable if not (edited and pair.has_merged_values)]
+    if edited:
+        comparable = [pair for pair in comparable if not pair.has_merged_values]
+    return comparable
 
 
 def doubt_of_single_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -> Doubt:
@@ -107,17 +109,19 @@ def doubt_of_single_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -
 
 
 def _could_be_a_fresh_sample(match: RowMatch, columns: Key) -> bool:
-    """False if more rows were paired, or equal rows are more equally many, than chance allows."""
+    """Whether the tables have no more rows in common than two samples of one population would.
+
+    Where rows repeat, nearly all find an equal in either case. The same rows then give themselves
+    away by how closely each kind's two counts agree: their chi-square is too small.
+    """
     from scipy.special import chdtr
 
     old, new = key_hashes(columns)
     kinds, kind = np.unique(np.concatenate([old, new]), return_inverse=True)
-    counts = np.stack(
-        [np.bincount(each, minlength=len(kinds)) for each in np.split(kind, [len(old)])]
-    )
+    sides = np.split(kind, [len(old)])
+    counts = np.stack([np.bincount(side, minlength=len(kinds)) for side in sides])
     expected = np.outer(counts.sum(1), counts.sum(0)) / counts.sum()
-    chi_square = ((counts - expected) ** 2 / expected).sum()
-    if chdtr(len(kinds) - 1, chi_square) < TOO_ALIKE:
+    if chdtr(len(kinds) - 1, ((counts - expected) ** 2 / expected).sum()) < TOO_ALIKE:
         return False
     longer = counts[0] if len(new) <= len(old) else counts[1]
     is_paired = np.arange(min(len(old), len(new))) < (match.found >= 0).sum()

@@ -101,12 +101,12 @@ class SplitHistory:
         """Whether test rows of that snapshot that were not found may be among the present rows."""
         snapshot, same_file = link.snapshot, link.snapshot.record.source == self.record.source
         unpaired, fresh = link.match.unpaired()
+        if not len(unpaired) or snapshot.record.scheme.modality != self.record.scheme.modality:
+            return Doubt.NONE
         # Other snapshots may have found some of them.
         found_ids, unpaired_ids = self.ids[self.has_old_id], snapshot.ids[link.old_rows[unpaired]]
-        gone = unpaired[~np.isin(unpaired_ids, found_ids)]
+        gone = unpaired[look_up(found_ids, unpaired_ids) < 0]
         fresh = fresh[~self.known[link.new_rows[fresh]]]
-        if snapshot.record.scheme.modality != self.record.scheme.modality:
-            return Doubt.NONE
         has_lost_tests = TEST in snapshot.splits[link.old_rows[gone]]
         if not snapshot.has_cells:  # short hashes do not show how a column has changed
             if not (has_lost_tests and len(fresh)):
@@ -117,8 +117,9 @@ class SplitHistory:
         if doubt and has_lost_tests:
             return doubt
         # Equal rows share an id, so some of those may be gone though others were found.
-        now_fewer = snapshot.ids[~np.isin(numbered(snapshot.ids), numbered(found_ids))]
-        return doubt_of_single_rows(link.match, unpaired[np.isin(unpaired_ids, now_fewer)], fresh)
+        now_fewer = snapshot.ids[look_up(numbered(found_ids), numbered(snapshot.ids)) < 0]
+        gone = unpaired[look_up(now_fewer, unpaired_ids) >= 0]
+        return doubt_of_single_rows(link.match, gone, fresh)
 
     def _nearness(self, snapshot: Snapshot) -> tuple[int, int, str]:
         record, now = snapshot.record, self.record.scheme
