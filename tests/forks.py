@@ -93,21 +93,19 @@ def _server():
 
 
 def _temporary_folders():
-    """wandb makes some as it is imported. All jobs share them, so only the server removes them."""
+    """wandb makes some as it is imported, and removes them at exit. So each job makes its own."""
     folders = [each for each in gc.get_objects() if type(each) is tempfile.TemporaryDirectory]
     for folder in folders:
-        folder._finalizer.detach()
+        folder.cleanup()
     return folders
 
 
-def _serve(connection, folders):
+def _serve(connection):
     """Returns a job, in the process that is to run it."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         message, pipes, *_ = socket.recv_fds(connection, 2**17, 2)
         if not message:
-            for folder in folders:
-                folder.cleanup()
             os._exit(0)
         if os.fork() == 0:
             break
@@ -163,7 +161,10 @@ if __name__ == "__main__":
     for library in LIBRARIES:
         importlib.import_module(library)
     runpy.run_path(Path(__file__).with_name("shortcuts.py"))["take"]()
-    shared = _temporary_folders()
+    folders = _temporary_folders()
     gc.freeze()
     gc.enable()
-    _run(**_serve(socket.socket(fileno=int(sys.argv[1])), shared))
+    job = _serve(socket.socket(fileno=int(sys.argv[1])))
+    for folder in folders:
+        folder.__init__()
+    _run(**job)
