@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heldout.config.data import DataSettings, Modality
-from heldout.data.encode import encoder_class
+from heldout.data.encode.modalities import encoder_class
 from heldout.data.read.extra_rows import find_extra_rows, without_extra_rows
 from heldout.data.read.frames import is_in_memory
 from heldout.data.read.names import UNNAMED, match, resolve, target_columns

@@ -11,8 +11,8 @@ import pyarrow as pa
 import torch
 
 from heldout.config.data import DataSettings
-from heldout.data.encode import encoder_class
 from heldout.data.encode.base import Encoder, Inputs
+from heldout.data.encode.modalities import encoder_class
 from heldout.data.loading import load
 from heldout.data.read.rows import Rows
 from heldout.data.read.sources import locate, stamp

@@ -21,7 +21,8 @@ def _arms_of_format_1(record: dict[str, Any], folder: Path) -> dict[str, str]:
     """Format 1 knew an arm by a hash of its whole recipe, which every new key would change."""
     stored = {}
     for name in record["arms"].values():
-        if files := sorted((folder / name).glob("seed-*/summary.json")):
+        files = sorted((folder / name).glob("seed-*/summary.json"))
+        if files:
             stored[name] = Run(files[0].parent).recipe
     baseline = stored.get("baseline") or recipes.from_tree(record["request"]["recipe"])
     baseline.data.fold = 0

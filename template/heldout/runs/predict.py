@@ -15,7 +15,7 @@ import pyarrow.parquet
 import torch
 from torch import Tensor
 
-from heldout.data.encode import encoder_class
+from heldout.data.encode.modalities import encoder_class
 from heldout.data.loading import load_new
 from heldout.data.read.columns import is_text
 from heldout.data.read.frames import is_in_memory

@@ -16,7 +16,7 @@ from heldout.config import classes
 from heldout.config.schema import OptimizerSettings, Recipe
 from heldout.config.values import key_path
 from heldout.data import subsets
-from heldout.data.encode import ENCODERS, encoder_class
+from heldout.data.encode.modalities import ENCODERS, encoder_class
 from heldout.data.prepare import Prepared
 from heldout.errors import UserError
 from heldout.migrations.networks import with_current_names

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from heldout.config.schema import Recipe
-from heldout.data.encode import encoder_class
+from heldout.data.encode.modalities import encoder_class
 from heldout.data.prepare import Prepared, prepare
 from heldout.data.read.names import match, target_columns
 from heldout.data.read.rows import Rows
