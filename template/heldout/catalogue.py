@@ -1,6 +1,7 @@
-"""Every check that heldout itself reports. The reference page of checks is generated from this.
+"""Every check that heldout itself reports, as {section title: {check id: description}}.
 
-The guards' checks are in `heldout_callbacks.catalogue`.
+This table is only documentation: `make docs` writes docs/reference/checks.md from it. The checks of
+the guards, which are the callbacks that watch training, are in `heldout_callbacks.catalogue`.
 """
 
 CHECKS = {

@@ -1,4 +1,7 @@
-"""Assertions for a project's own tests. They work on any run, with built-in or own classes."""
+"""Assertions for a project's own tests. Each takes a run or the path of its folder.
+
+They work with heldout's built-in module and data module, and with classes that you wrote.
+"""
 
 import itertools
 from typing import Any
@@ -16,7 +19,8 @@ from heldout.runs.fit.quiet import no_chatter
 from heldout.runs.store.folder import Run
 from heldout_callbacks.observe.loaders import each_loader
 
-COMPARED_ROWS = 10_000  # of each own loader: reading more takes too long for a test
+# The most rows that are read from each loader of a custom data module. More would slow the test.
+COMPARED_ROWS = 10_000
 
 
 def assert_memorizes(run: Place) -> None:
@@ -32,13 +36,17 @@ def assert_memorizes(run: Place) -> None:
 def assert_disjoint(run: Place) -> None:
     """Fail if two of the run's splits share a row or a group. No row is scored.
 
-    For a data module of your own, the rows are its datasets' items, and the groups are their
-    `groups`. All groups are compared, and the first `COMPARED_ROWS` rows.
+    Rows are compared by their contents, so equal rows count as shared. For a custom data module,
+    the rows are its datasets' items, and the groups come from each dataset's `groups` attribute.
+    All its groups are compared, but only the first `COMPARED_ROWS` rows of each loader.
     """
     found = Run.open(run)
     recipe = found.relocated({})
     data = parts.set_up(recipe, parts.data_of(found, recipe))
-    contents = _built_in(data) if isinstance(data, Data) else _own(data, recipe.seed)
+    if isinstance(data, Data):
+        contents = _built_in_contents(data)
+    else:
+        contents = _custom_contents(data, recipe.seed)
     for first, second in itertools.combinations(contents, 2):
         for what in ("groups", "rows"):
             shared = contents[first][what] & contents[second][what]
@@ -46,7 +54,8 @@ def assert_disjoint(run: Place) -> None:
                 raise AssertionError(f"{first} and {second} share {len(shared):,} {what}.")
 
 
-def _built_in(data: Data) -> dict[str, dict[str, set]]:
+def _built_in_contents(data: Data) -> dict[str, dict[str, set]]:
+    """Return the row hashes and the groups of each split of heldout's data module."""
     prepared, contents = data.prepared, {}
     for split in ("train", "val", "test"):
         groups = set()
@@ -57,24 +66,26 @@ def _built_in(data: Data) -> dict[str, dict[str, set]]:
     return contents
 
 
-def _own(data: LightningDataModule, seed: int) -> dict[str, dict[str, set]]:
-    contents = {"train": _of_loaders(data.train_dataloader(), "train")}
-    contents["val"] = _of_loaders(data.val_dataloader(), "val")
+def _custom_contents(data: LightningDataModule, seed: int) -> dict[str, dict[str, set]]:
+    """Return the row hashes and the groups of each split of a custom data module."""
+    contents = {"train": _loader_contents(data.train_dataloader(), "train")}
+    contents["val"] = _loader_contents(data.val_dataloader(), "val")
     if type(data).test_dataloader is not LightningDataModule.test_dataloader:
         with randomness.kept():
-            randomness.seed(seed, devices=False)  # as `final` does, for a split that setup draws
+            # `setup` may split at random, so it is seeded as it is in `heldout final`.
+            randomness.seed(seed, devices=False)
             data.setup("test")
-        contents["test"] = _of_loaders(data.test_dataloader(), "test")
+        contents["test"] = _loader_contents(data.test_dataloader(), "test")
     return contents
 
 
-def _of_loaders(loaders: Any, split: str) -> dict[str, set]:
+def _loader_contents(loaders: Any, split: str) -> dict[str, set]:
     rows: set[str] = set()
     groups: set[Any] = set()
     for loader in each_loader(loaders):
         try:
             positions = LoaderRows.of(loader, split).items
-        except NoSubsets:
+        except NoSubsets:  # the loader's rows cannot be indexed, only iterated over
             stream = getattr(loader, "dataset", loader)
             rows.update(map(digest, itertools.islice(stream, COMPARED_ROWS)))
             continue

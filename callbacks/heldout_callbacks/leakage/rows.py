@@ -14,11 +14,13 @@ class Rows:
     Args:
         name: "train", "val" or "test", or "val.1" for a second loader.
         hashes: One for each row, equal where the rows are equal.
-        values: A matrix of some rows, in the same columns for every split. Without it, rows are
-            taken to be too detailed to be equal by chance, as photographs are.
-        sampled: Each of those rows' position in `hashes`, if not simply the first ones.
+        values: A sample of the rows as a matrix, with the same columns for every split. It is used
+            to estimate how often rows are equal by chance. Without it, rows are taken to be too
+            detailed for that, as photographs are.
+        sampled: For each row of `values`, its index in `hashes`. By default these are 0, 1, 2, ...
         total: The size of the whole split, if `hashes` covers only a part.
-        repeats_naturally: Whether independent rows are already known to coincide.
+        repeats_naturally: Whether the caller knows that independent rows are often equal in this
+            data. If so, equal rows are put down to chance without an estimate.
     """
 
     name: str
@@ -35,5 +37,8 @@ class Rows:
 
 
 def split_name(name: str) -> str:
-    """The word for a split in a message: validation, for "val" or "val.1"."""
+    """Return the word for a split in a message, such as "validation" for "val" or "val.1".
+
+    Any name other than train, val and test gives "evaluation".
+    """
     return SPLIT_NAMES.get(name.partition(".")[0], "evaluation")

@@ -26,21 +26,24 @@ class CausalLM(nn.Module):
     """Any causal language model of transformers. It returns each row's mean loss per scored token.
 
     Args:
-        pretrained: A Hub id or a `save_pretrained` folder.
-        lora: The rank of the adapters on every linear layer. With 0, every weight is trained.
+        pretrained: A Hub id, a `save_pretrained` folder, or `tiny-random`.
+        lora: The rank of the adapters on every linear layer but the output layer. With 0, there
+            are no adapters and every weight is trained.
         dropout: The rate of every dropout that the architecture has.
         activation_checkpointing: Whether to compute each block's activations again in the
             backward pass, which takes a third more time and much less memory.
-        revision: The Hub's commit. Filled in by heldout, as are the rest.
+        revision: The model's commit on the Hub. heldout fills in this and the arguments below.
         sharded: Whether the weights stay in their file until FSDP takes this process's part.
-        config: Given when a run without adapters is loaded: its checkpoint has all the weights.
-        checksum: Given when a run with adapters is loaded: of the weights that they were added to.
+        config: The transformers config, given when a run without adapters is loaded. The model
+            is then built without weights, since the run's checkpoint has them all.
+        checksum: The checksum of the base weights, given when a run with adapters is loaded.
+            If `pretrained` now holds other weights, that is an error.
 
     Example:
         heldout train sft --data.source=pairs.jsonl --model.lora=8
     """
 
-    validate_start = True  # the pretrained model is the one to beat
+    validate_start = True  # validate before training, since the pretrained model is the one to beat
 
     def __init__(
         self,
@@ -57,14 +60,16 @@ class CausalLM(nn.Module):
         if lora < 0 or not 0 <= dropout < 1:
             raise ValueError(f"lora must be 0 or more, and dropout below 1: {lora=}, {dropout=}")
         self.lora = lora
-        # These nets take over the first weights that they are given, which stay mapped from their
-        # file. A copy would double the memory, and be rounded if they are still in half precision.
+        # In these two cases, the first `load_state_dict` uses the checkpoint's memory-mapped
+        # tensors as the parameters. Copying them would double the memory, and would round them
+        # if the model is still in half precision.
         self._may_adopt = sharded or bool(config)
         model = _empty(config) if config else _pretrained(located(pretrained), revision, dropout)
         if not sharded:
             model.float()
         if activation_checkpointing:
-            with warnings.catch_warnings(action="ignore"):  # the new name is not in all of v5
+            # This method is deprecated, but not every transformers 5.x has its replacement.
+            with warnings.catch_warnings(action="ignore"):
                 model.gradient_checkpointing_enable({"use_reentrant": False})
         if lora:
             self.checksum = _checksum(model)
@@ -79,8 +84,14 @@ class CausalLM(nn.Module):
         self.train()  # transformers loads in eval mode, and Lightning's `fit` would leave it so
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """From ids and labels shaped (rows, 2, width), to losses shaped (rows, 1)."""
-        if hasattr(self, "unshard"):  # under FSDP, all processes must make equally many passes
+        """Return each row's mean loss per scored token, shaped (rows, 1).
+
+        `tokens` is shaped (rows, 2, width) and padded on the right. `tokens[:, 0]` holds the ids,
+        and `tokens[:, 1]` the labels, which are `NOT_SCORED` where a token has no loss. Rows of
+        similar length go through the model together, to spend less work on padding.
+        """
+        # FSDP adds `unshard`. Its processes must make equally many passes, so each makes just one.
+        if hasattr(self, "unshard"):
             return self._row_losses(tokens)
         places = torch.arange(1, tokens.shape[-1] + 1, device=tokens.device)
         lengths = (places * (tokens[:, 1] != NOT_SCORED)).amax(dim=1)
@@ -100,9 +111,10 @@ class CausalLM(nn.Module):
         return totals / scored.sum(1, keepdim=True).clamp(min=1)
 
     def _logits(self, ids: Tensor, scored: Tensor) -> Tensor:
-        """Only where a token is scored, since the last layer is the widest by far.
+        """Return the logits at the scored positions only, shaped (tokens, vocabulary).
 
-        A hook chooses the places, so that what a model does to its logits afterwards still applies.
+        The output layer is the widest by far, so the other positions are dropped before it. A hook
+        drops them, so that whatever the model does to its logits after that layer still applies.
         """
 
         def choose(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -122,6 +134,7 @@ class CausalLM(nn.Module):
         return self.model.merge_and_unload() if self.lora else self.model
 
     def fitted_arguments(self) -> dict[str, Any]:
+        """Return the constructor arguments that the checkpoint stores to rebuild this network."""
         if self.lora:
             return {"config": None, "checksum": self.checksum}
         config = json.loads(self.model.config.to_json_string(use_diff=False))
@@ -131,14 +144,14 @@ class CausalLM(nn.Module):
         for name, own in self.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
             if not own.requires_grad:
                 weights.setdefault(name, own)  # a checkpoint holds only the adapters
-            elif self._may_adopt and _is_like(own, weights.get(name)):
+            elif self._may_adopt and _can_adopt(own, weights.get(name)):
                 own.data = weights[name]
         self._may_adopt = False
         super()._load_from_state_dict(weights, prefix, *rest)
 
 
 def _pretrained(name: str, revision: str | None, dropout: float) -> Any:
-    """In the precision that it was saved in, so that its weights are mapped and not yet read."""
+    """Load the model in its saved precision, so that its weights are memory-mapped, not read."""
     config = hub.load("AutoConfig", name, revision=revision)
     text = config.get_text_config()
     rates = [key for key in vars(text) if DROPOUT_KEY.fullmatch(key)]
@@ -168,25 +181,30 @@ def _empty(config: dict[str, Any]) -> Any:
 def _with_adapters(model: Any, rank: int) -> Any:
     peft = hub.extra("peft")
     settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    with warnings.catch_warnings(action="ignore"):  # of GPT-2's transposed layers, which it handles
+    # peft warns about GPT-2's transposed layers, although it handles them correctly.
+    with warnings.catch_warnings(action="ignore"):
         adapted = peft.get_peft_model(model, settings)
     for layer in adapted.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
-            # Drawn again in float32: beside weights in half precision they were rounded.
+            # Initialize again in float32. peft rounded the first values to the base weights' dtype.
             layer.reset_lora_parameters("default", True)
             layer.lora_A.lr_multiplier = layer.lora_B.lr_multiplier = LORA_LR_MULTIPLIER
     return adapted
 
 
-def _is_like(own: Tensor, given: Tensor | None) -> bool:
-    """Whether `given` can take the place of a whole weight on the host, with no precision lost."""
+def _can_adopt(own: Tensor, given: Tensor | None) -> bool:
+    """Whether `given` can replace the data of the parameter `own`, with no precision lost.
+
+    Both must be on the CPU, and `own` must not be sharded. Their dtypes may differ only if `own`
+    is narrower than float32.
+    """
     if given is None or type(own) is not nn.Parameter or not (own.is_cpu and given.is_cpu):
         return False
     return own.shape == given.shape and (own.dtype == given.dtype or own.element_size() < 4)
 
 
 def _checksum(model: nn.Module) -> str:
-    """Of a few values of each weight, which any further training would change."""
+    """Hash the first few values of each weight, which any further training would change."""
     samples = torch.cat([weight.detach().flatten()[:16].float() for weight in model.parameters()])
     return hashlib.sha256(samples.numpy().tobytes()).hexdigest()[:16]
 

@@ -11,16 +11,19 @@ NORM_MOMENTUM = 0.25  # at the usual 0.1, BatchNorm lags for many epochs of a sm
 
 
 class CNN(nn.Module):
-    """Stages of convolutions, each twice as wide as the last and half its size.
+    """Stages of convolutions, each with twice the channels of the last and half its resolution.
+
+    It takes images shaped (rows, channels, height, width), and returns (rows, outputs).
 
     Args:
         input_shape: An image's channels, height and width.
         outputs: The number of logits.
         width: The channels of the first stage.
         depth: The number of stages, of two convolutions each.
-        dropout: Before the head.
+        dropout: The dropout rate before the final linear layer.
         mirror: In eval mode, average the outputs for an image and its mirror. Set by `data.flip`.
-        pretrained: Refused, so that `data.pretrained` is never without effect.
+        pretrained: Must be None. heldout passes `data.pretrained` here, and the CNN raises an
+            error so that the key is not silently ignored.
 
     Example:
         heldout train images --data.source=photos/ --model.width=64
@@ -56,8 +59,8 @@ class CNN(nn.Module):
             layers += [_unit(channels, wide), _unit(wide, wide, pool=(pool[0], pool[1]))]
             channels, size = wide, [side // step for side, step in zip(size, pool, strict=True)]
         rows, columns = (min(side, GRID) for side in size)
-        # Windows that overlap where the grid doesn't divide the map. Unlike adaptive pooling,
-        # this has a deterministic gradient on a GPU.
+        # Average the feature map down to the grid, with windows that overlap if it doesn't divide
+        # evenly. Unlike adaptive pooling, this has a deterministic gradient on a GPU.
         stride = (size[0] // rows, size[1] // columns)
         window = (size[0] - (rows - 1) * stride[0], size[1] - (columns - 1) * stride[1])
         layers.append(nn.Identity() if window == (1, 1) else nn.AvgPool2d(window, stride))
@@ -67,8 +70,9 @@ class CNN(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        # Convolutions keep their input's layout. The weights stay contiguous, as FSDP requires.
-        # On Apple GPUs, channels_last gives BatchNorm wrong gradients.
+        # channels_last is faster, and converting the input is enough, since convolutions keep its
+        # layout. The weights must stay contiguous for FSDP. Apple GPUs are left out, because there
+        # channels_last gives BatchNorm wrong gradients.
         x = x.contiguous() if x.is_mps else x.to(memory_format=torch.channels_last)
         outputs = self.head(self.body(x))
         if self.mirror and not self.training:

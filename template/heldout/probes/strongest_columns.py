@@ -1,7 +1,11 @@
-"""What the score rests on: the few strongest columns, and the score without them.
+"""Look for target leakage: score a quick model with and without its few strongest columns.
 
 A column that is recorded after the outcome looks just like one that decides it. Only the user
 knows which it is, so this gives the numbers and asks.
+
+Scores are compared as skill: R², AUROC or accuracy, rescaled so that 0 is a model that ignores its
+inputs and 1 is a perfect one. Messages show the metric itself. Below, `whole` is the skill with all
+the columns, and `rest` is the skill without the strongest.
 """
 
 from collections.abc import Iterator
@@ -16,17 +20,24 @@ from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity, quoted
 
 MOST_COLUMNS = 4  # enough for one quantity in several forms, such as a weight and three lengths
-AS_STRONG = 0.6  # columns that are this near the strongest are removed along with it
+AS_STRONG = 0.6  # a column with over this share of the strongest's importance is removed with it
 # Columns stand out, as a leak does, if they remove this share of the error that the others leave.
 STANDS_OUT = 0.8
-NEAR_PERFECT = 0.97  # in skill. Two measurements can tell most flowers apart, but not so well
-FEWEST_OTHERS = 8  # rows outside the commonest class, for a match with the target to be no luck
+# Two honest columns can solve an easy task such as Iris, but they seldom reach this skill.
+NEAR_PERFECT = 0.97
+# With fewer rows outside the commonest class, a column could match the target by chance.
+FEWEST_OTHERS = 8
 
 
 def strongest_columns(probe: Probe) -> Iterator[Leak]:
-    """One finding for a table. For texts, one only if a word gives the target away."""
+    """Yield at most one finding about the columns that the score depends on most.
+
+    It is an error if one of them is the target in another form, a warning if they look leaked, and
+    otherwise a note. A table always gets a finding. Texts get one only if a word gives the target
+    away.
+    """
     prepared = probe.prepared
-    if not prepared.encoder.columnar and not _flags(probe, probe.names).any():
+    if not prepared.encoder.columnar and not _are_binary(probe, probe.names).any():
         return  # a picture has no part that might be unknown at prediction time
     everything = probe.predict()
     whole = probe.skill(everything)
@@ -68,7 +79,7 @@ def strongest_columns(probe: Probe) -> Iterator[Leak]:
 
 
 def storage_leakage(probe: Probe) -> Iterator[Leak]:
-    """A target that shows in how the rows were stored, such as in a picture's resolution."""
+    """Yield a finding for each kind of metadata, such as resolution, that predicts the target."""
     prepared = probe.prepared
     for name, values in prepared.encoder.metadata(prepared.rows, probe.index).items():
         if (values == values[0]).all():
@@ -86,7 +97,10 @@ def storage_leakage(probe: Probe) -> Iterator[Leak]:
 
 
 def known_columns(probe: Probe) -> list[str]:
-    """The columns of `data.known`, as the data spells them."""
+    """Return the columns of `data.known` as the data spells them. An unknown name is an error.
+
+    These are the columns that the user has declared to be known when a prediction is made.
+    """
     names, found = probe.prepared.rows.table.column_names, []
     for entry in probe.prepared.settings.known:
         for name in [entry] if match([entry], names) else entry.split(","):
@@ -97,9 +111,10 @@ def known_columns(probe: Probe) -> list[str]:
 
 
 def _strongest(probe: Probe, whole: float) -> list[str]:
-    """Remove the strongest columns and refit, until the score has gone or enough are named.
+    """Return the columns with the highest permutation importance, the strongest first.
 
-    One refit is not enough, since a column's twin takes its place when it is removed.
+    They are removed and the model is refitted, until most of the skill is gone or enough are named.
+    One refit is not enough, since a correlated column can take the place of one that is removed.
     """
     exempt = {*known_columns(probe), probe.prepared.settings.time}
     most = min(MOST_COLUMNS, max(len(probe.names) // 2, 2))
@@ -118,33 +133,35 @@ def _strongest(probe: Probe, whole: float) -> list[str]:
 
 
 def _carries_most(whole: float, rest: float) -> bool:
+    """Whether the model has real skill, and loses over half of it without the columns."""
     return rest < whole / 2 and whole >= LARGE
 
 
 def _stands_out(whole: float, rest: float) -> bool:
+    """Whether the columns add much skill, and remove most of the error that the others leave."""
     return whole - rest >= max(LARGE, STANDS_OUT * (1 - max(rest, 0)))
 
 
 def _looks_leaked(probe: Probe, strongest: list[str]) -> bool:
     """Whether columns that stand out look more like records of the outcome than like its causes.
 
-    Beside such a record the true causes add nothing, though without it they predict the target.
+    Given a leaked column, the true causes add nothing, though without it they predict the target.
     Several columns that are needed together may simply be the rule of an easy task.
     """
-    are_flags = _flags(probe, strongest).all()
-    if are_flags and probe.y.shape[1] > 2:
-        return True  # a mark for each class, such as its name in the text
-    if not (are_flags or probe.prepared.encoder.columnar):
+    all_binary = _are_binary(probe, strongest).all()
+    if all_binary and probe.y.shape[1] > 2:
+        return True  # each class has its own indicator, such as its name in the text
+    if not (all_binary or probe.prepared.encoder.columnar):
         return False  # a text's length is known whenever the text is
     if len(strongest) != 2:
         return len(strongest) == 1 and _suffice(probe, strongest)
     whole, others = probe.value(probe.predict()), probe.predict(without=strongest)
-    if _suffice(probe, strongest[:1]):  # the second is its twin, or adds nothing
+    if _suffice(probe, strongest[:1]):  # the second repeats the first, or adds nothing
         return whole >= NEAR_PERFECT or _carries_most(whole, probe.value(others))
     return whole >= NEAR_PERFECT and probe.skill(others).positive() and _suffice(probe, strongest)
 
 
-def _flags(probe: Probe, columns: list[str]) -> np.ndarray:
+def _are_binary(probe: Probe, columns: list[str]) -> np.ndarray:
     """Which of these columns hold only two values, as the presence of a word does."""
     x, names, _ = probe.described
     return np.array([len(np.unique(each)) == 2 for each in x[:, np.isin(names, columns)].T])
@@ -153,8 +170,10 @@ def _flags(probe: Probe, columns: list[str]) -> np.ndarray:
 def _suffice(probe: Probe, columns: list[str]) -> bool:
     """Whether the squared error from these columns alone is about that from all of them."""
     alone = probe.predict(without=[name for name in probe.names if name not in columns])
-    least, error = (np.square(each - probe.y).mean() for each in (probe.predict(), alone))
-    return bool(error - least < max(least / 2, SMALLEST * probe.y.var(0).mean()))
+    error_with_all = np.square(probe.predict() - probe.y).mean()
+    error_alone = np.square(alone - probe.y).mean()
+    tolerance = max(error_with_all / 2, SMALLEST * probe.y.var(0).mean())
+    return bool(error_alone - error_with_all < tolerance)
 
 
 def _is_the_target(probe: Probe, name: str) -> bool:
@@ -170,5 +189,5 @@ def _is_the_target(probe: Probe, name: str) -> bool:
         return bool(np.ptp(values) and abs(np.corrcoef(values, y)[0, 1]) > 1 - 1e-9)
     pairs = np.unique(np.stack([values, y]), axis=1)
     is_one_to_one = pairs.shape[1] == len(counts) == len(np.unique(values))
-    # With a class for every few distinct rows, any column of distinct values would match so.
+    # If there are nearly as many classes as distinct rows, any id column matches them one to one.
     return is_one_to_one and len(counts) <= len(np.unique(x, axis=0)) / 4

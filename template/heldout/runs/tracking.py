@@ -1,4 +1,8 @@
-"""Log a run to Weights & Biases. It never prompts, sends no row of data, and cannot fail a run."""
+"""Log a run to Weights & Biases, without prompting and without sending any row of data.
+
+Invalid W&B settings are an error at the start. If W&B itself fails, the run goes on with a warning.
+Here, `tracker` is a `wandb.Run`, `run` is heldout's run folder, and `root` is the project's folder.
+"""
 
 import dataclasses
 import os
@@ -19,19 +23,23 @@ from heldout.runs.wandb.session import mode as mode
 
 Reference = dict[str, Any]
 _used_ids: set[str] = set()  # two trainings in one W&B run would overwrite each other's scores
-_is_worker = False  # of a study, which draws the charts and saves the view once for all its runs
+# Whether this process is a study's worker. A worker sends no charts and saves no workspace view,
+# because the study does that once for all its runs.
+_is_worker = False
 
 
 @contextmanager
 def tracked(
     settings: WandbSettings, root: Path, config: dict[str, Any], earlier: Reference | None = None
 ) -> Iterator[Any]:
-    """A W&B run to log to.
+    """Yield a W&B run to log to, with `config` added to its config.
 
-    With the `reference` of an `earlier` one, it continues that. Else it is the run that the user
-    has opened, as a sweep function does, which is theirs to finish. Else it is a new one.
+    If `earlier` is given, as `reference` returned it, that W&B run is continued. Otherwise, a run
+    that the user has opened, as a sweep function does, is used unless heldout has already logged
+    to it. Failing that, a new run is started. On exit the run is finished, unless it was already
+    open on entry.
     """
-    # Else wandb-core reports its own errors over the network, even for an offline run.
+    # Without this, wandb-core reports its own errors over the network, even for an offline run.
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -58,7 +66,10 @@ def tracked(
 
 
 def detach() -> None:
-    """Keep a study's worker out of its parent's W&B run, whether open or named by an agent."""
+    """Mark this process as a study's worker, and keep it from logging to its parent's W&B run.
+
+    That run may be open in this process, or named in the environment by `wandb agent`.
+    """
     global _is_worker
     import wandb
 
@@ -70,10 +81,13 @@ def detach() -> None:
 
 
 def named(recipe: Recipe, folder: Path) -> WandbSettings:
-    """The recipe's `wandb.*` keys, with a name and a group filled in."""
+    """Return the recipe's `wandb.*` settings, with a name and a group filled in.
+
+    The name defaults to that of `folder`, and the group to the recipe's name.
+    """
     given, loggers = recipe.wandb, recipe.trainer.get("logger")
     for logger in loggers if isinstance(loggers, list) else [loggers]:
-        # A WandbLogger in the recipe is this run's, so its project and name hold.
+        # A WandbLogger in the recipe logs to this same run, so its arguments override `wandb.*`.
         if isinstance(logger, dict) and logger["class_path"].endswith("WandbLogger"):
             arguments = logger.get("init_args", {})
             shared = {key: arguments[key] for key in vars(given) if key in arguments}
@@ -95,7 +109,7 @@ def config_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def reference(tracker: Any) -> Reference:
-    """What finds this W&B run again."""
+    """Return what `tracked` needs to continue this W&B run, and its URL. Empty if W&B is off."""
     if tracker.disabled:
         return {}
     url = None if tracker.offline else tracker.url
@@ -104,8 +118,9 @@ def reference(tracker: Any) -> Reference:
 
 
 def describe_optimizers(tracker: Any, optimizers: Sequence[Any], schedules: Sequence[Any]) -> None:
-    """Put what the optimizers themselves hold into the config, as `optimizers.0.lr` and so on.
+    """Add each optimizer's class, learning rate, weight decay and scheduler to the W&B config.
 
+    They are read from the optimizer itself, and appear as `optimizers.0.lr` and so on.
     `schedules` are the Trainer's `lr_scheduler_configs`.
     """
     described = {}
@@ -144,6 +159,7 @@ def conclude(tracker: Any, summary: dict[str, Any], run: Run, recipe: Recipe) ->
             lineage.upload_checkpoint(tracker, run)
         if _is_worker:
             return
+        # A summary with test scores comes from `final`, and the fit has already sent the charts.
         drawn = {} if "test" in summary else charts.of_run(run, recipe.wandb.class_names)
         if drawn:
             tracker.log(drawn)
@@ -153,7 +169,10 @@ def conclude(tracker: Any, summary: dict[str, Any], run: Run, recipe: Recipe) ->
 
 
 def offer_workspace(tracker: Any, root: Path, metric: str, logged: Collection[str]) -> None:
-    """If this is the first online run of its project, save a view and print its address."""
+    """If this is the first online run of its project, save a workspace view and print its URL.
+
+    `metric` is the run's main metric, and `logged` holds the names of all that it logged.
+    """
     from heldout.runs.wandb import workspace
 
     if not session.is_online(tracker):
@@ -181,14 +200,19 @@ def _finish(tracker: Any, failed: bool) -> None:
             tracker.finish(exit_code=int(failed))
 
     if _is_worker and session.is_online(tracker) and not failed:
-        # The last upload can take longer than a small run. The worker waits for it as it leaves.
+        # The last upload can take longer than a small run, so the next run starts meanwhile.
+        # The thread is not a daemon, so the worker waits for it before it exits.
         threading.Thread(target=finish).start()
     else:
         finish()
 
 
 def _arm(settings: WandbSettings) -> str | None:
-    """A run on its own is an arm of its own. A study's runs have their arm as their job type."""
+    """Return the label by which W&B's charts group this run with its repeats.
+
+    An arm is one of the configurations that a study compares, and its runs have its label as their
+    job type. A run outside a study is labelled with its own name.
+    """
     if settings.job_type in ("train", "refit"):
         return settings.name
     return f"{settings.job_type} ({settings.group})"

@@ -1,6 +1,10 @@
-"""The columns that need a treatment of their own before two sets of rows are compared.
+"""Find the columns to set aside before `evaluate` compares new rows with the validation rows.
 
-A broken column is no sign of other kinds of rows, and a later date or a new id need not be.
+Two kinds of column can differ without any shift in the population. A broken column was damaged on
+its way to the model, for example emptied or given in another unit. A moving column, such as a date
+or an id, is expected to have new values.
+
+In these tables, all numbers are float64 and all dates are timestamps.
 """
 
 from dataclasses import dataclass, replace
@@ -22,17 +26,25 @@ DAMAGE_CHECKS = ("unfamiliar-images", "empty-texts")
 
 @dataclass(frozen=True)
 class BrokenColumn:
-    fact: str  # what was measured, without the column's name
-    alike: Any  # validation's column, damaged in the same way; None if it needs or allows none
+    """How a column of the new rows is damaged.
+
+    Attributes:
+        fact: What was measured, worded to follow the column's name in a sentence.
+        alike: The validation rows' column with the same damage simulated, from which the score on
+            the new rows is estimated. None if the damage is harmless or cannot be simulated.
+    """
+
+    fact: str
+    alike: Any
 
 
 def broken_columns(
     known: pa.Table, val: Sample, new: Sample, time: str | None, moving: list[str]
 ) -> dict[str, BrokenColumn]:
-    """The columns that are emptied, constant, on another scale or spelt otherwise.
+    """Return, by name, the columns that are emptied, constant, rescaled or have renamed categories.
 
-    Where some choice of rows could also give what is seen, the column is broken only if the
-    rest of the table shows that the rows are of the same kinds as before.
+    If a shift in the population could also explain the change, the column counts as broken only
+    if no other column has drifted materially.
 
     Args:
         known: The features of the run's training and validation rows.
@@ -55,10 +67,13 @@ def broken_columns(
 
 
 def stuck_column(pair: Pair, outcomes_changed: bool = False) -> dict[str, BrokenColumn]:
-    """A column that holds one value, in rows that are not like those which held it before.
+    """Return the column that is stuck at one value in the new rows, by name, or an empty dict.
 
-    Nothing else has moved, although choosing the rows with that value would have moved it.
-    With `outcomes_changed`, the target is known to be unlike that of such rows.
+    A column may also be constant because only the rows with that value were selected, but that
+    would shift the columns that are correlated with it. So it counts as stuck only if it alone has
+    drifted, and the new rows differ from the validation rows that have that value.
+
+    `outcomes_changed` says that the caller has already found such a difference in the target.
     """
     others = dict(pair.columns)
     if outcomes_changed and pair.new.targets.ndim == 1:
@@ -70,8 +85,9 @@ def stuck_column(pair: Pair, outcomes_changed: bool = False) -> dict[str, Broken
     values = pair.new.table[name].unique()
     if len(values) > 1 or values.null_count:
         return {}
-    chosen = pair.raked([others.pop(name)])
-    unlike = [drift.column for drift in pair.drift(others.values(), chosen) if drift.significant]
+    # These weights keep, of the validation rows, only those that have the same value.
+    weights = pair.raked([others.pop(name)])
+    unlike = [drift.column for drift in pair.drift(others.values(), weights) if drift.significant]
     if outcomes_changed:
         unlike.append("the target")
     if not unlike:
@@ -94,9 +110,11 @@ def damaged_inputs(warnings: list[Finding]) -> dict[str, BrokenColumn]:
 
 
 def with_known_spellings(known: pa.Table, new: Sample) -> tuple[Sample, dict[str, BrokenColumn]]:
-    """The new rows with `OSLO` as `Oslo`, as the model reads it, and the columns so rewritten.
+    """Respell the new rows' categories as in `known`, as the model does: `OSLO` becomes `Oslo`.
 
-    A column is listed only where the earlier spelling is gone, and never for `True` as `yes`.
+    Returns the rewritten rows, and the columns to report as broken. A column is reported only if
+    an earlier spelling no longer occurs in it. Synonyms such as `True` for `yes` are rewritten, but
+    not reported.
     """
     table, found = new.table, dict[str, BrokenColumn]()
     for place, field in enumerate(table.schema):
@@ -120,12 +138,16 @@ def with_known_spellings(known: pa.Table, new: Sample) -> tuple[Sample, dict[str
 
 
 def moving_columns(known: pa.Table, new: pa.Table, time: str | None) -> list[str]:
-    """Dates, counters that have gone on counting, and names or codes that are mostly new."""
+    """Return the names of the columns whose values are expected to be new.
+
+    These are the column `time`, dates, counters that have gone on counting, and names or codes that
+    are mostly new.
+    """
     return [name for name in new.column_names if name == time or _moves_on(known[name], new[name])]
 
 
 def matters(name: str, val: Sample, new: Sample) -> bool:
-    """Whether the model answers the new rows otherwise when a column has its earlier values."""
+    """Whether the new rows' predictions change materially if the column gets validation values."""
     earlier = val.table[name].take(_draws(len(val), len(new)))
     change = new.edited({name: earlier}).predictions - new.predictions
     return bool(np.square(change).sum() / len(new) > val.least_harm)
@@ -148,6 +170,7 @@ def _moves_on(known: pa.ChunkedArray, new: pa.ChunkedArray) -> bool:
 
 
 def _damaged_alike(change: unfamiliar.ColumnChange, val: Sample, new: Sample) -> Any:
+    """Return the validation rows' column, damaged in the same way as the new rows' column."""
     before, after = val.table[change.column], new.table[change.column]
     drawn = after.take(_draws(len(new), len(val)))
     if change.check == "empty-column":
@@ -166,4 +189,5 @@ def _damaged_alike(change: unfamiliar.ColumnChange, val: Sample, new: Sample) ->
 
 
 def _draws(among: int, count: int) -> np.ndarray:
+    """Return `count` random indices below `among`, with replacement and the same on every call."""
     return np.random.default_rng(0).integers(among, size=count)

@@ -1,4 +1,4 @@
-"""DDP and FSDP2, adjusted so that many processes give the answer of one."""
+"""DDP and FSDP2, adjusted so that several processes give the gradients and scores of one."""
 
 import ctypes
 import platform
@@ -24,15 +24,19 @@ LARGEST_ON_HEAP = 2**20  # bytes; a larger buffer goes back to the system when i
 
 
 class _ExactScoring:
+    """A mixin for strategies that keeps scores and gradients independent of the number of ranks."""
+
     lightning_module: Any
     model: Any
-    seed = 0
+    seed = 0  # for the sampler's shuffling; `hardware.py` sets it to the recipe's seed
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        """How Lightning shards a loader. Padding changes a score, so scoring is seldom sharded.
+        """The arguments of the `DistributedSampler` that Lightning adds to a loader.
 
-        Each rank scores all the rows, unless the module drops the padding.
+        That sampler pads the ranks to equal length by repeating rows, which would change a score.
+        So outside training each rank gets all the rows, unless the module sets `drops_padding` to
+        say that it leaves the repeated rows out of its scores.
         """
         trainer = self.lightning_module.trainer
         if trainer.training or getattr(self.lightning_module, "drops_padding", False):
@@ -44,7 +48,8 @@ class _ExactScoring:
         return {"num_replicas": 1, "rank": 0}
 
     def pre_backward(self, loss: torch.Tensor) -> None:
-        # DDP averages the ranks' means, which is the batch's mean only for equal shares.
+        # DDP averages the ranks' mean gradients. That is the batch's mean only if the ranks have
+        # equal shares of the batch, so each rank's gradient is weighted by its share.
         trainer = self.lightning_module.trainer
         loader = trainer.train_dataloader
         if isinstance(loader, TrainingBatches):
@@ -59,10 +64,15 @@ class _ExactScoring:
 
 
 class DDP(_ExactScoring, DDPStrategy):
-    pass
+    """Lightning's DDP, with the corrections of `_ExactScoring`."""
 
 
 class FSDP(_ExactScoring, ModelParallelStrategy):
+    """FSDP2 over `processes` ranks, with the corrections of `_ExactScoring`.
+
+    It shards the module's children, unless the module has a `configure_model` of its own.
+    """
+
     def __init__(self, processes: int) -> None:
         # One file, not a folder of shards, so that one process can load it.
         super().__init__(processes, tensor_parallel_size=1, save_distributed_checkpoint=False)
@@ -101,12 +111,17 @@ class FSDP(_ExactScoring, ModelParallelStrategy):
             net.float()
 
     def _shard_part(self, part: nn.Module, whole: bool) -> None:
-        """Shard the large layers of each ModuleList alone, then what is left of a `whole` part."""
-        holder = isinstance(part, nn.ModuleList | nn.ModuleDict)  # has no forward to hook
+        """Make an FSDP unit of each large layer in any ModuleList or ModuleDict within `part`.
+
+        With `whole`, the remaining parameters of `part` are sharded too. Without it, they are left
+        to the unit that encloses `part`.
+        """
+        # A container has no `forward` for FSDP to hook, so its children are sharded in its place.
+        is_container = isinstance(part, nn.ModuleList | nn.ModuleDict)
         for child in part.children():
-            large = holder and sum(p.numel() for p in child.parameters()) >= BLOCK_PARAMETERS
-            self._shard_part(child, whole=large or (holder and whole))
-        if whole and not holder and any(True for _ in part.parameters()):
+            is_large = sum(p.numel() for p in child.parameters()) >= BLOCK_PARAMETERS
+            self._shard_part(child, whole=is_container and (is_large or whole))
+        if whole and not is_container and any(True for _ in part.parameters()):
             self._fully_shard(part)
 
     def _fully_shard(self, part: nn.Module) -> None:
@@ -129,6 +144,7 @@ class FSDP(_ExactScoring, ModelParallelStrategy):
         folder = Path(filepath).parent if self.is_global_zero else None
         with gathered_on_disk(checkpoint, folder) as (whole, release):
             if self.is_global_zero:
+                # `whole` is memory-mapped. After each write, `release` frees the pages read so far.
                 self.checkpoint_io.save_checkpoint(whole, filepath, {"after_write": release})
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
@@ -144,7 +160,7 @@ class FSDP(_ExactScoring, ModelParallelStrategy):
 
     @property
     def lightning_restore_optimizer(self) -> bool:
-        return True
+        return True  # so that Lightning calls `load_optimizer_state_dict`
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):

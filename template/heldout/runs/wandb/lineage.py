@@ -1,7 +1,10 @@
-"""Artifacts that link a run to its split, its starting weights and its look at the test set.
+"""W&B artifacts that link a run to its split, its starting weights and its look at the test set.
 
-Each is a name and a few fingerprints, and has no files. The name holds its fingerprint, so runs
-that never met still arrive at the same artifact.
+A look is one scoring of the test set by `heldout final`.
+
+These artifacts hold a few fingerprints and no files. Each is named after its fingerprint, so
+independent runs with the same split or weights refer to the same artifact. Only
+`upload_checkpoint` sends a file.
 """
 
 import hashlib
@@ -16,7 +19,11 @@ from heldout.runs.wandb import session
 
 
 def link(tracker: Any, run: Run, recipe: Recipe, summary: Mapping[str, Any]) -> None:
-    """Record what a finished run used and what it made. Doing so again changes nothing."""
+    """Record a finished run's inputs and outputs in the W&B run `tracker`.
+
+    The inputs are its split and the weights of any run that it started from or refits. The outputs
+    are its best weights and, after `final`, its look. Calling this again changes nothing.
+    """
     weights = _weights(run)
     tracker.log_artifact(weights)
     if "test" in summary:
@@ -35,6 +42,7 @@ def use_split(tracker: Any, summary: Mapping[str, Any]) -> None:
 
 
 def upload_checkpoint(tracker: Any, run: Run) -> None:
+    """Upload the run's best checkpoint as a model artifact with the alias `best`."""
     model = wandb.Artifact(f"model-{tracker.id}", "model")
     model.add_file(str(run.best))
     tracker.log_artifact(model, aliases=["best"])
@@ -53,6 +61,7 @@ def _weights(run: Run) -> wandb.Artifact:
 
 
 def _look(weights: wandb.Artifact, summary: Mapping[str, Any]) -> wandb.Artifact:
+    """Return the artifact of a look, named after the test set and its number of looks so far."""
     test_set = hashlib.sha256(str(summary.get("test_set")).encode()).hexdigest()[:16]
     look = _artifact("test-look", f"{test_set}-{summary['looks']}")
     look.metadata |= {"weights": weights.metadata["fingerprint"], "look": summary["looks"]}
