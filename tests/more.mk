@@ -16,4 +16,5 @@ test-floors: ## the tests on the oldest version of each library that pyproject.t
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(PYTHON) tests/floors.py > $(FLOORS)/pins.txt
 	$(FLOORS)/bin/pip install --quiet --constraint $(FLOORS)/pins.txt --editable ".[$(EXTRAS)]"
-	$(FLOORS)/bin/pytest --quiet --numprocesses=2 --dist=loadgroup $(ARGS)
+	@# That test installs the pins of constraints.txt, with no index to fetch them from.
+	$(FLOORS)/bin/pytest --quiet --numprocesses=2 --dist=loadgroup -k "not follows_its_pin" $(ARGS)

@@ -141,6 +141,7 @@ def test_the_guards_watch_every_seed_of_own_code_and_the_first_of_the_rest():
 def test_gpus_are_shared_out_among_the_workers(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_arch_list", list)  # as in a build without CUDA
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,6,7")
     recipe = heldout.recipe.load(["digits"])
     assert pool.share_gpus(recipe, 1, None) == ["2", "3", "6", "7"]

@@ -39,6 +39,7 @@ def gpus(monkeypatch):
     def present(count, driver=True, bf16=True):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: driver)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", list)  # as in a build without CUDA
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: bf16)
 
     return present
