@@ -14,7 +14,8 @@ def number(value: float | None, signed: bool = False, digits: int = 4) -> str:
         return f"{value:{sign}.2e}"
     if size >= 10:
         digits = 2 if size < 1000 else 0
-    return f"{value:{sign}z,.{digits}f}"
+    # A difference keeps its sign when it rounds to zero, since a verdict can depend on it.
+    return f"{value:+,.{digits}f}" if signed and value else f"{value:{sign}z,.{digits}f}"
 
 
 def span(bounds: Sequence[float] | None) -> str:
