@@ -11,15 +11,15 @@ CHECKS = {
         "splits.",
         "json-list": "The rows were read from one list inside a JSON object.",
         "lookalike-labels": "Two labels differ only in case or punctuation, and are taken as two.",
-        "many-categories": "A column has more categories than are told apart.",
+        "many-categories": "A column has so many categories that the rarest share one code.",
         "missing-code": "A value such as -999 recurs far from the others, and is likely a code "
         "for missing.",
         "missing-target": "Rows without a target are left unused.",
         "missing-time": "Rows without a time are left unused.",
         "mixed-bit-depths": "Images of several bit depths were brought to one scale.",
         "multiline-cell": "In a file of one column, several lines in quotes were read as one row.",
-        "na-target": "`NA` among the labels is taken as missing, since the file's numbers have it "
-        "too.",
+        "na-target": "`NA` in the target column is taken as missing and not as a label, since the "
+        "file also writes missing numbers as `NA`.",
         "numbers-as-text": "A column of amounts, such as `12.5 kg`, is taken as categories.",
         "parts-not-read": "Some files of a folder, or parts of a data set, were not read.",
         "repeated-header": "The header recurs among the rows, and is left out there.",
@@ -63,10 +63,10 @@ CHECKS = {
         "test rows of both are held out.",
         "records-not-compared": "A related split record was made elsewhere, and its snapshot is "
         "not on this machine.",
-        "records-upgraded": "The split records of an earlier release were replaced, and earlier "
-        "commits still hold them.",
-        "rows-left-out": "Rows are unused because they lie in a gap or outside their group's "
-        "period.",
+        "records-upgraded": "The split records of an earlier release disclosed data and were "
+        "replaced. Earlier commits still hold them.",
+        "rows-left-out": "A split by time leaves rows unused, because they lie in the gap between "
+        "two splits, or outside the period that their group was given.",
         "no-test-split": "The source has no labelled test rows, so some were taken from its "
         "training rows.",
         "relatives-together": "Copies, near copies or files of one origin were kept in one split.",
@@ -75,14 +75,14 @@ CHECKS = {
         "test-rows-evaluated": "`evaluate` has scored some of the rows that `final` now scores.",
     },
     "Leaks and shifts, found before training": {
-        "strongest-columns": "A note on a table's score with and without its strongest columns, "
-        "where it does not rest on them.",
+        "strongest-columns": "Gives a reference model's score with and without a table's "
+        "strongest columns, when they do not look like a leak.",
         "target-in-inputs": "A few columns carry most of the score and may be unknown at "
         "prediction time, or a word or a picture's resolution gives the class away.",
         "groups-across-splits": "The score falls when the rows are split by a column, or by the "
         "start of an id, that the split ignores.",
-        "undeclared-time": "The latest rows of a date or a counter are predicted worse from the "
-        "earlier rows alone.",
+        "undeclared-time": "The score falls when the rows are split in the order of a date or a "
+        "counter, which suggests setting `data.time`.",
         "not-probed": "There were too few rows or groups to look for a leak through a column.",
         "not-audited": "A data module's rows cannot be audited.",
         "validation-in-training": "Validation rows have the same inputs as training rows.",
@@ -116,12 +116,12 @@ CHECKS = {
         "one-class-predicted": "The model predicts the same class for every validation row.",
         "worse-than-start": "Training made the starting weights worse.",
         "still-improving": "The monitored score was best at the last validation, and still moving.",
-        "threshold-aim": "How many validation rows bear out an aim for precision or recall; a "
-        "warning if it is not reached or rests on too few.",
+        "threshold-aim": "Says how many validation rows support the precision or recall that "
+        "`threshold` asks for. It is a warning if that is not reached, or the rows are too few.",
     },
     "New rows, in `predict` and `evaluate`": {
-        "own-rows": "Some rows of the file given to `evaluate` are the run's own, and are left "
-        "out.",
+        "own-rows": "Some rows of the file given to `evaluate` were in the run's own data, and are "
+        "left out.",
         "own-rows-unknown": "Some rows equal the run's own, in data that repeats so much that "
         "they may well be new.",
         "trained-groups": "How many of the file's groups the run trained on; those are scored "
@@ -136,8 +136,8 @@ CHECKS = {
         "unknown-labels": "Some new rows have a label that the run does not know.",
         "no-labels": "Without labels, concept shift cannot be seen.",
         "few-rows": "There are too few validation or new rows to see any but large changes.",
-        "unlike-rows": "Some new rows have no like in validation, so the estimate leaves them out "
-        "or is not made.",
+        "unlike-rows": "Some new rows resemble no validation row, so the expected score leaves "
+        "them out or is not given.",
         "undefined-score": "A score is undefined, as AUROC is when the new rows are all of one "
         "class.",
         "empty-column": "A column of the new rows is empty far more often than in training.",
