@@ -98,6 +98,18 @@ def _as_rows(held: Record, other: Record) -> tuple[Rows, Rows] | None:
     )
 
 
+def read_split(name: str, loader: Any) -> Split | str:
+    """Iterate over a loader outside any run. Return its rows, or the reason why it shows none."""
+    recorder, source = Recorder(), Pass("eval", name, loader, number=0)
+    for batch in loader:
+        recorder.add(batch)
+        if recorder.cut_short:
+            break
+    source.complete = not recorder.cut_short
+    record = record_of(recorder, source)
+    return record if isinstance(record, str) else Split.of(name, record, [record], loader)
+
+
 def record_of(recorder: Recorder, source: Pass) -> Record | str:
     """What this rank saw of a loader, or the reason why it has no rows to show."""
     loader = source.loader
