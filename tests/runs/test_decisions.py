@@ -35,6 +35,13 @@ def test_a_threshold_meets_its_aim():
         assert 0.8 <= score(targets, scores > cut) < 0.87
 
 
+def test_the_trivial_answer_is_the_commoner_class_under_any_threshold():
+    rows = pd.read_csv(write_table(labels=("yes", "no", "no")))
+    run = heldout.final(fit("run", {"threshold": 0.1, "trainer.max_epochs": 1}))
+    truth = rows.y[run.splits["split"].to_numpy() == "test"]
+    assert run.summary["test_trivial"]["accuracy"] == pytest.approx((truth == "no").mean())
+
+
 def weak_model(share, rows=4000):
     """Calibrated probabilities with an AUROC of about 0.7, and their targets."""
     random = np.random.default_rng(0)
@@ -111,6 +118,7 @@ def test_a_rare_class_gets_a_threshold_that_weights_and_a_refit_follow():
         )
     assert summary["test"]["f1"] > 0.3
     assert summary["test_trivial"]["auroc"] == pytest.approx(0.5)
+    assert summary["test_trivial"]["f1"] == 0
     assert summary["classes"]["test"]["1"] == truth.sum()
 
     again = heldout.refit(run, "again")

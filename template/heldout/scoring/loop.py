@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from heldout.data.subsets import Subsets, subsets_in
 from heldout.errors import UserError
+from heldout.scoring.metrics import Score, default_metrics
 from heldout.scoring.results import RowResults
 from heldout.scoring.stand_in import StandIn, score_name
 
@@ -81,7 +82,12 @@ def trivial_results(results: RowResults, subsets: Subsets) -> RowResults | None:
     if results.module.task.generative:
         return None
     answer = results.module.task.trivial(*subsets.training_targets()).to(results.outputs)
-    return replace(results, outputs=answer.expand_as(results.outputs), row_scores={})
+    trivial = replace(results, outputs=answer.expand_as(results.outputs), row_scores={})
+    # It answers with the commoner class, whatever threshold was chosen for the model.
+    for name, metric in default_metrics(replace(results.module.task, threshold=0.5)).items():
+        if isinstance(trivial.metrics.get(name), Score):
+            trivial.metrics[name] = metric
+    return trivial
 
 
 def _by_blocks(
