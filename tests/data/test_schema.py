@@ -264,6 +264,13 @@ def test_new_dates_may_be_counted_from_1970(per_second, days):
     assert (rows.table["x"].to_pylist(), rows.findings) == (cells(result)[:20], [])
 
 
+def test_a_csv_files_milliseconds_are_dates_when_it_is_said():
+    frame = pd.DataFrame({"ms": [1701731136370, None, 1685232000000], "y": [1.5, 2, 3]})
+    text = frame.astype({"ms": "Int64"}).to_csv(index=False)
+    read = loaded(text, columns={"ms": "epoch-ms"}).rows.table["ms"].to_pandas()
+    assert read.astype(str).tolist() == pd.to_datetime(frame.ms, unit="ms").astype(str).tolist()
+
+
 def test_pandas_milliseconds_are_dates_in_training_too():
     counts = [(day - date(1970, 1, 1)).days * 86_400_000 for day in BIRTHS]
     assert [day.date() for day in cells(loaded(FRAME.assign(x=counts)))] == BIRTHS

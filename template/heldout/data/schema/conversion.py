@@ -143,8 +143,16 @@ def _as_trained(cells: pa.Array, column: Column) -> np.ndarray:
 def _dates(cells: pa.Array, column: Column, is_fixed: bool) -> pa.Array:
     if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
         return cells.cast(STAMP, safe=False)
-    if EPOCH in column.format and pa.types.is_int64(cells.type):
-        return cells.cast(pa.timestamp("ms")).cast(STAMP, safe=False)
+    if EPOCH not in column.format:
+        return _written_dates(cells, column, is_fixed)
+    microseconds = pa.array(np.rint(1000 * _numbers(cells, column, False)), from_pandas=True)
+    counted = microseconds.cast(pa.int64(), safe=False).cast(STAMP)
+    if counted.null_count == cells.null_count:
+        return counted
+    return pc.coalesce(counted, _written_dates(cells, column, is_fixed))
+
+
+def _written_dates(cells: pa.Array, column: Column, is_fixed: bool) -> pa.Array:
     text = clean(cells)
     dates = parse_dates(text, column.order or "month", column.first_year)
     if is_fixed and dates.null_count > text.null_count:
