@@ -406,6 +406,23 @@ def test_weights_are_refused_if_they_were_trained_on_groups_now_held_out():
     assert "groups of 'household'" in finding.message
 
 
+def test_a_new_group_that_shares_a_row_with_two_old_ones_moves_neither():
+    frame = people()
+    _, before = split(frame, kind="group")
+    links = frame.loc[[min(before["train"]), min(before["test"])]]
+    links = links.assign(household=1000, number=[400, 401]).set_axis([400, 401])
+    _, after = split(pd.concat([frame, links]), kind="group")
+    assert after == before | {"test": before["test"] | {400, 401}}
+
+
+def test_a_larger_test_share_says_which_rows_it_took():
+    _, before = split(people())
+    data, after = split(people(), test_share=0.3)
+    (message,) = [each.message for each in data.findings if each.check == "test-rows-changed"]
+    trained, validated = (len(after["test"] & before[name]) for name in ("train", "val"))
+    assert f"{trained} rows that earlier runs were trained on and {validated} that" in message
+
+
 def own_rows(data, frame):
     rows = load_new(frame.reset_index(drop=True), "table", data.fitted["columns"], True)[0]
     return lineage.own_rows([data.record], rows.table, data.settings.group, [])

@@ -209,7 +209,7 @@ def test_a_larger_test_share_keeps_the_test_rows():
     before = sides(prepared(visits()))
     raised = prepared(None, val_share=0.25, test_share=0.2)
     assert before["test"] < sides(raised)["test"]
-    assert checks(raised) == []
+    assert checks(raised) == ["test-rows-changed"]
 
 
 def test_several_files_are_split_as_one_and_the_earlier_keeps_its_splits():

@@ -191,7 +191,7 @@ class _Assignment:
         """The snapshot in which each row keeps the split that it had, and the others get one."""
         source, related = self.source, self._related
         record = _with_own_ids(record, history, source.loaded)
-        groups = find_groups(source, history.ids, related.copies, related.likely)
+        groups = find_groups(source, history.ids, related.copies, related.likely, history.assigned)
         splitter = Splitter.of(source.loaded, groups)
         assigned, splits, findings = _divide_rows(splitter, source.given, history)
         findings += related.findings(source.loaded, splits)

@@ -16,6 +16,7 @@ from heldout.data.split.hashing import (
     numbered,
 )
 from heldout.data.split.near_duplicates import FEWEST, tie, tie_unless_chained, too_frequent
+from heldout.data.split.partition import LEFT_OUT, latest_in_group
 from heldout.data.split.source import Source
 from heldout.errors import UserError
 
@@ -128,7 +129,11 @@ def _is_blank(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def find_groups(
-    source: Source, ids: np.ndarray, copies: np.ndarray | None, likely: np.ndarray
+    source: Source,
+    ids: np.ndarray,
+    copies: np.ndarray | None,
+    likely: np.ndarray,
+    assigned: np.ndarray,
 ) -> np.ndarray:
     """One hash for all the rows that must stay together. It also stands in for chance.
 
@@ -137,6 +142,7 @@ def find_groups(
         ids: Each row's id.
         copies: As `find_copies` returns them.
         likely: Equal for images or texts that seem to have one origin.
+        assigned: The split that each row already has, or LEFT_OUT.
     """
     loaded, settings = source.loaded, source.loaded.settings
     groups = ids
@@ -149,13 +155,24 @@ def find_groups(
     if settings.group:
         groups = tie(groups, _keys_of(loaded.contents[settings.group], groups))
     if copies is not None and count_distinct(copies) < len(copies):
-        groups = tie_unless_chained(groups, copies) if settings.group else tie(groups, copies)
+        groups = _tie_declared(groups, copies, assigned) if settings.group else tie(groups, copies)
     if not settings.group:  # which says better what belongs together
         groups = tie(groups, likely)
     split_keys = source.split_keys()
     if split_keys is not None:
         groups = tie(groups, _keys_of(pa.chunked_array([split_keys]), groups))
     return groups
+
+
+def _tie_declared(groups: np.ndarray, copies: np.ndarray, assigned: np.ndarray) -> np.ndarray:
+    """Merge the user's groups that share a copy, but take none out of the split that it has.
+
+    Two people can have one row in common by chance, and a new person can link two old ones.
+    """
+    tied = tie_unless_chained(groups, copies)
+    own = latest_in_group(groups, assigned)
+    would_move = (own != LEFT_OUT) & (own < latest_in_group(tied, assigned))
+    return np.where(would_move, mix(groups), tied)  # a merged group bears one member's name
 
 
 def _keys_of(column: pa.ChunkedArray, otherwise: np.ndarray) -> np.ndarray:

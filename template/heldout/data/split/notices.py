@@ -8,7 +8,7 @@ from heldout.data.split.doubts import Doubt
 from heldout.data.split.hashing import mix
 from heldout.data.split.history import STARTS_ANEW, Link, SplitHistory
 from heldout.data.split.partition import LEFT_OUT
-from heldout.data.split.record import FOLDER, TEST, TRAIN, SplitRecord
+from heldout.data.split.record import FOLDER, TEST, TRAIN, VAL, SplitRecord
 from heldout.data.split.snapshot import FOLDER as SNAPSHOTS
 from heldout.data.split.snapshot import ROW_COLUMN, SPLIT_COLUMN, Snapshot
 from heldout.errors import UserError
@@ -118,7 +118,7 @@ def changes(history: SplitHistory, splits: np.ndarray) -> tuple[list[Finding], l
     if most is not None and left[most].any():
         return [*lasting, _moved(history, links[most], splits[left[most]], is_same_set)], []
     if is_same_set or TEST not in splits:
-        return lasting, _guesses(links)
+        return lasting, _guesses(links) + _newly_tested(links, splits)
     related = [link for link in history.links if _is_related(history, link)]
     if not related:
         return lasting, []
@@ -137,6 +137,20 @@ def _guesses(links: list[Link]) -> list[Finding]:
         "most protected of those was."
     )
     return [Finding("test-rows-changed", "data", "note", "", message, "")] if count else []
+
+
+def _newly_tested(links: list[Link], splits: np.ndarray) -> list[Finding]:
+    """A note if test rows were in another split in the nearest of the `links`."""
+    for link in links[:1]:
+        before = link.snapshot.splits[link.found[(link.found >= 0) & (splits == TEST)]]
+        trained, validated = int((before == TRAIN).sum()), int((before == VAL).sum())
+        if trained or validated:
+            message = (
+                f"{_reason(link)} changed, and the test set now also holds {trained:,} rows that "
+                f"earlier runs were trained on and {validated:,} that they were validated on."
+            )
+            return [Finding("test-rows-changed", "data", "note", "", message, "")]
+    return []
 
 
 def _were_held_out(history: SplitHistory, link: Link) -> np.ndarray:

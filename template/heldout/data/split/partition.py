@@ -184,3 +184,11 @@ def _separate(cuts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     steps = np.arange(1, cuts.shape[1] + 1)
     slack = np.maximum.accumulate(np.maximum(cuts - steps, 0), axis=1)
     return np.minimum(slack, (lengths - len(steps) - 1)[:, None]) + steps
+
+
+def latest_in_group(groups: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """For each row, the latest part that any row of its group has."""
+    distinct, group = np.unique(groups, return_inverse=True)
+    latest = np.full(len(distinct), LEFT_OUT)
+    np.maximum.at(latest, group, parts)
+    return latest[group]

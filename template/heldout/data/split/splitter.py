@@ -99,7 +99,7 @@ class Splitter:
         """
         groups = self.groups[index]
         if earlier is not None:
-            earlier = _latest_in_group(groups, earlier)
+            earlier = partition.latest_in_group(groups, earlier)
         if self.times is None:
             parts = partition.at_random(groups, self.strata(index), fractions, salt, earlier)
             return parts, parts
@@ -111,7 +111,7 @@ class Splitter:
         parts = partition.by_period(groups, periods, fractions)
         if earlier is not None:
             # A group keeps its part, unless the cuts have moved past all of its rows.
-            last = _latest_in_group(groups, partition.by_time(times, cuts, 0))
+            last = partition.latest_in_group(groups, partition.by_time(times, cuts, 0))
             parts = np.where(earlier == LEFT_OUT, parts, np.minimum(earlier, last))
         return parts, np.where(parts == periods, parts, LEFT_OUT)
 
@@ -150,11 +150,3 @@ class Splitter:
             counted += ", which keep the splits that they had in earlier files"
             fix += ", or start a new test set with --data.test_set=NAME"
         raise UserError(f"the split leaves no {empty[0]}: there are only {counted}.\n  {fix}.")
-
-
-def _latest_in_group(groups: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """For each row, the latest part that any row of its group has."""
-    distinct, group = np.unique(groups, return_inverse=True)
-    latest = np.full(len(distinct), LEFT_OUT)
-    np.maximum.at(latest, group, parts)
-    return latest[group]
