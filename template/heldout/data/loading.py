@@ -25,12 +25,14 @@ from heldout.data.schema.corrections import with_stated_roles
 from heldout.data.schema.inference import NEEDED, infer_columns, refine_columns, stored_columns
 from heldout.data.schema.loaded import with_targets
 from heldout.data.schema.suspect import suspect_columns
+from heldout.data.split.run_rows import RESTORE
 from heldout.errors import UserError, unknown
 from heldout_callbacks.findings import listed
 
 # The keys that say how a file is opened, and hold for the rows to predict too.
 LAYOUT = ("quote", "multiline", "as_shown")  # which earlier releases read in other ways
 OPTIONS = (*LAYOUT, "encoding", "header", "sheet", "decimal", "dayfirst", "missing", "memory_mb")
+ADD_COLUMNS = "Add each under that name. Cells may be left empty."
 
 
 def load(
@@ -51,7 +53,7 @@ def load(
 
     usual = "digit" if settings.source == DIGITS else encoder.usual_target(raw.table)
     settings = replace(settings, target=settings.target or usual)
-    table = _arranged(raw.table, known, settings)
+    table = _arranged(raw.table, known, settings, RESTORE if own else ADD_COLUMNS)
     settings = with_stated_roles(resolve(settings, table.column_names))
     table, features = _features(table, settings, known)
     settings = replace(settings, input=None if encoder.columnar else features[0])
@@ -103,7 +105,7 @@ def load_new(
         settings.source = locate(str(source), Path.cwd())
         raw = encoder.read(settings.source, settings, every_row=True)
     raw = encoder.arrange(raw, settings, new=True)
-    table = _arranged(raw.table, features, settings)
+    table = _arranged(raw.table, features, settings, ADD_COLUMNS)
     others = table.drop_columns(features).column_names
     known = match(sorted(schema.columns.keys() - set(features)), others)
     table = _renamed(table, known)
@@ -156,8 +158,10 @@ def _read(settings: DataSettings, own: Schema | None) -> tuple[Rows, list[Questi
     return encoder.arrange(rows, settings), questions
 
 
-def _arranged(table: pa.Table, known: Collection[str] | None, settings: DataSettings) -> pa.Table:
-    """The table, with the columns that a model was trained on named as they were then."""
+def _arranged(
+    table: pa.Table, known: Collection[str] | None, settings: DataSettings, fix: str
+) -> pa.Table:
+    """The table, with the `known` columns named as in training. `fix` is for any that it lacks."""
     encoder = encoder_class(settings.modality)
     table = widen(table, target_columns(settings), known) if encoder.columnar else table
     if not known:
@@ -168,7 +172,7 @@ def _arranged(table: pa.Table, known: Collection[str] | None, settings: DataSett
     if missing:
         raise UserError(
             f"{settings.source} lacks {len(missing)} of the columns that the model was trained on: "
-            f"{listed(missing)}.\n  Add each under that name. Cells may be left empty."
+            f"{listed(missing)}.\n  {fix}"
         )
     return _renamed(table, found)
 

@@ -22,6 +22,7 @@ from heldout.data.split.splitter import Splitter
 from heldout.errors import UserError
 
 PARTS = (*SPLITS, "reserved")
+RESTORE = "Restore the data, name a copy of it as it was with --data.source, or train a new run."
 # Each draw has a salt of its own, so that none follows from another.
 _FOLDS, _STOPPING, _RESERVE, _FRACTION = 1, 2, 3, 4
 # The split of each place in PARTS, and last that of LEFT_OUT. Reserved rows are held out too.
@@ -114,7 +115,7 @@ def find_again(loaded: Loaded, table: pa.Table) -> RunSplit:
         raise UserError(
             f"the data has changed since this run: {len(lost):,} of its {used.sum():,} rows are "
             f"gone or edited, the first being row {first['row']} (from 0) of {first['source']}.\n"
-            "  Restore the data, or train a new run."
+            f"  {RESTORE}"
         )
     if "first_split" in table.column_names:
         first_splits = table["first_split"].to_numpy()
