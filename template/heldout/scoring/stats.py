@@ -56,7 +56,7 @@ class Estimate:
         return self.value > self.half_width(tests)
 
     def interval(self, limits: Interval = (-np.inf, np.inf), most_n: float = np.inf) -> Interval:
-        """The interval for the mean of `arm - baseline`, allowing for both the seeds and the rows.
+        """The 95% interval of a score that cannot pass these `limits`.
 
         Between two limits it is a binomial interval for the effective number of rows (Korn and
         Graubard). A few rows may all be right by luck, and then seem not to vary, so that number
@@ -174,7 +174,7 @@ def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
 def interval(
     arm: np.ndarray, baseline: np.ndarray, comparisons: int = 1, in_time: bool = False
 ) -> Interval | None:
-    """For the mean of `arm - baseline`, beyond the luck of both the seeds and the rows.
+    """The interval for the mean of `arm - baseline`, allowing for both the seeds and the rows.
 
     The variance follows from the two-way layout, as in the multi-reader, multi-case studies of
     medical imaging.
