@@ -122,8 +122,8 @@ CHECKS = {
     "New rows, in `predict` and `evaluate`": {
         "own-rows": "Some rows of the file given to `evaluate` were in the run's own data, and are "
         "left out.",
-        "own-rows-unknown": "Some rows equal the run's own, in data that repeats so much that "
-        "they may well be new.",
+        "own-rows-unknown": "Some rows are like the run's own, but are scored as new: the data "
+        "repeats by nature, or some of them have other targets.",
         "trained-groups": "How many of the file's groups the run trained on; those are scored "
         "apart.",
         "overlapping-rows": "Some texts overlap a training row, and are scored apart; or that "

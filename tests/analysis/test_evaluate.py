@@ -231,6 +231,42 @@ def test_the_runs_own_rows_are_no_back_door(run):
         heldout.evaluate(run, OLD)
 
 
+@pytest.mark.parametrize(
+    "edit", [{"age": OLD.age + 1}, {"pay": OLD.pay * 1.1}, {"noise": OLD.noise.clip(lower=0)}]
+)
+def test_an_edited_column_does_not_open_the_back_door(run, edit):
+    found = heldout.evaluate(run, pd.concat([OLD.assign(**edit), NEW[:500]]))
+    assert found.rows == 500
+    assert found.left_out == json.loads((run / "summary.json").read_text())["rows"]
+
+
+def test_the_same_people_with_other_outcomes_are_scored_with_a_warning(run):
+    later = OLD.assign(age=OLD.age + 1, y=OLD.y.mask(OLD.index % 20 == 0, "yes"))
+    found = heldout.evaluate(run, later)
+    assert found.rows == len(OLD)
+    assert "own-rows-unknown" in [finding["check"] for finding in found.findings]
+
+
+def test_final_mentions_test_rows_that_were_scored_again_under_their_ids(project):
+    run = train_in(project, OLD[:600], **{"data.id": "number", "trainer.max_epochs": 1}) / "run"
+    assert heldout.evaluate(run, OLD[:600].assign(age=OLD.age + 1)).rows == 600
+    findings = {each["check"]: each["message"] for each in heldout.final(run).summary["findings"]}
+    assert "has scored 90 of these 90 test rows" in findings["test-rows-evaluated"]
+
+
+def test_the_f1_of_positive_rows_alone_has_a_narrow_interval(run):
+    low, high = heldout.evaluate(run, NEW[NEW.y == "yes"]).intervals["f1"]
+    assert high - low < 0.1
+
+
+def test_the_headline_names_the_scores_that_fell_if_its_own_did_not(run, capsys):
+    NEW.assign(pay=NEW.pay + 25).to_csv("new.csv", index=False)
+    assert not main(["evaluate", str(run), "new.csv"])
+    headline = capsys.readouterr().out.splitlines()[0]
+    assert "not clearly different" in headline
+    assert "clearly worse in loss" in headline
+
+
 def test_labels_spelt_otherwise_are_not_scored(run):
     found = heldout.evaluate(run, NEW.assign(y=NEW.y.replace("yes", "maybe")))
     assert found.scores is None

@@ -62,6 +62,9 @@ def headline(found: dict[str, Any]) -> str:
         return f"{where} without labels, expect {name} {expected}, against {was}."
     how = VERDICTS[found["changes"].get(name, {}).get("verdict", "unclear")]
     sentence = f"{where}, {name} is {number(found['scores'][name])}: {how} {was}."
+    worse = [other for other, change in found["changes"].items() if change["verdict"] == "worse"]
+    if worse and name not in worse:
+        sentence += f" But it is clearly worse in {listed(worse)}."
     if found["pretrained"]:
         sentence += f" The pretrained model's is {number(found['pretrained']['scores'][name])}."
     return sentence

@@ -81,7 +81,10 @@ def _of_computed(results: RowResults, name: str, estimate: stats.Estimate) -> st
     declared: Any = [getattr(results.metrics.get(name), end, None) for end in ENDS]
     if None not in declared and declared[0] <= estimate.value <= declared[1]:  # by torchmetrics
         limits = declared[0], declared[1]
-    trials = min(len(results), TRIALS.get(name, np.inf) * max(_rarer(results), 1))
+    telling_rows = _rarer(results)
+    if name == "f1" and results.module.task.kind == "binary":  # it needs no negative row
+        telling_rows = int(results.targets.sum())
+    trials = min(len(results), TRIALS.get(name, np.inf) * max(telling_rows, 1))
     return estimate.interval(limits, trials)
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from heldout.config.data import DataSettings
 from heldout.data.read.names import target_columns
 from heldout.data.read.targets import known_targets
+from heldout.data.split.lineage import OwnRows
 from heldout.errors import UserError
 from heldout.runs.predict import Predictor
 from heldout.runs.store import ancestry
@@ -47,16 +48,16 @@ class NewRows:
         self.unfamiliar = predictor.encoder.check_new(self.rows)
         own = ancestry.own_rows(run, self.rows)
         weights = self._weights()
-        self.left_out = self._count_own(own.split, own.undecided)
+        self.left_out = self._count_own(own)
         self.index = np.flatnonzero(self._with_weight(own.split == "", weights))
         self.weights = weights[self.index]
         self.targets, self.labelled = self._targets()
         self.groups, self.in_time = self._groups()
         self.trained_group = None if own.trained_group is None else own.trained_group[self.index]
 
-    def _count_own(self, split: np.ndarray, undecided: np.ndarray) -> dict[str, int]:
-        own = split[split != ""]
-        if len(own) == len(split):
+    def _count_own(self, known: OwnRows) -> dict[str, int]:
+        own, undecided = known.split[known.split != ""], known.undecided
+        if len(own) == len(known.split):
             raise UserError(
                 f"all {len(own):,} rows are the run's own training, validation or test rows.\n"
                 "  Give rows that it has not seen. For the test set, use `heldout final`."
@@ -73,6 +74,13 @@ class NewRows:
                 "that new rows would too, so they are scored as new."
             )
             fix = "if they may be the run's own, train with an id column as data.id"
+            self.findings.append(warning("own-rows-unknown", message, fix))
+        if known.relabelled.any():
+            message = (
+                f"{known.relabelled.sum():,} rows equal one of the run's own in most columns. Some "
+                "have other targets, so they are scored as new observations of the same things."
+            )
+            fix = "leave them out if they are corrections, or else train with data.group"
             self.findings.append(warning("own-rows-unknown", message, fix))
         return counts
 

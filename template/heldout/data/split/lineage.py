@@ -10,6 +10,7 @@ from heldout.data.read.names import match
 from heldout.data.read.split_names import SPLITS
 from heldout.data.split.columns import MOSTLY
 from heldout.data.split.doubts import Doubt, doubt_as_a_whole
+from heldout.data.split.edited_rows import edited_rows
 from heldout.data.split.equal_rows import equal_rows
 from heldout.data.split.hashing import count_distinct, hash_column, look_up
 from heldout.data.split.history import match_with
@@ -38,11 +39,14 @@ class OwnRows:
     Attributes:
         split: "train", "val" or "test" if the row is provably the run's own, and else "".
         undecided: Whether it equals one of the run's rows, in data where new rows often do.
+        relabelled: Whether it is much like one of the run's rows, in a file where some such rows
+            have other targets.
         trained_group: Whether its group was trained on. None if that is not known.
     """
 
     split: np.ndarray
     undecided: np.ndarray
+    relabelled: np.ndarray
     trained_group: np.ndarray | None
 
 
@@ -57,10 +61,19 @@ def own_rows(
         group: The run's `data.group`.
         ignored: Columns that say nothing of what a row is.
     """
-    splits, undecided = np.full(len(cells), LEFT_OUT), np.zeros(len(cells), bool)
+    splits = np.full(len(cells), LEFT_OUT)
+    undecided, relabelled = np.zeros((2, len(cells)), bool)
     for used in lineage:
-        new = used.snapshot.comparable(cells)
-        found, unsure = equal_rows(used.snapshot.cells, new, used.splits, ignored)
+        old, new = used.snapshot.cells, used.snapshot.comparable(cells)
+        found, unsure = equal_rows(old, new, used.splits, ignored)
+        roles = used.snapshot.record.scheme.roles_in(old.column_names)
+        # An id or a group says that things recur, so other cells make a new observation.
+        if used.snapshot.has_cells and not {"id", "group"} & roles.keys():
+            edited, has_same_targets = edited_rows(old, new, used.splits, roles, ignored)
+            if has_same_targets:
+                found = np.where(found >= 0, found, edited)
+            else:
+                relabelled |= edited >= 0
         is_own = (found >= 0) & (splits != TRAIN)
         splits[is_own] = used.splits[found[is_own]]
         undecided |= unsure
@@ -69,7 +82,8 @@ def own_rows(
     if group is not None and group in cells.column_names and has_cells:
         trained = [_trained_values(used, group, cells[group]) for used in lineage]
         trained_group = np.any(trained, axis=0)
-    return OwnRows(np.array([*SPLITS, ""])[splits], undecided & (splits < 0), trained_group)
+    names, is_new = np.array([*SPLITS, ""])[splits], splits == LEFT_OUT
+    return OwnRows(names, undecided & is_new, relabelled & is_new, trained_group)
 
 
 def inherited_leaks(ancestors: Sequence[UsedRows], now: UsedRows, name: str) -> list[Finding]:

@@ -20,6 +20,7 @@ from heldout.data.prepare import Prepared, prepare
 from heldout.data.read.names import match, target_columns
 from heldout.data.read.rows import Rows
 from heldout.data.split import lineage
+from heldout.data.split.edited_rows import edited_rows
 from heldout.data.split.equal_rows import equal_rows
 from heldout.data.split.hashing import hash_rows
 from heldout.data.split.lineage import OwnRows, UsedRows
@@ -160,15 +161,20 @@ def scored_before(run: Run, prepared: Prepared) -> list[Finding]:
     """A warning if `evaluate` has scored some of the run's test rows, with any weights."""
     test, settings = prepared.loaded.contents.take(prepared.index("test")), prepared.settings
     targets, splits = target_columns(settings), np.full(len(test), TEST)
+    roles = prepared.record.snapshot.record.scheme.roles_in(test.column_names)
+    ignored = [settings.split, "subfolder"]
     seen, first = np.zeros(len(test), bool), None
     for path in sorted((run.root / LOCAL_FOLDER / EVALUATED).glob("*.parquet")):
         with reading(path):
             file = pq.ParquetFile(path)
             if len(match(targets, file.schema_arrow.names)) < len(targets):
                 continue
-            found = equal_rows(test, file.read(), splits, [settings.split, "subfolder"])[0]
-            facts = file.schema_arrow.metadata
+            scored, facts = file.read(), file.schema_arrow.metadata
             when = facts[b"date"].decode(), facts[b"run"].decode()
+        found = equal_rows(test, scored, splits, ignored)[0]
+        edited, has_same_targets = edited_rows(test, scored, splits, roles, ignored)
+        if has_same_targets:
+            found = np.where(found >= 0, found, edited)
         if (found >= 0).any():
             seen[found[found >= 0]] = True
             first = min(first or when, when)
