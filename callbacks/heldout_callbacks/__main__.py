@@ -57,7 +57,7 @@ def read_journal(folder: Path, allow: list[str]) -> tuple[list[Finding], dict[st
     """The findings of all the script's processes, what was not checked, and how many checks ran."""
     entries = list(journal.read(folder))
     found = (Finding(**entry["finding"]) for entry in entries if "finding" in entry)
-    distinct: dict[str, Finding] = {}  # ranks and fits repeat one another
+    distinct: dict[str, Finding] = {}  # several ranks or fits may report the same finding
     for finding in sorted(found, key=lambda f: SEVERITIES.index(f.severity)):
         if not finding.waived_by(allow):
             distinct.setdefault(finding.waiver, finding)

@@ -4,12 +4,12 @@ import numpy as np
 
 
 def evenly(count: int, most: int) -> np.ndarray:
-    """Up to `most` positions, spread over `count`."""
+    """Up to `most` evenly spaced indices into a sequence of length `count`."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.intp)
 
 
 def among(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """`np.isin`, which is several times slower on hashes."""
+    """As `np.isin`, but several times faster on hashes. `known` must not be empty."""
     known = np.sort(known)
     return known[known.searchsorted(values).clip(max=len(known) - 1)] == values
 
@@ -27,9 +27,10 @@ def value_counts(rows: np.ndarray) -> np.ndarray:
 
 
 def independent_fraction(x: np.ndarray, labels: np.ndarray | None = None) -> float:
-    """The fraction of rows that are unlike the row before, beside other rows of their class.
+    """The fraction of rows that are not unusually close to the row before them.
 
-    It is near 1 for independent rows, and low for a smooth series or for a few groups in a row.
+    Close means under half the median distance between random rows, of one class if `labels` is
+    given. It is near 1 for independent rows, and low for a smooth series or rows sorted by group.
     """
     if len(x) < 2:
         return 1.0
@@ -45,7 +46,7 @@ def independent_fraction(x: np.ndarray, labels: np.ndarray | None = None) -> flo
 
 
 def is_measured(values: np.ndarray) -> bool:
-    """Whether they are real numbers or pixels' bytes. Other whole numbers are codes."""
+    """Whether the values are quantities: floats, or uint8 pixels. Other integers count as codes."""
     return values.dtype.kind == "f" or values.dtype == np.uint8
 
 

@@ -1,4 +1,4 @@
-"""The checks that need nothing of Lightning."""
+"""The checks that work in any training loop, with or without Lightning."""
 
 from heldout_callbacks.decay.check import Decay
 from heldout_callbacks.findings import Reporter

@@ -11,8 +11,7 @@ from heldout_callbacks.findings import GuardError
 from heldout_callbacks.observe.callback import ReportingCallback
 from heldout_callbacks.observe.lightning_state import Logged, logged
 from heldout_callbacks.observe.tensors import whole
-from heldout_callbacks.selection import metric_names
-from heldout_callbacks.selection import monitors as say
+from heldout_callbacks.selection import metric_names, monitors
 from heldout_callbacks.selection.metric_names import Direction
 
 _FORMAT = 1
@@ -66,7 +65,7 @@ class ValidationEarlyStopping(ReportingCallback):
         self.best_epoch: int | None = None
         self.wait_count = 0
         self.improved = self._settled = False
-        self._reference: float | None = None
+        self._reference: float | None = None  # the last score that renewed patience
         self._weights: dict[str, Any] | None = None
 
     @property
@@ -87,19 +86,20 @@ class ValidationEarlyStopping(ReportingCallback):
             trainer.should_stop = True
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if not say.is_selecting(trainer):
+        if not monitors.is_selecting(trainer):
             return
         if not self._settled:
             self._settle(trainer)
         key = self.monitor or ""
-        (ranks,) = say.on_each_rank(trainer, [float(trainer.callback_metrics.get(key, math.nan))])
+        local_score = float(trainer.callback_metrics.get(key, math.nan))
+        (ranks,) = monitors.on_each_rank(trainer, [local_score])
         score = ranks[0]
-        differs = say.differs_between_ranks(key, ranks)
+        differs = monitors.differs_between_ranks(key, ranks)
         if differs:
             self.reporter.report(differs)
             score = sum(ranks) / len(ranks)  # so that all ranks decide alike
         if not math.isfinite(score):
-            self.reporter.report(say.not_finite(key, score, trainer.current_epoch))
+            self.reporter.report(monitors.not_finite(key, score, trainer.current_epoch))
         self.improved = self._beats(score, self.best_score, 0.0)
         if self.improved:
             self.best_score, self.best_epoch = score, trainer.current_epoch
@@ -114,8 +114,8 @@ class ValidationEarlyStopping(ReportingCallback):
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self.best_score is None and self.wait_count:
-            never = say.not_finite(self.monitor or "", math.nan, trainer.current_epoch - 1, "error")
-            self.reporter.report(never)
+            key, last_epoch = self.monitor or "", trainer.current_epoch - 1
+            self.reporter.report(monitors.not_finite(key, math.nan, last_epoch, "error"))
         if self._weights and self.restore_best:
             live = pl_module.state_dict()
             best = {k: _sharded_like(live.get(k), v) for k, v in self._weights.items()}
@@ -140,7 +140,7 @@ class ValidationEarlyStopping(ReportingCallback):
         return gain > margin
 
     def _settle(self, trainer: Any) -> None:
-        """Find the key and its direction, or refuse."""
+        """Resolve `monitor` and `mode` from what has been logged, or report an error."""
         entries = logged(trainer)
         if self.monitor is None:
             keys = {key for entry in entries for key in entry.keys}
@@ -158,17 +158,18 @@ class ValidationEarlyStopping(ReportingCallback):
             raise GuardError(finding("monitor-direction-unknown", "error", key, message, fix))
         if declared and declared != self.mode:
             evidence = f"it is a {type(metric).__name__}"
-            self.reporter.report(say.wrong_direction(who, key, declared, evidence, "error"))
-        self.reporter.report_each([say.short_patience(trainer, say.Monitor("stop", self, key))])
+            self.reporter.report(monitors.wrong_direction(who, key, declared, evidence, "error"))
+        too_short = monitors.short_patience(trainer, monitors.Monitor("stop", self, key))
+        self.reporter.report_each([too_short])
         self._settled = True
 
     def _refuse(self, entries: list[Logged]) -> None:
         who, key = type(self).__name__, self.monitor or "val/loss"
-        self.reporter.report(say.not_from_validation(who, key, entries, "error"))
+        self.reporter.report(monitors.not_from_validation(who, key, entries, "error"))
 
 
 def _whole_copy(value: Any) -> Any:
-    """On the CPU and unsharded, so that it can go into any checkpoint."""
+    """Copy a tensor to the CPU, unsharded, so that it can go into any checkpoint."""
     return whole(value).detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 

@@ -1,4 +1,4 @@
-"""What a check has to say, and how it reaches the user."""
+"""The findings that checks report, and how they reach the user."""
 
 import uuid
 import warnings
@@ -23,8 +23,8 @@ class Finding:
     Args:
         check: The stable id of the check.
         kind: The family that the check belongs to.
-        severity: "error" if the result is certainly wrong, "warning" if it is unless that was
-            meant, else "note".
+        severity: "error" if the run's result is certainly wrong, "warning" if it is wrong unless
+            the behaviour is intended, else "note".
         where: The module, key, column or split, or "".
         message: What was seen.
         fix: What to do.
@@ -47,7 +47,7 @@ class Finding:
         return f"{self.check}:{self.where}" if self.where else self.check
 
     def waived_by(self, allow: Iterable[str]) -> bool:
-        """A waiver names a check, or `check:place`, which also covers what lies inside."""
+        """Whether `allow` names the check, or `check:place` for this place or a parent module."""
         names = self.check, self.waiver
         return any(entry in names or self.waiver.startswith(f"{entry}.") for entry in allow)
 
@@ -82,7 +82,7 @@ class GuardError(RuntimeError):
 
 
 class GuardWarning(UserWarning):
-    """Issued where the result is wrong unless this was meant.
+    """Issued where the result is wrong, unless the behaviour is intended.
 
     Args:
         finding: The fault, which is kept as `.finding`.
@@ -99,7 +99,7 @@ class GuardWarning(UserWarning):
 class Reporter:
     """Raises, warns of or lists each finding once, unless it is waived.
 
-    Under `heldout check` it raises and warns of nothing, and writes to that command's journal.
+    Under `heldout check` it neither raises nor warns, but writes to that command's journal.
 
     Args:
         allow: The waivers.
@@ -124,7 +124,7 @@ class Reporter:
         """Start the tally for a fit's closing line."""
         self.found_in_fit: dict[str, Finding] = {}
         self.skipped_in_fit: dict[str, str] = {}
-        self.left_out: set[str] = set()
+        self.left_out: set[str] = set()  # the ids of the checks that were not made
 
     def report(self, finding: Finding) -> None:
         if self.waives(finding):
@@ -148,7 +148,7 @@ class Reporter:
             self.report(finding)
 
     def report_merged(self, findings: Iterable[Finding]) -> None:
-        """Report the places that share a fault as one finding, at the module that holds them."""
+        """Report findings of the same check and severity as one, at their common parent module."""
         alike: dict[tuple[bool, str, str], dict[str, Finding]] = {}
         for finding in findings:
             if not self.waives(finding):  # errors sort last, since they raise
@@ -162,7 +162,7 @@ class Reporter:
             self.report_each(dict.fromkeys(self._merged[key] for key in keys))
 
     def skip(self, name: str, reason: str, covers: Iterable[str] = ()) -> None:
-        """List a check as not made, or under one name all the checks that it `covers`."""
+        """List `name` as not checked. `covers` gives the ids of the checks that it stands for."""
         for reporter in (self, self._originals.get(self._id, self)):
             reporter.not_checked.setdefault(name, reason)
         self.skipped_in_fit.setdefault(name, reason)
@@ -186,7 +186,7 @@ class Reporter:
         return finding.waived_by(self.allow) or bool(self.bundle and self.bundle.waives(finding))
 
     def state(self) -> dict[str, Any]:
-        """Plain values only, which `torch.load(weights_only=True)` accepts."""
+        """The reporter as plain values, which `torch.load(weights_only=True)` accepts."""
         return {
             "id": self._id,
             "allow": list(self.allow),

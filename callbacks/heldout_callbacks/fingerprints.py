@@ -12,7 +12,7 @@ import numpy as np
 
 from heldout_callbacks.local_files import LOCAL_FOLDER, local_folder, replace_file
 
-KEPT = 1024  # row hashes, which estimate an overlap to within about three points
+KEPT = 1024  # row hashes in a sketch, which estimate an overlap to about 3 percentage points
 GUESSABLE_ROWS = 8  # a digest of fewer distinct rows could confirm a guess at all of them
 
 
@@ -34,7 +34,7 @@ class Fingerprint(TypedDict):
 class Sketch:
     """The smallest hashes of a set of rows.
 
-    They are a random sample, and every set samples alike, so two sketches show what two sets share.
+    This is a bottom-k sketch: every set keeps the same random rows, so overlaps can be estimated.
     """
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Sketch:
 
     @property
     def limit(self) -> np.uint64:
-        """Every hash up to this one is known."""
+        """The sketch holds every hash of the set that is no larger than this."""
         return self.hashes[-1] if len(self.hashes) == KEPT else np.uint64(2**64 - 1)
 
     def is_same_set(self, other: "Sketch") -> bool:
@@ -163,7 +163,7 @@ class SketchStore:
         cls.digest_of(test_set)
 
     def _random_name(self, fingerprint: Fingerprint) -> str:
-        """The same each time on this machine, and unrelated to the rows."""
+        """Return a random stand-in for the digest, or the one that this fingerprint already has."""
         for path in sorted(self.folder.glob("*.json")):
             if path.read_bytes() == _text(fingerprint).encode():
                 return path.stem

@@ -27,26 +27,26 @@ class _WithLock(Observer):
 
     @property
     def looks(self) -> int:
-        """After a test, how many looks that test set has had."""
+        """After a test, the number of looks: how many sets of weights were scored on its rows."""
         return self.check_of(Lock).looks
 
     @property
     def test_set(self) -> Digest | None:
-        """After a test, the fingerprint that `ledger.count_looks` takes."""
+        """After a test, the test set's digest, which `ledger.count_looks` takes."""
         return self.check_of(Lock).test_set
 
 
 class Guards(_WithLock):
     """Observes a run and refuses wrong ones. It never stops early, restores or regroups.
 
-    A check that is also on the Trainer by itself takes the place of the bundled one. Each fit
-    ends with a line that says what was found and what could not be checked.
+    A single guard on the same Trainer, such as `ModeCheck`, replaces that part of this one. Each
+    fit ends with a line that says what was found and what could not be checked.
 
     Args:
         unlock_test: Whether `trainer.test` may run.
         allow: Waivers, each a check's id or `id:place`.
-        reason: Why other weights are scored on a test set that has had its look.
-        ledger: The file of test looks, if not the project's own.
+        reason: Why the test set is used again, if other weights have been scored on it.
+        ledger: The file that records each use of a test set, if not the project's own.
 
     Example:
         guards = Guards(allow=["dropout-in-eval:decoder.prenet"])
@@ -102,7 +102,7 @@ class Guards(_WithLock):
         super().teardown(trainer, pl_module, stage)
 
     def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
-        """Fabric's only hook of its own."""
+        """Warn that nothing is checked. Only Lightning Fabric calls this hook."""
         if "Fabric" not in self.not_checked and not journal.is_open():
             reason = "nothing is checked under Fabric by a callback: use `heldout check`"
             self.reporter.skip("Fabric", reason)
@@ -126,7 +126,7 @@ class ModeCheck(Observer):
 class LeakageCheck(Observer):
     """Watches the batches of the first epoch and of the test, and compares the splits.
 
-    A data module with `audited = True` has checked its own splits, and is passed over.
+    A data module with `audited = True` has checked its own splits, and is skipped.
 
     Args:
         allow: Waivers, each a check's id or `id:place`.
@@ -172,9 +172,9 @@ class TestLockout(_WithLock):
 
     Args:
         unlock: Whether `trainer.test` may run.
-        reason: Why other weights are scored on a test set that has had its look.
+        reason: Why the test set is used again, if other weights have been scored on it.
         allow: Waivers, each a check's id or `id:place`.
-        ledger: The file of test looks, if not the project's own.
+        ledger: The file that records each use of a test set, if not the project's own.
 
     Example:
         Trainer(callbacks=[TestLockout(unlock=True)]).test(model, datamodule=data)

@@ -40,4 +40,5 @@ def hash_fields(fields: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def combined(hashes: list[np.ndarray]) -> np.ndarray:
+    """A uint64 for each row, from each field's row hashes. The order of the fields is ignored."""
     return mix(np.stack(hashes).sum(0))

@@ -1,5 +1,6 @@
-"""The record of every look at a test set: one JSON object a line, only ever appended to.
+"""The record of every look at a test set, that is, of each set of weights scored on it.
 
+The file has one JSON object a line, and is only appended to. `weights` is a hash of the weights.
 The ledger is meant to be committed, so it names a test set by one digest. The row hashes that show
 how far two test sets overlap lie beside it, in a folder that git ignores.
 """
@@ -59,7 +60,7 @@ def ledger_path(root: str | Path | None = None) -> Path:
 
 
 def read(path: Path) -> list[Entry]:
-    """Every entry. Damage is an error, since a look that was skipped would be handed out again."""
+    """Return every entry. A damaged line raises `LedgerError`, since it could hide a look."""
     entries: list[Entry] = []
     looked = set()
     for number, line in enumerate(_intact(path).splitlines(), 1):
@@ -113,7 +114,7 @@ def looks_at(test_set: Fingerprint | Digest, path: Path) -> list[Entry]:
             same = sketch.is_same_set(theirs)
         else:
             same = digest == store.digest_of(entry["test_set"])
-        # The whole of a stream takes the place of its first batch.
+        # A full entry replaces a partial one, which knew only the first batch of a stream.
         if same and looks.setdefault(entry["weights"], entry)["partial"]:
             looks[entry["weights"]] = entry
     return list(looks.values())
@@ -175,10 +176,10 @@ def remember(test_set: Fingerprint, path: Path) -> None:
 def enter_look(
     path: Path, test_set: Fingerprint, weights: str, reason: str | None, partial: bool = False
 ) -> tuple[bool, list[Entry]]:
-    """Whether the look was let in, and the test set's looks by now.
+    """Record a look, and return whether it was allowed and all the test set's looks so far.
 
-    A `partial` look knows only the first rows of a stream. One lock covers the decision and the
-    entry, so only one of two rivals can be first.
+    New weights need a `reason` if others came before. A `partial` look knows only the first rows of
+    a stream. One lock covers the decision and the entry, so two jobs cannot both be first.
     """
     commit, store = _commit(path.parent) or _commit(Path.cwd()), _store(path)
     upgrade(path)

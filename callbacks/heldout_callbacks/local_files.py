@@ -1,4 +1,4 @@
-"""A project's folder for what must stay out of version control, such as cells and row hashes."""
+"""A project's folder for what must stay out of version control, such as data and row hashes."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The lock on the test set, and the entry of each look in the ledger."""
+"""Locks the test set, and records each look (a set of weights scored on it) in the ledger."""
 
 import functools
 import hashlib
@@ -27,7 +27,7 @@ REUSED = "test-set-reused"
 
 
 class Lock(Check):
-    """Refuses a test that is locked or would be a second look, and enters any other.
+    """Refuses a test that is locked or would be a second look, and records any other in the ledger.
 
     `settings` returns whether the test set is unlocked, the reason, and the ledger's file.
     """
@@ -86,7 +86,7 @@ class Lock(Check):
             source.readers.append(functools.partial(self._read_stream, run, passes[0], source))
 
     def _read_stream(self, run: RunView, first: Pass, source: Pass, batch: Any) -> None:
-        """A stream is entered by its first batch, before any score, and again when it is whole."""
+        """Hash a batch. The first is recorded before any score, and `end_pass` records them all."""
         assert self._stream is not None
         with self.reporter.attempt(REUSED):
             self._stream.add(hash_fields(fields_of(batch)))
@@ -168,6 +168,7 @@ def _merged(shards: list[Sketch]) -> Sketch:
 
 
 def _read_ahead(loaders: list[Any]) -> Sketch | None:
+    """Sketch the loaders' rows in an extra pass, or return None if they cannot be read twice."""
     if not all(map(can_reread, loaders)):
         return None
     sketch = Sketch()
@@ -182,7 +183,7 @@ def _read_ahead(loaders: list[Any]) -> Sketch | None:
 
 
 def weights_fingerprint(module: nn.Module) -> str:
-    """The same for the same values, however they are named, wrapped, sharded or placed.
+    """Hash the weights' values, regardless of how they are named, wrapped, sharded or placed.
 
     Sharded weights are gathered one tensor at a time, so every rank must call this.
     """

@@ -1,6 +1,6 @@
 """How the guards get into the processes of a script that `heldout check` runs.
 
-The command puts a folder on the script's path and nowhere else, so that the script's child
+The command adds a folder to the PYTHONPATH of the script alone, so that the script's child
 processes get the guards and no other program does. Lightning finds an entry point in it, and
 Python finds a `sitecustomize` that waits for torch to be imported.
 """
@@ -45,7 +45,7 @@ def write_folder(folder: Path) -> None:
 
 
 def guards_for_trainer() -> list[Any]:
-    """One object serves a process's Trainers in turn, since one may test what another fitted."""
+    """Lightning's entry point. Trainers share a `Guards`, as one may test what another fitted."""
     from heldout_callbacks.guards import Guards
 
     if not journal.is_open():
@@ -56,7 +56,7 @@ def guards_for_trainer() -> list[Any]:
 
 
 def watch_loops() -> Any:
-    """Follow every other training loop of this process. Closing the result ends that."""
+    """Watch the process's training loops outside Lightning, until the result is closed."""
     from heldout_callbacks.checks import checks_of_any_loop
     from heldout_callbacks.observe import patches
     from heldout_callbacks.observe.loop import LoopObserver

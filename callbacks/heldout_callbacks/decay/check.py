@@ -31,7 +31,7 @@ class Decay(Check):
     ) -> None:
         super().__init__(reporter)
         self._regroups, self._exempt = regroups, exempt
-        if regroups or exempt:  # a regrouping that fails, or a pattern that matches nothing
+        if regroups or exempt:  # raise if regrouping fails, or if a pattern matches nothing
             self.unshielded = ("prepare",)
         self.groups: list[dict[str, Any]] = []
         self._hooks: list[Any] = []
@@ -40,6 +40,7 @@ class Decay(Check):
         self._decayed = False
         self._penalized: bool | None = None  # None until a step has been seen
         self._layout: list[Any] = []
+        # The trainable parameters that are in no optimizer, each with its module and a sample.
         self._unheld: dict[int, tuple[Described, nn.Module, Tensor]] = {}
         self._flags: dict[int, bool] = {}
         self._sharing: Sharing | None = None
@@ -74,7 +75,7 @@ class Decay(Check):
 
     def end_training(self, run: RunView) -> None:
         self._judge_updates(run)
-        # Not before, since a schedule may raise the decay from zero.
+        # Judged only at the end, since a schedule may raise the decay from zero.
         if not self._decayed:
             setting = decay_setting(run.model) if self._penalized is False else None
             self.reporter.report_each([not_applied(run.optimizers, setting)])

@@ -30,7 +30,7 @@ class Gains:
         self._pulls = [0.0] * len(self._groups)  # rate × decay, summed over the steps
 
     def add(self, steps: int) -> None:
-        """Count the steps since the last call, at the present rate."""
+        """Add the decay applied since the last call. `steps` is the run's total of steps so far."""
         for number, (group, _) in enumerate(self._groups):
             # Under SGD the decay goes through the momentum, which multiplies it.
             rate = float(group.get("lr") or 0) / (1 - min(group.get("momentum") or 0, 0.99))

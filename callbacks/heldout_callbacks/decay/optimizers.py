@@ -16,7 +16,7 @@ from heldout_callbacks.findings import Finding, Severity
 from heldout_callbacks.observe.sources import library_of
 from heldout_callbacks.observe.tensors import held_by, sample_of
 
-Known = dict[int, Described]
+Known = dict[int, Described]  # the model's parameters, by `id`
 
 _ADAMS = (optim.Adam, optim.NAdam, optim.RAdam, optim.Adamax)
 # From this size up a coupled decay outweighs the gradient of most weights. Below it, it is
@@ -34,7 +34,7 @@ _SYNONYMS = {
 def faults(optimizers: Sequence[Optimizer], known: Known, module: nn.Module) -> Iterator[Finding]:
     for optimizer in optimizers:
         yield from _listed_twice(optimizer, known)
-        # Decaying every parameter alike is the usual recipe. An exemption that fails is a slip.
+        # Decaying every parameter alike is the usual recipe. An incomplete exemption is a bug.
         severity: Severity = "warning" if _means_to_exempt(optimizer, known) else "note"
         for group in optimizer.param_groups:
             members, decay = _trainable(group, known), float(group.get("weight_decay") or 0)
@@ -46,7 +46,7 @@ def faults(optimizers: Sequence[Optimizer], known: Known, module: nn.Module) -> 
 
 
 def _means_to_exempt(optimizer: Optimizer, known: Known) -> bool:
-    """Whether some group that holds no matrix stands beside one that does."""
+    """Whether the optimizer has both a group with weight matrices and a group without."""
     groups = [_trainable(group, known) for group in optimizer.param_groups]
     kinds = {any(entry.role == "weight" for entry in members) for members in groups if members}
     return kinds == {True, False}
@@ -89,7 +89,7 @@ def _decayed_exempt(
 
 
 def _is_scale(entry: Described) -> bool:
-    """Whether its values are a gain's or a bias's, and not a small weight's or a token's."""
+    """Whether the values look like a gain or a bias, and not like a weight or a learned token."""
     values = sample_of(entry.parameter)
     if not len(values) or values.is_complex():
         return False
@@ -165,7 +165,7 @@ def _listed_twice(optimizer: Optimizer, known: Known) -> Iterator[Finding]:
 
 
 class Sharing:
-    """Follows the steps of optimizers that share parameters, to tell a slip from a design."""
+    """Follows the steps of optimizers that share parameters, to tell whether that is a mistake."""
 
     def __init__(self, known: Known, everything: set[int]) -> None:
         self._known, self._everything = known, everything

@@ -13,7 +13,7 @@ _PER_GROUP = (
 
 
 def regroup(optimizer: Optimizer, schedulers: Iterable[Any], exempt: Container[int]) -> None:
-    """Each new group keeps its old group's options and schedule, but for the decay."""
+    """Give the parameters whose `id` is in `exempt` no decay, but the same options and schedule."""
     before = len(optimizer.param_groups)
     sources = []
     for index, group in enumerate(optimizer.param_groups[:before]):

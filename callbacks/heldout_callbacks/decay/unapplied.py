@@ -37,7 +37,7 @@ def decays(optimizers: Sequence[Optimizer]) -> bool:
 
 
 def decay_setting(module: nn.Module) -> tuple[str, float] | None:
-    """The name and value of the module's hyperparameter or attribute for it, if above zero."""
+    """The name and value of the module's weight decay hyperparameter or attribute, if above 0."""
     for name in ("weight_decay", "wd"):
         value = getattr(module, "hparams", {}).get(name, vars(module).get(name))
         if isinstance(value, Real) and float(value) > 0:
@@ -48,7 +48,7 @@ def decay_setting(module: nn.Module) -> tuple[str, float] | None:
 def not_applied(
     optimizers: Sequence[Optimizer], setting: tuple[str, float] | None
 ) -> Finding | None:
-    """For a run in which no parameter was decayed: the sign that some were meant to be.
+    """For a run in which no parameter was decayed, return a finding if some were meant to be.
 
     `setting` is the module's `decay_setting`, if its step was seen to add no penalty.
     """

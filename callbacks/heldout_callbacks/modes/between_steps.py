@@ -14,9 +14,9 @@ STEPS = ("training_step", "validation_step", "test_step")
 
 
 class BetweenSteps:
-    """Open from a validation's first batch until training goes on.
+    """Lists in `learners` the BatchNorm layers that train on `batch` outside a step, until `close`.
 
-    The rows tell it from an honest pass that recomputes statistics on training data.
+    It recognizes the batch's first row, so recomputing statistics on training data is not flagged.
     """
 
     def __init__(self, module: nn.Module, batch: Any) -> None:

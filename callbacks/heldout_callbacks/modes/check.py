@@ -15,7 +15,7 @@ from heldout_callbacks.observe.sandbox import experiment
 from heldout_callbacks.observe.tensors import moved, sample_of_weights
 from heldout_callbacks.observe.tracer import is_compiled
 
-EARLY_VALIDATIONS = 3  # after which the hooks that run between steps are watched
+EARLY_VALIDATIONS = 3  # `BetweenSteps` watches the hooks that run around this many first ones
 
 
 class Modes(Check):
@@ -25,7 +25,7 @@ class Modes(Check):
         self._history: TrainingModes | None = None
         self._between: BetweenSteps | None = None
         self._experimented = False
-        self._weights = b""  # as the watched step began
+        self._weights = b""  # a sample of the weights as the traced evaluation step began
         # What evaluation has changed. It is a fault only if nothing puts it back.
         self._changed_buffers: dict[nn.Module, tuple[str, dict[str, Tensor]]] = {}
         self._changed_weights: tuple[str, bytes] | None = None
@@ -98,7 +98,7 @@ class Modes(Check):
             found += [_learns(run, layer, "val", "warning") for layer in between.learners]
         for layer, (phase, before) in buffers.items():
             if any(moved(getattr(layer, name), values) for name, values in before.items()):
-                # Adapting to the test rows is a method. Training on from validation's is a leak.
+                # Test-time adaptation may be intended, but during a fit it is a leak.
                 certain = isinstance(layer, _BatchNorm) and phase == "val" and run.stage == "fit"
                 found.append(_learns(run, layer, phase, "error" if certain else "warning"))
         if weights and weights[1] != sample_of_weights(run.model):

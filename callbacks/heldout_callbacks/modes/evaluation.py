@@ -54,7 +54,7 @@ def _dropout(use: Use, where: str, phase: str, sampling: bool) -> Finding:
     if sampling:
         message = f"{ran}, in what looks like Monte Carlo sampling."
         return finding("dropout-sampled-in-eval", "note", where, message)
-    # A layer in train mode may be meant. An operation that pays no heed to eval mode is not.
+    # A layer in train mode may be intended. An operation that ignores eval mode is not.
     severity: Severity = "warning" if use.in_train_mode or use.in_other_model else "error"
     fix = BACK_TO_EVAL if use.in_train_mode else use.remedy
     message = f"{ran}, so the scores are noisy and too poor."
@@ -75,7 +75,7 @@ def _is_monte_carlo(trace: Trace, uses: list[Use]) -> bool:
 
 def _draws(trace: Trace, parts: Parts, phase: str) -> Iterator[Finding]:
     """Report each random draw within a layer: as dropout if it acts so, else as a sample."""
-    meetings: dict[Op, list[Op]] = {}  # for each draw, the operations that bring it to the data
+    meetings: dict[Op, list[Op]] = {}  # for each draw, the operations that apply it to the data
     for op in trace.ops:
         if op.name in COPIES or op.name.endswith("_like"):
             continue
@@ -86,7 +86,7 @@ def _draws(trace: Trace, parts: Parts, phase: str) -> Iterator[Finding]:
         if op.name not in DRAWS or not op.modules or op.kwargs.get("generator") is not None:
             continue
         where, applications = parts.name(op.layer), meetings.get(op, [])
-        # A mask that is also used with its complement, or in the loss, sets a task.
+        # A mask that is used twice, as with its complement or in the loss, is part of the task.
         if len(applications) == 1 and _acts_as_dropout(applications[0]):
             message = f"a random mask or noise was applied during {phase}, so the scores are noisy."
             fix = BACK_TO_EVAL if op.in_train_mode else "apply it only if self.training"
@@ -116,7 +116,7 @@ def _acts_as_dropout(op: Op) -> bool:
 
 
 def _is_mask(noise: Value) -> bool:
-    """Whether a draw was made of yes and no, or was turned into that."""
+    """Whether the noise is binary: drawn from a Bernoulli, or thresholded afterwards."""
     maker = noise.maker
     if maker is None:
         return False

@@ -1,4 +1,4 @@
-"""Two experiments on a call of the model: the same input again, and other rows beside some."""
+"""Calls the model again, to see if its output is random or depends on the batch's other rows."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -37,7 +37,7 @@ def run_experiments(run: RunView, step: Step) -> Iterator[Finding]:
         inputs = max(_tensors((forward.args, forward.kwargs)), key=Tensor.numel, default=None)
         axes, certain = _row_axes(step, forward, inputs)
         draws = any(op.name in DRAWS for op in forward.ops)
-        # A healthy model passes both experiments in two calls, so the second only tells them apart.
+        # Randomness also looks like mixing, so test for it only if mixing was seen or untestable.
         with same_randomness():
             mixing = _mixing_layer(sandbox, forward, inputs, axes, draws)
             suspect = not draws and (mixing is not None or not axes)
@@ -72,7 +72,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _row_axes(step: Step, forward: Forward, inputs: Tensor | None) -> tuple[list[int], bool]:
-    """The axes of the largest input that may be its rows, and whether the loader vouches for it."""
+    """The axes of the largest input that may be its rows, and whether a batch size shows it."""
     if inputs is None or inputs.ndim < 2 or not _is_plain((forward.args, forward.kwargs), inputs):
         return [], False
     rows = batch_size_of(step.source.loader) if step.source else 0
@@ -106,7 +106,7 @@ def _observe(
     *,
     same_draws: bool,
 ) -> list[tuple[nn.Module, Samples]]:
-    """Call again, and return what `select` takes of each layer's output. The whole comes last."""
+    """Call again, and return what `select` takes of each layer's output, the model's last."""
     seen = []
 
     def keep(layer: nn.Module, args: Any, output: Any) -> None:
@@ -149,7 +149,7 @@ def _kept_rows(output: Tensor, rows: int) -> list[Tensor]:
 
 
 def _with_other_neighbours(tensor: Tensor, inputs: Tensor, axis: int) -> Tensor:
-    """A copy. If the tensor is `inputs`, the rows around the kept ones become one of those."""
+    """Copy a tensor. In `inputs`, the first kept row replaces every row outside the middle half."""
     if tensor is not inputs:
         return tensor.clone()
     rows = torch.arange(tensor.shape[axis], device=tensor.device)

@@ -42,21 +42,21 @@ class TrainingModes:
         parts = Parts(self._root, step.optimizers, self._reached)
         if self._steps == 1:  # not before, since a checkpoint may be loaded into the layers
             self._frozen = list(frozen_layers(Parts(self._root, run.optimizers, self._reached)))
-        ways = Counter(use.site for use in uses)
+        states = Counter(use.site for use in uses)  # 2 where a site ran both active and inactive
         idle: list[Finding] = []
         changed: list[Finding] = []
         for use in uses:
-            # A step may switch modes itself: for one pass, or side by side as a GAN's does.
+            # A step may switch modes itself: for one forward pass, or for each side of a GAN.
             switched = {flags.get(id(use.module)), use.module.training} != {use.in_train_mode}
             if switched and len(run.optimizers) > 1:
                 self._varies_by_design.add(use.site)
             excused = switched and (use.site in self._ever_active or self._steps < OPENING_STEPS)
-            if excused or ways[use.site] > 1 or use.site in self._varies_by_design:
+            if excused or states[use.site] > 1 or use.site in self._varies_by_design:
                 continue
             where = parts.name(use.module)
             if not use.active and use.rate != 0 and parts.is_trained(use):
                 idle.append(_idle(use, where, run))
-            elif len(step.optimizers) == len(run.optimizers):  # else a GAN's other side may rest
+            elif len(step.optimizers) == len(run.optimizers):  # a GAN may switch its other side
                 changed += filter(None, [self._change(use, where, run.epoch)])
         return idle or changed  # an eval() that was not undone is one fault, not two
 
@@ -77,8 +77,9 @@ class TrainingModes:
                 yield finding("frozen-statistics-move", "warning", where, message, fix)
 
     def _change(self, use: Use, where: str, epoch: int) -> Finding | None:
+        """Return a finding if the use's mode or dropout rate differs from an earlier step's."""
         earlier = self._earlier.setdefault(use.site, use)
-        if use.after_trainable != earlier.after_trainable:  # frozen or released by no_grad
+        if use.after_trainable != earlier.after_trainable:  # frozen or unfrozen by no_grad
             earlier = self._earlier[use.site] = use
         flipped = use.in_train_mode != earlier.in_train_mode and (use.active or earlier.active)
         part = self._held_in_eval.get(id(use.module)) if use.kind == "dropout" else None

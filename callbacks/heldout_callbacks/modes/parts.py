@@ -45,13 +45,13 @@ class Parts:
         return next(filter(has_weights, reversed(earlier)), self.nearest_with_weights(module))
 
     def learns(self, parameter: nn.Parameter) -> bool:
-        """Whether it is optimized and has had a gradient, which a trainable teacher has not."""
+        """Whether it is optimized and has had a gradient. An unfrozen teacher never has one."""
         stepped = any(parameter in optimizer.state for optimizer in self._optimizers)
         reached = id(parameter) in self._reached or stepped
         return parameter.requires_grad and id(parameter) in self._optimized and reached
 
     def is_trained(self, use: Use) -> bool:
-        """Whether an idle dropout or BatchNorm sits in a part that is being trained."""
+        """Whether an inactive dropout or BatchNorm is in a part of the model that is trained."""
         norm = isinstance(use.module, _BatchNorm)
         part = self.nearest_with_weights(
             self._parents.get(id(use.module), self.root) if norm else use.module
@@ -62,7 +62,7 @@ class Parts:
         sizes = self._sizes[id(part)]
         learning = sum(size for learns, size in sizes if learns)
         mostly = 2 * learning > sum(size for _, size in sizes)
-        if use.kind == "batchnorm":  # held in eval by itself, it is pinned on purpose
+        if use.kind == "batchnorm":  # if it alone is in eval mode, that is on purpose
             return mostly and not part.training
         if part.training:
             return mostly and (use.after_trainable or all(learns for learns, _ in sizes))

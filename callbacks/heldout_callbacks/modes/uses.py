@@ -23,17 +23,20 @@ _FOLLOW_MODE = "pass training=self.training"
 
 @dataclass
 class Use:
+    """One call of dropout or BatchNorm. It is `active` if it drops, or uses batch statistics."""
+
     kind: Literal["dropout", "batchnorm"]
     module: nn.Module  # the innermost one that is a part of the model
     active: bool
     rate: float | None = None
-    op: Op | None = None  # None if only the layer's flag was seen
+    op: Op | None = None  # None if only the layer's mode was seen
     number: int = 0  # among the uses in one call of the module
-    in_train_mode: bool = False  # the module's flag at the time
+    in_train_mode: bool = False  # `module.training` at the time
     remedy: str = _FOLLOW_MODE
 
     @property
     def site(self) -> tuple[str, int, int]:
+        """A key that is the same for this use in every step."""
         return self.kind, id(self.module), self.number
 
     @property
@@ -107,7 +110,7 @@ def _use_by(op: Op) -> Use | None:
 
 
 def declared_uses(root: nn.Module, flags: dict[int, bool]) -> Iterator[Use]:
-    """What the layers' modes promise, for layers whose operations were not seen."""
+    """The uses that the layers' modes imply. `flags` holds each layer's `training`, by `id`."""
     for module in root.modules():
         flag = flags.get(id(module), module.training)
         if isinstance(module, _BatchNorm):
@@ -127,14 +130,14 @@ def _declared_rate(module: nn.Module) -> float | None:
 
 
 def training_uses(root: nn.Module, flags: dict[int, bool], trace: Trace | None) -> list[Use]:
-    """The distinct uses of a training step, with those of idle layers that made no call."""
+    """The distinct uses of a training step, with those that the trace cannot show."""
     if trace is None:
         return list(declared_uses(root, flags))
     traced = [use for use in traced_uses(trace) if not use.in_other_model]
     uses = list({(use.site, use.active): use for use in reversed(traced)}.values())[::-1]
     heard = {id(use.module) for use in uses if use.rate != 0}
     for use in declared_uses(root, flags):
-        # Any other layer of torch's own was not used at all, if nothing was heard of it.
+        # Any other layer of torch's own was not used at all, if it is not in the trace.
         hidden = isinstance(use.module, nn.SyncBatchNorm | nn.MultiheadAttention)
         if id(use.module) not in heard and (hidden or not is_stock(use.module)):
             uses.append(use)
@@ -146,7 +149,7 @@ def training_uses(root: nn.Module, flags: dict[int, bool], trace: Trace | None) 
 
 
 def _is_random_in_training(layer: nn.Module, shape: tuple[int, ...]) -> bool:
-    """Tries a copy of a layer that holds only settings, as stochastic depth does, in both modes."""
+    """Whether a stateless layer, such as stochastic depth, is random in train mode and only so."""
     if is_stock(layer) or next(layer.children(), None) is not None or layer.state_dict():
         return False
     settings = (value for name, value in vars(layer).items() if not name.startswith("_"))

@@ -1,4 +1,4 @@
-"""The rows of a batch of any shape."""
+"""Splits a batch of any structure into fields: arrays that have an entry for each row."""
 
 import copy
 import dataclasses
@@ -27,7 +27,7 @@ class Flattened(Fields):
 def fields_of(batch: Any, widest: int | None = None) -> Fields:
     """The parts of a batch that have an entry for each row.
 
-    Rows of more than `widest` values are thinned, before they leave their device.
+    Rows of more than `widest` values are subsampled, before they leave their device.
     """
     parts = {name: part for name, part in leaves(batch) if part.ndim and all(part.shape)}
     graphs = _graphs(parts, widest)
@@ -90,7 +90,7 @@ def map_tensors(function: Callable[..., Any], batch: Any, *others: Any) -> Any:
 
 
 def _graphs(parts: dict[str, Any], widest: int | None) -> Fields:
-    """Graphs that are stacked node by node, with a vector that gives each node's graph."""
+    """A row for each graph, if a vector in the batch gives each node's graph, as in PyG, or {}."""
     lengths = {len(part) for part in parts.values()}
     nodes = {len(part) for part in parts.values() if part.ndim > 1}
     for name, part in parts.items() if len(lengths) > 1 else ():
@@ -140,7 +140,7 @@ def _thinned(part: torch.Tensor | np.ndarray, widest: int | None) -> np.ndarray:
 def leaves(
     part: Any, name: str = "batch", tensors_only: bool = False, depth: int = 0
 ) -> Iterator[tuple[str, Any]]:
-    """Each tensor in a batch with its place; and as arrays, its strings and lists of numbers."""
+    """Yield (place, tensor) for a batch. Unless `tensors_only`, texts and lists come as arrays."""
     if isinstance(part, torch.Tensor):
         if not part.is_nested and not part.is_meta:
             yield name, part
@@ -202,7 +202,7 @@ def _is_ragged(part: list | tuple) -> bool:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """A copy as an array. A tensor that has shared its memory with one can never be resized."""
+    """Copy to an array, with floats as float32. Shared memory would stop the tensor resizing."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     kind = torch.float32 if tensor.is_floating_point() else tensor.dtype

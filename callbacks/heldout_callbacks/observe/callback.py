@@ -19,8 +19,8 @@ from heldout_callbacks.observe.watcher import Watcher
 
 
 def _installed_packages() -> list[Any]:
-    """Lightning under each of its names, since a Trainer accepts only its own `Callback` class."""
-    # Importing either sends the messages of both to its own logger, which must not outlast this.
+    """Import Lightning under both names, since a Trainer accepts only its own `Callback` class."""
+    # Each import redirects the messages of both packages to its own logger. That is undone below.
     messages = sys.modules.get("lightning_utilities.core.rank_zero")
     logger = getattr(messages, "log", None)
     found: list[Any] = []
@@ -49,7 +49,7 @@ class ReportingCallback(Callback):
         self.reporter = Reporter(allow)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values, and no data or model: libraries save callbacks and load them safely."""
+        """Keep only plain values, as libraries may load saved callbacks with `weights_only`."""
         state = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in vars(self).items()
@@ -72,10 +72,10 @@ class ReportingCallback(Callback):
 
 
 class Observer(ReportingCallback):
-    """A callback made of checks. Of several on one Trainer, one runs the checks of all."""
+    """A callback made of checks. If a Trainer has several, one leads: it runs the checks of all."""
 
-    bundles = False  # whether it also reports what the callbacks beside it find
-    # Lightning passes over a hook that is None. It spends 3 µs on each that does nothing.
+    bundles = False  # whether it is a bundle (`Guards`), which also reports for other callbacks
+    # Lightning skips a hook that is None, but spends 3 µs on each that does nothing.
     on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
     on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
@@ -93,7 +93,7 @@ class Observer(ReportingCallback):
     def _start_afresh(self) -> None:
         self._own_checks = self._checks = self.make_checks()
         self._watcher: Watcher | None = None  # while it leads a run
-        self._led = False  # the latest run
+        self._led = False  # whether it led the latest run
         self._training: Pass | None = None
         self._evaluating: list[Pass] = []
         self._epochs = self._evaluations = 0
@@ -112,8 +112,8 @@ class Observer(ReportingCallback):
         after = trainer.callbacks.index(self) + 1
         trainer.callbacks[after:] = [c for c in trainer.callbacks[after:] if c is not self]
         self._close()
-        # A callback by itself takes the place of a bundled check, and an earlier bundle's that of
-        # a later one's. The last bundle leads, or else the last callback.
+        # Only one check of each class acts: a single guard's if there is one, or else the first
+        # bundle's. The last bundle leads, or without any, the last callback.
         observers = [callback for callback in trainer.callbacks if isinstance(callback, Observer)]
         observers.sort(key=lambda observer: observer.bundles)
         acting: dict[type, Check] = {}
@@ -142,8 +142,8 @@ class Observer(ReportingCallback):
         if stage == "fit":
             self._fitted = []
         elif stage == "test" and self._were_fitted(lightning_state.passed_test_loaders(trainer)):
-            run.stage = "rescore"  # of training or validation rows, which is no test
-        # The lock comes last, so that a test which another check refuses spends no look.
+            run.stage = "rescore"  # it scores training or validation rows, so it is no test
+        # The lock comes last, so that a test which another check refuses stays out of the ledger.
         checks = sorted(self._checks, key=lambda check: check.name == "TestLockout")
         self._watcher = Watcher(run, checks, self.reporter)
         self._epochs = self._evaluations = 0
@@ -152,6 +152,7 @@ class Observer(ReportingCallback):
         self._tell("begin")
 
     def _were_fitted(self, loaders: Any) -> bool:
+        """Whether the last fit trained or validated on each of these loaders, or on its rows."""
         return bool(each_loader(loaders)) and all(
             any(known() is one or same_rows(selections(one), rows) for known, rows in self._fitted)
             for one in each_loader(loaders)
@@ -336,4 +337,5 @@ def call_hook(run: RunView, hook: str, *args: Any) -> Any:
 
 
 def _is_whole(limit: float) -> bool:
+    """Whether a `limit_*_batches` means all batches. The integer 1 means one batch."""
     return isinstance(limit, float) and limit == 1

@@ -8,7 +8,7 @@ _ONCE = ("on_train_start", "on_validation_start", "on_test_start")
 
 @dataclass(frozen=True)
 class Logged:
-    """What stands behind one `self.log` key."""
+    """Where and how one `self.log` key was logged."""
 
     keys: frozenset[str]  # its names in `trainer.callback_metrics`
     name: str  # as it was given to `self.log`

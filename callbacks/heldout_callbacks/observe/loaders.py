@@ -54,7 +54,7 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def can_reread(loader: Any) -> bool:
-    """Whether a pass of ours is harmless: a stream or a home-made sampler may be used up by it."""
+    """Whether an extra pass is harmless. It could use up a stream or a custom sampler."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
     makers = ("torch.utils.data", "lightning.", "pytorch_lightning.")
@@ -68,7 +68,7 @@ def can_reread(loader: Any) -> bool:
 def rereading(
     loader: DataLoader, batches: Iterable[Any] | None = None, collate: Any = None
 ) -> Iterator[DataLoader]:
-    """A loader of the same batches, or of the given indices, that leaves no trace.
+    """A loader of the same batches, or of the given indices, that alters no random state.
 
     It has workers of its own where the user's has any: a dataset that opens its files on first
     use must not do so in the process that the real workers are forked from.

@@ -58,7 +58,7 @@ class LoopObserver:
             self.muted = False
 
     def unheard(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        """Call a loader's function muted: a dataset may call modules, and iterate other loaders."""
+        """Call a function and ignore its events, as a dataset may call modules or other loaders."""
         before, self.muted = self.muted, True
         try:
             return function(argument)
@@ -83,7 +83,7 @@ class LoopObserver:
         self._made.append(weakref.ref(made))
         loop = self._loop
         if isinstance(made, Optimizer) and loop and loop.in_batch and not loop.holds(made):
-            self._made.pop()  # it adapts a throwaway copy
+            self._made.pop()  # made within a batch, it trains a throwaway copy of the model
         self._listen(True)
 
     def on_compile(self) -> None:
@@ -94,7 +94,7 @@ class LoopObserver:
             self._loop.compiled = True
 
     def _current(self) -> LoopRun | None:
-        """The run in progress, once what was made since the last event has found its place."""
+        """Assign any new optimizers and schedulers to a run, and return the run in progress."""
         if not self._made:
             return self._loop
         made, self._made = [reference() for reference in self._made], []

@@ -2,6 +2,7 @@
 
 A step is some calls of modules. It is training if it leads to gradients, and evaluation if it
 runs the trained model and does not. A loader whose batches lead to training is a training loader.
+A pass is one iteration over a loader. Only a few steps are watched, which means traced.
 """
 
 import contextlib
@@ -24,10 +25,10 @@ from heldout_callbacks.observe.trace import Trace
 from heldout_callbacks.observe.watcher import OPENING_STEPS, Watcher
 
 MOST_CALLS = 32  # in one watched step, which generating text would otherwise never end
-SAME_LOADERS = 8  # passes, after which new loaders of one make over one dataset count as one
-KNOWN_DATASETS = 16  # are held on to, so as to know them again
-COUNTED_STEPS = 16  # until then every call is heard, which tells batches apart without a loader
-OPENING_CALLS = 24  # the most steps that are watched before the optimizer's first three
+SAME_LOADERS = 8  # passes, after which new loaders with the same `_loader_key` count as one
+KNOWN_DATASETS = 16  # how many recent datasets are kept alive, so that `_identify` knows them
+COUNTED_STEPS = 16  # optimizer steps with every call hooked, to count batches without a loader
+OPENING_CALLS = 24  # the most steps that are watched until the optimizer has made three
 
 
 class LoopRun:
@@ -39,13 +40,13 @@ class LoopRun:
         self.passes: list[Pass] = []  # those whose end the checks have not been told of
         self._layers = set(map(id, self.run.model.modules()))
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._makes: Counter[tuple[Any, ...]] = Counter()  # passes, by `_make_of` their loader
+        self._pass_counts: Counter[tuple[Any, ...]] = Counter()  # by `_loader_key`
         self._names: dict[tuple[Any, ...], str] = {}  # of the evaluation loaders
         self._trained_on: set[int] = set()  # the training datasets, by `_identify`
         self._known: deque[tuple[Any, int]] = deque(maxlen=KNOWN_DATASETS)
         self._source: Pass | None = None  # of the latest batch, until an optimizer step uses it
         self._recent: deque[Any] = deque(maxlen=2)  # batches: Accelerate fetches one ahead
-        self._calls: list[tuple[nn.Module, bool, bool]] = []  # module, its mode, and autograd's
+        self._calls: list[tuple[nn.Module, bool, bool]] = []  # module, training, grad enabled
         self._inputs: Tensor | None = None  # of the model's latest call with gradients
         self._passed_over = self._is_training = self._evaluated = self._had_gradients = False
         self._trains_in_train_mode = False
@@ -60,7 +61,7 @@ class LoopRun:
         return held_by([optimizer]) <= set(map(id, self.run.model.parameters()))
 
     def add_schedulers(self, schedulers: list[Any]) -> None:
-        """Keep those of this run's optimizers, which may be wrapped, but not a chain's links."""
+        """Keep the schedulers of this run's optimizers, except those inside another scheduler."""
         groups = [optimizer.param_groups for optimizer in self.run.optimizers]
         known = list(dict.fromkeys([*self.run.schedulers, *schedulers]))
         links = [link for scheduler in known for link in getattr(scheduler, "_schedulers", ())]
@@ -76,11 +77,11 @@ class LoopRun:
         self.end_step()
         self.watcher.drop_step()  # a worker that is forked now must not inherit a tracer
         self._end_passes()
-        make = self._make_of(loader)
+        key = self._loader_key(loader)
         number = self._numbers.get(loader, 0)
-        if self._makes[make] >= SAME_LOADERS:
-            number = max(number, self._makes[make])
-        self._makes[make] += 1
+        if self._pass_counts[key] >= SAME_LOADERS:
+            number = max(number, self._pass_counts[key])
+        self._pass_counts[key] += 1
         source = Pass("", "", loader, number)
         with contextlib.suppress(TypeError):  # a stream has no length
             source.length = len(loader)
@@ -89,7 +90,7 @@ class LoopRun:
         return source
 
     def on_batch(self, source: Pass, batch: Any) -> bool:
-        """Take a loader's batch, and return whether the calls that follow should be heard."""
+        """Take a loader's batch, and return whether to hook the module calls that follow."""
         self._source, self._passed_over = source, False
         self._recent.append(batch)
         self.run.batch_id += 1
@@ -110,14 +111,14 @@ class LoopRun:
             if source is self._source:
                 self._source = None
             if source.phase == "eval" and not source.complete and source.batches <= 2:
-                source.phase = ""  # a batch that was taken to be shown
+                source.phase = ""  # a batch or two were only previewed
             if source.phase == "train":
                 source.name = "train"
                 self.run.epoch += 1
             elif source.phase == "eval":
                 self._evaluated = True
                 name = f"eval.{len(self._names)}" if self._names else "eval"
-                source.name = self._names.setdefault(self._make_of(source.loader), name)
+                source.name = self._names.setdefault(self._loader_key(source.loader), name)
             if source.phase:
                 self._numbers[source.loader] = source.number + 1
                 self.watcher.tell("end_pass", source)
@@ -125,8 +126,8 @@ class LoopRun:
             if source.phase == "train":
                 self.run.batches += source.batches
 
-    def _make_of(self, loader: Any) -> tuple[Any, ...]:
-        """What loaders have in common that a script makes anew for each epoch."""
+    def _loader_key(self, loader: Any) -> tuple[Any, ...]:
+        """A key that stays the same when a script builds its loader anew for each epoch."""
         rows = self._identify(loader.dataset), self._identify(getattr(loader.sampler, "indices", 0))
         return *rows, dataset_size(loader), is_shuffled(loader), batch_size_of(loader)
 
@@ -155,52 +156,53 @@ class LoopRun:
     # ----------------------------------------------------------------------------- steps
 
     def on_call(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
-        """Take the start of a module's forward, and return whether later ones should be heard."""
-        watcher, tracks = self.watcher, torch.is_grad_enabled()
+        """Take the start of a module's forward, and return whether to hook later ones."""
+        watcher, grad_on = self.watcher, torch.is_grad_enabled()
         if watcher.tracer and watcher.tracer.in_forward:
             return True
-        if tracks and self._source and self._source.ended and self._source.phase == "eval":
+        if grad_on and self._source and self._source.ended and self._source.phase == "eval":
             self._source = None
-        if module is self.run.model and tracks and self._source is None:
+        if module is self.run.model and grad_on and self._source is None:
             self._count_batch(args[0] if args else None)
         if self._passed_over:
             return self.run.steps < COUNTED_STEPS
         if not has_weights(module):
             return True
-        if self._starts_another_step(module, tracks):
+        if self._starts_another_step(module, grad_on):
             self.end_step()
         if watcher.step is None:
-            picker = watcher.training if tracks else watcher.evaluation
-            opens = self._source.batches == 1 if self._source else tracks != self._had_gradients
-            self._had_gradients = tracks
+            picker = watcher.training if grad_on else watcher.evaluation
+            opens = self._source.batches == 1 if self._source else grad_on != self._had_gradients
+            self._had_gradients = grad_on
             if not picker.picks(opens, self.run.steps) and not self._is_opening():
                 self._passed_over = True
                 return self.run.steps < COUNTED_STEPS
             self._begin_step()
             if watcher.tracer:  # its own hook came too late for this call
                 watcher.tracer.enter_module(module, args)
-        self._calls.append((module, module.training, tracks))
+        self._calls.append((module, module.training, grad_on))
         return True
 
     def _count_batch(self, inputs: Any) -> None:
-        """Count new inputs as a batch where there is no loader, unless an attack made them."""
+        """Without a loader, count new inputs as a batch, unless they are adversarial examples."""
         if isinstance(inputs, Tensor) and inputs is not self._inputs:
             if self._inputs is None or not self._inputs.requires_grad:
                 self.run.batch_id += 1
             self._inputs = inputs
 
     def _is_opening(self) -> bool:
+        """Whether this is among the first steps of an early pass, or of a run without a loader."""
         if self._source:
             return self._source.number < 2 and self._source.batches <= OPENING_STEPS
         return self.run.steps < OPENING_STEPS and self._watched < OPENING_CALLS
 
-    def _starts_another_step(self, module: nn.Module, tracks: bool) -> bool:
+    def _starts_another_step(self, module: nn.Module, grad_on: bool) -> bool:
         tracer = self.watcher.tracer
         if len(self._calls) >= MOST_CALLS or (tracer and tracer.trace.differentiates):
             return True
         return id(module) in self._layers and any(
-            tracked != tracks or (called is module and mode != module.training)
-            for called, mode, tracked in self._calls
+            had_grad != grad_on or (called is module and mode != module.training)
+            for called, mode, had_grad in self._calls
             if id(called) in self._layers
         )
 
@@ -249,8 +251,10 @@ class LoopRun:
         if step.phase == "train":
             self.begin_training()
             self._mark_as_training()
-            several = len(self.run.optimizers) > 1
-            step.optimizers = [optimizer] if optimizer else [] if several else self.run.optimizers
+            if optimizer:
+                step.optimizers = [optimizer]
+            else:  # with several optimizers, it is unknown which will step
+                step.optimizers = [] if len(self.run.optimizers) > 1 else self.run.optimizers
             for module, _, _ in calls:
                 if id(module) not in self._layers and module not in self.run.others:
                     self.run.others.append(module)
@@ -262,7 +266,7 @@ class LoopRun:
             self.watcher.tell("end_step", step)
 
     def _phase_of(self, step: Step, calls: list[tuple[nn.Module, bool, bool]]) -> Phase:
-        """The phase of a step that no optimizer ended: "" for a teacher, a preview or an attack."""
+        """The phase of a step that no optimizer ended, or "" for neither, as for a teacher."""
         own = [mode for module, mode, _ in calls if id(module) in self._layers]
         if step.trace is None:
             return ""
@@ -280,8 +284,8 @@ class LoopRun:
         given = [forward.args[0] for forward in step.trace.forwards if forward.args]
         trained_on = [self._inputs, *tensors_of(list(self._recent))]
         seen = any(x is known for x in given for known in trained_on)
-        tracked = any(tracks for _, _, tracks in calls)
-        return "eval" if _is_scored(step.trace) and not seen and not tracked else ""
+        had_grad = any(grad_on for _, _, grad_on in calls)
+        return "eval" if _is_scored(step.trace) and not seen and not had_grad else ""
 
     def finish(self) -> None:
         run, reporter = self.run, self.watcher.reporter

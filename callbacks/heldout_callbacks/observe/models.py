@@ -11,7 +11,7 @@ from heldout_callbacks.observe.tracer import WRAPPERS
 
 
 def model_of(optimizers: Iterable[Optimizer]) -> nn.Module:
-    """The largest module that holds the parameters. Several, as of a GAN, are named by class."""
+    """The largest module that holds the parameters, or a `ModuleDict` of several, as for a GAN."""
     wanted = held_by(optimizers)
     modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
     modules = [m for m in modules if "_modules" in vars(m) and type(m).__name__ not in WRAPPERS]

@@ -25,7 +25,7 @@ from heldout_callbacks.observe.sources import library_named
 
 
 def install(observer: LoopObserver) -> ExitStack:
-    """Connect the observer to torch. Closing the result ends its run and takes all of it back."""
+    """Connect the observer to torch. Closing the result ends its run and undoes the patches."""
     undo = ExitStack()
 
     def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -62,8 +62,8 @@ def install(observer: LoopObserver) -> ExitStack:
             observer.notify(observer.on_compile)  # a library's own compiled helper may never run
         return original(model, *args, **kwargs)
 
-    made = Optimizer, lr_scheduler.LRScheduler, lr_scheduler.SequentialLR
-    for kind in (*made, lr_scheduler.ChainedScheduler):
+    schedulers = lr_scheduler.LRScheduler, lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler
+    for kind in (Optimizer, *schedulers):
         wrap(kind, "__init__", construct)
     wrap(DataLoader, "__iter__", iterate)
     wrap(nn.Module, "state_dict", take_weights)

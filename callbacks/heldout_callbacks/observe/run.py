@@ -38,7 +38,7 @@ class Pass:
 
     @property
     def is_sampled(self) -> bool:
-        """Whether its number is 0, 1, 2, 4, 8 and so on: for work that every pass need not pay."""
+        """Whether its number is 0, 1, 2, 4, 8 and so on: the passes that get the costly checks."""
         return self.number & (self.number - 1) == 0
 
     def add(self, batch: Any) -> None:
@@ -66,7 +66,7 @@ class RunView:
 
     model: nn.Module
     trainer: Any = None  # Lightning's, if it drives the run
-    stage: str = "fit"
+    stage: str = "fit"  # Lightning's stage, or "rescore" for a test on rows that the fit used
     optimizers: list[Optimizer] = field(default_factory=list)
     schedulers: list[Any] = field(default_factory=list)
     others: list[nn.Module] = field(default_factory=list)  # called in training, outside `model`
@@ -84,7 +84,7 @@ class RunView:
     stopped_early: bool | None = False
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value. Only Lightning keeps the ranks in step: elsewhere, just this one's."""
+        """Each rank's value. Outside Lightning, where ranks may be out of step, just this one's."""
         return from_all_ranks(value) if self.trainer else [value]
 
 
@@ -93,7 +93,7 @@ class Check:
 
     name = ""  # under which a failure of the check itself is listed
     covers: tuple[str, ...] = ()  # the ids that are then left unchecked
-    unshielded: tuple[str, ...] = ()  # the events in which it acts, whose failures must be heard
+    unshielded: tuple[str, ...] = ()  # the events whose exceptions are raised, and not just listed
 
     def __init__(self, reporter: Reporter) -> None:
         self.reporter = reporter
@@ -114,7 +114,7 @@ class Check:
         """Lightning begins to validate or test, with a pass for each loader."""
 
     def begin_pass(self, run: RunView, source: Pass) -> None:
-        """Outside Lightning, the phase of the pass is not yet known."""
+        """A pass over a loader begins. Outside Lightning, its phase is not yet known."""
 
     def begin_step(self, run: RunView, step: Step) -> None:
         """A watched step begins. Outside Lightning, its phase is not yet known."""

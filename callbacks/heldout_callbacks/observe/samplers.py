@@ -14,7 +14,7 @@ MOST_INDICES = 2**21  # 16 MB of row numbers; a larger dataset is compared by co
 
 @dataclass(frozen=True)
 class Selection:
-    """Rows of a dataset, by number."""
+    """Rows of a dataset, by index."""
 
     dataset: Any
     rows: np.ndarray
@@ -86,7 +86,7 @@ def _wrapped(dataset: Any) -> Any:
 def shared_rows(held: list[Selection], other: list[Selection]) -> int:
     """How many of the rows of `held` are also rows of `other`.
 
-    One whole dataset in both splits is left to the content: it may switch between splits itself.
+    If both are the whole of one dataset, the result is 0: that dataset may switch splits itself.
     """
     count = 0
     for mine in held:

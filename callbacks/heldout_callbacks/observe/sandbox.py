@@ -1,6 +1,6 @@
 """Runs the user's code again for an experiment, so that nothing of it remains.
 
-What hangs off the model, and whatever global the code names, is put back afterwards, as are the
+The model's attributes, and the globals that the code names, are restored afterwards, as are the
 random states. Code that is about to do what cannot be undone, such as writing a file, is stopped.
 This guards against accidents in ordinary training code. It is no security boundary.
 """
@@ -40,6 +40,7 @@ _COMPUTING = {
     *("lightning", "lightning_fabric", "lightning_utilities", "packaging", "typing_extensions"),
     *("heldout_callbacks", "pytorch_lightning", *sys.stdlib_module_names),
 } - {"queue", "subprocess", "multiprocessing", "socket"}
+# The parts of those libraries that have side effects, and so are not allowed.
 _ACTING = ("torch.serialization", "torch.optim", "torch.utils.data", "torch.utils.tensorboard")
 _ACTING_IN_LIGHTNING = {"loggers", "callbacks", "loops"}
 _EFFECTS = {
@@ -63,11 +64,11 @@ def experiment(reporter: Reporter, name: str, covers: Iterable[str]) -> Iterator
 
 
 class Sandbox:
-    """Make it where the run can pause. Each `call` starts from that moment, and returns to it.
+    """Snapshots the run when it is created. Each `call` starts from that state, and restores it.
 
     Args:
         run: The run whose model is used.
-        step: A watched step, which shows what the model's code does.
+        step: A traced step. If it is unsafe to repeat, `CannotExperiment` is raised.
         forward: The one call of that step that is to be repeated, if not the whole of it.
     """
 
@@ -105,7 +106,7 @@ class Sandbox:
         """Return `function()`, computed without gradients.
 
         `arrange` may first put the model into another state. Without `same_draws` the random
-        states go on, and the caller must put them back.
+        generators advance, and the caller must restore them.
         """
         self._refuse_obstacle()
         self.logged = []
@@ -184,7 +185,7 @@ def call_again(
         forward: The call.
         change: Makes a new tensor of each tensor among the arguments.
         after_layer: A forward hook for every layer.
-        in_eval_mode: Whether to use that mode, and not those of the original call.
+        in_eval_mode: Whether to use eval mode, and not the modes of the original call.
     """
     for layer in forward.module.modules():
         layer.training = not in_eval_mode and forward.flags.get(id(layer), layer.training)

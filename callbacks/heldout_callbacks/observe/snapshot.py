@@ -1,4 +1,4 @@
-"""Remembers the Python state that hangs off some objects, so that it can be put back in place."""
+"""Saves the Python state that is reachable from some objects, to restore it in place later."""
 
 import argparse
 import random
@@ -36,7 +36,7 @@ class SavedState:
         self.add(model)
 
     def add(self, value: Any, path: str = "", depth: int = DEPTH) -> None:
-        """Remember one more object and what it holds, unless it is remembered already."""
+        """Save an object and what it holds. Paths with "[]" in them are left out of `changed`."""
         if isinstance(value, _PLAIN + _NOT_STATE) or id(value) in self._saved:
             return
         if isinstance(value, Iterator) and not getattr(value, "closed", False):
@@ -140,6 +140,7 @@ def _contents(value: Any) -> Any:
 
 
 def _holds(value: Any, contents: Any) -> bool:
+    """Whether an object still holds what `_contents` copied from it."""
     if isinstance(value, dict):
         return len(value) == len(contents) and all(
             key in value and value[key] is item for key, item in contents.items()

@@ -17,7 +17,7 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All ranks' parts together under FSDP. Every rank must call this."""
+    """The tensor, gathered from all ranks if FSDP has sharded it. Every rank must call this."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -37,7 +37,7 @@ def moved(tensor: Tensor, earlier: Tensor) -> bool:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """Whether FSDP has freed its memory, so that reading it would end the process."""
+    """Whether FSDP has freed its memory, so that reading it would crash the process."""
     try:
         return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
     except (RuntimeError, ValueError):  # sparse, lazy or within vmap: it has no storage of its own

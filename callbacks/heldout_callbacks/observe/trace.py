@@ -46,7 +46,7 @@ class Value:
         return bool(self.fields) and not self.predicted
 
     def origin(self, through: set[str]) -> "Value":
-        """The value that this one was made from by the given operations alone."""
+        """Follow first inputs back through the named operations, and return the value reached."""
         value = self
         while value.maker and value.maker.name in through and value.maker.inputs:
             value = value.maker.inputs[0]
@@ -64,11 +64,11 @@ class Op:
     modules: tuple[nn.Module, ...]  # those whose forward was running, the innermost last
     layer: nn.Module  # the innermost of them that is a part of the model, or else the model
     visit: int  # the same for all operations in one call of `layer`
-    in_train_mode: bool  # the flag of `layer` at the time
+    in_train_mode: bool  # `layer.training` at the time
     line: Line | None
     outputs: list[Value] = field(default_factory=list)
-    # What was measured. Of dropout, its input. Of an embedding, its ids. Of a classification
-    # loss, its targets. Where noise meets data, the noise. Where data meets weights, the data.
+    # Values of one input: dropout's input, an embedding's ids or a classification loss's targets.
+    # Otherwise the noise, where noise is applied to data, or the data, where weights are.
     sample: Tensor | None = None
     result: float | None = None  # of a loss, or of a mean to one number
     writes_weights: bool = False  # whether it changed a parameter in place

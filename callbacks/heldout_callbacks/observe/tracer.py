@@ -31,7 +31,7 @@ from heldout_callbacks.observe.trace import (
     Value,
 )
 
-MOST_OPS = 30_000  # a step that generates text makes millions, and shows all in the first few
+MOST_OPS = 30_000  # a step that generates text makes millions, but the first few are typical
 MOST_FORWARDS = 8  # each holds on to its inputs until the step ends
 CHANNELS = 64  # of a BatchNorm layer that are compared
 # Their own forward communicates or moves data, so experiments call the module inside.
@@ -85,7 +85,7 @@ class Tracer(TorchFunctionMode):
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
             self._undo.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", message=".*global hooks")
-        # The hooks are global because torch's transformers shun their fast path under any other.
+        # The hooks are global because torch's transformers skip their fast path under local ones.
         self._undo.enter_context(hooks.register_module_forward_pre_hook(self.enter_module))
         options = {"with_kwargs": True} if _HOOKS_SEE_KWARGS else {}
         hook = hooks.register_module_forward_hook(self._leave_module, always_call=True, **options)
@@ -188,7 +188,7 @@ class Tracer(TorchFunctionMode):
         if not self._is_recording() or type(layer).__name__ in WRAPPERS:
             return
         if self._within_step and layer is self._model and "forward" in vars(layer):
-            return  # Lightning sends a whole step through DDP in the guise of `forward`
+            return  # under DDP, Lightning replaces `forward` with the whole step
         if not self._stack:
             self._first_op = len(self.trace.ops)
         self._stack.append(layer)
@@ -203,7 +203,7 @@ class Tracer(TorchFunctionMode):
                 elif isinstance(layer, _BatchNorm) and _has_statistics(layer, given):
                     calls = self.trace.batch_statistics.setdefault(layer, [])
                     calls.append(_statistics(layer, given))
-        # Torch's fused transformer kernels give other numbers, and shun any mode: step aside.
+        # Tracing turns off torch's fused transformer kernels, which changes the numbers. So pause.
         fusable = isinstance(layer, _FAST_PATHS) and not self._disposable and not self._paused
         if fusable and all(is_stock(inner) and not inner.training for inner in layer.modules()):
             self._paused = layer, torch._C.DisableTorchFunction()
@@ -292,6 +292,7 @@ def _has_statistics(layer: _BatchNorm, inputs: Tensor) -> bool:
 
 
 def _statistics(layer: Any, inputs: Tensor) -> Tensor:
+    """The batch's mean and variance, then the running ones, shaped (4, up to CHANNELS)."""
     values = inputs.detach()[:256, :CHANNELS].transpose(0, 1).flatten(1).float()
     rows = values.mean(1), values.var(1, correction=0), layer.running_mean, layer.running_var
     return torch.stack([row[:CHANNELS].float() for row in rows]).cpu()

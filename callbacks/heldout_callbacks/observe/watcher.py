@@ -16,12 +16,12 @@ from heldout_callbacks.observe.tracer import Tracer, is_compiled
 # How a program is wired shows early. Tracing slows a step severalfold, so later ones are rare.
 OPENING_STEPS = 3  # of each phase, traced in a row to learn what varies by design
 EARLY_PASSES, EARLY_BATCHES = 12, 200  # within both, the first step of every pass is traced
-BATCHES_BETWEEN = 1000  # later traced steps
-MOST_STATES = 32  # combinations of modes that each earn a traced step
+BATCHES_BETWEEN = 1000  # training batches between the later traced steps
+MOST_STATES = 32  # new combinations of train/eval modes and dropout rates that get a traced step
 ALWAYS_READ, THEN_EVERY = 64, 8  # steps at which the modes are read: a change that matters lasts
-ALWAYS_TOLD = 32  # training batches of which `progress` hears every one
+ALWAYS_TOLD = 32  # `progress` is called for each of this many first training batches
 
-_TRACED = (
+_TRACED = (  # the checks that need a trace
     *("random-in-eval", "rows-interact", "autograd-in-eval", "loss-broadcasts"),
     *("loss-wrong-input", "labels-not-shifted", "future-tokens-seen", "batchnorm-stale"),
 )
@@ -42,14 +42,14 @@ class StepPicker:
         self._dropouts = [layer for layer in self._layers if isinstance(layer, _DropoutNd)]
 
     def passes_over(self) -> bool:
-        """Whether the next step within a pass needs no look at all. If so, it has been counted."""
+        """Whether to skip the next step without reading the modes. If so, it has been counted."""
         if self._steps < ALWAYS_READ or (self._steps + 1) % THEN_EVERY == 0:
             return False
         self._steps += 1
         return True
 
     def picks(self, opens_pass: bool, trained: int) -> bool:
-        """Call once for each step. `trained` counts the training batches so far."""
+        """Whether to trace this step. Call once a step; `trained` is the batches trained so far."""
         if opens_pass:
             self._passes += 1
             self._read_layers()
@@ -69,7 +69,7 @@ class StepPicker:
 
 
 class Watcher:
-    """What a framework's driver talks to, for one run."""
+    """Passes one run's events to its checks, and starts and stops the tracing of steps."""
 
     def __init__(self, run: RunView, checks: list[Check], reporter: Reporter) -> None:
         self.run, self.checks, self.reporter = run, checks, reporter
@@ -90,7 +90,7 @@ class Watcher:
                     raise
 
     def tell_progress(self, count: int, opens_pass: bool) -> None:
-        """Call at each training batch or step, with how many there have been."""
+        """Send `progress` if it is due. Call at each training batch or step, with their count."""
         if opens_pass or count <= ALWAYS_TOLD or count >= self._next_progress:
             self._next_progress = count + count // 16
             self.tell("progress")
