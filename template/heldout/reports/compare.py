@@ -52,7 +52,7 @@ def ranked(comparison: ComparisonJson) -> list[dict[str, Any]]:
 
 
 def tables(comparison: ComparisonJson, runs: list[dict[str, Any]], keys: list[str]) -> list[Table]:
-    """One table of settings and scores. More settings than runs get a second, a row for each."""
+    """A table with a row for each run. Too many settings for it go into a second table."""
     metric, tested = comparison["metric"], any("test" in run for run in runs)
     beside = keys if len(keys) <= max(COLUMNS, len(runs)) else []
     header = [f"val {metric}", "95% interval", "train", "gap"]

@@ -14,7 +14,7 @@ from heldout.reports import page, terminal
 from heldout.reports.plots import COLOURS, GREY, name_rows, plot
 from heldout_callbacks import Finding
 
-Shown = dict[str, Any]  # a diagnosis with its details
+Shown = dict[str, Any]  # the second result of `describe` in analysis/diagnose/run.py
 WIDTH = 100
 MEANINGS = {
     "optimization": "training itself fails",
@@ -42,7 +42,7 @@ def conclusion(shown: Shown) -> str:
 
 
 def cause_label(shown: Shown, row: dict[str, Any]) -> str:
-    """The name of a row of the table. What a model with skill still lacks is no sign of trouble."""
+    """A row's name in the table. If the inputs do carry signal, `no_signal` is "unexplained"."""
     return "unexplained" if row["cause"] == "no_signal" and shown["has_signal"] else row["cause"]
 
 
@@ -55,7 +55,7 @@ def text(shown: Shown) -> str:
     table = [f"{line:<{width}}  {row[-1]}" for line, row in zip(numbers, causes, strict=True)]
     lines = [_wrapped(shown["summary"]), "", arms, "", *table, _wrapped(_legend(shown)), ""]
     for finding in (Finding(**each) for each in shown["findings"]):
-        # A warning of a leak is a cause below, and a question about one is asked here.
+        # Warnings of a leak appear below, as a cause. A note on a possible leak is printed here.
         is_question = finding.check == "target-in-inputs" and finding.severity == "note"
         if is_question or (finding.severity != "note" and finding.kind != "leakage"):
             lines += [str(finding), ""]
@@ -75,7 +75,6 @@ def text(shown: Shown) -> str:
 
 
 def render(shown: Shown) -> str:
-    """The page."""
     return page.render(
         "diagnosis.html",
         diagnosis=shown,
@@ -94,7 +93,7 @@ def _wrapped(said: str, opening: str = "", indent: str = "") -> str:
 
 
 def fixed(value: float, decimals: int, sign: str = "") -> str:
-    """With the same decimals as its neighbours, unless it has blown up."""
+    """A number with these decimals, or with an exponent if it is huge. A dash if not finite."""
     if not math.isfinite(value):
         return "–"
     return f"{value:{sign}z.{decimals}f}" if abs(value) < 1e6 else f"{value:{sign}.1e}"
@@ -148,7 +147,7 @@ def _plots(shown: Shown) -> list[Markup]:
 
 
 def _keep_in_view(axes: Axes, centre: float, span: float) -> None:
-    """A model that has blown up would squeeze all the others into one line."""
+    """Mark `centre`, and limit the x axis so that one diverged model cannot squeeze the others."""
     axes.axvline(centre, color="black", linewidth=0.8)
     low, high = axes.get_xlim()
     axes.set_xlim(max(low, centre - 1.5 * span), min(high, centre + 1.5 * span))

@@ -16,7 +16,7 @@ from heldout.reports.plots import COLOURS, GREY, plot
 History = Sequence[dict[str, float]]
 LEGEND_ENTRIES = 14
 MARKERS = ("", "o", "^", "x")  # once the colours have run out
-FEW_POINTS = 8  # a curve with no more shows them
+FEW_POINTS = 8  # a curve with no more points than this gets markers
 CATEGORIES = 6  # a key with more values than this gets a continuous axis
 AXIS_LETTERS = 40  # that fit side by side under a plot
 POINTS: tuple[dict[str, Any], ...] = (
@@ -27,7 +27,7 @@ POINTS: tuple[dict[str, Any], ...] = (
 
 
 def overlay(name: str, curves: Sequence[tuple[str, Sequence[History]]]) -> Markup | None:
-    """Plot one score against updates. A label's line is its runs' mean, while all of them last."""
+    """Plot one score against updates. Each label's line is its runs' mean, at the shared steps."""
     lines = [
         (label, _mean(runs, "val", name), _mean(runs, "train", name)) for label, runs in curves
     ]
@@ -100,7 +100,7 @@ def _suits_a_log_scale(values: Sequence[float]) -> bool:
 
 def _mean(runs: Sequence[History], split: str, name: str) -> dict[float, float]:
     values = defaultdict(list)
-    # Without a gap, a training score was logged in train mode and does not compare.
+    # A row without a `gap/` key has its training score from train mode, which does not compare.
     keys = [f"val/{name}", f"val_{name}"] if split == "val" else [f"train/{name}"]
     for row in (row for history in runs for row in history):
         key = next((key for key in keys if key in row), None)

@@ -11,7 +11,7 @@ from matplotlib.rcsetup import cycler
 
 from heldout.reports.labels import shortened
 
-# Told apart with any colour vision (Okabe and Ito).
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 GREY = "#999999"
 STYLE = {
@@ -31,7 +31,7 @@ STYLE = {
 def plot(
     draw: Callable[[Axes], object], size: tuple[float, float] = (4.6, 3.1), fit: bool = False
 ) -> Markup:
-    """Call `draw` on new axes. `fit` makes room for long labels, at twice the time."""
+    """The SVG of `draw` on new axes. `fit` makes room for long labels, and takes twice as long."""
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(size, layout="constrained" if fit else None)
         draw(figure.add_subplot() if fit else figure.add_axes((0.13, 0.15, 0.84, 0.75)))

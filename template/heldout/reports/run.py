@@ -60,7 +60,7 @@ def _curves(
 ) -> None:
     logged = {key for row in history for key in row}
     val = next((key for key in (f"val/{name}", f"val_{name}") if key in logged), name)
-    if f"gap/{name}" in logged:  # without a gap, a training score was taken in train mode
+    if f"gap/{name}" in logged:  # otherwise the training score is from train mode, and misleads
         _line(axes, history, f"train/{name}", color=COLOURS[0], label="train (matched)")
     _line(axes, history, val, color=COLOURS[1], label="validation")
     if name == "loss":

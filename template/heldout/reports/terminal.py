@@ -27,7 +27,7 @@ def say(text: object) -> None:
 
 
 def table(rows: list[list[str]]) -> str:
-    """The first column to the left, the others to the right."""
+    """The rows as text, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
@@ -122,6 +122,7 @@ def remarks(summary: dict[str, Any]) -> list[str]:
 
 
 def looks_line(summary: dict[str, Any]) -> str:
+    """A line on how often the test set has been scored. Each time is a "look"."""
     if "test" not in summary:
         return ""
     looks = summary["looks"]
@@ -195,7 +196,7 @@ def _findings(summary: dict[str, Any]) -> list[str]:
 
 @contextmanager
 def progress(trainer: Any, stopper: Any) -> Iterator[None]:
-    """Drawn by a thread that looks at the trainer, so that the steps pay nothing for it."""
+    """Show progress from a thread that polls the trainer, so that training steps are not slowed."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 

@@ -18,7 +18,7 @@ from heldout_callbacks import ledger
 class RunRecord:
     name: str
     place: str  # its folder, or its address in W&B
-    config: dict[str, Any]  # flat
+    config: dict[str, Any]  # by dotted key, such as "model.width"
     summary: dict[str, Any]  # as in summary.json, though any key may be missing
     history: Callable[[], list[dict[str, float]]]  # read only for the runs that are drawn
 
@@ -27,7 +27,7 @@ class RunRecord:
 
 
 def from_folders(paths: Iterable[Place]) -> list[RunRecord]:
-    """A folder that is no run, such as runs/ or a study's, stands for all the runs within it."""
+    """Read these runs. A folder that is not a run, such as runs/, stands for all the runs in it."""
     runs: dict[Path, Run] = {}
     for path in paths:
         within = [] if Run(Path(path)).has_begun or not os.fspath(path) else _within(Path(path))
@@ -45,7 +45,7 @@ def from_folders(paths: Iterable[Place]) -> list[RunRecord]:
 def _within(folder: Path) -> list[Run]:
     """The runs in `folder`: a baseline first, then those with the commonest validation rows.
 
-    A search's trials come last. They are scored on other rows, and the best of them is lucky.
+    A search's trials come last, since they are scored on other rows.
     """
     runs = [Run(file.parent) for file in sorted(folder.rglob("recipe.yaml"))]
     rows = {run: run.summary.get("val_fingerprint") for run in runs if run.has_begun}
@@ -61,7 +61,7 @@ def _within(folder: Path) -> list[Run]:
 def _record(run: Run, name: str) -> RunRecord:
     summary = run.summary
     if summary.get("test_set"):
-        try:  # other runs may have looked since this one's summary was written
+        try:  # other runs may have scored this test set since this summary was written
             looks = ledger.count_looks(summary["test_set"], ledger.ledger_path(run.root))
         except ledger.LedgerError as error:
             raise UserError(str(error)) from None
@@ -70,8 +70,8 @@ def _record(run: Run, name: str) -> RunRecord:
 
 
 def _config(run: Run) -> dict[str, Any]:
-    """The run's flat keys, with defaults for newer ones, and none that its own classes replace."""
-    recipe, acted = run.recipe, run.keys
+    """The run's settings by dotted key, less those that its own module or data module replaces."""
+    recipe, used = run.recipe, run.keys
     replaceable = ("optimizer.", "data.") if recipe.datamodule else ("optimizer.",)
     flat = recipes.flat(recipe)
-    return {k: value for k, value in flat.items() if k in acted or not k.startswith(replaceable)}
+    return {k: value for k, value in flat.items() if k in used or not k.startswith(replaceable)}

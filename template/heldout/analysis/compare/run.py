@@ -1,4 +1,4 @@
-"""What differs between runs, and whether their scores can be set side by side. No torch."""
+"""`heldout compare`: how runs differ, and whether their scores compare. It imports no torch."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from heldout_callbacks.selection.metric_names import direction
 
 CURVES = 5  # the best runs, whose curves are drawn
 TITLE_BYTES = 1000  # at the start of a page, within which its title lies
-# `optimizers` is W&B's record of what the settings led to.
+# Keys that are not shown as settings. `optimizers` is W&B's record of the optimizers as built.
 NO_SETTINGS = (*INCIDENTAL, "optimizers")
 
 
@@ -33,14 +33,14 @@ class Comparison:
     metric: str
     higher_is_better: bool | None
     settings: list[str]  # the keys that differ
-    runs: list[dict[str, Any]]  # the others are set against the first
+    runs: list[dict[str, Any]]  # each is compared with the first
     notes: list[str]
     page: Path
     report: str | None = None  # the address of the W&B Report, if one was saved
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """Among the runs that compare with the first, if there are several."""
+        """The best of the runs that are comparable with the first. None unless there are two."""
         rivals = [r for r in self.runs if r["comparable"] and r["val"].get(self.metric) is not None]
         if len(rivals) < 2 or self.higher_is_better is None:
             return None
@@ -119,7 +119,7 @@ def _compared(records: list[RunRecord], metric: str | None, page: Path) -> Compa
     for record in records:
         obstacle = _obstacle(record, first, metric)
         factors = _factors(record, first, settings)
-        # Why a run does not compare is all that there is to say of it.
+        # A run that is not comparable gets only the note that says why.
         for note in [obstacle] if obstacle else _doubts(record, first, factors):
             notes.setdefault(note, []).append(record.name)
         runs.append(_entry(record, settings) | {"factors": factors, "comparable": not obstacle})
@@ -167,7 +167,7 @@ def _entry(record: RunRecord, settings: list[str]) -> dict[str, Any]:
 
 
 def _obstacle(record: RunRecord, first: RunRecord, metric: str) -> str | None:
-    """Why this run's score cannot be set against the first's."""
+    """Why this run's score is not comparable with the first run's, or None if it is."""
     if not record.scores("val"):
         return f"not comparable, having no validation score ({record.summary.get('status')})."
     theirs, ours = (each.summary.get("metric") for each in (record, first))
@@ -188,7 +188,7 @@ def _obstacle(record: RunRecord, first: RunRecord, metric: str) -> str | None:
 
 
 def _factors(record: RunRecord, first: RunRecord, settings: list[str]) -> list[str]:
-    """The seed is no factor, and another class is one, whatever its arguments."""
+    """The keys that differ from `first`, except the seed and a swapped class's arguments."""
     keys = [k for k in settings if k != "seed" and record.config.get(k) != first.config.get(k)]
     swapped = tuple(key.removesuffix("class_path") for key in keys if key.endswith(".class_path"))
     return [key for key in keys if key.endswith(".class_path") or not key.startswith(swapped)]

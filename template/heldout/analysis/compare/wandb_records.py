@@ -30,8 +30,8 @@ def from_wandb(project: str, chosen: Sequence[str] = ()) -> list[RunRecord]:
     runs = _chosen(project, chosen) if chosen else _all(project)
     if not runs:
         raise UserError(f"{project} has no runs.\n  Upload offline ones with `wandb sync`.")
-    bearers = Counter(run.name for run in runs)
-    records = [_record(run, has_own_name=bearers[run.name] == 1) for run in runs]
+    name_counts = Counter(run.name for run in runs)
+    records = [_record(run, has_unique_name=name_counts[run.name] == 1) for run in runs]
     _recount_looks(project, records)
     return records
 
@@ -77,7 +77,7 @@ def _chosen(project: str, chosen: Sequence[str]) -> list[Any]:
 
 
 def _baseline_first(runs: list[Any]) -> list[Any]:
-    """Which of a study's runs is the oldest is a race between its workers."""
+    """Put the oldest study's baseline first. Its workers race, so it may not be the oldest run."""
     baselines = [run for run in runs if run.job_type == names.BASELINE]
     if not baselines:
         return runs
@@ -87,7 +87,7 @@ def _baseline_first(runs: list[Any]) -> list[Any]:
 
 
 def _recount_looks(project: str, records: Sequence[RunRecord]) -> None:
-    """A run knows only of the looks up to its own. Later runs on its split have counted on."""
+    """Update `looks`, how often a test set was scored, from later runs on the same split."""
     tested = [record.summary for record in records if record.scores("test")]
     tested = [summary for summary in tested if summary.get("val_fingerprint")]
     if not tested:
@@ -103,12 +103,12 @@ def _recount_looks(project: str, records: Sequence[RunRecord]) -> None:
                 summary["looks"] = max(summary.get("looks") or 0, other["looks"])
 
 
-def _record(run: Any, has_own_name: bool) -> RunRecord:
+def _record(run: Any, has_unique_name: bool) -> RunRecord:
     summary = _summary(_as_usual(run, run.summary_metrics))
     summary = {"status": run.state, **summary, "wandb": {"id": run.id}}
     config = flatten(run.config)
     summary[names.ARM] = config.pop(names.ARM, None)
-    name = run.name if has_own_name and run.name else f"{run.name} ({run.id})"
+    name = run.name if has_unique_name and run.name else f"{run.name} ({run.id})"
     return RunRecord(name, run.url, config, summary, lambda: _history(run))
 
 
@@ -145,7 +145,7 @@ def _history(run: Any) -> list[dict[str, float]]:
 
 
 def _as_usual(run: Any, logged: dict[str, Any]) -> dict[str, Any]:
-    """`logged`, with a trial's scores under the usual names. Its fingerprint sets it apart."""
+    """`logged`, without the prefix that a search's trial puts before its keys."""
     prefix = f"{names.TRIAL}/" if run.job_type == names.TRIAL else ""
     return {key.removeprefix(prefix): value for key, value in logged.items()}
 

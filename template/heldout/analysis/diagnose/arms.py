@@ -1,4 +1,4 @@
-"""The arms of a diagnosis. Each moves one factor, far enough to show whether it matters.
+"""A diagnosis's arms: runs that each move one factor, far enough to show whether it matters.
 
 A factor is found by its name among the constructor arguments of the network and the module.
 """
@@ -54,9 +54,8 @@ USUAL_RATE = 1e-3  # PyTorch's default for Adam, tried where the recipe's rate i
 MORE_DROPOUT, MOST_DROPOUT = 0.3, 0.5
 
 _SIZES = "width|hidden|latent|bottleneck|channels|filters|units|embed|d_model"
-_WIDTH = (
-    rf"(?!(n_?|num_)?(in|out|im|vocab|embeddings)).*({_SIZES}).*|dim|base|lora"  # not the data's
-)
+# Sizes that the data fixes, such as in_channels, do not match.
+_WIDTH = rf"(?!(n_?|num_)?(in|out|im|vocab|embeddings)).*({_SIZES}).*|dim|base|lora"
 _DEPTH = r"depth|(n_?|num_)?(hidden_)?(layers|blocks)"
 _DROPOUT = r".*drop(out)?(_?(p|prob|rate|path))?|p"
 _DECAY = r"(weight_)?decay|wd"
@@ -69,7 +68,7 @@ def settings(change: Change | None) -> list[str]:
 
 
 class Changes:
-    """Each method returns the keys to change, or none if the recipe has no such setting."""
+    """Builds each arm's change to a recipe. A change is empty if the recipe has no such setting."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -111,13 +110,13 @@ class Changes:
         }
 
     def rate(self, factor: float) -> Change:
-        """Through the module's own argument if it has one, else from outside."""
+        """Scale the learning rate: the module's own argument, or else `optimizer.lr_scale`."""
         own = {key: lr for key, (lr, _) in self.named("lr|learning_rate").items()}
         rates = own or {"optimizer.lr_scale": self.recipe.optimizer.lr_scale}
         return {key: float(f"{lr * factor or USUAL_RATE:.2g}") for key, lr in rates.items()}
 
     def updates(self, epoch_updates: int) -> Change:
-        """Twice as many, or enough to learn anything."""
+        """Train twice as long, or longer if that is needed to come near LEAST_UPDATES."""
         sizes = {"max_steps": 1, "max_epochs": epoch_updates}
         limits = {key: self.recipe.trainer.get(key) or -1 for key in sizes}
         limits = {key: limit for key, limit in limits.items() if limit > 0}
@@ -128,7 +127,7 @@ class Changes:
         return {f"trainer.{key}": factor * limit for key, limit in limits.items()}
 
     def capacity(self) -> Change:
-        """Back to the defaults where the recipe is below them, and wider."""
+        """Enlarge the network: restore any size that is below its default, or else widen it."""
         if self.recipe.init_from:
             return {}  # the weights would not fit
         depths = self.named(_DEPTH)

@@ -1,7 +1,7 @@
-"""The table of causes: one function for each row.
+"""The table of causes: each row is a pure function of the evidence, listed in `CAUSES`.
 
-These are pure functions of the evidence. A cause stands if its effect is large enough to matter,
-and is sure if that effect is also beyond chance.
+A cause *stands* if its effect is large enough to matter, and is *sure* if that is beyond chance.
+An *arm* is a run with one change. *Skill* is 0 for the trivial model and 1 for a perfect one.
 """
 
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ REGULARIZING = (arms.TIGHTER, arms.ALL_ROWS)
 WIDE_GAP, NOTABLE_GAP = 0.25, 0.15
 LIKELY = 1.5  # standard errors. A wide gap that is less sure than this is not even named as unsure
 HUGE_GAIN = 0.3  # in skill. A rate that gains this is wrong, whatever else gains more
-HALF_FITTED = 0.5  # with no reference model to compare with, less skill on its own rows is poor
-# Without regularization, the last weights count too, if they have learnt their rows by heart.
+HALF_FITTED = 0.5  # without a reference model, a training skill below this counts as poor
+# An unregularized run also overfits if its last weights reach this training skill and this gap.
 BY_HEART, WIDE_LAST_GAP = 0.9, 0.4
-# A failing subgroup has at most a share of the other rows' skill, lacks at least so much skill, and
-# has at least so many times their error. Real data has hard parts, so one that nobody asked about
+# Limits for a failing subgroup: (most skill as a share of the other rows', least skill behind them,
+# least ratio of errors). Real data has hard parts, so one that is not declared in data.subgroups
 # must be much further behind. So must a class, since on a noisy task a small class is outvoted.
 DECLARED, UNDECLARED, CLASS = (0.7, 0.2, 1.25), (0.3, 0.3, 1.5), (0.3, 0.55, 2.5)
 LEAST_SUBGROUP_SHARE = 0.1  # of all the error, for an undeclared subgroup
@@ -47,7 +47,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class CauseRow:
-    """`size` is the skill that a cause costs. If it is None, `remedy.words` says why."""
+    """One cause. `size` is the skill that it costs. If that is None, `remedy.words` says why."""
 
     size: Estimate | None
     remedy: Remedy
@@ -100,8 +100,8 @@ def _is_wrong_rate(scores: Scores, rate: str | None) -> bool:
     if not scores.trained:
         return True
     gain, rival = scores.gain(rate).value, scores.best(FITTING)
-    # A short run also gains from a higher rate. A rate far from the usual one, which is tried in
-    # one direction only, takes the blame in a tie. Any other must clearly do best.
+    # A short run also gains from a higher rate, so the rate must clearly beat the other arms. One
+    # that is far from the usual rate, and so is tried in one direction only, need only tie.
     is_unusual = sum(name in scores.evidence.arms for name in arms.RATES) == 1
     needed = scores.gain(rival).value * (MOST if is_unusual else 1 / MOST) if rival else 0
     is_enough = scores.explains(rate) or gain >= HUGE_GAIN
@@ -109,7 +109,7 @@ def _is_wrong_rate(scores: Scores, rate: str | None) -> bool:
 
 
 def _stale_statistics(scores: Scores) -> CauseRow | None:
-    """Recomputing BatchNorm's statistics mends the score, or takes a quarter off the loss."""
+    """A row if recomputing BatchNorm's statistics helps the score or cuts the loss by a quarter."""
     if arms.RECOMPUTED not in scores.arms:
         return None
     before, after = scores.loss(), scores.loss(kind="recomputed")
@@ -160,7 +160,7 @@ def overfitting(scores: Scores) -> CauseRow:
     declines = skill.value - last.value >= SMALLEST
     by_heart = declines and not scores.evidence.regularized and last_fitted.value >= BY_HEART
     by_heart = by_heart and last_fitted.value - last.value >= WIDE_LAST_GAP
-    # Shifted validation rows cannot stop a run in time, so a later decline is the shift's doing.
+    # Early stopping cannot work on shifted validation rows, so a late decline is due to the shift.
     stands = is_wide or scores.helps(best) or (by_heart and not scores.shifted)
     is_sure = (is_wide and gap.positive()) or scores.helps(best, surely=True)
     is_sure = stands and (is_sure or (by_heart and (last_fitted - last).positive()))
@@ -175,7 +175,7 @@ def overfitting(scores: Scores) -> CauseRow:
         said.append(
             f"By the last epoch it is {fitted} on training rows and {held} on held-out ones."
         )
-    # Where it stands, whatever did best is worth trying.
+    # If overfitting stands, the best arm of any kind is worth trying.
     arm, remedy = _best_setting(scores, scores.remedies if stands else tried)
     said += scores.effect(arm)
     if best in arms.REFERENCES and scores.gain(best).positive():
@@ -195,7 +195,7 @@ def overfitting(scores: Scores) -> CauseRow:
 def _best_setting(scores: Scores, names: Sequence[str]) -> tuple[str | None, Remedy]:
     """Of these arms, the best that a recipe can repeat, and its change as a remedy.
 
-    If none gained more than a standard error, there is no arm, and a search is all that is left.
+    If none gained more than a standard error, the arm is None and the remedy is `heldout tune`.
     """
     arm = scores.best(name for name in names if name in scores.arms and scores.arms[name].change)
     if arm and scores.gain(arm).value > scores.gain(arm).error:
@@ -313,7 +313,7 @@ def _fails(group: Subgroup) -> bool:
 
 
 def no_signal(scores: Scores) -> CauseRow:
-    """Its size is the error that no arm removed. It stands if nothing beats the trivial model."""
+    """Nothing beats the trivial model. The row's size is the error that no arm removed."""
     if not scores.arms:
         return CauseRow(None, Remedy("not measured: no arm finished"))
     best = max([*scores.remedies, BASELINE], key=lambda name: scores.skill(name).value)

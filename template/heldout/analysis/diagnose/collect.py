@@ -1,4 +1,4 @@
-"""Take a diagnosis's measurements: the audit, the tiny batch, and all the arms side by side."""
+"""Take a diagnosis's measurements: the audit, a tiny batch, and the arms (runs with one change)."""
 
 from functools import partial
 from typing import Any
@@ -26,13 +26,13 @@ from heldout.runs.fit.quiet import no_chatter
 from heldout_callbacks import Finding
 from heldout_callbacks.ledger import project_root
 
-RESERVE, MOST_RESERVED = 0.2, 4000  # a share of the training rows, and a count
+RESERVE, MOST_RESERVED = 0.2, 4000  # the share of training rows that is held out, and the most rows
 DIVERGED = -1e3  # the skill of a model whose loss is not finite
 USUAL_BATCH = 32  # rows, for a loader that does not say how many batches it has
 
 
 class EvidenceCollector:
-    """Building one reads and audits the data, so that a mistake shows before any folder does.
+    """Collects the evidence. The constructor audits the data, before any folder is made.
 
     Args:
         recipe: The baseline.
@@ -79,7 +79,7 @@ class EvidenceCollector:
         )
 
     def collect(self) -> Evidence:
-        """Call it inside `with self.runner`."""
+        """Train the arms and return all that was measured. Call it inside `with self.runner`."""
         evidence = self.evidence
         if not evidence.audited:
             evidence.untried.append(

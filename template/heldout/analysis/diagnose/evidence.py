@@ -1,4 +1,4 @@
-"""What a diagnosis measures. Nothing here is a judgement.
+"""What a diagnosis measures, before any of it is judged.
 
 Scores are kept as *skill*: 0 for the trivial model and 1 for one that never errs. Each is an array
 of jackknife pseudo-values, one for each block of rows, so that any difference has an interval.
@@ -61,11 +61,11 @@ class SkillScale:
 
 @dataclass
 class Arm:
-    """A run with one change, or a model of another kind. It has no skills if it failed."""
+    """A run with one change to the baseline, or a reference model. `skills` is empty on failure."""
 
     change: dict[str, Any] | None  # None if no network was trained for it
     skills: BySplit = field(default_factory=dict)
-    rows: int = 0  # that it was trained on
+    rows: int = 0  # the number of training rows
     cpu_seconds: float = 0.0
     error: str | None = None
 
@@ -94,11 +94,11 @@ class Evidence:
 
     name: str
     split: str  # random, time or given. A split by groups is a random one
-    rows: dict[str, int]  # that are scored, by split
+    rows: dict[str, int]  # the number of scored rows, by split
     audited: bool = False  # whether heldout read the rows itself, and so could examine them
-    regularized: bool = False  # by any setting that is known
+    regularized: bool = False  # whether any dropout, decay or penalty is known to be on
     findings: list[Leak] = field(default_factory=list)  # of the audit, then of the baseline's run
-    untried: list[str] = field(default_factory=list)  # each with what to add so that it can be
+    untried: list[str] = field(default_factory=list)  # what was not tried, and what each needs
     tiny_batch: TinyBatch | None = None
     scale: SkillScale = SkillScale()
     arms: dict[str, Arm] = field(default_factory=dict)
@@ -114,7 +114,7 @@ class Evidence:
 
     @property
     def may_shift(self) -> bool:
-        """Split at random, the validation rows are like the training rows by construction."""
+        """Whether the validation rows can be unlike the training rows: not after a random split."""
         return self.split != "random"
 
     @property
@@ -124,7 +124,7 @@ class Evidence:
 
     @property
     def faults(self) -> list[Fault]:
-        """Those that the guards reported, then those that the tiny batch showed."""
+        """The faults that the guards reported, then those that the tiny batch showed."""
         found = []
         for finding in (leak.finding for leak in self.warnings):
             if finding.check in WIRING:

@@ -16,7 +16,7 @@ from heldout.scoring.loop import run_pass
 from heldout_callbacks.findings import listed
 
 NARROW = 8  # with fewer units than this, a layer may be dead by chance: a lack of capacity
-MOST_UNITS = 0.9  # of a layer. In a sound network, about half are silent on a few rows
+MOST_UNITS = 0.9  # this share of a layer, dead or saturated, is a fault. Half dead is normal
 VANISHING = 1e-4  # the smallest gradient norm, over the largest
 EXPLODING = 100  # the spread of the first outputs. A sound network's is about 1
 STUCK_PARAMETERS = 0.1  # a smaller share may be an unused head
@@ -30,7 +30,7 @@ _LAYERS = ("linear", "conv1d", "conv2d", "conv3d")
 class Fault:
     text: str
     wiring: bool = False  # no setting can mend it, even if a wider network hides it
-    grave: bool = False  # whatever the score: the loss is not the one meant, or little can learn
+    grave: bool = False  # counts even if the score is good: a wrong loss, or little can learn
 
 
 class Activations(TorchFunctionMode):
@@ -78,11 +78,11 @@ class Inspector(Callback):
     def __init__(self, module: LightningModule) -> None:
         self.named = dict(module.named_parameters())
         self.reached: set[Tensor] = set()  # the parameters that the loss depends on
-        self.gradients: dict[str, float] = {}  # the first norm of each weight matrix's
+        self.gradients: dict[str, float] = {}  # each weight matrix's first gradient norm
         self.dead_at_end, self.mixes_rows = 0.0, False
         hidden = [n for n, p in self.named.items() if p.ndim > 1 and p.requires_grad][:-1]
         equal = [name for name in hidden if _has_equal_units(self.named[name])]
-        # Some layers of zeros among others are a method, as in LoRA or a residual branch.
+        # A few layers of zeros are deliberate, as in LoRA or a residual branch.
         self.equal_layers = equal if len(equal) > len(hidden) / 2 else []
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:

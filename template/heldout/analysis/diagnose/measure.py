@@ -1,6 +1,6 @@
 """Score a run's weights on the fixed rows, in the worker that trained it.
 
-All scores come from the module's own validation step, as pseudo-values for blocks of rows.
+All scores come from the module's own validation step, as jackknife pseudo-values for row blocks.
 """
 
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class Details:
 class Measured:
     """A run's headline score and its loss, at its best weights and at its last."""
 
-    rows: int  # that it was trained on
+    rows: int  # the number of training rows
     best: ByScore
     last: ByScore
     diverged: bool  # some row's loss is not finite
@@ -57,7 +57,7 @@ class Measured:
 
 
 def measure(run: Run, cache: DataCache, last: bool = False, details: bool = False) -> Measured:
-    """Score the run's best weights. `last` adds its last weights, and `details` those above."""
+    """Score the run's best weights. `last` adds its last weights, and `details` the `Details`."""
     with no_chatter():
         trained, summary = ReloadedRun(run), run.summary
         results = _results(trained.module, trained.subsets)
@@ -140,7 +140,10 @@ def _scale(
 
 
 def _recomputed(trained: ReloadedRun, names: set[str]) -> ByScore:
-    """The better of the best and the last weights, since stale statistics may have chosen badly."""
+    """The scores with BatchNorm's statistics recomputed, or none without BatchNorm.
+
+    They are of the best or the last weights, since stale statistics may have chosen badly.
+    """
     if not any(isinstance(part, _BatchNorm) for part in trained.module.modules()):
         return {}
     subsets, found = trained.subsets, []
@@ -181,13 +184,13 @@ def _alike(first: dict[str, float], second: dict[str, float]) -> bool:
 
 
 def _headline(trained: ReloadedRun, results: RowResults) -> str:
-    """The task's own score. Of logged ones, a score up to 1 comes before a loss."""
+    """The score to compare by: the task's own, but a logged score of up to 1 before a loss."""
     usual = trained.run.summary["metric"]
     bounded = [n for n in results.names if direction(n) == "max" and results.value(n) <= 1]
     return usual if usual in bounded or not bounded else bounded[0]
 
 
 def _blocks(results: RowResults) -> np.ndarray:
-    """The question is about these periods, not future ones, so their rows count one by one."""
+    """Each row's jackknife block. Rows in time count singly, as only these periods are judged."""
     by_row = results.in_time and not results.row_scores
     return stats.blocks(np.arange(len(results)) if by_row else results.groups)

@@ -22,8 +22,8 @@ from heldout.runs import parts
 from heldout.runs.fit import hardware
 
 ROWS, CANDIDATES, UPDATES = 16, 512, 200
-MEMORIZED, STUCK = 0.1, 0.8  # of the first loss
-# The usual learning rates. A network with FINE_TUNED parameters is seldom trained from scratch.
+MEMORIZED, STUCK = 0.1, 0.8  # of the first loss: the most if memorized, and the least if stuck
+# The usual learning rates. A network with over FINE_TUNED parameters is taken to be fine-tuned.
 ADAM_RATE, SGD_RATE, FINE_TUNING_RATE, FINE_TUNED = 3e-3, 0.03, 1e-4, 10**7
 NEAR = 5  # a rate within this factor of the usual one is tried ten times lower and higher
 
@@ -114,6 +114,7 @@ def clean_batch(subsets: Subsets, pair: bool = False) -> Any:
     if table:
         x, y = table
         distinct = np.sort(np.unique(x, axis=0, return_index=True)[1])
+        # Each row's rank within its class: 1 for the first row of each class, 2 for the second.
         turn = np.tril(y[distinct] == y[distinct, None]).sum(1)
         order = np.argsort(y[distinct])[[0, -1]] if pair else np.argsort(turn, kind="stable")
         rows = rows[distinct[order]]
@@ -121,7 +122,7 @@ def clean_batch(subsets: Subsets, pair: bool = False) -> Any:
 
 
 class _Over(Exception):
-    """The attempt has its answer. Stopping in Lightning's own way would run the epoch's hooks."""
+    """Ends an attempt's fit at once. Lightning's own way to stop would run the epoch's hooks."""
 
 
 class _Memorizing(Callback):

@@ -1,4 +1,4 @@
-"""The reference model as two arms, which show what the data allows whatever the network does."""
+"""A linear model and boosted trees, which show what the data allows whatever the network does."""
 
 import time
 from functools import partial
@@ -27,7 +27,7 @@ LEAST_PROBABILITY = 0.01  # the model's rough probabilities are kept this far fr
 
 
 class ReferenceArms:
-    """The scored rows as a matrix: a table's own columns, or else the batches' first tensor.
+    """Fits both models on a table's own columns, or else on the batches' first tensor.
 
     `usable` is false unless each row has one class or number that is certain to be its target.
     """
@@ -47,7 +47,7 @@ class ReferenceArms:
         self.usable = self._read(subsets, prepared, rows)
 
     def arms(self, scale: SkillScale, blocks: BySplit) -> dict[str, Arm]:
-        """Both arms, or none if the module's score is one that their outputs cannot be given."""
+        """Both models' results, or none if `scale.metric` cannot be computed from their outputs."""
         name = "accuracy" if scale.metric == "acc" else scale.metric
         known = ("accuracy", "auroc") if self.has_classes else ("r2", "mse", "mae", "rmse")
         if name not in ("loss", *known):
@@ -74,6 +74,7 @@ class ReferenceArms:
         return stats.ratio((standardized(predicted) * standardized(y)).mean(1), 1, groups)
 
     def _read(self, subsets: Subsets, prepared: Prepared | None, rows: BySplit) -> bool:
+        """Set `x`, `y` and `has_classes`. Returns False if the rows have no usable target."""
         if prepared and prepared.encoder.columnar:
             index = np.concatenate([prepared.index(split)[each] for split, each in rows.items()])
             self.x, _, self.categorical = described(prepared, index)
@@ -102,7 +103,7 @@ class ReferenceArms:
     def _skills(
         self, predicted: np.ndarray, name: str, scale: SkillScale, blocks: BySplit
     ) -> BySplit:
-        """Pseudo-values on the rows that the networks are scored on, which lead each split."""
+        """The skill's pseudo-values on each split's first rows, which also score the networks."""
 
         def skill(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
             weights = weights * self.weights[rows]

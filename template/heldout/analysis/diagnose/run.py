@@ -53,9 +53,9 @@ class Diagnosis:
 def diagnose(
     recipe: Recipe, out: Place | None = None, workers: int | None = None, *, quiet: bool = False
 ) -> Diagnosis:
-    """Into `out`, else where this diagnosis was interrupted, else a new folder under runs/.
+    """Diagnose into `out`, else the folder where it was interrupted, else a new one under runs/.
 
-    `workers` is the number of arms trained at once: by default, one for each core or GPU.
+    `workers` is the number of runs trained at once: by default, one for each core or GPU.
     """
     collector = EvidenceCollector(recipe, out, quiet, workers)
     with collector.runner as runner:

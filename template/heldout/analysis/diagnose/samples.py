@@ -1,4 +1,4 @@
-"""The fixed rows on which every arm is scored, and their batches taken apart."""
+"""The fixed rows on which a diagnosis scores every run, and helpers that take batches apart."""
 
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from heldout.data.subsets import MATCHED_ROWS, Subsets
 
-SPLITS = ("train", "reserved", "val")  # never the test rows
+SPLITS = ("train", "reserved", "val")  # "reserved" rows are held out from among the training rows
 HELD_OUT = ("reserved", "val")
 FEWEST_TRAINING_ROWS = 512
 HELD_OUT_ROWS = 10_000  # of each split: more would narrow no interval that matters
@@ -20,7 +20,7 @@ COLUMNS = 512  # wider inputs are pooled to this many for the reference model
 
 
 def positions(subsets: Subsets, split: str, most: int | None = None) -> np.ndarray:
-    """At most so many of a split's rows, in a random order that is always the same.
+    """The positions of at most `most` of a split's rows, in a random order that is always the same.
 
     A smaller sample is the start of a larger one. By default, it is the rows that are scored.
     """
@@ -36,14 +36,14 @@ def tensors(batch: Any) -> list[Tensor]:
 
 
 def every_tensor(batch: Any) -> list[Tensor]:
-    """A batch's tensors in order, however they are nested, but for scalars."""
+    """A batch's tensors in order, however they are nested. Scalars are left out."""
     found: list[Tensor] = []
     apply_to_collection(batch, Tensor, lambda each: found.append(each) or each)  # type: ignore[func-returns-value]
     return [each for each in found if each.ndim]
 
 
 def rolled(batch: Any, first: int = 0) -> Any:
-    """The batch with its rows moved on by one, in its tensors from the `first` on."""
+    """The batch with its rows rotated by one. Its `first` leading tensors are left as they are."""
     number, each_row = count(), {id(each) for each in tensors(batch)}
     return apply_to_collection(
         batch, Tensor, lambda x: x.roll(1, 0) if id(x) in each_row and next(number) >= first else x
@@ -72,7 +72,7 @@ class Shuffled(Subsets):
 def as_table(batches: Iterable[Any]) -> tuple[np.ndarray, np.ndarray] | None:
     """The inputs as a matrix, and the next tensor that has one value for each row, if any has.
 
-    That is the target in heldout's own batches and in a pair. Elsewhere it may be a length.
+    That is the target in heldout's batches and in an (x, y) pair. Elsewhere it may be a length.
     """
     inputs, targets = [], []
     for batch in batches:

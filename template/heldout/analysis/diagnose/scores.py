@@ -1,4 +1,4 @@
-"""The evidence as differences in skill with their uncertainty, and how those are written."""
+"""The evidence as estimates of skill, which is 0 for the trivial model and 1 for a perfect one."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -15,15 +15,15 @@ from heldout.scoring.stats import Estimate
 
 Splits = Sequence[str] | None  # by default, the held-out rows that are like the training rows
 MOST = 0.7  # of the best gain, for an arm to explain the shortfall as well as the best one does
-# An untrained loss can be any size, so a loss is also judged against the best arm's.
+# An untrained loss can be any size, so an arm also helps if it cuts the baseline's by this share.
 MUCH_LOSS = 0.4
 BLOWN_UP = -1  # in skill. Such a model varies so much that no gain over it would be clear
-LOSS_RISE = 0.2  # on the validation rows, for a lower score there to be more than a narrower target
+LOSS_RISE = 0.2  # a validation loss higher by this share shows a shift, not just a narrower target
 SIGNAL_TESTS = 4  # each way to show a signal is held to a quarter of the usual 5%
 
 
 class Scores:
-    """The evidence as estimates. A baseline that never finished has a skill of 0."""
+    """Compares the arms (runs with one change) with the baseline. A failed run has a skill of 0."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.scale = evidence, evidence.scale
@@ -57,18 +57,18 @@ class Scores:
         return 1 - skill if skill > BLOWN_UP else 1.0
 
     def drop(self) -> Estimate:
-        """What it loses from reserved rows to validation rows."""
+        """The skill that the baseline loses from reserved training rows to validation rows."""
         return self.skill(BASELINE, ["reserved"]) - self.skill(BASELINE, ["val"])
 
     def gain(self, arm: str) -> Estimate:
-        """In held-out skill over the baseline, on the same rows."""
+        """An arm's held-out skill less the baseline's. A baseline that has blown up counts as 0."""
         ours, theirs = self._values(arm, None), self._values(BASELINE, None)
         return stats.from_pseudo_values(ours - theirs if theirs.mean() > BLOWN_UP else ours)
 
     def helps(self, arm: str | None, surely: bool = False) -> bool:
         """Whether an arm removes much of the error, by more than the luck of the rows.
 
-        With `surely`, that allows for the number of arms that had the chance.
+        With `surely`, the test is corrected for the number of arms that were tried.
         """
         if arm is None or arm not in self.remedies:
             return False
@@ -109,7 +109,7 @@ class Scores:
         return f"{self.scale.shown(skill.value * self.scale.span)} {self.shown_margin(skill)}"
 
     def effect(self, arm: str | None) -> list[str]:
-        """A sentence on what an arm did to the held-out score. None without an arm."""
+        """A sentence on what an arm did to the held-out score, in a list. Empty without an arm."""
         if arm is None:
             return []
         keys = ", ".join(arms.settings(self.arms[arm].change))
@@ -143,7 +143,7 @@ class Scores:
         return any(each.value >= SMALLEST and each.positive(tests) for each in skills)
 
     def _is_shifted(self) -> bool:
-        """The validation rows score worse, and not merely because their targets vary less."""
+        """Whether the validation rows score worse, and not just because their targets vary less."""
         if not (self.trained and self.evidence.may_shift):
             return False
         drop, skill = self.drop(), self.skill(BASELINE, ["reserved"]).value
@@ -161,6 +161,6 @@ class Scores:
 
 
 def _joined(values: BySplit, splits: Sequence[str]) -> np.ndarray:
-    """A split in which the score is undefined, as AUROC is with one class, is left out."""
+    """Join the splits' pseudo-values, leaving out any split in which the score is undefined."""
     parts = [values[split] for split in splits]
     return stats.joined([part for part in parts if np.isfinite(part).all()] or parts)

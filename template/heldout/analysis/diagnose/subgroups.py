@@ -1,7 +1,8 @@
-"""Where the baseline errs most, by the slice scan, and whether that is a failure.
+"""Find the subgroups of rows in which the baseline errs most.
 
-A higher error is none by itself: where the classes are nearer even, or the target varies more, any
-model errs more. So skill is measured within each subgroup, against its own class shares or mean.
+A higher error alone is no failure: any model errs more where the classes are more even or the
+target varies more. So skill, the share of a trivial model's error that is removed, is measured
+against each subgroup's own class shares or mean.
 """
 
 from dataclasses import replace
@@ -29,7 +30,7 @@ def weak_subgroups(
     results: dict[str, RowResults],
     pretrained: dict[str, RowResults] | None,
 ) -> list[Subgroup] | None:
-    """Each column's worst subgroup, the costliest first. None if no row has an error of its own.
+    """Each column's worst subgroup, the costliest first. None without columns or per-row errors.
 
     Args:
         prepared: The data.
@@ -116,7 +117,7 @@ def _columns(prepared: Prepared, index: np.ndarray) -> dict[str, Binned]:
 
 
 def _without_middles(column: Binned) -> Binned:
-    """The middle of a number's range often holds the decision boundary, where any model errs."""
+    """Drop the ranges in a number's middle: any model errs at the decision boundary there."""
     if not column.ordered or len(column.labels) <= FEW_VALUES + 2:
         return column
     # The last bins hold values beyond the known ones, and the empty cells.

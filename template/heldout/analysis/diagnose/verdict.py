@@ -12,7 +12,7 @@ from heldout.analysis.diagnose.scores import BLOWN_UP, Scores
 from heldout.probes.probe import LARGE
 from heldout.runs.fit import outcome
 
-MOST_SKILL = 0.5  # a model that lacks this much is poor, whatever may leak
+MOST_SKILL = 0.5  # underfitting that costs this much skill is named before a suspected leak
 VAGUE = 0.2  # with an interval this wide on each side of the skill, most causes could hide
 
 
@@ -20,8 +20,8 @@ class Verdict:
     """A run is healthy if it beats the trivial model, has no warning, and no cause stands.
 
     Attributes:
-        rows: A row for every cause, by its name.
-        causes: Those that are named, the strongest first. There is none only for a healthy run.
+        rows: A row for every cause, by its name. A cause *stands* if it is large enough to matter.
+        causes: The rows that are reported, the strongest first. Empty only for a healthy run.
     """
 
     def __init__(self, evidence: Evidence) -> None:
@@ -50,7 +50,7 @@ class Verdict:
         return table
 
     def doubts(self) -> list[str]:
-        """Where the evidence is not enough."""
+        """Sentences on where the evidence is too weak to rule causes out."""
         scores, skill, said = self.scores, self.scores.skill(), []
         if not scores.trained:
             said.append("The baseline did not finish, so other causes may hide behind this one.")
@@ -82,7 +82,7 @@ class Verdict:
         )
 
     def _standing(self) -> list[str]:
-        """What makes the scores meaningless comes before what makes them low."""
+        """The causes that stand: first what makes the scores meaningless, then what lowers them."""
         standing = {name: row for name, row in self.rows.items() if row.stands}
         if "optimization" in standing:
             return [name for name in ("optimization", "leakage") if name in standing]
@@ -110,7 +110,8 @@ class Verdict:
         """Where no cause stands and the run is not healthy either: the largest, as unsure."""
         scores, skill = self.scores, self.scores.skill()
         checks = (leak.finding.check for leak in scores.evidence.warnings)
-        warned = [check for check in checks if check not in split_shift.CHECKS]  # that was measured
+        # Warnings of a shift are left out, since the shift itself was measured.
+        warned = [check for check in checks if check not in split_shift.CHECKS]
         beats_trivial = skill.positive() or (scores.uses_inputs and skill.value > 0)
         if beats_trivial and not warned:
             return {}

@@ -10,7 +10,7 @@ from heldout.analysis.evaluate.new_rows import NewRows
 from heldout.runs.store.folder import Run
 from heldout_callbacks.findings import listed
 
-HOLDS_THE_OLD = 0.9  # of a run's training rows; a file with so many is the old one, grown
+HOLDS_THE_OLD = 0.9  # a file with this share of the run's training rows is the old file, extended
 
 
 def next_step(cause: Cause, run: Run, source: str | None, new: NewRows, is_worse: bool) -> str:
@@ -32,7 +32,7 @@ def next_step(cause: Cause, run: Run, source: str | None, new: NewRows, is_worse
 
 
 def _retraining(run: Run, source: str, new: NewRows) -> str:
-    """On the old rows and the new. Training on the new alone would forget the old population."""
+    """The command that trains on the old rows and the new, so that neither kind is forgotten."""
     settings = new.settings
     words = ["heldout", "train", str(run.path / "recipe.yaml")]
     if settings.validation == "train":  # a refit

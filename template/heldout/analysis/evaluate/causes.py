@@ -28,16 +28,16 @@ NAMED = 3  # columns or classes in one sentence
 MOST_UNLIKE = 0.5  # of the new rows; with more, an estimate would not be one of the whole file
 # If rows were chosen by class, no column moves more than the class does, but for chance.
 MAX_DRIFT_RATIO = 1.2
-MOST_REMAINING = 1 / 3  # of that move, in any column, once the classes are reweighted
-# Without labels, the move in the mean prediction is in effect divided by the model's skill. With
-# less skill than this, a slight move of any other kind would pass for a large one of the classes.
+MOST_REMAINING = 1 / 3  # of the class's move, that a column may keep once classes are reweighted
+# Without labels, the move in the mean prediction is in effect divided by the model's skill (its
+# R²). With less than this, a slight move of any other kind would pass for a large label shift.
 LEAST_SKILL = 0.25
 EM_STEPS = 100
 
 
 @dataclass(frozen=True)
 class Cause:
-    """It accounts for the change from the first to the second scores of each of its `steps`."""
+    """One cause of a change in the scores. Each of its `steps` is a pair (before, after)."""
 
     cause: str
     evidence: str
@@ -45,7 +45,7 @@ class Cause:
     steps: list[tuple[Scores, Scores]] = field(default_factory=list, repr=False)
 
     def change(self, name: str) -> float | None:
-        """In one score. None where that cannot be measured."""
+        """The change in the score `name` that is due to this cause. None if it was not measured."""
         total = sum(after[name] - before[name] for before, after in self.steps)
         return total if self.steps and np.isfinite(total) else None
 
@@ -61,9 +61,9 @@ class Comparison:
         damaged: For pictures or texts, what their encoder found wrong with the new ones.
 
     Attributes:
-        broken: By column. Those that only have another spelling have no `alike`.
+        broken: The columns that were damaged on their way to the model, by name.
         moving: Dates, counters and ids with new values.
-        ignored: Those of them that are not compared: the dates, and what the model hardly uses.
+        ignored: The moving columns that are not compared: dates, and what the model hardly uses.
         is_comparable: False where what is broken leaves nothing else to compare.
         pair: Both samples, without the broken and the ignored columns.
     """
@@ -93,14 +93,14 @@ class Comparison:
         self.pair = self._pair(self._emptied(val), self._emptied(new))
 
     def expected(self) -> Expected | None:
-        """None where most new rows have no like in validation, or the two do not compare."""
+        """The scores to expect on the new rows. None if most resemble no validation row."""
         if self.pair.unlike > MOST_UNLIKE or not self.is_comparable:
             return None
         pair = self._pair(self.val.edited(self._alike), self.new) if self._alike else self.pair
         return expected_scores(pair, _class_weights(self.pair))
 
     def causes(self, labelled: Sample | None) -> list[Cause]:
-        """In the order in which they were looked for. `labelled` holds some of the new rows."""
+        """The causes, in the order found. `labelled` holds the new rows that have labels."""
         if not self.is_comparable:
             steps = [] if labelled is None else [(self.val.scores, labelled.scores)]
             return [_broken_input(self.broken, steps)]
@@ -119,7 +119,7 @@ class Comparison:
         return sample.edited(empty) if empty else sample
 
     def _pair(self, old: Sample, new: Sample) -> Pair:
-        """Without the broken and the ignored columns."""
+        """Both samples as a pair, without the broken and the ignored columns."""
         set_aside = {*self._alike, *self.ignored}
         names = [name for name in old.table.column_names if name not in set_aside]
         return Pair(old, new, names, self._is_later)
@@ -211,13 +211,13 @@ def _class_weights(pair: Pair) -> np.ndarray | None:
 
 
 def _class_shares(pair: Pair, weights: np.ndarray) -> np.ndarray:
-    """Of the old rows, under these weights."""
+    """Each class's share of the old rows, under these weights."""
     weights = weights[~pair.is_new]
     return np.bincount(pair.old.targets, weights, len(pair.old.task.labels)) / weights.sum()
 
 
 def _estimated_class_weights(pair: Pair) -> np.ndarray:
-    """By expectation maximization (Saerens, Latinne and Decaestecker 2002), on binned answers."""
+    """Class weights by EM on the binned predictions (Saerens, Latinne and Decaestecker 2002)."""
     before, weights = _class_shares(pair, pair.weights).clip(1e-12), pair.weights.copy()
     for _ in range(EM_STEPS):
         after = _class_shares(pair, pair.raked(pair.predictions[:1], weights))

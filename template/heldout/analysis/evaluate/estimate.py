@@ -19,7 +19,7 @@ from heldout.scoring.calibration import calibrated
 from heldout.scoring.intervals import LIMITS, estimates, intervals
 
 SIMULATED_ROWS, SIMULATED_CELLS = 40_000, 1_000_000  # which add an error of about 0.002
-# Matching weights are noisy. They count half when they leave this many effective rows.
+# Weights that match the old rows to the new are noisy. They count half at this many effective rows.
 HALF_TRUSTED = 300
 # The log of a residual's size is taken after adding this share of the mean size, or the residuals
 # that happen to be near 0 would decide the fit.
@@ -28,14 +28,14 @@ RESIDUAL_OFFSET = 0.3
 
 @dataclass(frozen=True)
 class Expected:
-    """`scores` for the new rows that have a like among the old, and what they rest on."""
+    """The expected `scores` of the new rows that resemble some old (validation) rows."""
 
     scores: Scores
     old: Sample  # weighted to be like those rows
-    rows: float  # their effective number
+    rows: float  # the effective number of those new rows
 
     def intervals(self) -> dict[str, list[float]]:
-        """They allow for the luck of both sets of rows, but not for a changed rule."""
+        """95% intervals, which allow for sampling in both sets of rows, but not concept shift."""
         wider = (1 + stats.effective_n(self.old.weights) / self.rows) ** 0.5
         found = {
             name: replace(estimate, value=self.scores[name], error=estimate.error * wider)
@@ -45,7 +45,7 @@ class Expected:
 
 
 def expected_scores(pair: Pair, by_class: np.ndarray | None = None) -> Expected:
-    """From the inputs of `pair.new`, some of whose rows must have a like in `pair.old`.
+    """Estimate the scores of `pair.new` from its inputs. Some of its rows must resemble old ones.
 
     `by_class` holds the pair's weights where only the classes' shares have moved.
     """
@@ -67,7 +67,7 @@ def expected_scores(pair: Pair, by_class: np.ndarray | None = None) -> Expected:
 
 
 def _tempered(pair: Pair) -> np.ndarray:
-    """The old rows' matching weights, drawn towards their own as far as few rows carry them."""
+    """The old rows' matching weights, shrunk towards their plain ones if few rows carry them."""
     matched = pair.matched[~pair.is_new]
     rows = stats.effective_n(matched)
     trust = rows / (rows + HALF_TRUSTED)
@@ -75,7 +75,7 @@ def _tempered(pair: Pair) -> np.ndarray:
 
 
 def _probabilities(old: Sample, new: Sample) -> list[np.ndarray]:
-    """Calibrated on the old rows, for those and for the new ones."""
+    """The old and the new rows' probabilities, both calibrated on the old rows."""
     outcomes = (old.residuals.reshape(old.predictions.shape) + old.predictions).round()
     weights = old.weights * stats.effective_n(old.weights) / old.weights.sum()
     both = np.concatenate([old.predictions, new.predictions])
@@ -83,7 +83,7 @@ def _probabilities(old: Sample, new: Sample) -> list[np.ndarray]:
 
 
 def _error_sizes(pair: Pair) -> list[np.ndarray]:
-    """How far off a regression is expected to be, on the old rows and the new that have a like."""
+    """The expected size of a regression's error, for the old rows and the new in `has_like`."""
     predictions = np.concatenate([pair.old.predictions, pair.new.predictions])
     columns = [predictions, np.abs(predictions - pair.old.predictions.mean())]
     categorical = [False, False]

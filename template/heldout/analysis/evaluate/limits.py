@@ -16,7 +16,7 @@ FEW_ROWS = 100  # below this, little but a broken column can be told from chance
 
 
 def limits(comparison: Comparison, labelled: Sample | None, scored: Sample | None) -> list[Finding]:
-    """`scored` holds every labelled new row, and `labelled` those of them that were compared."""
+    """The findings. `scored` has every labelled new row, and `labelled` only the compared ones."""
     found = list(_unlike_rows(comparison))
     if scored is None:
         message = (

@@ -65,7 +65,7 @@ def measure(run: Run, source: Any) -> dict[str, Any]:
 
 
 def _compared(run: Run, new: NewRows, answered: Sample) -> tuple[Comparison, Sample | None]:
-    """Validation against as many new rows as are worth comparing, and those of them with labels."""
+    """Compare validation with a sample of the new rows. Also returns the sample's labelled rows."""
     known, stored = reference.rows_of(run)
     most = reference.most_rows(answered.encoder, new.rows, answered.outputs.shape[1])
     some = whole_groups(new.groups, most)
@@ -87,7 +87,7 @@ def _scores(run: Run, comparison: Comparison, scored: Sample | None) -> dict[str
     """Validation's, the expected and the new scores, each with its intervals."""
     summary, before = run.summary, comparison.val.results
     val = estimates(before)
-    if "intervals" in summary:  # it has all the validation rows, of which the reference has some
+    if "intervals" in summary:  # the summary covers all validation rows, and `before` only a sample
         for name, score in summary["val"].items():
             if name in val and score is not None:
                 val[name] = replace(val[name], value=score)
@@ -104,7 +104,7 @@ def _scores(run: Run, comparison: Comparison, scored: Sample | None) -> dict[str
         for name in now
         if name in val and math.isfinite(now[name].value - val[name].value)
     }
-    if "auroc" in now and math.isnan(now["auroc"].value):  # one class, which fixes these too
+    if "auroc" in now and math.isnan(now["auroc"].value):  # the new rows are all of one class
         changes = {name: change for name, change in changes.items() if name not in BOTH_CLASSES}
     # Where the run's headline score is undefined, the next one takes its place.
     names = [comparison.val.task.metric, *(name for name in val if name != "loss")]
@@ -163,7 +163,7 @@ def _ranked(
 
 
 def _pretrained(run: Run, scored: Sample, new: NewRows) -> dict[str, Any] | None:
-    """Where the model to beat is the pretrained one, its scores on the same rows."""
+    """A language model's scores on the same rows before fine-tuning. None for other models."""
     if not scored.task.generative:
         return None
     from heldout.runs.reloaded import ReloadedRun

@@ -18,7 +18,7 @@ from heldout_callbacks import Finding
 
 TIME_BLOCKS = 20  # the periods that intervals take as independent
 FEWEST_PERIODS = 5  # with fewer distinct times, the rows themselves are resampled
-MOST_UNKNOWN = 0.2  # of the labels; any more, and they are spelt differently rather than new
+MOST_UNKNOWN = 0.2  # if a larger share of labels is unknown, they are taken to be respelt, not new
 
 
 def note(check: str, message: str) -> Finding:
@@ -30,14 +30,14 @@ def warning(check: str, message: str, fix: str) -> Finding:
 
 
 class NewRows:
-    """A source as the run reads it, less the run's own rows.
+    """A source as the run reads it, less the run's own training, validation and test rows.
 
     Attributes:
         rows: All of the source.
         index: Which of its rows are used. The other arrays have an entry for each of these.
         labelled: Which have a label that can be scored. None if no row has.
         trained_group: Which belong to a group that the run trained on. None if that is not known.
-        unfamiliar: What `predict` would warn of.
+        unfamiliar: The findings that `predict` would give on these rows.
         left_out: How many of the run's own rows the source holds, by split.
     """
 

@@ -10,7 +10,7 @@ from heldout.probes.slices import ALPHA, Slice
 from heldout.reports.numbers import number
 
 WILD_RESIDUAL = 4  # in root mean squared errors; a few larger ones must not decide
-LONGER_RULE = 0.93  # each condition must raise a slice's z by this much, or the shorter one wins
+LONGER_RULE = 0.93  # a slice's z is multiplied by this for each condition, so shorter ones win ties
 
 Outcome = tuple[np.ndarray, Callable[[np.ndarray, np.ndarray], np.ndarray]]
 
@@ -65,7 +65,7 @@ def describe(pair: Pair, weights: np.ndarray, where: Slice) -> str:
 
 
 def _outcomes(pair: Pair, old_weights: np.ndarray) -> Iterator[Outcome]:
-    """Values whose mean a changed rule would move, each with a test of how much that harms.
+    """Per-row values whose mean concept shift would move, each with a test of whether it matters.
 
     They are the squared residual, the residual's slope on the prediction, and the residual.
     """

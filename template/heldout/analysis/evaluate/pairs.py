@@ -1,4 +1,4 @@
-"""Validation rows and new rows side by side, and the weights that make them alike."""
+"""Validation ("old") rows and new rows side by side, and the weights that make them alike."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -53,7 +53,7 @@ class Pair:
 
     @cached_property
     def target(self) -> Binned:
-        """For samples that both have one label or value in each row."""
+        """The targets as a column. Both samples must have one label or value in each row."""
         both = np.concatenate([self.old.targets, self.new.targets])
         return binned("the target", both, ~self.is_new, most=MOST_CLASSES)
 
@@ -101,17 +101,17 @@ class Pair:
 
     @cached_property
     def has_like(self) -> np.ndarray:
-        """Which new rows are like some old rows in every column that has moved."""
+        """A mask of the new rows that resemble some old rows in every column that has moved."""
         return ~np.any([np.zeros(len(self.new), bool), *self.unseen.values()], axis=0)
 
     @property
     def unlike(self) -> float:
-        """The share of the new rows that have no like."""
+        """The share of the new rows that resemble no old row."""
         return float(np.average(~self.has_like, weights=self.new.weights))
 
     @cached_property
     def matched(self) -> np.ndarray:
-        """Weights that make the old rows like the new ones that have a like. The rest get 0."""
+        """Weights that make the old rows like the new ones in `has_like`. Other new rows get 0."""
         weights = np.concatenate([self.old.weights, self.new.weights * self.has_like])
         columns = [self.columns[drift.column] for drift in self.drivers]
         return self.raked(columns if self.is_later else columns + self.predictions, weights)

@@ -1,4 +1,4 @@
-"""Scores apart for the new rows that the run has partly met, since those flatter the whole."""
+"""Separate scores for new rows that are related to training rows, and so may score too well."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ Parts = tuple[list[dict[str, Any]], list[Finding]]
 
 
 def by_group(new: NewRows, scored: Sample | None) -> Parts:
-    """The groups that the run trained on, and the others."""
+    """Score the groups that the run trained on apart from the others."""
     name, trained = new.settings.group, new.trained_group
     if name not in new.rows.table.column_names:
         return [], []
@@ -32,7 +32,7 @@ def by_group(new: NewRows, scored: Sample | None) -> Parts:
 
 
 def by_overlap(run: Run, new: NewRows, scored: Sample | None, encoder: Any) -> Parts:
-    """The texts that overlap a training row, and the clean ones."""
+    """Score the texts that overlap a training row apart from the others."""
     if encoder.texts(new.rows) is None:
         return [], []
     from heldout.probes.contamination import overlaps

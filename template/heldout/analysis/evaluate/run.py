@@ -71,7 +71,7 @@ def evaluate(path: Place, source: Any, out: Place | None = None) -> Evaluated:
 
 
 def _track(run: Run, folder: Path, found: dict[str, Any]) -> None:
-    """A W&B run in the same group. It gets numbers and ids alone: evidence may quote the data."""
+    """Log to a W&B run in the same group. Only numbers and ids go: evidence may quote the data."""
     earlier = run.summary["wandb"]
     if not earlier:
         return

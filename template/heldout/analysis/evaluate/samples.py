@@ -1,4 +1,4 @@
-"""Sets of rows with a model's answers."""
+"""Sets of rows with a model's outputs for them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,7 +26,7 @@ Scores = dict[str, float]
 
 
 def scoring_module(predictor: Predictor) -> Any:
-    """The run's module, which answers rows and scores the answers."""
+    """The run's module, which computes the outputs for rows and scores them."""
     module = predictor.module if predictor.net is None else _BuiltIn(predictor.net, predictor.task)
     if not isinstance(module, Supervised):
         raise UserError(
@@ -38,7 +38,7 @@ def scoring_module(predictor: Predictor) -> Any:
 
 @dataclass(frozen=True)
 class Sample:
-    """Some rows as they are compared, and what a model made of them."""
+    """Some rows, with the columns that are compared, their targets and a model's outputs."""
 
     module: Any
     encoder: Any
@@ -100,7 +100,7 @@ class Sample:
 
     @cached_property
     def trivial_error(self) -> float:
-        """The same for always answering with these rows' mean."""
+        """The mean squared error of always predicting these rows' mean."""
         truth = self.residuals + self.predictions.reshape(self.residuals.shape)
         deviations = truth - np.average(truth, 0, self.weights)
         return float(np.average(np.square(deviations).sum(1), weights=self.weights))
@@ -121,17 +121,17 @@ class Sample:
         return replace(self, weights=weights)
 
     def without_labels(self) -> Self:
-        """Outputs that are losses go too, since the labels went into them."""
+        """A copy without targets. Outputs that are losses go too, since they depend on them."""
         outputs = None if self.predictions is None else self.outputs
         return replace(self, outputs=outputs, targets=None)
 
     def answered(self, rows: Rows, index: np.ndarray) -> Self:
-        """With the model's outputs for these rows of a source, which are the sample's own."""
+        """A copy with the model's outputs. `index` gives this sample's positions in `rows`."""
         outputs = in_batches(self.module.evaluate, self.module, self.encoder, rows, index)
         return replace(self, outputs=outputs.reshape(len(index), -1).cpu().float().numpy())
 
     def edited(self, columns: dict[str, Any]) -> Self:
-        """With these columns of a table replaced, and the model's answers to the result."""
+        """A copy with these columns replaced, and with the model's outputs computed again."""
         table = self.table
         for name, column in columns.items():
             table = table.set_column(table.schema.get_field_index(name), name, column)

@@ -1,7 +1,7 @@
-"""Run jobs on a cluster, in chunks, as submitit's job arrays.
+"""Train runs on a cluster. A `Job` is one run, and each SLURM job trains a chunk of them.
 
 SLURM limits how many run at once, and submitit requeues a job that is pre-empted or out of time.
-What is left to do here is to send again the runs of a job that ended without a result.
+This module resubmits the runs of a SLURM job that ended without a result.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from heldout.config.schema import ClusterSettings
 from heldout.errors import UserError
 
 ASK_SECONDS = 10  # between requests to the scheduler, which the whole cluster shares
-MOST_LOSSES = 3  # of a run's job in a row without a step of progress. Then the run has failed.
+MOST_LOSSES = 3  # a run fails once this many SLURM jobs in a row end without a step of progress
 NFS_SECONDS = 90  # for another machine's file to appear. NFS caches a miss for up to 60.
 
 
@@ -37,7 +37,7 @@ class Sent:
 
 
 class Cluster(Executor):
-    """Keeps up to `settings.jobs` jobs at work. Their logs go into cluster/logs in `folder`."""
+    """Keeps up to `settings.jobs` SLURM jobs at work. Their logs go into `folder`/cluster/logs."""
 
     def __init__(self, settings: ClusterSettings, folder: Path) -> None:
         self.settings, self.logs = settings, folder.absolute() / "cluster" / "logs"
@@ -131,8 +131,8 @@ class Cluster(Executor):
 def share_out(jobs: Sequence[Job], at_once: int, settings: ClusterSettings) -> list[list[Job]]:
     """The runs of each chunk. They are dealt in turn, so that each gets some of every arm.
 
-    A job waits for the scheduler and imports torch, which costs more than a short run. So there are
-    only as many as can run at once, and fewer if that would leave a job's GPUs or cores idle.
+    A SLURM job waits in the queue and imports torch, which costs more than a short run. So there
+    are only as many chunks as can run at once, and fewer if GPUs or cores would be left idle.
     """
     if settings.runs_per_job:
         count = math.ceil(len(jobs) / settings.runs_per_job)

@@ -49,7 +49,7 @@ class Job:
 
 @dataclass
 class Outcome:
-    """A job's run, if it came as far as a folder, and either its measurement or its error."""
+    """A job's run, or None if it never began, and either its measurement or its error."""
 
     run: Run | None
     measured: Any = None

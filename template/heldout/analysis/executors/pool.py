@@ -107,7 +107,7 @@ class WorkerGroup:
             worker.give(message, rank)
 
     def collect(self, job: Job) -> Outcome | None:
-        """The outcome of its `job`, once every process has finished or one has failed."""
+        """The outcome of `job` once every process has finished or one has failed, else None."""
         try:
             for rank, worker in enumerate(self.workers):
                 outcome = worker.answer() if worker.is_busy else None

@@ -24,9 +24,9 @@ Task = submitit.Job[Any]  # one job of an array
 
 
 class Slurm:
-    """The jobs of one study share a name. Those that a killed command left are stopped first."""
+    """Submits a study's jobs under one name, after cancelling any that a killed command left."""
 
-    parent: int | None = None  # no process here that its jobs must not outlive
+    parent: int | None = None  # the process whose end stops the jobs. SLURM's jobs have none
 
     def __init__(self, settings: ClusterSettings, logs: Path) -> None:
         if not (shutil.which("sbatch") and shutil.which("srun")):
@@ -87,7 +87,7 @@ class Slurm:
 
 
 class LocalProcesses:
-    """A rehearsal on this machine, with the same jobs, time limit and requeue."""
+    """Runs the same jobs as local processes, with the same time limit and requeue."""
 
     def __init__(self, settings: ClusterSettings, logs: Path) -> None:
         self.parent: int | None = os.getpid()

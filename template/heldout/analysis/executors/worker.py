@@ -25,7 +25,7 @@ GRACE_SECONDS = 60  # for a worker to save its run and leave
 
 
 class Worker:
-    """Starts the process with these environment `variables`. Only a fork inherits the `cache`."""
+    """A process started with these environment `variables`. Only a fork inherits the `cache`."""
 
     def __init__(self, variables: Mapping[str, str], cache: DataCache) -> None:
         self._is_fork = can_fork()
@@ -63,7 +63,7 @@ class Worker:
         return Outcome(None, error=self._cause_of_death())
 
     def stop(self, saving: bool = True) -> None:
-        """Tell it to leave. If it is training, it saves the run first or else is killed."""
+        """Tell it to exit. A run in training is saved first, or with `saving=False` is killed."""
         if self.is_busy and saving:
             self._process.terminate()
         elif self.is_busy:
@@ -111,7 +111,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _serve(pipe: Any, cache: DataCache) -> None:
-    """The worker's whole life."""
+    """The worker's main loop: perform each job from the pipe, and send its outcome back."""
     try:
         _prepare_process()
         for pickled_job, rank in iter(pipe.recv, None):

@@ -26,7 +26,7 @@ INCIDENTAL = ("name", "wandb", "cluster", "search")
 
 @dataclass(frozen=True)
 class Plan:
-    """An arm before it is trained. `change` holds its values as the recipe has read them."""
+    """An arm (the baseline with a change) before training. `change` holds the parsed values."""
 
     change: dict[str, Any]
     recipe: Recipe
@@ -76,7 +76,7 @@ def differences(recipe: Recipe, other: Recipe) -> dict[str, Any]:
 
 
 def arm_key(difference: Mapping[str, Any]) -> str:
-    """What study.json knows an arm by, from its `differences` from the baseline."""
+    """An arm's key in study.json: a hash of its `differences` from the baseline."""
     plain = {key: as_typed(value) for key, value in difference.items()}  # 0 is 0.0
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]
 

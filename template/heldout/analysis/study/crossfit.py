@@ -82,7 +82,7 @@ def cross_fitted(state: dict[str, Any], module: Any) -> RowResults:
 
 
 def _opening(results: RowResults) -> dict[str, Any]:
-    """The callback's state at the first validation. It is plain, to go into a checkpoint."""
+    """The callback's state at the first validation, in types that a checkpoint can hold."""
     return {
         **{key: _copied(getattr(results, key)) for key in ("outputs", "target", "weights")},
         "logged": {name: _copied(values) for name, values in results.row_scores.items()},

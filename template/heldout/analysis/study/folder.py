@@ -99,7 +99,7 @@ class StudyFolder:
         return recipe
 
     def arm(self, difference: dict[str, Any], name: str) -> Path:
-        """The folder for the runs that so differ from the baseline. If it is new, it is `name`."""
+        """The folder of the arm with this `difference` from the baseline. A new one gets `name`."""
         key, known = arm_key(difference), self.record["arms"]
         if key not in known:
             taken = {other.casefold() for other in known.values()}
@@ -133,7 +133,7 @@ class StudyFolder:
         if keys:
             flags = " ".join(f"--{key}={as_typed(changed[key])}" for key in keys)
             return f"a study with another {keys[0]}.\n  Give {flags}, or "
-        # A release that reads a table otherwise hashes it otherwise, so a run has the last word.
+        # Another release may hash the same table differently, so a run's own rows are checked too.
         runs = self.runs("baseline")[:1]
         if record["data"] != self.record["data"] and not any(map(setup.has_the_rows_of, runs)):
             return "a study of data that has since changed.\n  Restore the data, or "

@@ -41,7 +41,7 @@ def judge(study: Study, plans: Sequence[Plan], outcomes: Sequence[list[Outcome]]
 def _arm(study: Study, plan: Plan, outcomes: list[Outcome]) -> Arm:
     arm = Arm(plan.change, plan.label, [outcome.run for outcome in outcomes if outcome.run])
     arm.verdict = "unclear" if plan.change else None
-    # The seeds that survived would flatter the arm.
+    # One failed run fails the arm, since the seeds that survived would flatter it.
     errors = [outcome.error for outcome in outcomes if outcome.error]
     if errors:
         part = f"{len(errors)} of {len(outcomes)} runs: " if len(errors) < len(outcomes) else ""
@@ -82,7 +82,7 @@ def _findings(arms: list[Arm]) -> list[dict[str, str]]:
 
 
 def _scorable(study: Study, grids: dict[int, Grid]) -> dict[int, Grid]:
-    """The grids without any fold on which no run has a score. An arm that lacks another fails."""
+    """Drop the folds on which no run has a score. An arm that still lacks a score fails."""
     if not grids:
         return grids
     known = {n: np.isfinite(_each(grid, "score").astype(float)) for n, grid in grids.items()}

@@ -19,7 +19,7 @@ from heldout_callbacks.findings import Reporter
 
 # Fewer rows than this rank settings too noisily. Then every training row is set aside in turn.
 FEW_ROWS, FOLDS = 500, 3
-FACTOR, ROUNDS = 3, 4  # of the walk over learning rates, which so reaches 81 times either way
+FACTOR, ROUNDS = 3, 4  # each round moves the learning rate by this factor: up to 81 times in all
 TRIAL_SEED = 1_000  # added to the baseline's, so that a study's own seeds are fresh ones
 INIT_FROM_LEAK = "init-from-leak"
 
@@ -56,7 +56,7 @@ def trial_jobs(
     scorer: Scorer,
     callbacks: Sequence[Callback] = (),
 ) -> list[Job]:
-    """A trial's run on each fold, in trials/. The last fold comes first: in time, the latest."""
+    """A trial's job on each fold, in trials/. The last fold, the latest in time, comes first."""
     keys: dict[str, Any] = {"data.validation": "unused", "data.folds": folds if folds > 1 else None}
     if plan.recipe.init_from:  # see `warm_start_notes`
         keys["allow"] = [*plan.recipe.allow, INIT_FROM_LEAK]

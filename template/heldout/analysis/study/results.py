@@ -18,8 +18,8 @@ class Arm:
     runs: list[Run]  # seed by seed, and within a seed fold by fold
     scores: list[float] = field(default_factory=list)  # one for each seed
     mean: float | None = None
-    spread: float | None = None
-    train: float | None = None  # the matched training score
+    spread: float | None = None  # the standard deviation over seeds
+    train: float | None = None  # the score on training rows, measured as on validation rows
     difference: float | None = None  # this arm's mean less the baseline's
     interval: Interval | None = None
     verdict: Verdict | None = None

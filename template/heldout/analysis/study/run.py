@@ -1,4 +1,4 @@
-"""A baseline and arms that each change it, over the same seeds and the same rows."""
+"""`heldout study`: train a baseline and arms that each change it, on the same seeds and rows."""
 
 from collections.abc import Sequence
 

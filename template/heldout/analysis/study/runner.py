@@ -1,4 +1,4 @@
-"""Train the arms of a study into its folder. A search and a diagnosis train theirs here too."""
+"""Train a study's arms, which each change the baseline. `tune` and `diagnose` use this too."""
 
 import dataclasses
 import sys
@@ -105,7 +105,7 @@ class StudyRunner:
     ) -> list[Job]:
         """An arm's runs: seed by seed, and within a seed fold by fold.
 
-        The guards watch the study's first seed. They watch the others if any code is the user's.
+        Guards (checks in training) watch the study's first seed, or all if any code is the user's.
         """
         jobs, folds = [], plan.recipe.data.folds
         has_own_code = bool(self.callbacks) or _names_own_code(plan.recipe)

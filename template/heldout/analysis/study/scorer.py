@@ -29,7 +29,7 @@ from heldout_callbacks.selection.metric_names import direction
 
 @dataclass
 class RunScore:
-    """One run's score. Without pseudo-values, the rows behind it are unknown."""
+    """One run's score, with a jackknife pseudo-value for each block of rows if those are known."""
 
     metric: str
     score: float

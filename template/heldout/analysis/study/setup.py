@@ -141,7 +141,7 @@ def _check_keys(recipe: Recipe) -> None:
 
 
 def _resolved(recipe: Recipe, data: LightningDataModule) -> Recipe:
-    """The recipe with the source and batch size that the data settled, so equal arms look equal."""
+    """The recipe with its source and batch size filled in, so that equal arms compare equal."""
     if not isinstance(data, Data):
         return recipe
     settings = data.prepared.settings

@@ -93,7 +93,7 @@ def _study_contents(study: Study) -> Contents:
 
 
 def _differences(study: Study) -> dict[str, Any]:
-    """A level line for each arm, from one end of its interval to the other."""
+    """A chart with a horizontal line for each arm, from one end of its interval to the other."""
     labels, xs, ys = [], [], []
     for place, arm in enumerate(study.arms):
         if arm.interval:

@@ -29,7 +29,7 @@ from heldout.files import Place
 from heldout.reports import tune as report
 
 JOURNAL = "optuna.log"
-ANY_MODULE = {"optimizer.lr_scale": "log:0.03:30"}
+ANY_MODULE = {"optimizer.lr_scale": "log:0.03:30"}  # a search space that suits any module
 STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
 
@@ -101,7 +101,7 @@ def resume(folder: StudyFolder) -> Study:
 
 
 def _default_space(runner: StudyRunner) -> dict[str, str]:
-    """The recipe's `search`. A shipped one loses the keys that a user's classes do not take."""
+    """The recipe's `search`. A built-in space loses the keys that a user's classes do not take."""
     recipe = runner.setup.baseline
     texts, usable = spaces.as_texts(recipe.search), {}
     if texts and all(recipe.search != own.search for own in recipes.shipped(recipe.data.modality)):
@@ -123,7 +123,7 @@ def _default_space(runner: StudyRunner) -> dict[str, str]:
 def _search(
     runner: StudyRunner, space: spaces.Space, count: int, folds: int, scorer: Scorer
 ) -> tuple[float | None, list[FrozenTrial]]:
-    """Train the trials that are missing. Returns the baseline's score on their rows, and them."""
+    """Train the missing trials. Returns the baseline's score on their rows, and all the trials."""
     journal, seed = runner.path / JOURNAL, runner.setup.baseline.seed
     store = searching.stored(journal)
     if store and store.trials:

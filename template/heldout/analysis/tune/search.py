@@ -38,7 +38,7 @@ def waves(trials: int) -> Iterator[range]:
 
 
 def stored(file: Path, higher_is_better: bool | None = None) -> optuna.Study | None:
-    """The search in this journal. It is created once its direction is given."""
+    """The Optuna study in `file`. If it has none, one is made, or None without a direction."""
     # Optuna's own lock would outlast a kill by half a minute.
     lock: Any = FileLock(file.with_name(f".{file.name}.lock"))
     storage = JournalStorage(JournalFileBackend(str(file), lock))
@@ -54,7 +54,7 @@ def propose(
     """The values of the next trials, each unlike all the others."""
     seed = (seed + len(earlier)) % 2**32
     startup = RANDOM_TRIALS if len(earlier) < RANDOM_TRIALS else 0
-    # Its constant liar, which is on by default, spreads out the trials of one wave.
+    # TPE's `constant_liar`, which is on by default, spreads out the trials of one wave.
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup)
     study, seen = _in_memory(earlier, higher, sampler=sampler), [each.params for each in earlier]
     at_random = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))

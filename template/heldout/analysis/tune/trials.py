@@ -23,7 +23,7 @@ from heldout_callbacks.selection.monitors import scores
 
 
 class Pruning(Callback):
-    """Ends a run whose best `metric` so far the `rule` prunes. It keeps every score's curve."""
+    """Stops a run if `rule` prunes its best `metric` so far. It keeps every score's curve."""
 
     def __init__(self, rule: PruningRule, metric: str | None, higher: bool | None) -> None:
         self.rule, self.metric, self.higher = rule, metric, higher
