@@ -1,4 +1,4 @@
-"""All that heldout needs of Lightning's private names. tests/test_lightning.py pins each one."""
+"""Every use of Lightning's private API in heldout. tests/test_lightning.py pins each one."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,7 +27,7 @@ def sync_batchnorm(strategy: Any, module: LightningModule) -> None:
 
 
 def attach_data(trainer: Trainer, module: LightningModule, data: LightningDataModule) -> None:
-    """Connect the three as a Trainer's own methods do, without running a loop."""
+    """Attach the module and the data to the Trainer, as `fit` does, without running a loop."""
     trainer.strategy.connect(module)
     trainer._data_connector.attach_data(module, datamodule=data)
 
@@ -62,7 +62,7 @@ def after_training(trainer: Trainer, function: Callable[[], None]) -> None:
 def around_epoch_iterator(
     trainer: Any, before: Callable[[], None], after: Callable[["EpochBatches"], None]
 ) -> None:
-    """Call these around the moment at which an epoch's iterator over its loaders is made."""
+    """Call `before` and `after` around the creation of each epoch's iterator over its loaders."""
     loop = trainer.fit_loop.epoch_loop
     start = loop.on_run_start
 
@@ -107,7 +107,7 @@ class EpochBatches:
         iter(self._fetcher)
 
     def count_as_done(self, batches: int) -> None:
-        """The next batch has this index, and the epoch ends that much sooner."""
+        """Count this many batches as trained on, so that the next one has the index `batches`."""
         self._fetcher.fetched = batches
         _count(self._loop.batch_progress.current, batches)
 

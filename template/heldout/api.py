@@ -1,6 +1,7 @@
-"""The verbs as plain functions. Keys are given as `seed=1`, `data={"target": "y"}` or dotted.
+"""The commands as functions. Recipe keys are given as `seed=1`, `data={"target": "y"}` or dotted.
 
-Each imports its machinery last, so that a mistake in a recipe is reported before torch loads.
+Each function imports its code last, so that a mistake in a recipe is reported before torch loads.
+The first line of its docstring is also the command's summary in `--help`.
 """
 
 from __future__ import annotations
@@ -40,9 +41,9 @@ def train(*recipes: Place, out: Place | None = None, **keys: Any) -> Run:
     """Train a model into a new run folder.
 
     Args:
-        recipes: Names or paths. Later ones lie over earlier ones.
+        recipes: Names or paths of YAML recipes. Later ones override earlier ones.
         out: The run folder, absent or empty. By default, a new one under the project's runs/.
-        keys: Recipe keys, over all. `data.source` may be a DataFrame or an Arrow table, and
+        keys: Overrides of recipe keys. `data.source` may be a DataFrame or an Arrow table, and
             `trainer.callbacks` may hold instances, which are used but cannot be recorded.
 
     Example:
@@ -87,7 +88,7 @@ def final(run: Place, reason: str | None = None, **keys: Any) -> Run:
 
     Args:
         run: The chosen run, or its folder.
-        reason: Why a test set that has been used gets another look. It goes in the ledger.
+        reason: Why a used test set is scored again. It goes in the ledger of test-set scorings.
         keys: As for `resume`.
 
     Example:
@@ -141,7 +142,7 @@ def evaluate(run: Place, source: Any, out: Place | None = None) -> Evaluated:
     Args:
         run: A run, or its folder.
         source: As for `predict`, with or without labels.
-        out: A folder for the page.
+        out: A folder for the HTML report.
 
     Example:
         >>> print(heldout.evaluate(run, "march.csv"))
@@ -185,7 +186,7 @@ def load(run: Place) -> LightningModule:
 
     module = load(run)
     if not hasattr(module, "predict"):
-        with suppress(UserError):  # heldout cannot read rows for an own data module
+        with suppress(UserError):  # heldout cannot read rows for a custom data module
             module.predict = Predictor(run, module).predict  # type: ignore[assignment]
     return module
 
@@ -225,8 +226,8 @@ def study(
     Args:
         recipes: The baseline, as for `train`.
         vary: `{"model.dropout": [0, 0.3]}`, `"model.dropout=0,0.3"`, or a list of such strings.
-        seeds: Runs for each arm.
-        folds: Cross-validate with this many.
+        seeds: The number of runs for each arm, which is the baseline or one change to it.
+        folds: Cross-validate with this many folds.
         out: A new folder, or that of a study to continue or extend.
         metric: The score to judge by, if not the task's own.
         workers: Runs at once. By default, one for each core or GPU.
@@ -277,9 +278,9 @@ def tune(
         recipes: The baseline, as for `train`.
         search: `{"optimizer.lr": "log:1e-4:0.1", "model.width": [64, 256]}`, or strings as in
             `--search`. Unless given, it is the recipe's.
-        trials: In all, so that a larger number extends a search.
-        seeds: Fresh seeds on which the winner meets the baseline.
-        folds: On which each trial is scored. By default 3 on few rows, else 1.
+        trials: The total, with any already in `out`, so that a larger number extends a search.
+        seeds: The number of fresh seeds on which the winner is compared with the baseline.
+        folds: The number of folds that each trial is scored on. By default 3 on few rows, else 1.
         out: As for `study`, as are `metric`, `workers` and `keys`.
 
     Example:
@@ -335,7 +336,7 @@ def compare(
     Args:
         runs: Runs, or folders of runs. With `wandb`: names, ids or groups.
         wandb: `ENTITY/PROJECT`, to read the runs from W&B.
-        out: The page to write.
+        out: The HTML file to write.
         metric: The score to show, if not the first run's own.
         report: With `wandb`, also save the comparison there as a Report.
 

@@ -26,7 +26,7 @@ WITHOUT_KEYS = ("predict", "export", "evaluate", "refit", "compare", "sbatch")
 
 
 class Parser(argparse.ArgumentParser):
-    """Knows its own options, since any other flag is a recipe key."""
+    """A parser that lists its flags in `options`, since any other flag is a recipe key."""
 
     def __init__(self, **settings: Any) -> None:
         self.options: list[str] = []
@@ -126,7 +126,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
 
 
 def parse(words: Sequence[str]) -> tuple[str, dict[str, Any], dict[str, str]]:
-    """The verb, its own arguments, and the recipe keys."""
+    """Split a command line into the verb (subcommand), its arguments, and the recipe keys."""
     top, by_verb = parsers()
     if not words or words[0] in ("-h", "--help"):
         top.parse_args(["--help"])
@@ -196,7 +196,7 @@ def format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    if words is None:  # the process is the command's own
+    if words is None:  # run as a program, and not called from other Python code
         startup.own_process()
     warnings.formatwarning = format_warning
     try:
@@ -211,7 +211,7 @@ def main(words: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except RuntimeError as error:
-        # A GuardError, told by its attribute: importing the class would import torch.
+        # A GuardError is recognized by its attribute: importing the class would import torch.
         if not hasattr(error, "finding"):
             raise
         _leave(str(error.finding), 1)

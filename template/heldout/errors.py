@@ -1,4 +1,4 @@
-"""Mistakes of the user's: shown as a few lines, with no traceback."""
+"""Errors that the user can fix. The command line shows them as a few lines, with no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ MOST_LISTED = 20  # names in one message, which then still fits a few lines
 
 
 class UserError(Exception):
-    """The message names the cause and the fix."""
+    """An error whose message gives the cause and then, on an indented line, the fix."""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> UserError:

@@ -13,7 +13,7 @@ Place = str | os.PathLike[str]
 
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """An open file that takes the place of `path` once the block ends. Rivals do not mix."""
+    """Yield a file that atomically replaces `path` on exit. Of several processes, the last wins."""
     # Beside its target, because a move across file systems is not atomic.
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

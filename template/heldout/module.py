@@ -53,7 +53,7 @@ class Module(LightningModule):
         return self.task.prediction(outputs)
 
     def metrics(self) -> dict[str, Any]:
-        """Add torchmetrics objects: each is given the predictions and targets of a whole split."""
+        """The metrics by name. Add torchmetrics objects here: each is given a whole split."""
         return default_metrics(self.task)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -75,7 +75,7 @@ class Module(LightningModule):
         return self.prediction(self.evaluate(inputs))
 
     def evaluate(self, inputs: Any) -> Tensor:
-        """The outputs that are scored."""
+        """The forward pass for validation, testing and prediction, without autocast or TF32."""
         with full_precision(self.device):
             return self(inputs)
 
@@ -89,7 +89,7 @@ class Module(LightningModule):
         }
 
     def configure_callbacks(self) -> list[Callback]:
-        """Those that score this module, unless the Trainer has them, and the network's own."""
+        """Add `Objective` and `Evaluation` if the Trainer lacks them, and the net's callbacks."""
         given = self.trainer.callbacks  # type: ignore[attr-defined]
         callbacks: list[Callback] = []
         for kind in (Objective, Evaluation):

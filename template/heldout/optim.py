@@ -1,4 +1,4 @@
-"""The optimizer, its schedule, and three regularizers that are not the same thing."""
+"""The optimizers, the learning-rate schedule, and decoupled weight decay, L2 and L1."""
 
 import inspect
 import math
@@ -63,11 +63,11 @@ def _can_fuse(module: LightningModule, settings: OptimizerSettings) -> bool:
     if precision == "16-mixed" or (clips and "mixed" in precision):
         return False  # it unscales the gradients itself, too late for clipping and for L2
     is_sharded = any(hasattr(weight, "device_mesh") for weight in module.parameters())
-    return not (is_sharded and settings.name == "sgd")  # torch has no such kernel
+    return not (is_sharded and settings.name == "sgd")  # no fused SGD for sharded weights
 
 
 def _with_own_rates(groups: list[Any], module: nn.Module, lr: float) -> list[Any]:
-    """The parameters of a submodule with an `lr_multiplier` learn faster, and decay as before."""
+    """Split the groups to apply each submodule's `lr_multiplier`, keeping lr * decay the same."""
     factors: dict[Tensor, Any] = {}
     for part in module.modules():
         if hasattr(part, "lr_multiplier"):
@@ -85,7 +85,7 @@ def _with_own_rates(groups: list[Any], module: nn.Module, lr: float) -> list[Any
 
 
 def build_scheduler(optimizer: Optimizer, settings: OptimizerSettings, steps: float) -> LambdaLR:
-    """A linear warm-up, then a fall that ends at the last step. Step it after every update.
+    """A linear warm-up, then `settings.schedule` until the last step. Step it after every update.
 
     Args:
         optimizer: Any optimizer.
@@ -180,8 +180,8 @@ class Muon(torch.optim.AdamW):
             state["momentum_buffer"] = torch.zeros_like(weight)
         state["step"] += 1
         beta, lr = group["betas"][0], group["lr"]
-        update = weight.grad.lerp(state["momentum_buffer"].lerp_(weight.grad, 1 - beta), beta)
-        update = whole(update).flatten(1)
+        momentum = state["momentum_buffer"].lerp_(weight.grad, 1 - beta)
+        update = whole(weight.grad.lerp(momentum, beta)).flatten(1)
         size = UPDATE_RMS * max(update.shape) ** 0.5
         update = _orthogonalized(update.bfloat16() if self.bf16 else update).reshape(weight.shape)
         weight.mul_(1 - lr * group["weight_decay"])
@@ -193,7 +193,7 @@ def _is_kernel(weight: Tensor) -> bool:
 
 
 def _orthogonalized(matrix: Tensor) -> Tensor:
-    """A few Newton-Schulz steps, which bring all but the least singular values near 1."""
+    """A few Newton-Schulz steps, which bring all but the smallest singular values near 1."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonalized(matrix.T).T
     x = matrix / (matrix.norm() + 1e-12)

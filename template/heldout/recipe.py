@@ -1,4 +1,4 @@
-"""Lay recipe files and flags over one another, and check the result."""
+"""Merge recipes, which are YAML files of settings, with flags, and check the result."""
 
 import dataclasses
 import functools
@@ -24,11 +24,11 @@ def shipped_folder() -> Path:
 
 
 def load(recipes: Sequence[Place], overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """The merged recipe. Later `recipes` lie over earlier ones, and dotted `overrides` over all."""
+    """Merge the `recipes` in order, and then the dotted `overrides`. Later values win."""
     layers = [layer for name in recipes for layer in _read(name)]
     flags = _flag_layers(overrides or {})
     if not any("model" in layer or "module" in layer for layer in layers):
-        # Only overlays were named, so a task goes beneath them.
+        # No recipe names a model (`ddp` does not), so the data's default recipe is merged first.
         given = _merged([*layers, *flags])
         data = given.get("data") or {}
         own_data = isinstance(data, dict) and (data.get("source") or given.get("datamodule"))
@@ -99,7 +99,7 @@ def _read(name: Place, seen: tuple[Path, ...] = ()) -> list[Tree]:
 
 
 def _with_backbone(layers: list[Tree]) -> list[Tree]:
-    """`data.pretrained` puts the recipe `backbone` in the CNN's place, beneath all later keys."""
+    """With `data.pretrained`, insert the recipe `backbone` after the layer that names the CNN."""
 
     def is_cnn(tree: Tree) -> bool:
         return (tree.get("model") or {}).get("class_path") == "heldout.models.cnn.CNN"
@@ -147,7 +147,7 @@ def _merged(layers: Sequence[Tree]) -> Tree:
     for key, value in (item for layer in layers for item in layer.items()):
         key = str(key)
         old = result.get(key)
-        if key == "columns" and isinstance(value, dict):  # names of columns, which are no keys
+        if key == "columns" and isinstance(value, dict):  # a column's name may end in `+`
             result[key] = (old if isinstance(old, dict) else {}) | value
         elif key.endswith("+"):
             old = result.get(key[:-1]) or []

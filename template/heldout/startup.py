@@ -1,4 +1,4 @@
-"""What makes a command start and end sooner."""
+"""Settings of the garbage collector and of malloc that make a command faster."""
 
 import atexit
 import ctypes
@@ -13,7 +13,7 @@ _owns_process = False
 
 
 def own_process() -> None:
-    """Make the settings that hold for the whole process. Only the command line calls this."""
+    """Apply the settings that affect the whole process. Only the command line calls this."""
     global _owns_process
     _owns_process = True
     atexit.register(gc.freeze)  # skips the last collection, as the system frees it all anyway

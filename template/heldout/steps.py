@@ -1,4 +1,4 @@
-"""What a training or scoring step needs now and then."""
+"""Helpers for training and scoring steps: per-row losses, one-row batches and full precision."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,12 +13,12 @@ def row_losses(loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, target
     rows = outputs[:, None], target[:, None]
     try:
         return torch.vmap(loss)(*rows)
-    except RuntimeError:  # it branches on its values
+    except RuntimeError:  # vmap cannot run a loss that branches on its values
         return torch.stack([loss(*row) for row in zip(*rows, strict=True)])
 
 
 def batchnorm_for(rows: int, module: nn.Module) -> AbstractContextManager[None]:
-    """A context for a step of so many `rows`. With one, BatchNorm1d uses its running statistics."""
+    """A context in which BatchNorm1d uses its running statistics if the batch has only one row."""
     return _running_statistics(module) if rows == 1 else nullcontext()
 
 

@@ -76,7 +76,7 @@ class Task:
         raise NotImplementedError
 
     def truth(self, target: Tensor) -> Tensor:
-        """A batch's target, as metrics compare predictions with it."""
+        """A batch's target in the form that metrics take: integers, or values in its own units."""
         return target.flatten().long()
 
     def trivial(self, target: Tensor, weights: Tensor) -> Tensor:

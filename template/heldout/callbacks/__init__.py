@@ -1,4 +1,4 @@
-"""What heldout adds to a fit, in a run or in your own Trainer: matched scores and the objective."""
+"""Callbacks that log comparable training and validation scores, and the training objective."""
 
 from heldout.callbacks.evaluation import Evaluation
 from heldout.callbacks.objective import Objective

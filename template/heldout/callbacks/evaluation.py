@@ -18,8 +18,8 @@ from heldout_callbacks.observe.loaders import each_loader
 class Evaluation(Callback):
     """Gives any LightningModule `train/*` and `gap/*` scores at each validation.
 
-    They come from its own `validation_step` on a fixed sample of training rows: in eval mode,
-    without augmentation or penalty. Where the step returns per-row results, as that of
+    These "matched" scores come from its `validation_step` on a fixed sample of training rows, in
+    eval mode and without augmentation or penalty. Where the step returns per-row results, as
     `heldout.Module` does, this callback also gathers them from all processes, drops the rows that
     DDP repeats, and logs `val/*` and `test/*`. Put it before a callback that averages weights.
 
@@ -35,7 +35,7 @@ class Evaluation(Callback):
         self.matched_rows = matched_rows
         self.latest: dict[str, RowResults | None] = {}  # by split, where the step returns them
         self.scores: dict[str, float] = {}  # of the last validation, as we computed them
-        self.val_rows = 0  # that the first loader gave it, as far as that can be told
+        self.val_rows = 0  # in the last validation's first loader; estimated if unknown
         self.unmatched: str | None = None  # why there are no train scores, if there are none
         self._gathered: dict[int, Gathered] = {}
         self._own: dict[str, str] = {}  # the keys that the module logs itself, by score
@@ -48,7 +48,7 @@ class Evaluation(Callback):
         return next(callback for callback in trainer.callbacks if isinstance(callback, cls))
 
     def results(self, trainer: Trainer) -> RowResults:
-        """The latest validation's per-row results. Scores that are only logged cost a pass."""
+        """The last validation's per-row results. A module that logs its own scores is run again."""
         own = {name: float(trainer.callback_metrics[key]) for name, key in self._own.items()}
         whole = self.latest.get("val"), own
         return row_results(trainer.lightning_module, subsets_in(trainer), "val", whole=whole)
@@ -78,7 +78,7 @@ class Evaluation(Callback):
         self._log(trainer, pl_module, "val", trainer.val_dataloaders)
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self.val_rows = self._count_rows(trainer)
-            # Here, since weight averaging swaps its average out again within this hook.
+            # This cannot wait for `on_validation_end`: weight averaging swaps its average out here.
             self._train_scores = self._score_training_rows(trainer) if trainer.global_step else {}
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -96,8 +96,8 @@ class Evaluation(Callback):
         train = {name: score for name, score in self._train_scores.items() if name in val}
         matched = {f"train/{name}": score for name, score in train.items()}
         matched |= {f"gap/{name}": val[name] - score for name, score in train.items()}
-        # These bypass `self.log`, so that nothing can select a model by them. And a key that the
-        # module logs in train mode keeps that meaning.
+        # These bypass `self.log`, so that nothing can select a model by them. Where the module logs
+        # the same key in train mode, ours gets the suffix `_matched`.
         taken = {key for entry in entries for key in entry.keys}
         shown = {f"{key}_matched" if key in taken else key: x for key, x in matched.items()}
         metrics.update({key: torch.tensor(score) for key, score in shown.items()})
@@ -156,10 +156,10 @@ class Evaluation(Callback):
 
 
 def sample_size(module: Any, chosen: int | None, affordable: int) -> int:
-    """How many training rows to score: as many as were `chosen`, if the user has said.
+    """Return how many training rows to score. The user's `chosen` number takes precedence.
 
-    The template's step is one forward pass. Another may generate text, so it gets only as many
-    rows as are `affordable`.
+    `heldout.Module`'s step is one forward pass, and gets `MATCHED_ROWS`. A custom step or a
+    language model may be far slower, so it gets only as many rows as are `affordable`.
     """
     if chosen is not None:
         return chosen

@@ -37,7 +37,7 @@ class Objective(Callback):
             self.batch = index
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._settle(trainer)
+        self._add_up_losses(trainer)
         if self.count:
             penalty = sum(o.penalty.value() for o in trainer.optimizers if hasattr(o, "penalty"))
             trainer.callback_metrics["objective"] = torch.tensor(self.total / self.count + penalty)
@@ -45,12 +45,12 @@ class Objective(Callback):
             self.total, self.count = 0.0, 0
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._settle(trainer)
+        self._add_up_losses(trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._settle(trainer)
+        self._add_up_losses(trainer)
         checkpoint["objective"] = [self.total, self.count]
 
     def on_load_checkpoint(
@@ -58,7 +58,7 @@ class Objective(Callback):
     ) -> None:
         self.total, self.count = checkpoint.get("objective", (0.0, 0))
 
-    def _settle(self, trainer: Trainer) -> None:
+    def _add_up_losses(self, trainer: Trainer) -> None:
         if not self.losses:
             return
         # Lightning hands over each loss divided by the number of batches that it accumulates.

@@ -1,4 +1,4 @@
-"""Another learning rate for any module, set from outside."""
+"""Apply `optimizer.lr_scale` to any module, even one that builds its own optimizer."""
 
 from functools import partial
 from typing import Any
