@@ -20,8 +20,8 @@ DECIDED_SCORES = ("accuracy", "f1")  # the built-in scores that depend on the th
 def set_threshold(summary: dict[str, Any], trained: ReloadedRun, val: RowResults) -> RowResults:
     """Choose the threshold on `val`, and bring the summary's scores and findings up to date.
 
-    Returns the validation results to report. Under an aim that is fitted to single rows, each
-    row is judged there by a threshold that was chosen without it.
+    Returns the validation results to report. An aim such as `f1` or `recall=0.9` can overfit the
+    labels, so each row is then scored with a threshold that was chosen on the other folds.
     """
     if val.targets is None or val.predictions.shape != val.targets.shape:
         return val
@@ -52,7 +52,7 @@ def store_threshold(summary: dict[str, Any], trained: ReloadedRun, value: float)
 def _score_again(
     summary: dict[str, Any], trained: ReloadedRun, val: RowResults, by_row: Any
 ) -> RowResults:
-    """During the fit these scores used 0.5. A module's own scores of those names are kept."""
+    """Recompute the built-in `DECIDED_SCORES` at the threshold `by_row`. The fit used 0.5."""
     module: Any = trained.module
     for cached in ("metrics", "scores"):
         vars(val).pop(cached, None)

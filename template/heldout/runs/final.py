@@ -1,4 +1,4 @@
-"""The one look at the test set."""
+"""`heldout final`: score the test set. Each scoring is a "look", which a ledger file records."""
 
 import dataclasses
 import shlex
@@ -76,7 +76,7 @@ def final(
 
 
 class TrainingHistory(Callback):
-    """Tells the guards what they saw in the fit, so that they know a row that was trained on."""
+    """Loads the guards' state from the fit, so that they recognize test rows seen in training."""
 
     def __init__(self, guards: Guards, checkpoint: Path) -> None:
         self.guards, self.checkpoint = guards, checkpoint
@@ -148,7 +148,7 @@ def _recount(folder: Path, book: Path) -> None:
     """A new look also bears on the test scores that the runs beside this one report."""
     for path in folder.glob("*/summary.json"):
         run = Run(path.parent)
-        # One that is damaged, newer or in use counts again when `final` is run on it.
+        # A run that is damaged, newer or locked is skipped, and updated by its next `final`.
         with suppress(UserError, ledger.LedgerError):
             summary = run.summary
             if not summary.get("test_set"):

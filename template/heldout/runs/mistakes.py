@@ -24,7 +24,7 @@ FILE = "mistakes.json"
 SHOWN = 12  # classes, rows or columns in one table
 SHOWN_COLUMNS, SUBGROUP_COLUMNS, LONGEST_CELL, THUMBNAIL = 8, 3, 200, 112
 POINTS, CALIBRATION_BINS, ROWS_IN_A_BIN = 400, 15, 30
-# What keeps the cost low. Each column is shuffled in 100 to 1,000 rows, and of a wider table none.
+# Permutation importance uses 100 to 1,000 rows, and is skipped beyond MOST_COLUMNS columns.
 SHUFFLED_CELLS, SHUFFLED_ROWS, MOST_COLUMNS = 8000, (100, 1000), 160
 SCANNED_ROWS = 20_000
 
@@ -32,7 +32,7 @@ Table = list[list[Any]]  # the header, then the rows
 
 
 def mistakes(val: RowResults, prepared: Prepared | None) -> dict[str, Any]:
-    """`tables` and `curves` by title, and `pictures`. Without `prepared`, no row is shown."""
+    """Return `tables` and `curves` by title, and `pictures`. Showing rows needs `prepared`."""
     weights = np.ones(len(val)) if val.weights is None else val.weights
     tables = _by_class(val, weights) if val.module.task.labels else {}
     pictures = []
@@ -122,9 +122,8 @@ def _importances(val: RowResults, prepared: Prepared, index: np.ndarray) -> dict
     rows = replace(prepared.rows, table=pa.table(columns))
     outputs = in_batches(val.module.evaluate, val.module, prepared.encoder, rows, every)
     each = outputs.reshape(len(names), *part.outputs.shape)
-    rises = np.array([replace(part, outputs=one).value("loss") for one in each]) - part.value(
-        "loss"
-    )
+    losses = np.array([replace(part, outputs=one).value("loss") for one in each])
+    rises = losses - part.value("loss")
     return {names[place]: rises[place] for place in np.argsort(-rises, kind="stable")}
 
 
@@ -142,7 +141,8 @@ def _weak_slices(val: RowResults, columns: pa.Table) -> Table:
 
 def _by_subgroup(val: RowResults, columns: pa.Table) -> Table:
     # A subgroup's AUROC or R² also depends on how its targets vary, so it would not compare.
-    score, rows = next(name for name in ("accuracy", "mae", "loss") if name in val.names), []
+    score = next(name for name in ("accuracy", "mae", "loss") if name in val.names)
+    rows = []
     for name in columns.column_names:
         # A few numbers, such as the codes of sites, each get a row of their own.
         is_few = len(columns[name].unique()) <= SHOWN
@@ -163,7 +163,7 @@ def _curves(val: RowResults, weights: np.ndarray) -> dict[str, list]:
         some = np.random.default_rng(0).permutation(len(val))[:POINTS]
         return {"residuals": [stated[some], (right - stated)[some]]}
     is_multiclass = stated.ndim > right.ndim
-    if is_multiclass:  # how sure it is of the class that it names
+    if is_multiclass:  # the top class's probability, and whether that class is right
         stated, right = stated.max(1), stated.argmax(1) == right
     order = np.argsort(-stated.ravel())
     weights = np.repeat(weights, stated.size // len(weights))[order]

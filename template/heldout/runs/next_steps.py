@@ -33,7 +33,8 @@ def is_test_spent(trained: ReloadedRun, summary: dict[str, Any]) -> bool:
         if isinstance(data, Data):
             rows = Sketch().add(mix(np.asarray(data.test_row_ids(), dtype=np.uint64)))
             return ledger.count_looks(rows.fingerprint(), ledger.ledger_path(run.root)) > 0
-        # An own test set is not read before `final`. A run on the same validation rows tells.
+        # A custom data module's test set is not read before `final`. So look instead for a tested
+        # run with the same validation rows.
         for file in run.path.resolve().parent.glob("*/summary.json"):
             other = Run(file.parent).summary
             if "test" in other and other["val_fingerprint"] == summary["val_fingerprint"]:
@@ -42,7 +43,7 @@ def is_test_spent(trained: ReloadedRun, summary: dict[str, Any]) -> bool:
 
 
 def why_not_final(module: LightningModule, data: LightningDataModule) -> str | None:
-    """The cause and, on a second line, the fix."""
+    """Return why `final` cannot score this run, with the fix on a second line, or None."""
     if isinstance(data, Data) and not len(data.prepared.index("test")):
         return "this run's split has no test rows.\n  Train again with some held out."
     if type(module).test_step is LightningModule.test_step:

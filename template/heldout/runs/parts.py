@@ -1,4 +1,4 @@
-"""From a recipe to its data module and LightningModule, new or as a checkpoint left them."""
+"""Build a recipe's data module and LightningModule, either new or from a checkpoint."""
 
 import dataclasses
 import sys
@@ -34,7 +34,7 @@ class WatchedSettings(OptimizerSettings):
 
     def __getattribute__(self, name: str) -> Any:
         values = super().__getattribute__("__dict__")
-        # `vars(settings)` is a look at every key, unless it is the guards that take it.
+        # `vars(settings)` counts as reading every key. Reads by heldout_callbacks do not count.
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if "read" in values and not caller.startswith("heldout_callbacks."):
             values["read"].update(values if name == "__dict__" else [name])
@@ -89,7 +89,7 @@ def new_module(recipe: Recipe, shape: Shape) -> LightningModule:
     """The recipe's module, at the weights that its seed gives."""
     cls = module_class(recipe)
     wanted = set(classes.parameters(cls)) - set(_module_spec(recipe).get("init_args", ()))
-    if not issubclass(cls, Module):  # these names may mean something else to it
+    if not issubclass(cls, Module):  # it may use `optimizer` and `net` for something else
         wanted -= {"optimizer"} if recipe.model else {"optimizer", "net"}
     randomness.seed(recipe.seed, devices=False)
     offered = offered_arguments(recipe, shape, wanted)
@@ -170,7 +170,7 @@ def _inspect(recipe: Recipe, data: LightningDataModule) -> tuple[Task, dict[str,
     if isinstance(task, Task) and hasattr(data, "input_shape"):
         return task, {"input_shape": tuple(data.input_shape)}
     targets = []
-    # The class's own method gives all rows, whatever is held back.
+    # The instance's method may be wrapped to hold rows back. The class's method gives them all.
     for batch in type(data).train_dataloader(set_up(recipe, data)):
         if not (isinstance(batch, tuple | list) and len(batch) == 2):
             raise UserError(
@@ -184,7 +184,7 @@ def _inspect(recipe: Recipe, data: LightningDataModule) -> tuple[Task, dict[str,
 
 
 def _task_of(target: torch.Tensor, kind: TaskKind | None) -> Task:
-    """The task of these training targets, unless its `kind` is given. Labels are numbers."""
+    """Build a Task for these targets, guessing `kind` if it is None. Labels are "0", "1", ..."""
     if kind is None:
         if target[0].numel() > 1:
             kind = "multilabel"

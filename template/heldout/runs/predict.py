@@ -191,11 +191,11 @@ def label_column(task: Task, targets: np.ndarray) -> Any:
 
 
 def _predict_step(module: Any, task: Task) -> Callable[[Tensor], Tensor]:
-    """A module's own `predict_step`, which gives probabilities, class indices or values."""
+    """Wrap `predict_step` as a function from inputs to probabilities, class indices or values."""
     from heldout.module import Module
 
     owner = type(module).predict_step.__module__
-    if owner == Module.__module__:  # the same, without rounding confident rows to 1
+    if owner == Module.__module__:  # the built-in step, in float64 so that no row is rounded to 1
         return lambda inputs: module.prediction(widened(module.evaluate(inputs)))
     wanted = "probabilities or a class index" if task.labels else "a value"
     refusal = UserError(

@@ -34,7 +34,7 @@ def refit(path: Place, out: Place | None = None) -> Run:
         changes |= {"optimizer.lr_scale": 0.0, "trainer.max_steps": 1}
     # This refuses changed data, and leaves out any rows that were added since.
     data: Any = data_of(run, recipe)
-    if "first_split" not in run.splits.column_names:  # the rest of that run's rows are not known
+    if "first_split" not in run.splits.column_names:  # the rows it left out are not recorded
         changes["data.fraction"] = 1.0
 
     def keep_reference(refitted: Run) -> None:

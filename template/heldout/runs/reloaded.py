@@ -51,7 +51,7 @@ class ReloadedRun:
 
     @cached_property
     def entry(self) -> dict[str, Any]:
-        """What best.ckpt says of itself."""
+        """The "heldout" entry of best.ckpt: its recipe, preprocessing, scores and so on."""
         return checkpoints.read(self.run.best)["heldout"]
 
     @cached_property
@@ -86,15 +86,15 @@ class ReloadedRun:
         self._results.clear()
 
     def keep(self, split: str, results: RowResults) -> None:
-        """Take these as the best weights' results on the whole split."""
+        """Cache these as the best weights' results on the whole split."""
         self._results[split, "best"] = results
 
     def matched(self) -> Iterable[Any]:
-        """The batches of training rows on which `train` is scored."""
+        """Batches of the fixed sample of training rows that gives the `train/*` scores."""
         return self.subsets.matched(self.matched_rows)
 
     def trivial(self, results: RowResults) -> RowResults | None:
-        """The results on the same rows of always answering with the training shares or mean."""
+        """The results, on the same rows, of always predicting the training class shares or mean."""
         return trivial_results(results, self.subsets)
 
     def _all_rows(self, split: str) -> np.ndarray:

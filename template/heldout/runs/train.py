@@ -99,7 +99,7 @@ def resume(
 
 
 def _checked(recipe: Recipe, prepared: Prepared, cache: DataCache) -> list[Finding]:
-    """The data's warnings and notes. Raises GuardError at the first error."""
+    """Check the data, and return the warnings and notes. Raises GuardError at the first error."""
     reporter = Reporter(recipe.allow)
     reporter.report_each([*prepared.findings, *ancestry.check(recipe, prepared)])
     if cache.checks is None:  # they fit probe models, which a study pays for once

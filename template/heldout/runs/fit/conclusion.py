@@ -23,9 +23,9 @@ from heldout.scoring.loop import run_pass, score_name
 from heldout.scoring.results import RowResults, Supervised
 from heldout_callbacks import Finding
 
-# A `validation_step` may see 2.5 times the rows of the run's own validations. Each validation and
-# its sample take 1.5, and the passes at the best and at the starting weights, and perhaps one to
-# confirm the first, take three validations' worth. The table's training rows get the rest.
+# A custom `validation_step` has a budget of 2.5 passes over the validation rows per validation. The
+# fit uses 1.5 of those, with its training sample. Three passes at the end score the best weights,
+# confirm them, and score the starting weights. The final `train` scores get what is left.
 PASSES_AT_THE_END = 3
 FINGERPRINT_ROWS = 1024  # of validation, enough to tell one set of rows from another
 
@@ -35,10 +35,10 @@ class Conclusion:
     """Completes the `summary` of a fit that has ended.
 
     Args:
-        summary: With the scores of the validation that chose best.ckpt.
-        trained: The run.
-        trainer: The one that fitted it.
-        quiet: For one of a study's many runs, which needs no more than the study reads.
+        summary: The run's summary, with the scores that chose best.ckpt. It is changed in place.
+        trained: The run, loaded back from its folder.
+        trainer: The Trainer that fitted it.
+        quiet: Whether this is one of a study's many runs, which computes only what the study reads.
     """
 
     summary: dict[str, Any]
@@ -132,7 +132,7 @@ class Conclusion:
         summary["gap"] = {name: summary["val"][name] - x for name, x in summary["train"].items()}
 
     def _describe_rows(self, subsets: DatasetSubsets) -> None:
-        """The sizes of an own data module's splits, and a digest by which runs are compared."""
+        """Record a custom data module's split sizes, and a fingerprint of its validation rows."""
         for split in ("train", "val"):
             try:
                 self.summary["rows"][split] = subsets.size(split)
@@ -151,7 +151,7 @@ class Conclusion:
                 self.summary["val_fingerprint"] = digest(seen) if is_known else None
 
     def _report(self, results: RowResults) -> None:
-        """The trivial scores, the threshold, the intervals, and what the page shows of rows."""
+        """Add the trivial model's scores, the threshold and the intervals, and save the rows."""
         summary, trained, reported = self.summary, self.trained, results
         trivial = trained.trivial(results)
         summary["trivial"] = trivial.scores if trivial else {}
@@ -190,9 +190,9 @@ class Conclusion:
 
     @contextmanager
     def _attempt(self, check: str) -> Iterator[None]:
-        """A user's classes may not run on other rows, nor a sharded model fit on one device.
+        """Record an expected error in the block under `not_checked[check]`, and carry on.
 
-        The run still stands, and says what was left out.
+        A user's classes may not run on other rows, and a sharded model may not fit on one device.
         """
         recipe = self.trained.recipe
         try:
@@ -218,7 +218,7 @@ def _keep_rows(trained: ReloadedRun, val: RowResults) -> None:
             reference.save(trained.run, prepared, val)
         return
     if val.predictions.size != len(val) * val.module.task.outputs or val.targets.ndim > 2:
-        return  # an own module gives its outputs another meaning
+        return  # a custom module gives its outputs another meaning
     if prepared:
         reference.save(trained.run, prepared, val)
     write_text(trained.run.path / mistakes.FILE, json.dumps(mistakes.mistakes(val, prepared)))

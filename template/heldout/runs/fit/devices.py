@@ -9,7 +9,7 @@ from heldout.config.schema import Recipe
 
 
 def scoring_device(recipe: Recipe) -> torch.device:
-    """The first GPU that the recipe names, if this machine has it."""
+    """The first GPU that the recipe names if this machine has it, else GPU 0, MPS or the CPU."""
     accelerator = accelerator_for(recipe)
     if accelerator != "cuda":
         return torch.device(accelerator)
@@ -18,7 +18,7 @@ def scoring_device(recipe: Recipe) -> torch.device:
 
 
 def gpus_for(recipe: Recipe) -> int:
-    """How many GPUs the recipe may use. torch also counts those that it cannot."""
+    """How many GPUs the recipe may use. It is 0 if torch sees some but cannot run on them."""
     if recipe.trainer.get("accelerator") == "cpu" or not torch.cuda.device_count():
         return 0
     return 0 if why_no_gpu() else torch.cuda.device_count()
@@ -54,7 +54,7 @@ def accelerator_for(recipe: Recipe) -> str:
     if gpus_for(recipe):
         return "cuda"
     wanted = recipe.trainer.get("accelerator") != "cpu" and not is_double(recipe)
-    return "mps" if wanted and torch.backends.mps.is_available() else "cpu"  # it has no float64
+    return "mps" if wanted and torch.backends.mps.is_available() else "cpu"  # MPS has no float64
 
 
 def named_devices(devices: Any) -> list[int]:

@@ -1,4 +1,4 @@
-"""One stretch of training in a run folder. One process and many run this same code."""
+"""Train in a run folder, from the start or from last.ckpt. Under DDP, every process runs this."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ from heldout.runs.store.folder import Run, require_empty
 from heldout.runs.wandb.logger import RunLogger
 from heldout_callbacks import Finding, Guards, ValidationEarlyStopping
 
-QUIET_SAVE_SECONDS = 10  # the most work that a kill costs one of a study's short runs
+QUIET_SAVE_SECONDS = 10  # the least time between saves of last.ckpt in a study's short runs
 OTHER_BATCHES = "the training loader did not repeat its batches, so the run went on with new ones."
 
 
@@ -43,8 +43,8 @@ class FitOptions:
 
     callbacks: Sequence[Callback] = ()
     quiet: bool = False  # for one of a study's many runs: it prints nothing and writes no report
-    guards: bool = True  # false where another run of the same recipe is checked
-    on_created: Callable[[Run], None] | None = None  # before anything is written in a new folder
+    guards: bool = True  # whether to run the `Guards` checks; a study skips them on repeats
+    on_created: Callable[[Run], None] | None = None  # called with the new, still empty folder
 
 
 class Fit(Callback):
@@ -54,9 +54,10 @@ class Fit(Callback):
         recipe: What to train.
         root: The project's folder.
         data: The recipe's data module.
-        findings: What is already known of the data.
+        findings: The warnings and notes that the checks of the data have already given.
         options: See `FitOptions`.
-        shape: That of the checkpoint being resumed. A pretrained network is then not fetched again.
+        shape: The task and network arguments stored in the checkpoint that is being resumed.
+            With them, a pretrained network is not fetched again.
     """
 
     def __init__(
@@ -123,7 +124,7 @@ class Fit(Callback):
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         """Open the run's folder on rank 0, and tell the other processes where it is."""
         if trainer.is_global_zero and self._tracker is None:
-            tracking.mode()  # a mistake in it should leave no folder behind
+            tracking.mode()  # raises on a bad WANDB_MODE before any folder is created
             self.checkpointer.run = self._run = self._run or self._create()
             if not self._run.has_begun:
                 self._describe(self._run)
@@ -205,7 +206,7 @@ class Fit(Callback):
 
     def _track(self, run: Run) -> None:
         settings = tracking.named(self.recipe, run.path)
-        # Which `optimizer.*` keys an own `configure_optimizers` reads is not known until it has.
+        # A custom `configure_optimizers` has not run yet, so its keys count as unread for now.
         unread = keys.unread(self.module, [])
         config = keys.acting_only(tracking.config_of(self.recipe), self.recipe, unread)
         tracked = tracking.tracked(settings, self.root, config, self.summary["wandb"])
@@ -274,7 +275,7 @@ class Fit(Callback):
 
 
 def _new_module(recipe: Recipe, shape: Shape) -> LightningModule:
-    """The recipe's module. What its network learns as it is built is added to `shape`."""
+    """Build the recipe's module, and add its network's `fitted_arguments` to `shape` in place."""
     # A network that takes `sharded` leaves its weights on disk until FSDP has divided them.
     sharded = recipe.trainer.get("strategy") == "fsdp" and hardware.processes(recipe) > 1
     module = parts.new_module(

@@ -28,7 +28,7 @@ from heldout.runs.fit.devices import (
 )
 from heldout.runs.fit.strategies import DDP, FSDP
 
-REHEARSAL_PROCESSES = 2
+REHEARSAL_PROCESSES = 2  # on the CPU, when a strategy such as ddp is tried without a GPU
 # On a CPU, the casts to bf16 cost a dense network below both these sizes more than they save.
 BF16_PARAMETERS, BF16_BATCH = 2_000_000, 512
 
@@ -137,7 +137,7 @@ def processes(recipe: Recipe) -> int:
 
 
 def _layout(recipe: Recipe) -> tuple[Any, Any]:
-    """Nodes and devices. Unless a strategy asks for all there are, one of each."""
+    """Return (nodes, devices). Each defaults to 1, or to all there are if a strategy is named."""
     (nodes, local), gpus = launched(), gpus_for(recipe)
     if recipe.trainer.get("strategy", "auto") == "auto":
         nodes, local = 1, 1

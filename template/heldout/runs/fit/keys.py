@@ -1,4 +1,4 @@
-"""Which keys of a recipe act on its run. Others are refused if chosen, and never stored."""
+"""Which recipe keys affect a run. The others are "idle": refused if set, and never stored."""
 
 import copy
 import dataclasses
@@ -66,7 +66,7 @@ def with_defaults(recipe: Recipe, shape: Shape) -> Recipe:
 def as_yaml(recipe: Recipe, unread: Collection[str] = ()) -> str:
     """recipe.yaml: the keys that act, less those that the module turned out not to read."""
     tree = acting_only(recipes.to_tree(recipe), recipe, unread)
-    tree.setdefault("model", None)  # which says that no task's recipe is to go beneath this one
+    tree.setdefault("model", None)  # so that loading this file merges in no default recipe
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
@@ -93,7 +93,7 @@ def unread(module: LightningModule, optimizers: Sequence[Optimizer]) -> list[str
     if not isinstance(settings, parts.WatchedSettings):
         return []
     read = settings.read | {"lr_scale"}
-    # The template always reads the rate, to keep it in `self.lr`. So the optimizers are asked.
+    # `Module.__init__` always reads `lr`, so it counts as used only if an optimizer has that rate.
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     rates = [group.get(key) for group in groups for key in ("lr", "initial_lr", "max_lr")]
     if module.lr not in [*rates, *(each.defaults.get("lr") for each in optimizers)]:

@@ -1,4 +1,4 @@
-"""Whether a finished run gave a model worth testing, however it came about."""
+"""Whether a finished run beats its starting weights and a trivial model that ignores the inputs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,11 +18,11 @@ POOR = (CHECK, "below-chance", "one-class-predicted", "worse-than-start")
 # So far below the trivial model's score, a model has not failed to learn but learnt the opposite.
 FAR_BELOW = {"auroc": 0.1, "r2": 1.0}
 MOST_RANKED = 100  # with more classes, AUROC is slow to resample and accuracy tells as much
-EPOCHS_TRIED = 20  # the best of so many epochs must not pass for skill
+EPOCHS_TRIED = 20  # a Bonferroni correction, since the best of many epochs may be lucky
 # Luck seldom gives a gain in AUROC, accuracy or R² of this size and so many standard errors.
 LARGE_GAIN, LARGE_GAIN_ERRORS = 0.2, 1.5
 LEAST_CHANGE = 0.01  # of the monitored score: less than this is no progress, and no loss
-ROUNDING = 1e-5  # the same weights score this differently in other batches, on every row alike
+ROUNDING = 1e-5  # a relative gain this small can come from scoring in other batches
 FEWEST_DEGREES = 4  # of freedom, for an interval over groups to say anything
 FIND_OUT = "find out whether the data or the training is at fault"
 
@@ -64,7 +64,7 @@ def still_improving(summary: dict[str, Any], trained: ReloadedRun) -> Iterator[F
 
 
 def next_step(trained: ReloadedRun) -> str:
-    """What to do in place of `final`, where `is_unsettled`."""
+    """Return the command to suggest in place of `final` for a run that `is_unsettled`."""
     return _again("diagnose", trained)
 
 

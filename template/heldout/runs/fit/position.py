@@ -44,7 +44,7 @@ class DataPosition:
         }
 
     def resume(self, saved: State, batches_done: int) -> None:
-        """Take up a `saved` state in `on_train_start`. The next epoch has had `batches_done`."""
+        """In `on_train_start`, prepare to go on from `saved`, `batches_done` into the epoch."""
         self._resumed, self._batches_done = saved, batches_done
         self._first_batch = saved.get("first_batch")
         if batches_done:

@@ -74,7 +74,7 @@ def together(trainer: Trainer) -> Iterator[None]:
 
 @contextmanager
 def alone() -> Iterator[int | None]:
-    """Hide the other processes, which metrics and guards would wait for. Gives this one's rank."""
+    """Hide the process group, so that nothing waits for it. Yields the rank, or None if no DDP."""
     if not (dist.is_available() and dist.is_initialized()):
         yield None
         return

@@ -18,7 +18,7 @@ from heldout.scoring.results import RowResults
 from heldout_callbacks import Finding
 
 CHECK = "best-not-reproduced"
-# Other batches add up float32 numbers in another order. A fit in 16 bits keeps 8 of each number.
+# Other batch sizes sum float32 numbers in another order, and bfloat16 has only 8 significant bits.
 FLOAT32_TOLERANCE, HALF_TOLERANCE, NEAR_ZERO = 1e-4, 2**-7, 1e-6
 
 
@@ -27,9 +27,9 @@ def prove(
 ) -> tuple[list[Finding], RowResults | None]:
     """Compare the summary's validation scores with the reloaded weights', and correct them.
 
-    `results` are the reloaded weights' on the validation rows, if those can be chosen. They were
-    scored in batches of their own. So where they differ, Lightning validates once more, as the fit
-    did, and that decides.
+    `results` are the reloaded weights' per-row validation results, or None if there are none. They
+    come from other batches than the fit's. So if they disagree with the summary, Lightning
+    validates once more as the fit did, and that result decides.
 
     Returns any finding, and the results, whose scores are then those of the summary.
     """
@@ -116,7 +116,7 @@ def _validate(trained: ReloadedRun) -> tuple[dict[str, float], RowResults | None
 
 
 class RandomDraws(Callback):
-    """Notes whether the global generators move between the first batch and the last."""
+    """Sets `were_made` if validation draws from the global random generators."""
 
     def __init__(self) -> None:
         self.were_made = False

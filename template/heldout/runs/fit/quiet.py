@@ -9,7 +9,7 @@ from heldout_callbacks import GuardWarning
 
 # Of Lightning's two packages, the one imported last gets the messages of both.
 LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
-PROFILERS = "lightning.pytorch.profilers"  # whose report was asked for
+PROFILERS = "lightning.pytorch.profilers"  # not silenced: the user has asked for their report
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def restore(saved: dict[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def kept() -> Iterator[None]:
-    """Leave the caller's random numbers as they were."""
+    """Restore the global generators of Python, NumPy and torch's CPU on exit."""
     cpu = torch.device("cpu")
     before = state(cpu)
     try:

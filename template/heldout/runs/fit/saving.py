@@ -19,22 +19,22 @@ from heldout_callbacks import ValidationEarlyStopping
 from heldout_callbacks.observe.loaders import from_all_ranks
 from heldout_callbacks.selection.monitors import scores
 
-STATE = "keeper"  # its entry in last.ckpt
+STATE = "keeper"  # the key of RunCheckpointer's state in last.ckpt
 # What only a resume needs, and best.ckpt leaves out.
 TRAINING_STATE = ("optimizer_states", "lr_schedulers", "callbacks", "current_model_state")
 
 
 class RunCheckpointer(Callback):
-    """Writes best.ckpt after a validation that improves, and last.ckpt after any and each epoch.
+    """Writes best.ckpt when validation improves, and last.ckpt after each validation and epoch.
 
     Args:
         stopper: Says which validation is the best. Without one, the best weights are the last.
-        about: Goes into each checkpoint.
-        on_saved: Called after each last.ckpt.
-        seconds_apart: The least time between two of those, but for a stop and the end.
+        about: The recipe and other facts for the "heldout" entry of each checkpoint.
+        on_saved: Called after each save of last.ckpt.
+        seconds_apart: The least time between saves of last.ckpt, except on a signal or at the end.
     """
 
-    run: Run  # known once the processes have met
+    run: Run  # set by `restore` or by `Fit.setup`
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class RunCheckpointer(Callback):
         self.signals = Signals()
         self.history: list[dict[str, float]] = []
         self.best: dict[str, float] = {}  # the row of the history that best.ckpt holds
-        self.epochs = self.batches = 0  # completed: in all, and in this epoch
+        self.epochs = self.batches = 0  # completed epochs, and batches in the current one
         self.steps = 0  # as of last.ckpt
         self._saved: dict[str, Any] = {}  # the state that is being resumed
         self._lr: Any = None  # of the latest update; the scheduler has since moved on
@@ -195,7 +195,7 @@ class RunCheckpointer(Callback):
             row["lr"] = float(self._lr)
         self.history.append(row)
         if is_best:
-            # Only a whole checkpoint asks the callbacks, one of which may supply the weights.
+            # `weights_only` skips the callbacks' hooks, one of which may supply averaged weights.
             is_edited = any(map(_edits_checkpoints, trainer.callbacks))  # type: ignore[attr-defined]
             self._saves_best = True
             trainer.save_checkpoint(self.run.best, weights_only=not is_edited)

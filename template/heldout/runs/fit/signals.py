@@ -1,4 +1,4 @@
-"""Turn SIGTERM, SIGUSR1 and Ctrl-C into a flag that is read between steps, and leave no orphan."""
+"""Turn SIGTERM, SIGUSR1 and Ctrl-C into a flag read between steps, and end orphaned processes."""
 
 import os
 import signal
@@ -27,7 +27,7 @@ class Interrupted(BaseException):
 
 
 def leave_with(parent: int, grace: float = 0) -> None:
-    """End this process once its `parent` has gone, however that went."""
+    """End this process `grace` seconds after the process `parent` has exited or been killed."""
 
     def watch() -> None:
         while os.getppid() == parent:

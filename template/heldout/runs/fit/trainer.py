@@ -33,7 +33,7 @@ def new_trainer(
     last: Sequence[Callback],
     io: CheckpointIO,
 ) -> Trainer:
-    """The recipe's callbacks and the `extra` ones run between our `first` and `last`."""
+    """Build the Trainer. Callbacks run in the order `first`, the recipe's, `extra`, `last`."""
     given = hardware.trainer_arguments(recipe, module)
     callbacks, loggers, plugins = (
         _listed(given.pop(key, None)) for key in ("callbacks", "logger", "plugins")
@@ -56,7 +56,7 @@ def new_trainer(
     }
     if recipe.data.validation == "train":
         given["limit_val_batches"] = 0
-    # A run has one Guards and one W&B run. The stand-in holds W&B's place until that has begun.
+    # A run has one Guards and one W&B run. `Fit` replaces the DummyLogger once W&B has started.
     callbacks = [each for each in callbacks if not isinstance(each, Guards | Evaluation)]
     loggers = [logger for logger in loggers if not isinstance(logger, WandbLogger)]
     try:

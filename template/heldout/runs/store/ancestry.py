@@ -1,4 +1,4 @@
-"""Which rows a run's weights have met: in training, through every `init_from`, and in `evaluate`.
+"""Which rows a run's weights have seen: in training, through every `init_from`, and in `evaluate`.
 
 A run folder's `rows/` holds two files for each run of its lineage, the earliest first: a snapshot
 of that run's data, and the split in which the run used each row.
@@ -39,7 +39,7 @@ EVALUATED = "evaluated"  # in the project's local folder: the rows that `evaluat
 
 
 def lineage_of(run: Run) -> list[UsedRows]:
-    """The rows of this run and of those before it. An own data module's rows are not known.
+    """The rows of this run and its `init_from` ancestors. A custom data module's are not known.
 
     Runs of earlier releases kept less, so their rows are read from their data again. Raises
     UserError if that is gone and the run kept nothing.
@@ -72,7 +72,7 @@ def store(run: Path, recipe: Recipe, prepared: Prepared | None) -> None:
     """Keep the rows in a new run's folder, so that they go wherever its weights go."""
     rows = []
     if recipe.init_from:
-        with suppress(UserError):  # `check` has said so
+        with suppress(UserError):  # `check` has already reported it
             rows = lineage_of(Run.open(recipe.init_from))
     if prepared:
         rows.append(prepared.record)
@@ -122,7 +122,7 @@ def check(recipe: Recipe, prepared: Prepared) -> list[Finding]:
 
 
 def _not_checked(earlier: Run, prepared: Prepared, cause: str) -> list[Finding]:
-    # The same rows under the same ids need no data to be compared.
+    # Without the earlier data, ids still prove there is no leak if it trained on no held-out row.
     trained = earlier.splits["split"].to_numpy() == "train"
     ids = earlier.splits["row_id"].to_numpy()
     held = np.concatenate([prepared.row_ids(split) for split in ("val", "test", "reserved")])

@@ -1,4 +1,4 @@
-"""Reading a checkpoint: its damage is detected, and nothing is unpickled. No Lightning."""
+"""Read a checkpoint and detect damage, without unpickling code or importing Lightning."""
 
 import functools
 import os
@@ -49,7 +49,7 @@ def read(path: Path) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=16)
 def _verify(path: Path, version: tuple[int, ...]) -> None:
-    """Read the whole file, and raise if a checksum is wrong. torch writes but never reads them."""
+    """Raise if a zip checksum is wrong, which torch never checks. `version` only keys the cache."""
     with zipfile.ZipFile(path) as archive:
         if archive.testzip():
             raise zipfile.BadZipFile

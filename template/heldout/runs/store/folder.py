@@ -26,7 +26,7 @@ from heldout_callbacks.ledger import project_root
 
 FORMAT = 3  # of summary.json and of the "heldout" entry in checkpoints
 LOCK = ".lock"
-MOVABLE = (
+MOVABLE = (  # the keys that may change when a run is resumed or tested
     "data.source",
     "allow",
     *(f"trainer.{key}" for key in ("accelerator", "devices", "num_nodes", "strategy")),
@@ -52,7 +52,7 @@ class Run:
 
     @classmethod
     def open(cls, path: Place, begun: bool = True) -> "Run":
-        """An existing run. Unless it must have `begun`, it may still lack its summary."""
+        """Open an existing run. `begun=False` also accepts one that has no summary.json yet."""
         run = cls(Path(path))
         if not os.fspath(path):
             raise UserError("no run was given.\n  Name its folder, as in RUN=runs/...")
@@ -69,7 +69,7 @@ class Run:
 
     @classmethod
     def create(cls, out: Path | None, parent: Path, name: str) -> "Run":
-        """`out` itself, else a new folder in `parent`."""
+        """Create the folder `out` or, if that is None, a timestamped one in `parent`."""
         try:
             if out is not None:
                 out.mkdir(parents=True, exist_ok=True)
@@ -106,7 +106,7 @@ class Run:
 
     @property
     def root(self) -> Path:
-        """The project that the run belongs to. Never one that only a stored file names."""
+        """The run's project folder. The stored `root` is trusted only if it is the current one."""
         present = project_root()
         if self.has_begun and Path(self.summary["root"]) == present:
             return present
@@ -128,7 +128,7 @@ class Run:
             return flatten(recipes.parse(path))
 
     def admit(self, tree: dict[str, Any], trained_in: str | None) -> Recipe:
-        """A stored recipe, whose classes may come from the project but never from this folder."""
+        """Make a Recipe of a stored `tree`. It may name code in the project, but not in the run."""
         if trained_in and Path(trained_in) == project_root(self.path.resolve().parent):
             classes.import_from(Path(trained_in))
         classes.refuse_code_in(self.path, tree)
@@ -219,7 +219,7 @@ class Run:
 
 
 def require_empty(out: Path) -> None:
-    # Hidden files are what a run that was killed in its first moment leaves.
+    # Hidden files do not count: a run that was killed as it started leaves only those.
     if out.is_file() or any(not entry.name.startswith(".") for entry in out.glob("*")):
         raise UserError(
             f"{out} is not empty, and a run never overwrites another.\n"

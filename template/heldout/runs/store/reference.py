@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 FILE = "reference.parquet"
 CHECKPOINT = "reference.ckpt"  # in a refit: the earlier model, whose outputs that file holds
-# How much of a set is compared. More would only find changes that are too small to matter.
+# Limits on the rows that are compared. More would only find changes too small to matter.
 MOST_CELLS, FEWEST_ROWS, MOST_ROWS = 2_000_000, 1000, 20_000
 DESCRIBED_WIDTH = 400  # about the most numbers that describe a picture or a text
 
@@ -52,9 +52,9 @@ def compared_columns(
 
 
 def build(prepared: "Prepared", val: RowResults) -> pa.Table:
-    """Some training rows, then some validation rows with the model's outputs.
+    """Build the table to store: a sample of training rows, then of validation rows with outputs.
 
-    Where a model gives only each row's loss, that is its output, and its weight is the target.
+    If a model gives only each row's loss, `outputs` holds the loss and `target` the row's weight.
     """
     targets, weights = prepared.targets, prepared.loaded.weights
     if val.outputs is None:
@@ -81,7 +81,7 @@ def build(prepared: "Prepared", val: RowResults) -> pa.Table:
 
 
 def load(run: Run) -> pa.Table:
-    """The stored table. A run that keeps none, as a study's, has it made again from its data."""
+    """Read the stored table, or rebuild it from the data if the run kept none, as in a study."""
     if (run.path / FILE).exists():
         return pq.ParquetFile(run.path / FILE).read()
     if not run.summary["val"]:
@@ -110,7 +110,7 @@ def rows_of(run: Run) -> tuple[pa.Table, dict[str, Any]]:
 
 
 def save(run: Run, prepared: "Prepared", val: RowResults) -> None:
-    """The reference, and validation.parquet with each validation row's prediction and loss."""
+    """Write reference.parquet, and validation.parquet with each row's prediction and loss."""
     index, settings = prepared.index("val")[: len(val)], prepared.settings
     origin = prepared.rows.origin.take(index)
     columns = {name: origin[name] for name in origin.column_names}

@@ -84,14 +84,14 @@ def is_by_steps(recipe: Recipe) -> bool:
 
 
 def reason_for(error: Exception) -> str:
-    """An error as the one line that `not_checked` holds."""
+    """Return the error as one line, for the summary's `not_checked` entry of a skipped check."""
     reason = " ".join(str(error).split())[:REASON_LENGTH]
     return reason if isinstance(error, UserError) else f"{type(error).__name__}: {reason}"
 
 
 def of_split(logged: Mapping[str, float], split: str) -> dict[str, float]:
     """The scores logged as `val/loss` or `val_loss`, by their names."""
-    # Lightning repeats a key that is logged both by step and by epoch under this ending.
+    # Lightning repeats a key that is logged both by step and by epoch, with the suffix `_epoch`.
     repeated = {f"{key}_epoch" for key in logged}
     names = {key: score_name(key, split) for key in logged if key not in repeated}
     return {name: logged[key] for key, name in names.items() if name != key}

@@ -30,7 +30,7 @@ def of_run(run: Run, class_names: bool) -> dict[str, Any]:
 
 
 def _confusion_matrix(labels: list[str], counts: list[list[int]]) -> Any:
-    """What `wandb.plot.confusion_matrix` makes, which would take a label for each row."""
+    """The chart of `wandb.plot.confusion_matrix`, built from counts and not from every row."""
     columns: list[Any] = ["Actual", "Predicted", "nPredictions"]
     cells = [
         [actual, predicted, count]

@@ -8,7 +8,7 @@ from heldout.runs.wandb import names, session
 
 
 class RunLogger(WandbLogger):
-    """A `WandbLogger` that cannot fail the run, and gives a trial's scores names of their own."""
+    """A `WandbLogger` that only warns on errors, and logs a search's trials under `trial/`."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         with session.harmless():

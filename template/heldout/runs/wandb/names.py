@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 STEP = "trainer/global_step"
-ARM = "arm"  # the config key by which the workspace and the reports group runs
+ARM = "arm"  # the config key that groups the runs of one configuration, such as a study's seeds
 
 # Job types.
 BASELINE, TRIAL = "baseline", "trial"
-# A trial is scored on other rows, and the rest hold results and train nothing.
+# Hidden in the workspace. A trial of `tune` is scored on other rows, and the rest train nothing.
 NOT_COMPARED = [TRIAL, "study", "tune", "diagnose", "evaluate"]
 
 SCORE_GROUPS = ("train", "val", "gap", "trivial", "test", "test_trivial", "cost", "rows")

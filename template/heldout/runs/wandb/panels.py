@@ -9,7 +9,7 @@ from heldout.runs.wandb.names import STEP, interval_keys
 
 
 def curves(metric: str, logged: Collection[str]) -> list[Any]:
-    """Panels of the metric and the loss: validation with matched training, and their gap.
+    """Panels of the metric and the loss: validation beside eval-mode training, and their gap.
 
     `logged` has the keys of one of the runs, which tell how its module spells them.
     """

@@ -16,7 +16,7 @@ GRID_COLUMNS, PANEL_HEIGHT = 24, 9  # in the units of W&B's grid
 
 @dataclass
 class ReportSection:
-    """Panels over the runs with these ids, which `by_arm` are averaged within each arm."""
+    """Panels over the runs with these ids. `by_arm` averages the runs of each configuration."""
 
     heading: str
     run_ids: Sequence[str]
@@ -27,7 +27,7 @@ class ReportSection:
 def save_report(
     path: str, title: str, paragraphs: Sequence[str], sections: Sequence[ReportSection]
 ) -> str:
-    """Save it in the project `path`, which is ENTITY/PROJECT, and return its address."""
+    """Save a report in the project `path`, which is ENTITY/PROJECT, and return its URL."""
     entity, project = path.split("/")
     blocks: list[Any] = [wr.P(text) for text in paragraphs]  # plain text, and not Markdown
     for section in sections:

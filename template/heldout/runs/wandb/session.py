@@ -113,7 +113,7 @@ def harmless() -> Iterator[None]:
 def attempt(what: str, request: Callable[[], Result]) -> Result | None:
     """The result of `request`. If it fails or takes too long, a warning and None.
 
-    W&B's client retries some requests for days, so the request gets a thread that can be left.
+    W&B's client retries some requests for days, so it runs in a thread that can be abandoned.
     """
     answer: Future[Result] = Future()
 
