@@ -13,18 +13,18 @@ import pyarrow.compute as pc
 from heldout.data.split.hashing import hash_cells, mix
 
 # Snapshots store signatures, so a change to these needs a new record format.
-SIDE = 24  # of a thumbnail, in pixels
+SIDE = 24  # a thumbnail's height and width, in pixels
 WAVES = 10  # cosines along each side
-TEXT_CHARACTERS = 4000  # from the start of a text, which is plenty to know it by
+TEXT_CHARACTERS = 4000  # only this much of a text is read, which is plenty to recognize it
 TEXT_DIMENSIONS = 96
-_BUCKETS = 2**16  # that words and pairs of words are hashed into
+_BUCKETS = 2**16  # words and pairs of words are hashed into this many buckets
 
 
 class Appearance(ABC):
     """A modality's part in recognizing rows and their near copies: see `Encoder.appearance`."""
 
     farthest: float  # the distance, from 0 to 1, beyond which rows are no near copies
-    blank: np.ndarray  # the rows that show nothing
+    blank: np.ndarray  # a mask of the empty texts or single-colour images
 
     @abstractmethod
     def signatures(self) -> np.ndarray:
@@ -106,7 +106,7 @@ def _waves() -> np.ndarray:
     )
     waves = (across[:, :, None] * down[:, None]).reshape(len(x), -1)
     waves = (waves - window @ waves / window.sum()) * window[:, None]
-    # Slow waves are strong in all pictures, and tell them apart least.
+    # Low frequencies are strong in all pictures and tell them apart least, so they weigh less.
     speed = np.hypot(*np.indices((WAVES, WAVES))).ravel()
     return (waves * np.minimum(speed, 6, dtype=np.float32))[:, 1:]
 

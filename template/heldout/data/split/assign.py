@@ -26,8 +26,8 @@ from heldout.data.split.splitter import Splitter
 from heldout.errors import UserError
 from heldout_callbacks import Finding, ledger
 
-# Test rows that are kept from another kind of split may have relatives everywhere. They are given
-# up if their groups would make the test set this many times larger.
+# Test rows kept from a split with other settings pull their whole groups into the test set. If that
+# would make it more than this many times larger, the rows are divided anew.
 MOST_GROWTH = 1.5
 
 
@@ -38,8 +38,8 @@ class FirstSplit:
     splitter: Splitter
     splits: np.ndarray  # each row's place in SPLITS, or LEFT_OUT
     ids: np.ndarray
-    findings: list[Finding]  # which hold for each run
-    news: list[Finding]  # what happened when it was recorded, which is said once
+    findings: list[Finding]  # reported by every run on this split
+    news: list[Finding]  # reported only once, when the split is first recorded
     snapshot: Snapshot | None = None
     places: np.ndarray | None = None  # each row's place in the snapshot
 
@@ -49,8 +49,8 @@ def first_split(source: Source, root: Path, earlier: Sequence[Snapshot] = ()) ->
 
     Args:
         source: The rows.
-        root: The project.
-        earlier: Snapshots beside the project's own, made from what earlier releases recorded.
+        root: The project's folder.
+        earlier: Extra snapshots, converted from the records of earlier releases.
     """
     require_groups(source.loaded)
     for other in _under_earlier_settings(source, root):
@@ -60,9 +60,9 @@ def first_split(source: Source, root: Path, earlier: Sequence[Snapshot] = ()) ->
 
 
 def _under_earlier_settings(source: Source, root: Path) -> Iterator[Source]:
-    """This same data as a teammate has split it, with other shares or another id, oldest first.
+    """The source under each recorded scheme that differs only in shares or id, oldest first.
 
-    The present split may follow from those, and their snapshots need not be fetched.
+    The present split may depend on those. Splitting again saves fetching a teammate's snapshots.
     """
     ours, loaded = source.record(root), source.loaded
     if has_snapshot(ours, root):
@@ -80,6 +80,8 @@ def _under_earlier_settings(source: Source, root: Path) -> Iterator[Source]:
 
 
 class _Assignment:
+    """Finds one source's split: reads its snapshot, reproduces its record, or splits it anew."""
+
     def __init__(self, source: Source, root: Path, earlier: Sequence[Snapshot]) -> None:
         self.source, self.root, self.record = source, root, source.record(root)
         self.committed, self.stored = read_records(root), find_snapshots(root)
@@ -114,7 +116,7 @@ class _Assignment:
         return FirstSplit(splitter, splits, ids, findings, news, snapshot, places)
 
     def _split_anew(self) -> tuple[Snapshot, list[Finding]]:
-        """For data that no record describes."""
+        """Split data that no record describes. Also returns the findings to report only once."""
         history = self._history(self.record, list(self.local))
         may_ask = TEST not in self.source.given and self.record.scheme.test_share > 0
         missing = self._missing() if (~history.known & (self.source.given == TRAIN)).any() else []
@@ -132,7 +134,7 @@ class _Assignment:
         return snapshot, news
 
     def _reproduce(self, record: SplitRecord) -> Snapshot:
-        """For data that a teammate has split. Stops unless this gives the very same split."""
+        """Rebuild the snapshot of a teammate's record. Raises unless the split is the same."""
         keys = [key for key in self.local if key in record.compared or key == record.key]
         history = self._history(record, keys)
         snapshot = self._divide(record, history)
@@ -205,7 +207,7 @@ class _Assignment:
         snapshot.save(self.root)
         self.local[snapshot.record.key] = snapshot.record
         related = [link.snapshot for link in history.links if (link.found >= 0).any()]
-        # A teammate's look names its test set by a digest, which this makes comparable here.
+        # The ledger names a teammate's test set by digest. Stored row hashes make it comparable.
         with suppress(OSError):  # `final` says what is wrong with the ledger's folder
             for each in (snapshot, *related):
                 if TEST in each.splits:
@@ -216,8 +218,8 @@ class _Assignment:
 def _with_own_ids(record: SplitRecord, history: SplitHistory, loaded: Loaded) -> SplitRecord:
     """Change the ids in `history` of new rows that would have an old row's id.
 
-    A row's id says nothing of its target. So the same features with another label are told apart
-    here, and so are the same rows with another target, which has a look of its own.
+    An id does not cover the target. So the same features with another label get new ids here, as
+    do the same rows under another target column, which the ledger must count as another test set.
     """
     ids, fresh = history.ids, ~history.has_old_id
     others = [link.snapshot.ids for link in history.links if "target" in link.changed]
@@ -236,7 +238,7 @@ def _with_own_ids(record: SplitRecord, history: SplitHistory, loaded: Loaded) ->
 def _divide_rows(
     splitter: Splitter, given: np.ndarray, history: SplitHistory
 ) -> tuple[np.ndarray, np.ndarray, list[Finding]]:
-    """The split that each row belongs to, the one that it can be used in, and what to note."""
+    """Each row's assigned split, the same with LEFT_OUT for unusable rows, and any notes."""
     settings = splitter.loaded.settings
     # A row that has no target for now keeps its place.
     assigned, splits = np.where(given == LEFT_OUT, history.assigned, given), given.copy()

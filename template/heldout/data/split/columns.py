@@ -14,17 +14,17 @@ from heldout.data.read.names import match, plain
 from heldout.data.read.numbers import matches
 from heldout.data.split.hashing import hash_cells, hash_numbers, hash_rows, mix
 
-MOST_COLUMNS = 48  # that are compared one by one; the others of a wide table are compared as one
+MOST_COLUMNS = 48  # a wider table's other columns are hashed together and compared as one
 SAMPLE = 2048  # rows, which give a share to within about two points
 HEAD = 16  # cells that are tried first, since a test of a whole column mostly fails on those
 PATTERN_SIZE = 0.7  # a column whose steps compress to this share of shuffled ones has a pattern
-CONVINCING_STEPS = 20  # that agree between two columns, which chance does once in a million times
+CONVINCING_STEPS = 20  # rises and falls that must agree; by chance, about one in a million
 # The Kolmogorov-Smirnov distance beyond which a column is in other units. Filtering out a quarter
 # of the rows, or ordinary drift, stays below it.
 OTHER_UNITS = 0.3
 KOLMOGOROV = 1.95  # the critical value of that distance at the level 0.001, for small tables
-COMMON = 5  # cells expected to hold a value. That none does has a chance of under 1%
-MOSTLY = 0.9  # of some rows or cells
+COMMON = 5  # if a value is expected in this many cells, it is absent by chance under 1% of the time
+MOSTLY = 0.9  # the share of rows or cells that counts as nearly all
 _SHORT_NUMBER = r"-?\d{1,15}(\.\d+)?"
 
 
@@ -40,7 +40,7 @@ class Cells:
 
     @cached_property
     def numbers(self) -> np.ndarray | None:
-        """NaN where a cell is missing. Ids are numbers under one setting and text under another."""
+        """The cells as floats, NaN where missing, or None. Text such as "7" counts as a number."""
         column, kind = self.column, self.column.type
         if is_text(kind):
             column = column.cast(pa.string())
@@ -71,7 +71,7 @@ class Cells:
 
     @cached_property
     def decimals(self) -> int | None:
-        """The places to which the numbers are rounded, such as -2 for hundreds. None if to none."""
+        """The decimal places that the numbers are rounded to (-2 for hundreds), or None."""
         if self.numbers is None or self.is_date:
             return None
         present = self.present
@@ -120,7 +120,7 @@ class ColumnPair:
 
     @cached_property
     def hashes(self) -> tuple[np.ndarray, np.ndarray]:
-        """For the old and the new rows. Sums of these over several columns are keys to join on."""
+        """The old and the new cells' hashes. Summed over several columns, they are a join key."""
         old, new = self._ranks() or self.rounded_hashes()
         salt = zlib.crc32(self.old.name.encode(errors="replace"))
         return mix(old, salt), mix(new, salt)
@@ -281,7 +281,7 @@ def contained(old: np.ndarray, new: np.ndarray) -> float:
 
 
 def _renamed(gone: list[Cells], added: list[Cells]) -> list[ColumnPair]:
-    """Pairs of columns whose values occur about as often in each. Of equals, those in order."""
+    """Pair columns by the overlap of their histograms. Ties go to the closest positions."""
     candidates = [
         (-_likeness(old, new), abs(old_place - new_place), old_place, new_place)
         for old_place, old in enumerate(gone)

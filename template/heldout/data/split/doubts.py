@@ -1,8 +1,8 @@
 """Whether rows that could not be matched may still be the old ones, edited.
 
-Only columns that show no sign of an edit can tell rows apart. They are asked first about the
-unmatched rows as a whole, and then about each single row. `gone` is the old rows that were not
-found, and `fresh` the new rows that were not.
+Only columns that show no sign of an edit can tell rows apart. They are compared first over the
+unmatched rows as a whole, and then row by row. `gone` holds the indices of the unmatched old rows,
+and `fresh` those of the unmatched new rows.
 """
 
 from enum import IntEnum
@@ -15,7 +15,7 @@ from heldout.data.split.key_search import CONVINCING, Key, evidence, key_hashes
 from heldout.data.split.matching import RowMatch
 from heldout.data.split.record import TEST
 
-TOO_ALIKE = 0.001  # the chance that two samples of one population agree so well in their counts
+TOO_ALIKE = 0.001  # the p-value below which counts agree too well to come from two samples
 
 
 class Doubt(IntEnum):
@@ -36,7 +36,7 @@ def doubt_as_a_whole(
     old, new, target = match.old.cells, match.new.cells, match.column("target")
     same_labels = len(old) == len(new) and target is not None and target.kept == 1
     if match.new.signatures is not None and same_file and same_labels:
-        return Doubt.STRONG  # every picture or text was changed where it lay
+        return Doubt.STRONG  # every picture or text was edited in place
     if any(pair.has_moved_on for pair in match.columns):
         return Doubt.NONE
     witnesses = _without_sign_of_edit(match)

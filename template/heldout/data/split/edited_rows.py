@@ -23,8 +23,8 @@ def edited_rows(
         old: The old rows.
         new: The new ones. Nothing is found unless they have the target.
         splits: Each old row's split. Rows that are LEFT_OUT are not returned.
-        roles: The old columns of "target" and, if there is one, "time".
-        ignored: Columns that say nothing of what a row is.
+        roles: The names in `old` of the "target" column and, if there is one, the "time" column.
+        ignored: Columns to leave out of the comparison.
 
     Returns:
         Each new row's place among the old ones or -1, and whether all those found kept their

@@ -12,19 +12,19 @@ from heldout.data.split.key_search import CONVINCING, evidence
 from heldout.data.split.partition import LEFT_OUT
 from heldout.data.split.record import TEST, TRAIN, VAL
 
-RARELY = 0.01  # both the pairs of rows that chance would make equal, and the share of repeats
+RARELY = 0.01  # limits both the expected number of chance matches and the share of repeated rows
 
 
 def equal_rows(
     old: pa.Table, new: pa.Table, splits: np.ndarray, ignored: Collection[str | None] = ()
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each new row's place among the old ones or -1, and the equal rows that may yet be new.
+    """Each new row's index in `old` or -1, and a mask of the rows that may be equal by chance.
 
     Args:
         old: The old rows.
         new: The new ones, which are compared in all the columns that both have.
-        splits: Of the old rows. Those that are LEFT_OUT are not looked for.
-        ignored: Columns of `old` that say nothing of what a row is.
+        splits: Each old row's split. Rows that are LEFT_OUT are not looked for.
+        ignored: Columns of `old` to leave out of the comparison.
     """
     found, nothing = np.full(len(new), -1), np.zeros(len(new), bool)
     # Of equal rows, the test rows are found first.

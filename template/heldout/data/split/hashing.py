@@ -28,7 +28,7 @@ def _digests(values: Iterable[bytes]) -> np.ndarray:
 
 
 def hash_numbers(values: np.ndarray) -> np.ndarray:
-    """NaN is 0. Saving a file again disturbs a fraction's last digits, so those do not count."""
+    """Hash floats, NaN as 0. The last digits are ignored, since saving a file can change them."""
     with np.errstate(over="ignore"):
         coarse, fine = values.astype(np.float32), np.rint(values * 1024) / 1024
     rounded = np.where(np.abs(values) < 2**20, coarse, fine) + 0.0  # the sum turns -0 into 0

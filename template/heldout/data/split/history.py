@@ -21,7 +21,7 @@ STARTS_ANEW = {"target", "group", "time", "test_set"}
 def match_with(
     snapshot: Snapshot, present: Version, splits: np.ndarray, old_rows: np.ndarray
 ) -> RowMatch:
-    """Match the present rows with some of a snapshot's, which lie in these `splits`."""
+    """Match the present rows with a snapshot's `old_rows`. `splits` covers all of its rows."""
     cells = snapshot.cells
     if ROW_COLUMN in present.cells.column_names and ROW_COLUMN not in cells.column_names:
         cells = cells.append_column(ROW_COLUMN, snapshot.row_names())  # the user edited its export
@@ -44,10 +44,10 @@ def match_with(
 
 @dataclass(frozen=True)
 class Link:
-    """How the present data stands to one snapshot."""
+    """The result of matching the present rows with one snapshot."""
 
     snapshot: Snapshot
-    match: RowMatch  # of `old_rows` with `new_rows`
+    match: RowMatch  # pairs the snapshot's `old_rows` with the present `new_rows`
     old_rows: np.ndarray
     new_rows: np.ndarray
     found: np.ndarray  # for each present row its place in the snapshot, or -1
@@ -60,22 +60,22 @@ class Link:
 
 
 class SplitHistory:
-    """Goes through snapshots, those with the same settings first, and of those the latest.
+    """Looks the present rows up in snapshots: those with the same settings first, newest first.
 
-    The first that knows a row decides its split. Where two were made without each other, as on two
-    branches, the later split wins: a test row of either stays a test row.
+    The first snapshot that has a row decides its split. Rivals are snapshots made without each
+    other, as on two branches. Between them, test wins over validation, and that over training.
 
     Args:
         record: The present source and settings.
         present: The present rows.
         ids: Their ids, where no snapshot has one for them.
-        snapshots: The project's.
+        snapshots: The snapshots to consult.
 
     Attributes:
-        ids: Each row's id for the ledger.
+        ids: Each row's id, by which the ledger of test evaluations recognizes a test set.
         has_old_id: Whether it came from a snapshot.
         known: Whether any snapshot has the row, or its group.
-        assigned: The split that the row belongs to, or LEFT_OUT if that is open.
+        assigned: The split that the row belongs to, or LEFT_OUT if it has none yet.
         periods: Under a split by time, the period that the row lay in, or LEFT_OUT.
         kept_only_tests: Whether test rows were kept from a split with other settings.
         conflicts: For each snapshot that disagrees with another, on how many rows.
@@ -98,7 +98,7 @@ class SplitHistory:
             self._take_splits(link, is_rival)
 
     def doubt(self, link: Link) -> Doubt:
-        """Whether test rows of that snapshot that were not found may be among the present rows."""
+        """How likely it is that the snapshot's unmatched test rows are still here, edited."""
         snapshot, same_file = link.snapshot, link.snapshot.record.source == self.record.source
         unpaired, fresh = link.match.unpaired()
         if not len(unpaired) or snapshot.record.scheme.modality != self.record.scheme.modality:
@@ -145,7 +145,7 @@ class SplitHistory:
         self.known |= found >= 0
         if "target" in link.changed:
             return
-        is_remeasured = match.is_remeasured()  # new observations, which have a look of their own
+        is_remeasured = match.is_remeasured()  # new observations, which keep their new ids
         if not is_remeasured:
             self._take_ids(snapshot, found, (found >= 0) & ~self.has_old_id)
         lowered = self.record.scheme.test_share < snapshot.record.scheme.test_share
@@ -180,7 +180,7 @@ class SplitHistory:
             if differ.any():
                 self.conflicts[snapshot.record.name] = int(differ.sum())
             self.assigned[later] = splits[later]
-            self._take_ids(snapshot, found, later & rows)  # so that the looks at both still count
+            self._take_ids(snapshot, found, later & rows)  # so that both test evaluations count
         self.assigned = np.where(self.assigned == LEFT_OUT, splits, self.assigned).astype(np.int8)
         self.periods = np.where(self.periods == LEFT_OUT, periods, self.periods).astype(np.int8)
 

@@ -20,15 +20,15 @@ from heldout.data.split.partition import LEFT_OUT, latest_in_group
 from heldout.data.split.source import Source
 from heldout.errors import UserError
 
-# With fewer repeats than this, keeping equal rows together costs little even if they are no copies.
+# Below this share of repeats, keeping equal rows together costs little, even if they are no copies.
 MANY_REPEATS = 0.2
 
 
 def own_columns(loaded: Loaded) -> list[str]:
-    """The columns that say what a row is: all but its target and its split, even dropped ones."""
+    """The columns that identify a row: all, even dropped ones, except its target and its split."""
     aside = {*target_columns(loaded.settings), loaded.settings.split}
     if loaded.settings.input:
-        aside.add("subfolder")  # where an image lies is not what it is
+        aside.add("subfolder")  # moving an image does not make it another row
     return [name for name in loaded.contents.column_names if name not in aside]
 
 
@@ -44,7 +44,7 @@ def is_serial(column: pa.ChunkedArray) -> bool:
 
 
 def _holds_row_numbers(column: pa.ChunkedArray) -> bool:
-    """In any order, from 0 or from 1."""
+    """Whether a column holds the row numbers, in any order, counted from 0 or from 1."""
     if not is_serial(column) or not str(column[0].as_py())[:1].isdigit():
         return False
     total = hash_column(column).sum()
@@ -52,7 +52,10 @@ def _holds_row_numbers(column: pa.ChunkedArray) -> bool:
 
 
 def content_ids(loaded: Loaded, natural: bool) -> np.ndarray:
-    """The ids of rows that no snapshot knows. Row numbers count only if repeats are `natural`."""
+    """A hash of each row's `own_columns`, which is its id unless a snapshot already has one.
+
+    Row numbers are included only if repeats are `natural`: independent rows are often equal.
+    """
     columns = own_columns(loaded)
     if not natural:
         cells = loaded.contents
@@ -66,7 +69,7 @@ def told_apart(loaded: Loaded, ids: np.ndarray) -> np.ndarray:
 
 
 def find_copies(loaded: Loaded) -> np.ndarray | None:
-    """A hash that copies of a row share, or None where independent rows would repeat too."""
+    """A hash for each row, equal for copies. None if independent rows would often be equal too."""
     settings, table = loaded.settings, loaded.contents
     if settings.input:  # an image, a text or a prompt
         return _copied_inputs(table[settings.input])
@@ -92,7 +95,7 @@ def chance_repeats(table: pa.Table, columns: list[str]) -> float:
 
 
 def _copied_inputs(column: pa.ChunkedArray) -> np.ndarray | None:
-    """As `find_copies`. Empty and very frequent inputs recur in new data, so they are no copies."""
+    """`find_copies` for an input column. Empty and very frequent inputs do not count as copies."""
     empty = np.zeros(len(column), bool)
     if is_text(column.type):
         words = pc.utf8_split_whitespace(pc.utf8_lower(column.cast(pa.string())))
@@ -135,7 +138,7 @@ def find_groups(
     likely: np.ndarray,
     assigned: np.ndarray,
 ) -> np.ndarray:
-    """One hash for all the rows that must stay together. It also stands in for chance.
+    """A hash for each row, equal for rows that must stay together. Random splits sort by it.
 
     Args:
         source: The rows, which their ids, groups and split keys tie together.
@@ -156,7 +159,7 @@ def find_groups(
         groups = tie(groups, _keys_of(loaded.contents[settings.group], groups))
     if copies is not None and count_distinct(copies) < len(copies):
         groups = _tie_declared(groups, copies, assigned) if settings.group else tie(groups, copies)
-    if not settings.group:  # which says better what belongs together
+    if not settings.group:  # the user's groups overrule this guess
         groups = tie(groups, likely)
     split_keys = source.split_keys()
     if split_keys is not None:
@@ -172,9 +175,9 @@ def _tie_declared(groups: np.ndarray, copies: np.ndarray, assigned: np.ndarray) 
     tied = tie_unless_chained(groups, copies)
     own = latest_in_group(groups, assigned)
     would_move = (own != LEFT_OUT) & (own < latest_in_group(tied, assigned))
-    return np.where(would_move, mix(groups), tied)  # a merged group bears one member's name
+    return np.where(would_move, mix(groups), tied)  # `tied` reuses one member's hash
 
 
 def _keys_of(column: pa.ChunkedArray, otherwise: np.ndarray) -> np.ndarray:
-    """A hash of each cell. A row whose cell is blank stands alone."""
+    """A hash of each cell, or the row's value in `otherwise` if the cell is blank."""
     return np.where(_is_blank(column), otherwise, hash_column(column))

@@ -11,13 +11,13 @@ from heldout.data.split.hashing import look_up, numbered, sample
 # on each of a project's snapshots.
 CONVINCING = 10.0
 LATER_EVIDENCE = 6.0  # for a key that only picks up stragglers in tables known to be related
-LEAST_ODDS = 5  # times the odds by chance, so that a key's pairs are mostly true ones
-MOST_CHANCE = 0.5  # of a row having an equal by chance, beyond which a key says too little
+LEAST_ODDS = 5  # the odds ratio over chance that a key needs, so that its pairs are mostly true
+MOST_CHANCE = 0.5  # a key is useless if a larger share of rows have an equal by chance
 Key = Sequence[ColumnPair]
 
 
 def key_hashes(key: Key) -> tuple[np.ndarray, np.ndarray]:
-    """A hash of each old and each new row's cells in these columns, of which there must be one."""
+    """A hash of each old and each new row's cells in the key's columns. It needs at least one."""
     old, new = key[0].hashes[0].copy(), key[0].hashes[1].copy()
     for pair in key[1:]:
         old += pair.hashes[0]
@@ -55,7 +55,7 @@ def beats_chance(key: Key, columns: Key, gone: np.ndarray, fresh: np.ndarray, le
 
     Args:
         key: The columns to join on.
-        columns: All that correspond.
+        columns: All the column pairs of the two tables.
         gone: The unpaired old rows.
         fresh: The unpaired new rows.
         least: The `evidence` that the key needs.

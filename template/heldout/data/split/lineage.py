@@ -21,7 +21,7 @@ from heldout.data.split.snapshot import Snapshot
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 
-TOLERATED = 0.01  # of the held-out rows. Real data has a few that are equal by chance.
+TOLERATED = 0.01  # the share of held-out rows that may leak: a few are equal by chance
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class OwnRows:
     """What a run knows of some new rows. Each array has an entry for each of those.
 
     Attributes:
-        split: "train", "val" or "test" if the row is provably the run's own, and else "".
+        split: "train", "val" or "test" if the run provably had the row in that split, else "".
         undecided: Whether it equals one of the run's rows, in data where new rows often do.
         relabelled: Whether it is much like one of the run's rows, in a file where some such rows
             have other targets.
@@ -59,7 +59,7 @@ def own_rows(
         lineage: The rows of those runs, the run's own last.
         cells: The new rows, with as many of their columns as there are.
         group: The run's `data.group`.
-        ignored: Columns that say nothing of what a row is.
+        ignored: Columns to leave out of the comparison.
     """
     splits = np.full(len(cells), LEFT_OUT)
     undecided, relabelled = np.zeros((2, len(cells)), bool)
@@ -125,14 +125,14 @@ def inherited_leaks(ancestors: Sequence[UsedRows], now: UsedRows, name: str) -> 
 
 
 def _with_same_ids(found: np.ndarray, old: Snapshot, new: Snapshot) -> np.ndarray:
-    """Rows keep their ids through many small edits, which together may leave no cell as it was."""
+    """`found`, completed by row ids, which survive many small edits that change every cell."""
     if count_distinct(old.ids) < MOSTLY * len(old.ids):
         return found
     return np.where(found >= 0, found, look_up(old.ids, new.ids))
 
 
 def _trained_rows(used: UsedRows, found: np.ndarray, now: Snapshot, held: np.ndarray) -> np.ndarray:
-    """The held-out rows that were trained on. Equal rows may have traded places, at no harm."""
+    """A mask of the held-out rows that were trained on, ignoring swaps between equal rows."""
     trained = (found >= 0) & (used.splits[found] == TRAIN)
     kind = np.unique(now.checksums, return_inverse=True)[1]
     too_many = np.bincount(kind, held) > np.bincount(kind, ~trained)
@@ -146,7 +146,7 @@ def _keeps_its_groups(matched: RowMatch) -> bool:
 
 
 def _trained_values(used: UsedRows, name: str, column: pa.ChunkedArray) -> np.ndarray:
-    """Whether each group occurs in a run's training rows, under this name or as its own groups."""
+    """Whether each value is in a run's training rows, in column `name` or else its `data.group`."""
     cells = used.snapshot.cells
     declared = used.snapshot.record.scheme.roles_in(cells.column_names).get("group")
     then = match([name], cells.column_names).get(name, declared)

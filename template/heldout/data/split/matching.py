@@ -25,7 +25,7 @@ from heldout.data.split.key_search import (
 from heldout.data.split.near_duplicates import same_inputs
 from heldout.data.split.record import TRAIN
 
-MOST_KEYS = 12  # that are joined on in turn. Edits of a few cells in many columns need several.
+MOST_KEYS = 12  # the most joins to try in turn. Edits scattered over many columns need several.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Version:
 
     @cached_property
     def columns(self) -> dict[str, Cells]:
-        """What is computed of a column is kept, since one version meets many snapshots."""
+        """The columns by name. They cache their statistics, for use against many snapshots."""
         named = zip(self.cells.column_names, self.cells.columns, strict=True)
         return {name: Cells(name, column) for name, column in named}
 
@@ -59,8 +59,8 @@ class RowMatch:
     Args:
         old: The earlier version.
         new: The present one.
-        splits: Each old row's split. A new row that could be any of several old ones is taken for
-            the one in the latest split, so that a test row is never mistaken for a training row.
+        splits: Each old row's split. A new row that could be any of several old ones is paired with
+            the one in the latest split (train, val, test), so that no test row is trained on.
         groups: Equal for old images or texts that are near copies of each other.
 
     Attributes:
@@ -114,7 +114,7 @@ class RowMatch:
 
     @property
     def is_mostly_guessed(self) -> bool:
-        """Whether too many rows could each be several old ones to put them in the latest split."""
+        """Whether over a tenth of the rows were `guessed`, too many to hold them all out."""
         return bool(self.guessed.sum() > (1 - MOSTLY) * min(len(self.old), len(self.new)))
 
     def agreement(self, pair: ColumnPair) -> float:
@@ -226,7 +226,7 @@ class RowMatch:
         return most and count_distinct(old_keys) > MOSTLY * len(old_keys)
 
     def _join_corrected_rows(self, columns: Key) -> None:
-        """Among related rows, pair those that differ in one cell and are known without it."""
+        """In related tables, pair rows that differ in one cell, if the others identify them."""
         if not self.is_related:
             return
         unchanged = [pair for pair in columns if self.agreement(pair) > 0.5]

@@ -6,16 +6,16 @@ from heldout.data.split.appearance import Appearance
 from heldout.data.split.hashing import count_distinct, look_up, mix, occurrence
 from heldout.data.split.neighbours import NeighbourSearch, unit
 
-NEIGHBOURS = 8  # that are looked up for each row
+NEIGHBOURS = 8  # nearest rows to look up for each row
 FEWEST = 15  # fewer clusters than this are kinds of row, not families
 GAP = 1.5  # unrelated rows lie this many times farther away than the links within a family
-STEPS = 4  # in which single linkage lengthens its links by that factor
-COMMON = 0.05  # of the rows: with more near copies than this, the data was made with copies
+STEPS = 4  # single linkage takes this many steps to lengthen its links by GAP
+COMMON = 0.05  # if a larger share of rows are near copies, the data was made with copies
 FEWEST_FOLDERS = 10  # fewer are kinds of row, such as "day" and "night", and not patients
 # An input that was saved anew lies this many times nearer to its old self than to an unrelated one.
 SAME_INPUT = 2.0
-FEWEST_IN_CLASS = 3  # families. One that is larger shows only that its class is distinct
-NAMED_ALIKE = 0.3  # of the rows must share a name with their nearest, for names to mean an origin
+FEWEST_IN_CLASS = 3  # a class holds at least this many families; a larger cluster is no family
+NAMED_ALIKE = 0.3  # the share of rows named like their nearest, above which names mean an origin
 
 
 def find_families(
@@ -103,7 +103,7 @@ def _merged(groups: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarra
 
 
 def _by_folder(appearance: Appearance, classes: np.ndarray) -> np.ndarray:
-    """The first depth of folders that divides the classes into many, as CLASS/PATIENT does."""
+    """Group rows by the first folder depth that divides the classes, as CLASS/PATIENT does."""
     rows = np.arange(len(classes))
     for names in appearance.folders():
         folders = np.unique(names, return_inverse=True)[1]
@@ -120,7 +120,7 @@ def _with_names(
     start: np.ndarray,
     end: np.ndarray,
 ) -> np.ndarray:
-    """Origins tied by the beginnings of file names, if rows' nearest often share those."""
+    """Merge `origins` whose file names begin alike, if nearest neighbours' names often do."""
     nearest = occurrence(start) == 0  # the links come shortest first
     for stems in appearance.stems():
         names = np.unique(stems, return_inverse=True)[1]

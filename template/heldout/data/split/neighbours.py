@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 EXHAUSTIVE = 4000  # rows, up to which every pair is compared
-LISTED_IN = 3  # cells for each row, so that a copy across a cell's border still finds it
+LISTED_IN = 3  # each row is listed in this many cells, so that a copy across a border finds it
 _NEVER = -4.0  # below any cosine
 
 
 class NeighbourSearch:
-    """An inverted file: a large set is divided into cells, and a query searches one."""
+    """An inverted-file index: k-means divides the rows into cells, and a query searches one."""
 
     def __init__(self, vectors: np.ndarray) -> None:
         self.vectors = unit(vectors)
@@ -60,9 +60,9 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _largest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The places and values of each row's largest. For a few, this is faster than partitioning."""
+    """The indices and values of each row's `count` largest. It overwrites them in `values`."""
     rows, found = np.arange(len(values)), []
-    for _ in range(count):
+    for _ in range(count):  # for a few, this is faster than partitioning
         place = values.argmax(1)
         found.append((place, values[rows, place]))
         values[rows, place] = _NEVER

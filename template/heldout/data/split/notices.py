@@ -1,4 +1,4 @@
-"""What the user is asked or told when data is split beside the project's earlier splits."""
+"""The errors and findings that say how a split relates to the project's earlier splits."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ _NEW_TEST_SET = "start a new test set, and accept that the old one may be traine
 
 
 def sketch_of(ids: np.ndarray, splits: np.ndarray) -> Sketch:
-    """A split's test set as the ledger will see it."""
+    """A summary of the test rows' ids, by which the ledger of test evaluations knows the set."""
     return Sketch().add(mix(ids[splits == TEST]))
 
 
@@ -61,7 +61,7 @@ def check_unmatched(history: SplitHistory, root: Path, may_ask: bool) -> list[Fi
         if doubt == Doubt.FAINT and not (link.match.is_related and link.snapshot.has_cells):
             continue  # `changes` says that a new test set was started
         if doubt == Doubt.STRONG and may_ask:
-            raise _question(link.snapshot, facts, root)
+            raise _unmatched_error(link.snapshot, facts, root)
         message = (
             f"it could not be checked whether these are the rows of {link.snapshot.record.source}, "
             f"edited: {facts}. If they are, some of its test rows may now be trained on."
@@ -86,7 +86,7 @@ def _has_both_targets(link: Link) -> bool:
     return link.match.old.roles.get("target") in link.match.new.cells.column_names
 
 
-def _question(snapshot: Snapshot, facts: str, root: Path) -> UserError:
+def _unmatched_error(snapshot: Snapshot, facts: str, root: Path) -> UserError:
     ways = [
         "keep a column of ids through the edit, and name it: --data.id=COLUMN",
         "save the file with its rows in their earlier order",

@@ -1,7 +1,7 @@
 """Ways to divide rows into parts. None depends on a seed or on the order of the rows.
 
-Rows with the same `groups` value stay together, and that value, a hash, stands in for chance.
-Each function returns a part for every row, or LEFT_OUT.
+Rows with the same `groups` value stay together. That value is a hash, and replaces a random draw.
+Parts are numbered from 0, and a row in no part is LEFT_OUT. A stratum is a class to be balanced.
 
 A random split lines each stratum's groups up in the order of their hashes, and cuts each line by
 the number of rows. Groups of 1, 3, 2 and 4 rows, cut at 60%, give parts of 6 rows and 4.
@@ -16,15 +16,15 @@ from heldout.data.split.hashing import mix
 
 LEFT_OUT = -1
 DRAWS = 64  # a few uneven groups are assigned this often, and the best balanced draw is kept
-FEW_GROUPS = 2000  # more balance by themselves
-UNEVEN = 1.5  # rows a group on average, from which a draw can be out of balance
-MOST_RARE = 0.1  # of the rows, that may go straight to training because their strata are tiny
-ROWS_A_BIN, MOST_BINS = 20, 10  # of a numeric target, which is balanced by its quantiles
+FEW_GROUPS = 2000  # with more groups than this, a single draw is balanced enough
+UNEVEN = 1.5  # the mean group size from which a draw can be out of balance
+MOST_RARE = 0.1  # the largest share of rows that go straight to training for their tiny strata
+ROWS_A_BIN, MOST_BINS = 20, 10  # for the quantile bins that stratify a numeric target
 _GOLDEN = 0.6180339887  # its multiples spread evenly between 0 and 1
 
 
 def stratify(targets: np.ndarray, kind: TaskKind) -> np.ndarray:
-    """What to balance: the class, the row's rarest label, or the target's decile."""
+    """Each row's stratum: its class, its rarest label, or its target's quantile bin."""
     if kind == "regression":
         bins = int(np.clip(len(targets) // ROWS_A_BIN, 1, MOST_BINS))
         return np.searchsorted(np.quantile(targets, np.arange(1, bins) / bins), targets)
@@ -43,7 +43,7 @@ def at_random(
     salt: int = 0,
     earlier: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Each stratum divided in these fractions.
+    """A part for each row, such that each stratum is divided in these fractions.
 
     `earlier` is the part that each row had before, or LEFT_OUT. Such rows keep it, and the other
     groups are drawn to make up what each part then lacks.
@@ -84,7 +84,7 @@ def at_random(
 
 
 def nested(groups: np.ndarray, strata: np.ndarray, fraction: float, salt: int) -> np.ndarray:
-    """Which rows to keep. A larger fraction keeps them too, and every stratum keeps some."""
+    """A mask of the rows to keep. A larger fraction keeps them too. Every stratum keeps some."""
     hashes, group_of_row, sizes, stratum = _describe_groups(groups, strata)
     order, position, first = _line_up(mix(hashes, salt), sizes, stratum)
     totals = np.bincount(stratum, sizes)
@@ -110,7 +110,7 @@ def by_time(times: np.ndarray, cuts: np.ndarray, gap: float) -> np.ndarray:
 
 
 def by_period(groups: np.ndarray, periods: np.ndarray, fractions: Sequence[float]) -> np.ndarray:
-    """A part for each group: the later its rows lie, the later its part."""
+    """A part for each row, equal within a group: the later a group's rows, the later its part."""
     hashes, group_of_row, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     rows = _tally(group_of_row, periods, (len(hashes), len(fractions)))
     lateness = rows @ np.arange(len(fractions)) / np.maximum(1, rows.sum(1))

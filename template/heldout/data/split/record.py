@@ -22,12 +22,12 @@ from heldout.files import write_text
 FORMAT = 3
 FOLDER = "splits"
 TRAIN, VAL, TEST = range(3)  # places in `read.split_names.SPLITS`
-KEPT_NAMES = 32  # hashed column names, enough to tell whether two tables share most of theirs
+KEPT_NAMES = 32  # column-name hashes in a record: enough to tell if two tables share most names
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """The settings that a split followed. Columns go by their plain names."""
+    """The settings that a split followed. Column names are normalized by `plain`."""
 
     modality: str
     target: list[str]
@@ -59,14 +59,14 @@ class SplitRecord:
     scheme: Scheme
     rows: int
     columns: list[str]  # see `hashed_names`
-    data_digest: str  # of all cells, in any order of rows and columns
-    split_digest: str = ""  # of each row's split and id
+    data_digest: str  # covers all cells, whatever the order of rows and columns
+    split_digest: str = ""  # covers each row's split and id
     id_salt: str = ""  # mixed into new row ids, if they would equal those of another target
-    compared: list[str] = field(default_factory=list)  # the keys of the records that it respects
+    compared: list[str] = field(default_factory=list)  # keys of the records it was matched with
 
     @cached_property
     def key(self) -> str:
-        """The same for the same data under the same scheme, whatever the file is called."""
+        """A hash of the data and the scheme. It does not depend on the file's name."""
         described = json.dumps([asdict(self.scheme), self.data_digest], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:12]
 
@@ -123,7 +123,7 @@ def read_records(root: Path) -> dict[str, SplitRecord]:
 
 
 def digest(hashes: np.ndarray) -> str:
-    """Of a set of row hashes. Two digests do not reveal the row by which their sets differ."""
+    """A digest of row hashes in any order. Two digests do not reveal which row differs."""
     return hashlib.sha256(np.sort(hashes).astype("<u8").tobytes()).hexdigest()[:32]
 
 

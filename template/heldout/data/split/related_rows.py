@@ -16,7 +16,7 @@ from heldout.data.split.source import Source
 from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 
-# Of a held-out split. Published data sets have a few copies, and more rows that are much alike.
+# Shares of a held-out split. Published data sets have a few copies, and more near copies.
 TOLERATED_COPIES, TOLERATED_NEAR_COPIES = 0.01, 0.1
 FEWEST_NEAR_COPIES = 4  # fewer are only noted, however small the split
 _CHECKS = {
@@ -28,11 +28,11 @@ _CHECKS = {
 
 @dataclass(frozen=True)
 class RelatedRows:
-    """`copies`, `likely` and `close` are equal for related rows."""
+    """`copies`, `likely` and `close` each hold a number for each row, equal for related rows."""
 
-    copies: np.ndarray | None  # None where repeats are natural
-    likely: np.ndarray  # of images and texts: rows that are safer kept together
-    close: np.ndarray | None = None  # of those, the near copies
+    copies: np.ndarray | None  # None where independent rows are often equal too
+    likely: np.ndarray  # images or texts that seem to have one origin, and are kept together
+    close: np.ndarray | None = None  # the near copies among those
     signatures: np.ndarray | None = None
 
     @classmethod
@@ -51,7 +51,7 @@ class RelatedRows:
         return cls(copies, tie(likely, copies), tie(close, copies), signatures)
 
     def findings(self, loaded: Loaded, splits: np.ndarray) -> list[Finding]:
-        """Of images and texts: the related rows that the split parts, or else that it joins."""
+        """For images and texts: findings on related rows in different splits, or else a note."""
         if self.close is None or self.copies is None:
             return []
         findings = list(_parted_copies(loaded, splits, self.copies, self.close))

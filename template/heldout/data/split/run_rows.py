@@ -31,7 +31,7 @@ _SPLIT_OF_PART = np.array([TRAIN, VAL, TEST, VAL, LEFT_OUT], np.int8)
 
 @dataclass(frozen=True)
 class RunSplit:
-    """The first split, and the source's rows in each of a run's PARTS."""
+    """The project's split, and the indices of the source's rows in each of a run's PARTS."""
 
     first: FirstSplit
     index: dict[str, np.ndarray]
@@ -74,7 +74,7 @@ class RunSplit:
 
 
 def hold_back(first: FirstSplit, settings: DataSettings) -> tuple[RunSplit, int]:
-    """The split after folds, reserve and fraction, and how many rows train before the fraction."""
+    """Apply `data.folds`, `reserve` and `fraction`. Also counts training rows before `fraction`."""
     splitter = first.splitter
     train, val, test = (np.flatnonzero(first.splits == split) for split in (TRAIN, VAL, TEST))
     reserved = train[:0]

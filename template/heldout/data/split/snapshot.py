@@ -31,21 +31,21 @@ _ARRAYS = ("checksums", "ids", "groups", "assigned", "splits")
 
 @dataclass
 class Snapshot:
-    """Each array has an entry for each row."""
+    """The rows of one record and their split. Each array has an entry for each row."""
 
     record: SplitRecord
     read_cells: Callable[[], pa.Table]  # most uses of a snapshot need no cell
-    checksums: np.ndarray  # of all the row's cells
+    checksums: np.ndarray  # a hash of all the row's cells
     ids: np.ndarray  # the row's hash when it was first seen, by which the ledger knows it
     groups: np.ndarray  # equal for rows that stay together
     assigned: np.ndarray  # its place in SPLITS, or LEFT_OUT
     splits: np.ndarray  # the same, but also LEFT_OUT if it cannot be used, as in a gap
     signatures: np.ndarray | None = None  # of images and texts: see `Appearance.signatures`
-    findings: list[Finding] = field(default_factory=list)  # which hold for each run on this split
+    findings: list[Finding] = field(default_factory=list)  # reported by every run on this split
     path: Path | None = None
     patterned: Collection[str] = ()  # without cells: the columns that were sorted or counted up
 
-    has_cells: ClassVar[bool] = True  # False if `cells` only holds short hashes of them
+    has_cells: ClassVar[bool] = True  # False in record format 2, which kept only short hashes
 
     @cached_property
     def cells(self) -> pa.Table:
@@ -157,7 +157,7 @@ def _description(file: pq.ParquetFile) -> dict[str, Any]:
 
 
 def storable(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Lists, records and bytes are only ever compared whole, so a hash of each will do."""
+    """The column, with lists, records and bytes hashed, since they are only compared whole."""
     kind = column.type
     if pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return pa.chunked_array([hash_cells(column)])

@@ -23,7 +23,7 @@ from heldout.errors import UserError
 
 @dataclass(frozen=True)
 class Source:
-    """What was loaded, and the two things that only its modality knows."""
+    """The loaded rows, and their encoder's `appearance` and `split_keys`, called when needed."""
 
     loaded: Loaded
     appearance: Callable[[], Appearance | None] = lambda: None  # it may decode every image
@@ -31,7 +31,7 @@ class Source:
 
     @cached_property
     def given(self) -> np.ndarray:
-        """Each row's place in SPLITS as the source has it, or LEFT_OUT. TRAIN if it has none."""
+        """Each row's index in SPLITS, or LEFT_OUT. A source without splits gives TRAIN."""
         loaded = self.loaded
         splits = np.zeros(len(loaded.usable), np.int8)
         if loaded.rows.given is not None:
@@ -51,7 +51,7 @@ class Source:
         return checksums_with(hash_rows(contents, contents.column_names, exact=True), self.given)
 
     def record(self, root: Path) -> SplitRecord:
-        """Its record, still without a split."""
+        """The record of this data and its settings, with `split_digest` still empty."""
         settings, names = self.loaded.settings, self.loaded.contents.column_names
         scheme = Scheme(
             modality=settings.modality,
@@ -81,7 +81,7 @@ class Source:
         splits: np.ndarray,
         signatures: np.ndarray | None = None,
     ) -> Snapshot:
-        """These rows with a split, whose digest is put in the record. See `Snapshot`."""
+        """A `Snapshot` of these rows, with the split's digest filled in on its record."""
         cells = self.loaded.contents
         snapshot = Snapshot(
             record, lambda: cells, self.checksums, ids, groups, assigned, splits, signatures

@@ -13,7 +13,7 @@ from heldout.data.split import partition
 from heldout.data.split.partition import LEFT_OUT
 from heldout.errors import UserError
 
-BLOCKS = 20  # of time in a split: enough to resample, and each long enough to be nearly independent
+BLOCKS = 20  # blocks of time per split: enough to resample, long enough to be nearly independent
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = r"(\d+\.?\d*) ?(s(?:ec(?:ond)?s?)?|min(?:ute)?s?|h(?:ours?)?|d(?:ays?)?|w(?:eeks?)?)?"
 
@@ -88,11 +88,11 @@ class Splitter:
         cuts: np.ndarray | None = None,
         earlier: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The part that each row belongs to, and the part that it can be used in, or LEFT_OUT.
+        """Each row's assigned part, and the same with LEFT_OUT for unusable rows, as in a gap.
 
         Args:
             index: The rows to divide.
-            fractions: Of the rows, for each part.
+            fractions: The share of the rows that each part should get.
             salt: Another salt gives an independent draw.
             cuts: The times at which the parts begin, if not where the fractions put them.
             earlier: The part that each row already has, or LEFT_OUT. Its group follows it.
@@ -116,7 +116,7 @@ class Splitter:
         return parts, np.where(parts == periods, parts, LEFT_OUT)
 
     def fold(self, index: np.ndarray, folds: int, fold: int, salt: int) -> tuple[np.ndarray, ...]:
-        """The rows to learn from and those to score. In time, only earlier rows are learnt from."""
+        """The rows to train on and to score. Under a split by time, only earlier rows train."""
         count = folds if self.times is None else folds + 1
         _, parts = self.divide(index, [1 / count] * count, salt)
         self.require(index, parts, [f"rows for each of {folds} folds"] * count)
