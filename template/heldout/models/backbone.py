@@ -9,13 +9,13 @@ from heldout.models.pretrained import Pretrained
 
 
 class PretrainedImages(Pretrained):
-    """A convolutional network or a vision transformer. Its head is fitted first.
+    """A convolutional network or vision transformer. Its head is fitted before fine-tuning.
 
     Args:
         input_shape: An image's channels, height and width.
         outputs: The number of logits.
         pretrained: A Hub id or a `save_pretrained` folder.
-        dropout: Before the head.
+        dropout: The dropout rate before the head.
         config: Given when a run is loaded: the weights then come from its checkpoint.
 
     Example:

@@ -1,4 +1,4 @@
-"""A module's constructor arguments, from a recipe and what the data decided. No Lightning."""
+"""Constructor arguments for a LightningModule, from a recipe and the data. Imports no Lightning."""
 
 import os
 from collections.abc import Container
@@ -26,7 +26,7 @@ def build_net(recipe: Recipe, shape: Shape) -> nn.Module:
 
 
 def offered_arguments(recipe: Recipe, shape: Shape, wanted: Container[str]) -> dict[str, Any]:
-    """Those of `net`, `task`, `optimizer`, `input_shape` and so on that are wanted."""
+    """The `wanted` arguments among those heldout can supply: `net`, `task`, `optimizer`, ..."""
     offered = {**shape["arguments"], "optimizer": replace(recipe.optimizer)}
     if shape["task"]:
         offered["task"] = Task(**shape["task"])
@@ -36,7 +36,7 @@ def offered_arguments(recipe: Recipe, shape: Shape, wanted: Container[str]) -> d
 
 
 def stored_arguments(cls: type, path: Any, given: Container[str]) -> dict[str, Any]:
-    """The arguments that `cls` had in the run that wrote this checkpoint, but for the `given`."""
+    """The arguments that `cls` had in the run that wrote this checkpoint, except those `given`."""
     if not isinstance(path, str | os.PathLike) or "://" in str(path):
         return {}
     entry = torch.load(path, "cpu", weights_only=True).get("heldout")

@@ -18,7 +18,7 @@ def answer_columns(net: Any, encoder: Any, rows: Any, index: Any = None) -> dict
         net: A `CausalLM` in eval mode.
         encoder: The run's `ChatEncoder`.
         rows: The rows with the prompts.
-        index: Which of them to answer, unless all.
+        index: The indices of the rows to answer. By default, all are answered.
     """
     index = np.arange(len(rows.table)) if index is None else index
     prompts = [prompt[-encoder.prompt_limit :] for prompt in encoder.prompts(rows, index)]
@@ -37,7 +37,7 @@ def answer_columns(net: Any, encoder: Any, rows: Any, index: Any = None) -> dict
 
 @torch.no_grad()
 def _continue(model: Any, prompts: list[list[int]], encoder: Any) -> list[list[int]]:
-    """The tokens that follow each prompt. The longest prompt comes first."""
+    """The tokens generated after each prompt. The longest prompt must come first."""
     width, padding = len(prompts[0]), encoder.end_ids[0]
     ids = [[padding] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]

@@ -15,9 +15,9 @@ from heldout._lightning import validate_now
 from heldout.data.subsets import subsets_in
 from heldout.steps import row_losses
 
-MOST_ROWS = 20_000  # whose features are kept in memory; more would hardly change a linear fit
+MOST_ROWS = 20_000  # the most rows to fit the head on; more would hardly change a linear fit
 FOLDS = 5  # the rows of one fold choose the penalty
-PENALTIES = [64 / 4**power for power in range(11)]  # of L2, on standardized features
+PENALTIES = [64 / 4**power for power in range(11)]  # L2 strengths, on standardized features
 # Steps of L-BFGS. A trial needs few, because it starts from the fit of the penalty before it.
 TRIAL_STEPS, FINAL_STEPS = 10, 40
 CLEARLY_WORSE = 1.02  # a loss this many times the best ends the search at once

@@ -78,7 +78,7 @@ def image_preprocessing(name: str) -> tuple[tuple[int, int], list[float], list[f
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' progress bars, and its tables of an old head's unused weights."""
+    """Silence transformers' progress bars and warnings, such as that of unused head weights."""
     logging = extra("transformers").logging
     logging.disable_progress_bar()
     before = logging.get_verbosity()

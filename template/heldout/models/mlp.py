@@ -9,7 +9,7 @@ from torch import Tensor, nn
 # Adam moves every parameter by about the learning rate a step. These few have further to go than
 # the hidden layers' weights, so they move this many times as fast.
 FAST = 10.0
-INITIAL_GAIN = 0.3  # inputs start quiet, and those that help are turned up
+INITIAL_GAIN = 0.3  # inputs start scaled down, and training scales up those that help
 UNLIMITED = 1e30  # a bound that clamps nothing
 
 
@@ -58,15 +58,15 @@ class MLP(nn.Module):
     """Hidden layers over the flattened input, and for a table a linear model beside them.
 
     Args:
-        input_shape: One row's shape. Filled in from the data, as is all but the next three.
+        input_shape: One row's shape. heldout fills in all but `width`, `depth` and `dropout`.
         width: The units in each hidden layer.
         depth: The number of hidden layers. With 0, this is linear or logistic regression.
         dropout: The share of hidden units that are dropped in training.
         outputs: The number of logits.
         bin_range: Where a table's piecewise-linear inputs start and stop.
-        hidden_lr_factor: On the hidden layers' learning rate. It is below 1 where a class has so
-            few rows that they would memorize those before the linear model has been fitted.
-        limits: The least and greatest value of each of a table's numbers, unless `depth` is 0.
+        hidden_lr_factor: Multiplies the hidden layers' learning rate. It is below 1 where a class
+            has so few rows that they would memorize those before the linear model is fitted.
+        limits: The lower and upper bounds that a table's numbers are clamped to, if `depth` > 0.
         initial_bias: The logits of the base rates, which training starts from.
 
     Example:

@@ -53,7 +53,7 @@ class Pretrained(nn.Module):
         return pooled if features else self.head(self.dropout(pooled)) * HEAD_GAIN
 
     def train(self, mode: bool = True) -> Self:
-        """BatchNorm keeps its pretrained statistics, with which the head was fitted."""
+        """Set the mode, but leave BatchNorm in eval mode, in which the head was fitted."""
         super().train(mode)
         for layer in self.encoder.modules():
             if isinstance(layer, nn.modules.batchnorm._BatchNorm):

@@ -21,7 +21,7 @@ CHAT_TEMPLATE = (
 
 
 def located(name: str) -> str:
-    """A model's name as it is, but for `tiny-random`: that is made once, in the user's cache."""
+    """The name to load a model by. `tiny-random` gives a cached folder, made on first use."""
     if name != TINY_RANDOM or Path(name).is_dir():
         return name
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "heldout")

@@ -1,4 +1,4 @@
-"""A pretrained Hugging Face encoder, fine-tuned with a linear head on its mean token."""
+"""A pretrained Hugging Face encoder, fine-tuned with a linear head on its mean-pooled tokens."""
 
 from typing import Any
 
@@ -9,13 +9,13 @@ from heldout.models.pretrained import Pretrained
 
 
 class PretrainedText(Pretrained):
-    """An encoder of BERT's kind. Its head is fitted first.
+    """A BERT-like encoder. Its head is fitted on the frozen encoder before fine-tuning.
 
     Args:
         outputs: The number of logits.
         pretrained: A Hub id or a `save_pretrained` folder.
         pad_id: The token that pads a batch on the right.
-        dropout: Before the head. The encoder keeps its own.
+        dropout: The dropout rate before the head. The encoder keeps its own rates.
         train_embeddings: Whether the table of word embeddings is fine-tuned too.
         separator_id: The token that ends the first text of a pair, if the encoder tells the
             two apart by segment ids.

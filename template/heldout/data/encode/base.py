@@ -18,7 +18,7 @@ from heldout_callbacks import Finding
 
 
 class Inputs(Protocol):
-    """Encoded rows: resident where they fit, else read when asked for."""
+    """Encoded rows, held in memory if they fit, and otherwise read when they are taken."""
 
     def __len__(self) -> int: ...
 
@@ -43,7 +43,7 @@ class Encoder(ABC):
 
     @classmethod
     def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
-        """One file, folder or Hub id. `every_row` keeps blank rows too, as predicting needs."""
+        """Read one file, folder or Hub id. `every_row` keeps blank rows, as predicting needs."""
         return read_source(source, settings, every_row)
 
     @classmethod
@@ -66,7 +66,7 @@ class Encoder(ABC):
     def select(
         cls, table: pa.Table, candidates: list[str], settings: DataSettings
     ) -> tuple[pa.Table, list[str]]:
-        """The features among the columns that have no other role, and the table to go on with."""
+        """The table to use, and its features among the `candidates`, which have no other role."""
 
     @classmethod
     def reselect(cls, table: pa.Table, features: list[str], settings: DataSettings) -> pa.Table:
@@ -85,7 +85,7 @@ class Encoder(ABC):
 
     @classmethod
     def appearance(cls, rows: Rows, settings: DataSettings) -> Appearance | None:
-        """How to know an input that was saved anew, and its near copies. Columns need none."""
+        """What recognizes a re-saved input and its near copies, or None if there is no need."""
         return None
 
     @classmethod
@@ -114,7 +114,7 @@ class Encoder(ABC):
         return cls(**state)
 
     def state(self) -> dict[str, Any]:
-        """Plain containers and tensors only, so that it loads with `weights_only=True`."""
+        """The fields as plain containers and tensors, which load with `weights_only=True`."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
@@ -137,7 +137,7 @@ class Encoder(ABC):
     # Checks
 
     def findings(self, rows: Rows, train: np.ndarray) -> list[Finding]:
-        """What the preprocessing loses of the training rows."""
+        """Notes and warnings on how the `train` rows are encoded, such as what is cut off."""
         return []
 
     def check_new(self, rows: Rows) -> list[Finding]:
@@ -150,7 +150,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def describe(self, rows: Rows, index: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        """The rows as a few named columns of numbers, for a probe model to learn from."""
+        """A matrix of the rows and its column names, for the audit's quick probe models."""
 
     def describe_as(self, rows: Rows, index: np.ndarray, names: list[str]) -> np.ndarray:
         """The rows in the same columns, `names`, that `describe` gave for other rows."""

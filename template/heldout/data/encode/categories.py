@@ -11,17 +11,17 @@ from heldout.data.read.names import Spellings
 from heldout.data.read.rows import Rows
 from heldout.data.schema.kinds import MAX_CATEGORIES, UNSPACED
 
-ALL_CATEGORIES, ALL_WORDS = 4096, 4096  # that the columns share, which bounds the first layer
-FEWEST_CATEGORIES = 16  # that a column gets, however many columns there are
+ALL_CATEGORIES, ALL_WORDS = 4096, 4096  # totals over all columns, which bound the first layer
+FEWEST_CATEGORIES = 16  # a column's limit is at least this, however many columns there are
 ROW_WORDS = 64  # the rarest words of a cell that are kept
-FIT_ROWS, CHARACTERS = 50_000, 4000  # that the words are learnt from, and that are read of a cell
+FIT_ROWS, CHARACTERS = 50_000, 4000  # rows to learn words from; characters read per cell
 _WORD = rf"[{UNSPACED}]|[^\W{UNSPACED}]+"
 
 
 def fit_categories(rows: Rows, train: np.ndarray) -> dict[str, Any]:
     """The fields of a `TableEncoder` that concern strings. `train` marks the training rows.
 
-    Values seen once get no place, and so show the network what unseen ones are like.
+    A value seen once is encoded as unknown, so that the network learns what unknown values mean.
     """
     names = [name for name in rows.features if pa.types.is_string(rows.table[name].type)]
     texts = [name for name in names if rows.kinds.get(name) == "text"]
@@ -72,7 +72,7 @@ def _fit_words(cells: pa.ChunkedArray, limit: int) -> dict[str, float]:
 
 
 def vectorizer(**options: Any) -> Any:
-    """scikit-learn's CountVectorizer, which is slow to import."""
+    """A binary CountVectorizer. It is imported here because scikit-learn is slow to import."""
     from sklearn.feature_extraction.text import CountVectorizer
 
     return CountVectorizer(binary=True, token_pattern=_WORD, **options)

@@ -1,4 +1,4 @@
-"""Prompts and responses as token ids, with the tokens that are scored marked."""
+"""Prompts and responses as token ids. Response tokens are "scored": only they count in the loss."""
 
 import tempfile
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ from heldout_callbacks import Finding
 CHUNK = 1024  # rows tokenized at once
 MEASURED_ROWS = 10_000  # lengths are measured on a sample of this size, where there are more rows
 SCORING_TOKENS = 4096  # in a batch: with 150,000 logits for each, 2.5 GB at most
-SHOWN_CHARACTERS = 400  # of each prompt or response of the example row
+SHOWN_CHARACTERS = 400  # the example row's prompts and responses are shortened to this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,8 @@ class ChatInputs(TokenInputs):
 
     least_width = 2  # a token, and the one that it predicts
 
-    is_scored: Tensor  # of each token
-    scored: Tensor  # how many of each row's tokens
+    is_scored: Tensor  # for each token, whether it counts in the loss
+    scored: Tensor  # for each row, its number of scored tokens
 
     def _batch(self, places: Tensor, real: Tensor) -> Tensor:
         ids = super()._batch(places, real)
@@ -118,7 +118,7 @@ class ChatEncoder(ProseEncoder):
         return encoder._measured(rows, _sample(train))
 
     def _measured(self, rows: Rows, index: np.ndarray) -> Self:
-        """With the lengths and the style of these training rows."""
+        """A copy whose longest lengths and `response_indent` are measured on these rows."""
         inputs = self.inputs(rows, index)
         if not inputs.scored.any():
             raise UserError(
@@ -161,7 +161,7 @@ class ChatEncoder(ProseEncoder):
         return self.responses(rows).is_valid().to_numpy()
 
     def inputs(self, rows: Rows, index: np.ndarray) -> ChatInputs:
-        """The rows cut to `max_tokens`, and then after the last token that is scored."""
+        """The rows' tokens, each cut after its last scored token within `max_tokens`."""
         ids, is_scored = [np.zeros(0, np.int32)], [np.zeros(0, bool)]
         for row, marks in self._tokenized(rows, index, self.responses(rows)):
             end = np.flatnonzero(marks[: self.max_tokens]).max(initial=0) + 1

@@ -25,7 +25,7 @@ Message = dict[str, str]  # `role` and `content`
 PROMPT, RESPONSE = "prompt", "completion"
 ROLES = ("system", "user", "assistant", "tool")
 CONVERSATION = "\x1e"  # marks a prompt that is stored as JSON
-# An opening that more of the rows share is a greeting. No held-out split could hold them all.
+# An opening in more than this share of rows is a greeting: too common to keep in a single split.
 GREETING_SHARE = 0.1
 
 

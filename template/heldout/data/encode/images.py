@@ -29,9 +29,9 @@ from heldout.migrations.image_encoders import upgraded_images
 from heldout.models.hub import image_preprocessing
 from heldout_callbacks import Finding
 
-THUMBNAIL = 12  # pixels a side, at which images are probed
-BRIGHTNESS_MARGIN = 0.25  # of training's range of brightness, beyond which an image is unfamiliar
-NOTABLE_SHARE = 0.1  # of the new images, which is more than a few odd ones
+THUMBNAIL = 12  # `describe` shrinks images to this many pixels a side
+BRIGHTNESS_MARGIN = 0.25  # the tolerance around training's brightness range, as a share of it
+NOTABLE_SHARE = 0.1  # the share of unfamiliar new images above which to warn
 SAMPLED = 2000  # images whose size and depth are looked at
 DEPTHS = {"L": "8-bit", "RGB": "8-bit", "I": "16-bit", "F": "floating-point"}
 
@@ -40,7 +40,7 @@ DEPTHS = {"L": "8-bit", "RGB": "8-bit", "I": "16-bit", "F": "floating-point"}
 class ImageInputs:
     pixels: Pixels
     index: np.ndarray
-    resident: torch.Tensor | None  # the rows at `index` if they fit, a byte for each value
+    resident: torch.Tensor | None  # the decoded images at `index`, if they fit in memory
     # (width, channels): broadcasting over whole lines is far faster than over three channels
     mean: torch.Tensor
     scale: torch.Tensor
@@ -75,7 +75,7 @@ class ImageEncoder(Encoder):
     translate: float
     memory_mb: float
     pretrained: str | None
-    depths: tuple[str, ...]  # of the training images
+    depths: tuple[str, ...]  # the training images' bit depths, as DEPTHS names them
     brightness: tuple[float, float]  # the darkest and the brightest one's mean
 
     @classmethod

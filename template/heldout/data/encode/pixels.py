@@ -25,9 +25,9 @@ from heldout.files import writing
 
 DECODING = 1  # part of a cached file's name: raise it when `ImageForm.decode` gives other pixels
 CHUNK = 128  # images that are decoded or copied at a time
-KEEP_SECONDS = 14 * 24 * 3600  # since a cached file was last used
-RANGE_IMAGES = 256  # from which the range of 16-bit and floating-point images is found
-DEFAULT_SIDE = 96  # at most, unless data.image_size says otherwise; a small CNN stays quick
+KEEP_SECONDS = 14 * 24 * 3600  # a cached file is deleted when unused for this long
+RANGE_IMAGES = 256  # images sampled to find the range of 16-bit and floating-point values
+DEFAULT_SIDE = 96  # the longest side, unless data.image_size is set; a small CNN stays quick
 LARGEST_SIDE = 2048
 # Pillow has more formats, some of which start other programs.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
@@ -47,7 +47,7 @@ class ImageHeader:
 
 
 def headers(column: pa.ChunkedArray, index: np.ndarray) -> Iterator[ImageHeader]:
-    """The header of each image at `index` that opens. Decoding will name all the others."""
+    """The header of each image at `index`. Unreadable ones are skipped; decoding reports them."""
     for row in index.tolist():
         with suppress(Exception), _open(column[row].as_py()) as image:
             # Pillow would decode a whole PNG to look for a tag that its header lacks.
@@ -64,7 +64,7 @@ class ImageForm:
     height: int
     width: int
     mode: str  # L, RGB or F
-    # For images of more than 8 bits. None where training had none: each is then judged alone.
+    # Black and white for images of over 8 bits. With None, each image's own values decide.
     integers: Range | None = (0, 65535)
     floats: Range | None = (0, 255)
 

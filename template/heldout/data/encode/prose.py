@@ -12,7 +12,7 @@ from heldout.data.encode.base import Encoder
 from heldout.data.read.rows import Rows
 from heldout.data.transfer import send
 
-# A probe must be quick, so it reads only the start of a text, and only common words.
+# The audit's probe models must be quick, so they read only a text's start, and only common words.
 PROBE_CHARACTERS, PROBE_WORDS = 2000, 300
 WORDS = r"\w+|[^\w\s]|^\s*$"  # every text has one, so a vocabulary is never empty
 

@@ -16,10 +16,10 @@ MAX_BINS, ALL_BINS = 32, 512  # for one number, and for all together
 # The span of time after which every value of a date's part has been seen.
 _PERIODS = {"time": 0, "month": 360 * DAY, "day": 30 * DAY, "weekday": 6 * DAY, "hour": DAY}
 LONG_TAIL = 4  # standard deviations from the mean
-OUTLIER = 4  # a value is one if it lies this many times the others' range beyond them all
-INLIER_SHARE = 0.9  # of the rows, at least, lie on the inner side of an outlier
+OUTLIER = 4  # an outlier lies beyond the other values by this many times their range
+INLIER_SHARE = 0.9  # at least this share of the rows lie on the inner side of an outlier
 OUTCOME_VALUES = 10  # a target with more distinct numbers is taken as a quantity
-MEAN_ROWS, TREND_ROWS = 1000, 200_000  # that a bin's mean, and the trend, are estimated from
+MEAN_ROWS, TREND_ROWS = 1000, 200_000  # sample sizes for a bin's mean and for the trend
 TREND_PIECES = (0, 1, 2, 4, 8)
 
 
@@ -53,7 +53,7 @@ def fit_numbers(rows: Rows, train: np.ndarray, settings: DataSettings) -> dict[s
 
 
 def _inlier_range(ordered: np.ndarray) -> tuple[float, float]:
-    """The lowest and highest of these sorted values that are no outliers. A long tail is none."""
+    """The range of these sorted values without outliers. A long tail with no gap is kept."""
     distinct = ordered[np.diff(ordered, prepend=-np.inf) > 0]
     return -_highest_inlier(-ordered[::-1], -distinct[::-1]), _highest_inlier(ordered, distinct)
 

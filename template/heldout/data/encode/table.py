@@ -5,7 +5,7 @@ In order, a row becomes:
 - bins, which each rise from 0 to 1 over one stretch of one number. They let a dense layer bend
   at a threshold, as a tree does (Gorishniy et al. 2022, piecewise-linear encoding);
 - a flag for each number that was ever missing or an outlier in training;
-- one-hot categories. A rare or unseen one is the training mix of the others, and a flag;
+- one-hot categories. A rare or unseen one gets each category's training share, and a flag;
 - TF-IDF weights, for each column of sentences or tags.
 A date counts as several numbers: the time itself, the month, day, weekday and hour.
 """
@@ -36,9 +36,9 @@ from heldout.errors import UserError
 from heldout_callbacks import Finding
 
 HUGE = 1e30  # stands for infinity, and leaves float32 room for sums
-EXPANDED_ROWS = 4096  # at a time
-# With this many rows of two even classes, or their worth in a rare class, the hidden layers learn
-# at the full rate. With fewer, they are slowed down to as little as SLOWEST of it.
+EXPANDED_ROWS = 4096  # rows that are expanded from the compact form at a time
+# Where one of two classes has under about 15% of the rows, the hidden layers' learning rate is cut,
+# to no less than SLOWEST of it. It is not cut once rows * `balance` reaches AMPLE_ROWS.
 AMPLE_ROWS, SLOWEST = 2000, 0.1
 
 
@@ -63,8 +63,8 @@ class TableEncoder(Encoder):
     flagged: Tensor
     balance: float  # 4p(1 - p), where the target has two classes
     categories: dict[str, list[str | None]]
-    rare: dict[str, list[str]]  # values of training that only look like one of the categories
-    shares: Tensor  # of the training rows, for each place of each column's one-hot
+    rare: dict[str, list[str]]  # rare training values that must not be respelt as a category
+    shares: Tensor  # the share of training rows at each position of the one-hots
     crowded: list[str]  # columns with more recurring categories than there are places
     words: dict[str, dict[str, float]]
     profiles: dict[str, unfamiliar.Profile]
@@ -147,7 +147,7 @@ class TableEncoder(Encoder):
         return coded(rows.table, rows.features, index), rows.features
 
     def inputs(self, rows: Rows, index: np.ndarray) -> "TableInputs":
-        """The encoded rows if they fit in memory, else their compact form, expanded by batches."""
+        """The encoded rows if they fit in memory, else a compact form, expanded batch by batch."""
         whole = len(index) * self.width * 4 <= self.memory_mb * MB
         width = len(self.numbers) + len(self.categories) + ROW_WORDS * len(self.words)
         shape = (len(index), self.width if whole else width)
@@ -159,7 +159,7 @@ class TableEncoder(Encoder):
         return TableInputs(values, None if whole else self, values.nbytes <= self.memory_mb * MB)
 
     def _compact(self, rows: Rows, index: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        """Places in `index`, and those rows' numbers, category codes and word ids."""
+        """Yield positions in `index`, and their compact form: numbers, category codes, word ids."""
         order = np.argsort(index, kind="stable")
         ordered = index[order]
         for start, piece in slices(rows.table.select(rows.features)):
@@ -218,7 +218,7 @@ class TableEncoder(Encoder):
         return numbers - self._landmarks[1]
 
     def _bins(self, numbers: Tensor) -> Tensor:
-        """Beyond the training range, they go on along the line from the mean to the edge."""
+        """The centred bins. Past the training range, they extrapolate from the mean to the edge."""
         low, mean, high, at_mean, _ = self._landmarks
         bins = numbers.index_select(1, self.bin_of).sub_(self.bin_start).mul_(self.bin_slope)
         distance = numbers.clamp(*self._limits) - mean
@@ -227,7 +227,7 @@ class TableEncoder(Encoder):
         return bins.sub_(self.bin_mean)
 
     def _is_held(self, name: str) -> bool:
-        """Whether an outlier is put at the range's edge: a far-off time is still a late one."""
+        """Whether outliers are clamped, not set to the median: a far-off time is still late."""
         return name == self.time
 
     def _finder(self, name: str) -> Callable[[str], int | None]:
@@ -243,7 +243,7 @@ class TableEncoder(Encoder):
 
     @cached_property
     def _limits(self) -> Tensor:
-        """Where each number's trend stops: at the end of a long tail, as few rows bear it out."""
+        """The bounds of extrapolation for each number: the end of a long tail, or else none."""
         low, mean, high, _, held = self._landmarks
         ends = torch.stack([low, high])
         long = ((ends - mean).abs() > scaling.LONG_TAIL) & (held == 0)

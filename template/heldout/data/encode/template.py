@@ -36,7 +36,7 @@ class Template:
         return self._joined(messages)
 
     def tokenize(self, rendered: list[tuple[str, list[Span]]]) -> list[Tokens]:
-        """Whole texts from `render`, since their parts alone might be tokenized otherwise."""
+        """Tokenize whole texts from `render`, since parts alone might be tokenized differently."""
         encoded = self.tokenizer(
             [text for text, _ in rendered],
             add_special_tokens=not self.tokenizer.chat_template,  # a template writes its own

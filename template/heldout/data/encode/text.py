@@ -22,14 +22,15 @@ from heldout_callbacks import Finding
 
 CHUNK = 4096  # texts tokenized at once
 TOKEN_CHARACTERS = 32  # far above any tokenizer's average: what lies beyond would be cut anyway
-NOTABLE_SHARE = 0.1  # of the texts: a few are cut or empty in any data
+NOTABLE_SHARE = 0.1  # the share of texts from which to warn: a few are cut or empty in any data
 MEASURED_TEXTS = 1000  # enough to measure such a share to within 0.02
 SCORING_TOKENS = 2**14  # in a batch
-MOST_WORDS = 30_000  # in a vocabulary that is learned, as in BERT's
+MOST_WORDS = 30_000  # the size limit of a learned vocabulary, about that of BERT's
 # A language that a tokenizer knows takes 3 bytes a token or more. Digits and code take fewer in
 # any, so only text that is mostly outside ASCII, with 1.5 bytes a character, is judged by this.
 SPELT_BYTES_PER_TOKEN, NON_ASCII_BYTES = 2.5, 1.5
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+# Ways in which a text's content is lost, not training losses: {check id: (message, fix)}.
 LOSSES = {
     "empty-texts": ("are empty", "fill them in, or check data.input"),
     "unknown-language": (
@@ -52,12 +53,12 @@ class TextEncoder(ProseEncoder):
     vocabulary: int
     max_tokens: int
     pair: bool = False
-    losses: dict[str, float] = field(default_factory=dict)  # shares of the training texts
+    losses: dict[str, float] = field(default_factory=dict)  # each of LOSSES' share in training
     separator_id: int | None = None  # the token after which a pair's segment id is 1
 
     @classmethod
     def read(cls, source: str, settings: DataSettings, every_row: bool = False) -> Rows:
-        first = settings.input and settings.input.split(",")[0]  # by which a header is known
+        first = settings.input and settings.input.split(",")[0]  # to recognize a header row by
         rows = super().read(source, replace(settings, input=first), every_row)
         table = with_pair(rows.table, settings.input) if settings.input else rows.table
         return replace(rows, table=table, features=table.column_names)
@@ -184,7 +185,7 @@ def _separator(tokenizer: Any) -> int | None:
 
 
 def _learn_words(texts: Iterator[list[str]]) -> Any:
-    """Words seen once count as unknown, so that the network learns what an unknown word means."""
+    """Train a word tokenizer. Words seen once are unknown, so that the network learns [UNK]."""
     tokenizers = extra("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="[UNK]"))
     tokenizer.normalizer = tokenizers.normalizers.BertNormalizer()

@@ -23,7 +23,7 @@ QUOTED_SHARE = 0.25  # a short column belongs to the text if this many of its ce
 
 
 def text_column(table: pa.Table, candidates: list[str]) -> str:
-    """The one column of free text. Ids, dates and categories are none, unless nothing else is."""
+    """The one column of free text. Ids, dates and categories are used only as a last resort."""
     strings = [name for name in candidates if is_text(table[name].type)]
     if not strings:
         raise UserError(f"found no text in: {', '.join(candidates)}.\n  Is the target right?")

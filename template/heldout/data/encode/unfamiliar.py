@@ -17,20 +17,20 @@ from scipy.special import bdtrc
 from heldout.data.read.names import Spellings, spelling
 from heldout_callbacks import Finding
 
-MOST_ROWS = 20_000  # of new rows, or of the training rows' numbers, that are looked at
-MOST_VALUES = 4096  # categories that a profile lists
-LEVELS = np.linspace(0, 1, 101)  # of the quantiles that a profile keeps
+MOST_ROWS = 20_000  # larger columns are sampled down to about this size
+MOST_VALUES = 4096  # the most categories that a profile lists
+LEVELS = np.linspace(0, 1, 101)  # the quantiles that a profile keeps
 LONGEST_EXAMPLE = 40
-FEWEST_VALUES = 10  # from which to judge a column's scale or spelling
+FEWEST_VALUES = 10  # the fewest from which to judge a column's scale or spelling
 
-CHANCE = 0.01  # of so large a rise in a share, were the column unchanged
-RISE = 0.1  # in the share of a column's cells, or beyond its range, to be worth a warning
+CHANCE = 0.01  # the p-value below which a share counts as having risen
+RISE = 0.1  # the rise in a share, or the overshoot of a range, that is worth a warning
 RARE = 0.02  # a kind of cell that had at most this share does not become common by a choice of rows
 UNIT_FACTOR = 8  # inflation or another population seldom gives this; cents, grams and months do
 LEAST_FACTOR = 1.5  # miles to kilometres is the smallest usual change of unit
 
 Profile = dict[str, Any]
-# "certain": no choice of rows gives this. "suspect": only one that moves other columns too.
+# "certain": no selection of rows explains it. "suspect": only one that also shifts other columns.
 Damage = Literal["certain", "suspect", "none"]
 
 FIXES = {
@@ -93,8 +93,9 @@ def changes(known: dict[str, Profile], table: pa.Table) -> Iterator[ColumnChange
 
 
 def _values(filled: pa.ChunkedArray) -> Profile:
+    """The profile's "shares" for categories, or its "quantiles" and "nonzero" for numbers."""
     if pa.types.is_string(filled.type):
-        # As Good and Turing did, take the values seen once for the share of those not yet seen.
+        # Good-Turing: leave out the values seen once, whose share estimates that of unseen ones.
         repeated = [item for item in _shares(filled).items() if item[1] * len(filled) > 1.5]
         return {"shares": dict(repeated[:MOST_VALUES])}
     if not pa.types.is_floating(filled.type):
@@ -259,7 +260,7 @@ def _has_risen(count: int, total: int, before: float, profile: Profile) -> bool:
 
 
 def _shares(filled: pa.ChunkedArray) -> dict[str, float]:
-    """Of the commonest values, in that order."""
+    """The share of each of the commonest values, commonest first."""
     counts = pa.Table.from_struct_array(pc.value_counts(filled))
     counts = counts.sort_by([("counts", "descending"), ("values", "ascending")])[:MOST_ROWS]
     shares = counts["counts"].to_numpy() / len(filled)
