@@ -28,7 +28,7 @@ class Shard:
 
 
 class Batches:
-    """Rows in order, for scoring."""
+    """Batches of the `shard`'s rows in order, for scoring. `size` is the rows in one batch."""
 
     def __init__(
         self,
@@ -52,21 +52,21 @@ class Batches:
 
 @dataclass
 class TrainingBatches:
-    """The order and the augmentation depend on the seed, the epoch and the batch number alone.
+    """Shuffled batches, whose rows and augmentation depend only on seed, epoch and batch number.
 
-    So a run can resume at any batch, and N processes share out the very batches that one sees.
+    So a run can resume at any batch, and N processes divide the batches that one process would get.
     """
 
     inputs: Inputs
     targets: Tensor
-    size: int  # over all processes
+    size: int  # the rows in one batch, over all processes
     epoch_rows: int  # above len(inputs) with data.fraction, which keeps the number of updates
     seed: int
     epoch: Callable[[], int] = lambda: 0
     augment: Callable[[Tensor, torch.Generator], Tensor] | None = None
     rank: int = 0
-    world: int = 1
-    resume_at: tuple[int, int] = (0, 0)  # in that epoch, that many batches are already done
+    world: int = 1  # the number of processes
+    resume_at: tuple[int, int] = (0, 0)  # an epoch, and how many of its batches are already done
     weights: Tensor | None = None
 
     least_rows: ClassVar[int] = 2  # for one process in one step: BatchNorm cannot train on one

@@ -10,7 +10,7 @@ import torch
 
 
 def digest(value: Any) -> str:
-    """Equal for equal tensors, arrays, numbers and texts in the same order."""
+    """Hash the tensors, arrays, numbers and texts in `value`, in order. Skip any other object."""
     hashed = hashlib.sha256()
     for part in _parts(value):
         hashed.update(part)
@@ -32,5 +32,5 @@ def _parts(value: Any) -> Iterator[bytes]:
             yield from _parts(part)
     elif is_dataclass(value):
         yield from _parts(getattr(value, "__dict__", None))
-    elif hasattr(value, "to_dict"):  # as a graph has
+    elif hasattr(value, "to_dict"):  # such as a PyTorch Geometric graph
         yield from _parts(value.to_dict())

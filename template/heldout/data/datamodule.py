@@ -16,7 +16,7 @@ from heldout.errors import UserError
 
 
 class Data(LightningDataModule, Subsets):
-    """Batches of built-in data, kept on the training device.
+    """Batches of the data that heldout reads itself, kept on the training device.
 
     Args:
         prepared: The rows, split and encoded.
@@ -31,7 +31,8 @@ class Data(LightningDataModule, Subsets):
         super().__init__()
         self.prepared, self.seed, self.unlock_test = prepared, seed, unlock_test
         self.resume_at = (0, 0)  # the epoch in which a run resumes, and the batches that it has had
-        self.shard_scoring = True  # needs a module that gathers the shards and drops the padding
+        # Whether each process scores only its share, which the module must then gather and unpad.
+        self.shard_scoring = True
         self._tensors: dict[str, tuple[Inputs, torch.Tensor]] = {}
 
     def train_dataloader(self) -> TrainingBatches:
@@ -108,6 +109,7 @@ class Data(LightningDataModule, Subsets):
         return torch.from_numpy(scaled).float()
 
     def _resident(self, split: str) -> tuple[Inputs, torch.Tensor]:
+        """A split's inputs and targets, encoded and moved to the device on first use."""
         if split not in self._tensors:
             inputs, targets = self.prepared.tensors(split)
             if self.prepared.task.generative:  # a row's target is its number of scored tokens

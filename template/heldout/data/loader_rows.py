@@ -23,7 +23,7 @@ from torch.utils.data import (
 
 from heldout.errors import UserError
 
-MOST_DRAWS = 10  # for each row, from a sampler that may never end
+MOST_DRAWS = 10  # a sampler may never end, so it is cut off at this many draws per dataset item
 _OVER_ALL_ROWS = (RandomSampler, SequentialSampler, DistributedSampler, WeightedRandomSampler)
 _SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 
@@ -46,7 +46,7 @@ class LoaderRows:
     """Items of the dataset behind a user's loader."""
 
     loader: DataLoader
-    items: np.ndarray
+    items: np.ndarray  # indices into the dataset; a "position" is an index into this array
     # Under a batch sampler, the batch in which it put each item. Only such items are known to
     # fit together, in shape and in memory, so only they are ever batched together.
     batch_of: np.ndarray | None = None
@@ -79,7 +79,7 @@ class LoaderRows:
         return LoaderRows(self.loader, self.items[positions], batch_of)
 
     def groups(self) -> np.ndarray:
-        """Numbered from 0. Without listed groups, each row is its own."""
+        """Each item's group, numbered from 0. If the dataset lists none, each item is a group."""
         listed = listed_groups(self.loader.dataset)
         ids = self.items if listed is None else listed[self.items]
         return np.unique(ids, return_inverse=True)[1]
@@ -117,7 +117,7 @@ class ShuffledBatches:
 
 
 def _drawn(sampler: Any, dataset: Any) -> list[Any]:
-    """One epoch of a copy of the sampler, the same in every process. The sampler is not moved."""
+    """One epoch of a copy of the sampler, the same in every process. The original is untouched."""
     with isolate_rng(include_cuda=False):
         random.seed(0)
         np.random.seed(0)

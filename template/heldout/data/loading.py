@@ -29,8 +29,9 @@ from heldout.data.split.run_rows import RESTORE
 from heldout.errors import UserError, unknown
 from heldout_callbacks.findings import listed
 
-# The keys that say how a file is opened, and hold for the rows to predict too.
-LAYOUT = ("quote", "multiline", "as_shown")  # which earlier releases read in other ways
+# OPTIONS are the keys that say how a file is opened. A run stores them, for the rows to predict.
+# Earlier releases behaved differently for those in LAYOUT, so a run's source is reread as stored.
+LAYOUT = ("quote", "multiline", "as_shown")
 OPTIONS = (*LAYOUT, "encoding", "header", "sheet", "decimal", "dayfirst", "missing", "memory_mb")
 ADD_COLUMNS = "Add each under that name. Cells may be left empty."
 
@@ -38,16 +39,16 @@ ADD_COLUMNS = "Add each under that name. Cells may be left empty."
 def load(
     settings: DataSettings, stored: dict[str, Any] | None = None, again: bool = False
 ) -> Loaded:
-    """The typed rows of `settings.source`. Raises UserError with all its questions, if it has any.
+    """The typed rows of `settings.source`. Raises UserError with questions, if it is ambiguous.
 
     Args:
-        settings: A recipe's `data` section, with its source located.
+        settings: A recipe's `data` section, whose source has been through `locate`.
         stored: An earlier run's stored schema. The features are then that run's, with their kinds.
         again: Whether this is that run's own source, which must give the same cells as it did.
     """
     encoder = encoder_class(settings.modality)
     earlier = Schema.from_state(stored) if stored else None
-    own = earlier if again else None
+    own = earlier if again else None  # the schema of the run whose source is being read again
     known = earlier.features if earlier else None
     raw, questions = _read(settings, own)
 
@@ -136,7 +137,7 @@ def load_new(
 
 
 def _read(settings: DataSettings, own: Schema | None) -> tuple[Rows, list[Question]]:
-    """The rows that are data, as they were saved, and a question if one of them is in doubt."""
+    """The untyped rows without extra headers or totals, and questions about any doubtful row."""
     encoder = encoder_class(settings.modality)
     if own:
         opened: dict[str, Any] = {key: own.options.get(key) for key in LAYOUT}
@@ -161,7 +162,7 @@ def _read(settings: DataSettings, own: Schema | None) -> tuple[Rows, list[Questi
 def _arranged(
     table: pa.Table, known: Collection[str] | None, settings: DataSettings, fix: str
 ) -> pa.Table:
-    """The table, with the `known` columns named as in training. `fix` is for any that it lacks."""
+    """The table, with the `known` columns named as in training. If one is missing, advise `fix`."""
     encoder = encoder_class(settings.modality)
     table = widen(table, target_columns(settings), known) if encoder.columnar else table
     if not known:
@@ -178,7 +179,7 @@ def _arranged(
 
 
 def _renamed(table: pa.Table, found: dict[str, str]) -> pa.Table:
-    """The table with the names that `match` was asked for, in place of those that it `found`."""
+    """Rename columns by a result of `match`, which maps each wanted name to the table's name."""
     renamed = {own: name for name, own in found.items() if own != name}
     if not renamed:
         return table

@@ -30,7 +30,8 @@ from heldout.migrations import splits as earlier_splits
 from heldout.task import Task
 from heldout_callbacks import Finding
 
-# Keys that change neither the rows nor their first split.
+# Keys that change neither the rows nor their first split, which is the split into train, val and
+# test before any folds, fraction or reserve.
 _LATER = (
     "fraction",
     "folds",
@@ -43,7 +44,7 @@ _LATER = (
     "validation",
     "known",
 )
-UPDATES_AN_EPOCH = 32  # so that a small table gets enough, and a large one runs fast
+UPDATES_AN_EPOCH = 32  # the aim of a chosen batch size: enough for small data, and fast for large
 SMALLEST_BATCH, LARGEST_BATCH = 16, 1024
 
 
@@ -59,7 +60,7 @@ class DataCache:
     key: str | None = None
     split: FirstSplit | None = None
     checks: Any = None  # what the checks before training found in this data
-    prepared: tuple[str, "Prepared"] | None = None  # the latest, and its settings
+    prepared: tuple[str, "Prepared"] | None = None  # the repr of the latest settings, and result
     pinned: FirstSplit | None = None  # an earlier run's rows, to be used whatever the source holds
 
 
@@ -74,7 +75,7 @@ class Prepared:
     findings: list[Finding]
     targets: np.ndarray  # of all rows: class indices, rows of 0 and 1, or unscaled values
     full_train_rows: int  # before data.fraction
-    fitted: dict[str, Any]  # plain: all that `encode` and `restore` need
+    fitted: dict[str, Any]  # the task, encoder state and schema, as stored with the weights
     split: RunSplit = field(repr=False)
 
     @property
@@ -82,7 +83,7 @@ class Prepared:
         return self.split.first.splitter.loaded
 
     def index(self, split: str) -> np.ndarray:
-        """The rows of `rows.table` in train, val, test, reserved (a fold, say) or unused."""
+        """The indices in `rows.table` of train, val, test, reserved (a fold, say) or unused."""
         if split == "unused":
             return np.flatnonzero(self.split.places == LEFT_OUT)
         if split not in PARTS:
@@ -100,7 +101,7 @@ class Prepared:
         return self.encoder.inputs(self.rows, index), torch.from_numpy(targets)
 
     def group_ids(self, split: str) -> np.ndarray:
-        """For each row, the number of its group, its block of time, or its set of copies."""
+        """For each row, the number of its group, its block of time, or its set of duplicates."""
         return self.split.first.splitter.resampled_together(self.index(split))
 
     def row_ids(self, split: str) -> np.ndarray:
@@ -115,7 +116,7 @@ class Prepared:
 
     @cached_property
     def record(self) -> UsedRows:
-        """The rows as this run uses them, which are kept with its weights."""
+        """Which rows this run uses in which split. That is stored with its weights."""
         return self.split.used_rows()
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Subsets: these rows of that split, with their groups, of built-in data or of a user's own."""
+"""One interface for loading chosen rows of a split, from heldout's or a user's data module."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -22,14 +22,15 @@ from heldout.data.loader_rows import NoSubsets as NoSubsets
 from heldout.data.loader_rows import listed_groups as listed_groups
 from heldout_callbacks.observe.loaders import each_loader
 
-MATCHED_ROWS = 4096  # on which an accuracy has a standard error under 0.01
+# The "matched" rows are a fixed sample of training rows, scored just as validation rows are.
+MATCHED_ROWS = 4096  # enough for an accuracy to have a standard error under 0.01
 HOOKED = ("train", "val", "test")  # the splits for which a data module has a hook
 # The `data.*` keys that act on a user's data module too.
 KEYS = ("task", "fraction", "reserve", "folds", "fold", "validation", "val_share")
 
 
 def sample(rows: int, most: int = MATCHED_ROWS) -> np.ndarray:
-    """Up to `most` positions, in order. They depend on the two numbers alone."""
+    """Up to `most` random positions below `rows`, sorted, and the same on every call."""
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
     return order[:most].sort().values.numpy()
 
@@ -77,8 +78,8 @@ class Subsets(ABC):
 def subsets_of(datamodule: Any, settings: DataSettings | None = None) -> Subsets:
     """The subsets of any data module.
 
-    With `settings`, a user's data module is also restricted from now on to the rows that those
-    leave it.
+    If `settings` hold training rows back, the loader hooks of a user's data module are replaced
+    with ones that leave those rows out. Only the first call's `settings` count.
     """
     if isinstance(datamodule, Subsets):
         return datamodule
@@ -206,7 +207,7 @@ class DatasetSubsets(Subsets):
 
     @cached_property
     def _divided(self) -> dict[str, LoaderRows]:
-        """The training loader's rows, by group: reserved, for stopping, and for training."""
+        """Divide the training loader's groups into "reserved", "train" and, if needed, "val"."""
         settings, rows = self.settings, self._open("train")
         group = rows.groups()
         count = group.max() + 1

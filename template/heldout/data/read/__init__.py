@@ -1,1 +1,1 @@
-"""Files, folders and Hub ids as typed Arrow tables."""
+"""Files, folders and Hub ids as Arrow tables, and parsers for their cells."""

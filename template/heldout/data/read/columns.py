@@ -1,4 +1,4 @@
-"""Arrow's types by what they hold, and text cells in one form."""
+"""Tests for Arrow's text and list types, and the cleaning of text cells."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,7 +18,7 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def clean(cells: pa.Array) -> pa.Array:
-    """Strings without padding, in one Unicode form, and null if empty or a spreadsheet's error."""
+    """The cells as trimmed NFC strings, with null for an empty cell or a spreadsheet's error."""
     if pa.types.is_boolean(cells.type):
         return pc.if_else(cells, "True", "False")
     if pa.types.is_floating(cells.type):

@@ -12,7 +12,7 @@ from heldout.data.read.numbers import NOTHING, matches, parse_numbers
 
 Order = Literal["day", "month"]  # which comes first in 01/02/2024
 STAMP = pa.timestamp("us")
-USUAL_FIRST_YEAR = 1970  # of the hundred that a two-digit year can stand for
+USUAL_FIRST_YEAR = 1970  # by default, a two-digit year stands for 1970 to 2069
 DAY = 86_400e6  # in microseconds
 YEAR = 365.25 * DAY
 EPOCH_REACH = 20 * YEAR  # how far from the training dates a number may land, to be taken as one
@@ -33,7 +33,7 @@ DATE = rf"({_DAY})(,?[ T]\d{{1,2}}:?\d\d.*)?|(19|20)\d\d[-/](0[1-9]|1[0-2])|{_MO
 
 
 def date_part(column: pa.ChunkedArray, part: str) -> np.ndarray:
-    """The time in microseconds, the month, day, weekday or hour; with "", a column of numbers."""
+    """Each date's "time" (in µs), "month", "day", "weekday" or "hour". With "", the bare cells."""
     if part:
         name = "day_of_week" if part == "weekday" else part
         column = column.cast(pa.int64()) if part == "time" else getattr(pc, name)(column)
@@ -42,7 +42,7 @@ def date_part(column: pa.ChunkedArray, part: str) -> np.ndarray:
 
 
 def day_order(cells: pa.Array) -> tuple[set[Order], str | None]:
-    """The orders of day and month that the cells prove, and one cell for which it matters."""
+    """The orders of day and month that the cells prove, and one cell that fits both, if any."""
     parts = pc.extract_regex(cells, _YEAR_LAST)
     cells, parts = cells.filter(parts.is_valid()), parts.drop_null()
     if not len(parts):
@@ -102,7 +102,7 @@ def parse_dates(cells: pa.Array, order: Order, first_year: int | None = None) ->
 def _year_first(text: pa.Array, order: Order, first_year: int | None) -> pa.Array:
     """The dates with four-digit years, and those that are all numbers as year-month-day.
 
-    That keeps pandas from swapping day and month, as it would to mend 13/01.
+    That keeps pandas from swapping day and month, as it would to make 13/01 valid.
     """
     start = first_year or USUAL_FIRST_YEAR
     years = range(start, start + 100)

@@ -33,7 +33,7 @@ def text_lines(path: Path, encoding: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _unlimited_fields() -> Iterator[None]:
-    """The `csv` module refuses a cell of over 128 KB, by a limit that the whole process shares."""
+    """Lift the `csv` module's limit of 128 KB a cell, and restore it, since it is process-wide."""
     before = csv.field_size_limit(2**31 - 1)
     try:
         yield
@@ -96,7 +96,7 @@ def _as_tables(rows: Iterator[list[str | None]], schema: pa.Schema) -> Iterator[
 
 
 def _with_row_names(names: list[str], rows: Sequence[list[str]]) -> list[str]:
-    """R's write.table gives the column of row names no cell in the header."""
+    """The header, with "" put first if the rows begin with row names, as R's write.table does."""
     whole = rows[:-1] or rows  # the head may end within its last row
     has_row_names = (
         all(len(cells) == len(names) + 1 for cells in whole)
@@ -136,7 +136,7 @@ def _by_arrow(
 
 
 def _filled(piece: pa.Table) -> pa.Table:
-    """The table without the rows of bare separators that spreadsheets leave."""
+    """The table without its blank rows, which spreadsheets write as bare separators."""
     blank = pa.repeat(True, len(piece))
     for column in piece.columns:
         blank = pc.and_(blank, pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True))

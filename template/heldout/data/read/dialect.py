@@ -12,7 +12,7 @@ SEPARATORS = ("\t", ";", "|", ",")
 SINGLE = "\x1f"  # the separator of a file that has one column
 SPACES = " "  # stands for any run of spaces and tabs
 SAMPLE_CHARACTERS = 20_000  # given to CleverCSV, whose time grows with them
-EVEN_SHARE = 0.9  # of the lines must have one width for spaces to separate, since prose has them
+EVEN_SHARE = 0.9  # spaces separate only if this share of the lines have equally many cells
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def find_dialect(head: list[str], expected: str) -> Dialect:
 
 
 def _naming_line(head: list[str], separator: str, expected: str) -> int | None:
-    """The first line in which this separator sets the `expected` name apart."""
+    """The index of the first line that splits into several cells, of which one is `expected`."""
     for cells, end in Dialect(separator).records(head) if expected else ():
         if len(cells) > 1 and expected.strip("'") in (plain(cell).strip("'") for cell in cells):
             return end - 1

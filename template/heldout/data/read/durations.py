@@ -60,6 +60,6 @@ def stored_seconds(cells: pa.Array) -> np.ndarray:
 
 
 def stored_ticks(cells: pa.Array) -> np.ndarray:
-    """The same in the unit in which they are stored."""
+    """Arrow's temporal values as floats in their stored unit, with NaN for a missing one."""
     ticks = cells.view(pa.int64() if cells.type.bit_width == 64 else pa.int32())
     return ticks.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

@@ -1,4 +1,4 @@
-"""Rows of a text file or a sheet that are no data: more of the header, and totals."""
+"""Rows of a text file or a sheet that are not data: further header rows, and totals."""
 
 import re
 from collections import Counter
@@ -21,18 +21,19 @@ from heldout.errors import UserError
 from heldout_callbacks import Finding
 
 MORE_HEADER_ROWS = 2  # at most; Qualtrics writes that many below the names
-COMPARED_COLUMNS = 100  # the first of a wide table
+COMPARED_COLUMNS = 100  # in a wider table, only the first so many are examined
 REPEATS = 5  # a column holds categories if its values occur this often on average
 _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|totale|totaal):?")
 _NUMERIC = re.compile(r"[-+−(<>$€£ ]*[.,]?\d")  # how a number or a date begins
 _NO_VALUE = re.compile(rf"{PLACEHOLDER}|(?i:none)")
 
-# A word above numbers; a category that no other row has; a cell like the others; or no telling.
+# How a cell compares with those below it. "word" is text above numbers, "new" is a category that no
+# other row has, and "usual" is a cell like the others.
 Likeness = Literal["word", "new", "usual", "unknown"]
 
 
 def without_extra_rows(rows: Rows, settings: DataSettings) -> tuple[Rows, list[Question]]:
-    """The rows that are data, numbered anew and with notes, and the questions about any."""
+    """The rows that are data, renumbered and with notes, and questions about any doubtful row."""
     kept, findings, questions = find_extra_rows(rows, settings)
     if kept.all():
         return rows, questions
@@ -51,7 +52,7 @@ def find_extra_rows(
 ) -> tuple[np.ndarray, list[Finding], list[Question]]:
     """Whether each row is data, and a note on each kind of row that is not.
 
-    A row that may be either counts as no data, and has a question among those returned.
+    A row that may be either is marked as not data, and has a question among those returned.
     """
     if settings.header_rows is not None and settings.header_rows < 1:
         raise UserError(
@@ -85,7 +86,7 @@ def _in_file(
         times = "once" if len(repeated) == 1 else f"{len(repeated):,} times"
         message = f"its header is repeated {times} among the rows, and is left out there."
         notes.append(Finding("repeated-header", "data", "note", file, message, ""))
-    first = table[: repeated[0]] if repeated else table  # of the files that were joined
+    first = table[: repeated[0]] if repeated else table  # up to the first repeated header
     count = 0
     if settings.header_rows:
         count = min(settings.header_rows - 1, len(table))

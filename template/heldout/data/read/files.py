@@ -20,13 +20,13 @@ from heldout_callbacks.findings import Finding, listed
 
 PARQUET = (".parquet", ".pq")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-# Beside these, the other formats are more often notes, settings or a list of columns.
+# In a folder that has one of these formats, files of the others are usually notes or settings.
 USUAL = (".csv", ".tsv", ".tab", *JSON_LINES, *PARQUET)
 TABLES = (*USUAL, ".txt", ".data", ".dat", ".json", ".arff", *SPREADSHEETS)
 
 
 def format_of(path: Path) -> str:
-    """A file's suffix in lower case, whatever compression it ends in."""
+    """A file's suffix in lower case, ignoring a final .gz, .bz2 or .zst."""
     return Path(re.sub(r"(?i)\.(gz|bz2|zst)$", "", path.name)).suffix.casefold()
 
 
@@ -88,7 +88,7 @@ def _only_table(members: list[str], path: Path) -> str:
 
 
 def _read_arff(path: Path, name: str, encoding: str) -> pa.Table:
-    """Weka's and OpenML's format. Its nominal attributes are categories."""
+    """Read ARFF, the format of Weka and OpenML. Its nominal attributes become categories."""
     from scipy.io import arff
 
     try:

@@ -62,7 +62,7 @@ def save_frame(data: Any, folder: Path) -> str:
 
 
 def _array(cells: Any) -> pa.Array:
-    """Mixed types, and pandas' periods and intervals, are read as a file's text would be."""
+    """The cells as an Arrow array. Mixed types, and pandas' periods and intervals, become text."""
     with contextlib.suppress(pa.ArrowException, OverflowError):
         array = pa.array(cells, from_pandas=True)
         if not isinstance(getattr(array.type, "value_type", array.type), pa.ExtensionType):

@@ -11,7 +11,7 @@ from heldout.data.read.questions import Question, ask
 
 HEAD_ROWS = 100  # the header is looked for among these
 TITLE_ROWS = 10  # a header may lie this far below a title that fills a whole row
-SERIES_COLUMNS = 8  # fewer measurements may well be in order by chance
+SERIES_COLUMNS = 8  # fewer decimal numbers in a row may well be in order by chance
 _NUMBER = re.compile(r"[-+.,\d]*\d[-+.,\deE]*")
 
 
@@ -21,7 +21,7 @@ def expected_name(settings: DataSettings) -> str:
 
 
 def find_header(rows: Sequence[Sequence[str]], expected: str) -> int:
-    """The place of the row that has the `expected` name, or else of the first full row.
+    """The index of the row that has the `expected` name, or else of the first full row.
 
     Titles and export details above the header fill fewer cells than a row does.
     """

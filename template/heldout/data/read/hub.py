@@ -18,7 +18,7 @@ EMBEDDED_ROWS = 256  # images that are taken out of an archive at a time
 
 
 def is_dataset(path: Path) -> bool:
-    """Whether a located source is a Hub id, or a folder that `datasets` saved."""
+    """Whether a result of `locate` is a Hub id (so not absolute), or a folder `datasets` saved."""
     saved = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
     return saved or not path.is_absolute()
 
@@ -68,13 +68,13 @@ def _table(part: Any, memory_mb: float) -> pa.Table:
 
 
 def _lies_in_archive(images: pa.ChunkedArray) -> bool:
-    """`datasets` leaves zipped images where they are, under paths such as `zip://a.png::b.zip`."""
+    """Whether `datasets` left any image zipped, under a path such as `zip://a.png::b.zip`."""
     zipped = pc.match_substring(pc.struct_field(images, "path"), "::")
     return bool(pc.any(pc.and_(zipped, pc.struct_field(images, "bytes").is_null())).as_py())
 
 
 def name_classes(table: pa.Table, features: Any = None) -> pa.Table:
-    """The table with the names of its classes, which `datasets` stores aside.
+    """Replace class numbers with their names, which `datasets` keeps in its `features`.
 
     Without `features`, they are taken from the metadata of a Parquet file that it wrote.
     """

@@ -103,7 +103,10 @@ def read_folder(folder: Path, settings: DataSettings, every_row: bool = False) -
 
 
 def _as_listed(found: Rows, listings: list[Path], settings: DataSettings, every_row: bool) -> Rows:
-    """The listings' rows, then the other images: all to predict, else those with a class folder."""
+    """The rows of the metadata files in `listings`, followed by images that none of them lists.
+
+    Such an image is added only if its split has no listing, or with `every_row`.
+    """
     parts = {f"listing {n + 1}": _read_listing(file, settings) for n, file in enumerate(listings)}
     table = parts["listing 1"].table
     image = next(field.name for field in table.schema if field.type == IMAGE)
@@ -138,7 +141,10 @@ def _as_listed(found: Rows, listings: list[Path], settings: DataSettings, every_
 def image_column(
     table: pa.Table, candidates: list[str], wanted: str | None, base: Path
 ) -> tuple[pa.Table, str]:
-    """The column of images or of their file names, and the table with it made an `IMAGE`."""
+    """Find the column of images or file names. Return the table with it as `IMAGE`, and its name.
+
+    It is `wanted`, or else one of the `candidates`. File names are relative to `base`.
+    """
     if wanted is not None and wanted not in table.column_names:
         raise unknown("column", wanted, table.column_names)
     found = [name for name in ([wanted] if wanted else candidates) if _holds_images(table[name])]

@@ -36,6 +36,8 @@ def walk(folder: Path) -> Iterator[Path]:
 class Layout:
     """Reads SPLIT/CLASS, CLASS/SPLIT or CLASS, each with any sub-folders below.
 
+    For each place, `split` has its split or "", and `below` its class folder and sub-folders.
+
     Args:
         folder: The source, for messages.
         places: The folders of its images, such as `("train", "cat")`.
@@ -45,7 +47,7 @@ class Layout:
 
     def __init__(self, folder: Path, places: list[Place], has_tables: bool, strict: bool) -> None:
         self.folder, self.has_tables, self.strict = folder, has_tables, strict
-        self.below = _unwrap({place: place for place in places})  # CLASS and what follows it
+        self.below = _unwrap({place: place for place in places})
         self.split = dict.fromkeys(self.below, "")
         unwrapped = dict(self.below)
         level = 0 if self._splits_at(0) else 1
@@ -60,7 +62,10 @@ class Layout:
         self._clear_unlabelled()
 
     def _splits_at(self, level: int) -> dict[str, str]:
-        """Each folder's split, if all at this depth are splits. Beside `car`, `train` is none."""
+        """Each folder's split, if all at this depth are splits. Next to `car`, `train` is a class.
+
+        Otherwise the result is empty.
+        """
         deep = [parts for parts in self.below.values() if parts[level:]]
         splits = {name: split_of(name) for name in sorted({parts[level] for parts in deep})}
         found = set(splits.values())
@@ -78,7 +83,7 @@ class Layout:
         return {}
 
     def _clear_unlabelled(self) -> None:
-        """Take the label from images in a folder such as `test/unknown`, which loaders demand."""
+        """Unlabel the images in a dummy class folder, such as the `test/unknown` loaders demand."""
         classes: dict[str, set[str]] = defaultdict(set)
         for place, parts in self.below.items():
             classes[self.split[place]].update(parts[:1])

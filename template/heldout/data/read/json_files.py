@@ -102,7 +102,7 @@ def _document_table(document: Any, name: str, expected: str) -> tuple[pa.Table, 
         return table, []
     lists = dict(_record_lists(document, ""))
     with_column = [key for key, records in lists.items() if expected in map(plain, records[0])]
-    is_chat = bool(set(lists) & {"messages", "conversations"})  # whose turns are one row
+    is_chat = bool(set(lists) & {"messages", "conversations"})  # a whole chat is one row
     is_flat = not any(map(_holds_rows, document.values()))
     if is_chat or is_flat or (expected in map(plain, document) and not with_column):
         return to_table([document]), []

@@ -74,7 +74,7 @@ def label_columns(table: pa.Table, settings: DataSettings) -> tuple[Task, np.nda
                 f"several target columns make a multilabel task, so each must hold 0 and 1, or yes "
                 f"and no.\n  Check {name!r} and data.task, or predict one column at a time."
             )
-        targets[:, place] = found.fill_null(0).to_numpy() % 2
-        if not targets[column.is_valid().to_numpy(), place].all():  # else only yes is marked
+        targets[:, place] = found.fill_null(0).to_numpy() % 2  # the spellings alternate no, yes
+        if not targets[column.is_valid().to_numpy(), place].all():  # else a blank cell means no
             present &= column.is_valid().to_numpy()
     return Task("multilabel", tuple(table.column_names)), targets, present

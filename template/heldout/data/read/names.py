@@ -10,7 +10,7 @@ from heldout.config.data import DataSettings
 from heldout.errors import UserError, unknown
 
 MAX_COLUMNS = 20_000
-UNNAMED = "Unnamed: "  # and its place: the name of a column that has none, as in pandas
+UNNAMED = "Unnamed: "  # followed by its index, this names a column that has no name, as in pandas
 _TRUE, _FALSE = ("true", "yes", "1", "y", "t"), ("false", "no", "0", "n", "f")
 
 
@@ -20,7 +20,7 @@ def plain(name: str) -> str:
 
 
 def spelling(label: str) -> str:
-    """The same for `Self-emp` and `self emp.`, and for `1`, `01` and `1.0`, but not for `-1`."""
+    """A key that is equal for `Self-emp` and `self emp.`, or `1`, `01` and `1.0` (but not `-1`)."""
     label = re.sub(r"^0+(?=\d+$)|(?<=\d)\.0+$", "", plain(label))
     return re.sub(r"^['\"]|[.!'\"]+$|(?<=[^\W\d])[-_ ]+(?=\w)| (?!\d)|(?<!\d) ", "", label) or label
 
@@ -46,7 +46,7 @@ class Spellings:
             self._loose |= dict.fromkeys(_TRUE, yes.pop()) | dict.fromkeys(_FALSE, no.pop())
 
     def find(self, value: str) -> int | None:
-        """The place of the known value that this one stands for, if any."""
+        """The index of the known value that this one stands for, if any."""
         if value in self._exact:
             return self._exact[value]
         return self._plain.get(plain(value), self._loose.get(spelling(value)))
@@ -64,7 +64,7 @@ def words(name: str) -> list[str]:
 
 
 def keys(names: Sequence[str]) -> dict[str, str]:
-    """What each column is known by: its plain name, unless that is another's too (x and X)."""
+    """Map each name to its `plain` form, or to itself if two share that form, as x and X do."""
     counts = Counter(map(plain, names))
     return {name: plain(name) if counts[plain(name)] == 1 else name for name in names}
 

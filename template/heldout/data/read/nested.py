@@ -1,4 +1,4 @@
-"""Records and vectors, such as embeddings, as a column for each field or place."""
+"""Records and vectors, such as embeddings, as a column for each field or element."""
 
 from collections.abc import Collection
 
@@ -14,7 +14,7 @@ _VECTOR = r"\[\s*((-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|nan|NaN)(\s*,\s*|\s+|\s*\]
 
 
 def widen(table: pa.Table, targets: list[str], features: Collection[str] | None) -> pa.Table:
-    """The table with `r.site` for a record's field, and `v[0]` for a place in a vector.
+    """The table with `r.site` for a record's field, and `v[0]` for a vector's element.
 
     The `targets` stay whole. Given a trained model's `features`, a list is taken apart only if it
     was in training.
@@ -27,7 +27,7 @@ def widen(table: pa.Table, targets: list[str], features: Collection[str] | None)
             parts = {}
         elif pa.types.is_struct(column.type):
             parts = {f"{name}.{f.name}": pc.struct_field(column, f.name) for f in column.type}
-        elif features is None:  # a list of words is a set of tags, whose places mean nothing
+        elif features is None:  # a list of words is a set of tags, whose order means nothing
             is_tags = is_list(column.type) and is_text(column.type.value_type)
             parts = {} if is_tags else _places(name, column)
         else:
@@ -40,7 +40,7 @@ def widen(table: pa.Table, targets: list[str], features: Collection[str] | None)
 
 
 def _places(name: str, column: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
-    """A column for each place of lists of one length. There are none for any other column."""
+    """One column per element if the cells are lists of one length, else an empty dict."""
     lists = _vectors(column) if is_text(column.type) else column
     if not is_list(lists.type):
         return {}

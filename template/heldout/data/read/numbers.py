@@ -8,7 +8,7 @@ from heldout.data.read.durations import parse_durations
 
 NOTHING = pa.scalar(None, pa.string())
 SPREADSHEET_ERROR = r"#[A-ZÄÖÜ¡¿/0_ ]+[!?]|#N/[AVD]|#NV|#{3,}|Err:\d+"
-# Beside numbers or dates these stand for a missing value. Beside other words they are words.
+# In a column of numbers or dates these stand for a missing value. In a column of text they do not.
 PLACEHOLDER = r"(?i:n/?a|n\.a\.?|<na>|nan|nat|null|\\n|missing|[+-]?inf(inity)?|[-–—?.]+)"
 _GROUPED = {
     "point": r"[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?",
@@ -41,7 +41,7 @@ def parse_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
 
 
 def plain_numbers(cells: pa.Array) -> np.ndarray | None:
-    """The numbers, if every cell is written as a program would write it, which is quick to read."""
+    """The numbers if Arrow can cast every cell to float64, which is quick, else None."""
     try:
         cells[:64].cast(pa.float64())  # a cast that fails is slow, so a few cells go first
         return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -55,7 +55,7 @@ def _floats(cells: pa.Array) -> np.ndarray:
 
 
 def decimal_evidence(cells: pa.Array) -> tuple[str | None, str | None]:
-    """The decimal mark that the cells prove, or else one cell that can be read in both ways."""
+    """("point" or "comma", None) if the cells prove it, else (None, an ambiguous cell or None)."""
     marked = pc.replace_substring_regex(cells, r"^[^-+\d.,]+|[^\d]+$|[ '’\x{a0}\x{202f}]", "")
     has_mark = pc.match_substring_regex(marked, r"[.,]\d")
     cells, marked = cells.filter(has_mark), marked.filter(has_mark)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from heldout.errors import UserError
 
-ALIKE_SHOWN = 3  # of the questions that one flag answers together
+ALIKE_SHOWN = 3  # the most questions that are printed for one set of flags
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def locate(source: str, root: Path) -> str:
     for place in (path, root / path):
         if place.exists() and (source != DIGITS or place.is_file()):
             return os.path.normpath(place.absolute())
-    # data/trian is a slip, where there is a folder `data`; so is anything named like a file.
+    # data/trian is a typo and not a Hub id if `data` is a folder; so is anything named like a file.
     beside = len(path.parts) > 1 and path.parent.is_dir()
     if HUB_ID.fullmatch(source) and not beside and format_of(path) not in (*TABLES, ".zip"):
         return source
@@ -81,7 +81,7 @@ def read_source(source: str, settings: DataSettings, every_row: bool = False) ->
 
 
 def tables_in(folder: Path, pattern: str) -> list[Path]:
-    """The files that match `pattern` and are named as tables are, but for hidden ones."""
+    """The files that match `pattern` and have a table's suffix, except hidden or temporary ones."""
     return sorted(
         f for f in folder.glob(pattern) if format_of(f) in TABLES and f.name[0] not in "._~"
     )

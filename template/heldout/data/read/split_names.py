@@ -25,7 +25,7 @@ def split_of(name: str) -> str:
 
 
 def settle_eval(splits: dict[str, str]) -> dict[str, str]:
-    """The same, with `eval` made the validation set if only that is lacking, else the test set.
+    """Replace the split "eval" with "val" if there is a "test" and no "val", else with "test".
 
     Where it may be the test set, it has to be locked as one.
     """

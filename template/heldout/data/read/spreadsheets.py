@@ -80,7 +80,7 @@ def _open(path: Path, name: str) -> tuple[dict[str, Any], set[str]]:
 
 
 def _as_saved(cell: object) -> object:
-    """A spreadsheet stores 7 as 7.0. An error has no value."""
+    """The cell as a CSV file would have it: 7 for the stored 7.0, and nothing for an error."""
     if isinstance(cell, calamine.CellError):
         return ""
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
@@ -89,7 +89,7 @@ def _as_saved(cell: object) -> object:
 def _fill_merged(grid: Grid, ranges: list[Range], start: tuple[int, int], expected: str) -> None:
     """Give each cell of a merged range below the header the value that is shown across it.
 
-    `grid` begins at the sheet's cell `start`. A range across the whole table is a remark.
+    `grid` begins at the sheet's cell `start`. A range across the whole table is a remark, not data.
     """
     head = {i: [str(cell).strip() for cell in row] for i, row in enumerate(grid[:HEAD_ROWS])}
     head = {i: cells for i, cells in head.items() if any(cells)}
@@ -113,7 +113,7 @@ def _merged_ranges(path: Path, sheet: Any) -> list[Range]:
 
 
 def _merged_in_ods(path: Path, title: str) -> Iterator[Range]:
-    """calamine does not give these, so they are read from the cells' spans."""
+    """The merged ranges of an OpenDocument sheet, read from its XML since calamine gives none."""
     with zipfile.ZipFile(path) as book:
         content = book.read("content.xml")
     if b"-spanned=" not in content:
@@ -150,7 +150,7 @@ def _error_cells(grid: Grid, start: tuple[int, int], where: str) -> list[Finding
 
 
 def _uncomputed(path: Path, where: str) -> list[Finding]:
-    """Programs that write formulas often store no result, which calamine reads as no cell."""
+    """Warn of formulas that were saved without a result, which calamine reads as empty cells."""
     if not zipfile.is_zipfile(path):
         return []
     with zipfile.ZipFile(path) as book:

@@ -19,9 +19,9 @@ import pyarrow as pa
 from heldout.errors import UserError
 
 MB = 2**20
-GLANCE, SAMPLE = 200, 5000  # cells of a column that are looked at first, and at most
+GLANCE, SAMPLE = 200, 5000  # the sizes of a quick and of a thorough sample of a column's cells
 SLICE_ROWS, SLICE_CELLS = 2**16, 2**22  # at most, so that a slice takes some tens of megabytes
-TABLE_MB = 64  # Tables are read once or twice, in order, which is as fast from a mapped file.
+TABLE_MB = 64  # a larger table is mapped, which is as fast since it is only read in order
 
 
 @contextlib.contextmanager
@@ -77,14 +77,14 @@ def rows_at_once(columns: int, least: int = 4096) -> int:
 
 
 def slices(table: pa.Table) -> Iterator[tuple[int, pa.Table]]:
-    """Runs of rows that are small enough to work on at once, each with its first row's number."""
+    """Slices of rows that are small enough to work on at once, each with its first row's number."""
     size = rows_at_once(table.num_columns)
     for start in range(0, max(1, len(table)), size):
         yield start, table.slice(start, size)
 
 
 def spread(column: pa.ChunkedArray, count: int) -> pa.Array:
-    """At most `count` values from all along a column."""
+    """About `count` evenly spaced values of a column, with at least one from each chunk."""
     step = max(1, math.ceil(len(column) / count))
     if step == 1:
         return column.combine_chunks()

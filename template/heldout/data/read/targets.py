@@ -18,8 +18,8 @@ MAX_SCORES = 150_000_000  # classes times the rows of a held-out split, which ar
 FEW_CLASSES = 20  # up to this many labels need not repeat, and whole numbers may be any codes
 NUMBERED_CLASSES = 50  # up to this many whole numbers from 0 or 1 are classes, in a table
 FEW_LEVELS = 4  # up to this many whole numbers are classes, however rare one of them is
-THIN_END = 0.1  # of an even share of the rows. A count's largest value is rarer, a class seldom
-SPELT_DIFFERENTLY = 0.02  # of a held-out split's labels, above which that is no stray slip
+THIN_END = 0.1  # a value under this share of the mean frequency suggests a count, not a class
+SPELT_DIFFERENTLY = 0.02  # an error if more of a held-out split's labels are spelt unlike training
 UNKNOWN_WARNING, UNKNOWN_ERROR = 0.1, 0.5  # shares of held-out labels that training lacks
 _CLASS_WORDS = {"class", "label", "category", "type", "cluster", "digit", "id", "code", "species"}
 _AMOUNT_WORDS = {"count", "counts", "num", "n", "rating", "score", "stars", "age", "total", "days"}
@@ -39,7 +39,7 @@ def read_targets(
         what = "numbers" if settings.task == "regression" else "values"
         raise UserError(f"the target {name!r} holds no {what}.\n  Check data.target and data.task.")
     if is_list(column.type) or settings.task == "multilabel":
-        return *label_lists(column, name), np.ones_like(present), []  # an empty cell has none
+        return *label_lists(column, name), np.ones_like(present), []  # a blank is an empty list
     if pa.types.is_nested(column.type):
         raise UserError(f"the target {name!r} holds {column.type}.\n  Name numbers or labels.")
     numeric = pa.types.is_floating(column.type)
@@ -107,7 +107,7 @@ def _is_quantity(
 
 
 def _thins_out(counts: np.ndarray) -> bool:
-    """Whether values in order are as frequent as a count's or a rating's are.
+    """Whether `counts`, the frequencies of the sorted values, look like a count's or a rating's.
 
     A count's largest value is very rare. A rating's frequencies rise to a peak and fall again.
     """
@@ -118,13 +118,13 @@ def _thins_out(counts: np.ndarray) -> bool:
 
 
 def _positive(labels: tuple[str, ...], second_share: float, wanted: str | None) -> int:
-    """Which of two labels is positive: the one named, else as by convention, else the rarer."""
+    """The index of the positive label: `wanted`, else one such as `yes` or `1`, else the rarer."""
     if wanted in labels:
         return labels.index(wanted)
     spelt = [spelling(label) for label in labels]
     if wanted is not None and spelling(wanted) in spelt:
         return spelt.index(spelling(wanted))
-    # Beside 2, 1 is only the first class.
+    # Where the labels are 1 and 2, the 1 does not mean yes.
     yes = [label in _YES and "2" not in spelt for label in spelt]
     if wanted is not None and not (spelling(wanted) in _YES and any(yes)):
         raise unknown("label for data.positive:", wanted, labels)
@@ -177,7 +177,7 @@ def _lookalikes(labels: tuple[str, ...], name: str) -> list[Finding]:
 def unknown_labels(
     task: Task, targets: np.ndarray, splits: dict[str, np.ndarray], settings: DataSettings
 ) -> list[Finding]:
-    """Held-out rows whose labels training never has, or has in another spelling."""
+    """A finding if many held-out labels never occur in training, or only in another spelling."""
     if not task.labels:
         return []
 
@@ -244,7 +244,7 @@ def is_covered(task: Task, earlier: Task) -> bool:
 
 
 def relabel(targets: np.ndarray, found: Task, fitted: Task) -> np.ndarray:
-    """Targets numbered as an earlier run numbered them. A label that it lacks becomes -1."""
+    """Renumber targets from `found`'s labels to `fitted`'s. A class that it lacks becomes -1."""
     if found.kind == "regression" or found.labels == fitted.labels:
         return targets
     places = map(Spellings(fitted.labels).find, found.labels)

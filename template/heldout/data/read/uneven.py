@@ -23,7 +23,8 @@ class UnevenRows:
         name: The file, for messages.
         dialect: Its dialect.
         width: The number of columns.
-        multiline: Whether quotes may span lines. With None, those that span rows are text.
+        multiline: Whether quotes may span lines. With None, a quote mark is taken as text if the
+            lines that it would span look like rows.
         examples: Some of the file's rows.
     """
 
@@ -37,7 +38,7 @@ class UnevenRows:
     ) -> None:
         self.name, self.dialect, self.width, self.multiline = name, dialect, width, multiline
         self._familiar = {shape for cells in examples for shape in _shapes(cells)}
-        self.findings: dict[str, Finding] = {}  # on what was mended, by check
+        self.findings: dict[str, Finding] = {}  # by check id: notes on what was repaired
         self._short_rows, self._first_short = 0, ""
 
     def read(self, lines: Iterator[Line]) -> Iterator[list[str | None]]:
@@ -146,6 +147,6 @@ class UnevenRows:
 
 
 def _shapes(cells: list[str]) -> set[tuple[int, str]]:
-    """A row's short cells with their places, and with all numbers alike."""
+    """(column index, text) for the short ones of a row's first cells, with each number made 0."""
     first = enumerate(cells[:COMPARED_CELLS])
     return {(i, re.sub(r"\d+", "0", cell)) for i, cell in first if 0 < len(cell) < SHORT_CELL}

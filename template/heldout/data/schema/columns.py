@@ -12,7 +12,7 @@ VERSION = 3
 # trimmed strings. `text` is sentences or tags, and `labels` is a target with several to a cell.
 # A `verbatim` column (images, passages, lists) is left as it was saved.
 Kind = Literal["number", "duration", "boolean", "date", "category", "text", "labels", "verbatim"]
-# A `row id` was left out because it looks like one. `unused` lies beside an image or a text.
+# A `row id` looks like one, and is left out. `unused` is a spare column of image or text data.
 Role = Literal[
     "feature", "target", "id", "group", "time", "split", "weight", "dropped", "row id", "unused"
 ]
@@ -20,11 +20,11 @@ Role = Literal[
 # A format is a few of these words, with at most one from each line. Users type the same words.
 DECIMALS = ("decimal-point", "decimal-comma")
 ORDERS = ("day-first", "month-first")
-YEARS_FROM = "years-from-"  # and the first of the hundred years that two digits stand for
+YEARS_FROM = "years-from-"  # as in years-from-1930, where two digits stand for 1930 to 2029
 EPOCH = "epoch-ms"  # dates as milliseconds since 1970
 CLOCKS = ("hours-minutes", "minutes-seconds")
 NA_WORDS = ("na-missing", "na-label")
-SPACED = "space-separated"  # of labels
+SPACED = "space-separated"  # several labels in a cell, with spaces between them
 ZERO_ONE = "zero-one"  # so that `True` and `yes` can stand for 1
 
 
@@ -36,8 +36,8 @@ class Column:
         kind: What its cells hold.
         role: What it is used for.
         format: How its cells are written, in the words above.
-        span: Of a feature: the least and greatest size of its numbers other than 0, or its first
-            and last date in microseconds. It settles what a new cell such as `7.500` means.
+        span: For a feature or target, the least and greatest absolute value other than 0, or the
+            first and last date in microseconds. It settles what a new cell such as `7.500` means.
     """
 
     kind: Kind
@@ -60,7 +60,7 @@ class Column:
         return int(word.removeprefix(YEARS_FROM)) if word else None
 
     def word(self, choices: str | tuple[str, ...]) -> str | None:
-        """The word of the format that begins as one of these does."""
+        """The first word of the format that starts with one of `choices`, if any."""
         return next((word for word in self.format if word.startswith(choices)), None)
 
     def with_format(self, *words: str | None) -> Self:

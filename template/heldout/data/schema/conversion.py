@@ -23,9 +23,9 @@ from heldout.data.schema.labels import NA
 from heldout_callbacks import Finding
 
 STRINGS = ("category", "text", "labels")
-SIZE_REACH = 10  # a number is of training's size if within this factor of its range
+SIZE_REACH = 10  # a new number is plausible if within this factor of the range in training
 _OTHER_MARK = {"point": "comma", "comma": "point"}
-_TRUTHS = ["false", "true", "0", "1", "0.0", "1.0", "no", "yes"]  # in pairs
+_TRUTHS = ["false", "true", "0", "1", "0.0", "1.0", "no", "yes"]  # false at even indices
 
 
 def convert(
@@ -33,7 +33,8 @@ def convert(
 ) -> tuple[pa.Table, list[Finding]]:
     """The `columns` as float64, timestamps or strings, and a finding on each that lost cells.
 
-    The formats of the `fixed` columns are training's, which these cells may not share.
+    The `fixed` columns keep the format that they had in training, even if these cells suggest
+    another.
     """
     changed = [name for name, column in columns.items() if column.kind != "verbatim"]
     lost: dict[str, list[tuple[int, int, str]]] = {}  # a count, and the first one's row and text
@@ -62,7 +63,7 @@ def convert(
 
 
 def _few_categories(saved: dict[str, pa.Array], columns: Columns) -> dict[str, pa.Array]:
-    """The categories of a few rows, cleaned in one call, which halves the time to read one row."""
+    """Clean all category columns in one call if rows are few. It halves the time to read a row."""
     names = [name for name in saved if columns[name].kind == "category"]
     names = [name for name in names if is_text(saved[name].type) and not columns[name].format]
     rows = len(saved[names[0]]) if names else 0
@@ -124,7 +125,7 @@ def _numbers(cells: pa.Array, column: Column, is_fixed: bool) -> np.ndarray:
 
 
 def _as_trained(cells: pa.Array, column: Column) -> np.ndarray:
-    """Numbers by training's decimal mark, unless only the other gives one of training's size."""
+    """Numbers by training's decimal mark, unless only the other mark gives a plausible size."""
     assert column.span
     least, greatest = column.span[0] / SIZE_REACH, column.span[1] * SIZE_REACH
 
@@ -174,7 +175,7 @@ def _without(cells: pa.Array, codes: list[str]) -> pa.Array:
 
 
 def _lost(cells: pa.Array, converted: pa.Array, codes: list[str]) -> tuple[np.ndarray, pa.Array]:
-    """The rows and text of the cells that said something, and have become missing."""
+    """The rows and text of the cells that held a real value, but failed to convert."""
     rows = pc.indices_nonzero(converted.is_null())
     text = _without(clean(cells.take(rows)), codes)
     meant = pc.and_not(text.is_valid(), is_placeholder(text))

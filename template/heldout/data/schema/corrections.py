@@ -1,4 +1,4 @@
-"""What `data.columns.NAME` says of a column: a kind, words of a format or a role, with commas."""
+"""Parse `data.columns.NAME`: a column's kind, format words or role, as in `date,day-first`."""
 
 import re
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Correction:
 
 
 def stated(name: str, settings: DataSettings) -> Correction:
-    """What `data.columns` says of a column. Raises UserError if that is unknown or contradicts."""
+    """What `data.columns` says of a column. Raises UserError for unknown or clashing words."""
     if name not in settings.columns:
         return Correction()
     text = settings.columns[name]

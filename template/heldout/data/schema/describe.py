@@ -48,7 +48,7 @@ def summary(loaded: Loaded) -> list[str]:
 
 
 def table(loaded: Loaded, train: np.ndarray) -> list[dict[str, str]]:
-    """A row under `HEADINGS` for each column, with one of its cells as typed and as read.
+    """A row under `HEADINGS` for each column, with one of its cells as written and as parsed.
 
     The cells are from the `train` rows, so that nothing of a held-out row is shown.
     """
@@ -77,7 +77,7 @@ def _format(column: Column) -> str:
 
 
 def _example(loaded: Loaded, name: str, rows: np.ndarray) -> tuple[str, str]:
-    """A cell of these rows, as typed and as read: the first with a value, else any filled one."""
+    """A cell of these rows as written and as parsed: the first with a value, else a filled one."""
     written, step, values = loaded.written[name], loaded.written_step, loaded.rows.table[name]
     filled = rows[written.is_valid().to_numpy()[rows // step]].tolist()
     if not filled:

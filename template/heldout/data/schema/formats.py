@@ -71,7 +71,7 @@ def _clear_mark(column: pa.ChunkedArray, cell: str, shown: set[str], separator: 
 
     `shown` has the marks that the file's other columns prove. Returns None if both readings fit.
     """
-    if separator == "sheet":  # which has written its own numbers with a point
+    if separator == "sheet":  # a spreadsheet's numeric cells were converted with a point
         return "point" if "," not in cell or len(shown) != 1 else next(iter(shown))
     own = "comma" if "," in cell else "point"
     if len(shown) == 1:
@@ -91,7 +91,7 @@ def _clear_mark(column: pa.ChunkedArray, cell: str, shown: set[str], separator: 
 def settle_day_orders(
     table: pa.Table, columns: Columns, settings: DataSettings, earlier: Columns
 ) -> dict[str, Question]:
-    """Say what comes first in each column of dates such as 01/02/2024."""
+    """Give each column of dates such as 01/02/2024 its order: day first or month first."""
     given = None if settings.dayfirst is None else "day" if settings.dayfirst else "month"
     orders: dict[str, str] = {}
     doubtful, questions = {}, {}
@@ -155,7 +155,7 @@ def settle_centuries(
 def settle_clocks(
     table: pa.Table, columns: Columns, settings: DataSettings, earlier: Columns
 ) -> dict[str, Question]:
-    """Ask about each column in which 59:30 would be longer than all such as 1:02:10."""
+    """Ask whether 59:30 is minutes and seconds, where as hours it would exceed every 1:02:10."""
     questions = {}
     for name in _written_as(table, columns, "duration", CLOCKS):
         known = earlier[name].word(CLOCKS) if name in earlier else None

@@ -114,7 +114,7 @@ def stored_columns(
 def refine_columns(
     columns: Columns, typed: pa.Table, features: list[str], settings: DataSettings, is_new: bool
 ) -> tuple[Columns, list[str], list[Finding]]:
-    """The columns with what only their typed cells show, the features that remain, and notes.
+    """Update the columns from their converted cells. Return them, the features left, and notes.
 
     With `is_new`, the features are not an earlier run's: row ids are left out, and sentences are
     told from categories.

@@ -13,18 +13,18 @@ from heldout.data.read.targets import FEW_CLASSES
 from heldout.data.schema.columns import Kind
 
 FEW = 10  # up to this many distinct numbers may be categories, as in 0, 1, 2, "3+"
-FITTING_SHARE = 2 / 3  # of many distinct values must be numbers or dates, for the rest to be slips
+FITTING_SHARE = 2 / 3  # if this share of many distinct values parse, the rest are taken as typos
 STRAY_SHARE = 0.01  # beside few distinct numbers, words in more of the cells make categories
 DAY_MS = 86_400_000
 # Chinese, Japanese and Thai have no spaces, so each of their characters counts as a word.
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-SENTENCE_SHARE = 0.3  # of a text column's cells have several words
-UNCOVERED_SHARE = 0.1  # of its cells are not among its recurring values
-MAX_CATEGORIES = 1024  # that are told apart in one column
+SENTENCE_SHARE = 0.3  # in a text column, over this share of the distinct cells have several words
+UNCOVERED_SHARE = 0.1  # and at least this share of the cells are not among its recurring values
+MAX_CATEGORIES = 1024  # the most that are told apart in one column
 
 
 def infer_kind(column: pa.ChunkedArray, codes: bool = True) -> Kind:
-    """Any kind but `text` and `labels`, which begin as categories.
+    """Guess a column's kind. `text` and `labels` come back as `category`, and are found later.
 
     With `codes`, digits with a leading zero are a category, so that 007 is not 7.
     """
@@ -134,7 +134,7 @@ def _holds_dates(distinct: pa.Array, cells: pa.Array) -> bool:
 
 
 def _mostly(fits: np.ndarray, distinct: pa.Array, cells: pa.Array) -> bool:
-    """Whether the distinct values that do not fit are slips, and not categories of their own."""
+    """Whether so many `distinct` values parse (`fits`) that the rest are typos, not categories."""
     if fits.all() or not fits.any():
         return bool(fits.all())
     if fits.sum() > FEW:

@@ -80,7 +80,7 @@ def _na_question(
 def _recombine(lists: pa.Array, has_empty: bool) -> bool:
     """Whether the distinct lists outnumber their parts, as when tags recur in other combinations.
 
-    Beside lists of several lengths, an empty cell counts as one more.
+    If the lists differ in length, an empty cell counts as one more list.
     """
     is_uniform = len(pc.unique(pc.list_value_length(lists))) == 1
     return len(pc.unique(lists.flatten())) < len(lists) + (has_empty and not is_uniform)

@@ -18,7 +18,7 @@ from heldout.errors import UserError
 from heldout.task import Task
 from heldout_callbacks import Finding
 
-EXAMPLE_CELLS, FEWEST_EXAMPLE_ROWS = 50_000, 100  # kept as they were saved
+EXAMPLE_CELLS, FEWEST_EXAMPLE_ROWS = 50_000, 100  # the size of `Loaded.written`
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Loaded:
     settings: DataSettings  # with the columns named as the data spells them
     task: Task  # not yet scaled
     targets: np.ndarray
-    usable: np.ndarray  # the rows that have a target, and a time if the split needs one
+    usable: np.ndarray  # a mask of the rows with a target, and a time and weight where needed
     contents: pa.Table  # `rows.table`, with a hash in place of each image
     schema: Schema
     findings: list[Finding]
@@ -48,7 +48,7 @@ def with_targets(
 ) -> Loaded:
     """Typed `rows` with each one's target and weight, and whether it has all that training needs.
 
-    `saved` has their cells as they were saved. `task` is given where the modality settles it.
+    `saved` has their cells before conversion. `task` is given where the modality settles it.
     """
     names = target_columns(settings)
     given = _given(rows.table[settings.split], settings.split) if settings.split else rows.given

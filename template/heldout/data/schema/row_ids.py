@@ -20,7 +20,7 @@ _ID_WORDS = {"id", "uid", "uuid", "idx", "unnamed", "rownames", "rowid", "rownum
 _ID_NAMES = r"index|key|row|obs|(row|record|case|s|sr|sl)? ?(no|nr)|(row|record|case) number"
 FEWEST_ROWS = 10  # fewer values often differ by chance
 NEARLY_ALL = 0.9  # which leaves room for a few repeated or missing rows
-NAMED_DISTINCT = 0.75  # the share of distinct values that is enough beside a name such as `id`
+NAMED_DISTINCT = 0.75  # this share of distinct values is enough in a column with a name like `id`
 RESTARTS = 20  # a counter may start anew this often, as where files were joined
 SORTED_ROWS = 50  # a shorter table is often sorted by a measurement that never repeats
 
@@ -68,7 +68,7 @@ def _is_identifier(name: str, column: pa.ChunkedArray) -> bool:
 
 
 def _is_unique_name(name: str, column: pa.ChunkedArray) -> bool:
-    """Single words that never repeat. Sentences do not repeat either, and are no ids."""
+    """Whether the cells hardly repeat, and are single words or in a column named as ids are."""
     cells = spread(column, SAMPLE).drop_null()
     return (
         (_is_id_name(name) or matches(cells, "[!-~]+").false_count == 0)
@@ -78,9 +78,10 @@ def _is_unique_name(name: str, column: pa.ChunkedArray) -> bool:
 
 
 def _is_serial_number(name: str, column: pa.ChunkedArray) -> bool:
-    """Whole numbers that do not repeat, and show one more sign, since prices may not repeat either.
+    """Whether the cells are whole numbers that hardly repeat, with a further sign of being ids.
 
-    The sign is an id's name, filling half of their range, or running in order at one width.
+    Prices may not repeat either. So the column must be named as an id, or its values must fill half
+    of their range, or be sorted with even steps or equally many digits.
     """
     head = column[:GLANCE].drop_null().to_numpy()
     least_distinct = len(head) / RESTARTS if _is_id_name(name) else len(head) / 2

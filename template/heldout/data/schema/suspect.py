@@ -21,7 +21,7 @@ _PREFIX = r"([<>~≈≤≥]=? ?|\p{Sc} ?|[A-Z]{3} |Rs\.? ?)?"
 _FIGURE = r"[-+]?(0|[1-9][\d,]*)(\.\d+)?"
 _UNIT = r"( [^\d\s-][^\d]{0,11}|[\p{Ll}KMB°%'\"+][^\d]{0,11}|[A-Z][A-Za-z][^\d]{0,10})"
 _AMOUNT = rf"{_PREFIX}{_FIGURE}({_UNIT}({_FIGURE}{_UNIT}?)?)?"
-FEWEST_FOR_CODES = 6  # distinct values, among which one can be said to stand apart
+FEWEST_FOR_CODES = 6  # with fewer distinct values, none can be said to stand apart
 RECURS = 3  # a code occurs at least this often
 
 
