@@ -27,7 +27,7 @@ def import_from(*folders: Path) -> None:
 
 
 def refuse_code_in(run: Place, tree: Mapping[str, Any]) -> None:
-    """A stored recipe may name nothing that lies in its own folder, which anyone may have made."""
+    """Raise UserError if a run's recipe, `tree`, names code inside that untrusted run folder."""
     folder = Path(run).resolve()
     if not any((folder / name).exists() for name in ("summary.json", "recipe.yaml", "study.json")):
         return  # a checkpoint that was copied out by itself
@@ -56,7 +56,10 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def resolve(key: str, spec: Mapping[str, Any], base: type[T], home: str = "") -> type[T]:
-    """The class in `spec`. A bare name is looked up in the module `home`."""
+    """Import `spec["class_path"]`, which must be a subclass of `base`.
+
+    A bare name is looked up in the module `home`. `key` is the recipe's key, for messages.
+    """
     path = spec.get("class_path")
     if not isinstance(path, str):
         raise UserError(f"{key} has arguments but no class.\n  Name one: --{key}=package.Class")
@@ -91,7 +94,7 @@ def parameters(cls: type) -> dict[str, inspect.Parameter]:
 
 
 def defaults(cls: type) -> dict[str, Any]:
-    """The constructor's defaults as a recipe writes them, but for those that YAML cannot hold."""
+    """The constructor's defaults as a recipe writes them, except those that YAML cannot hold."""
     found = {}
     for name, parameter in parameters(cls).items():
         with suppress(TypeError):
@@ -189,7 +192,7 @@ def build(
     offered: Mapping[str, Any] | None = None,
     home: str = "",
 ) -> T:
-    """An instance, which also receives those of `offered` that its constructor names."""
+    """Build `spec`'s class from its `init_args`, and any of `offered` that it takes by name."""
     cls = resolve(key, spec, base, home)
     known = parameters(cls)
     offered = with_current_names(offered or {}, known)

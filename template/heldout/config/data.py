@@ -29,14 +29,14 @@ class DataSettings:
     merge_labels: bool = False
     # A column of row weights, for the loss and every score.
     weight: str | None = None
-    # A column that names each row. It is no feature, and is copied into the predictions.
+    # A column that names each row. It is not a feature, and is copied into the predictions.
     id: str | None = None
     # A column such as the patient, whose rows all stay in one split.
     group: str | None = None
-    # What a blank cell in that column means. It stops the run, since one group could then end up
-    # in several splits. With `alone`, each such row is a group of its own.
+    # What a blank cell in the `data.group` column does. `stop` ends the run, since one group could
+    # end up in several splits. With `alone`, each such row is a group of its own.
     blank_groups: Literal["stop", "alone"] = "stop"
-    # A column of dates or numbers. The latest rows are held out.
+    # A column of dates or numbers. The rows are split by it, and the latest are held out.
     time: str | None = None
     # A column that holds train, val or test.
     split: str | None = None
@@ -56,7 +56,8 @@ class DataSettings:
     # A name for a new test set, which is drawn without regard to the project's earlier ones. Give
     # one if edited rows cannot be matched, and you accept that earlier test rows may be trained on.
     test_set: str | None = None
-    # The time left unused before each cut of a split by time: a number, or `7d` for dates.
+    # With `data.time`, the span of time left unused before the validation rows and before the test
+    # rows: a number, or a duration such as `7d` for dates.
     gap: float | str = 0.0
     # The share of the training rows that is used. The number of updates stays the same.
     fraction: float = 1.0
@@ -66,7 +67,8 @@ class DataSettings:
     fold: int = 0
     # The share of the training rows held back at random, to tell shift from memorization.
     reserve: float = 0.0
-    # What becomes of the validation rows: `refit` trains on them, and `tune` leaves them unused.
+    # What becomes of the validation rows. `heldout refit` sets `train`, to train on them. `heldout
+    # tune` sets `unused`, to leave them out and validate on a part of the training rows.
     validation: Literal["held_out", "train", "unused"] = "held_out"
     # Whether training images are augmented.
     augment: bool = True
@@ -75,7 +77,7 @@ class DataSettings:
     # Data larger than this many megabytes is read from disk a batch at a time.
     memory_mb: float = 1024
 
-    # How single columns are read, as in `--data.columns.zip=category`.
+    # The kind, format or role of single columns, as in `--data.columns.zip=category`.
     columns: dict[str, str] = field(default_factory=dict)
     # The character encoding of a text file.
     encoding: str = "utf-8"
@@ -85,7 +87,7 @@ class DataSettings:
     header_rows: int | None = None
     # The mark that quotes a cell of a text file. Unless given, it is found from the first lines.
     quote: Literal['"', "'"] | None = None
-    # Whether a cell in quotes may span lines that look like rows.
+    # Whether a cell in quotes may span lines. Unless given, it may if they do not look like rows.
     multiline: bool | None = None
     # The sheet of a workbook. Unless given, it is the first that has the target.
     sheet: str | None = None
@@ -101,9 +103,9 @@ class DataSettings:
 
     # The column of images or texts, where there are several. For `sft`, the column of prompts.
     input: str | None = None
-    # The side that images are resized to, in pixels.
+    # The longer side that images are resized to, in pixels. With `data.pretrained`, both sides.
     image_size: int | None = None
-    # Whether images are also mirrored. That is wrong for digits, letters, and left and right.
+    # Whether images are also mirrored. That is wrong for text, or where left and right matter.
     flip: bool = False
     # Images are moved at random by up to this share of a side.
     translate: float = 0.04

@@ -31,8 +31,8 @@ class OptimizerSettings:
     l2: float = 0.0
     # Adds l1 × |w| to the objective, as a proximal step that can leave a weight at exactly 0.
     l1: float = 0.0
-    # Patterns of more parameters to spare from those three, besides biases, gains and embeddings.
-    # A pattern that matches nothing is an error.
+    # Patterns of more parameters to exempt from `weight_decay`, `l2` and `l1`, besides biases,
+    # gains and embeddings. A pattern that matches nothing is an error.
     exempt: list[str] = field(default_factory=list)
     # The share of all steps over which the learning rate rises.
     warmup: float = 0.05
@@ -123,19 +123,20 @@ class Recipe:
     name: str = "run"
     # Seeds the initial weights, the order of batches, dropout and augmentation, never the split.
     seed: int = 0
-    # Waived checks, each as `check` or `check:place`.
+    # Waived checks, each as `check`, or as `check:place` for one place, such as a column.
     allow: list[str] = field(default_factory=list)
     # A run whose best weights and preprocessing to start from. It is refused if that run, or one
     # before it, trained on rows or groups that this one holds out.
     init_from: str | None = None
     # The probability above which a binary model says yes, or an aim by which it is chosen on
-    # validation rows: f1, accuracy, balanced_accuracy, precision=0.9 or recall=0.9.
+    # validation rows: f1, accuracy, balanced_accuracy, precision=0.9 or recall=0.9. `auto` aims at
+    # the mean F1 of both classes, with more weight on the rarer.
     threshold: float | str = "auto"
     # True, or a mode of torch.compile. `reduce-overhead` uses CUDA graphs.
     compile: bool | str = False
-    # How many training rows are scored at each validation, for `train` and `gap`. 0 turns those
-    # scores off. Unless given, it is up to 4,096, and for a validation_step of your own, half as
-    # many as validation has.
+    # How many training rows are scored at each validation, for the `train` score and its `gap` to
+    # validation. 0 turns those off. Unless given, it is up to 4,096, and for a validation_step of
+    # your own, half as many as validation has.
     matched_rows: int | None = None
     data: DataSettings = field(default_factory=DataSettings)
     # The network's class. Its arguments are keys, as in `--model.width=64`.

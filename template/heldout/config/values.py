@@ -28,7 +28,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
 
 
 def key_path(dotted: str) -> list[str]:
-    """The names in a dotted key. A column's name is one, whatever dots it holds."""
+    """The names in a dotted key. A column's name is not split, even if it has dots."""
     if dotted.startswith("data.columns."):
         return dotted.split(".", 2)
     return dotted.split(".")

@@ -1,1 +1,1 @@
-"""All that knows of earlier formats. Each file upgrades one kind of stored thing as it is read."""
+"""Support for earlier releases' formats. Each file upgrades one kind of stored data on reading."""

@@ -12,7 +12,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
     state = checkpoint["keeper"]
     # Format 1 may hold no scheduler: its rate followed from the step.
     state["lacks_schedules"] = not checkpoint["lr_schedulers"]
-    # The generators at the start of the epoch were not kept, so an own loader is not replayed.
+    # The random state at the start of the epoch was not kept, so a user's loader is not replayed.
     loaders = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
     state["positions"] = [{"now": random, "loaders": loaders} for random in state.pop("random")]
 
@@ -26,7 +26,7 @@ def catch_up_schedules(trainer: Any) -> None:
 
 
 def _count_muon_steps(checkpoint: dict[str, Any]) -> None:
-    """Muon's kernels had no `step`, without which torch does not load the optimizer's state."""
+    """Add `step` to the state of each Muon parameter, without which torch does not load it."""
     for optimizer in checkpoint["optimizer_states"]:
         for group in optimizer["param_groups"]:
             if not group.get("muon"):

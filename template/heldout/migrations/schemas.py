@@ -7,7 +7,7 @@ from typing import Any
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """The stored form of a schema, from that or from an earlier release's record."""
+    """Convert an earlier release's state to a schema's. A versioned one is returned as it is."""
     if "version" in state:
         return state
     hints, features = state["hints"], state["features"]

@@ -1,7 +1,8 @@
 """Upgrading a project's `splits/` from releases 0.1.0 and 0.2.0, whose records disclosed the data.
 
 Each old record moves to `.heldout/earlier/`. Where its data can still be read, it becomes a
-snapshot with that data's cells. Otherwise the old file stands in for one, as far as it can.
+snapshot, which is a local copy of the rows with their splits. Otherwise the old file stands in for
+one, as far as it can.
 """
 
 import json
@@ -37,7 +38,7 @@ def upgrade(root: Path, present: Source, read: Reader) -> tuple[list[Snapshot], 
     Args:
         root: The project.
         present: The data that is about to be split.
-        read: Reads other data.
+        read: Loads the data that some settings name, for the records of other sources.
     """
     news = []
     if _still_committed(root):
@@ -137,7 +138,10 @@ def _settings_of_runs(root: Path) -> Iterator[DataSettings]:
 
 
 def _retry_first_format(path: Path, root: Path, present: Source) -> None:
-    """Such a record knows a row only by a hash of all its cells, so it waits for that data."""
+    """Upgrade a format 1 record if `present` has its rows, which it knows only by whole-row hashes.
+
+    Raises UserError if `present` is the record's file, but has changed too much to match.
+    """
     record = splits_format_1.record_of(path)
     record = read_records(root).get(record.key, record)
     snapshot, ours = splits_format_1.snapshot_of(path, record, present), present.record(root)

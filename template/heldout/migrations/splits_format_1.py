@@ -14,7 +14,7 @@ from heldout.data.split.snapshot import Snapshot
 from heldout.data.split.source import Source
 from heldout.migrations.splits_format_2 import read_earlier
 
-RECOGNIZED = 0.8  # of the rows: with fewer, a record is not of this data
+RECOGNIZED = 0.8  # a record belongs to a source only if more than this share of the rows match
 
 
 def record_of(path: Path) -> SplitRecord:

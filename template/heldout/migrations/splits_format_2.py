@@ -24,7 +24,7 @@ PICTURE_CODES = 16  # the largest code in a picture's signature; a text's went u
 
 
 def read_earlier(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The description and the arrays of a record of this format, or of the first."""
+    """The description and the arrays of a record of format 1 or 2."""
     with reading(path):
         table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
         described = json.loads(pq.read_metadata(path).metadata[b"heldout"])
@@ -102,7 +102,7 @@ def coarse_rows(folder: Path) -> list[UsedRows]:
 
 
 def _scheme(stored: dict[str, Any], modality: str) -> Scheme:
-    """The records in a run folder have none."""
+    """The split settings in today's form. `stored` is empty for the records in a run folder."""
 
     def column(role: str) -> str | None:
         names = stored.get(role)
@@ -123,7 +123,7 @@ def _scheme(stored: dict[str, Any], modality: str) -> Scheme:
 
 
 def _byte_hashes(column: pa.ChunkedArray) -> np.ndarray:
-    """From 1 to 255, and 0 for a missing cell."""
+    """A hash of each cell, from 1 to 255, or 0 for a missing cell."""
     present, hashes = _rough_hashes(column)
     return np.where(present, mix(hashes) % np.uint64(255) + np.uint64(1), np.uint64(0))
 

@@ -18,7 +18,10 @@ def upgrade(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _arms_of_format_1(record: dict[str, Any], folder: Path) -> dict[str, str]:
-    """Format 1 knew an arm by a hash of its whole recipe, which every new key would change."""
+    """The folder of each arm (a variant of the recipe), keyed by its differences from the baseline.
+
+    Format 1 keyed them by a hash of the whole recipe, which every new setting would change.
+    """
     stored = {}
     for name in record["arms"].values():
         files = sorted((folder / name).glob("seed-*/summary.json"))

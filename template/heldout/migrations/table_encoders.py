@@ -15,7 +15,7 @@ CLIP = 6  # standard deviations, at which release 0.1.0 cut a number off
 
 
 class TableEncoderV2(TableEncoder):
-    """It knew an unseen category by `spelling` alone, so that `True` was not `yes`."""
+    """Version 2 matched an unseen category by `spelling` alone, so that `True` was not `yes`."""
 
     version = 2
 
@@ -26,7 +26,7 @@ class TableEncoderV2(TableEncoder):
 
 
 class TableEncoderV1(TableEncoder):
-    """It matched categories exactly, and held every number within the training range."""
+    """Version 1 matched categories exactly, and clamped every number to the training range."""
 
     version = 1
 
