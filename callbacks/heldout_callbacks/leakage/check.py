@@ -22,7 +22,8 @@ from heldout_callbacks.observe.samplers import is_resampled, rows_in
 from heldout_callbacks.observe.tensors import sample_of_weights
 from heldout_callbacks.selection.monitors import monitors
 
-MOST_LOADERS = 16  # that are recorded in one run
+MOST_LOADERS = 16  # the most held-out loaders that are recorded in one run
+# Check ids, grouped by what they need. Where that is missing, the group is listed as unchecked.
 _BY_COLUMNS = ("groups-across-splits", "windows-overlap", "scale-differs")
 _BY_LABELS = ("class-missing", "labels-swapped")
 _BY_TRAINING_ROWS = ("target-in-inputs", "one-class-batches", "ranks-overlap")
@@ -72,7 +73,7 @@ class Leakage(Check):
                 self._restored = History.restored(stored)
 
     def _report(self, findings: Iterable[Finding | None]) -> None:
-        """Report them. A failure is only listed, since the other ranks may wait for this one."""
+        """Report the findings. An exception is listed, not raised, as other ranks may wait."""
         with self.reporter.attempt(self.name):
             self.reporter.report_each(findings)
 
@@ -136,7 +137,7 @@ class Leakage(Check):
     def _take_held_out(self, run: RunView, source: Pass, recorder: Recorder) -> None:
         self._held[source.name] = self._split(run, source, recorder)
         if not source.complete and not run.trainer:
-            return  # a few batches that are taken to be shown are no score
+            return  # a loop that takes a few batches, perhaps to display them, computes no score
         drops_padding = getattr(run.model, "drops_padding", False)
         self._report(coverage.miscounts(source.loader, source.name, drops_padding))
         if run.world_size == 1 and source.complete and not recorder.cut_short:
@@ -151,7 +152,7 @@ class Leakage(Check):
         self._report(rereads.changes(first, again.record(), source.name, same_rows))
 
     def _split(self, run: RunView, source: Pass, recorder: Recorder | None) -> Split:
-        """Join what the ranks recorded. It never fails, since the other ranks wait for it."""
+        """Join what the ranks recorded. This never raises, since the other ranks wait for it."""
         record, name = Record({}), source.name
         with self.reporter.attempt(f"leakage:{name}", _BY_ROWS):
             found = recorder and record_of(recorder, source)

@@ -12,7 +12,10 @@ from heldout_callbacks.observe.samplers import dataset_size
 
 
 def miscounts(loader: Any, where: str, drops_padding: bool) -> Iterator[Finding]:
-    """The ways in which an evaluation loader leaves rows out of a score, or counts them twice."""
+    """Warn of each way in which a loader leaves rows out of a score, or counts them twice.
+
+    `drops_padding` says that the module ignores the rows that a DistributedSampler repeats.
+    """
 
     def warning(check: str, message: str, fix: str) -> Finding:
         return finding(check, "warning", where, message, fix)
@@ -51,7 +54,7 @@ def miscounts(loader: Any, where: str, drops_padding: bool) -> Iterator[Finding]
 
 
 def shortfall(loader: Any, rows: int, batch: int, where: str) -> Iterator[Finding]:
-    """Whether a whole pass of `rows` lacks less than a batch: too few for a chosen subset."""
+    """Warn if a pass of `rows` missed less than one batch. A larger gap may be a chosen subset."""
     if getattr(loader, "batch_sampler", None) is None or loader.batch_size not in (None, batch):
         return
     size = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0

@@ -10,15 +10,15 @@ from heldout_callbacks.hashing import hash_rows
 from heldout_callbacks.leakage.rows import Rows, split_name
 
 TOLERATED = 0.01  # published data sets have a few copies across their own splits
-FEWEST_ROWS = 8  # of a split, to say anything of it
-FEWEST_COPIES = 5  # where only a part of the other split was seen
+FEWEST_ROWS = 8  # a smaller split is not judged
+FEWEST_COPIES = 5  # needed for a finding, if only a part of the other split was seen
 # Rows from fewer distinct ones, or that each repeat more often, are categories and not individuals.
 FEWEST_DISTINCT, LARGEST_GROUP = 14, 32
 RARE = 0.01  # a row is expected to recur less often than this, were its columns independent
 CONFIDENCE = 1e-4  # the chance that so many rare rows recur by accident
 SURELY = 1e-6  # the same, where no values are at hand to model the chance
-# A held-out set is wholly contained if this share of the training rows is unique, and so many of
-# its own rows should therefore have been new: none is, with a chance of e^-24.
+# A held-out set without a new row is no accident if over UNIQUE of the distinct training rows occur
+# once, and EXPECTED_NEW held-out rows should therefore be new. The chance of none is e^-24.
 UNIQUE, EXPECTED_NEW = 0.3, 24
 
 
@@ -106,10 +106,10 @@ def _beyond_chance(held: Rows, marked: np.ndarray, other: Rows | None, draws: in
 def _unlikely_copies(
     held: np.ndarray, shared: np.ndarray, known: np.ndarray, draws: int
 ) -> np.ndarray:
-    """Of the held-out rows marked `shared` with a set of `draws` rows, those that are no accident.
+    """Mask the held-out rows that are `shared` with a set of `draws` rows, and not by chance.
 
-    `known` is any further sample of such rows. An accident is likely where the row's values are
-    common, and also where other rows only just miss it, as happens when columns are correlated.
+    `known` is a further sample of rows, to estimate chance from. Chance is likely where the row's
+    values are common, or where other rows nearly equal it, as happens when columns are correlated.
     """
     none = np.zeros(len(held), bool)
     if not shared.any():
@@ -168,7 +168,7 @@ def _poisson_tail(count: float, mean: float) -> float:
 
 
 def shared_beyond_repeats(held: np.ndarray, train: np.ndarray) -> bool:
-    """Whether held-out hashes are in training far more often than training's own recur there."""
+    """Whether held-out rows occur in training far more often than training rows repeat there."""
     counts = np.unique(train, return_counts=True)[1]
     expected = len(held) * (counts[counts > 1].sum() + 3) / len(train)
     shared = among(np.unique(held), train).sum()
@@ -176,12 +176,12 @@ def shared_beyond_repeats(held: np.ndarray, train: np.ndarray) -> bool:
 
 
 def _wholly_contained(held: np.ndarray, train: np.ndarray) -> bool:
-    """Whether all held-out hashes are among the training ones, though rows repeat too seldom."""
+    """Whether every held-out row is in training, and rows repeat too seldom to explain that."""
     distinct, repeats = np.unique(train, return_counts=True)
     if not among(held, distinct).all():
         return False
     if len(distinct) >= FEWEST_ROWS and np.array_equal(np.sort(held), np.sort(train)):
         return True
-    # Good and Turing: a new row is unseen about as often as a training row is the only one.
+    # Good-Turing estimate: new rows are unseen about as often as training rows occur only once.
     unique = repeats == 1
     return unique.mean() > UNIQUE and unique.sum() / len(train) * len(held) > EXPECTED_NEW

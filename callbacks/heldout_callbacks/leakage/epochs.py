@@ -15,7 +15,7 @@ from heldout_callbacks.observe.loaders import rereading
 from heldout_callbacks.observe.run import Check, Pass, RunView
 from heldout_callbacks.observe.samplers import is_shuffled, readable_rows
 
-OPENING_ROWS = 32  # of each epoch are compared: no two shuffles begin with so many alike
+OPENING_ROWS = 32  # the first rows of each epoch that are compared; no two shuffles share so many
 
 
 class Epochs(Check):
@@ -23,7 +23,8 @@ class Epochs(Check):
 
     def begin(self, run: RunView) -> None:
         self._openings: dict[Pass, list[int]] = {}  # a hash of each of a pass's first rows
-        self._first: tuple[list[int], list[list[int]]] | None = None  # of the first epoch
+        # The first epoch's opening, and what `_read_by_new_worker` gave after it.
+        self._first: tuple[list[int], list[list[int]]] | None = None
         self._done = bool(run.smoke_test) or run.audited
 
     close = begin

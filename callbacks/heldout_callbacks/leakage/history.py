@@ -12,15 +12,17 @@ from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.leakage.splits import Split
 from heldout_callbacks.observe.tensors import sample_of_weights
 
-STORED_ROWS = 2048  # of each split: 16 kB a field, and enough to find an overlap of 1%
+STORED_ROWS = 2048  # per split in a checkpoint: 16 kB a field, and enough to find a 1% overlap
 
 
 @dataclass
 class History:
+    """The splits that one fit trained and validated on."""
+
     train: Split | None = None
     vals: list[Split] = field(default_factory=list)
     selected: bool = False  # whether a monitor acted on validation
-    weights: bytes = b""  # a sample of them when the fit ended
+    weights: bytes = b""  # a sample of the weights when the fit ended
     stored: dict[str, Any] = field(default_factory=dict)  # the form that a checkpoint keeps
 
     def record(self, train: Split, vals: list[Split], selected: bool) -> None:
@@ -51,7 +53,7 @@ def _restored(state: dict[str, Any]) -> Split:
 
 
 class Histories:
-    """Those of all the fits that one callback has seen."""
+    """The `History` of each module that one callback has seen fitted."""
 
     def __init__(self) -> None:
         self.of: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()

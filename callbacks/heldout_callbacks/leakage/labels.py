@@ -8,12 +8,12 @@ from heldout_callbacks.findings import Finding
 from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.leakage.rows import split_name
 
-MOST_CLASSES = 256  # beyond which a sample has too few rows of each
-UNSEEN, FEWEST_UNSEEN = 0.05, 4  # of the held-out rows: fewer are rare classes, and no fault
+MOST_CLASSES = 256  # with more classes, a sample has too few rows of each
+UNSEEN, FEWEST_UNSEEN = 0.05, 4  # a share and a count of held-out rows; fewer are just rare classes
 # Classes are swapped if most of a class's rows go to one other class, its own recall falls by
 # much, that other class has lost its own rows too, and so many rows are moved in all.
 MOST_ROWS, RECALL_FALLS, RECALL_LEFT, FEWEST_IN_CLASS, FEWEST_MOVED = 0.6, 0.45, 0.4, 6, 24
-# Of the way from shuffled to pure batches. Samplers for metric learning stay below a third.
+# 0 is shuffled batches, and 1 is one class a batch. Samplers for metric learning stay below 1/3.
 UNMIXED = 0.55
 SMALLEST_BATCH, FEWEST_BATCHES, FEWEST_OTHERS = 4, 3, 16  # to measure that at all
 
@@ -45,7 +45,7 @@ def _missing_classes(
 ) -> Finding | None:
     """`count` is how many of the held-out labels are independent draws."""
     unseen = ~np.isin(held, train)
-    # Good and Turing: a new row's class is unseen about as often as a class has only one row.
+    # Good-Turing estimate: a new row's class is unseen about as often as a class has only one row.
     singles = (np.unique(train, return_counts=True)[1] == 1).sum() / len(train)
     if unseen.mean() > UNSEEN + 3 * singles and unseen.mean() * count >= FEWEST_UNSEEN:
         classes = ", ".join(map(_named, np.unique(held[unseen])[:5]))
@@ -84,7 +84,7 @@ def find_swapped_labels(
             continue
         if (known == label).mean() - (rows == label).mean() > RECALL_FALLS:
             swaps[label] = guess
-    # A model that fails puts many classes into one. Other codes move each to a place of its own.
+    # A poor model puts many classes into one. A renumbering sends each to a different class.
     moved = np.isin(given, list(swaps))
     distinct = len(set(swaps.values())) == len(swaps) > 1
     if not distinct or independent * moved.sum() < FEWEST_MOVED:

@@ -48,7 +48,7 @@ def dependence(held: Split, train: Split) -> Finding | None:
 
 
 def in_validation(train: Split, vals: list[Split], reporter: Reporter) -> Iterator[Finding | None]:
-    """For loaders that Lightning calls validation."""
+    """Judge Lightning's validation loaders against the training rows."""
     clean = [val for val in vals if not val.fraction_in(train)]
     for val in vals:
         if val in clean:
@@ -62,7 +62,7 @@ def in_validation(train: Split, vals: list[Split], reporter: Reporter) -> Iterat
 
 
 def in_evaluation(train: Split, held: list[Split], reporter: Reporter) -> Iterator[Finding | None]:
-    """For loaders without a name, any of which may be meant to score training rows."""
+    """Judge the loaders of a loop outside Lightning. Any may be meant to score training rows."""
     clean = [split for split in held if not split.fraction_in(train)]
     # A loader that is scored again and again needs a clean one beside it all along.
     beside = any(split.passes > 1 for split in clean)
@@ -86,7 +86,7 @@ def _only_across_ranks(val: Split, train: Split) -> bool:
 def in_test(
     test: Split, history: History, reporter: Reporter, passed: bool = False
 ) -> Iterator[Finding | None]:
-    """For a test loader. `passed` is whether it was an argument of `trainer.test`."""
+    """Judge a test loader against the fit's splits. `passed` means given to `trainer.test`."""
     for other in filter(None, [history.train, *history.vals]):
         found = overlaps(test, other, reporter)
         # Another copy of a whole split may be passed just to print that split's score.
@@ -102,7 +102,7 @@ def in_test(
 
 
 def before_testing(source: Pass, history: History, reporter: Reporter) -> Iterator[Finding | None]:
-    """What the row numbers show before the first step."""
+    """Judge a test loader by its dataset indices alone, before the first test step."""
     test = Split(source.name, Record({}), selections(source.loader))
     # If all the rows are in both, the step may yet be seen to cut them by time.
     whole = history.train is not None and test.fraction_in(history.train) == 1
@@ -119,7 +119,7 @@ def redrawn(earlier: Split, val: Split) -> Iterator[Finding]:
 
 
 def validating_on_test(owner: Any, vals: list[Split]) -> Iterator[Finding]:
-    """Whether `trainer.validate` got the test rows of `owner`, a data module or a model."""
+    """Warn if `trainer.validate` got the test rows of `owner`, a data module or a model."""
     try:
         with same_randomness():
             loaders = each_loader(owner.test_dataloader())

@@ -12,8 +12,8 @@ from heldout_callbacks.leakage.splits import Split
 
 ROUNDING = 2e-5  # the most that float32 leaves of a mean that was subtracted
 BY_CHANCE = 2e-3  # the mean of other rows lies within so many standard errors of 0 once in 600
-APART = 30  # times the rounding that is seen: beyond it, a mean is surely not 0
-ONE_IN = 50  # of the columns may pass for scaled by chance
+APART = 30  # a mean that is this many times the observed rounding error is surely not 0
+ONE_IN = 50  # one column in so many may look scaled by chance
 END = 1.3e-7  # one step of float32 below 1
 
 
@@ -30,7 +30,7 @@ def find_scalers(train: Split, held: list[Split], reporter: Reporter) -> Iterato
 
 
 def _scaler(train: np.ndarray, held: list[np.ndarray]) -> Finding | None:
-    """Statistics that are exact over all rows together, but not over the training rows."""
+    """Warn if the scaling is exact over held-out rows, alone or pooled with the training rows."""
     held = [rows for rows in held if len(rows) >= FEWEST_ROWS]
     pools = (np.concatenate([train, *held[: count + 1]]) for count in range(len(held)))
     signs = (_standardized(pool, len(train)) or _in_range(pool, len(train)) for pool in pools)
@@ -64,7 +64,7 @@ def _enough(columns: np.ndarray) -> bool:
 
 
 def _standard(rows: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    """Where the mean is 0 and the variance is 1, far more exactly than by chance."""
+    """Mask the columns whose mean is 0 and variance is 1, far more exactly than by chance."""
     count = np.prod([rows.shape[axis] for axis in axes])
     mean = rows.mean(axes, dtype=np.float64)
     variance = np.square(rows).mean(axes, dtype=np.float64) - mean**2
@@ -76,7 +76,7 @@ def _standard(rows: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 
 
 def _in_range(pool: np.ndarray, trained: int) -> str | None:
-    """The mark of a min-max scaler, if any: just one row at each end, unlike clipping."""
+    """Describe the sign of a min-max scaler, if any: just one row at each end, unlike clipping."""
     pool = pool.reshape(len(pool), -1)
     pool = pool[:, evenly(pool.shape[1], 64)]
     # Codes and pixels repeat, and reach 0 and 1 without any scaler.

@@ -26,7 +26,7 @@ def plan_of(loader: Any) -> Plan:
 
 
 def judge_plans(plans: list[Plan]) -> Iterator[Finding]:
-    """Compare the ranks by row numbers, which augmentation cannot disguise."""
+    """Compare each rank's `plan_of`. It uses row indices, which augmentation cannot disguise."""
     selections, seeds = map(set, zip(*plans, strict=True))
     if len(selections) > 1:
         yield different_splits()

@@ -16,26 +16,29 @@ WIDEST = 4096  # wider rows are thinned to this many values
 # These bound the cost of a pass to about a second, and its memory to about 10 MB.
 MOST_BATCHES = 512
 MOST_ROWS = 2**16
-MOST_VALUES = 2**26  # hashed
-SAMPLE_VALUES = 2**21  # kept
+MOST_VALUES = 2**26  # values that are hashed
+SAMPLE_VALUES = 2**21  # values that are kept in the sample
 TARGET = re.compile(r"[.'_](y|labels?|targets?)('\])?$", re.IGNORECASE)
 
 
 @dataclass
 class Record:
-    """A hash of each field of each row that was seen, and an even sample of those rows."""
+    """A hash of each field of each row that was seen, and an evenly spaced sample of those rows.
+
+    A field is one named array of a batch, such as its images or its labels.
+    """
 
     hashes: Fields
     sample: Fields = field(default_factory=dict)
-    sampled: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))  # into `hashes`
+    sampled: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))  # indices of `hashes`
     total: int = 0  # rows in the whole split, where that is known
     whole: bool = False  # every row went by, once
     even: bool = True  # no field changed its shape between batches
-    batches: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # of the sampled rows
+    batches: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # one per sampled row
     flattened: bool = False  # rows were laid end to end, so a column means nothing
-    in_order: bool = False
-    usage: Usage = field(default_factory=Usage)  # by the first step
-    watched: bool = False  # whether that step could be seen
+    in_order: bool = False  # the loader does not shuffle
+    usage: Usage = field(default_factory=Usage)  # how the first traced step used the fields
+    watched: bool = False  # whether any step was traced
     drawn_anew: set[str] = field(default_factory=set)  # fields that differ at each read
 
     def __len__(self) -> int:
@@ -85,7 +88,7 @@ class Record:
 
     @functools.cached_property
     def labels(self) -> np.ndarray | None:
-        """The target, if the step uses it and it is a class."""
+        """The sampled rows' targets, if the step uses them and they are class labels."""
         y = self.scalars.get(self.target)
         if y is None or not self.is_used(self.target) or not is_whole(y):
             return None
@@ -102,10 +105,11 @@ class Record:
         return len(wide) > 1 and len(np.unique(self.identity(wide))) > 1.25 * max(parts)
 
     def is_used(self, name: str) -> bool:
-        """False only if the step was seen to pass over this field."""
+        """False only if a traced step used other fields and ignored this one."""
         return name in self.usage.used or not self.usage.used
 
     def identity(self, names: list[str]) -> np.ndarray:
+        """One hash for each row, made from these fields."""
         return combined([self.hashes[name] for name in names])
 
 
@@ -114,6 +118,7 @@ def _is_one_hot(rows: np.ndarray) -> bool:
 
 
 def is_row_number(rows: np.ndarray) -> bool:
+    """Whether each row holds a single value that is no float, and that no other row has."""
     return rows.ndim == 1 and rows.dtype.kind != "f" and len(np.unique(rows)) == len(rows)
 
 
@@ -124,7 +129,7 @@ class Recorder:
         # The ranks share the limits, since what they saw is joined.
         self._most_rows, self._room = MOST_ROWS // ranks, SAMPLE_VALUES // ranks
         self._most_batches = most_batches
-        self.usage: Usage | None = None  # by the first step that was watched
+        self.usage: Usage | None = None  # how the first traced step used the fields
         self.batches = self.rows = self.first_rows = 0
         self.cut_short = False
         self._cost = self._kept_values = 0

@@ -17,8 +17,8 @@ from heldout_callbacks.observe.loaders import rereading
 def changes(first: Record, again: Record, where: str, same_rows: bool) -> Iterator[Finding]:
     """Compare a loader's first pass with the start of another.
 
-    Without `same_rows` the two may hold different rows, so a change counts only beside a field
-    that identifies the rows and has stayed the same. Such changes are marked in `first.drawn_anew`.
+    Without `same_rows` the two may hold different rows, so a change counts only if another field
+    identifies the rows and is unchanged. Given such a field, this also sets `first.drawn_anew`.
     """
     wide = [name for name in first.content if first.sample[name].ndim > 1]
     names = again.hashes.keys() & {*wide, *first.inputs}
@@ -50,7 +50,7 @@ def starts_alike(loader: Any, first: Record, sanity: bool) -> bool:
         if samplers.in_fixed_order(loader):
             return True
     elif sanity:
-        return False  # which may have used up the start of a stream
+        return False  # the sanity check may have used up the start of a stream
     return first.whole and first.even and not samplers.is_sharded(loader)
 
 

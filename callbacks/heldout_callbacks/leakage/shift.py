@@ -12,11 +12,11 @@ from heldout_callbacks.leakage.recorder import Record
 from heldout_callbacks.leakage.rows import split_name
 
 _LEVELS = np.linspace(0.1, 0.9, 9)
-FEWEST_INDEPENDENT = 16  # held-out rows, to measure a spread
+FEWEST_INDEPENDENT = 16  # independent held-out rows that are needed to measure a spread
 WIDEST_TABLE = 512  # the values of wider rows are pooled, as pixels are
 SAME_SHAPE = 0.3  # the mean distance between the deciles of the standardized values
-# The stretch, and the offset in standard deviations, beyond ordinary drift and augmentation. All
-# the pixels of a split measure a scale far more exactly than one column does.
+# The ratio of spreads, and the offset in standard deviations, that ordinary drift and augmentation
+# stay below. All the pixels of a split measure a scale far more exactly than one column does.
 OF_A_COLUMN, OF_PIXELS = (3, 4), (1.8, 2)
 OTHER_UNITS = 20  # a factor that nothing but a change of units gives
 
@@ -46,7 +46,7 @@ def _mismatch(held: np.ndarray, train: np.ndarray, name: str, where: str) -> Fin
 
     ratios = np.log(_widths(ours) / _widths(theirs))
     measured = np.isfinite(ratios).sum(0) > (1 if table else 0)
-    # The least of the stretches, and none if they disagree: augmentation moves only some.
+    # The log ratio nearest to 0, or 0 if their signs differ: augmentation changes only some widths.
     stretch = np.fmin.reduce(ratios).clip(min=0) + np.fmax.reduce(ratios).clip(max=0)
     offset = np.abs(np.median(ours, 0) - np.median(theirs, 0))
     offset /= np.maximum(ours.std(0), theirs.std(0))
@@ -81,7 +81,7 @@ def _columns(rows: np.ndarray, table: bool) -> np.ndarray:
 
 
 def _widths(columns: np.ndarray) -> np.ndarray:
-    """Three measures of each column's spread, NaN where one is blind, as in a sparse column."""
+    """Three measures of each column's spread, NaN where one is 0, as in a sparse column."""
     q = np.quantile(columns, [0.005, 0.1, 0.9, 0.995], axis=0)
     widths = np.stack([columns.std(0), q[2] - q[1], q[3] - q[0]])
     widths[2, widths[1] == 0] = 0

@@ -16,19 +16,19 @@ from heldout_callbacks.observe.batches import fields_of_items
 from heldout_callbacks.observe.loaders import rereading
 from heldout_callbacks.observe.run import Pass
 
-MOSTLY = 0.9  # of a split's rows: the rest may be a last batch that one loader drops
-MOST_ITEMS = 2048  # that are read from a dataset whose batches cannot be taken apart
+MOSTLY = 0.9  # this share counts as a whole split, since one loader may drop its last batch
+MOST_ITEMS = 2048  # the most items read from a dataset whose batches cannot be split into rows
 
 
 @dataclass(eq=False)
 class Split:
     name: str  # such as "val", or "val.1" for a second loader
     record: Record  # over all ranks
-    selections: list[samplers.Selection] = field(default_factory=list)
+    selections: list[samplers.Selection] = field(default_factory=list)  # the rows' dataset indices
     shards: list[Record] = field(default_factory=list)  # rank by rank
     sampled: bool = False  # assigned to the ranks by a sampler, unlike a stream
     own: Record = field(default_factory=lambda: Record({}))  # this rank's part
-    passes: int = 1  # that were recorded
+    passes: int = 1  # how many passes over the loader were recorded
 
     @classmethod
     def of(cls, name: str, own: Record, shards: list[Record], loader: Any) -> Self:
@@ -36,7 +36,7 @@ class Split:
         return cls(name, join(shards), samplers.selections(loader), shards, sampled, own)
 
     def fraction_in(self, other: "Split") -> float:
-        """The fraction of these rows that the other split has too: by number, or by content."""
+        """The fraction of these rows that the other split has too, by index or by content."""
         shared = samplers.shared_rows(self.selections, other.selections)
         rows = sum(len(selection.rows) for selection in self.selections)
         if shared > duplicates.TOLERATED * rows:
@@ -69,7 +69,7 @@ def find_repeats(split: Split, train: Split | None) -> Finding | None:
 
 
 def paired_fields(held: Record, other: Record) -> tuple[list[str], list[str]]:
-    """The fields that correspond. Batches of different make are compared by their widest."""
+    """The fields to compare in each record: those in common, or else each one's widest input."""
     if held.inputs and held.inputs[0] in other.hashes:
         names = [name for name in held.content if name in other.hashes.keys() - held.drawn_anew]
         return names, names

@@ -15,7 +15,7 @@ EXACT = 1 - 1e-9  # a squared correlation of 1, but for the rounding of float32
 
 
 def find_target_in_inputs(train: Record) -> Finding | None:
-    """The first column of a field that the step uses, which gives the target away."""
+    """Warn of the first input column that gives the target away, in a field that the step uses."""
     inputs = list(filter(train.is_used, train.inputs))
     if not train.target or not inputs or train.flattened:
         return None
@@ -30,7 +30,7 @@ def find_target_in_inputs(train: Record) -> Finding | None:
     name, column = places[found[0]]
     if column + 1 < blocks[name].shape[1] and slides(train.sample[name]):
         return None  # an earlier value of a series that repeats itself
-    # No error: which field is the target, and which columns the model reads, is inferred.
+    # Only a warning, since the target's field and the columns that the model reads are inferred.
     message = f"column {column} is the target, {train.target}, in another form."
     fix = "if it is unknown at prediction time, drop it"
     return finding("target-in-inputs", "warning", name, message, fix)

@@ -15,13 +15,14 @@ SAME_MEAN, SAME_SPREAD = 0.3, 1.4
 class Usage:
     """What one step did with each field of its batch."""
 
-    used: set[str] = field(default_factory=set)  # met the weights or a prediction
-    inputs: set[str] = field(default_factory=set)  # went into weights
+    used: set[str] = field(default_factory=set)  # were combined with weights or a prediction
+    inputs: set[str] = field(default_factory=set)  # went into a layer with weights
     targets: set[str] = field(default_factory=set)  # went into a loss function
-    classes: set[str] = field(default_factory=set)  # as classes, with their own numbers
-    subtracted: set[str] = field(default_factory=set)  # from a prediction, as in a loss by hand
-    cuts: set[tuple[Any, ...]] = field(default_factory=set)  # how it picks parts out of rows
-    scales: dict[str, tuple[float, float]] = field(default_factory=dict)  # at the first weights
+    classes: set[str] = field(default_factory=set)  # went into a loss as unaltered class labels
+    subtracted: set[str] = field(default_factory=set)  # from a prediction, in a hand-written loss
+    cuts: set[tuple[Any, ...]] = field(default_factory=set)  # how the step slices or masks rows
+    # Each field's mean and standard deviation as it reaches its first layer with weights.
+    scales: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def cuts_otherwise(self, other: "Usage") -> bool:
         """Whether this step cuts or masks its rows in a way that the other one does not."""
@@ -76,7 +77,7 @@ def _cut(op: Op) -> str:
         picks = (*op.args[1:], *op.kwargs.values())
     elif op.name == "getitem" and op.outputs:
         picks = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
-        # One row picked out, as to be shown, is no cut; nor is a new order or a new axis.
+        # Picking one row, perhaps to display it, is no cut. Nor is a new order or a new axis.
         whole = math.prod(op.outputs[0].shape) == math.prod(op.inputs[0].shape)
         if not picks or type(picks[0]) is int or whole:
             return ""

@@ -12,9 +12,10 @@ from heldout_callbacks.leakage.duplicates import FEWEST_ROWS, TOLERATED
 from heldout_callbacks.leakage.recorder import TARGET, Record
 from heldout_callbacks.observe.batches import TEXT, Fields
 
-# Of the values to forecast: windows that are split without a gap share a few at the seam.
+# Windows that are split by time without a gap share less than this fraction of their targets.
 MORE_THAN_A_SEAM = 0.15
-BY_CHANCE = 0.02  # of the stretches: if more recur when played backwards, they are too short
+# A stretch is a run of time steps. If more than this share recurs when reversed, it is too short.
+BY_CHANCE = 0.02
 # A random split of sliding windows continues nearly all of them, and one by time only a few.
 CONTINUED, SLIDING = 0.25, 0.4
 SHORTEST_WINDOW = 4
@@ -30,7 +31,7 @@ def find_overlapping_windows(held: Record, train: Record, where: str) -> Finding
 
 
 def _continued_inputs(held: Record, train: Record, where: str) -> Finding | None:
-    """A training window that goes on past the end of a held-out one holds that one's future."""
+    """Warn if held-out windows end inside training windows, which then hold their future."""
     name = held.inputs[0]
     ours, theirs = held.sample[name], train.sample.get(name, train.sample[train.inputs[0]])
     only_words = all(held.sample[field].dtype == TEXT for field in held.inputs)
@@ -56,7 +57,7 @@ def _shared_targets(held: Record, train: Record, where: str) -> Finding | None:
     fraction = _recurring(target, held.sample, train.sample)
     if not fraction or fraction < TOLERATED:
         return None
-    if guessed:  # it may be a calendar, which recurs without a leak, so every series has to
+    if guessed:  # it may be a calendar, which recurs without a leak, so all series must recur
         names = (held.sample.keys() & train.sample.keys()) - {target}
         others = (_recurring(name, held.sample, train.sample) for name in names)
         if any(other is not None and other < fraction / 2 for other in others):
@@ -70,14 +71,15 @@ def _shared_targets(held: Record, train: Record, where: str) -> Finding | None:
 
 
 def _forecast_field(held: Record, train: Record) -> tuple[str, bool]:
-    """The field of the values to forecast, or "", and whether only its place says so."""
+    """The field of the values to forecast, or "", and whether it was guessed from its position."""
     sample, usage = held.sample, train.usage
     wide = [name for name, rows in sample.items() if rows.ndim > 1 and rows.dtype.kind == "f"]
     scored = [name for name in wide if name in (usage.targets | usage.subtracted) - usage.inputs]
     known = scored or [name for name in wide if TARGET.search(name)]
     if known:
         return min(reversed(known), key=lambda name: sample[name].size), False
-    return wide[-1] if len(wide) > 1 and wide[-1] == list(sample)[-1] else "", True
+    comes_last = len(wide) > 1 and wide[-1] == list(sample)[-1]
+    return (wide[-1] if comes_last else ""), True
 
 
 def _recurring(name: str, held: Fields, train: Fields) -> float | None:
@@ -140,12 +142,12 @@ def _recurrences(held: np.ndarray, train: np.ndarray) -> Iterator[tuple[np.ndarr
 
 
 def _steps(windows: np.ndarray, axis: int) -> np.ndarray:
-    """A hash for each of the last 128 moments of each window."""
+    """A hash for each of the last 128 time steps of each window."""
     moved = np.moveaxis(windows, axis, 1)[:, -128:]
     return hash_rows(moved.reshape(len(moved) * moved.shape[1], -1)).reshape(len(moved), -1)
 
 
 def _stretches(steps: np.ndarray, span: int) -> np.ndarray:
-    """A hash for each run of `span` moments."""
+    """A hash for each run of `span` time steps."""
     weights = mix(np.arange(1, span + 1, dtype=np.uint64))
     return np.lib.stride_tricks.sliding_window_view(steps, span, axis=1) @ weights

@@ -25,7 +25,7 @@ from heldout_callbacks.selection.monitors import (
     short_patience,
 )
 
-EARLY_PASSES = 4  # how a program is wired shows in these, and later ones get only cheap checks
+EARLY_PASSES = 4  # so many passes show which loop logs each key; later ones get cheap checks only
 NEVER_RUNS_OUT = 1000  # a patience of this size is set to keep only the stop on a NaN
 
 
@@ -61,7 +61,7 @@ class Monitors(Check):
             return
         self._validated, values = True, scores(trainer)
         if passes[0].number < EARLY_PASSES:
-            # First, while no finding or failure can keep one rank from the others.
+            # Gather first: if a finding or a failure stopped this rank, the others would hang.
             ranks = on_each_rank(trainer, [values.get(m.key, math.nan) for m in active])
             entries = [entry for entry in logged(trainer) if entry.loop == "validation"]
             for monitor, seen in zip(active, ranks, strict=True):
@@ -105,7 +105,7 @@ class Monitors(Check):
 
 
 def _partial(run: RunView, monitor: Monitor, source: Pass, times: int | None) -> Finding | None:
-    """A monitor of only some validation batches. `times` is how often steps logged its key."""
+    """Report a monitor that covers only some validation batches. `times` steps logged its key."""
     who, batches = monitor.who, source.batches
     if times and 2 * times <= batches:
         message = f"{who} monitors a value that covers {times} of the {batches} validation batches."
@@ -121,7 +121,7 @@ def _partial(run: RunView, monitor: Monitor, source: Pass, times: int | None) ->
 
 
 def _severity(trainer: Any, monitor: Monitor) -> Severity:
-    """For a monitor of training: a note if it selects nothing, or there is no validation."""
+    """Monitoring a training score is only a note if it selects nothing, or nothing validates."""
     owner = monitor.owner
     spare = monitor.job == "keep" and owner is not trainer.checkpoint_callback
     on_divergence = getattr(owner, "divergence_threshold", None) is not None

@@ -19,7 +19,7 @@ class Checkpoints(Check):
         super().__init__(reporter)
         self._saved_bests: dict[str, float] = {}
         self._savers: list[Monitor] = []
-        # Outlives the fit, since another Trainer may test: the last weights, and the case against.
+        # The last weights, and what to report if they are tested, perhaps by another Trainer.
         self._last: tuple[bytes, Finding] | None = None
 
     def load(self, run: RunView, checkpoint: dict[str, Any]) -> None:

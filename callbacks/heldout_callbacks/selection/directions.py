@@ -1,8 +1,8 @@
 """Whether each monitor seeks the better value of its key.
 
-The evidence is the metric object's own word, or else the key's name. Where the name is silent or
-disagrees with the monitor, the score is measured with inputs and targets mismatched, which
-must make it worse.
+The evidence is the metric object's `higher_is_better`, or else the key's name. Where the name is
+silent or disagrees with the monitor, the score is measured with inputs and targets mismatched,
+which must make it worse.
 """
 
 import math
@@ -19,7 +19,7 @@ from heldout_callbacks.selection.replay import Replay, Scores, mismatched
 
 MISMATCHES = 8
 # How many of their standard deviations the true score must lie from the mismatched ones. By
-# Student's t, a model without skill passes these about 1 time in 20, and 1 in 300.
+# Student's t, a model that only guesses passes these about 1 time in 20, and 1 in 300.
 WITH_THE_NAME, ALONE = 2, 4
 
 

@@ -21,18 +21,18 @@ class KeptWeights(Check):
 
     name, covers = "kept-weights", (_CHECK,)
 
-    # Outlives the fit, since another Trainer may test: the last weights, and the case against.
+    # The last weights, and what to report if they are tested, perhaps by another Trainer.
     _unloaded: tuple[bytes, Finding] | None = None
 
     def begin(self, run: RunView) -> None:
         self._taken = WeakIdKeyDictionary()  # a tensor of each state_dict: the step it was taken at
         self._began = WeakIdKeyDictionary()  # each pass: the step at which it began
         self._kept: list[int] = []  # the steps at which weights were taken
-        self._validated: list[int] = []  # and at which a loader was scored again
-        self._tested: int | None = None  # the last at which a new loader was scored
-        self._loaded = -1
+        self._validated: list[int] = []  # the steps at which the first evaluation loader was scored
+        self._tested: int | None = None  # the last step at which a new loader was scored
+        self._loaded = -1  # the last step at which weights were loaded
         self._held_at_first: set[str] | None = None
-        self._held: dict[str, Any] = {}  # as the latest validation began
+        self._held: dict[str, Any] = {}  # `_held_states` as the latest validation began
 
     close = begin
 
@@ -72,7 +72,7 @@ class KeptWeights(Check):
         """Judge the weights that were kept after some validation, and not after the last."""
         self._unloaded, live = None, dict(run.model.named_parameters())
         for name, state in _held_states(run):
-            is_earlier = id(self._held.get(name)) == id(state)
+            is_earlier = self._held.get(name) is state
             if not is_earlier or name in (self._held_at_first or ()):
                 continue
             if _aliases(state, run.model):
@@ -107,7 +107,7 @@ def _by_reference(where: str, when: str) -> Finding:
 
 
 def _aliases(state: Mapping[str, Any], model: nn.Module) -> list[Tensor]:
-    """The tensors of a state_dict that are a trained parameter's own memory."""
+    """The tensors of a state_dict that share their memory with a trainable parameter."""
     tensors = [value for value in state.values() if type(value) is Tensor and not value.is_sparse]
     if not tensors:
         return []

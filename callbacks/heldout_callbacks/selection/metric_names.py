@@ -21,7 +21,7 @@ _HIGHER = {
     *("jaccard", "r2", "mcc", "kappa", "pearson", "spearman", "corr", "correlation", "bleu"),
     *("rouge", "meteor", "psnr", "ssim", "ndcg", "mrr", "reward", "likelihood", "top1", "top5"),
 }
-# Each of these turns a score round, or makes something else of it.
+# Each of these words reverses a score's direction, or makes it another quantity.
 _TWISTS = {"neg", "negative", "negated", "minus", "inv", "inverse", "inverted", "gap", "drop"}
 _TWISTS |= {"diff", "delta", "std", "reduction", "improvement", "gain", "complement"}
 
@@ -50,7 +50,7 @@ def is_counter(name: str) -> bool:
 
 
 def declared_direction(metric: "Metric") -> Direction | None:
-    """A torchmetrics object's own word, unless a subclass has since changed what it computes."""
+    """The direction that `higher_is_better` declares, unless a subclass has changed `compute`."""
     for kind in type(metric).__mro__:
         if "higher_is_better" in vars(kind):
             break

@@ -25,7 +25,8 @@ class Monitor:
 
 
 def monitors(trainer: Any) -> list[Monitor]:
-    # Told by what they hold, so that `pytorch_lightning`'s classes and users' own count too.
+    """The callbacks and schedulers that act on a logged key, unless it counts steps or epochs."""
+    # Recognized by attributes, so that `pytorch_lightning`'s classes and users' own count too.
     found = []
     for callback in trainer.callbacks:
         key, keeps = getattr(callback, "monitor", None), hasattr(callback, "best_model_score")
@@ -95,7 +96,7 @@ def differs_between_ranks(key: str, values: list[float]) -> Finding | None:
 
 
 def short_patience(trainer: Any, monitor: Monitor) -> Finding | None:
-    """Patience that can run out within an epoch, in a run that is planned in several epochs."""
+    """Warn if patience can run out within one epoch, in a run that is planned in several epochs."""
     patience, batches = getattr(monitor.owner, "patience", None), trainer.num_training_batches
     in_steps = trainer.check_val_every_n_epoch is None
     in_steps |= trainer.max_steps > 0 and trainer.max_epochs in (None, -1)
@@ -104,7 +105,7 @@ def short_patience(trainer: Any, monitor: Monitor) -> Finding | None:
     every: float | None
     if monitor.job == "schedule":
         config = next(c for c in trainer.lr_scheduler_configs if c.scheduler is monitor.owner)
-        every, unit = config.frequency if config.interval == "step" else None, "steps"
+        every, unit = (config.frequency if config.interval == "step" else None), "steps"
         patience += 1  # it acts on the first one beyond its patience
     else:
         every, unit = trainer.val_check_batch, "validations"

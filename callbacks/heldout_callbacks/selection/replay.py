@@ -23,7 +23,7 @@ TOLERANCE, HALF_TOLERANCE = 1e-4, 2e-2
 
 
 class Replay:
-    """An evaluation that has just ended. `original` holds its scores on `batches` as they came.
+    """Reruns an evaluation that has just ended. `original` holds its scores on `batches` unchanged.
 
     Each call of `scores` begins from `start`, the module's state as the real pass began.
     """
@@ -60,6 +60,7 @@ class Replay:
         return self._sandbox.call(lambda: self._evaluate(copies), begin, same_draws)
 
     def differing(self, ours: Scores, theirs: Scores) -> list[str]:
+        """The names of the scores that are finite in both, and differ by more than rounding."""
         return [
             name
             for name, value in ours.items()
@@ -109,7 +110,7 @@ def regrouped(first: Any, second: Any) -> list[Any]:
 
 
 def mismatched(batch: Any, inputs: set[str], shift: int) -> Any:
-    """The batch with the fields that the model reads moved `shift` rows against all the others."""
+    """The batch with its `inputs` rolled by `shift` rows, so that they meet the wrong targets."""
     _require_rows(batch)
     moving = {id(part) for name, part in leaves(batch, tensors_only=True) if name in inputs}
     return map_tensors(lambda part: part.roll(shift, 0) if id(part) in moving else part, batch)

@@ -25,8 +25,8 @@ from heldout_callbacks.selection.directions import Directions
 from heldout_callbacks.selection.metric_objects import judge_logged_objects
 from heldout_callbacks.selection.replay import Replay, regrouped
 
-# The second validation is the first that must follow another. Only a monitor whose direction is
-# still unknown earns the later ones, by when the model has more skill.
+# The validation passes to replay, from 0. Pass 1 is the first that can inherit another's state.
+# Later ones, when the model has learned more, are replayed while a monitor's direction is unknown.
 REPLAYED, REPLAYED_IF_UNDECIDED = (0, 1), (2, 3, 7, 15)
 REWEIGHING = 0.05  # the most that a mean over tokens is taken to move when rows change batches
 
@@ -38,8 +38,8 @@ class ScoreCheck(Check):
     def begin(self, run: RunView) -> None:
         self._directions = Directions(self.reporter)
         self._fresh: SavedState | None = None  # the module's state before it saw any data
-        self._start: SavedState | None = None  # and as a step began
-        self._written: list[str] = []  # the paths in it that an evaluation step writes to
+        self._start: SavedState | None = None  # its state as the latest watched step began
+        self._written: list[str] = []  # the attribute paths that an evaluation step writes to
         self._written_in_training: list[str] = []
         self._batches: list[Any] = []
         self._step: Step | None = None
@@ -58,7 +58,7 @@ class ScoreCheck(Check):
                 source.readers.append(functools.partial(self._keep, run, source))
 
     def _keep(self, run: RunView, source: Pass, batch: Any) -> None:
-        """Keep the first batch and a late, whole one, as a sorted split's ends differ most."""
+        """Keep the first batch and the last but one, since a sorted split's ends differ most."""
         with self.reporter.attempt(self.name, self.covers):
             if source.batches == 1:
                 self._start, self._batches, self._written = SavedState(run.model), [], []
@@ -116,7 +116,7 @@ class ScoreCheck(Check):
         self._directions.conclude(run)
 
     def _carried_over(self, run: RunView, replay: Replay, start: SavedState) -> Finding | None:
-        """Score again, with whatever an evaluation step writes to as it was before any data."""
+        """Report a score that changes when the attributes that evaluation writes to are reset."""
         fresh = self._fresh
         # A layer's buffers are weights, and what changes them is reported by the checks on modes.
         buffers = {name for name, _ in run.model.named_buffers() if "." in name}

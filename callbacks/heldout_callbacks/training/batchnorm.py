@@ -26,7 +26,11 @@ def is_far_worse(evaluation: dict[str, float], training: dict[str, float]) -> bo
 def judge_statistics(
     name: str, layer: Any, calls: list[Tensor], steps: int, worse: bool
 ) -> Finding | None:
-    """Compare a layer's running statistics with its `calls` in `Trace.batch_statistics`."""
+    """Compare a layer's running statistics with those of the batches that it trained on.
+
+    Each of `calls` stacks a batch's mean and variance, then the running mean and variance. `worse`
+    says that the loss is far higher in evaluation than in training.
+    """
     offset = float(torch.stack([_distance(call[:2], call[2:], layer.eps) for call in calls]).mean())
     scatter = max(float(_distance(call[:2], calls[0][:2], layer.eps)) for call in calls)
     momentum, updates = layer.momentum, max(steps, int(layer.num_batches_tracked))

@@ -27,7 +27,7 @@ class Training(Check):
         self._updates: Updates | None = None
         self._schedules: list[Schedule] = []
         self._random_state: int | None = None
-        # Of the latest watched step of training, and of evaluation.
+        # From the latest traced steps: the first two of training, the other two of evaluation.
         self._statistics: dict[nn.Module, list[Tensor]] = {}
         self._training_losses: dict[str, float] = {}
         self._normalizing: set[nn.Module] = set()

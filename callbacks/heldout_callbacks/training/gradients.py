@@ -14,7 +14,7 @@ from heldout_callbacks.observe.tensors import is_trainable, parameters_of
 # The first steps are followed, and a fault must show in most of them. One step alone may lose its
 # gradients for good reason, as when a loss scaler meets an overflow or an epoch ends.
 STEPS, FEWEST_STEPS = 8, 3
-MOST_BATCHES = 1024  # after which it gives up on an optimizer that seldom steps
+MOST_BATCHES = 1024  # after so many, the check gives up on an optimizer that seldom steps
 
 _FINDINGS = {
     "kept": (
@@ -49,7 +49,7 @@ class Account:
         self.begin()
 
     def begin(self) -> None:
-        self._batch: int | None = None  # of the latest gradient, while that is still owed a step
+        self._batch: int | None = None  # the batch of the latest gradient, until a step applies it
         self.arrivals = 0
         self._left_over = False  # whether it holds a gradient that was made for another optimizer
         self.faults: set[str] = set()
@@ -67,7 +67,7 @@ class Account:
         self._was_empty = self._is_empty()
 
     def after_arrival(self, _: Tensor) -> None:
-        """Unlike the hook before it, this one is not called by `torch.autograd.grad`."""
+        """Note any fault. Unlike `before_arrival`, this is not called by `torch.autograd.grad`."""
         if self._was_empty:
             self.faults -= {"kept", "foreign"}
             self._left_over = False
@@ -104,7 +104,7 @@ class Gradients(Check):
                 continue
             matrices = [p for p in held if p.ndim > 1] or held
             self._accounts[optimizer] = []
-            # The first and the last, since one of them may be unused, or start at zero.
+            # Follow the first and the last, since one of them may be unused, or start at zero.
             for weight in dict.fromkeys(matrices[:1] + matrices[-1:]):
                 account = Account(run, weight)
                 self._accounts[optimizer].append(account)

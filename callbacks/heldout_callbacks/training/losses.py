@@ -1,4 +1,4 @@
-"""What one step hands to its loss, and the mistakes that show in that."""
+"""Mistakes in what one step hands to its loss: the wrong activation, or shapes that broadcast."""
 
 import math
 from collections.abc import Iterator

@@ -34,8 +34,8 @@ class TokenTask(NamedTuple):
     loss: Op
     time_first: bool
     shifted: bool  # whether each position's target is the next token, and not its own
-    rows: Tensor  # those that can be probed
-    positions: Tensor  # in each of them, one that is scored and differs from the next token
+    rows: Tensor  # the indices of the rows in which a token can be replaced
+    positions: Tensor  # for each of those rows, a scored position whose token differs from the next
 
 
 def find_task(trace: Trace) -> TokenTask | None:
@@ -100,7 +100,7 @@ def judge_task(run: RunView, step: Step, task: TokenTask) -> Finding | None:
 
 
 def _prober(run: RunView, step: Step, task: TokenTask) -> Callable[[int], bool]:
-    """A function that says whether the scored positions see the token so many places later."""
+    """A function that says whether the scored positions see the token at a given offset."""
     assert step.trace is not None
     forward = next((f for f in step.trace.forwards if task.embedding in f.ops), None)
     layer, ids = task.embedding.modules[-1:], task.embedding.sample
@@ -183,7 +183,7 @@ class NextToken(Check):
 
     def end_step(self, run: RunView, step: Step) -> None:
         training = step.phase == "train"
-        # Not at once, since a layer that starts at zero passes nothing on.
+        # Wait for two steps, since a layer that is initialized to zero passes nothing on.
         untrained = run.stage == "fit" and max(run.batches, run.steps) < 2
         if step.trace is None or untrained or training in self._probed:
             return

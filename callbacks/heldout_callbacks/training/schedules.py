@@ -64,7 +64,8 @@ class Schedule:
         self._samples.append((run.steps, rate))
         if not stated or stated.key == "total_iters" or self._stepped <= OVERRUN * stated.steps:
             return None
-        if math.isclose(rate, self._samples[-2:][0][1]):
+        _, previous_rate = self._samples[max(len(self._samples) - 2, 0)]
+        if math.isclose(rate, previous_rate):
             return None  # something else has taken over at the cosine's end
         message = f"it was stepped {self._stepped} times, past {stated}, so the rate climbs."
         return self._finding(message, f"set {stated.key} to the number of times that it is stepped")
@@ -103,7 +104,7 @@ class Schedule:
         return self._judge_length(extent, may_have_stopped=run.stopped_early is None)
 
     def _judge_length(self, extent: Extent, may_have_stopped: bool = False) -> Finding | None:
-        """Whether a schedule that states its length is unfinished as the run ends."""
+        """Report a schedule that states its length and is unfinished as the run ends."""
         stated = _stated_length(self.scheduler)
         if not stated or extent.stepped * OVERRUN >= stated.steps:
             return None
@@ -125,7 +126,7 @@ class Schedule:
         return max(float(group.get(key) or 0) for group in self.scheduler.optimizer.param_groups)
 
     def _factor(self, step: int) -> float:
-        """What the scheduler's function gives, or NaN if it has none or that ends earlier."""
+        """The factor that a LambdaLR gives at this step. NaN for other schedulers, or on error."""
         try:
             return float(self.scheduler.lr_lambdas[0](step))
         except Exception:

@@ -22,10 +22,12 @@ _FIX = (
 
 
 class Updates:
+    """Takes a checksum of each parameter now, so that `judge` can report those that stay idle."""
+
     def __init__(self, root: nn.Module, optimizers: list[Optimizer]) -> None:
         self._root, self._optimizers, self._before = root, optimizers, _checksums(optimizers)
         self._cut_off: set[Tensor] = set()  # they took part in a step, and got no gradient
-        self._flags: dict[int, bool] = {}
+        self._flags: dict[int, bool] = {}  # by `id`, whether each module was in train mode
 
     def add(self, step: Step) -> None:
         """Take in a watched training step."""
@@ -79,10 +81,10 @@ class Updates:
                 continue
             twin = next(child.children(), None) is not None and _shapes(child) in self._learning
             if idle.issuperset(weights):
-                # A target network runs beside its twin, and is no link in a chain.
+                # Spare a target network: it has a learning twin, and is in no Sequential or list.
                 if not (twin and not in_a_row and self._cut_off.intersection(weights)):
                     yield f"{path}.{name}", weights, author
-            elif not twin:  # else the last of a row of blocks, with outputs that lead nowhere
+            elif not twin:  # a partly idle twin is a stack's last block, with unused outputs
                 inner = author if library_of(type(child)) == "torch" else child
                 yield from self._idle_parts(child, f"{path}.{name}", inner, idle)
 
