@@ -21,8 +21,8 @@ class Binned:
 
     name: str
     codes: np.ndarray  # each row's bin
-    labels: list[str]  # of the bins, such as "30 to 40"
-    conditions: list[str]  # of the slices, such as "age ≤ 40"
+    labels: list[str]  # one for each bin, such as "30 to 40"
+    conditions: list[str]  # one for each slice, such as "age ≤ 40"
     members: np.ndarray  # 1 where a bin belongs to a slice, shaped (bins, slices)
     ordered: bool
 
@@ -116,7 +116,7 @@ def as_numbers(column: Any) -> np.ndarray:
 
 
 def _shown(value: float, kind: pa.DataType) -> str:
-    """One of `as_numbers`, as a reader expects it."""
+    """Format a value from `as_numbers` as the date or number that it stands for."""
     if pa.types.is_timestamp(kind):
         moment = np.datetime64(int(value), kind.unit).astype("datetime64[m]")
         return str(moment).replace("T", " ").removesuffix(" 00:00")

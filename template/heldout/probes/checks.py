@@ -26,7 +26,7 @@ def cheap_checks(prepared: Prepared) -> list[Finding]:
 
 
 def leaks(probe: Probe, thorough: bool = False) -> Iterator[Leak]:
-    """What the score rests on, and what inflates it. With `thorough`, more columns are tried."""
+    """Look for leaks through columns, groups and time. With `thorough`, more columns are tried."""
     known_columns(probe)  # a misspelt name is refused, however few the rows
     if not probe.has_enough_rows:
         message = "there are too few rows or groups to look for a leak through a column."

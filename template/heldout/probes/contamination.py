@@ -23,7 +23,7 @@ WARNING_SHARE = 0.02
 
 
 def overlaps(prepared: Prepared, rows: Rows, among: np.ndarray) -> list[Overlap] | None:
-    """Those of `rows` whose input overlaps that of a prepared row in `among`.
+    """Find the `rows` whose input text overlaps that of a prepared row whose index is in `among`.
 
     Returns None if the inputs are not text. Responses and labels are not compared.
     """

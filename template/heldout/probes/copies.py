@@ -21,7 +21,7 @@ class Copies:
     """Which rows have the same inputs.
 
     Attributes:
-        hashes: For each row, of its inputs. A table's serial numbers do not count.
+        hashes: A hash of each row's inputs. A table's serial numbers do not count.
         compared: The columns of a table by which its rows are described.
     """
 
@@ -37,7 +37,7 @@ class Copies:
         self.compared = names[:: 1 + len(names) // SAMPLED_COLUMNS]
 
     def rows(self, *splits: str) -> list[Rows]:
-        """These splits, with their values coded alike."""
+        """The `Rows` of each of these splits, with the same category codes in all."""
         indices = [self.prepared.index(split) for split in splits]
         sampled = [sample(np.arange(len(index)), SAMPLED_ROWS) for index in indices]
         values: list[np.ndarray | None] = [None] * len(splits)
@@ -52,7 +52,7 @@ class Copies:
 
 
 def copies_across_splits(prepared: Prepared) -> Iterator[Finding]:
-    """A table's rows with the same inputs in two splits. The split looks for other rows' copies."""
+    """Report a table's rows that are in two splits. Texts and images are checked when split."""
     settings, has_own_split = prepared.settings, prepared.rows.given is not None
     # A random split keeps copies together, unless it is only `data.drop` that makes them alike.
     may_overlap = has_own_split or settings.time or settings.drop or settings.group

@@ -1,4 +1,7 @@
-"""Find groups, such as patients or speakers, by splitting on a column and seeing the score fall."""
+"""Find groups, such as patients or speakers, by splitting on a column and seeing the score fall.
+
+Scores are compared as skill, which is 0 for a model that ignores its inputs and 1 if it is perfect.
+"""
 
 import re
 from collections.abc import Iterator
@@ -19,11 +22,11 @@ from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 
 FEWEST_GROUPS = 8  # with fewer values, a column is a category that new rows will have too
-FEWEST_PAIRS = 24  # of rows that share a value, for their likeness to be measured
-LEAST_SHARED = 0.2  # of the validation rows must share a value with training rows
+FEWEST_PAIRS = 24  # pairs of rows that share a value, needed to measure their likeness
+LEAST_SHARED = 0.2  # this share of the validation rows must have a value that training has too
 LEAST_LIKENESS = 0.1  # a column whose rows are less alike than this is not worth a refit
 CLEAR_FALL = 0.05  # in skill. A network tends to lose more than the quick model does
-LARGEST_GROUP = 0.2  # of the rows
+LARGEST_GROUP = 0.2  # a group with a larger share of the rows is a category, not an individual
 FIXED = 0.95  # a group fixes the target if its rows differ in it this much less often than others
 TRIED, TRIED_THOROUGHLY = 2, 6  # columns
 # Small groups seldom meet in a small sample, so columns are ranked on a larger one.
@@ -60,7 +63,7 @@ class Grouping:
         return f"the start of {self.column!r} ({part!r} in {example!r})"
 
     def remedy(self, prepared: Prepared) -> tuple[dict[str, str], str]:
-        """The change to the recipe that keeps these groups whole, if any does, and it in words."""
+        """The recipe change that keeps these groups whole, if there is one, and the fix's text."""
         change = {"data.group": self.column}
         how = f"add {flags(change)}"
         if self.prefix:
@@ -84,9 +87,9 @@ class GroupSplit:
 def undeclared_groups(probe: Probe, thorough: bool) -> list[GroupSplit]:
     """Refit with the likeliest columns as groups.
 
-    Only the first result can be more than a note. Of several columns, that is the finest whose
-    rows are stored together, since another may be no more than a fact about its individuals.
-    Another is listed if the score falls further by it, as by school after by child.
+    Only the first result can be more than a note. It is the finest grouping whose rows are stored
+    together, since another column may just describe its individuals. A further grouping is listed
+    if it lowers the score even more, as a split by school may do beyond a split by child.
     """
     ranked = _ranked(probe, thorough)[: TRIED_THOROUGHLY if thorough else TRIED]
     found = list(filter(None, (_split_by(probe, grouping) for grouping in ranked)))
@@ -103,7 +106,7 @@ def _is_note(split: GroupSplit) -> bool:
 
 
 def _split_by(probe: Probe, grouping: Grouping) -> GroupSplit | None:
-    """None unless the split ignores the grouping, and the score clearly falls when it does not."""
+    """Refit with these groups kept whole. None if they already are, or the score holds up."""
     prepared, column = probe.prepared, grouping.column
     index, groups = development_rows(prepared)
     ids = grouping.ids(prepared, index)
@@ -251,7 +254,7 @@ def _pairs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _correlation(centred: np.ndarray, pairs: np.ndarray) -> float:
-    """Between the two rows of each pair: 1 if they are equal, and about 0 if they are unrelated."""
+    """The correlation within pairs of rows: 1 if they are equal, and about 0 if unrelated."""
     first, second = centred[pairs[0]], centred[pairs[1]]
     return float(2 * np.vdot(first, second) / (np.square([first, second]).sum() + 1e-12))
 

@@ -1,4 +1,4 @@
-"""Columns that may number individuals or periods, told by their values and not by their names.
+"""Columns that may number individuals or periods, judged by their values and not by their names.
 
 Nothing here is a finding. It only chooses the columns that are worth a refit.
 """

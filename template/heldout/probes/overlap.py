@@ -1,8 +1,8 @@
 """Which texts of a benchmark also stand among some training texts.
 
-Texts are compared as words, without case, spacing or punctuation. Two overlap if one is the other
-under a prefix, or if the training text has half of the benchmark text's own n-grams. An n-gram is
-a text's own unless it belongs to an instruction that many texts share.
+Texts are compared as words, without case, spacing or punctuation. Two overlap if they are equal
+but for a prefix, or if the training text has half of the benchmark text's own n-grams. An n-gram is
+a text's own unless it belongs to a template, such as an instruction, that many texts share.
 """
 
 import re
@@ -34,7 +34,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+|[+*=<>^]")
 
 @dataclass(frozen=True)
 class Overlap:
-    """A benchmark row, the training row that is most like it, and how much of it that one has."""
+    """A benchmark row, the training row most like it, and the share of its text found there."""
 
     row: int
     training_row: int
@@ -177,7 +177,7 @@ class _Endings:
         _note_first(self.prefixed, endings, training.rows[long] + start, self.wholes)
 
     def matches(self, own_words: np.ndarray) -> dict[int, Overlap]:
-        """`own_words` is the length of each benchmark text without its template."""
+        """`own_words` counts each benchmark text's own n-grams: about its words, less templates."""
         found: dict[int, Overlap] = {}
         owners = self.owners.tocoo()
         for row, ending in zip(owners.row.tolist(), owners.col.tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""The one probe: refit the reference model without some columns or on other folds, and compare.
+"""A probe refits a quick reference model without some columns, or on other folds, and compares.
 
 Scores are compared as *skill*, which is 0 for a model that ignores its inputs and 1 for one that
 never errs. It is R², twice the AUROC less 1, or the accuracy beyond that of the commonest class.
@@ -31,7 +31,7 @@ METRIC_NAMES = {"accuracy": "accuracy", "auroc": "AUROC", "f1": "F1", "r2": "R²
 
 @dataclass(frozen=True)
 class Leak:
-    """A finding, the change to the recipe that may mend it, and the skill that rests on it."""
+    """A finding, the change to the recipe that may mend it, and the skill that is due to it."""
 
     finding: Finding
     remedy: dict[str, Any] = field(default_factory=dict)
@@ -48,7 +48,7 @@ def flags(remedy: dict[str, Any]) -> str:
 
 
 def material(better: float, worse: float) -> bool:
-    """Whether two skills differ by enough to act on. Doing less harm than guessing is no gain."""
+    """Whether two skills differ by enough to act on. A negative skill counts as 0."""
     worse = max(worse, 0)
     return bool(better - worse >= np.clip(min((1 - worse) / 4, better / 2), SMALLEST, LARGE))
 
@@ -103,7 +103,7 @@ class Probe:
 
     @classmethod
     def of(cls, prepared: Prepared) -> "Probe":
-        """On a sample of the rows outside the test set."""
+        """Make a probe on a sample of the rows outside the test set."""
         index, groups = development_rows(prepared)
         most = int(np.clip(CELLS // len(prepared.rows.features), WIDE_ROWS, ROWS))
         chosen = sample(np.arange(len(index)), most)
@@ -138,7 +138,7 @@ class Probe:
         return self._at_random(without)[0]
 
     def reliance(self, without: Sequence[str] = ()) -> dict[str, float]:
-        """How much the model leans on each of its columns, the strongest first."""
+        """Each column's permutation importance, the strongest first."""
         x, names, _ = self.described
         used = ~np.isin(names, without)
         each = self._at_random(without)[1].reliance(x[:, used])
@@ -158,7 +158,7 @@ class Probe:
         rows: np.ndarray | slice = slice(None),
         groups: np.ndarray | None = None,
     ) -> stats.Estimate:
-        """The same with its standard error, or by how much it exceeds the skill of `less`."""
+        """The skill of `predicted` with its standard error, minus that of `less` if given."""
 
         def scores(weights: np.ndarray) -> np.ndarray:
             other = 0 if less is None else self._skills(less, rows, weights)

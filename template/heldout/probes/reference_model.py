@@ -12,7 +12,7 @@ import numpy as np
 # to compare two fits. A thorough one scores about as scikit-learn's HistGradientBoosting does.
 QUICK_ROUNDS, THOROUGH_ROUNDS = 12, 120
 QUICK_STEP, THOROUGH_STEP = (0.3, 16), (0.1, 48)  # the learning rate, and inputs tried at a split
-TREE_SHARE = 0.75  # of the rows grow each tree, and the others decide how far to trust it
+TREE_SHARE = 0.75  # each tree is grown on this share of the rows, and the others set its weight
 # The trees are deep enough to recognize a small group of rows, as a network would.
 TREE_SHAPE = {"max_depth": 12, "min_samples_split": 10}
 PENALTIES = np.logspace(-6, 1, 15)  # ridge penalties for each row, on standardized inputs
@@ -61,7 +61,7 @@ class ReferenceModel:
         return (predicted + self._mean).reshape(len(x), *self._shape)
 
     def predict_linear(self, x: np.ndarray) -> np.ndarray:
-        """The same from the linear model alone."""
+        """Predict with the linear model alone."""
         predicted = self._encoder.transform(x) @ self._slopes
         return (predicted + self._mean).reshape(len(x), *self._shape)
 
@@ -115,7 +115,7 @@ class ReferenceModel:
         return predicted
 
     def _ranks(self, inputs: np.ndarray) -> np.ndarray:
-        """The trees cut at random, which finds little in a skewed column unless it is ranked."""
+        """Rank each value among the training values, since random cuts suit no skewed column."""
         ranks = np.empty(inputs.shape, np.float32)
         for place, known in enumerate(self._sorted):
             values = inputs[:, place]
@@ -214,7 +214,7 @@ def standardized(x: np.ndarray) -> np.ndarray:
 
 
 def _bounded(x: np.ndarray) -> np.ndarray:
-    """So that no square overflows."""
+    """Clip the values, so that no square overflows."""
     return x.astype(float).clip(-1e30, 1e30)
 
 

@@ -79,10 +79,10 @@ class _Means:
     """One side of a comparison. Each array has an entry for each slice of a column."""
 
     mean: np.ndarray
-    variance: np.ndarray  # of the mean, from how the blocks differ
+    variance: np.ndarray  # the variance of the mean, from how blocks of whole groups differ
     spread: np.ndarray  # the variance of single rows
     rows: np.ndarray  # the effective number, given the weights
-    blocks: np.ndarray  # that have a row in the slice
+    blocks: np.ndarray  # the number of blocks that have a row in the slice
     weight: np.ndarray
 
 
@@ -250,7 +250,7 @@ def _ratio(top: np.ndarray, bottom: np.ndarray) -> tuple[np.ndarray, np.ndarray,
 
 
 def _standard_error(first: _Means, second: _Means) -> np.ndarray:
-    """Of the difference of two means.
+    """The standard error of the difference of two means.
 
     A side that has none of the rare large values, by luck, seems not to vary. So each side is
     taken to vary at least as much as the rows of both sides do together.

@@ -13,9 +13,9 @@ from heldout_callbacks import Finding
 from heldout_callbacks.findings import Severity
 
 LATEST = 0.2  # the share of the rows that stands for the future
-FEWEST_PERIODS, FEWEST_COUNTED = 4, 8  # of dates or years, and of a bare counter
+FEWEST_PERIODS, FEWEST_COUNTED = 4, 8  # distinct values needed: dates or years, and a bare counter
 TRIED, TRIED_THOROUGHLY = 2, 4  # columns
-RISING_STEPS = 0.75  # of the steps from row to row, in a panel of four periods or more
+RISING_STEPS = 0.75  # this share of the row-to-row steps rises in a panel of four periods or more
 LONGEST_CYCLE = 31  # a counter that stays this low may go round, like the day of the month
 YEARS, EPOCH_SECONDS = (1900, 2100), (1e8, np.inf)
 # How surely a column is a clock. Only the first two can give a warning.

@@ -9,8 +9,8 @@ class Collected:
         self.parts: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
-        # Copied, since CUDA graphs write the next batch's outputs over these. And merged as they
-        # come: each small tensor that stays would pin a freed batch of inputs in the heap.
+        # The rows are copied, since CUDA graphs overwrite them with the next batch's. Parts are
+        # merged as they come, since many small live tensors would fragment the heap.
         parts = self.parts
         parts.append(rows.detach().clone())
         while len(parts) > 1 and len(parts[-1]) >= len(parts[-2]):

@@ -20,8 +20,8 @@ class Gathered:
     """Takes each batch and what the scoring step returned for it.
 
     Any module's step may return `losses`, one for each row, with their `weights` and with more
-    such values in `scores`. A `Supervised` module's may return `outputs` and `target` instead. If
-    that one returns neither, its network is run on the batch.
+    such values in `scores`. A `Supervised` module's step may return `outputs` and `target` instead.
+    If it returns none of these, the module's network is run on the batch.
     """
 
     def __init__(self, module: Any) -> None:

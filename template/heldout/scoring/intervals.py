@@ -16,16 +16,16 @@ LIMITS = {
     **dict.fromkeys(("loss", "rmse", "mae"), POSITIVE),
     "r2": (-np.inf, 1.0),
 }
-# In the name of a module's own score, these words say that it is a share, or that it has no top.
+# In the name of a user's score, these words say that it is a share, or an error with no maximum.
 SHARE_WORDS = {"acc", "accuracy", "f1", "auc", "auroc", "ap", "map", "precision", "recall"}
 SHARE_WORDS |= {"iou", "miou", "jaccard", "dice", "em", "match", "bleu", "rouge"}
 ERROR_WORDS = {"loss", "nll", "mse", "rmse", "mae"}
 # However well a few rows were scored, each row of the rarer class tells as much as this many
 # independent trials at most. benchmarks/coverage.py checks the intervals that result.
 TRIALS = {"f1": 2, "average_precision": 2, "auroc": 4}
-ENOUGH_ROWS, ENOUGH_RARE = 20_000, 300  # to measure a score's variance on
-ENDS = ("plot_lower_bound", "plot_upper_bound")
-ROUNDING = 1e-6  # of a score that was logged in float32
+ENOUGH_ROWS, ENOUGH_RARE = 20_000, 300  # rows, and rows of rarer classes, to measure a variance on
+ENDS = ("plot_lower_bound", "plot_upper_bound")  # where a torchmetrics object declares its range
+ROUNDING = 1e-6  # the rounding error of a score that was logged in float32
 
 
 def whole_groups(groups: np.ndarray, most: float) -> np.ndarray:
@@ -79,7 +79,7 @@ def _of_computed(results: RowResults, name: str, estimate: stats.Estimate) -> st
         estimate = replace(estimate, dof=np.inf)  # a binomial interval allows for few mistakes
     limits = _limits(name, estimate.value, np.array([estimate.value]))
     declared: Any = [getattr(results.metrics.get(name), end, None) for end in ENDS]
-    if None not in declared and declared[0] <= estimate.value <= declared[1]:  # by torchmetrics
+    if None not in declared and declared[0] <= estimate.value <= declared[1]:
         limits = declared[0], declared[1]
     telling_rows = _rarer(results)
     if name == "f1" and results.module.task.kind == "binary":  # it needs no negative row
@@ -97,7 +97,7 @@ def _of_row_scores(
         return None
     if np.ptp(values) > ROUNDING * np.abs(values).max():
         return estimate.interval(limits)
-    # No row differs from another. All wrong or all right, they are so many trials of a share.
+    # All the rows score the same. If they are all right or all wrong, a binomial interval applies.
     for end in limits if np.isfinite(limits).all() else ():
         if abs(estimate.value - end) <= ROUNDING:
             return stats.Estimate(end, 0.0, estimate.dof).interval(limits, len(results))
@@ -107,7 +107,7 @@ def _of_row_scores(
 def _limits(name: str, score: float, values: np.ndarray) -> stats.Interval:
     """The range of a score: the one that its name implies, else the narrowest that holds `values`.
 
-    An own score may bear a usual name and have another range, so the score must lie in it too.
+    A user's score may have a usual name but another range, so a range must also hold `score`.
     """
     words = set(re.split(r"[^a-z0-9]+", name.lower()))
     implied = [LIMITS[name]] if name in LIMITS else []

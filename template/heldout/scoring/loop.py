@@ -48,7 +48,7 @@ def row_results(
 ) -> RowResults:
     """The results of these rows of a split, or of all its rows. It takes one pass over them.
 
-    `whole` is their pass, if one was made already. It is enough unless the module logs scores.
+    `whole` is what `run_pass` gave for them, if known. It saves the pass unless scores were logged.
     """
     positions = np.arange(subsets.size(split)) if positions is None else np.asarray(positions)
     if (
@@ -68,7 +68,7 @@ def row_results(
 
 
 def centred(results: RowResults, scores: dict[str, float]) -> RowResults:
-    """Move the rows' values so that their means are these scores, taken in other batches."""
+    """Shift the rows' values in place, so that their means equal these scores of a whole pass."""
     for name in scores.keys() & results.row_scores.keys():
         results.row_scores[name] = results.row_scores[name] - results.value(name) + scores[name]
     vars(results).pop("scores", None)

@@ -111,7 +111,7 @@ def _mean_of_defined(by_label: Array) -> Array:
 
 @dataclass(frozen=True)
 class Score:
-    """One of the functions above. In `Module.metrics`, torchmetrics objects can stand beside it."""
+    """One of the functions above. `Module.metrics` may hold these and torchmetrics objects."""
 
     function: ScoreFunction
     higher_is_better: bool

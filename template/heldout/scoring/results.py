@@ -1,4 +1,4 @@
-"""Per-row results: what some weights gave on some rows, alike for built-in and own modules."""
+"""A model's results on each row, in one form for `heldout.Module` and any other LightningModule."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,7 +18,7 @@ RESAMPLED_ROWS = 20_000  # at least, where repeated rows stand in for fractional
 
 @runtime_checkable
 class Supervised(Protocol):
-    """A module whose outputs heldout can score itself, as `heldout.Module`'s."""
+    """A module whose outputs heldout can score itself, such as a `heldout.Module`."""
 
     task: Task
 
@@ -106,7 +106,7 @@ class RowResults:
         return float(self.score(name, np.ones((1, len(self))))[0])
 
     def score(self, name: str, weights: np.ndarray) -> np.ndarray:
-        """The score under each of these weightings, shaped (draws, rows). A mask will do."""
+        """One score for each draw of `weights`, which is shaped (draws, rows) or is one mask."""
         weights = np.atleast_2d(weights) * (1.0 if self.weights is None else self.weights)
         if name in self.row_scores:
             return mean(self.row_scores[name], weights)

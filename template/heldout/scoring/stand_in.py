@@ -70,7 +70,7 @@ class StandIn:
             return {self._name(key): entry.score() for key, entry in log.entries.items()}
 
     def means(self) -> set[str]:
-        """The names of the logged scores, but for sums, maxima and minima."""
+        """The names of the logged scores, except those reduced by sum, maximum or minimum."""
         others = {key for key, entry in self.log.entries.items() if entry.reduction != "mean"}
         return set(self.scores()) - set(map(self._name, others))
 
@@ -149,6 +149,7 @@ def _copy_of(module: LightningModule, log: Log, reset: bool) -> Any:
 
 
 def _own(value: Any, reset: bool) -> Any:
+    """A copy of an attribute that a step may change. Anything else is returned as it is."""
     if isinstance(value, list | set):
         return copy.copy(value)
     if type(value) in (dict, defaultdict):

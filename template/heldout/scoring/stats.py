@@ -8,8 +8,8 @@ the blocks gives the standard error. A score is any function of row weights::
     accuracy.interval(limits=(0, 1))
 
 For a paired difference, estimate `first(weights) - second(weights)`. For scores on different
-rows, subtract their estimates. To compare arms that were trained with several seeds, see
-`interval`.
+rows, subtract their estimates. To compare arms, which are variants of a recipe that were each
+trained with several seeds, see `interval`.
 """
 
 import math
@@ -25,8 +25,8 @@ TAIL = 0.025  # on each side of a 95% interval
 # For a 5% chance of any false verdict in a study: with few seeds the approximations add a little.
 ALPHA = 0.045
 MOST_WEIGHTS = 4_000_000  # in one call of a score, which bounds the memory
-MOST_LOG = 50  # of the factor by which an interval may reach, so that it stays finite
-MOST_SEEDS = 50  # that a study would be advised to train
+MOST_LOG = 50  # caps the half width of an interval on the log scale, so that it stays finite
+MOST_SEEDS = 50  # `seeds_to_settle` advises no more seeds than this
 
 Verdict = Literal["better", "worse", "unclear", "failed"]
 Interval = tuple[float, float]
@@ -134,12 +134,12 @@ def blocks(groups: np.ndarray, in_time: bool = False) -> np.ndarray:
 
 
 def second_half(block: np.ndarray) -> np.ndarray:
-    """A mask of the rows in the later half of the blocks, which seldom parts neighbours in time."""
+    """A mask of the rows in the later half of the blocks, so neighbours in time stay together."""
     return block > block.max() // 2
 
 
 def jackknife(score: Score, block: np.ndarray) -> np.ndarray:
-    """A pseudo-value for each block. Their mean is the score, and their standard error is its own.
+    """A pseudo-value for each block. Their mean and its standard error are those of the score.
 
     A `score` that returns several values for each draw gives a column for each.
     """
@@ -166,7 +166,7 @@ def from_pseudo_values(values: np.ndarray, in_time: bool = False) -> Estimate:
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """The pseudo-values of the mean of several scores, from those of each on rows of its own."""
+    """The pseudo-values of the mean of several scores, each of which was taken on other rows."""
     mean, count = np.mean([part.mean() for part in parts]), sum(map(len, parts))
     return mean + np.concatenate([(part - mean) / len(part) for part in parts]) * count / len(parts)
 
@@ -180,7 +180,7 @@ def interval(
     medical imaging.
 
     Args:
-        arm: pseudo-values, seeds by blocks. With one block, only the seeds' luck counts.
+        arm: `jackknife` values, shaped (seeds, blocks). With one block, only the seeds vary.
         baseline: likewise.
         comparisons: how many arms face this baseline.
         in_time: the blocks follow one another, and neighbours may be alike.

@@ -67,7 +67,7 @@ def cross_fitted(
 def support(
     aim: str, value: float, probabilities: np.ndarray, targets: np.ndarray, weights: np.ndarray
 ) -> Finding | None:
-    """How well validation bears out `precision=P` or `recall=R`. None for any other aim."""
+    """Report how well the threshold `value` meets `precision=P` or `recall=R`, else None."""
     name, _, least = aim.partition("=")
     if not least:
         return None

@@ -9,9 +9,9 @@ from sklearn.neighbors import NearestNeighbors
 
 from heldout_callbacks.arrays import evenly, value_counts
 
-NEIGHBOURS = 64  # that are looked up for each row
-MOST_COPIES = NEIGHBOURS // 2  # of one row. A larger cluster is a kind of row, not an individual
-FEWEST_CLUSTERS = 22  # and so are fewer clusters than this
+NEIGHBOURS = 64  # so many nearest neighbours are looked up for each row
+MOST_COPIES = NEIGHBOURS // 2  # a larger cluster is a kind of row, not copies of one individual
+FEWEST_CLUSTERS = 22  # fewer clusters than this are kinds of row too
 FEWEST_COLUMNS = 3  # in a plane, gaps arise by chance
 SAMPLED_ROWS = 256  # to tell a column's kind and rounding, and the usual distance between rows
 FEWEST_VALUES = 16  # among those rows, for a column to be a measurement
@@ -25,12 +25,12 @@ RARE_GAP = 1 / 300  # the chance of a gap so wide, were the rows independent
 def near_copies(
     rows: np.ndarray, pool: np.ndarray, classes: np.ndarray | None, sampled: float
 ) -> list[np.ndarray]:
-    """For each of `rows`, the places of its near copies in `pool`. None has any unless many do.
+    """For each of `rows`, the indices of its near copies in `pool`. All are empty if few have any.
 
     Args:
         rows: A matrix of rows, of which none is an exact copy of one in `pool`.
         pool: Training rows with the same columns.
-        classes: Those of `pool`. A cluster that makes up its class is no leak.
+        classes: The class of each row of `pool`. A cluster that makes up its class is no leak.
         sampled: The share of the training rows that `pool` holds.
     """
     none = [np.empty(0, int)] * len(rows)
@@ -63,9 +63,9 @@ def _measurements(pool: np.ndarray) -> np.ndarray:
 
 
 def _gaps(rows: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's nearest in `pool`, and after each of those the gap to the next, or else 0.
+    """Return the indices of each row's nearest neighbours in `pool`, and the gap after each.
 
-    A gap is given as the ratio of the two distances.
+    A gap is the next neighbour's distance divided by this one's, or 0 if that is unremarkable.
     """
     mean, deviation = pool.mean(0), pool.std(0)
     rows, pool = (rows - mean) / deviation, (pool - mean) / deviation

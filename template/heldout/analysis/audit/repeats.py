@@ -20,16 +20,16 @@ from heldout_callbacks.leakage.rows import split_name
 # TRIED_ROWS of each split are looked for among POOL_ROWS of the training rows.
 POOL_ROWS, TRIED_ROWS = 16_000, 512
 PARTS = 8  # near copies are taken out for one part at a time, so that most training rows remain
-MANY_COPIES = 0.2  # of the training rows
-MANY_CONFLICTS = 0.01  # of the rows, which no model can get right
+MANY_COPIES = 0.2  # a warning needs more than this share of the training rows to be copies
+MANY_CONFLICTS = 0.01  # a warning needs more than this share of rows that no model can get right
 
 
 def near_duplicates(copies: Copies) -> Iterator[Leak]:
-    """Near copies within training, with the effective number of rows, and then across splits."""
+    """Report near copies within training, with the effective number of rows, then across splits."""
     prepared, hashes = copies.prepared, copies.hashes
     train = prepared.index("train")
     distinct = train[look_up(hashes[train], hashes[train]) == np.arange(len(train))]
-    if not prepared.encoder.columnar:  # the split has reported those that it parts
+    if not prepared.encoder.columnar:  # near copies across splits were reported when splitting
         close = RelatedRows.find(source_of(prepared.loaded)).close
         family = distinct if close is None else close[distinct]
         yield from map(Leak, _effective_rows(copies, np.bincount(family)[family] - 1))
@@ -95,7 +95,7 @@ def _refit_without(
 
 
 def _effective_rows(copies: Copies, near: np.ndarray) -> Iterator[Finding]:
-    """`near` counts the near copies of some of the training rows."""
+    """Report repeats within each split. `near` counts each sampled training row's near copies."""
     train, *held_out = copies.rows("train", "val", "test")
     yield from filter(None, (find_repeats(rows, train) for rows in held_out))
     rows, distinct = len(train.hashes), count_distinct(train.hashes)
