@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -175,6 +176,10 @@ def _read_ahead(loaders: list[Any]) -> Sketch | None:
     try:
         for loader in loaders:
             with rereading(loader) as batches:
+                # Random crops or masks must not make the same rows look like a new test set.
+                random.seed(0)
+                np.random.seed(0)
+                torch.default_generator.manual_seed(0)
                 for batch in batches:
                     sketch.add(hash_fields(fields_of(batch)))
     except Exception:

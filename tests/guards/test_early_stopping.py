@@ -62,7 +62,7 @@ def test_without_restoring_no_weights_are_held():
 
 
 @pytest.mark.parametrize(
-    ("key", "best"), [("val_acc", 1), ("val/macroF1", 1), ("val_dice_loss", 0)]
+    ("key", "best"), [("val_acc", 1), ("val/macroF1", 1), ("val_dice_loss", 0), ("val_mIoU", 1)]
 )
 def test_direction_comes_from_the_name(key, best):
     stopper = ValidationEarlyStopping(key)

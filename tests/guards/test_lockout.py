@@ -146,3 +146,23 @@ def test_nothing_is_scored_when_the_ledger_cannot_be_written(project):
     with pytest.raises(GuardError, match="ledger-unusable"):
         look(model, ledger=project / "pyproject.toml/ledger.jsonl")
     assert model.scored == 0
+
+
+def test_one_loader_for_every_split_is_locked():
+    class Masked(Model):
+        def validation_step(self, batch):
+            pass
+
+    run, model, graph = trainer(TestLockout()), Masked(), DataLoader(ROWS, 100)
+    run.fit(model, graph, graph)
+    with pytest.raises(GuardError, match="test-locked"):
+        run.test(model, graph)
+
+
+def test_randomly_augmented_rows_are_the_same_test_set():
+    def noisy(rows):
+        return [torch.stack([x for x, _ in rows]) + torch.rand(1) + np.random.random()]
+
+    look(Model(), DataLoader(ROWS, 10, collate_fn=noisy))
+    with pytest.raises(GuardError, match="test-set-reused"):
+        look(Model(), DataLoader(ROWS, 10, collate_fn=noisy))

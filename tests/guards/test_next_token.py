@@ -75,6 +75,18 @@ def test_in_a_loop_without_loaders(name):
     assert alarms_of(program) == found
 
 
+def test_targets_not_shifted_in_batches_of_one_row():
+    def program():
+        net = Decoder()
+        optimizer = Adam(net.parameters(), LR)
+        for tokens in torch.randint(TOKENS, (6, 1, 16 * LENGTH)):
+            optimizer.zero_grad()
+            unshifted(net, tokens).backward()
+            optimizer.step()
+
+    assert alarms_of(program) == COPY
+
+
 @pytest.mark.parametrize("name", ["causal", "no mask", "targets not shifted"])
 def test_in_a_lightning_step_that_calls_the_layers_one_by_one(name):
     make, loss, found = CASES[name]

@@ -51,6 +51,13 @@ def test_every_kind_of_state_is_put_back(capsys):
     assert state.equal(torch.get_rng_state()) and sys.getprofile() is None
 
 
+def test_a_value_that_became_nan_is_put_back():
+    model = nn.Linear(1, 1)
+    model.total = torch.zeros(())
+    sandbox_of(model).call(lambda: model.total.div_(0))
+    assert model.total == 0
+
+
 def assign_global():
     global BEST
     BEST = 1.0

@@ -97,7 +97,8 @@ class Observer(ReportingCallback):
         self._training: Pass | None = None
         self._evaluating: list[Pass] = []
         self._epochs = self._evaluations = 0
-        self._fitted: list[tuple[weakref.ref, list[Selection]]] = []  # the last fit's loaders
+        # The last fit's loaders, each with its phase and its rows.
+        self._fitted: list[tuple[str, weakref.ref, list[Selection]]] = []
 
     def check_of(self, kind: type[Check]) -> Any:
         """The check of that class that acts for this callback."""
@@ -152,11 +153,18 @@ class Observer(ReportingCallback):
         self._tell("begin")
 
     def _were_fitted(self, loaders: Any) -> bool:
-        """Whether the last fit trained or validated on each of these loaders, or on its rows."""
-        return bool(each_loader(loaders)) and all(
-            any(known() is one or same_rows(selections(one), rows) for known, rows in self._fitted)
-            for one in each_loader(loaders)
-        )
+        each = each_loader(loaders)
+        return bool(each) and all(map(self._was_fitted, each))
+
+    def _was_fitted(self, loader: Any) -> bool:
+        """Whether the last fit trained or validated on this loader's rows, and none is a test row.
+
+        A loader that served as every split of the fit, such as a graph with masks, has test rows.
+        """
+        rows = selections(loader)
+        is_same = [known() is loader or same_rows(rows, its) for _, known, its in self._fitted]
+        phases = {phase for phase, _, _ in self._fitted}
+        return any(is_same) and not (all(is_same) and len(phases) > 1)
 
     def _tell(self, event: str, *args: Any) -> None:
         if self._watcher:
@@ -254,7 +262,8 @@ class Observer(ReportingCallback):
     def _begin_pass(self, source: Pass) -> None:
         if source.number == 0 and self._watcher and self._watcher.run.stage == "fit":
             with contextlib.suppress(Exception):  # an iterable of the user's own may be anything
-                self._fitted.append((weakref.ref(source.loader), selections(source.loader)))
+                loader = source.loader
+                self._fitted.append((source.phase, weakref.ref(loader), selections(loader)))
         self._tell("begin_pass", source)
 
     # ---------------------------------------------------------------------- evaluation

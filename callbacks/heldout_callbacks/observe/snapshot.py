@@ -151,7 +151,7 @@ def _holds(value: Any, contents: Any) -> bool:
         )
     if isinstance(value, Tensor):
         alike = value.shape == contents.shape and value.device == contents.device
-        return alike and bool(((value == contents) | (value != value)).all())
+        return alike and bool(((value == contents) | (value.isnan() & contents.isnan())).all())
     if isinstance(value, np.ndarray):
         return np.array_equal(value, contents, equal_nan=True)
     return False  # a generator, whose state costs no more to set than to compare

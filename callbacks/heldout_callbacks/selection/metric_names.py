@@ -34,7 +34,7 @@ def words(name: str) -> list[str]:
 
 def direction(name: str) -> Direction | None:
     """Which way is better, if the name leaves no doubt."""
-    parts = set(words(name))
+    parts = {*words(name), *words(name.lower())}  # mIoU is one word
     if parts & _TWISTS or re.search(r"(^|[/_ ])(1 ?)?-", name):
         return None
     if parts & {"loss", "error", "err"} or (parts & _LOWER and not parts & _HIGHER):

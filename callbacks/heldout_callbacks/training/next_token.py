@@ -65,7 +65,7 @@ def _task(embedding: Op, loss: Op, time_first: bool, shifted: bool) -> TokenTask
     targets, current, following = targets[:, : length - 1], tokens[:, :-1], tokens[:, 1:]
     scored = targets != loss.kwargs.get("ignore_index", -100)
     telling = scored & (current != following)
-    telling[:, 0] = False  # it has no token before it
+    telling[:, :1] = False  # it has no token before it
     if telling.sum() < FEWEST_TARGETS:
         return None
     if not torch.equal(targets[scored], (following if shifted else current)[scored].long()):
