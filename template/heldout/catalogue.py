@@ -21,7 +21,8 @@ CHECKS = {
         "na-target": "`NA` in the target column is taken as missing and not as a label, since the "
         "file also writes missing numbers as `NA`.",
         "numbers-as-text": "A column of amounts, such as `12.5 kg`, is taken as categories.",
-        "parts-not-read": "Some files of a folder, or parts of a data set, were not read.",
+        "parts-not-read": "Some files of a folder or parts of a data set were not read, or their "
+        "splits were not used.",
         "repeated-header": "The header recurs among the rows, and is left out there.",
         "row-id": "A column counts or names the rows, and is left out of the features.",
         "second-header": "A row of sub-headings below the header is left out.",

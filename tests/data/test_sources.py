@@ -119,3 +119,28 @@ def test_a_fixed_or_missing_list_of_classes_keeps_its_names():
     kind = datasets.List(datasets.ClassLabel(names=["a", "b"]), length=2)
     table = pa.table({"y": pa.array([[1, 0], None, [0, 0]], pa.list_(pa.int64(), 2))})
     assert name_classes(table, {"y": kind})["y"].to_pylist() == [["b", "a"], None, ["a", "a"]]
+
+
+def test_sources_with_splits_of_their_own_keep_them(project):
+    for folder, rows in (("a", FRAME[:45]), ("b", FRAME[45:])):
+        Path(folder).mkdir()
+        rows[:30].to_csv(f"{folder}/train.csv", index=False)
+        rows[30:].to_csv(f"{folder}/test.csv", index=False)
+    both = prepare(DataSettings(["a", "b"], target="y"), project)
+    assert sides(both)["test"] == {*FRAME.serial[30:45], *FRAME.serial[75:]}
+    with pytest.raises(UserError, match="has splits of its own"):
+        prepare(DataSettings({"train": "a", "test": "b/test.csv"}, target="y"), project)
+
+
+def test_copies_stay_together_beside_a_serial_number_with_a_blank():
+    frame = pd.concat([FRAME, FRAME]).assign(serial=[None, *(f"r{n}" for n in range(179))])
+    doses = sides(prepared(frame), "dose")
+    assert not doses["train"] & (doses["val"] | doses["test"])
+
+
+def test_a_vector_may_be_declared_known(project):
+    FRAME.assign(vector=[[dose, -dose] for dose in FRAME.dose]).to_parquet("rows.parquet")
+    assert prepared(None, "rows.parquet", known=["vector"]).settings.known == [
+        "vector[0]",
+        "vector[1]",
+    ]

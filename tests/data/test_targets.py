@@ -2,8 +2,10 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
+from heldout.data.read.targets import known_targets
 from heldout.errors import UserError
 from tests.data.tables import checks, loaded, prepared, visits
 
@@ -118,3 +120,12 @@ def test_held_out_labels_must_be_those_of_training():
     assert checks(prepared(recoded, "b.csv", split="part")) == ["unknown-labels"]
     unlabelled = loaded(frame.assign(y=np.where(test, -1, frame.y == "yes")), split="part")
     assert (unlabelled.task.labels, unlabelled.usable.tolist()) == (("0", "1"), [*~test])
+
+
+def test_spellings_within_lists_of_labels_are_merged():
+    frame = FRAME.assign(y=["Cat|dog", "cat|bird", "cat"] * 30)
+    merged = loaded(frame, task="multilabel", merge_labels=True)
+    assert merged.task.labels == ("bird", "cat", "dog")
+    assert merged.targets.sum(0).tolist() == [30, 90, 30]
+    new_targets = known_targets(pa.table({"y": frame.y}), ["y"], merged.task)[0]
+    assert new_targets.tolist() == merged.targets.tolist()

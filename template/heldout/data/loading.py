@@ -149,9 +149,16 @@ def _read(settings: DataSettings, own: Schema | None) -> tuple[Rows, list[Questi
         for name in source:
             if name.casefold() not in SPLIT_NAMES:
                 raise unknown("split", name, SPLITS)
-        rows = join({name: encoder.read(part, settings) for name, part in source.items()}, settings)
+        parts = {name: encoder.read(part, settings) for name, part in source.items()}
+        for name, part in parts.items():
+            if not own and part.given is not None and (part.given != part.given[0]).any():
+                raise UserError(
+                    f"{source[name]} has splits of its own, so all of it cannot be {name!r}.\n"
+                    "  Name the file of one split, or give it as the whole data.source."
+                )
+        rows = join(parts, settings)
     else:
-        parts = {part: encoder.read(part, settings) for part in source}
+        parts = {path: encoder.read(path, settings) for path in source}
         rows = join(parts, settings, by_split=False)
     questions: list[Question] = []
     if not encoder.task and not (own and own.keeps_all_rows):

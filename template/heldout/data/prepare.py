@@ -42,7 +42,6 @@ _LATER = (
     "flip",
     "translate",
     "validation",
-    "known",
 )
 UPDATES_AN_EPOCH = 32  # the aim of a chosen batch size: enough for small data, and fast for large
 SMALLEST_BATCH, LARGEST_BATCH = 16, 1024

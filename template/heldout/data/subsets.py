@@ -179,6 +179,9 @@ class DatasetSubsets(Subsets):
             length = len(self._open("train").batches())
             return rows.new_loader(batch_sampler=ShuffledBatches(rows.batches(), length), **options)
         batches: Any = loader.batch_sampler
+        if isinstance(batches.sampler, WeightedRandomSampler | RandomSampler):
+            # Such a sampler may draw more or fewer rows in an epoch than there are.
+            count = round(count * batches.sampler.num_samples / len(self._open("train").items))
         if isinstance(batches.sampler, WeightedRandomSampler):
             weights = batches.sampler.weights[rows.items].tolist()
             options["sampler"] = WeightedRandomSampler(weights, count)

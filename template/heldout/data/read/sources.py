@@ -173,6 +173,14 @@ def join(
     if splits:
         sizes = [len(part.table) for part in parts.values()]
         given = np.array([splits[name] for name in parts], "U5").repeat(sizes)
+    elif len(parts) > 1:
+        own = [part.given for part in parts.values() if part.given is not None]
+        if len(own) == len(parts):
+            given = np.concatenate(own)
+        elif own:
+            message = "only some of the parts have splits of their own, so those are not used."
+            fix = "to keep them, name each split: --data.source='{train: FILE, test: FILE}'"
+            findings.append(Finding("parts-not-read", "data", "note", "splits", message, fix))
     return Rows(table, table.column_names, origin, given, findings)
 
 

@@ -39,7 +39,10 @@ def read_targets(
         what = "numbers" if settings.task == "regression" else "values"
         raise UserError(f"the target {name!r} holds no {what}.\n  Check data.target and data.task.")
     if is_list(column.type) or settings.task == "multilabel":
-        return *label_lists(column, name), np.ones_like(present), []  # a blank is an empty list
+        task, targets = label_lists(column, name)
+        if settings.merge_labels:
+            task, targets = _merged_lists(task, targets)
+        return task, targets, np.ones_like(present), []  # an empty cell has no label
     if pa.types.is_nested(column.type):
         raise UserError(f"the target {name!r} holds {column.type}.\n  Name numbers or labels.")
     numeric = pa.types.is_floating(column.type)
@@ -138,6 +141,14 @@ def _merged(column: pa.ChunkedArray) -> pa.ChunkedArray:
     usual = {spelling(label): label for label in labels.to_pylist()}
     merged = pa.array([usual[spelling(label)] for label in labels.to_pylist()])
     return merged.take(pc.index_in(column, labels))
+
+
+def _merged_lists(task: Task, targets: np.ndarray) -> tuple[Task, np.ndarray]:
+    """A multilabel task and its targets, with each label in its commonest spelling."""
+    rarest_first = (task.labels[code] for code in np.argsort(targets.sum(0), kind="stable"))
+    usual = {spelling(label): label for label in rarest_first}
+    merged = replace(task, labels=tuple(sorted(usual.values(), key=natural)))
+    return merged, relabel(targets, task, merged)
 
 
 def known_targets(table: pa.Table, names: list[str], task: Task) -> tuple[np.ndarray, np.ndarray]:
@@ -252,5 +263,6 @@ def relabel(targets: np.ndarray, found: Task, fitted: Task) -> np.ndarray:
     if found.kind != "multilabel":
         return moved[targets]
     result = np.zeros((len(targets), len(fitted.labels)), targets.dtype)
-    result[:, moved[moved >= 0]] = targets[:, moved >= 0]
+    for column in np.flatnonzero(moved >= 0):  # several spellings may stand for one label
+        result[:, moved[column]] |= targets[:, column]
     return result

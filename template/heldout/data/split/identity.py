@@ -40,12 +40,15 @@ def is_serial(column: pa.ChunkedArray) -> bool:
             return False
     elif not pa.types.is_string(column.type):
         return False
-    return all(pc.count_distinct(part).as_py() == len(part) for part in (head, column))
+    is_mostly_filled = column.null_count < len(column) / 2
+    return is_mostly_filled and all(
+        pc.count_distinct(part).as_py() == len(part) - part.null_count for part in (head, column)
+    )
 
 
 def _holds_row_numbers(column: pa.ChunkedArray) -> bool:
     """Whether a column holds the row numbers, in any order, counted from 0 or from 1."""
-    if not is_serial(column) or not str(column[0].as_py())[:1].isdigit():
+    if column.null_count or not is_serial(column) or not str(column[0].as_py())[:1].isdigit():
         return False
     total = hash_column(column).sum()
     return any(total == hash_column(np.arange(len(column)) + start).sum() for start in (0, 1))
