@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from heldout.analysis.diagnose.memorize import memorize
+from heldout.analysis.diagnose.memorize import NoLeastLoss, memorize
 from heldout.data.datamodule import Data
 from heldout.data.loader_rows import LoaderRows, NoSubsets, listed_groups
 from heldout.data.prepare import Prepared
@@ -29,8 +29,12 @@ def assert_memorizes(run: Place) -> None:
     """Fail unless the run's module, built anew, can learn a few training rows by heart."""
     found = Run.open(run)
     recipe = found.relocated({})
-    with no_chatter():
-        result = memorize(recipe, parts.set_up(recipe, parts.data_of(found, recipe)))
+    try:
+        with no_chatter():
+            result = memorize(recipe, parts.set_up(recipe, parts.data_of(found, recipe)))
+    except NoLeastLoss as reason:
+        warnings.warn(f"memorizing was not checked: {reason}.", stacklevel=2)
+        return
     if not result.attempts[-1].memorized:
         raise AssertionError(f"{result} Run `heldout diagnose`.")
 

@@ -8,9 +8,10 @@ from torch import nn
 
 from benchmarks import own_modules, planted
 from heldout import recipe as recipes
-from heldout.analysis.diagnose.memorize import clean_batch, memorize
+from heldout.analysis.diagnose.memorize import NoLeastLoss, clean_batch, memorize
 from heldout.data.datamodule import Data
 from heldout.data.prepare import prepare
+from heldout.module import Module
 from heldout.runs.fit.quiet import no_chatter
 from tests.analysis.test_diagnose import random, saved
 
@@ -84,3 +85,23 @@ def test_the_tiny_batch_holds_no_contradiction():
     frame = planted.table(random().integers(2, size=(400, 2)), random().integers(2, size=400))
     inputs, _ = clean_batch(Data(prepare(recipes.load([], saved(frame)).data, Path.cwd())))
     assert len(inputs) == len(inputs.unique(dim=0)) <= 4
+
+
+class Sized(nn.Sequential):
+    def __init__(self, input_shape, outputs, l1: int = 120, l2: int = 84):
+        first, last = nn.Linear(input_shape[0], l1), nn.Linear(l2, outputs)
+        super().__init__(first, nn.ReLU(), nn.Linear(l1, l2), nn.ReLU(), last)
+
+
+class BelowZero(Module):
+    def loss(self, outputs, target):
+        return super().loss(outputs, target) - 10
+
+
+def test_widths_that_are_named_like_penalties_stay():
+    assert memorized(planted.blobs(random(), 200), model=f"{__name__}.Sized").attempts[-1].memorized
+
+
+def test_a_negative_loss_is_not_taken_for_memorizing():
+    with pytest.raises(NoLeastLoss):
+        memorized(planted.blobs(random(), 200), module=f"{__name__}.BelowZero")

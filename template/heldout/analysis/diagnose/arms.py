@@ -141,7 +141,9 @@ class Changes:
     def looser(self) -> Change:
         """No dropout, decay, penalty or label smoothing."""
         found = self.named(f"{_DROPOUT}|{_DECAY}|{_PENALTY}")
-        return {key: 0.0 for key, (now, _) in found.items() if now}
+        # A whole number above 1 is a size, as in Net(l1=120, l2=84).
+        sizes = {key for key, (now, _) in found.items() if isinstance(now, int) and now > 1}
+        return {key: 0.0 for key, (now, _) in found.items() if now and key not in sizes}
 
     def tighter(self) -> Change:
         """More decay and dropout, and augmentation if it is off."""

@@ -11,7 +11,7 @@ from heldout.analysis.diagnose import arms
 from heldout.analysis.diagnose.arms import BASELINE, Change, Changes
 from heldout.analysis.diagnose.evidence import Arm, BySplit, Evidence
 from heldout.analysis.diagnose.measure import ByScore, Details, Measured, measure
-from heldout.analysis.diagnose.memorize import Attempt, memorize
+from heldout.analysis.diagnose.memorize import Attempt, NoLeastLoss, memorize
 from heldout.analysis.diagnose.samples import SPLITS, positions
 from heldout.analysis.executors.jobs import Outcome
 from heldout.analysis.study.runner import StudyRunner
@@ -123,6 +123,8 @@ class EvidenceCollector:
         try:
             with no_chatter():
                 self.evidence.tiny_batch = memorize(self.recipe, self.data)
+        except NoLeastLoss as reason:
+            self.evidence.untried.append(f"Memorizing a few rows: {reason}.")
         except (RuntimeError, TypeError, KeyError, AttributeError) as error:
             self.evidence.untried.append(
                 f"Memorizing a few rows, which met {type(error).__name__}: {error}. It needs a "
@@ -193,7 +195,7 @@ class EvidenceCollector:
             arm.skills = {split: np.full_like(v, DIVERGED) for split, v in arm.skills.items()}
         # Validation rows of another kind may choose weights that have learnt nothing yet.
         gain = last["reserved"].mean() - arm.skills["reserved"].mean()
-        if self.evidence.may_shift and gain > SMALLEST:
+        if self.evidence.may_shift and gain > SMALLEST and not measured.diverged:
             arm.skills, measured.best = last, measured.last
 
     def _add_baseline(self, outcome: Any, details: Details) -> None:

@@ -28,6 +28,10 @@ ADAM_RATE, SGD_RATE, FINE_TUNING_RATE, FINE_TUNED = 3e-3, 0.03, 1e-4, 10**7
 NEAR = 5  # a rate within this factor of the usual one is tried ten times lower and higher
 
 
+class NoLeastLoss(ValueError):
+    """Memorizing means bringing the loss near 0, which says nothing of one that starts below 0."""
+
+
 @dataclass
 class Attempt:
     """Training on one tiny batch at one learning rate."""
@@ -86,6 +90,8 @@ def memorize(recipe: Recipe, data: LightningDataModule) -> TinyBatch:
         return TinyBatch([Attempt(_rows(batch))], [fault])
     inspector = Inspector(module)
     own = _train(module, recipe, data, batch, 1, inspector)
+    if own.losses and own.losses[0] < 0:
+        raise NoLeastLoss("the first loss is negative, so the least that it can be is not known")
     attempts = [own]
 
     def try_until_memorized(batch: Any, factors: list[float]) -> None:
