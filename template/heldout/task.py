@@ -127,6 +127,8 @@ class Binary(Multilabel):
     metric = "auroc"
 
     def __str__(self) -> str:
+        if not self.labels:
+            return "binary"
         return f"binary (positive {self.labels[1]!r}, against {self.labels[0]!r})"
 
     @property

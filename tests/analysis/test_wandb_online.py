@@ -86,6 +86,9 @@ heldout.final(heldout.refit(first, out="refit"))
     assert not any(name.startswith("model") for name in server.artifacts)
     assert not any(b"private-label" in body for body in server.received)
 
+    (tested,) = [run for run in compared()["runs"] if run.get("test")]
+    assert tested["test"].keys() == Run.open("refit").summary["test"].keys()
+
     # On another machine, with the keys that send more.
     shutil.rmtree("wandb")
     keys = ["--wandb.checkpoint=true", "--wandb.class_names=true", "--out=more"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import yaml
 from sklearn.metrics import roc_auc_score
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import heldout
 from heldout import UserError, recipe
@@ -13,7 +14,7 @@ from heldout.runs.reloaded import ReloadedRun
 from heldout.runs.store.summaries import write_report
 from heldout.runs.train import resume, train
 from heldout_callbacks import GuardError
-from tests.runs import plain
+from tests.runs import own, plain, samples
 from tests.runs.own import At
 from tests.runs.samples import assert_same_run
 
@@ -22,8 +23,8 @@ BY_STEPS = {"trainer.max_steps": 12, "trainer.val_check_interval": 4}
 
 
 def fit(module="Net", keys=None, data="Sequences", out="run", **options):
-    own = {"module": f"{PLAIN}.{module}", "datamodule": f"{PLAIN}.{data}", "trainer.max_epochs": 3}
-    return train(recipe.load([], own | (keys or {})), out, **{"quiet": True} | options)
+    base = {"module": f"{PLAIN}.{module}", "datamodule": f"{PLAIN}.{data}", "trainer.max_epochs": 3}
+    return train(recipe.load([], base | (keys or {})), out, **{"quiet": True} | options)
 
 
 def found(run, check):
@@ -185,3 +186,42 @@ def test_a_model_checkpoint_writes_inside_the_run_and_frozen_weights_are_counted
 )
 def test_the_next_step_is_one_that_takes_the_run(summary, advice, project):
     assert advice in terminal.next_step(summary, project)
+
+
+class Vectors(own.Clouds):
+    def rows(self):
+        return TensorDataset(torch.randn(302, 6), torch.randn(302, 3))
+
+
+class Sampled(own.Labelled):
+    def train_dataloader(self):
+        return DataLoader(self.train, 20, sampler=WeightedRandomSampler([1] * 200, 60))
+
+
+class Lazy(torch.nn.LazyLinear):
+    def __init__(self, outputs):
+        super().__init__(outputs)
+
+
+def test_several_numbers_a_row_are_not_taken_for_labels():
+    keys = {"datamodule": f"{__name__}.Vectors", "model": "heldout.models.mlp.MLP"}
+    with pytest.raises(UserError, match="3 targets"):
+        train(recipe.load([], keys), quiet=True)
+
+
+def test_a_fraction_keeps_the_epoch_that_a_sampler_asks_for():
+    keys = {"datamodule": f"{__name__}.Sampled", "model": "heldout.models.mlp.MLP"}
+    keys |= {"data.fraction": 0.5, "trainer.max_epochs": 1}
+    assert train(recipe.load([], keys), quiet=True).summary["cost"]["steps"] == 3
+
+
+def test_a_lazy_network_trains():
+    run = samples.fit("run", {"model": f"{__name__}.Lazy", "trainer.max_epochs": 1})
+    assert run.summary["status"] == "finished"
+
+
+def test_init_from_is_found_from_another_folder(project, monkeypatch):
+    samples.fit("first", {"trainer.max_epochs": 1})
+    samples.fit("warm", {"trainer.max_epochs": 1, "init_from": "first"})
+    monkeypatch.chdir("first")
+    assert heldout.refit(project / "warm", project / "again").summary["status"] == "finished"

@@ -80,13 +80,15 @@ def image_preprocessing(name: str) -> tuple[tuple[int, int], list[float], list[f
 def quietly() -> Iterator[None]:
     """Silence transformers' progress bars and warnings, such as that of unused head weights."""
     logging = extra("transformers").logging
+    before, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
-    before = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
         yield
     finally:
         logging.set_verbosity(before)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 @contextmanager

@@ -35,9 +35,10 @@ def is_test_spent(trained: ReloadedRun, summary: dict[str, Any]) -> bool:
             return ledger.count_looks(rows.fingerprint(), ledger.ledger_path(run.root)) > 0
         # A custom data module's test set is not read before `final`. So look instead for a tested
         # run with the same validation rows.
+        fingerprint = summary["val_fingerprint"]
         for file in run.path.resolve().parent.glob("*/summary.json"):
             other = Run(file.parent).summary
-            if "test" in other and other["val_fingerprint"] == summary["val_fingerprint"]:
+            if fingerprint and "test" in other and other["val_fingerprint"] == fingerprint:
                 return True
     return False
 

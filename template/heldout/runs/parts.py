@@ -187,6 +187,11 @@ def _task_of(target: torch.Tensor, kind: TaskKind | None) -> Task:
     """Build a Task for these targets, guessing `kind` if it is None. Labels are "0", "1", ..."""
     if kind is None:
         if target[0].numel() > 1:
+            if target.min() < 0 or target.max() > 1:
+                raise UserError(
+                    f"each row has {target[0].numel()} targets, and they are not labels of 0 and 1."
+                    "\n  Name your own LightningModule for them: --module=package.Class"
+                )
             kind = "multilabel"
         elif ((target == 0) | (target == 1)).all():
             kind = "binary"

@@ -29,7 +29,7 @@ from heldout_callbacks import Finding
 from heldout_callbacks.findings import Reporter
 from heldout_callbacks.ledger import project_root
 
-PATH_KEYS = "dir|path|file|^name$|^version$"  # of loggers, profilers and checkpoints
+PATH_KEYS = "dir|path|(?<!pro)file|^name$|^version$"  # of loggers, profilers and checkpoints
 
 
 def train(

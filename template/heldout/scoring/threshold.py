@@ -15,7 +15,7 @@ FOLDS = 8
 # A threshold sits right at its aim, so new rows may always fall a little short. Where they may
 # fall short by more than this, the note on it becomes a warning.
 SHORTFALL = 0.15
-_AIM = r"f1|accuracy|balanced_accuracy|(precision|recall)=(0?\.\d+|1)"
+_AIM = r"f1|accuracy|balanced_accuracy|(precision|recall)=(0?\.\d+|1(\.0*)?)"
 
 
 def check(wanted: float | str, task: Task | None) -> None:

@@ -116,7 +116,7 @@ def _summary(logged: dict[str, Any]) -> dict[str, Any]:
     """The run's summary in the form of summary.json, from keys such as `val/loss` or `val_loss`."""
     summary = {key: logged[key] for key in names.FACTS if key in logged}
     for key, value in logged.items():
-        group, *name = re.split(r"[/_]", key, maxsplit=1)
+        group, *name = re.split(r"/|_(?!trivial/)", key, maxsplit=1)
         if isinstance(value, dict) and len(value) == 1:  # as in {"min": 0.3}
             [value] = value.values()
         if group in names.SCORE_GROUPS and any(name) and _is_number(value):

@@ -159,7 +159,8 @@ def _precision(gpus: int, module: nn.Module, batch_size: int) -> str:
     capabilities = torch.cpu.get_capabilities()
     native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
     convolves = any(isinstance(layer, nn.Conv2d) for layer in module.modules())
-    large = sum(parameter.numel() for parameter in module.parameters()) > BF16_PARAMETERS
+    sizes = (each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+    large = sum(sizes) > BF16_PARAMETERS
     if native and (convolves or large or batch_size >= BF16_BATCH):
         return "bf16-mixed"
     return "32-true"

@@ -155,6 +155,8 @@ class Run:
             recipe.data.source = [follow(part) for part in source]
         elif source:
             recipe.data.source = follow(source)
+        if recipe.init_from and not Path(recipe.init_from).exists():  # given from the project
+            recipe.init_from = follow(str(then / recipe.init_from))
         return recipes.changed(recipe, overrides)
 
     @property
