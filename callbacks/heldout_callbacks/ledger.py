@@ -88,7 +88,10 @@ def read(path: Path) -> list[Entry]:
 
 
 def _intact(path: Path) -> bytes:
-    """The file, without a last line that a kill cut short before anything was scored."""
+    """The file's bytes, without a last line that a killed process left half written.
+
+    Dropping that line hides no look, because a look is written before scoring starts.
+    """
     try:
         content = path.read_bytes()
     except FileNotFoundError:
@@ -134,9 +137,9 @@ def count_looks(fingerprint: Fingerprint | Digest, path: str | Path | None = Non
 
 
 def caveats(test_set: Fingerprint | Digest, weights: str, path: Path) -> list[Finding]:
-    """Notes on the looks of other weights that the count of this test set's looks leaves out.
+    """Return notes on earlier looks, with other weights, that `count_looks` does not count.
 
-    Those are looks at a test set that shares some of these rows, and looks that cannot be compared.
+    Their test set either overlaps this one, or has no row hashes on this machine to compare.
     """
     store = _store(path)
     sketch = store.find(test_set)
@@ -178,8 +181,9 @@ def enter_look(
 ) -> tuple[bool, list[Entry]]:
     """Record a look, and return whether it was allowed and all the test set's looks so far.
 
-    New weights need a `reason` if others came before. A `partial` look knows only the first rows of
-    a stream. One lock covers the decision and the entry, so two jobs cannot both be first.
+    New weights need a `reason` if other weights were already scored on this test set. A `partial`
+    look knows only the first rows of a stream. One lock covers the decision and the entry, so two
+    jobs cannot both be first.
     """
     commit, store = _commit(path.parent) or _commit(Path.cwd()), _store(path)
     upgrade(path)

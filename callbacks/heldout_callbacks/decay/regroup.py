@@ -1,4 +1,4 @@
-"""Moves exempt parameters into groups of their own, in an optimizer that is already built."""
+"""Moves parameters exempt from weight decay into their own groups, in an existing optimizer."""
 
 from collections.abc import Container, Iterable
 from typing import Any
@@ -30,7 +30,7 @@ def regroup(optimizer: Optimizer, schedulers: Iterable[Any], exempt: Container[i
             group[key] = [item for item, spare in pairs if not spare]
         if "name" in group:  # LearningRateMonitor refuses two groups of one name
             twin["name"] = f"{group['name']}_no_decay"
-        if hasattr(group["lr"], "clone"):  # schedulers change a tensor's rate in place
+        if hasattr(group["lr"], "clone"):  # schedulers update a tensor learning rate in place
             twin["lr"] = group["lr"].clone()
         optimizer.param_groups.append(twin)
         sources.append(index)

@@ -27,7 +27,7 @@ def has_penalty(trace: Trace) -> bool:
 
 
 def decays(optimizers: Sequence[Optimizer]) -> bool:
-    """Whether any trainable parameter is decayed, under the usual key or an optimizer's own."""
+    """Whether any trainable parameter is in a group with a nonzero `weight_decay` or `wd`."""
     return any(
         (group.get("weight_decay") or ("wd" in optimizer.defaults and group["wd"]))
         and any(parameter.requires_grad for parameter in group["params"])
@@ -53,7 +53,7 @@ def not_applied(
     `setting` is the module's `decay_setting`, if its step was seen to add no penalty.
     """
     if not any(is_trainable(p) and p.ndim > 1 for p in parameters_of(optimizers)):
-        return None  # only biases and gains are trained
+        return None  # only biases and normalization scales are trained
     for optimizer in optimizers:
         name, given = type(optimizer).__name__, optimizer.defaults.get("weight_decay")
         usual = inspect.signature(type(optimizer)).parameters.get("weight_decay")

@@ -22,14 +22,14 @@ FEWEST_ROWS = 4  # two to keep and two to replace
 COMPARED = 4096  # values of each output
 _MESSAGE_PASSING = ("scatter", "index_add", "index_reduce", "segment", "sparse", "spmm")
 
-# What is compared of an output: for each of its tensors, one sample for each axis that may be rows.
+# For each tensor of an output, a subsample of its values for each candidate batch axis.
 Samples = list[list[Tensor]]
 
 
 def run_experiments(run: RunView, step: Step) -> Iterator[Finding]:
-    """Try each call of the step. Raises `CannotExperiment` if none allows an experiment."""
+    """Test each forward call of the step. Raises `CannotExperiment` if none can be tested."""
     if step.trace is None or not step.trace.forwards:
-        Sandbox(run, step)  # which raises first, if it knows a more exact reason
+        Sandbox(run, step)  # the constructor may raise with a more specific reason
         raise CannotExperiment("the step calls no module that has weights")
     parts, tried = Parts(run.model), False
     for forward in step.trace.forwards:
@@ -72,7 +72,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _row_axes(step: Step, forward: Forward, inputs: Tensor | None) -> tuple[list[int], bool]:
-    """The axes of the largest input that may be its rows, and whether a batch size shows it."""
+    """The candidate batch axes of `inputs`, and whether the loader's batch size confirms them."""
     if inputs is None or inputs.ndim < 2 or not _is_plain((forward.args, forward.kwargs), inputs):
         return [], False
     rows = batch_size_of(step.source.loader) if step.source else 0
@@ -106,7 +106,7 @@ def _observe(
     *,
     same_draws: bool,
 ) -> list[tuple[nn.Module, Samples]]:
-    """Call again, and return what `select` takes of each layer's output, the model's last."""
+    """Repeat the call and sample each layer's output. The last entry is the whole model's."""
     seen = []
 
     def keep(layer: nn.Module, args: Any, output: Any) -> None:

@@ -1,4 +1,4 @@
-"""Finds the model that some optimizers train, in a program that names none."""
+"""Finds the model that the optimizers train, when the user's loop has not passed one in."""
 
 import gc
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def model_of(optimizers: Iterable[Optimizer]) -> nn.Module:
 
 
 def is_copy_of(module: nn.Module, model: nn.Module) -> bool:
-    """Whether it has the class and the shapes of the model or of a part, as a reloaded one has."""
+    """Whether `module` has the class and parameter shapes of `model` or of a direct child."""
     return any(
         type(part) is type(module) and _shapes(part) == _shapes(module)
         for part in (model, *model.children())

@@ -41,7 +41,7 @@ def load(auto_class: str, name: str, **options: Any) -> Any:
 
 
 def pin(name: str) -> tuple[str, str | None]:
-    """What finds the same model again: a folder's absolute path, or a Hub id and its commit."""
+    """Return (absolute path, None) for a folder, or (Hub id, commit), to reload the same model."""
     folder = Path(name)
     if folder.is_dir():
         return str(folder.resolve()), None
@@ -52,7 +52,7 @@ def pin(name: str) -> tuple[str, str | None]:
 
 @lru_cache(maxsize=1)
 def stored_tokenizer(files: tuple[tuple[str, str], ...]) -> Any:
-    """The tokenizer whose `save_pretrained` wrote these files, given by name and text."""
+    """Rebuild a tokenizer from the (file name, text) pairs that its `save_pretrained` wrote."""
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files:
             Path(folder, Path(name).name).write_text(text, "utf-8")
@@ -60,8 +60,8 @@ def stored_tokenizer(files: tuple[tuple[str, str], ...]) -> Any:
 
 
 def image_preprocessing(name: str) -> tuple[tuple[int, int], list[float], list[float]]:
-    """A backbone's own height and width, and its channels' mean and scale in units of 0 to 255."""
-    with _loading(name):  # its image processor would need torchvision
+    """A backbone's input (height, width), and its per-channel mean and std on a 0 to 255 scale."""
+    with _loading(name):  # read the JSON, since loading the image processor needs torchvision
         path = extra("transformers").utils.cached_file(name, "preprocessor_config.json")
         own = json.loads(Path(path or Path(name, "preprocessor_config.json")).read_text())
     size = own.get("size", USUAL_IMAGE_SIDE)

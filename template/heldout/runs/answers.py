@@ -13,7 +13,10 @@ PROMPTS = 6  # enough to see a change of style. Generating costs far more than s
 
 
 def sample_answers(trained: ReloadedRun, prepared: Prepared) -> list[dict[str, Any]]:
-    """For each prompt: `prompt`, `reference`, `before` and `after`, and whether those two ended."""
+    """Return a dict for each prompt, with `prompt`, `reference`, `before` and `after`.
+
+    `before_ended` and `after_ended` say whether that answer stopped before the token limit.
+    """
     encoder: Any = prepared.encoder
     rows, val = prepared.rows, prepared.index("val")
     first_of_each = val[np.unique(prepared.group_ids("val"), return_index=True)[1]]

@@ -1,4 +1,4 @@
-"""How the validation rows differ from the training rows: in inputs, targets or label codes."""
+"""How the validation rows differ from the training rows: in inputs, targets or swapped labels."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -46,7 +46,7 @@ def shift(prepared: Prepared) -> Iterator[Leak]:
 
 
 def swapped_labels(probe: Probe) -> Iterator[Finding]:
-    """Validation rows that the reference model sorts well, but under other labels than theirs."""
+    """Report classes that the reference model separates well, but that validation relabels."""
     prepared = probe.prepared
     in_val = np.isin(probe.index, prepared.index("val"))
     if probe.metric == "r2" or prepared.rows.given is None or not in_val.any():

@@ -18,13 +18,13 @@ EMBEDDED_ROWS = 256  # images that are taken out of an archive at a time
 
 
 def is_dataset(path: Path) -> bool:
-    """Whether a result of `locate` is a Hub id (so not absolute), or a folder `datasets` saved."""
+    """Whether `path` is a folder `datasets` saved, or a Hub id. Local paths must be absolute."""
     saved = any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
     return saved or not path.is_absolute()
 
 
 def read_dataset(source: str, memory_mb: float) -> pa.Table | dict[str, pa.Table]:
-    """The table of `OWNER/NAME[@REVISION][:CONFIGURATION]` or a folder, or one for each split."""
+    """Read `OWNER/NAME[@REVISION][:CONFIGURATION]` or a folder, as a table or a table per split."""
     try:
         loaded = _load(source)
         if not isinstance(loaded, dict):
@@ -35,7 +35,7 @@ def read_dataset(source: str, memory_mb: float) -> pa.Table | dict[str, pa.Table
     except Exception as error:  # the Hub's client raises many kinds
         # "An error occurred while generating the dataset" has its reason in its cause.
         reasons = [str(each) or type(each).__name__ for each in (error, error.__cause__) if each]
-        reason = " ".join(": ".join(reasons).split())  # it may list configurations
+        reason = " ".join(": ".join(reasons).split())  # later lines may list configurations
         raise UserError(
             f"{source!r} could not be read as a saved data set or a Hub id: {reason[:600]}\n"
             "  Check the path, or the id (OWNER/NAME[@REVISION][:CONFIGURATION]) and the network."

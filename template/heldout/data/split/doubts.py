@@ -66,7 +66,8 @@ def _without_sign_of_edit(match: RowMatch) -> Key:
     comparable = [pair for pair in named if not pair.is_rewritten]
     edited = len(named) - len(comparable)
     edited += sum(pair.kept <= MOSTLY for pair in columns if pair not in named)
-    # A slight edit can pass for new values, so those count only if plain edits are not the rule.
+    # A column with many new values may have been slightly edited. Distrust such columns if the
+    # clearly edited columns outnumber the comparable ones that have any new values.
     if sum(pair.kept < 1 for pair in comparable) < edited:
         comparable = [pair for pair in comparable if pair.kept > MOSTLY]
     if edited:
@@ -92,7 +93,7 @@ def doubt_of_single_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -
     if not unedited:
         return Doubt.SOME if len(lost) else Doubt.NONE
     old, new = key_hashes(unedited)
-    # Of equal rows the test rows are paired first, so another may have gone in a test row's stead.
+    # Among duplicates, test rows are paired first, so a lost test row can look like another's loss.
     may_be_traded = contained(old[others], old[is_test]) > 0
     if not (len(lost) or may_be_traded):
         return Doubt.NONE
@@ -111,8 +112,8 @@ def doubt_of_single_rows(match: RowMatch, gone: np.ndarray, fresh: np.ndarray) -
 def _could_be_a_fresh_sample(match: RowMatch, columns: Key) -> bool:
     """Whether the tables have no more rows in common than two samples of one population would.
 
-    Where rows repeat, nearly all find an equal in either case. The same rows then give themselves
-    away by how closely each kind's two counts agree: their chi-square is too small.
+    With many duplicates, nearly every row has a match even in an independent sample. So each
+    distinct row is counted in both tables: too small a chi-square means that the rows are the same.
     """
     from scipy.special import chdtr
 
