@@ -48,7 +48,7 @@ _TABLE: dict[tuple[Kind, Needs], dict[str, str]] = {
         "monitor-direction-unknown": "`ValidationEarlyStopping` needs a `mode` (an error that "
         "cannot be waived).",
         "monitor-not-finite": "A monitored value is NaN or infinite.",
-        "monitor-differs-between-ranks": "Each process monitors the score of its own shard.",
+        "monitor-differs-between-ranks": "The processes monitor different values of a score.",
         "monitor-partial": "A monitored value covers only some of the validation batches.",
         "monitor-stale": "Weights are kept on the score of an earlier step.",
         "patience-within-epoch": "Patience can run out before one epoch has passed.",

@@ -78,7 +78,7 @@ def test_each_validation_loader_gets_its_intervals():
 def test_the_matched_sample_can_be_turned_off():
     plain.Scores.given.clear()
     assert fit("Scores", {"matched_rows": 0}).summary["train"] == {}
-    assert sum(plain.Scores.given) == (3 + 2) * 36  # and the best and the starting weights
+    assert sum(plain.Scores.given) == (3 + 1.5 + 1) * 36  # the best and the starting weights
 
 
 def test_weights_that_do_not_give_their_score_are_a_finding_with_both_numbers():

@@ -90,7 +90,10 @@ def differs_between_ranks(key: str, values: list[float]) -> Finding | None:
     if all(math.isclose(v, first, rel_tol=1e-6) or (v != v and first != first) for v in values):
         return None
     shown = ", ".join(f"{value:.4g}" for value in values[:4])
-    message = f"the monitored value differs between ranks ({shown}): each scored its own shard."
+    message = (
+        f"the monitored value differs between ranks ({shown}), as it does when each scores its own "
+        "shard or draws its own random numbers."
+    )
     fix = "log it with sync_dist=True, or log a torchmetrics object"
     return finding("monitor-differs-between-ranks", "warning", key, message, fix)
 

@@ -51,7 +51,8 @@ class Evaluation(Callback):
         """The last validation's per-row results. A module that logs its own scores is run again."""
         own = {name: float(trainer.callback_metrics[key]) for name, key in self._own.items()}
         whole = self.latest.get("val"), own
-        return row_results(trainer.lightning_module, subsets_in(trainer), "val", whole=whole)
+        module, subsets = trainer.lightning_module, subsets_in(trainer)
+        return row_results(module, subsets, "val", whole=whole, rough=True)  # at every epoch
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._matched = self.unmatched = None
@@ -88,7 +89,9 @@ class Evaluation(Callback):
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
         entries, metrics = logged(trainer), trainer.callback_metrics
-        keys = [e.name for e in entries if e.loop == "validation" and e.name in metrics]
+        # An entry's shortest key is its name and, with several loaders, the loader's index.
+        keys = [min(entry.keys, key=len) for entry in entries if entry.loop == "validation"]
+        keys = [key for key in keys if key in metrics]
         self.scores = {key: score for key, score in self.scores.items() if keys.count(key) == 1}
         self._own = {score_name(key): key for key in keys if key not in self.scores}
         val = {score_name(key): score for key, score in self.scores.items()}

@@ -97,7 +97,7 @@ def _loading(name: str) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, ImportError) as error:
-            reason = str(error).strip().splitlines()[0]
+            reason = str(error).strip().partition("\n")[0]
             raise UserError(
                 f"cannot load the pretrained model {name!r}: {reason}\n"
                 "  data.pretrained is a transformers model for this kind of data: a Hub id, or a "

@@ -73,7 +73,8 @@ class ReloadedRun:
             return self._results[split, checkpoint]
         rows = self._all_rows(split) if positions is None else positions
         module = self.module if checkpoint == "best" else self.load(checkpoint)
-        results = row_results(module, self.subsets, split, rows)
+        # The starting weights' scores get no interval of their own.
+        results = row_results(module, self.subsets, split, rows, rough=checkpoint == "initial")
         if positions is None:
             self._results[split, checkpoint] = results
         return results

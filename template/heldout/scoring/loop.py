@@ -45,10 +45,12 @@ def row_results(
     split: str,
     positions: np.ndarray | None = None,
     whole: Pass | None = None,
+    rough: bool = False,
 ) -> RowResults:
     """The results of these rows of a split, or of all its rows. It takes one pass over them.
 
     `whole` is what `run_pass` gave for them, if known. It saves the pass unless scores were logged.
+    Logged scores that are no plain means take half a pass more, unless `rough` values will do.
     """
     positions = np.arange(subsets.size(split)) if positions is None else np.asarray(positions)
     if (
@@ -61,7 +63,7 @@ def row_results(
     if results is not None:
         positions = positions[: len(results)]  # trainer.limit_val_batches keeps the first rows
     if results is None or logged:
-        results = _by_blocks(module, subsets, split, positions)
+        results = _by_blocks(module, subsets, split, positions, rough)
         return centred(results, logged)
     results.groups, results.in_time = subsets.groups(split)[positions], subsets.in_time(split)
     return results
@@ -91,27 +93,33 @@ def trivial_results(results: RowResults, subsets: Subsets) -> RowResults | None:
 
 
 def _by_blocks(
-    module: LightningModule, subsets: Subsets, split: str, positions: np.ndarray
+    module: LightningModule, subsets: Subsets, split: str, positions: np.ndarray, rough: bool
 ) -> RowResults:
     """Score the rows a block at a time, for a module whose logged scores have no per-row values."""
     groups, in_time = subsets.groups(split)[positions], subsets.in_time(split)
     block = _blocks(groups, in_time)
+    count = block.max() + 1
     part, _, index = split.partition(":")
     stage, source = ("test", "test") if part == "test" else ("validation", "val")
     loader = int(index or 0) if subsets.loader_count(source) > 1 else None
-    running = []
+
+    def scores_after(number: int) -> dict[str, float]:
+        stand_in.run(subsets.loader(split, positions[block == number]))
+        try:
+            return stand_in.scores()
+        except (ValueError, ZeroDivisionError):  # as scikit-learn's AUROC is on one class
+            if number == count - 1:
+                raise
+            return {}
+
     with isolate_rng(include_cuda=module.device.type == "cuda"):
         stand_in = StandIn(module, stage, True, loader)
-        for number in range(block.max() + 1):
-            stand_in.run(subsets.loader(split, positions[block == number]))
-            try:
-                running.append(stand_in.scores())
-            except (ValueError, ZeroDivisionError):  # as scikit-learn's AUROC is on one class
-                if number == block.max():
-                    raise
-                running.append({})
-        means = stand_in.means()
-    results = stand_in.gathered.results() or RowResults(groups)
+        running = [scores_after(number) for number in range(count)]
+        scores, results = running[-1], stand_in.gathered.results() or RowResults(groups)
+        # A few rows may lack a class, which gives a score such as F1 a false start. So the earlier
+        # blocks are added once more, and measured by what they do to the score of all the rows.
+        again = 0 if rough or not scores or stand_in.logs_only_means() else count // 2
+        running += [scores_after(number) for number in range(again)]
     if len(results) != len(positions):
         raise UserError(
             f"{stage}_step returned results for {len(results):,} rows of {len(positions):,}.\n"
@@ -119,11 +127,15 @@ def _by_blocks(
         )
     if results.module is not None:
         results = results.take(np.argsort(np.argsort(block, kind="stable")))
-    results.groups, results.in_time = block if running[-1] else groups, in_time
+    results.groups, results.in_time = block if scores else groups, in_time
     sizes = np.bincount(block, results.weights)
-    for name, score in running[-1].items():
-        so_far = np.array([scores.get(name, np.nan) for scores in running])
-        values = _block_values(so_far, sizes) if name in means else np.full(len(sizes), score)
+    for name, score in scores.items():
+        values = np.full(count, score)
+        if name not in stand_in.totals():
+            so_far = np.array([each.get(name, np.nan) for each in running])
+            added = _block_values(so_far, np.concatenate([sizes, sizes[:again]]))
+            values = np.concatenate([added[count:], added[again:count]])
+            values += score - np.average(values, weights=sizes)
         results.row_scores[name] = values[block]
     return results
 

@@ -63,16 +63,25 @@ class StandIn:
 
     def scores(self) -> dict[str, float]:
         """What the module logs, by name, if the epoch ends here. The pass can still go on."""
-        log, end = self.log.copy(), f"on_{self.stage}_epoch_end"
+        log = self.log.copy()
         with warnings.catch_warnings(action="ignore"):  # a few rows may lack a class
-            if getattr(type(self.module), end) is not getattr(LightningModule, end):
+            if self._has_epoch_hook():
                 self._hook(_copy_of(self.copy, log, reset=False), "epoch_end")
             return {self._name(key): entry.score() for key, entry in log.entries.items()}
 
-    def means(self) -> set[str]:
-        """The names of the logged scores, except those reduced by sum, maximum or minimum."""
-        others = {key for key, entry in self.log.entries.items() if entry.reduction != "mean"}
-        return set(self.scores()) - set(map(self._name, others))
+    def totals(self) -> set[str]:
+        """The names of the logged scores that are reduced by sum, maximum or minimum."""
+        entries = self.log.entries.items()
+        return {self._name(key) for key, entry in entries if entry.reduction != "mean"}
+
+    def logs_only_means(self) -> bool:
+        """Whether no score comes from a metric object or an epoch hook, which see all rows."""
+        has_metrics = any(entry.metric is not None for entry in self.log.entries.values())
+        return not (has_metrics or self._has_epoch_hook())
+
+    def _has_epoch_hook(self) -> bool:
+        end = f"on_{self.stage}_epoch_end"
+        return getattr(type(self.module), end) is not getattr(LightningModule, end)
 
     def _name(self, key: str) -> str:
         return score_name(key, "test" if self.stage == "test" else "val")

@@ -80,8 +80,9 @@ def _details(trained: ReloadedRun, results: Results, names: set[str]) -> Details
         start_results = _results(untrained, subsets, HELD_OUT)
     else:
         mixed = _training_scores(module, Shuffled(subsets))
-        # No score of an autoencoder depends on which target a row has.
-        ignores_targets = _alike(train.scores, mixed) and _alike(
+        # No score of an autoencoder depends on which target a row has. Each pair of passes has
+        # the same batches and random draws, since the module may sample.
+        ignores_targets = _alike(_training_scores(module, subsets), mixed) and _alike(
             start, _training_scores(untrained, Shuffled(subsets))
         )
         if train.targets is not None or not ignores_targets:

@@ -16,6 +16,7 @@ from heldout.runs.fit.signals import Interrupted, Signals
 from heldout.runs.store import checkpoints
 from heldout.runs.store.folder import FORMAT, Run
 from heldout_callbacks import ValidationEarlyStopping
+from heldout_callbacks.observe.lightning_state import logged
 from heldout_callbacks.observe.loaders import from_all_ranks
 from heldout_callbacks.selection.monitors import scores
 
@@ -145,8 +146,8 @@ class RunCheckpointer(Callback):
             for name, parameter in module.named_parameters():
                 parameter.requires_grad_(name not in frozen and parameter.is_floating_point())
         for row in self.history[-1:]:  # a scheduler may ask for these before the next validation
-            logged = {key: row[key] for key in row.keys() - {"epoch", "step", "lr"}}
-            trainer.callback_metrics.update({k: torch.tensor(v) for k, v in logged.items()})
+            keys = row.keys() - {"epoch", "step", "lr"}
+            trainer.callback_metrics.update({key: torch.tensor(row[key]) for key in keys})
         positions, rank = saved["positions"], trainer.global_rank
         self.position.resume(positions[rank] if rank < len(positions) else {}, self.batches)
 
@@ -165,6 +166,8 @@ class RunCheckpointer(Callback):
         self.epochs, self.batches = trainer.current_epoch, 0
         if self.stopper is None:
             self._score(trainer, is_best=True)
+        elif self.history and self.history[-1]["step"] == trainer.global_step:
+            self.history[-1] = self.history[-1] | _training_logs(trainer)
         if trainer.fit_loop.done:
             self._is_over, self._trained_weights = True, _weight_sums(trainer.lightning_module)
         else:
@@ -213,6 +216,13 @@ class RunCheckpointer(Callback):
         self.on_saved()
         if signal:
             raise Interrupted(signal, str(self.run), trainer.global_rank)
+
+
+def _training_logs(trainer: Trainer) -> dict[str, float]:
+    """What the training loop has logged. An epoch's means come only after its last validation."""
+    keys = {key for entry in logged(trainer) if entry.loop == "training" for key in entry.keys}
+    keys -= Evaluation.of(trainer).scores.keys()
+    return {key: score for key, score in scores(trainer).items() if key in keys}
 
 
 def _edits_checkpoints(callback: Callback) -> bool:

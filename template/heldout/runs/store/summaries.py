@@ -126,7 +126,12 @@ def add_further_intervals(
     """Add the intervals of the scores on each loader of a split after its first."""
     scores = summary[split]
     for index in range(1, subsets.loader_count(split)):
-        results = row_results(module, subsets, f"{split}:{index}")
+        try:
+            results = row_results(module, subsets, f"{split}:{index}")
+        except Exception as error:  # a user's hooks may need the first loader's results too
+            reason = f"the module cannot score this loader by itself: {reason_for(error)}"
+            summary["not_checked"][f"intervals:{split}.{index}"] = reason
+            continue
         suffix = f"/dataloader_idx_{index}"
         # The scores that heldout computes are named as the first loader's until they are logged.
         names = {name: name + suffix if name + suffix in scores else name for name in results.names}
