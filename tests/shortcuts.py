@@ -5,8 +5,8 @@ import os
 
 
 def take():
-    from lightning.fabric.utilities import registry
+    from lightning.pytorch.trainer.connectors import callback_connector as connector
 
     os.fsync = lambda descriptor: None  # it guards against a power cut, and not against a kill
     # Each new Trainer reads the metadata of every installed package.
-    registry.entry_points = functools.cache(registry.entry_points)
+    connector._load_external_callbacks = functools.cache(connector._load_external_callbacks)

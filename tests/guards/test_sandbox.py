@@ -3,6 +3,7 @@
 import itertools
 import random
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ def sandbox_of(model):
 def test_every_kind_of_state_is_put_back(capsys):
     model, seen = nn.BatchNorm1d(2), {"rows": [1]}
     model.meter, model.counts, model.array = Meter(), torch.zeros(2), np.zeros(2)
-    model.generator = np.random.default_rng(0)
+    model.generator, model.same_meter = np.random.default_rng(0), weakref.proxy(model.meter)
 
     def disturb():
         model(torch.randn(4, 2))

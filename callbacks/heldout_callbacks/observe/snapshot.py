@@ -3,6 +3,7 @@
 import argparse
 import random
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -37,6 +38,8 @@ class SavedState:
 
     def add(self, value: Any, path: str = "", depth: int = DEPTH) -> None:
         """Save an object and what it holds. Paths with "[]" in them are left out of `changed`."""
+        if type(value) in weakref.ProxyTypes:  # it owns nothing, and would pass for an iterator
+            return
         if isinstance(value, _PLAIN + _NOT_STATE) or id(value) in self._saved:
             return
         if isinstance(value, Iterator) and not getattr(value, "closed", False):

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_ALWAYS_LIBRARIES = ("torch", "heldout_callbacks")  # even where they run from their source
+_NEVER_BLAMED = ("torch", "heldout_callbacks")
+# These count as libraries even where they run from their source.
+_ALWAYS_LIBRARIES = (*_NEVER_BLAMED, "lightning", "pytorch_lightning")
 
 
 class Line(NamedTuple):
@@ -27,7 +29,7 @@ def calling_line() -> Line | None:
     frame: Any = sys._getframe()
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in _ALWAYS_LIBRARIES:
+        if package not in _NEVER_BLAMED:
             return Line(frame.f_code, frame.f_lineno)
         frame = frame.f_back
     return None
