@@ -32,5 +32,5 @@ def test_the_guards_are_quiet(run):
 
 
 def test_the_splits_are_disjoint(run):
-    """No row and no group lies in two splits. The test rows are read for this, but not scored."""
+    """The splits share no group, and no copied rows. The test rows are read, but not scored."""
     testing.assert_disjoint(run)
