@@ -440,6 +440,13 @@ def test_a_run_knows_its_rows_among_new_ones_without_labels(old):
     assert not own.undecided.any()
 
 
+def test_a_lone_row_that_differs_in_one_cell_is_not_provably_the_runs_own():
+    data, _ = split(people())
+    new = pd.concat([people()[:100], people()[200:201].assign(job="pilot"), people(500, seed=1)])
+    own = own_rows(data, new.sample(frac=1, random_state=0))
+    assert (own.split != "").sum() == 100
+
+
 def test_the_same_people_measured_again_are_new_rows_of_known_groups():
     data, rows = split(people(), kind="group", id="number")
     own = own_rows(data, people().assign(weight=people().weight + 1))

@@ -35,7 +35,7 @@ def edited_rows(
         return found, True
     kept_roles = {role: roles[role] for role in ("target", "time") if role in roles}
     before, after = (_version(cells, kept_roles, ignored) for cells in (old, new))
-    match = RowMatch(before, after, splits, np.arange(len(old)))
+    match = RowMatch(before, after, splits, np.arange(len(old)), single_cells=False)
     old_rows, new_rows = match.pairs()
     target = match.column("target")
     columns = [pair for pair in match.columns if not pair.is_counter]

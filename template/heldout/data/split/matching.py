@@ -62,6 +62,7 @@ class RowMatch:
         splits: Each old row's split. A new row that could be any of several old ones is paired with
             the one in the latest split (train, val, test), so that no test row is trained on.
         groups: Equal for old images or texts that are near copies of each other.
+        single_cells: Whether to pair rows that differ in any one cell, as some do by chance.
 
     Attributes:
         found: For each new row its place among the old ones, or -1.
@@ -70,8 +71,16 @@ class RowMatch:
         by_position: Whether the rows were paired by their places in the file.
     """
 
-    def __init__(self, old: Version, new: Version, splits: np.ndarray, groups: np.ndarray) -> None:
+    def __init__(
+        self,
+        old: Version,
+        new: Version,
+        splits: np.ndarray,
+        groups: np.ndarray,
+        single_cells: bool = True,
+    ) -> None:
         self.old, self.new, self.splits = old, new, splits
+        self._single_cells = single_cells
         self.found = np.full(len(new), -1)
         self.guessed = np.zeros(len(new), bool)
         self.by_id = False
@@ -210,7 +219,8 @@ class RowMatch:
             if self.is_complete:
                 return
             last = key
-        self._join_corrected_rows(columns)
+        if self._single_cells:
+            self._join_corrected_rows(columns)
 
     def _are_whole_rows(self, columns: Key) -> bool:
         """Whether rows that are equal in these columns are copies, even if they are few."""
