@@ -108,8 +108,15 @@ def run(op, args, kwargs):
     )
 
 
-_tensor = torch.tensor
-torch.tensor = lambda *a, device=None, **k: _tensor(*a, **k).to(device or "cpu")
+def tensor(*arguments, device=None, **options):
+    """With no `device` it follows the default, by which transformers knows that it is on meta."""
+    made = _tensor(*arguments, **options)
+    return made if device is None else made.to(device)
+
+
+with torch.device("meta"):  # torch lists its constructors once, and must list its own `tensor`
+    torch.tensor([])
+_tensor, torch.tensor = torch.tensor, tensor
 CPUAccelerator.setup_device = lambda *_: None
 SingleDeviceStrategy.root_device = property(lambda _: DEVICE, lambda *_: None)
 Dispatch().__enter__()
