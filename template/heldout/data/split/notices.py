@@ -141,16 +141,18 @@ def _guesses(links: list[Link]) -> list[Finding]:
 
 def _newly_tested(links: list[Link], splits: np.ndarray) -> list[Finding]:
     """A note if test rows were in another split in the nearest of the `links`."""
-    for link in links[:1]:
-        before = link.snapshot.splits[link.found[(link.found >= 0) & (splits == TEST)]]
-        trained, validated = int((before == TRAIN).sum()), int((before == VAL).sum())
-        if trained or validated:
-            message = (
-                f"{_reason(link)} changed, and the test set now also holds {trained:,} rows that "
-                f"earlier runs were trained on and {validated:,} that they were validated on."
-            )
-            return [Finding("test-rows-changed", "data", "note", "", message, "")]
-    return []
+    if not links:
+        return []
+    link = links[0]
+    before = link.snapshot.splits[link.found[(link.found >= 0) & (splits == TEST)]]
+    trained, validated = int((before == TRAIN).sum()), int((before == VAL).sum())
+    if not (trained or validated):
+        return []
+    message = (
+        f"{_reason(link)} changed, and the test set now also holds {trained:,} rows that "
+        f"earlier runs were trained on and {validated:,} that they were validated on."
+    )
+    return [Finding("test-rows-changed", "data", "note", "", message, "")]
 
 
 def _were_held_out(history: SplitHistory, link: Link) -> np.ndarray:
